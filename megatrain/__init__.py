@@ -1,0 +1,35 @@
+"""Pretrain large models on DeepSpeed, with a loss curve that does not depend on the layout or on interruptions."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megatrain.commands.load_model import load_model
+    from megatrain.commands.pretrain import pretrain
+    from megatrain.contracts import Loss, Phase, Task
+    from megatrain.errors import InputError
+    from megatrain.training.callback import Callback
+
+__version__ = "0.1.0"
+__all__ = ["Callback", "InputError", "Loss", "Phase", "Task", "load_model", "pretrain"]
+
+# Exported lazily, so that `--help` and the text tools do not wait for torch.
+_HOMES = {
+    "Callback": "training.callback",
+    "InputError": "errors",
+    "Loss": "contracts",
+    "Phase": "contracts",
+    "Task": "contracts",
+    "load_model": "commands.load_model",
+    "pretrain": "commands.pretrain",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'megatrain' has no attribute {name!r}")
+    return getattr(import_module(f"megatrain.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

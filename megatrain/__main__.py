@@ -1,0 +1,3 @@
+from megatrain.commands.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,133 @@
+"""Opens a run's data: token corpora from `--data-path`, or the user's own datasets."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from megatrain.config.settings import Settings
+from megatrain.data.blend import Blend
+from megatrain.data.cache import TokenCache
+from megatrain.data.corpus import Corpus, parse_data_path
+from megatrain.data.packing import PackedSamples
+from megatrain.data.samples import Examples
+from megatrain.data.splits import SPLIT_NAMES, parse_split, split_corpus
+from megatrain.data.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer
+from megatrain.data.tokenizer_choice import choose_tokenizer
+from megatrain.errors import InputError
+from megatrain.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class RunData:
+    training: Blend
+    validation: Blend | None
+    test: Blend | None
+    fingerprints: list[dict[str, Any]]  # of each source: its name, size, share and fingerprint
+    tokenizer: Tokenizer | None
+    vocab_size: int | None
+    tokens_per_sample: int = 0  # 0 for a user's own examples
+
+
+def open_data(
+    settings: Settings, datasets: Sequence[Any], stored: Tokenizer | None, say: Callable[[str], None]
+) -> RunData:
+    """`stored` is the tokenizer of the checkpoint that the run starts from."""
+    has_datasets = any(dataset is not None for dataset in datasets)
+    if has_datasets and settings.data.data_path:
+        raise InputError("data_path and train_data, valid_data or test_data both give the data; pass one kind")
+    if datasets[0] is None and not settings.data.data_path:
+        raise InputError("there is no data to train on; give --data-path FILE, or train_data in Python")
+    return _own_datasets(settings, datasets, stored) if has_datasets else _corpora(settings, stored, say)
+
+
+def _own_datasets(settings: Settings, datasets: Sequence[Any], stored: Tokenizer | None) -> RunData:
+    for keyword, dataset in zip(["train_data", "valid_data", "test_data"], datasets, strict=True):
+        if dataset is None:
+            continue
+        if isinstance(dataset, str | dict | IterableDataset) or not all(
+            hasattr(dataset, method) for method in ("__len__", "__getitem__")
+        ):
+            raise InputError(
+                f"{keyword} is a {type(dataset).__name__}; give a list or a map-style Dataset, or files as data_path"
+            )
+        if not len(dataset):
+            raise InputError(f"{keyword} is empty; give at least one example")
+    seed, size = settings.training.seed, len(datasets[0])
+    validation, test = (None if dataset is None else Blend([Examples(dataset, 0)], [1]) for dataset in datasets[1:])
+    # Hashing the examples would mean loading them all, and they may be random.
+    fingerprint = {"name": "train_data", "size": f"{size:,} examples", "share": 1.0, "fingerprint": str(size)}
+    tokenizer = choose_tokenizer(settings.tokenizer, stored, lambda: "")
+    vocab_size = _vocab_size(settings.model.vocab_size, tokenizer, [])
+    return RunData(Blend([Examples(datasets[0], seed)], [1]), validation, test, [fingerprint], tokenizer, vocab_size)
+
+
+def _corpora(settings: Settings, stored: Tokenizer | None, say: Callable[[str], None]) -> RunData:
+    parse_split(settings.data.split)
+    sources = parse_data_path(settings.data.data_path)
+    cache = TokenCache(settings.data.data_cache_path, settings.text, say)
+
+    def characters() -> str:
+        return "".join(source.characters(cache) for source in sources)
+
+    tokenizer = choose_tokenizer(settings.tokenizer, stored, characters)
+    if isinstance(stored, CharTokenizer) and (new := set(characters()) - set(stored.characters)):
+        raise InputError(
+            f"the data has changed: it holds {''.join(sorted(new))[:20]!r}, which the checkpoint's char tokenizer "
+            "lacks; remove those characters, or start a new run with another --save"
+        )
+    if tokenizer is None and any(source.files for source in sources):
+        if any(source.prefix for source in sources):
+            raise InputError("--data-path mixes text with tokens; name the tokenizer that made those, with --tokenizer")
+        tokenizer = ByteTokenizer()
+    corpora = [source.open(cache, tokenizer) for source in sources]
+    vocab_size = _vocab_size(settings.model.vocab_size, tokenizer, corpora)
+    assert vocab_size is not None
+
+    splits = []
+    for corpus in corpora:
+        corpus.check_vocabulary(vocab_size)
+        splits.append(split_corpus(corpus, settings.data.split))
+        sizes = [f"{part.token_count:,} {name}" for name, part in zip(SPLIT_NAMES, splits[-1], strict=True) if part]
+        say(f"{corpus.name}: {_size(corpus)}; split into {', '.join(sizes)}")
+
+    def blend(index: int) -> Blend | None:
+        parts = [part for split in splits if (part := split[index])]
+        seeds = [derive_seed(settings.training.seed, "corpus", n) if index == 0 else None for n in range(len(parts))]
+        samples = [
+            PackedSamples(part, settings.data, vocab_size, seed) for part, seed in zip(parts, seeds, strict=True)
+        ]
+        return (
+            Blend(samples, [source.weight or len(own) for source, own in zip(sources, samples, strict=True)])
+            if parts
+            else None
+        )
+
+    training = blend(0)
+    assert training is not None
+    fingerprints = [
+        {"name": corpus.name, "size": _size(corpus), "share": float(share), "fingerprint": corpus.fingerprint}
+        for corpus, share in zip(corpora, training.shares, strict=True)
+    ]
+    return RunData(training, blend(1), blend(2), fingerprints, tokenizer, vocab_size, settings.data.seq_length)
+
+
+def _size(corpus: Corpus) -> str:
+    lengths = corpus.dataset.document_lengths()
+    empty = int((lengths == 0).sum())
+    documents = f"{len(lengths):,} document{'s' * (len(lengths) != 1)}" + (f", {empty:,} empty" if empty else "")
+    return f"{lengths.sum():,} tokens in {documents}"
+
+
+def _vocab_size(asked: int | None, tokenizer: Tokenizer | None, corpora: list[Corpus]) -> int | None:
+    if tokenizer is not None and asked is not None and asked < tokenizer.vocab_size:
+        raise InputError(
+            f"--vocab-size {asked} is smaller than the {tokenizer.kind} tokenizer's {tokenizer.vocab_size}; "
+            "leave it out, or name the right tokenizer"
+        )
+    if asked or tokenizer or not corpora:
+        return asked or (tokenizer.vocab_size if tokenizer else None)
+    if unread := [corpus.name for corpus in corpora if not corpus.is_scanned]:
+        raise InputError(f"{unread[0]} is too large to scan for its largest id; give --tokenizer or --vocab-size")
+    return max(corpus.largest_id() for corpus in corpora) + 1

@@ -1,0 +1,97 @@
+"""Where a run starts from, and whether it can."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatrain.checkpoint.finding import find_newest, find_weights
+from megatrain.checkpoint.manifest import MANIFEST
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.config.options import flag_of
+from megatrain.config.resolve import stored_model_settings
+from megatrain.config.settings import CheckpointSettings, ModelSettings
+from megatrain.distributed import Ranks
+from megatrain.errors import InputError
+
+# A cursor into the data means the same sample only while these stay as they were.
+_ORDER_SETTINGS = ["seed", "split", "seq_length"]
+_OTHER_FOLDER = "or start a new run with another --save"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A fresh start, a resume, or pretrained weights at iteration 0."""
+
+    checkpoint: Checkpoint | None = None
+    resumes: bool = False
+    damaged: dict[Path, str] = field(default_factory=dict)
+
+    @property
+    def stored(self) -> dict[str, Any] | None:
+        return self.checkpoint.settings if self.checkpoint else None
+
+    @property
+    def resumed_run(self) -> RunFolder | None:
+        return RunFolder(self.checkpoint.folder.parent) if self.checkpoint and self.resumes else None
+
+    def check_model(self, settings: ModelSettings) -> None:
+        """For the built-in model, where two architectures may have the same shapes."""
+        if self.checkpoint is None or not self.checkpoint.manifest.run["built_in_model"]:
+            return
+        before, now = stored_model_settings(self.checkpoint.settings).architecture(), settings.architecture()
+        if settings.use_rotary_position_embeddings:  # no weight depends on it
+            del now["max_position_embeddings"]
+        if changes := [_change(name, before[name], value) for name, value in now.items() if before[name] != value]:
+            raise InputError(f"{self.checkpoint.folder} holds another model: {'; '.join(changes)}; {self.way_out}")
+
+    @property
+    def way_out(self) -> str:
+        if self.resumes:
+            return f"give the model that it was trained with, {_OTHER_FOLDER}"
+        return "leave out the model's flags, to take them from the checkpoint"
+
+    def check_data(self, fingerprints: list[dict[str, Any]], settings: dict[str, Any]) -> None:
+        if self.checkpoint is None or not self.resumes:
+            return
+        folder, before = self.checkpoint.folder, self.checkpoint.manifest.run["data"]
+        problems = [
+            _change(name, self.checkpoint.settings[name], settings[name])
+            for name in _ORDER_SETTINGS
+            if self.checkpoint.settings[name] != settings[name]
+        ]
+        if len(before) != len(fingerprints):
+            problems.append(f"it was trained on {', '.join(corpus['name'] for corpus in before)}")
+        else:
+            for old, new in zip(before, fingerprints, strict=True):
+                if old["fingerprint"] != new["fingerprint"]:
+                    problems.append(f"{new['name']} ({new['size']}) differs from its {old['name']} ({old['size']})")
+                elif abs(old["share"] - new["share"]) > 1e-9 and not problems:
+                    problems.append(f"the share of {new['name']} was {old['share']:.4g}, and is now {new['share']:.4g}")
+        if problems:
+            raise InputError(
+                f"{folder} can't be resumed, because its data has changed: {'; '.join(problems)}; put it back, "
+                f"{_OTHER_FOLDER}, where --load-pretrained {folder} keeps the weights"
+            )
+
+
+def _change(name: str, before: Any, now: Any) -> str:
+    return f"{flag_of(name)} was {before}, and is now {now}"
+
+
+def find_origin(settings: CheckpointSettings, ranks: Ranks) -> Origin:
+    own = RunFolder(settings.save) if settings.save else None
+    with ranks.together():
+        if own and ((own.path.exists() and not own.path.is_dir()) or (own.path / MANIFEST).exists()):
+            raise InputError(f"--save {settings.save} is a file or a checkpoint, not a run folder; choose another")
+    if own and ranks.share(own.has_saved()):
+        found, resumes = find_newest(own.path, "--save", ranks), True
+    elif settings.load and not (own and RunFolder(settings.load).path.resolve() == own.path.resolve()):
+        if settings.load_pretrained:
+            raise InputError("--load resumes a run and --load-pretrained starts a new one; give one of them")
+        found, resumes = find_newest(settings.load, "--load", ranks), True
+    elif settings.load_pretrained:
+        found, resumes = find_weights(settings.load_pretrained, "--load-pretrained", ranks), False
+    else:
+        return Origin()
+    return Origin(found.checkpoint, resumes, found.damaged)

@@ -1,0 +1,106 @@
+"""What a user brings as code: through Python's keywords, or as FILE.py:NAME."""
+
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from megatrain.config.resolve import Request
+from megatrain.config.settings import ModelSettings
+from megatrain.contracts import Phase, Task
+from megatrain.data.samples import Collate, seed_host_generators
+from megatrain.errors import InputError, suggestion
+from megatrain.seeds import derive_seed
+from megatrain.tasks.forward_step import ForwardStep, ForwardStepTask
+from megatrain.tasks.language_model import LanguageModelling
+from megatrain.training.callback import Callback
+
+
+@dataclass(frozen=True)
+class OwnParts:
+    model: nn.Module | Callable[..., nn.Module] | None = None
+    task: Task | None = None
+    forward_step: ForwardStep | None = None
+    datasets: Sequence[Any] = (None, None, None)  # training, validation, test
+    collate: Collate | None = None
+    callbacks: Sequence[Callback] = ()
+
+    def completed(self, request: Request) -> "OwnParts":
+        """With the code that the flags name, and with a task whichever way it was given."""
+        model, task = self.model, self.task
+        if model is None and (named := request.choices.get("model")) and ":" in named.value:
+            model = _import(named.value, "--model")
+        if task is None and (named := request.choices.get("task")) and named.value != "lm":
+            task = _import(named.value, "--task")
+        if task is not None and self.forward_step is not None:
+            raise InputError("task and forward_step both say what to train; pass one of them")
+        if task is None:
+            task = ForwardStepTask(self.forward_step) if self.forward_step else LanguageModelling()
+        elif isinstance(task, type) and issubclass(task, Task):
+            task = task()
+        for part, kind in [(task, Task), *((callback, Callback) for callback in self.callbacks)]:
+            if not isinstance(part, kind):
+                raise InputError(f"{part!r} is not an instance of a subclass of megatrain.{kind.__name__}; make it one")
+        return replace(self, model=model, task=task)
+
+    def build_model(self, settings: ModelSettings, seed: int) -> nn.Module:
+        """A builder runs seeded, and is given the model settings if it requires an argument."""
+        model = self.model
+        if callable(model) and not isinstance(model, nn.Module):
+            parameters = inspect.signature(model).parameters.values()
+            required = [
+                p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+            ]
+            if len(required) > 1:
+                raise InputError(
+                    f"{model!r} requires several arguments; give a builder that takes none, or the settings"
+                )
+            seed_host_generators(derive_seed(seed, "model"))
+            model = model(settings) if required else model()
+        if not isinstance(model, nn.Module):
+            raise InputError(
+                f"the model is a {type(model).__name__}; give a torch.nn.Module, or a function that builds one"
+            )
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise InputError("the model has no trainable parameter; leave at least one with requires_grad")
+        return model
+
+    def phase_of(self, model: nn.Module) -> Phase:
+        assert self.task is not None
+        phases = list(self.task.phases(model))
+        if len(phases) != 1 or phases[0].module is not model:
+            raise InputError(
+                f"{type(self.task).__name__} must give one phase, whose module is the whole model; "
+                "freeze the parts that should not train with requires_grad_(False)"
+            )
+        return phases[0]
+
+
+def _import(reference: str, flag: str) -> Any:
+    file, _, name = reference.rpartition(":")
+    path = Path(file).expanduser().resolve()
+    if path.suffix != ".py" or not path.is_file():
+        problem = f"{file} is not a Python file" if file else "that is not built in"
+        raise InputError(f"{flag} {reference}: {problem}; give FILE.py:NAME, or see `megatrain pretrain --help`")
+    module_name = f"megatrain_user_{derive_seed(str(path), path.stat().st_mtime_ns)}"
+    if module_name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(module_name, path)
+        assert spec and spec.loader
+        sys.path.append(str(path.parent))  # so that it can import its neighbours
+        sys.modules[module_name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[module_name])
+        except Exception as error:
+            del sys.modules[module_name]
+            raise InputError(
+                f"{flag} {reference} failed to import ({type(error).__name__}: {error}); mend it"
+            ) from None
+    names = vars(sys.modules[module_name])
+    if name not in names:
+        raise InputError(f"{flag} {reference}: {file} defines no {name}{suggestion(name, names) or '; check the name'}")
+    return names[name]

@@ -1,0 +1,141 @@
+"""A run from start to end. Everything is checked before anything in the run folder is touched."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch.utils.data import default_collate
+
+from megatrain import hardware
+from megatrain.assembly.engine import Machinery, running_engine
+from megatrain.assembly.plan import Plan
+from megatrain.assembly.summary import identity, start_lines, summary
+from megatrain.callbacks.best_model import BestModel
+from megatrain.callbacks.exit_conditions import ExitConditions
+from megatrain.callbacks.interval_log import IntervalLog
+from megatrain.callbacks.memory_report import MemoryReport
+from megatrain.callbacks.progress_bar import ProgressBar
+from megatrain.callbacks.saving import Archive, Saving
+from megatrain.callbacks.validation import ClosingTest, Validation
+from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.data.batches import Dealer, EvaluationBatches, TrainingBatches
+from megatrain.data.blend import Blend
+from megatrain.distributed import Ranks
+from megatrain.files import writing_to
+from megatrain.metrics.journal import Journal
+from megatrain.training.callback import Callback
+from megatrain.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Result:
+    iteration: int
+    skipped_iterations: int
+    best_iteration: int | None
+    best_scores: dict[str, float] | None
+    test_scores: dict[str, float] | None
+
+
+def train(plan: Plan, ranks: Ranks, journal: Journal, started: float) -> Result:
+    with running_engine(plan, ranks, journal.say) as machinery:
+        journal.say(*summary(plan, machinery, ranks), *start_lines(plan))
+        if ranks.device.type == "cpu":
+            hardware.keep_freed_memory()
+        return _Run(plan, machinery, ranks, journal, started).train()
+
+
+class _Run:
+    def __init__(self, plan: Plan, machinery: Machinery, ranks: Ranks, journal: Journal, started: float) -> None:
+        self._plan, self._ranks, self._journal = plan, ranks, journal
+        settings, data = plan.settings, plan.data
+        training, reports, checkpoints = settings.training, settings.reports, settings.checkpoints
+        self._dealer = Dealer(ranks, training.micro_batch_size, plan.own.collate or default_collate)
+
+        self._archive = None
+        if checkpoints.save:
+            attachments = {data.tokenizer.file_name: data.tokenizer.content()} if data.tokenizer else {}
+            self._archive = Archive(RunFolder(checkpoints.save), identity(plan, ranks), attachments, journal)
+        self._best = BestModel(self._archive, plan.origin.resumed_run)
+        self._test = ClosingTest(journal, self._held_out(data.test), self._archive.run if self._archive else None)
+        self._bar = ProgressBar()
+
+        validation = self._held_out(data.validation)
+        callbacks: list[Callback] = [
+            self._bar,
+            IntervalLog(journal, reports.log_interval, plan.flops_per_token),
+            MemoryReport(journal, reports.log_interval),
+            *([Validation(journal, validation, reports.eval_interval)] if validation else []),
+            self._best,
+            self._test,
+            *plan.own.callbacks,
+            ExitConditions(training.exit_interval, training.exit_duration_in_mins, started),
+            *([Saving(self._archive, checkpoints.save_interval, checkpoints.keep_last)] if self._archive else []),
+        ]
+        workers = settings.data.num_workers or (0 if data.tokens_per_sample else None)
+        self._trainer = Trainer(
+            model=machinery.model,
+            engine=machinery.engine,
+            batches=TrainingBatches(data.training, self._dealer, training.global_batch_size, training.seed, workers),
+            callbacks=callbacks,
+            timers=machinery.timers,
+            ranks=ranks,
+            train_iters=training.train_iters,
+            tokens_per_sample=data.tokens_per_sample,
+        )
+
+    def train(self) -> Result:
+        trainer, best = self._trainer, self._best
+        self._restore()
+        self._open_folder()
+        if trainer.is_complete:
+            self._journal.say(
+                f"nothing is left to train; raise --train-iters above {trainer.progress.iteration} to go on"
+            )
+        with closing(trainer.batches), closing(self._bar):
+            trainer.train()
+
+        progress = trainer.progress
+        ending = f"done at iteration {progress.iteration}"
+        if not trainer.is_complete:
+            ending = f"stopped at iteration {progress.iteration} ({trainer.stop_reason})"
+            ending += "; the same command goes on from here" * bool(self._archive)
+        if best.scores:
+            ending += f"; the best validation loss is {best.scores['loss']:.4f}, at iteration {best.iteration}"
+        self._journal.say(ending)
+        return Result(progress.iteration, progress.skipped_iterations, best.iteration, best.scores, self._test.scores)
+
+    def _held_out(self, blend: Blend | None) -> EvaluationBatches | None:
+        samples = self._plan.settings.reports.eval_iters * self._plan.settings.training.global_batch_size
+        return EvaluationBatches(blend, self._dealer, samples) if blend and samples else None
+
+    def _restore(self) -> None:
+        origin = self._plan.origin
+        if checkpoint := origin.checkpoint:
+            if origin.resumes:
+                state = checkpoint.manifest.state
+                self._trainer.engine.load_optimizer(
+                    checkpoint if checkpoint.has_optimizer_state else None, *state["phases"]
+                )
+                self._trainer.load_state_dict(state)
+            checkpoint.close()
+
+    def _open_folder(self) -> None:
+        archive, origin, iteration = self._archive, self._plan.origin, self._trainer.progress.iteration
+        folder = archive.run.path if archive else None
+        named = self._plan.settings.reports.tensorboard_dir
+        tensorboard = Path(named).expanduser() if named else folder and folder / "tensorboard"
+        with self._ranks.together():
+            if self._ranks.is_first and archive:
+                with writing_to(archive.run.path / "config.json", "--save"):
+                    archive.run.write_config(archive.identity)
+                    archive.run.clear_drafts()
+                    for damaged in origin.damaged:
+                        if damaged.parent == folder:
+                            self._journal.say(f"  it is set aside as {archive.run.set_aside(damaged, 'damaged')}")
+            if self._ranks.is_first and tensorboard:
+                with writing_to(tensorboard, "--tensorboard-dir" if named else "--save"):
+                    self._journal.open(folder, tensorboard, iteration + 1)
+        if origin.checkpoint and origin.resumes:
+            self._journal.record(
+                "resume", iteration=iteration, checkpoint=str(origin.checkpoint.folder), ranks=self._ranks.size
+            )

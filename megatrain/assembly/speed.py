@@ -1,0 +1,35 @@
+"""Settles the choices that depend on the hardware: the precision, and whether to compile."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from megatrain import hardware
+from megatrain.config.settings import EngineSettings
+from megatrain.distributed import Ranks
+
+# The work of one rank over which compiling, which takes about half a minute, pays for itself.
+_FLOPS_WORTH_COMPILING = {"cpu": 3e13, "cuda": 2e16}
+
+
+def settle_speed(
+    settings: EngineSettings, run_flops: float, bf16_allowed: bool, ranks: Ranks, say: Callable[[str], None]
+) -> EngineSettings:
+    """`run_flops` is 0 for a user's own model, which is compiled only on request."""
+    device, precision, compile = ranks.device, settings.precision, settings.compile
+
+    def everywhere(able: bool) -> bool:
+        return not ranks.any(not able)
+
+    if precision == "auto":
+        precision = "bf16" if bf16_allowed and everywhere(hardware.computes_natively("bf16", device)) else "fp32"
+    elif not everywhere(hardware.computes_natively(precision, device)):
+        say(
+            f"warning: this hardware has no {precision} instructions, so matrix products may be 100 times slower "
+            "than with --precision fp32"
+        )
+    if compile is None:
+        compile = run_flops / ranks.size >= _FLOPS_WORTH_COMPILING[device.type]
+    if compile and not everywhere(hardware.can_compile_models(device)):
+        say("note: there is no compiler for torch.compile, so the model runs eagerly")
+        compile = False
+    return replace(settings, precision=precision, compile=compile)

@@ -1,0 +1,98 @@
+"""What a run says about itself when it starts."""
+
+import platform
+from importlib.metadata import version
+from typing import Any
+
+import megatrain
+from megatrain import hardware
+from megatrain.assembly.engine import Machinery
+from megatrain.assembly.plan import Plan
+from megatrain.config.options import flag_of
+from megatrain.distributed import Ranks
+from megatrain.models.transformer import Transformer
+
+
+def identity(plan: Plan, ranks: Ranks) -> dict[str, Any]:
+    """The content of config.json, which each checkpoint repeats."""
+    users = plan.deepspeed
+    versions = {name: version(name) for name in ["torch", "deepspeed", "numpy"]}
+    return {
+        "settings": plan.settings.flat(),
+        "deepspeed": {**users.rest, **({"scheduler": users.scheduler} if users.scheduler else {})},
+        "built_in_model": plan.own.model is None,
+        "ranks": ranks.size,
+        "data": plan.data.fingerprints,
+        "versions": {"megatrain": megatrain.__version__, "python": platform.python_version(), **versions},
+    }
+
+
+def summary(plan: Plan, machinery: Machinery, ranks: Ranks) -> list[str]:
+    settings, users, data = plan.settings, plan.deepspeed, plan.data
+    model, training, engine, schedule = settings.model, settings.training, settings.engine, settings.schedule
+    rows = {"model": f"{type(machinery.model).__name__}, {machinery.parameter_count:,} parameters"}
+    if isinstance(machinery.model, Transformer):
+        rows["model"] = (
+            f"{model.model}, {machinery.parameter_count:,} parameters: {model.num_layers} layers, width "
+            f"{model.hidden_size}, {model.num_attention_heads} heads, context {model.max_position_embeddings}"
+        )
+        rows["dropout"] = f"hidden {model.hidden_dropout:g}, attention {model.attention_dropout:g}"
+        rows["dropout"] += " (Megatron's default is 0.1 for both)"
+    if data.vocab_size:
+        rows["vocabulary"] = f"{data.vocab_size:,} ids, {data.tokenizer.kind if data.tokenizer else 'no'} tokenizer"
+
+    samples = training.train_iters * training.global_batch_size
+    passes = max(
+        samples * share / len(source) for share, source in zip(data.training.shares, data.training.sources, strict=True)
+    )
+    amount = f"{samples * data.tokens_per_sample:,} tokens" if data.tokens_per_sample else f"{samples:,} examples"
+    most = "up to " * (len(data.training.sources) > 1)
+    rows["length"] = f"{training.train_iters:,} iterations, {amount}, {most}{passes:,.2f} passes over the data"
+    rows["batch"] = (
+        f"{training.global_batch_size} = micro-batch {training.micro_batch_size} x accumulation "
+        f"{training.gradient_accumulation_steps} x ranks {ranks.size}"
+    )
+    rows["layout"] = _listed(
+        f"ZeRO-{engine.zero_stage}",
+        engine.precision if engine.precision == "fp32" else f"{engine.precision} with fp32 masters",
+        "compiled" if engine.compile else "eager",
+        "optimizer offload" * users.offloads("optimizer"),
+        "parameter offload" * users.offloads("param"),
+        "activation checkpointing" * engine.checkpoint_activations,
+        f"on {hardware.describe(ranks.device)}",
+    )
+    clip = settings.optimizer.clip_grad
+    rows["optimizer"] = _listed(
+        machinery.optimizer_name,
+        f"weight decay {settings.optimizer.weight_decay:g}",
+        f"clipping at {clip:g}" * bool(clip),
+    )
+    rows["rate"] = _listed(
+        f"{schedule.lr:g} after {schedule.lr_warmup_iters} warm-up steps",
+        f"{users.scheduler['type']} of {users.name}" if users.scheduler else schedule.lr_decay_style,
+        f"to {schedule.min_lr:g}" * (schedule.lr_decay_style != "constant" and not users.scheduler),
+    )
+    rows["run folder"] = settings.checkpoints.save or "none: nothing is kept without --save"
+    return [f"megatrain {megatrain.__version__}", *(f"  {name:<11} {text}" for name, text in rows.items())]
+
+
+def _listed(*items: str) -> str:
+    return ", ".join(filter(None, items))
+
+
+def start_lines(plan: Plan) -> list[str]:
+    origin, settings = plan.origin, plan.settings
+    if origin.checkpoint is None:
+        return []
+    folder, manifest = origin.checkpoint.folder, origin.checkpoint.manifest
+    lines = [f"warning: passing over a damaged checkpoint: {damage}" for damage in origin.damaged.values()]
+    if not origin.resumes:
+        return [
+            *lines,
+            f"starting from the weights of {folder} (its iteration {manifest.iteration}); the optimizer is fresh",
+        ]
+    fresh = "" if origin.checkpoint.has_optimizer_state else "; it holds no optimizer state, so the optimizer is fresh"
+    lines.append(f"resuming {folder} at iteration {manifest.iteration}{fresh}")
+    before = origin.checkpoint.settings
+    changes = {name: value for name, value in settings.flat().items() if before.get(name, value) != value}
+    return lines + [f"  changed: {flag_of(name)} {before[name]} -> {value}" for name, value in changes.items()]

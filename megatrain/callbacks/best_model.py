@@ -1,0 +1,71 @@
+"""Tags the checkpoint with the lowest validation loss."""
+
+import math
+import shutil
+from pathlib import Path
+
+from megatrain.callbacks.saving import Archive
+from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.training.callback import Callback
+from megatrain.training.trainer import Trainer
+
+
+class BestModel(Callback):
+    """NaN never wins, and a tie keeps the earlier one.
+
+    The best folder holds its own score, and a resume reads it from there: that stays true if the run was killed between
+    tagging a best and its next save. `resumed_from` is the run folder whose checkpoint this run goes on from.
+    """
+
+    def __init__(self, archive: Archive | None, resumed_from: RunFolder | None) -> None:
+        self._archive, self._resumed_from = archive, resumed_from
+        self.iteration: int | None = None
+        self.scores: dict[str, float] | None = None
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        if self._archive is None:
+            return
+        own = self._archive.run
+        source = self._resumed_from
+        is_own = source is not None and source.path.resolve() == own.path.resolve()
+        if not is_own and trainer.ranks.share(own.best.exists()):
+            self._drop(trainer, "superseded", "belongs to an attempt that saved no checkpoint")
+        if source is None or not trainer.ranks.share(source.best.exists()):
+            return
+        try:
+            manifest = Checkpoint(source.best, trainer.ranks).manifest
+        except DamagedCheckpoint as damage:
+            if is_own:
+                self._drop(trainer, "damaged", f"is damaged ({damage})")
+            return
+        if is_own or manifest.iteration <= trainer.progress.iteration:
+            self.iteration, self.scores = manifest.iteration, manifest.scores
+            self._archive.change(trainer, lambda run: _adopt(run, source.best, manifest))
+
+    def on_validation_end(self, trainer: Trainer, scores: dict[str, float]) -> None:
+        iteration = trainer.progress.iteration
+        # After a kill, the best's own iteration may come round again, on a layout that rounds differently.
+        if iteration == self.iteration or not scores["loss"] < (self.scores["loss"] if self.scores else math.inf):
+            return
+        self.iteration, self.scores = iteration, scores
+        if archive := self._archive:
+            archive.change(trainer, lambda run: run.remove(run.best_step(iteration)))
+            archive.save(trainer, archive.run.best_step(iteration), scores)
+            archive.change(trainer, lambda run: run.point_best(iteration, scores))
+            archive.journal.say(f"  tagged iteration {iteration} as the best so far, in {archive.run.best}")
+
+    def _drop(self, trainer: Trainer, suffix: str, why: str) -> None:
+        assert self._archive is not None
+        self._archive.journal.say(f"warning: {self._archive.run.best} {why}; it is set aside as *.{suffix}")
+        self._archive.change(trainer, lambda run: run.drop_best(suffix))
+
+
+def _adopt(run: RunFolder, best: Path, manifest: Manifest) -> None:
+    assert manifest.scores is not None
+    folder = run.best_step(manifest.iteration)
+    if best.resolve() != folder.resolve():  # another run's, or a copy of this run that followed the link
+        run.remove(folder)
+        Path(shutil.copytree(best, folder.with_name(f".{folder.name}.tmp"))).rename(folder)
+    run.point_best(manifest.iteration, manifest.scores)

@@ -1,0 +1,98 @@
+"""Megatron's iteration and timer lines, with their records and curves."""
+
+import math
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from megatrain.engine.contract import StepResult
+from megatrain.metrics.journal import Journal
+from megatrain.metrics.lines import iteration_line, timer_lines
+from megatrain.training.callback import Callback
+from megatrain.training.trainer import Trainer
+
+_ORDER = ["forward", "backward", "all-reduce", "optimizer", "batch generator", "data loader", "evaluation", "saving"]
+_PLOTTED = ["loss", "lr", "grad_norm", "loss_scale", "skipped", "iteration_ms", "tokens_per_second", "tflops_per_rank"]
+
+
+@dataclass
+class _Tally:
+    """Of the interval so far. It is saved, so a line reads the same whether or not the run was resumed inside it."""
+
+    loss: float = 0.0
+    applied: int = 0
+    skipped: int = 0
+    nan: int = 0
+
+
+class IntervalLog(Callback):
+    def __init__(self, journal: Journal, interval: int, flops_per_token: int | None) -> None:
+        self._journal, self._interval, self._flops_per_token = journal, interval, flops_per_token
+        self._tally = _Tally()
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        self._since = (trainer.progress.iteration, time.perf_counter())
+
+    def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
+        progress, tally = trainer.progress, self._tally
+        if result.skipped:
+            tally.skipped += 1
+            tally.nan += not math.isfinite(result.loss)
+            self._journal.record("skip", iteration=progress.iteration, loss=result.loss, grad_norm=result.grad_norm)
+        else:
+            tally.loss += result.loss
+            tally.applied += 1
+        if not trainer.is_at(self._interval):
+            return
+
+        record = {
+            "iteration": progress.iteration,
+            "loss": tally.loss / tally.applied if tally.applied else result.loss,
+            "lr": result.lr,
+            "grad_norm": result.grad_norm,
+            "loss_scale": result.loss_scale,
+            "global_batch_size": trainer.batches.global_batch_size,
+            "consumed_samples": progress.consumed_samples,
+            "consumed_tokens": progress.consumed_tokens,
+            "skipped": tally.skipped,
+            "nan": tally.nan,
+            **self._speed(trainer),
+        }
+        self._journal.say(iteration_line(record, trainer.train_iters), *timer_lines(record, trainer.ranks.size))
+        self._journal.record("train", **record)
+        self._journal.plot("train", progress.iteration, {name: record[name] for name in _PLOTTED if name in record})
+        self._journal.plot("timers_ms", progress.iteration, record["timers_ms"])
+        if progress.iteration % self._interval == 0:
+            self._tally = _Tally()
+
+    def _speed(self, trainer: Trainer) -> dict[str, Any]:
+        """Averages for one iteration. Evaluation and saving have timers, but are no part of an iteration's time."""
+        own = trainer.timers.take()
+        (first, started), now = self._since, time.perf_counter()
+        self._since = (trainer.progress.iteration, now)
+        iterations = trainer.progress.iteration - first
+        seconds = (now - started - (own.get("evaluation", 0) + own.get("saving", 0)) / 1000) / iterations
+
+        everyones = trainer.ranks.gather(own)
+        names = {name for totals in everyones for name in totals}
+        ordered = [name for name in _ORDER if name in names] + sorted(names - set(_ORDER))
+        times = {name: [totals.get(name, 0.0) / iterations for totals in everyones] for name in ordered}
+        speed: dict[str, Any] = {
+            "iteration_ms": round(1000 * seconds, 3),
+            "samples_per_second": round(trainer.batches.global_batch_size / seconds, 3),
+        }
+        if tokens := trainer.batches.global_batch_size * trainer.tokens_per_sample:
+            speed["tokens_per_second"] = round(tokens / seconds, 1)
+            if self._flops_per_token:
+                speed["tflops_per_rank"] = self._flops_per_token * tokens / seconds / trainer.ranks.size / 1e12
+        return speed | {
+            "timers_ms": {name: round(sum(each) / len(each), 3) for name, each in times.items()},
+            "timers_min_ms": {name: round(min(each), 3) for name, each in times.items()},
+            "timers_max_ms": {name: round(max(each), 3) for name, each in times.items()},
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self._tally)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._tally = _Tally(**state)

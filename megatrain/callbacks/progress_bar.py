@@ -1,0 +1,31 @@
+"""A bar with the time left, on a terminal only."""
+
+from tqdm import tqdm
+
+from megatrain.engine.contract import StepResult
+from megatrain.training.callback import Callback
+from megatrain.training.trainer import Trainer
+
+
+class ProgressBar(Callback):
+    _bar: tqdm | None = None
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        self._bar = tqdm(
+            total=trainer.train_iters,
+            initial=trainer.progress.iteration,
+            disable=None if trainer.ranks.is_first else True,  # None asks whether standard error is a terminal
+            leave=False,
+            dynamic_ncols=True,
+            smoothing=0.05,
+            bar_format="{percentage:3.0f}% |{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}",
+        )
+
+    def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
+        assert self._bar is not None
+        self._bar.set_postfix_str(f"loss {result.loss:.3f}", refresh=False)
+        self._bar.update()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,46 @@
+"""Decides which checkpoint a path means."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatrain.checkpoint.manifest import MANIFEST, DamagedCheckpoint
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.distributed import Ranks
+from megatrain.errors import InputError
+
+
+@dataclass(frozen=True)
+class Found:
+    checkpoint: Checkpoint
+    damaged: dict[Path, str]  # the newer ones that were passed over, each with its damage
+
+
+def find_newest(path: str | Path, flag: str, ranks: Ranks) -> Found:
+    """The checkpoint that `path` is, or else the newest whole one of the run that it is."""
+    run = RunFolder(path)
+    is_checkpoint = (run.path / MANIFEST).exists() or any(run.path.glob("rank*.safetensors"))
+    candidates = ranks.share([run.path] if is_checkpoint else run.steps())
+    if not candidates:
+        if run.has_saved():
+            raise InputError(
+                f"{run.path / 'latest'} names a checkpoint that is gone; restore it, or start anew in another folder"
+            )
+        problem = "holds no checkpoint" if run.path.is_dir() else "is not a folder"
+        raise InputError(f"{flag} {path} {problem}; give a run folder, or a checkpoint in one")
+    damaged = {}
+    for folder in candidates:
+        try:
+            return Found(Checkpoint(folder, ranks), damaged)
+        except DamagedCheckpoint as error:
+            damaged[folder] = str(error)
+    raise InputError(
+        f"{flag} {path} holds no whole checkpoint of megatrain: {damaged[candidates[0]]}; "
+        "restore it from a copy, or use another folder"
+    )
+
+
+def find_weights(path: str | Path, flag: str, ranks: Ranks) -> Found:
+    """As `find_newest`, but a run means its best checkpoint if it has one."""
+    best = RunFolder(path).best
+    return find_newest(best if ranks.share(best.exists()) else path, flag, ranks)

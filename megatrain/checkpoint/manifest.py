@@ -1,0 +1,55 @@
+"""manifest.json: what a checkpoint holds, and where each piece of each tensor lies."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from megatrain.errors import InputError
+from megatrain.files import json_digest, write_atomically
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+class DamagedCheckpoint(InputError):
+    """A file of a checkpoint is missing, cut or changed."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    run: dict[str, Any]  # the run's identity: settings, versions, and the fingerprints of its data and tokenizer
+    state: dict[str, Any]  # progress, data cursors, optimizer counters and callbacks
+    scores: dict[str, float] | None  # of a best checkpoint
+    tensors: dict[str, dict[str, Any]]  # name: shape, dtype, and pieces of file, start and stop
+    aliases: dict[str, str]  # the other names of tied tensors
+    files: dict[str, dict[str, Any]]  # name: bytes and sha256
+
+    @property
+    def iteration(self) -> int:
+        return self.state["progress"]["iteration"]
+
+    def write(self, folder: Path) -> None:
+        # The checksum is of what a reader will parse, where keys are text and tuples are lists.
+        body = json.loads(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}))
+        write_atomically(folder / MANIFEST, json.dumps({**body, "sha256": json_digest(body)}, indent=1))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / MANIFEST
+        try:
+            body = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            raise DamagedCheckpoint(f"{path} is missing") from None
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}; check the folder") from None
+        except (ValueError, RecursionError):
+            raise DamagedCheckpoint(f"{path} is cut or is not JSON") from None
+        version = body.get("format_version") if isinstance(body, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version}, and this megatrain reads up to {FORMAT_VERSION}; upgrade it"
+            )
+        if version is None or body.pop("sha256", None) != json_digest(body):
+            raise DamagedCheckpoint(f"{path} does not match its checksum")
+        return cls(**{name: body[name] for name in cls.__dataclass_fields__})

@@ -1,0 +1,85 @@
+"""The names in a run folder, its pointers, and what is kept. Only the first rank calls the methods that write."""
+
+import os
+import re
+import shutil
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from megatrain.files import sync, write_atomically, write_json
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.best = self.path / "best"
+
+    def step(self, iteration: int) -> Path:
+        return self.path / f"global_step{iteration}"
+
+    def best_step(self, iteration: int) -> Path:
+        return self.path / f"best_step{iteration}"
+
+    def steps(self) -> list[Path]:
+        """The checkpoints, newest first. One gets its name only when whole, so the pointers need not be trusted."""
+        return self._numbered("global_step")
+
+    def has_saved(self) -> bool:
+        return bool(self.steps()) or (self.path / "latest").exists()
+
+    def write_config(self, run: dict[str, Any]) -> None:
+        write_json(self.path / "config.json", {"format_version": FORMAT_VERSION, **run})
+
+    def point_latest(self, iteration: int) -> None:
+        write_atomically(self.path / "latest", self.step(iteration).name)
+        write_atomically(self.path / "latest_checkpointed_iteration.txt", str(iteration))
+
+    def point_best(self, iteration: int, scores: dict[str, float]) -> None:
+        """Swap the link, and only then remove what it pointed to."""
+        if self.best.is_dir() and not self.best.is_symlink():  # a copy of the run that followed the link
+            self.remove(self.best)
+        link = self.path / ".best.tmp"
+        link.unlink(missing_ok=True)
+        link.symlink_to(self.best_step(iteration).name)
+        os.replace(link, self.best)
+        sync(self.path)
+        write_atomically(self.path / "best_checkpointed_iteration.txt", str(iteration))
+        write_json(self.path / "results.json", {**scores, "type": "validation", "iteration": iteration})
+        for folder in self._numbered("best_step"):
+            if folder != self.best_step(iteration):
+                self.remove(folder)
+
+    def drop_best(self, reason: str) -> Path | None:
+        """Leave the run with no best checkpoint. Its folder is set aside, and the new name returned."""
+        target = self.best.resolve()
+        aside = self.set_aside(target, reason) if target.is_dir() and target.parent == self.path.resolve() else None
+        for name in ["best", "best_checkpointed_iteration.txt", "results.json"]:
+            (self.path / name).unlink(missing_ok=True)
+        return aside
+
+    def keep_last(self, number: int) -> None:
+        for folder in self.steps()[number:]:
+            self.remove(folder)
+
+    def remove(self, folder: Path) -> None:
+        """Rename first, so that a kill never leaves half a checkpoint under a checkpoint's name."""
+        doomed = folder.with_name(f".{folder.name}.tmp")
+        shutil.rmtree(doomed, ignore_errors=True)
+        if folder.exists():
+            shutil.rmtree(folder.rename(doomed))
+
+    def set_aside(self, folder: Path, reason: str) -> Path:
+        names = (f"{folder.name}.{reason}{number or ''}" for number in count())
+        return folder.rename(next(self.path / name for name in names if not (self.path / name).exists()))
+
+    def clear_drafts(self) -> None:
+        """Remove what a kill left of unfinished saves and removals."""
+        for draft in self.path.glob(".*_step*.tmp"):
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _numbered(self, stem: str) -> list[Path]:
+        found = [path for path in self.path.glob(f"{stem}*") if re.fullmatch(rf"{stem}\d+", path.name)]
+        return sorted(found, key=lambda path: int(path.name.removeprefix(stem)), reverse=True)

@@ -1,0 +1,109 @@
+"""Writes one checkpoint. Each rank writes the pieces that it owns; nothing is gathered."""
+
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from megatrain.checkpoint.manifest import Manifest
+from megatrain.contracts import Piece
+from megatrain.distributed import Ranks
+from megatrain.errors import MegatrainError
+from megatrain.files import file_digest, sync, write_atomically
+
+FILE_BYTES = 2**30  # also bounds the host memory that a save takes
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What goes into a checkpoint. Only `pieces` differs between ranks."""
+
+    run: dict[str, Any]
+    state: dict[str, Any]
+    scores: dict[str, float] | None
+    pieces: Iterable[Piece]
+    aliases: dict[str, str]
+    attachments: Mapping[str, bytes]  # further files, such as the tokenizer's
+
+
+def write_checkpoint(folder: Path, snapshot: Snapshot, ranks: Ranks) -> None:
+    """`folder` appears whole, or not at all."""
+    draft = folder.with_name(f".{folder.name}.tmp")
+    try:
+        with ranks.together(), reporting_disk_errors(draft):
+            if ranks.is_first:
+                shutil.rmtree(draft, ignore_errors=True)
+                draft.mkdir()
+        with ranks.together(), reporting_disk_errors(draft):
+            written = _write_pieces(draft, snapshot.pieces, ranks.rank)
+        everyones = ranks.gather(written)
+        with ranks.together(), reporting_disk_errors(draft):
+            if ranks.is_first:
+                _write_manifest(draft, snapshot, everyones)
+                draft.rename(folder)
+                sync(folder.parent)
+    finally:
+        if ranks.is_first:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def reporting_disk_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise MegatrainError(f"could not write {path}: {cause}; earlier checkpoints are untouched") from None
+
+
+Written = tuple[dict[str, Any], dict[str, Any]]  # one rank's entries for the manifest's tensors and files
+
+
+def _write_pieces(draft: Path, pieces: Iterable[Piece], rank: int) -> Written:
+    tensors, files = {}, {}
+    for number, bundle in enumerate(_bundles(pieces)):
+        path = draft / f"rank{rank:05d}-{number:03d}.safetensors"
+        save_file({piece.name: piece.values.to("cpu", copy=True) for piece in bundle}, path)
+        path.chmod(draft.stat().st_mode & 0o666)  # safetensors would leave it readable by its owner alone
+        sync(path)
+        files[path.name] = _describe(path)
+        for piece in bundle:
+            place = {"file": path.name, "start": piece.start, "stop": piece.start + len(piece.values)}
+            dtype = str(piece.values.dtype).removeprefix("torch.")
+            tensors[piece.name] = {"shape": list(piece.shape), "dtype": dtype, "pieces": [place]}
+    return tensors, files
+
+
+def _bundles(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    bundle: list[Piece] = []
+    size = 0
+    for piece in pieces:
+        if bundle and size + piece.values.nbytes > FILE_BYTES:
+            yield bundle
+            bundle, size = [], 0
+        bundle.append(piece)
+        size += piece.values.nbytes
+    if bundle:
+        yield bundle
+
+
+def _write_manifest(draft: Path, snapshot: Snapshot, everyones: list[Written]) -> None:
+    tensors: dict[str, Any] = {}
+    files: dict[str, Any] = {}
+    for own_tensors, own_files in everyones:
+        files |= own_files
+        for name, entry in own_tensors.items():
+            tensors.setdefault(name, {**entry, "pieces": []})["pieces"] += entry["pieces"]
+    for name, content in snapshot.attachments.items():
+        write_atomically(draft / name, content)
+        files[name] = _describe(draft / name)
+    Manifest(snapshot.run, snapshot.state, snapshot.scores, tensors, snapshot.aliases, files).write(draft)
+
+
+def _describe(path: Path) -> dict[str, Any]:
+    return {"bytes": path.stat().st_size, "sha256": file_digest(path)}

@@ -1,0 +1,53 @@
+"""`megatrain generate`."""
+
+import json
+import sys
+from itertools import islice, takewhile
+
+import torch
+
+from megatrain.checkpoint.finding import find_weights
+from megatrain.commands.load_model import model_of
+from megatrain.config.options import Choices, build
+from megatrain.config.settings import TokenizerSettings
+from megatrain.config.tools import GenerateSettings
+from megatrain.data.tokenizer import stored_tokenizer
+from megatrain.data.tokenizer_choice import choose_tokenizer
+from megatrain.distributed import Ranks
+from megatrain.errors import InputError
+from megatrain.models.generation import Sampler, generate
+from megatrain.models.transformer import Transformer
+
+
+def run(choices: Choices) -> None:
+    settings = build(GenerateSettings, choices)
+    found = find_weights(settings.load, "--load", Ranks())
+    checkpoint = found.checkpoint
+    model = model_of(checkpoint).to("cuda" if torch.cuda.is_available() else "cpu")
+    assert isinstance(model, Transformer)
+
+    tokenizer = choose_tokenizer(build(TokenizerSettings, choices), stored_tokenizer(checkpoint.folder), lambda: "")
+    if tokenizer is None:
+        raise InputError(
+            f"{settings.load} was trained on ids with no tokenizer; name the one that made them, with --tokenizer"
+        )
+    try:
+        prompt = tokenizer.encode(settings.prompt).tolist() or [tokenizer.eod or 0]
+    except (UnicodeError, TypeError):
+        raise InputError("--prompt is not UTF-8 text; check the terminal's encoding") from None
+    if max(prompt) >= model.settings.vocab_size:
+        raise InputError(f"the prompt has id {max(prompt)}, beyond the model's vocabulary; use the run's own tokenizer")
+
+    for damage in found.damaged.values():
+        print(f"warning: {damage}", file=sys.stderr)
+    print(f"using {checkpoint.folder}, from iteration {checkpoint.manifest.iteration}", file=sys.stderr)
+    sampler = Sampler(settings.temperature, settings.top_k, settings.top_p)
+    endless = generate(model, prompt, sampler, settings.seed, tokenizer.vocab_size)
+    new = list(takewhile(lambda id: id != tokenizer.eod, islice(endless, settings.max_new_tokens)))
+    # Decoded after the prompt, since some tokenizers drop a space at the start of a text.
+    completion = tokenizer.decode(prompt + new)[len(tokenizer.decode(prompt)) :]
+    if settings.json:
+        result = {"prompt": settings.prompt, "completion": completion, "text": settings.prompt + completion}
+        print(json.dumps({**result, "tokens": len(new), "checkpoint": str(checkpoint.folder)}))
+    else:
+        print(settings.prompt + completion)

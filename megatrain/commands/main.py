@@ -1,0 +1,49 @@
+"""The `megatrain` program: picks the command, and turns known failures into one message and an exit code."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Sequence
+from importlib import import_module
+
+import megatrain
+from megatrain.config.commands import COMMANDS
+from megatrain.config.flags import parse_flags
+from megatrain.errors import InputError, MegatrainError, suggestion
+
+_GRACE_SECONDS = 3
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    # Launchers put this ahead of the user's arguments. The environment says the same.
+    words = [word for word in (sys.argv[1:] if arguments is None else arguments) if not _is_local_rank(word)]
+    try:
+        _dispatch(words)
+    except MegatrainError as error:
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            print(f"megatrain: error: {error}", file=sys.stderr, flush=True)
+        else:
+            # Every rank has this error. A launcher kills the rest when one exits, so let the first have its say.
+            time.sleep(_GRACE_SECONDS)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _is_local_rank(word: str) -> bool:
+    return re.fullmatch(r"--local[-_]rank=-?\d+", word) is not None
+
+
+def _dispatch(words: list[str]) -> None:
+    if not words or words[0] in ("-h", "--help"):
+        commands = "\n".join(f"  {name:<17}{command.summary}" for name, command in COMMANDS.items())
+        print(f"usage: megatrain COMMAND [flags]\n\n{commands}\n\n`megatrain COMMAND --help` lists a command's flags.")
+    elif words[0] == "--version":
+        print(f"megatrain {megatrain.__version__}")
+    elif (name := words[0].replace("_", "-")) in COMMANDS:
+        choices = parse_flags(name, words[1:])
+        import_module(f"megatrain.commands.{name.replace('-', '_')}").run(choices)
+    else:
+        raise InputError(f"unknown command {words[0]}{suggestion(words[0], COMMANDS) or '; see `megatrain --help`'}")

@@ -1,0 +1,47 @@
+"""Settles global batch = micro-batch x passes x ranks from whichever factors were chosen."""
+
+from megatrain.config.options import Choice, Choices
+from megatrain.errors import InputError
+
+_DEFAULT_MICRO_BATCH = 8
+
+
+def settle_batch_sizes(choices: Choices, ranks: int, fallback: Choice | None, binding: bool) -> dict[str, int]:
+    """The three sizes by name.
+
+    `fallback` is the global batch of a preset or, when `binding`, of the run being resumed. A resumed run keeps its
+    global batch unless the user sets that very value: the other factors change with the layout, and the curve must not.
+    """
+    total, micro, passes = map(choices.get, ["global_batch_size", "micro_batch_size", "gradient_accumulation_steps"])
+    if total is None and (binding or passes is None):
+        total = fallback
+    if total is None:
+        size, count = micro.value if micro else _DEFAULT_MICRO_BATCH, passes.value if passes else 1
+    else:
+        size, count = _divide(total, micro, passes, ranks)
+    return {"global_batch_size": size * count * ranks, "micro_batch_size": size, "gradient_accumulation_steps": count}
+
+
+def _divide(total: Choice, micro: Choice | None, passes: Choice | None, ranks: int) -> tuple[int, int]:
+    share = total.value // ranks if total.value % ranks == 0 else 0
+    sizes = [size for size in range(1, share + 1) if share % size == 0]
+    fitting = [
+        size for size in sizes if (not micro or size == micro.value) and (not passes or size * passes.value == share)
+    ]
+    if fitting:
+        size = max((size for size in fitting if size <= _DEFAULT_MICRO_BATCH), default=fitting[0])
+        return size, share // size
+
+    factors = [choice for choice in (micro, passes) if choice]
+    unit = ranks * (micro.value if micro else 1) * (passes.value if passes else 1)
+    product = " x ".join([*map(str, factors), f"{ranks} rank{'s' * (ranks > 1)}"])
+    if micro and passes:
+        problem, totals = f"{total} is not {product} = {unit}", [unit]
+    else:
+        lower = total.value // unit * unit
+        problem, totals = f"{total} is not a multiple of {product}", [size for size in (lower, lower + unit) if size]
+    ways = [f"a global batch of {' or '.join(map(str, totals))}"]
+    if sizes:
+        size = max(size for size in sizes if size <= (micro.value if micro else _DEFAULT_MICRO_BATCH))
+        ways.insert(0, f"a micro-batch of {size}" + (f" with {share // size} accumulation steps" if passes else ""))
+    raise InputError(f"{problem}; try {', or '.join(ways)}")

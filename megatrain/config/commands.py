@@ -1,0 +1,22 @@
+"""The commands, and the sections of settings that each takes."""
+
+from dataclasses import dataclass
+
+from megatrain.config.settings import SECTIONS, TextSettings, TokenizerSettings
+from megatrain.config.tools import GenerateSettings, PreprocessSettings, TrainTokenizerSettings
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    sections: tuple[type, ...]
+
+
+COMMANDS = {
+    "pretrain": Command("Train a model for a number of iterations, or resume its run.", SECTIONS),
+    "generate": Command("Continue a prompt with a trained model.", (GenerateSettings, TokenizerSettings)),
+    "train-tokenizer": Command("Train a SentencePiece tokenizer.", (TrainTokenizerSettings, TextSettings)),
+    "preprocess": Command(
+        "Tokenise text into Megatron's .bin and .idx files.", (PreprocessSettings, TokenizerSettings, TextSettings)
+    ),
+}

@@ -1,0 +1,75 @@
+"""Reads a command line into choices."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from megatrain.config.commands import COMMANDS
+from megatrain.config.keywords import SHORT_FORMS, read_keywords
+from megatrain.config.options import Choices, Option, flag_of, options_of
+from megatrain.errors import InputError, suggestion
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see `{self.prog} --help`")
+
+
+def parse_flags(command: str, arguments: Sequence[str]) -> Choices:
+    """The options that `arguments` set. Those left out are absent, so that a default never overrides a file."""
+    options = options_of(*COMMANDS[command].sections)
+    given, unknown = _parser(command).parse_known_args([_hyphenate(argument) for argument in arguments])
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        hint = suggestion(word, (option.flag for option in options.values())) or f"; see `megatrain {command} --help`"
+        raise InputError(f"unknown {'flag' if word.startswith('-') else 'argument'} {word}{hint}")
+    return read_keywords(vars(given), options, flag_of)
+
+
+def placeholder(option: Option) -> str:
+    """What stands for the option's value in help text."""
+    if option.choices:
+        return "{" + ",".join(map(str, option.choices)) + "}"
+    return option.metavar or {int: "N", float: "X", str: "S", bool: ""}[option.kind]
+
+
+def description(option: Option) -> str:
+    """The option's help, with its default where the help does not explain it."""
+    if option.required:
+        return f"{option.help} Required."
+    if option.default is None or option.default is False or option.default in ((), ""):
+        return option.help
+    return f"{option.help} Default: {'on' if option.default is True else option.default}."
+
+
+def _hyphenate(argument: str) -> str:
+    name, equals, value = argument.partition("=")
+    return name.replace("_", "-") + equals + value if name.startswith("--") and " " not in name else argument
+
+
+def _parser(command: str) -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog=f"megatrain {command}",
+        usage="%(prog)s [flags]",
+        description=COMMANDS[command].summary,
+        epilog="A flag may be spelled with - or _.",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    for section in COMMANDS[command].sections:
+        group = parser.add_argument_group(section.__doc__)
+        for option in options_of(section).values():
+            shape: dict[str, Any] = (
+                {"action": argparse.BooleanOptionalAction}
+                if option.kind is bool
+                else {"metavar": placeholder(option), "nargs": "+" if option.many else None}
+            )
+            flags = map(flag_of, [option.name, *option.aliases])
+            group.add_argument(*flags, dest=option.name, required=option.required, help=description(option), **shape)
+            for short, (name, _) in SHORT_FORMS.items():
+                if name == option.name:
+                    group.add_argument(flag_of(short), action="store_true", help=argparse.SUPPRESS)
+    if command == "pretrain":
+        # Megatron scripts pass this to ask for what is the default here.
+        parser.add_argument("--deepspeed", action="store_true", help=argparse.SUPPRESS)
+    return parser

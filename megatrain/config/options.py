@@ -1,0 +1,130 @@
+"""An option is a dataclass field that knows its help, its limits and how to read a value."""
+
+import dataclasses
+import math
+import os
+import typing
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+from megatrain.errors import InputError, suggestion
+
+Section = TypeVar("Section")
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    metavar: str | None = None,
+    choices: Sequence[Any] = (),
+    least: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+    aliases: Sequence[str] = (),
+) -> Any:
+    """Declare a field of a settings section. A default of `dataclasses.MISSING` makes it required."""
+    limits = {"choices": choices, "least": least, "above": above, "below": below}
+    return dataclasses.field(default=default, metadata={"help": help, "metavar": metavar, "aliases": aliases, **limits})
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A value and where it came from, so that an error can name both sides of a conflict."""
+
+    value: Any
+    origin: str
+
+    def __str__(self) -> str:
+        return self.origin
+
+
+Choices = dict[str, Choice]
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    kind: type
+    many: bool
+    default: Any
+    help: str
+    metavar: str | None
+    aliases: Sequence[str]
+    choices: Sequence[Any]
+    least: float | None
+    above: float | None
+    below: float | None
+
+    @property
+    def flag(self) -> str:
+        return flag_of(self.name)
+
+    @property
+    def required(self) -> bool:
+        return self.default is MISSING
+
+    def read(self, value: Any, label: str) -> Any:
+        """Turn a flag's text, a run file's value or a keyword into this option's type. `label` names it in errors."""
+        if not self.many:
+            return self._read_one(value, label)
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(self._read_one(item, label) for item in items)
+
+    def _read_one(self, given: Any, label: str) -> Any:
+        value = _convert(given, self.kind)
+        if value is None:
+            wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}[self.kind]
+            raise InputError(f"{label} must be {wanted}, not {given!r}")
+        if self.choices and value not in self.choices:
+            known = [str(choice) for choice in self.choices]
+            raise InputError(f"{label} must be one of {', '.join(known)}, not {given!r}{suggestion(str(value), known)}")
+        if self.least is not None and value < self.least:
+            raise InputError(f"{label} must be at least {self.least}, not {given}")
+        if self.above is not None and value <= self.above:
+            raise InputError(f"{label} must be above {self.above}, not {given}")
+        if self.below is not None and value >= self.below:
+            raise InputError(f"{label} must be below {self.below}, not {given}")
+        return value
+
+
+def _convert(value: Any, kind: type) -> Any:
+    """`value` as a `kind`, or None if it is not one."""
+    if kind is bool:
+        return {"true": True, "false": False}.get(str(value).strip().lower())
+    if isinstance(value, bool):
+        return None
+    if kind is str:
+        return str(value) if isinstance(value, str | os.PathLike | int | float) else None
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        return None
+    # Digits go straight to int: a float would round a 64-bit seed.
+    return int(value) if kind is int and str(value).isdecimal() else kind(number)
+
+
+@cache
+def options_of(*sections: type) -> dict[str, Option]:
+    """The options of some sections by name, in the order declared."""
+    options = {}
+    for section in sections:
+        for field in dataclasses.fields(section):
+            kind = (typing.get_args(field.type) or [field.type])[0]
+            many = typing.get_origin(field.type) is tuple
+            options[field.name] = Option(field.name, kind, many, field.default, **field.metadata)
+    return options
+
+
+def build(section: type[Section], choices: Mapping[str, Choice], **derived: Any) -> Section:
+    """A section with its chosen values, its defaults for the rest, and `derived` above both."""
+    chosen = {name: choices[name].value for name in options_of(section) if name in choices}
+    return section(**(chosen | derived))

@@ -1,0 +1,34 @@
+"""Prints docs/flags.md: `python -m megatrain.config.reference`."""
+
+from megatrain.config.commands import COMMANDS
+from megatrain.config.flags import description, placeholder
+from megatrain.config.options import Option, flag_of, options_of
+
+_INTRODUCTION = """\
+# Flags
+
+`make docs` writes this page from the settings in `megatrain/config/`.
+
+`-` and `_` are interchangeable in a flag, and abbreviations are refused. A flag that takes no value has a `--no-` form.
+Each flag of `pretrain` is also a key of the `--config` run file and a keyword of `megatrain.pretrain`."""
+
+
+def reference_page() -> str:
+    parts = [_INTRODUCTION]
+    for name, command in COMMANDS.items():
+        parts += [f"## `megatrain {name}`", command.summary]
+        for section in command.sections:
+            rows = ["| Flag | Meaning |", "| --- | --- |", *map(_row, options_of(section).values())]
+            parts += [f"### {section.__doc__}", "\n".join(rows)]
+    return "\n\n".join(parts) + "\n"
+
+
+def _row(option: Option) -> str:
+    value = "NAME" if option.choices else placeholder(option) + " ..." * option.many
+    notes = [f"One of {', '.join(f'`{choice}`' for choice in option.choices)}."] if option.choices else []
+    notes += [f"Also `{flag_of(alias)}`." for alias in option.aliases]
+    return f"| `{f'{option.flag} {value}'.strip()}` | {' '.join([description(option), *notes])} |"
+
+
+if __name__ == "__main__":
+    print(reference_page(), end="")

@@ -1,0 +1,195 @@
+"""Merges the sources of settings and works out the values that depend on others."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from megatrain.config import settings as sections
+from megatrain.config.batch_sizes import settle_batch_sizes
+from megatrain.config.deepspeed_json import DeepSpeedJson, read_deepspeed_json
+from megatrain.config.keywords import agree, read_run_file
+from megatrain.config.options import Choice, Choices, build, flag_of, options_of
+from megatrain.config.presets import FAMILIES, PRESETS
+from megatrain.config.settings import SECTIONS, ModelSettings, ScheduleSettings, Settings
+from megatrain.errors import InputError, suggestion
+
+OPTIONS = options_of(*SECTIONS)
+
+# Two ways to say one thing. The second is a fraction, which presets use.
+_RIVALS = [("min_lr", "lr_decay_ratio"), ("lr_warmup_iters", "lr_warmup_fraction")]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for, through flags, the run file and the DeepSpeed config together."""
+
+    choices: Choices
+    deepspeed: DeepSpeedJson
+
+    def section(self, section: type) -> Any:
+        return build(section, self.choices)
+
+
+def gather(flags: Choices, deepspeed_config: Mapping[str, Any] | None = None) -> Request:
+    """Flags override the run file. The DeepSpeed config must agree with both."""
+    choices = read_run_file(flags["config"].value, OPTIONS) if "config" in flags else {}
+    for rivals in _RIVALS:
+        if flags.keys() & rivals:
+            choices = {name: choice for name, choice in choices.items() if name not in rivals}
+    choices |= flags
+    if "precision" in choices and choices["precision"].value == "auto":
+        del choices["precision"]
+
+    source = choices["deepspeed_config"].value if "deepspeed_config" in choices else deepspeed_config
+    deepspeed = DeepSpeedJson() if source is None else read_deepspeed_json(source)
+    for name, choice in deepspeed.choices.items():
+        agree(choices, name, choice)
+    if (precision := choices.get("precision")) and precision.value in deepspeed.disabled_precisions:
+        disabled = deepspeed.disabled_precisions[precision.value]
+        raise InputError(f'{precision} contradicts {disabled}; remove one, or set the key to "auto"')
+    for absolute, fraction in _RIVALS:
+        if absolute in choices and fraction in choices:
+            raise InputError(f"{choices[absolute]} and {choices[fraction]} set the same thing; remove one")
+    return Request(choices, deepspeed)
+
+
+def resolve(
+    request: Request, ranks: int, resumed: Mapping[str, Any] | None = None, base: Mapping[str, Any] | None = None
+) -> Settings:
+    """The run's settings, but for those that need the data or the hardware: vocabulary, precision and compiling.
+
+    `resumed` holds the settings of the run that goes on, and `base` those of a model that gives the architecture.
+    """
+    asked = request.choices
+    preset = _implied(PRESETS[asked["preset"].value], asked["preset"].origin) if "preset" in asked else {}
+    for absolute, fraction in _RIVALS:
+        if absolute in asked or request.deepspeed.scheduler:
+            preset.pop(fraction, None)
+    inherited = _implied(_architecture_of(base), "the pretrained model") if base else {}
+    settled = _implied({name: resumed[name] for name in ("precision", "compile")}, "the run") if resumed else {}
+    if resumed and resumed["precision"] in request.deepspeed.disabled_precisions:
+        del settled["precision"]
+    choices = inherited | _family(preset | asked) | preset | settled | asked
+
+    fallback = preset.get("global_batch_size")
+    if resumed:
+        total = resumed["global_batch_size"]
+        fallback = Choice(total, f"the resumed run's global batch of {total}")
+    training = build(sections.TrainingSettings, choices, **settle_batch_sizes(asked, ranks, fallback, bool(resumed)))
+    data = build(sections.DataSettings, choices)
+    engine = build(sections.EngineSettings, choices)
+    _check_offload(request.deepspeed, engine.zero_stage)
+    _check_scheduler(request)
+    return Settings(
+        sources=build(sections.SourceSettings, choices),
+        data=data,
+        text=build(sections.TextSettings, choices),
+        tokenizer=build(sections.TokenizerSettings, choices),
+        model=_model(choices, data.seq_length),
+        training=training,
+        optimizer=build(sections.OptimizerSettings, choices),
+        schedule=_schedule(choices, training.train_iters),
+        engine=engine,
+        loss_scale=build(sections.LossScaleSettings, choices),
+        reports=build(sections.ReportSettings, choices),
+        checkpoints=build(sections.CheckpointSettings, choices),
+    )
+
+
+def stored_model_settings(stored: Mapping[str, Any]) -> ModelSettings:
+    """The model of a checkpoint's settings. A setting that is newer than the checkpoint takes its default."""
+    return ModelSettings(**{name: stored[name] for name in options_of(ModelSettings) if name in stored})
+
+
+def _architecture_of(stored: Mapping[str, Any]) -> dict[str, Any]:
+    model = stored_model_settings(stored)
+    family = {"model": model.model} if model.model in FAMILIES else {}
+    return family | model.architecture() | {"seq_length": stored["seq_length"]}
+
+
+def _implied(values: Mapping[str, Any], source: str) -> Choices:
+    return {name: Choice(value, f"{flag_of(name)} {value} (from {source})") for name, value in values.items()}
+
+
+def _family(choices: Choices) -> Choices:
+    model = choices.get("model")
+    if model is None or ":" in model.value:
+        return {}
+    if model.value not in FAMILIES:
+        raise InputError(f"{model} is not gpt, llama or FILE.py:NAME{suggestion(model.value, FAMILIES)}")
+    return _implied(FAMILIES[model.value], f"--model {model.value}")
+
+
+def _named(choices: Choices, name: str) -> str:
+    return str(choices.get(name) or f"{flag_of(name)} {OPTIONS[name].default} (the default)")
+
+
+def _model(choices: Choices, seq_length: int) -> ModelSettings:
+    model = build(ModelSettings, choices)
+    width, heads = model.hidden_size, model.num_attention_heads
+    # SwiGLU has three matrices where GELU has two, so 2/3 of the width keeps the size. Megatron rounds to 64.
+    usual_ffn = max(64, 8 * width // 3 // 64 * 64) if model.swiglu else 4 * width
+    model = dataclasses.replace(
+        model,
+        num_key_value_heads=model.num_key_value_heads or heads,
+        ffn_hidden_size=model.ffn_hidden_size or usual_ffn,
+        max_position_embeddings=model.max_position_embeddings or seq_length,
+    )
+    if model.model not in FAMILIES:
+        return model
+    for whole, part in [("hidden_size", "num_attention_heads"), ("num_attention_heads", "num_key_value_heads")]:
+        total, divisor = getattr(model, whole), getattr(model, part)
+        if total % divisor:
+            divisors = sorted((d for d in range(1, total + 1) if total % d == 0), key=lambda d: abs(d - divisor))
+            raise InputError(
+                f"{_named(choices, whole)} is not a multiple of {_named(choices, part)}; "
+                f"try {flag_of(part)} {' or '.join(map(str, sorted(divisors[:2])))}"
+            )
+    if model.use_rotary_position_embeddings and width // heads % 2:
+        raise InputError(
+            f"rotary positions need heads of even size, but {_named(choices, 'hidden_size')} over "
+            f"{_named(choices, 'num_attention_heads')} is {width // heads}; try --hidden-size {width + heads}"
+        )
+    if seq_length > model.max_position_embeddings:
+        raise InputError(
+            f"{_named(choices, 'seq_length')} is longer than {_named(choices, 'max_position_embeddings')}; "
+            f"try --seq-length {model.max_position_embeddings}"
+        )
+    return model
+
+
+def _schedule(choices: Choices, train_iters: int) -> ScheduleSettings:
+    schedule = build(ScheduleSettings, choices)
+    length = schedule.lr_decay_iters or train_iters
+    schedule = dataclasses.replace(
+        schedule,
+        min_lr=schedule.min_lr or schedule.lr * (schedule.lr_decay_ratio or 0.0),
+        lr_decay_iters=length,
+        lr_warmup_iters=schedule.lr_warmup_iters or round(length * (schedule.lr_warmup_fraction or 0.0)),
+        lr_wsd_decay_iters=schedule.lr_wsd_decay_iters or max(1, length // 5),
+    )
+    if schedule.min_lr > schedule.lr:
+        final = choices.get("min_lr") or choices["lr_decay_ratio"]
+        raise InputError(f"{final} puts the final rate above {_named(choices, 'lr')}; lower it")
+    return schedule
+
+
+def _check_offload(deepspeed: DeepSpeedJson, stage: int) -> None:
+    for what, needed in [("optimizer", 1), ("param", 3)]:
+        if deepspeed.offloads(what) and stage < needed:
+            raise InputError(
+                f'"offload_{what}" in {deepspeed.name} has no effect at ZeRO stage {stage}; '
+                f"raise the stage to {needed}, or remove it"
+            )
+
+
+def _check_scheduler(request: Request) -> None:
+    if not request.deepspeed.scheduler:
+        return
+    for name in ["min_lr", "lr_decay_ratio"]:
+        if name in request.choices and request.choices[name].value:
+            raise InputError(
+                f'{request.choices[name]} contradicts "scheduler" in {request.deepspeed.name}, '
+                "which sets its own final rate; remove one"
+            )

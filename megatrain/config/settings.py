@@ -1,0 +1,241 @@
+"""Every training setting. The flags, `--help`, the run file and docs/flags.md are all made from these classes.
+
+A default of None means that the value is worked out from others, as its help says, or that the feature is off.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from megatrain.config.options import option
+from megatrain.config.presets import PRESETS
+
+
+@dataclass(frozen=True)
+class SourceSettings:
+    """Where settings come from"""
+
+    config: str | None = option(
+        None, "A YAML run file that holds any of these flags; a flag overrides it.", metavar="F"
+    )
+    deepspeed_config: str | None = option(None, "A DeepSpeed JSON file, such as those in ds_configs/.", metavar="F")
+    preset: str | None = option(
+        None, "A known model's sizes and recipe; other settings override it.", choices=[*PRESETS]
+    )
+
+
+@dataclass(frozen=True)
+class TokenizerSettings:
+    """Tokenizer"""
+
+    tokenizer: str | None = option(
+        None,
+        "char, byte, a SentencePiece .model file, or a Hugging Face name or folder. Text defaults to byte.",
+        metavar="T",
+        aliases=["tokenizer_model"],
+    )
+    vocab_file: str | None = option(None, "The vocabulary of a GPT-2 tokenizer; needs --merge-file.", metavar="F")
+    merge_file: str | None = option(None, "The merges of a GPT-2 tokenizer; needs --vocab-file.", metavar="F")
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    """Reading text"""
+
+    json_key: str = option("text", "The key that holds the text in JSON Lines.", metavar="KEY", aliases=["json_keys"])
+    document_unit: str = option(
+        "file", "What makes one document in a plain text file.", choices=["file", "paragraph", "line"]
+    )
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """Data"""
+
+    data_path: tuple[str, ...] = option(
+        (),
+        "Indexed datasets, text or JSON Lines files, or folders of such files. A weight before each sets its share "
+        "of the samples; without weights, shares follow size.",
+        metavar="[W] P",
+    )
+    split: str = option("969,30,1", "Proportions of each corpus for training, validation and test.", metavar="T,V,T")
+    seq_length: int = option(128, "Tokens in a sample.", least=1)
+    reset_attention_mask: bool = option(False, "Keep attention inside each document of a packed sample.")
+    reset_position_ids: bool = option(False, "Count positions from the start of each document.")
+    eod_mask_loss: bool = option(False, "Take no loss on the step from one document to the next.")
+    data_cache_path: str | None = option(
+        None, "Where tokenised text is kept. Default: megatrain in $XDG_CACHE_HOME or ~/.cache.", metavar="DIR"
+    )
+    num_workers: int = option(0, "Processes that load batches ahead. With 0, a thread prefetches token data.", least=0)
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """Model"""
+
+    model: str = option("gpt", "gpt or llama, which are sets of the flags below, or FILE.py:NAME.", metavar="M")
+    num_layers: int = option(4, "Transformer blocks.", least=1)
+    hidden_size: int = option(128, "Width of the model.", least=1)
+    num_attention_heads: int = option(4, "Query heads.", least=1)
+    num_key_value_heads: int = option(
+        None, "Key and value heads, for grouped-query attention. Default: as many as query heads.", least=1
+    )
+    ffn_hidden_size: int = option(
+        None, "Width of the feed-forward layer. Default: 4 x the hidden size, or 8/3 x with --swiglu.", least=1
+    )
+    max_position_embeddings: int = option(None, "The longest context. Default: --seq-length.", least=1)
+    vocab_size: int = option(
+        None, "Rows of the embedding. Default: the tokenizer's size, or the data's largest id plus one.", least=1
+    )
+    use_rotary_position_embeddings: bool = option(False, "Rotary positions instead of learned ones.")
+    rope_theta: float = option(10000.0, "Base of the rotary frequencies.", above=0, aliases=["rotary_base"])
+    normalization: str = option("layernorm", "The kind of norm.", choices=["layernorm", "rmsnorm"])
+    layernorm_epsilon: float = option(1e-5, "Epsilon of either norm.", above=0, aliases=["norm_epsilon"])
+    swiglu: bool = option(False, "SwiGLU instead of GELU.")
+    disable_bias_linear: bool = option(False, "No biases in the linear layers.")
+    untie_embeddings_and_output_weights: bool = option(False, "Give the output layer weights of its own.")
+    hidden_dropout: float = option(0.0, "Dropout on embeddings and block outputs (Megatron: 0.1).", least=0, below=1)
+    attention_dropout: float = option(0.0, "Dropout on attention weights (Megatron: 0.1).", least=0, below=1)
+    init_method_std: float = option(0.02, "Standard deviation of the initial weights.", least=0)
+
+    def architecture(self) -> dict[str, Any]:
+        """The settings that give stored weights their meaning."""
+        free = {"model", "hidden_dropout", "attention_dropout", "init_method_std"}
+        return {name: value for name, value in dataclasses.asdict(self).items() if name not in free}
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    """Training"""
+
+    task: str = option("lm", "lm (predict the next token), or FILE.py:NAME of a megatrain.Task.", metavar="T")
+    train_iters: int = option(1000, "Iterations in the whole run.", least=1)
+    micro_batch_size: int = option(
+        None,
+        "Samples in one pass of one rank. Default: 8, or the largest smaller size that divides a rank's share.",
+        least=1,
+        aliases=["batch_size"],
+    )
+    global_batch_size: int = option(
+        None, "Samples in an iteration. Default: the micro-batch x the ranks, settled at the first start.", least=1
+    )
+    gradient_accumulation_steps: int = option(
+        None, "Passes of each rank in an iteration. Default: what the batch sizes imply.", least=1
+    )
+    seed: int = option(1234, "Decides the initial weights, the data order and dropout.", least=0)
+    exit_interval: int | None = option(None, "Save and exit at each multiple of this iteration.", least=1)
+    exit_duration_in_mins: float | None = option(None, "Save and exit after this many minutes.", above=0)
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    """Optimizer"""
+
+    weight_decay: float = option(0.01, "Decay of matrices and embeddings; biases and norms get none.", least=0)
+    decoupled_weight_decay: bool = option(True, "Decay as AdamW does, rather than through the gradient.")
+    clip_grad: float = option(1.0, "Largest global gradient norm; 0 turns clipping off.", least=0)
+    adam_beta1: float = option(0.9, "Decay of Adam's first moment.", least=0, below=1)
+    adam_beta2: float = option(0.999, "Decay of Adam's second moment.", least=0, below=1)
+    adam_eps: float = option(1e-8, "Adam's epsilon.", above=0)
+
+
+@dataclass(frozen=True)
+class ScheduleSettings:
+    """Learning rate"""
+
+    lr: float = option(1e-3, "The peak rate.", least=0)
+    min_lr: float = option(None, "The final rate. Default: 0.", least=0)
+    lr_decay_ratio: float | None = option(None, "The final rate as a fraction of the peak.", least=0)
+    lr_decay_style: str = option(
+        "linear",
+        "The shape after the warm-up; wsd holds the peak and then decays linearly.",
+        choices=["constant", "linear", "cosine", "wsd"],
+    )
+    lr_decay_iters: int = option(None, "The step that reaches the final rate. Default: --train-iters.", least=1)
+    lr_warmup_iters: int = option(None, "Steps of linear warm-up. Default: 0.", least=0)
+    lr_warmup_fraction: float | None = option(
+        None, "The warm-up as a fraction of --lr-decay-iters.", least=0, below=1, aliases=["warmup"]
+    )
+    lr_wsd_decay_iters: int = option(None, "Steps of wsd's decay. Default: a fifth of --lr-decay-iters.", least=1)
+
+
+@dataclass(frozen=True)
+class LossScaleSettings:
+    """Loss scale, for fp16"""
+
+    loss_scale: float = option(0.0, "A fixed scale; 0 makes it dynamic.", least=0)
+    initial_loss_scale: float = option(65536.0, "Where a dynamic scale starts.", above=0)
+    min_loss_scale: float = option(1.0, "The lowest dynamic scale.", above=0)
+    loss_scale_window: int = option(1000, "Steps with no overflow that double the scale.", least=1)
+    hysteresis: int = option(2, "Overflows before the scale starts to halve.", least=1)
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """Layout and speed"""
+
+    zero_stage: int = option(0, "What ranks shard: 1 the optimizer, 2 gradients, 3 weights.", choices=[0, 1, 2, 3])
+    precision: str = option(
+        "auto",
+        "auto is bf16 where the hardware has it and fp32 elsewhere, settled at the first start. --bf16 and --fp16 "
+        "are short forms.",
+        choices=["auto", "fp32", "bf16", "fp16"],
+    )
+    compile: bool | None = option(
+        None, "Compile the blocks and the loss. Default: if the run is long enough to gain, settled at the first start."
+    )
+    checkpoint_activations: bool = option(False, "Recompute each block in the backward pass, to save memory.")
+
+
+@dataclass(frozen=True)
+class ReportSettings:
+    """Logging and validation"""
+
+    log_interval: int = option(100, "Iterations between log lines.", least=1)
+    eval_interval: int = option(1000, "Iterations between validations; the last iteration has one too.", least=1)
+    eval_iters: int = option(100, "Global batches in a validation or test, at most; 0 turns both off.", least=0)
+    tensorboard_dir: str | None = option(
+        None, "Where TensorBoard's files go. Default: tensorboard in --save.", metavar="DIR", aliases=["summary_dir"]
+    )
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    """Checkpoints"""
+
+    save: str | None = option(None, "The run folder. The same command again resumes it.", metavar="RUN")
+    save_interval: int | None = option(None, "Iterations between saves; the last iteration always saves.", least=1)
+    keep_last: int | None = option(None, "Checkpoints to keep, not counting the best. Default: all.", least=1)
+    load: str | None = option(None, "A run or checkpoint to resume, while --save holds no checkpoint.", metavar="RUN")
+    load_pretrained: str | None = option(
+        None,
+        "A run or checkpoint whose weights start a new run. It also gives the architecture and the tokenizer.",
+        metavar="X",
+        aliases=["pretrained_checkpoint"],
+    )
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A run's settings by section. Each part of the program is given only its own."""
+
+    sources: SourceSettings
+    data: DataSettings
+    text: TextSettings
+    tokenizer: TokenizerSettings
+    model: ModelSettings
+    training: TrainingSettings
+    optimizer: OptimizerSettings
+    schedule: ScheduleSettings
+    engine: EngineSettings
+    loss_scale: LossScaleSettings
+    reports: ReportSettings
+    checkpoints: CheckpointSettings
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting by name, as JSON holds it."""
+        merged = {name: value for section in dataclasses.asdict(self).values() for name, value in section.items()}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in merged.items()}
+
+
+SECTIONS: tuple[type, ...] = tuple(Settings.__annotations__.values())

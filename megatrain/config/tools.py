@@ -1,0 +1,47 @@
+"""The settings of the commands that do not train."""
+
+from dataclasses import MISSING, dataclass
+
+from megatrain.config.options import option
+
+_INPUT_HELP = "Text or JSON Lines files (plain, .gz or .zst), or folders of them."
+_JSON_HELP = "Print one JSON object and nothing else."
+
+
+@dataclass(frozen=True)
+class TrainTokenizerSettings:
+    """Training a tokenizer"""
+
+    input: tuple[str, ...] = option(MISSING, _INPUT_HELP, metavar="F")
+    output: str = option(MISSING, "The model file to write.", metavar="T.model")
+    vocab_size: int = option(8000, "Pieces in the vocabulary, 256 bytes and 2 markers among them.", least=260)
+    model_type: str = option("bpe", "SentencePiece's algorithm.", choices=["bpe", "unigram"])
+    max_lines: int = option(2_000_000, "Lines to learn from; more are sampled down to this.", least=1)
+    json: bool = option(False, _JSON_HELP)
+
+
+@dataclass(frozen=True)
+class PreprocessSettings:
+    """Writing an indexed dataset"""
+
+    input: tuple[str, ...] = option(MISSING, _INPUT_HELP, metavar="F")
+    output_prefix: str = option(MISSING, "Writes P_text_document.bin and .idx, named after --json-key.", metavar="P")
+    append_eod: bool = option(False, "End each document with the end-of-document token.")
+    workers: int | None = option(None, "Processes that tokenise. Default: one for each core.", least=1)
+    json: bool = option(False, _JSON_HELP)
+
+
+@dataclass(frozen=True)
+class GenerateSettings:
+    """Sampling"""
+
+    load: str = option(
+        MISSING, "A checkpoint, or a run, which means its best checkpoint or else its latest.", metavar="X"
+    )
+    prompt: str = option("", "The text to continue.", metavar="S")
+    max_new_tokens: int = option(200, "Tokens to add, unless the document ends first.", least=1)
+    temperature: float = option(0.8, "Lower is more predictable; 0 always takes the likeliest token.", least=0)
+    top_k: int = option(0, "Sample among this many likeliest tokens; 0 means all.", least=0)
+    top_p: float = option(1.0, "Sample among the likeliest tokens that add up to this probability.", above=0)
+    seed: int = option(1234, "The same seed gives the same text.", least=0)
+    json: bool = option(False, _JSON_HELP)

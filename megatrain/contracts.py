@@ -1,0 +1,71 @@
+"""What a task tells the loop, and the shapes of data that pass between the layers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+Batch = Any
+
+WEIGHTS = "weights/"  # begins the stored name of each parameter and buffer
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A sum and the count it is over, so that batches and ranks add up exactly."""
+
+    total: Tensor
+    count: int | Tensor
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One optimizer's turn in an iteration. It minimises the sum of its terms' means over the global batch.
+
+    `counts` gives each term's count before any forward pass. A phase with a single term may pass None.
+    `losses` gives each term as a `Loss`, or as a tensor that is its mean over the batch's examples.
+    """
+
+    name: str
+    module: nn.Module
+    counts: Callable[[Batch], Mapping[str, int]] | None
+    losses: Callable[[nn.Module, Batch], Mapping[str, Loss | Tensor]]
+
+
+class Task(ABC):
+    """What is trained: how a model and a batch make a loss."""
+
+    @abstractmethod
+    def phases(self, model: nn.Module) -> Sequence[Phase]: ...
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """One pass of one rank."""
+
+    data: Batch
+    examples: int  # 0 for a filler, which a rank that is short of data runs to keep in step with the others
+    seed: int  # for dropout; a function of the micro-batch's place in the data
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A run of consecutive elements of a logical tensor, counted in row-major order."""
+
+    name: str
+    shape: tuple[int, ...]
+    start: int
+    values: Tensor
+
+
+class TensorSource(Protocol):
+    """Gives any run of any tensor: a checkpoint, or a rule for initial weights."""
+
+    def read(self, name: str, start: int, stop: int) -> Tensor: ...
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and persistent buffers. A tied one appears under each of its names."""
+    return {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}

@@ -1,0 +1,104 @@
+"""Deals each global batch to the ranks as micro-batches. What a global batch holds never depends on the layout."""
+
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from megatrain.contracts import MicroBatch
+from megatrain.data.blend import Blend, Draw
+from megatrain.data.parallel import map_ahead
+from megatrain.data.samples import Collate
+from megatrain.distributed import Ranks
+from megatrain.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class Dealer:
+    ranks: Ranks
+    micro_batch_size: int
+    collate: Collate
+
+    def deal(self, blend: Blend, draws: Sequence[Draw], seed: int, first: int = 0) -> Iterator[MicroBatch]:
+        """This rank's micro-batches of `draws`, which stand at position `first` of the data. All ranks get as many."""
+        size = self.micro_batch_size
+        for turn in range(0, len(draws), size * self.ranks.size):
+            start = turn + size * self.ranks.rank
+            own = draws[start : start + size]
+            data = self.collate(blend.load(own or draws[:size]))
+            yield MicroBatch(data, len(own), derive_seed(seed, "pass", first + start))
+
+
+def to_device(batch: MicroBatch, device: torch.device) -> MicroBatch:
+    """From pinned memory, so that the copy does not make the host wait for the GPU."""
+    if device.type == "cpu":
+        return batch
+
+    def move(tensor: Tensor) -> Tensor:
+        return tensor.pin_memory().to(device, non_blocking=True) if tensor.is_cpu else tensor
+
+    return replace(batch, data=pytree.tree_map_only(Tensor, move, batch.data))
+
+
+class TrainingBatches:
+    """The endless stream of this rank's share of each iteration. Its whole state is one cursor for each source.
+
+    `workers` is a number of processes, 0 for a thread, or None to load on demand. Samples that draw from the global
+    generators can't be loaded on a thread, where they would race with dropout.
+    """
+
+    def __init__(self, blend: Blend, dealer: Dealer, global_batch_size: int, seed: int, workers: int | None) -> None:
+        self.global_batch_size = global_batch_size
+        self._blend, self._dealer, self._seed, self._workers = blend, dealer, seed, workers
+        self._cursors = [0] * len(blend.sources)
+        self._loaded: Generator[tuple[list[MicroBatch], list[int]], None, None] | None = None
+
+    def __next__(self) -> list[MicroBatch]:
+        if self._loaded is None:
+            plans = self._plans(self._cursors)
+            on_demand = (self._load(plan) for plan in plans)
+            self._loaded = on_demand if self._workers is None else map_ahead(self._load, plans, self._workers)
+        micro_batches, self._cursors = next(self._loaded)
+        return micro_batches
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"cursors": self._cursors}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.close()
+        self._cursors = list(state["cursors"])
+
+    def close(self) -> None:
+        if self._loaded is not None:
+            self._loaded.close()
+            self._loaded = None
+
+    def _plans(self, cursors: list[int]) -> Iterator[tuple[list[Draw], list[int]]]:
+        while True:
+            draws, cursors = self._blend.draw(cursors, self.global_batch_size)
+            yield draws, cursors
+
+    def _load(self, plan: tuple[list[Draw], list[int]]) -> tuple[list[MicroBatch], list[int]]:
+        draws, cursors = plan
+        if self._workers:
+            torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        return list(self._dealer.deal(self._blend, draws, self._seed, sum(cursors) - len(draws))), cursors
+
+
+class EvaluationBatches:
+    """The same samples at every pass, each once."""
+
+    def __init__(self, blend: Blend, dealer: Dealer, most_samples: int) -> None:
+        self._blend, self._dealer, self._draws = blend, dealer, blend.draw_once(most_samples)
+
+    def __iter__(self) -> Iterator[MicroBatch]:
+        batches = self._dealer.deal(self._blend, self._draws, seed=0)
+        while True:
+            with self._dealer.ranks.together():
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch

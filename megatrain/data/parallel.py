@@ -1,0 +1,53 @@
+"""An ordered map that works ahead of its reader, in bounded memory."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_work: Callable[[Any], Any]  # set in each worker process
+
+
+def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], processes: int) -> Generator[Result, None, None]:
+    """`map(work, items)` on forked processes, or on one thread if `processes` is 0. Close it to stop them."""
+    pool: Executor
+    if processes:
+        # Forked workers inherit `work`, so it need not pickle, and a user's script needs no main guard.
+        context = multiprocessing.get_context("fork")
+        pool, work = ProcessPoolExecutor(processes, context, _start_worker, (work,)), _do_work
+    else:
+        pool = ThreadPoolExecutor(1, "megatrain-prefetch")
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * max(1, processes):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(work: Callable[[Any], Any]) -> None:
+    global _work
+    _work = work
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports an interrupt
+    threading.Thread(target=_leave_with_parent, daemon=True).start()
+
+
+def _leave_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _do_work(item: Any) -> Any:
+    return _work(item)

@@ -1,0 +1,58 @@
+"""The contract of anything that batches are drawn from, and its form for a user's own dataset."""
+
+import random
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from megatrain.data.permutation import permute
+from megatrain.seeds import derive_seed
+
+_BLOCK = 1024
+
+
+class Samples(Protocol):
+    """An endless sequence in which each stretch of `len` samples, an epoch, has an order of its own."""
+
+    def __len__(self) -> int: ...
+
+    def sample(self, position: int) -> Any: ...
+
+
+def shuffled_index(position: int, size: int, seed: int) -> tuple[int, int]:
+    """The epoch that a position falls in, and the index that the epoch's shuffle puts there."""
+    epoch, place = divmod(position, size)
+    return epoch, int(_block(place // _BLOCK, size, derive_seed(seed, "order", epoch))[place % _BLOCK])
+
+
+@lru_cache(maxsize=1024)
+def _block(block: int, size: int, seed: int) -> np.ndarray:
+    return permute(np.arange(block * _BLOCK, min(size, (block + 1) * _BLOCK)), size, seed)
+
+
+def seed_host_generators(seed: int) -> None:
+    """Seed the global generators that users' code draws from on the CPU."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+class Examples:
+    """A user's dataset. Whatever its `__getitem__` draws at random is a function of the sample's position."""
+
+    def __init__(self, dataset: Any, seed: int) -> None:
+        self._dataset, self._seed = dataset, seed
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def sample(self, position: int) -> Any:
+        _, index = shuffled_index(position, len(self), self._seed)
+        seed_host_generators(derive_seed(self._seed, "example", position))
+        return self._dataset[index]
+
+
+Collate = Callable[[list[Any]], Any]

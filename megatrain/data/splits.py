@@ -1,0 +1,73 @@
+"""Cuts a corpus into contiguous training, validation and test ranges."""
+
+import math
+import re
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from megatrain.data.corpus import Corpus
+from megatrain.errors import InputError
+
+SPLIT_NAMES = ("training", "validation", "test")
+
+
+@dataclass(frozen=True)
+class Split:
+    """Runs of tokens in a corpus: one for each document."""
+
+    corpus: Corpus
+    starts: np.ndarray
+    lengths: np.ndarray
+
+    @property
+    def token_count(self) -> int:
+        return int(self.lengths.sum())
+
+
+def parse_split(text: str) -> tuple[float, ...]:
+    """Three shares that add up to 1."""
+    try:
+        parts = [float(part) for part in re.split("[,/]", text)]
+    except ValueError:
+        parts = []
+    if not 1 <= len(parts) <= 3 or not math.isfinite(sum(parts)) or min(parts) < 0 or parts[0] == 0:
+        raise InputError(f"--split {text} must be up to three proportions, the first above 0, such as 90,10,0")
+    return tuple(part / sum(parts) for part in [*parts, 0, 0][:3])
+
+
+def boundaries(shares: tuple[float, ...], count: int) -> list[tuple[int, int]]:
+    """Megatron-LM's rule: each boundary is the cumulative share of `count`, rounded."""
+    last = max(index for index, share in enumerate(shares) if share)
+    ends = [round(total * count) if index < last else count for index, total in enumerate(accumulate(shares))]
+    return list(pairwise([0, *ends]))
+
+
+def split_corpus(corpus: Corpus, split: str) -> list[Split | None]:
+    """By sequences, as Megatron does, or by tokens if the corpus is one long document. A share of 0 gives None."""
+    dataset, shares = corpus.dataset, parse_split(split)
+    starts, lengths = dataset.offsets // dataset.dtype.itemsize, dataset.lengths.astype(np.int64)
+    if np.count_nonzero(dataset.document_lengths()) == 1 and (starts[1:] == (starts + lengths)[:-1]).all():
+        count, unit = int(lengths.sum()), "tokens"
+        parts = [
+            Split(corpus, starts[:1] + first, np.array([stop - first])) for first, stop in boundaries(shares, count)
+        ]
+    else:
+        count, unit = len(dataset), "documents"
+        parts = [Split(corpus, starts[first:stop], lengths[first:stop]) for first, stop in boundaries(shares, count)]
+
+    for name, share, part in zip(SPLIT_NAMES, shares, parts, strict=True):
+        if share and part.token_count < 2:  # a sample needs a token and its successor
+            raise InputError(
+                f"--split {split} leaves the {name} split of {corpus.name} empty, since it has only {count:,} {unit}; "
+                f"try --split {_workable(count, shares)}"
+            )
+    return [part if share else None for share, part in zip(shares, parts, strict=True)]
+
+
+def _workable(count: int, shares: tuple[float, ...]) -> str:
+    held_out = [max(1, count // 10) if share else 0 for share in shares[1:]]
+    if count <= sum(held_out):
+        return "1,1,0" if count == 2 else "1,0,0, or more data"
+    return ",".join(map(str, [count - sum(held_out), *held_out]))

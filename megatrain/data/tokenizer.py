@@ -1,0 +1,162 @@
+"""The kinds of tokenizer, behind one small contract."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import sentencepiece
+
+from megatrain.errors import InputError
+
+
+class Tokenizer(ABC):
+    kind: ClassVar[str]
+    file_name: ClassVar[str]  # in a checkpoint's folder
+    vocab_size: int
+    eod: int | None  # the id that ends a document
+
+    @abstractmethod
+    def encode(self, text: str) -> np.ndarray:
+        """The ids of `text`, with no marker added."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def content(self) -> bytes:
+        """All that defines this tokenizer."""
+
+    @classmethod
+    @abstractmethod
+    def from_content(cls, content: bytes) -> Self: ...
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.kind.encode() + self.content()).hexdigest()
+
+
+class ByteTokenizer(Tokenizer):
+    """The bytes of UTF-8, and one more id to end a document."""
+
+    kind, file_name = "byte", "tokenizer-byte.json"
+    vocab_size, eod = 257, 256
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.frombuffer(text.encode(), np.uint8)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return bytes(id for id in ids if id != self.eod).decode(errors="replace")
+
+    def content(self) -> bytes:
+        return b"{}"
+
+    @classmethod
+    def from_content(cls, content: bytes) -> Self:
+        return cls()
+
+
+class CharTokenizer(Tokenizer):
+    """The characters of a corpus in code-point order, and one more id to end a document."""
+
+    kind, file_name = "char", "tokenizer-char.json"
+
+    def __init__(self, characters: str) -> None:
+        self.characters = "".join(sorted(set(characters)))
+        self.vocab_size, self.eod = len(self.characters) + 1, len(self.characters)
+        self._ids = np.full(0x110000, -1, np.int32)
+        self._ids[_code_points(self.characters)] = np.arange(len(self.characters))
+
+    def encode(self, text: str) -> np.ndarray:
+        ids = self._ids[_code_points(text)]
+        if len(ids) and ids.min() < 0:
+            raise InputError(
+                f"{text[ids.argmin()]!r} is not among the {len(self.characters)} characters that this char tokenizer "
+                "was made from; remove it from the text, or train with --tokenizer byte"
+            )
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(self.characters[id] for id in ids if id != self.eod)
+
+    def content(self) -> bytes:
+        return json.dumps({"characters": self.characters}).encode()
+
+    @classmethod
+    def from_content(cls, content: bytes) -> Self:
+        return cls(json.loads(content)["characters"])
+
+
+def _code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+
+class SentencePieceTokenizer(Tokenizer):
+    kind, file_name = "sentencepiece", "tokenizer.model"
+
+    def __init__(self, model: bytes) -> None:
+        self._model = model
+        self._processor = sentencepiece.SentencePieceProcessor()
+        self._processor.LoadFromSerializedProto(model)
+        self.vocab_size = self._processor.vocab_size()
+        self.eod = self._processor.eos_id() if self._processor.eos_id() >= 0 else None
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.array(self._processor.encode(text), np.int32)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._processor.decode(list(ids))
+
+    def content(self) -> bytes:
+        return self._model
+
+    @classmethod
+    def from_content(cls, content: bytes) -> Self:
+        return cls(content)
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    """A `tokenizers.Tokenizer`, with the end token that its own file does not name."""
+
+    kind, file_name = "huggingface", "tokenizer-huggingface.json"
+
+    def __init__(self, backend: Any, eod: int | None) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self.vocab_size, self.eod = max(backend.get_vocab().values()) + 1, eod
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.array(self._backend.encode(text, add_special_tokens=False).ids, np.int32)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode([id for id in ids if id != self.eod], skip_special_tokens=False)
+
+    def content(self) -> bytes:
+        return json.dumps({"eod": self.eod, "tokenizer": json.loads(self._backend.to_str())}, sort_keys=True).encode()
+
+    @classmethod
+    def from_content(cls, content: bytes) -> Self:
+        stored = json.loads(content)
+        return cls(import_hf("tokenizers").Tokenizer.from_str(json.dumps(stored["tokenizer"])), stored["eod"])
+
+
+def import_hf(name: str) -> Any:
+    try:
+        return __import__(name)
+    except ImportError:
+        raise InputError(
+            f"this tokenizer needs the {name} package; install the hf extra: pip install '.[hf]'"
+        ) from None
+
+
+def stored_tokenizer(folder: Path) -> Tokenizer | None:
+    """The tokenizer that was saved into a checkpoint's folder."""
+    for kind in (ByteTokenizer, CharTokenizer, SentencePieceTokenizer, HuggingFaceTokenizer):
+        if (folder / kind.file_name).is_file():
+            return kind.from_content((folder / kind.file_name).read_bytes())
+    return None

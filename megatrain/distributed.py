@@ -1,0 +1,98 @@
+"""Ranks, and the collectives by which they reach the same numbers and the same decisions."""
+
+import atexit
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from megatrain.errors import InputError, MegatrainError
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    local_size: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (a device is immutable)
+    host_group: Any = None  # gloo, so that small numbers travel without stalling a GPU
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        totals = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(totals, group=self.host_group)
+        return totals.tolist()
+
+    def any(self, flag: bool) -> bool:
+        return self.sum([flag])[0] > 0
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def share(self, value: Value) -> Value:
+        """The first rank's value, on every rank."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, group=self.host_group)
+        return box[0]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Run a block that holds no collective. If it fails on any rank, it fails on all, and none is left waiting."""
+        failure: Exception | None = None
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        if not self.any(failure is not None):
+            return
+        reports = self.gather(None if failure is None else _report(failure))
+        if failure is not None:
+            raise failure
+        rank, (kind, message) = next((rank, report) for rank, report in enumerate(reports) if report)
+        raise kind(f"on rank {rank}: {message}")
+
+
+def _report(error: Exception) -> tuple[type[MegatrainError], str]:
+    kind = InputError if isinstance(error, InputError) else MegatrainError
+    return kind, str(error) if isinstance(error, MegatrainError) else repr(error)
+
+
+@cache
+def join() -> Ranks:
+    """Join the ranks that a launcher started, or be the only one. A process joins once, for all its runs."""
+    size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))  # DeepSpeed requires it
+    device = torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
+    if device.type == "cuda":
+        if local_rank >= torch.cuda.device_count():
+            raise InputError(f"this host has {torch.cuda.device_count()} GPUs for more ranks; start one rank for each")
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        # A lone rank needs no port, so several runs can share a machine.
+        meeting: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if size == 1 else {}
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **meeting)
+        atexit.register(_leave)
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+    return Ranks(dist.get_rank(), size, local_size, device, dist.new_group(backend="gloo") if size > 1 else None)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""Runs iterations on DeepSpeed. This is its only importer, and every workaround for it lives here."""

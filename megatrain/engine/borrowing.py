@@ -1,0 +1,78 @@
+"""Trains a user's own module in place, and gives it back as a plain fp32 module."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from megatrain.contracts import WEIGHTS, tensors_of
+from megatrain.distributed import Ranks
+
+
+class BorrowedModel:
+    """Also the source of its own initial weights: the first rank's, before any rounding to low precision."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype, ranks: Ranks) -> None:
+        self._model = model
+        self._device = next(model.parameters()).device
+        self._before = {module: _structure(module) for module in model.modules()}
+        self._initial = {}
+        for name, tensor in tensors_of(model).items():
+            tensor.data = (tensor.data.float() if isinstance(tensor, nn.Parameter) else tensor.data).contiguous()
+            values = tensor.detach().to("cpu", copy=True)
+            if ranks.size > 1:
+                dist.broadcast(values, 0, group=ranks.host_group)
+            self._initial[WEIGHTS + name] = values.view(-1)
+        model.to(ranks.device)
+        if dtype != torch.float32:
+            _cast_at_the_borders(model, dtype)
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        return self._initial[name][start:stop]
+
+    def forget_initial_weights(self) -> None:
+        self._initial.clear()
+
+    def give_back(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Make new parameters of `weights`, and drop every hook and attribute that training added."""
+        old = dict(self._model.named_parameters())
+        new = {old[name]: nn.Parameter(values.to(self._device), old[name].requires_grad) for name, values in weights}
+        for module, before in self._before.items():
+            attributes = vars(module)
+            for name in attributes.keys() - before.keys():
+                if _is_added_by_training(name):
+                    del attributes[name]
+            attributes.update({name: value for name, value in before.items() if _is_structure(name)})
+            module._parameters = {name: new.get(value) for name, value in before["_parameters"].items()}
+        self._model.to(self._device)
+
+
+def _is_structure(name: str) -> bool:
+    return name in ("forward", "training", "_parameters") or (name.startswith("_") and "hook" in name)
+
+
+def _is_added_by_training(name: str) -> bool:
+    return name == "forward" or name.startswith(("ds_", "_z3_", "_external_", "_original_", "pre_bwd", "post_bwd"))
+
+
+def _structure(module: nn.Module) -> dict[str, Any]:
+    return {
+        name: copy.copy(value) if isinstance(value, dict) and _is_structure(name) else value
+        for name, value in vars(module).items()
+    }
+
+
+def _cast_at_the_borders(model: nn.Module, dtype: torch.dtype) -> None:
+    """Let code written for fp32 run: each layer's inputs take its weights' type, and the model's outputs are fp32."""
+
+    def cast(values: Any, to: torch.dtype) -> Any:
+        return pytree.tree_map_only(Tensor, lambda x: x.to(to) if x.is_floating_point() else x, values)
+
+    for module in model.modules():
+        if module is model or next(module.parameters(recurse=False), None) is not None:
+            module.register_forward_pre_hook(lambda _, *inputs: cast(inputs, dtype), with_kwargs=True)
+    model.register_forward_hook(lambda _, inputs, output: cast(output, torch.float32))

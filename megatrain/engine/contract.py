@@ -1,0 +1,41 @@
+"""What the loop asks of an engine."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from megatrain.contracts import MicroBatch, Piece, TensorSource
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """One iteration. It is the same on every rank."""
+
+    loss: float
+    grad_norm: float  # before clipping
+    lr: float
+    loss_scale: float
+    skipped: bool
+
+
+class Engine(Protocol):
+    """Every rank must make the same calls, in the same order."""
+
+    def run(self, micro_batches: Sequence[MicroBatch], accept: Callable[[float], bool]) -> StepResult:
+        """Take the passes of a whole iteration, and then the step, if `accept` passes the global gradient norm."""
+
+    def evaluate(self, micro_batches: Iterable[MicroBatch]) -> float:
+        """The loss over all ranks' batches."""
+
+    def owned_pieces(self, with_optimizer: bool) -> Iterator[Piece]:
+        """This rank's part of the tensors. Over all ranks, each element appears once."""
+
+    def aliases(self) -> dict[str, str]: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counters that go with the optimizer's tensors."""
+
+    def load_weights(self, source: TensorSource) -> None: ...
+
+    def load_optimizer(self, source: TensorSource | None, state: dict[str, Any]) -> None:
+        """With no source the moments start afresh, and only the schedule and the loss scale go on."""

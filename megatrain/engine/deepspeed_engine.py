@@ -1,0 +1,169 @@
+"""One phase on DeepSpeed, at any ZeRO stage and precision."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatrain.config.settings import OptimizerSettings
+from megatrain.contracts import MicroBatch, Phase, Piece, TensorSource
+from megatrain.data.samples import seed_host_generators
+from megatrain.distributed import Ranks
+from megatrain.engine.adam import Adam, parameter_groups
+from megatrain.engine.contract import StepResult
+from megatrain.engine.guard import Guard, Turn, norm_of
+from megatrain.engine.objective import Objective
+from megatrain.engine.shards import find_shards, refresh_working_copies
+from megatrain.engine.startup import deepspeed
+from megatrain.engine.tensors import NamedTensors
+from megatrain.metrics.timers import Timers
+from megatrain.models.tuning import blocks_of
+from megatrain.optim.loss_scale import LossScale
+
+_TORCHS_LINEAR = F.linear
+
+
+def born_sharded(config: dict[str, Any]) -> AbstractContextManager[Any]:
+    """Under ZeRO-3, each module built in this context is partitioned at once, so no rank ever holds the model."""
+    return (
+        deepspeed.zero.Init(config_dict_or_path=config) if config["zero_optimization"]["stage"] == 3 else nullcontext()
+    )
+
+
+class DeepSpeedEngine:
+    def __init__(
+        self,
+        phase: Phase,
+        config: dict[str, Any],
+        settings: OptimizerSettings,
+        adam: Adam,
+        schedule: Callable[[int], float],
+        loss_scale: LossScale | None,
+        timers: Timers,
+        ranks: Ranks,
+    ) -> None:
+        self._stage = config["zero_optimization"]["stage"]
+        self._schedule, self._loss_scale, self._timers, self._ranks = schedule, loss_scale, timers, ranks
+        self._schedule_steps = 0
+
+        model = phase.module
+        if self._stage == 3:
+            # A block's weights are gathered in one collective, and no hook breaks its compiled graph.
+            for block in blocks_of(model):
+                if block is not model:
+                    deepspeed.utils.set_z3_leaf_module(block, True)
+        self._objective = Objective(phase, ranks)
+        self._guard = Guard(parameter_groups(model, settings.weight_decay), adam, settings.clip_grad)
+        self._deepspeed, *_ = deepspeed.initialize(model=self._objective, optimizer=self._guard, config=config)
+        self._deepspeed.enable_backward_allreduce = self._stage >= 2
+        shards = find_shards(model, self._deepspeed.optimizer, self._stage, ranks)
+        self._tensors = NamedTensors(model, shards, adam, ranks)
+
+        self._trainable = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self._reached: set[Tensor] = set()
+        self._hooks = [parameter.register_post_accumulate_grad_hook(self._reached.add) for parameter in self._trainable]
+
+    def run(self, micro_batches: Sequence[MicroBatch], accept: Callable[[float], bool]) -> StepResult:
+        scale = self._loss_scale.value if self._loss_scale else 1.0
+        self._objective.begin(micro_batches, scale)
+        self._reached.clear()
+        for batch in micro_batches:
+            self._deepspeed.set_gradient_accumulation_boundary(batch is micro_batches[-1])
+            self._seed(batch.seed)
+            with self._timers("forward"):
+                objective = self._deepspeed(batch)
+            with self._timers("backward"):
+                self._deepspeed.backward(objective, scale_wrt_gas=False)
+        # Stages 2 and 3 reduce during the backward pass. Stage 1 also cuts its partition here, even on one rank.
+        if self._stage == 1 or (self._stage == 0 and self._ranks.size > 1):
+            with self._timers("all-reduce"):
+                self._deepspeed.allreduce_gradients()
+        with self._timers("optimizer"):
+            return self._step(scale, accept)
+
+    def _step(self, scale: float, accept: Callable[[float], bool]) -> StepResult:
+        loss, correction = self._objective.finish()
+        lr = self._schedule(self._schedule_steps + 1)
+        turn = Turn(lr, correction / scale, lambda norm: math.isfinite(loss) and accept(norm), self._gradient_norm)
+        idle = self._idle_parameters()
+        self._guard.turn = turn
+        with self._tensors.sparing(idle):
+            self._deepspeed.step()
+        self._guard.turn = None
+        if idle:
+            refresh_working_copies(self._deepspeed.optimizer, self._stage)
+
+        norm = math.inf if turn.norm is None else turn.norm  # DeepSpeed met an overflow, and never called the guard
+        if self._loss_scale:
+            self._loss_scale.update(overflowed=math.isinf(norm))
+        self._guard.steps_taken += turn.accepted
+        self._schedule_steps += turn.accepted
+        return StepResult(loss, norm, lr, scale, skipped=not turn.accepted)
+
+    def _gradient_norm(self) -> float:
+        if self._stage == 0:  # it measures nothing in fp32, and every rank has the whole gradient
+            return norm_of(self._guard.gradients())
+        return float(self._deepspeed.optimizer._global_grad_norm)
+
+    def _idle_parameters(self) -> set[str]:
+        """Those that got no gradient on any rank. As in plain torch, they neither decay nor coast."""
+        reached = self._ranks.sum([parameter in self._reached for parameter in self._trainable])
+        return {name for name, times in zip(self._trainable.values(), reached, strict=True) if not times}
+
+    def _seed(self, seed: int) -> None:
+        seed_host_generators(seed)
+        if self._ranks.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def evaluate(self, micro_batches: Iterable[MicroBatch]) -> float:
+        self._tensors.share_buffers()
+        modes = {module: module.training for module in self._objective.modules()}
+        self._objective.eval()
+        self._objective.begin()
+        # Eager, since compiling again for no gradients and a short last batch would cost more than it saves.
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            for batch in micro_batches:
+                self._seed(batch.seed)
+                self._deepspeed(batch)
+        loss, _ = self._objective.finish()
+        for module, mode in modes.items():
+            module.training = mode
+        return loss
+
+    def owned_pieces(self, with_optimizer: bool) -> Iterator[Piece]:
+        return self._tensors.pieces(with_optimizer)
+
+    def aliases(self) -> dict[str, str]:
+        return self._tensors.aliases()
+
+    def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
+        return self._tensors.whole_weights()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "adam_steps": self._guard.steps_taken,
+            "schedule_steps": self._schedule_steps,
+            "loss_scale": self._loss_scale.state_dict() if self._loss_scale else None,
+        }
+
+    def load_weights(self, source: TensorSource) -> None:
+        self._tensors.load_weights(source)
+        refresh_working_copies(self._deepspeed.optimizer, self._stage)
+
+    def load_optimizer(self, source: TensorSource | None, state: dict[str, Any]) -> None:
+        if source is not None:
+            self._tensors.load_moments(source)
+            self._guard.steps_taken = state["adam_steps"]
+        self._schedule_steps = state["schedule_steps"]
+        if self._loss_scale and state["loss_scale"]:
+            self._loss_scale.load_state_dict(state["loss_scale"])
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._deepspeed.destroy()
+        F.linear = _TORCHS_LINEAR  # ZeRO-3 replaces it for the whole process

@@ -1,0 +1,83 @@
+"""The configuration that DeepSpeed itself is given."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from megatrain.config.deepspeed_json import DeepSpeedJson
+from megatrain.config.settings import EngineSettings, ScheduleSettings
+from megatrain.engine.startup import deepspeed
+from megatrain.errors import InputError, suggestion
+
+_CPU_BUCKET = 5_000_000  # DeepSpeed's default is 100 times larger, and is allocated anew for each backward pass
+
+
+def build_config(users: DeepSpeedJson, settings: EngineSettings, micro_batch: int, device: torch.device) -> dict:
+    config = copy.deepcopy(dict(users.rest))
+    zero = config.setdefault("zero_optimization", {})
+    zero["stage"] = settings.zero_stage
+    if device.type == "cpu":
+        zero.setdefault("reduce_bucket_size", _CPU_BUCKET)
+    if settings.zero_stage == 1:
+        zero["overlap_comm"] = False  # the engine reduces once, after the last pass
+    if settings.zero_stage and settings.precision != "fp32":
+        config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+    else:
+        config.get("data_types", {}).pop("grad_accum_dtype", None)  # stage 0 accumulates in the model's type only
+    config.setdefault("timers", {"throughput": {"enabled": False}})  # it synchronises the GPU at every pass
+    config |= {
+        "train_micro_batch_size_per_gpu": micro_batch,
+        # The engine marks the last pass, scales the loss and clips. Left out, the clipping would default to 1.
+        "gradient_accumulation_steps": 1,
+        "managed_gradient_accumulation": True,
+        "gradient_clipping": 0.0,
+        "fp16": {"enabled": settings.precision == "fp16", "loss_scale": 1},
+        "bf16": {"enabled": settings.precision == "bf16"},
+        "steps_per_print": None,
+        # DeepSpeed sees the guard, and not the Adam inside it.
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+    _check(config, users.name)
+    return config
+
+
+def _check(config: dict[str, Any], name: str) -> None:
+    try:
+        deepspeed.DeepSpeedConfig(copy.deepcopy(config))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        fields = deepspeed.runtime.zero.config.DeepSpeedZeroConfig.model_fields
+        known = [field.alias or name for name, field in fields.items()]
+        way_out = (problem["type"] == "extra_forbidden" and suggestion(key, known)) or "; mend or remove it"
+        raise InputError(f'DeepSpeed refuses "{key}" in {name} ({problem["msg"]}){way_out}') from None
+    except Exception as error:  # its other checks raise anything from assertions to bare exceptions
+        raise InputError(f"DeepSpeed refuses {name} ({error}); mend or remove that key") from None
+
+
+def scheduler_of(users: DeepSpeedJson, settings: ScheduleSettings) -> Callable[[int], float]:
+    """The JSON's scheduler as a function of the step. What it leaves to "auto" comes from the settings."""
+    assert users.scheduler is not None
+    kind = users.scheduler["type"]
+    arguments: dict[str, Any] = {"warmup_num_steps": max(1, settings.lr_warmup_iters)}
+    if kind != "WarmupCosineLR":
+        arguments["warmup_max_lr"] = settings.lr
+    if kind != "WarmupLR":
+        arguments["total_num_steps"] = settings.lr_decay_iters
+    stand_in = torch.optim.SGD([torch.zeros(1)], lr=settings.lr)
+    try:
+        scheduler = getattr(deepspeed.runtime.lr_schedules, kind)(
+            stand_in, **users.scheduler.get("params", {}) | arguments
+        )
+    except (TypeError, ValueError) as error:
+        raise InputError(f'DeepSpeed refuses "scheduler" in {users.name} ({error}); mend or remove that key') from None
+
+    def rate(step: int) -> float:
+        scheduler.last_batch_iteration = step - 2  # DeepSpeed moves it from -1, after each step
+        return float(scheduler.get_lr()[0])
+
+    return rate

@@ -1,0 +1,73 @@
+"""The optimizer that DeepSpeed steps: it unscales, clips and judges the gradient before Adam sees it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatrain.engine.adam import Adam
+
+
+@dataclass
+class Turn:
+    """The orders for one iteration's step, and the norm that it found."""
+
+    lr: float
+    unscale: float  # turns DeepSpeed's gradient into the loss's
+    accept: Callable[[float], bool]
+    measure: Callable[[], float]  # the global norm of DeepSpeed's gradient
+    norm: float | None = None
+    accepted: bool = False
+
+
+class Guard(torch.optim.Optimizer):
+    """To skip an iteration, DeepSpeed's step is still called and this does nothing: ZeRO 1 and 2 keep gradients until
+    that call, so leaving it out would add them to the next iteration.
+
+    Outside a turn it does nothing too, since stage 0 takes a step of its own while it starts in low precision.
+    """
+
+    def __init__(self, groups: Sequence[dict[str, Any]], adam: Adam, clip: float) -> None:
+        super().__init__(groups, {"lr": 0.0})
+        self.adam, self._clip = adam, clip
+        self.turn: Turn | None = None
+        self.steps_taken = 0
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """ZeRO calls this several times in a turn, each time with a part of the masters in `param_groups`."""
+        turn = self.turn
+        if turn is None:
+            return
+        if turn.norm is None:
+            norm = turn.measure() * turn.unscale
+            turn.norm = norm if norm >= 0 else math.inf  # NaN, or the -1 that DeepSpeed puts for it
+            turn.accepted = turn.accept(turn.norm)
+        if not turn.accepted:
+            return
+        factor = turn.unscale * (min(1.0, self._clip / (turn.norm + 1e-6)) if self._clip else 1.0)
+        gradients = self.gradients()
+        if factor != 1 and gradients:
+            torch._foreach_mul_(gradients, factor)
+        self.adam.step(self.param_groups, turn.lr, self.steps_taken)
+
+    def gradients(self) -> list[Tensor]:
+        masters = [master for group in self.param_groups for master in group["params"]]
+        for master in masters:
+            if master.grad is None:
+                master.grad = torch.zeros_like(master)
+        return [master.grad for master in masters]
+
+
+def norm_of(tensors: Sequence[Tensor]) -> float:
+    """Summed in stretches and then in fp64: one fp32 sum over a large tensor loses the fourth digit on a CPU."""
+    stretch, norms = 2**12, []
+    for tensor in tensors:
+        flat = tensor.reshape(-1)
+        whole = len(flat) // stretch * stretch
+        norms.append(torch.linalg.vector_norm(flat[:whole].view(-1, stretch), dim=1, dtype=torch.float32))
+        norms.append(torch.linalg.vector_norm(flat[whole:], dim=0, keepdim=True, dtype=torch.float32))
+    return torch.cat(norms).double().norm().item()

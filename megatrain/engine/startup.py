@@ -1,0 +1,28 @@
+"""Imports DeepSpeed, quietly and with its CPU quirks settled. The other modules take it from here."""
+
+import logging
+import os
+import sysconfig
+
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or it warns on standard output
+# Its operators are built with ninja, which lies beside the interpreter even when that environment is not activated.
+os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
+
+import deepspeed
+from deepspeed.accelerator import get_accelerator
+
+__all__ = ["deepspeed", "start_deepspeed"]
+
+
+def start_deepspeed() -> None:
+    """Call after the ranks have joined."""
+    deepspeed.utils.logger.setLevel(logging.ERROR)  # the journal reports what it would warn of, such as overflows
+    # Its shared-memory all-reduce takes most of a minute to build, and leaves 69 MB for each rank in /dev/shm.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    accelerator = get_accelerator()
+    if accelerator.device_name() == "cpu":
+        accelerator.is_fp16_supported = lambda: True  # torch computes it on any processor, if slowly
+    deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)

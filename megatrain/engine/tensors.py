@@ -1,0 +1,94 @@
+"""A model's weights, buffers and moments by name, as pieces on the way out and as runs on the way in."""
+
+import math
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from megatrain.contracts import WEIGHTS, Piece, TensorSource, tensors_of
+from megatrain.distributed import Ranks
+from megatrain.engine.adam import Adam
+from megatrain.engine.shards import Shard, shape_of
+
+
+def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    return {name: shape_of(tensor) for name, tensor in tensors_of(model).items()}
+
+
+class NamedTensors:
+    def __init__(self, model: nn.Module, shards: list[Shard], adam: Adam, ranks: Ranks) -> None:
+        self._model, self._shards, self._adam, self._ranks = model, shards, adam, ranks
+
+    def aliases(self) -> dict[str, str]:
+        first_names = {tensor: name for name, tensor in self._model.named_parameters()}
+        names = self._model.named_parameters(remove_duplicate=False)
+        return {WEIGHTS + name: WEIGHTS + first_names[tensor] for name, tensor in names if name != first_names[tensor]}
+
+    def pieces(self, with_optimizer: bool) -> Iterator[Piece]:
+        for shard in self._shards:
+            # What every rank holds is divided, so that all share the writing.
+            rank, size = (self._ranks.rank, self._ranks.size) if shard.replicated else (0, 1)
+            first, stop = shard.length * rank // size, shard.length * (rank + 1) // size
+            for name, values in (self._weights(shard) | (self._moments(shard) if with_optimizer else {})).items():
+                if first < stop:
+                    yield Piece(name, shard.shape, shard.start + first, values[first:stop].float())
+        if self._ranks.is_first:
+            for name, tensor in tensors_of(self._model).items():
+                if not isinstance(tensor, nn.Parameter) or not math.prod(shape_of(tensor)):
+                    yield Piece(WEIGHTS + name, shape_of(tensor), 0, tensor.detach().reshape(-1))
+
+    @torch.no_grad()
+    def load_weights(self, source: TensorSource) -> None:
+        for shard in self._shards:
+            _fill(self._weights(shard), shard, source)
+        for name, buffer in self._buffers().items():
+            buffer.copy_(source.read(WEIGHTS + name, 0, buffer.numel()).view(buffer.shape))
+
+    def load_moments(self, source: TensorSource) -> None:
+        for shard in self._shards:
+            _fill(self._moments(shard), shard, source)
+
+    def share_buffers(self) -> None:
+        """Give every rank the first rank's buffers, such as batch norm's statistics. A checkpoint holds those."""
+        for buffer in self._buffers().values() if self._ranks.size > 1 else []:
+            dist.broadcast(buffer, 0)
+
+    def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Each parameter in fp32, on every rank."""
+        shards = {shard.name: shard for shard in self._shards}
+        for name, parameter in self._model.named_parameters():
+            whole, shard = torch.zeros(shape_of(parameter), device=self._ranks.device), shards.get(name)
+            if shard and (self._ranks.is_first or not shard.replicated):
+                whole.view(-1)[shard.start : shard.start + shard.length] = shard.within(shard.master)
+            dist.all_reduce(whole)
+            yield name, whole
+
+    @contextmanager
+    def sparing(self, names: Collection[str]) -> Iterator[None]:
+        """Undo a step for these parameters. Adam steps a whole flat partition, with or without their gradients."""
+        spared = [shard for shard in self._shards if shard.name in names]
+        views = [view for shard in spared for view in (self._weights(shard) | self._moments(shard)).values()]
+        copies = [view.clone() for view in views]
+        yield
+        for view, copy in zip(views, copies, strict=True):
+            view.copy_(copy)
+
+    def _weights(self, shard: Shard) -> dict[str, Tensor]:
+        return {WEIGHTS + shard.name: shard.within(shard.master)}
+
+    def _moments(self, shard: Shard) -> dict[str, Tensor]:
+        moments = self._adam.moments(shard.master) if shard.trainable else {}
+        return {f"optimizer/{kind}/{shard.name}": shard.within(flat) for kind, flat in moments.items()}
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return {
+            name: tensor for name, tensor in tensors_of(self._model).items() if not isinstance(tensor, nn.Parameter)
+        }
+
+
+def _fill(views: dict[str, Tensor], shard: Shard, source: TensorSource) -> None:
+    for name, view in views.items():
+        view.copy_(source.read(name, shard.start, shard.start + shard.length))

@@ -1,0 +1,22 @@
+"""The failures that reach a user as one message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class MegatrainError(Exception):
+    """The run failed for a known reason, such as a full disk."""
+
+    exit_code = 1
+
+
+class InputError(MegatrainError, ValueError):
+    """The user's input is wrong. The message names the cause and the way out."""
+
+    exit_code = 2
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message that offers the nearest known word, or nothing if none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f"; did you mean {nearest[0]}?" if nearest else ""

@@ -1,0 +1,53 @@
+"""What this machine can do, and the process settings that get the most from it."""
+
+import ctypes
+import os
+import platform
+import shutil
+from importlib.util import find_spec
+
+import torch
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def computes_natively(precision: str, device: torch.device) -> bool:
+    """Whether the device has instructions for this precision. Emulated products are slower than fp32's."""
+    if precision == "fp32":
+        return True
+    if device.type == "cuda":
+        return precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
+    if precision == "fp16":
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def has_compiler() -> bool:
+    return shutil.which(os.environ.get("CXX", "c++")) is not None
+
+
+def can_compile_models(device: torch.device) -> bool:
+    return has_compiler() and (device.type == "cpu" or find_spec("triton") is not None)
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    threads = torch.get_num_threads()
+    return f"CPU, {threads} thread{'s' * (threads > 1)}"
+
+
+def share_cores(local_ranks: int) -> None:
+    """Divide the host's cores among its ranks, unless the user or the launcher has."""
+    if local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // local_ranks)))
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning large blocks to the kernel, which would zero and fault them in again each step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # mallopt's parameter numbers
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, -1)

@@ -1,0 +1,71 @@
+"""Causal self-attention with grouped queries, rotary positions and a key-value cache.
+
+Shapes: B samples, S positions, H heads, D features in a head.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatrain.config.settings import ModelSettings
+from megatrain.models.layers import Linear
+
+Rotation = tuple[Tensor, Tensor]  # cosines and sines, (B or 1, 1, S, D / 2)
+
+
+def rotation_at(positions: Tensor, head_size: int, base: float) -> Rotation:
+    """In fp32 whatever the model's precision: bf16 can't tell position 256 from 257."""
+    frequencies = base ** -(torch.arange(0, head_size, 2, device=positions.device, dtype=torch.float32) / head_size)
+    angles = positions[:, None, :, None] * frequencies
+    return angles.cos(), angles.sin()
+
+
+def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    cos, sin = rotation
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+class KeyValueCache:
+    """One layer's keys and values so far, in buffers that are allocated once."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.length = capacity, 0
+        self._buffer: Tensor | None = None
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        samples, heads, new, head_size = keys.shape
+        if self._buffer is None:
+            self._buffer = keys.new_empty(2, samples, heads, self.capacity, head_size)
+        self._buffer[..., self.length : self.length + new, :] = torch.stack([keys, values])
+        self.length += new
+        return self._buffer[0, ..., : self.length, :], self._buffer[1, ..., : self.length, :]
+
+
+class Attention(nn.Module):
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        width, bias = settings.hidden_size, not settings.disable_bias_linear
+        self.heads = [settings.num_attention_heads, settings.num_key_value_heads, settings.num_key_value_heads]
+        self.head_size = width // settings.num_attention_heads
+        self.dropout = settings.attention_dropout
+        self.qkv = Linear(width, sum(self.heads) * self.head_size, bias)  # all queries' rows, then keys', then values'
+        self.out = Linear(width, width, bias)
+
+    def forward(self, x: Tensor, rotation: Rotation | None, mask: Tensor | None, cache: KeyValueCache | None) -> Tensor:
+        heads = self.qkv(x).unflatten(-1, (-1, self.head_size)).split(self.heads, dim=2)
+        queries, keys, values = (part.transpose(1, 2) for part in heads)  # (B, H, S, D)
+        if rotation is not None:
+            queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
+        if cache is not None:
+            keys, values = cache.extend(keys, values)
+        attended = F.scaled_dot_product_attention(
+            queries,
+            keys,
+            values,
+            attn_mask=mask,
+            dropout_p=self.dropout if self.training else 0.0,
+            is_causal=mask is None,
+            enable_gqa=self.heads[0] != self.heads[1],
+        )
+        return self.out(attended.transpose(1, 2).flatten(2))

@@ -1,0 +1,37 @@
+"""The small layers. They are built without values: `initial.py` or a checkpoint fills them."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatrain.config.settings import ModelSettings
+
+
+class Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        pass
+
+
+class Table(nn.Embedding):
+    def reset_parameters(self) -> None:
+        pass
+
+
+def make_norm(settings: ModelSettings) -> nn.Module:
+    kind = nn.RMSNorm if settings.normalization == "rmsnorm" else nn.LayerNorm
+    return kind(settings.hidden_size, eps=settings.layernorm_epsilon)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        width, inner, bias = settings.hidden_size, settings.ffn_hidden_size, not settings.disable_bias_linear
+        self.gated = settings.swiglu
+        self.up = Linear(width, 2 * inner if self.gated else inner, bias)  # the gate's rows come first
+        self.out = Linear(inner, width, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.up(x)
+        if self.gated:
+            gate, value = x.chunk(2, dim=-1)
+            return self.out(F.silu(gate) * value)
+        return self.out(F.gelu(x, approximate="tanh"))

@@ -1,0 +1,1 @@
+"""The one loop, and the contract of what hangs on it."""

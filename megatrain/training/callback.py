@@ -1,0 +1,33 @@
+"""Everything that is not the step itself, from logging to saving, is a callback."""
+
+from typing import TYPE_CHECKING, Any
+
+from megatrain.engine.contract import StepResult
+
+if TYPE_CHECKING:
+    from megatrain.training.trainer import Trainer
+
+
+class Callback:
+    """Override the hooks that you need. Every rank calls them, with the same numbers.
+
+    The state must be something that JSON holds. The first rank's is saved with the run, and restored on every rank.
+    """
+
+    def on_train_begin(self, trainer: "Trainer") -> None:
+        """Before the first iteration of this process, and after any state has been restored."""
+
+    def on_iteration_end(self, trainer: "Trainer", result: StepResult) -> None:
+        """After each iteration, skipped or not."""
+
+    def on_validation_end(self, trainer: "Trainer", scores: dict[str, float]) -> None:
+        """After each validation, and before that iteration's save."""
+
+    def on_train_end(self, trainer: "Trainer") -> None:
+        """After the last iteration of this process, whether the run is complete or was asked to stop."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass

@@ -1,0 +1,105 @@
+"""The iteration loop."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import count
+from typing import Any
+
+from torch import nn
+
+from megatrain.data.batches import EvaluationBatches, TrainingBatches, to_device
+from megatrain.distributed import Ranks
+from megatrain.engine.contract import Engine, StepResult
+from megatrain.metrics.timers import Timers
+from megatrain.training.callback import Callback
+from megatrain.training.progress import Progress
+
+
+def train_step(engine: Engine, batches: TrainingBatches, timers: Timers, ranks: Ranks) -> StepResult:
+    with timers("batch generator", on_host=True):
+        with ranks.together(), timers("data loader", on_host=True):
+            micro_batches = next(batches)
+        micro_batches = [to_device(batch, ranks.device) for batch in micro_batches]
+    return engine.run(micro_batches, accept=math.isfinite)
+
+
+@dataclass
+class Trainer:
+    """Users' callbacks may rely on `model`, `progress`, `rank`, `timers` and `stop`."""
+
+    model: nn.Module
+    engine: Engine
+    batches: TrainingBatches
+    callbacks: Sequence[Callback]
+    timers: Timers
+    ranks: Ranks
+    train_iters: int
+    tokens_per_sample: int  # 0 if the samples are not text
+    progress: Progress = field(default_factory=Progress)
+    stop_reason: str | None = None
+
+    def train(self) -> None:
+        samples = self.batches.global_batch_size
+        self.notify("on_train_begin")
+        while not self.finished():
+            result = train_step(self.engine, self.batches, self.timers, self.ranks)
+            self.progress.advance(result, samples, samples * self.tokens_per_sample)
+            self.notify("on_iteration_end", result)
+        self.notify("on_train_end")
+
+    def evaluate(self, batches: EvaluationBatches) -> dict[str, float]:
+        with self.timers("evaluation", on_host=True):
+            return {"loss": self.engine.evaluate(to_device(batch, self.ranks.device) for batch in batches)}
+
+    def notify(self, hook: str, *arguments: Any) -> None:
+        for callback in self.callbacks:
+            getattr(callback, hook)(self, *arguments)
+
+    def stop(self, reason: str = "a callback asked for it") -> None:
+        """Save and leave after this iteration. A call on any one rank is enough."""
+        self.stop_reason = self.stop_reason or reason
+
+    def finished(self) -> bool:
+        if self.ranks.any(self.stop_reason is not None):
+            self.stop_reason = next(filter(None, self.ranks.gather(self.stop_reason)))
+        return self.is_complete or self.stop_reason is not None
+
+    def is_at(self, interval: int | None) -> bool:
+        """Whether this iteration ends an interval. The run's last ends them all."""
+        return self.is_complete or (interval is not None and self.progress.iteration % interval == 0)
+
+    @property
+    def is_complete(self) -> bool:
+        return self.progress.iteration >= self.train_iters
+
+    @property
+    def rank(self) -> int:
+        return self.ranks.rank
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a resume needs, apart from the tensors."""
+        states = {name: callback.state_dict() for name, callback in self._named_callbacks()}
+        return {
+            "progress": asdict(self.progress),
+            "data": self.batches.state_dict(),
+            "phases": [self.engine.state_dict()],
+            "callbacks": {name: state for name, state in states.items() if state},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.progress = Progress(**state["progress"])
+        self.batches.load_state_dict(state["data"])
+        for name, callback in self._named_callbacks():
+            if name in state["callbacks"]:
+                callback.load_state_dict(state["callbacks"][name])
+
+    def _named_callbacks(self) -> Iterator[tuple[str, Callback]]:
+        """By class, so that a resume may add or remove callbacks of other classes."""
+        taken: set[str] = set()
+        for callback in self.callbacks:
+            kind = type(callback)
+            stem = f"megatrain.{kind.__name__}" if kind.__module__.startswith("megatrain.") else kind.__name__
+            name = next(name for name in (f"{stem}#{number}" for number in count()) if name not in taken)
+            taken.add(name)
+            yield name, callback
