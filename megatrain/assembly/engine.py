@@ -16,11 +16,12 @@ from megatrain.distributed import Ranks
 from megatrain.engine.adam import Adam
 from megatrain.engine.borrowing import BorrowedModel
 from megatrain.engine.contract import Engine
-from megatrain.engine.deepspeed_engine import DeepSpeedEngine, born_sharded
+from megatrain.engine.deepspeed_engine import DeepSpeedEngine
 from megatrain.engine.ds_config import build_config, scheduler_of
 from megatrain.engine.shards import shape_of
 from megatrain.engine.startup import start_deepspeed
 from megatrain.engine.tensors import shapes_of
+from megatrain.engine.zero3 import born_sharded
 from megatrain.metrics.timers import Timers
 from megatrain.models.initial import InitialWeights
 from megatrain.models.transformer import Transformer

@@ -43,10 +43,10 @@ class Adam:
         else:
             self.name = "DeepSpeed's FusedAdam"
             self._inner = deepspeed.ops.adam.FusedAdam([self._decoy], adam_w_mode=decoupled, **common)
-        self._defaults = self._inner.param_groups[0]
+        self._defaults, self.state = self._inner.param_groups[0], self._inner.state
 
     def moments(self, master: Tensor) -> dict[str, Tensor]:
-        state = self._inner.state[master]
+        state = self.state[master]
         for name in MOMENTS:
             if name not in state:
                 state[name] = torch.zeros_like(master)
@@ -66,7 +66,7 @@ class Adam:
                 counts = torch.full((len(masters),), float(steps_taken), device=masters[0].device)
             for master, count in zip(masters, counts, strict=True):
                 self.moments(master)
-                self._inner.state[master]["step"] = count
+                self.state[master]["step"] = count
         self._inner.step()
 
 

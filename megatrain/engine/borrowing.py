@@ -1,12 +1,14 @@
 """Trains a user's own module in place, and gives it back as a plain fp32 module."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.utils import _pytree as pytree
 
 from megatrain.contracts import WEIGHTS, tensors_of
@@ -73,6 +75,19 @@ def _cast_at_the_borders(model: nn.Module, dtype: torch.dtype) -> None:
         return pytree.tree_map_only(Tensor, lambda x: x.to(to) if x.is_floating_point() else x, values)
 
     for module in model.modules():
+        if isinstance(module, _NormBase) and module.track_running_stats:
+            module.forward = partial(_normalise_in_fp32, module, module.forward)
         if module is model or next(module.parameters(recurse=False), None) is not None:
             module.register_forward_pre_hook(lambda _, *inputs: cast(inputs, dtype), with_kwargs=True)
     model.register_forward_hook(lambda _, inputs, output: cast(output, torch.float32))
+
+
+def _normalise_in_fp32(norm: _NormBase, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Running statistics stall in low precision, and torch wants a batch norm's weights in the same type as they."""
+    widened = {name: value.float() for name, value in norm.named_parameters(recurse=False)}
+    vars(norm).update(widened)  # an instance's attribute hides a parameter of the same name
+    try:
+        return forward(x.float()).to(x.dtype)
+    finally:
+        for name in widened:
+            del vars(norm)[name]

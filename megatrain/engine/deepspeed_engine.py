@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megatrain.config.settings import OptimizerSettings
@@ -20,18 +18,9 @@ from megatrain.engine.objective import Objective
 from megatrain.engine.shards import find_shards, refresh_working_copies
 from megatrain.engine.startup import deepspeed
 from megatrain.engine.tensors import NamedTensors
+from megatrain.engine.zero3 import gather_blocks_whole, restore_torch
 from megatrain.metrics.timers import Timers
-from megatrain.models.tuning import blocks_of
 from megatrain.optim.loss_scale import LossScale
-
-_TORCHS_LINEAR = F.linear
-
-
-def born_sharded(config: dict[str, Any]) -> AbstractContextManager[Any]:
-    """Under ZeRO-3, each module built in this context is partitioned at once, so no rank ever holds the model."""
-    return (
-        deepspeed.zero.Init(config_dict_or_path=config) if config["zero_optimization"]["stage"] == 3 else nullcontext()
-    )
 
 
 class DeepSpeedEngine:
@@ -51,11 +40,7 @@ class DeepSpeedEngine:
         self._schedule_steps = 0
 
         model = phase.module
-        if self._stage == 3:
-            # A block's weights are gathered in one collective, and no hook breaks its compiled graph.
-            for block in blocks_of(model):
-                if block is not model:
-                    deepspeed.utils.set_z3_leaf_module(block, True)
+        self._hooks = gather_blocks_whole(model) if self._stage == 3 else []
         self._objective = Objective(phase, ranks)
         self._guard = Guard(parameter_groups(model, settings.weight_decay), adam, settings.clip_grad)
         self._deepspeed, *_ = deepspeed.initialize(model=self._objective, optimizer=self._guard, config=config)
@@ -65,7 +50,9 @@ class DeepSpeedEngine:
 
         self._trainable = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
         self._reached: set[Tensor] = set()
-        self._hooks = [parameter.register_post_accumulate_grad_hook(self._reached.add) for parameter in self._trainable]
+        self._hooks += [
+            parameter.register_post_accumulate_grad_hook(self._reached.add) for parameter in self._trainable
+        ]
 
     def run(self, micro_batches: Sequence[MicroBatch], accept: Callable[[float], bool]) -> StepResult:
         scale = self._loss_scale.value if self._loss_scale else 1.0
@@ -166,4 +153,4 @@ class DeepSpeedEngine:
         for hook in self._hooks:
             hook.remove()
         self._deepspeed.destroy()
-        F.linear = _TORCHS_LINEAR  # ZeRO-3 replaces it for the whole process
+        restore_torch()

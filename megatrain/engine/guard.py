@@ -33,6 +33,7 @@ class Guard(torch.optim.Optimizer):
     def __init__(self, groups: Sequence[dict[str, Any]], adam: Adam, clip: float) -> None:
         super().__init__(groups, {"lr": 0.0})
         self.adam, self._clip = adam, clip
+        self.state = adam.state  # where DeepSpeed's own tools look for the moments
         self.turn: Turn | None = None
         self.steps_taken = 0
 

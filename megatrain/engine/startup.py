@@ -3,6 +3,7 @@
 import logging
 import os
 import sysconfig
+import warnings
 
 import torch
 
@@ -22,6 +23,7 @@ def start_deepspeed() -> None:
     deepspeed.utils.logger.setLevel(logging.ERROR)  # the journal reports what it would warn of, such as overflows
     # Its shared-memory all-reduce takes most of a minute to build, and leaves 69 MB for each rank in /dev/shm.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # its calls, not ours
     accelerator = get_accelerator()
     if accelerator.device_name() == "cpu":
         accelerator.is_fp16_supported = lambda: True  # torch computes it on any processor, if slowly

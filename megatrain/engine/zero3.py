@@ -1,0 +1,46 @@
+"""What ZeRO-3 needs of a model, applied from outside it."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from megatrain.engine.startup import deepspeed
+from megatrain.models.transformer import Block
+from megatrain.models.tuning import blocks_of
+
+_TORCHS_LINEAR = F.linear
+
+
+def born_sharded(config: dict[str, Any]) -> AbstractContextManager[Any]:
+    """Under ZeRO-3, each module built in this context is partitioned at once, so no rank ever holds the model."""
+    if config["zero_optimization"]["stage"] < 3:
+        return nullcontext()
+    return deepspeed.zero.Init(config_dict_or_path=config)
+
+
+def gather_blocks_whole(model: nn.Module) -> list[RemovableHandle]:
+    """Fetch each block's weights in one collective, with no hook inside to break its graph or its recomputation."""
+    hooks = []
+    for block in blocks_of(model):
+        is_tuned = "forward" in vars(block) and block is not model and next(block.children(), None) is not None
+        if is_tuned or isinstance(block, Block):
+            deepspeed.utils.set_z3_leaf_module(block, True)
+            hooks.append(block.register_forward_pre_hook(_with_gradient))
+    return hooks
+
+
+def _with_gradient(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """DeepSpeed lets a block's weights go when its input's gradient arrives, and at once if the input has none."""
+    first = inputs[0] if inputs else None
+    if torch.is_grad_enabled() and isinstance(first, Tensor) and first.is_floating_point() and not first.requires_grad:
+        return (first.detach().requires_grad_(), *inputs[1:])
+    return inputs
+
+
+def restore_torch() -> None:
+    """ZeRO-3 replaces `linear` for the whole process."""
+    F.linear = _TORCHS_LINEAR

@@ -1,0 +1,61 @@
+import os
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.helpers import SHARED, write_documents
+from tests.pair import Pair
+
+settings.register_profile(
+    "seeded", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_token_cache(tmp_path_factory):
+    # Compiled operators stay in the user's cache: building them takes a minute.
+    operators = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "torch_extensions"
+    operators.mkdir(parents=True, exist_ok=True)
+    private = tmp_path_factory.mktemp("cache")
+    (private / operators.name).symlink_to(operators)
+    os.environ["XDG_CACHE_HOME"] = str(private)
+
+
+@pytest.fixture(scope="session")
+def pair():
+    if torch.cuda.device_count() == 1:
+        pytest.skip("two ranks need two GPUs; run these with CUDA_VISIBLE_DEVICES= to use the CPU")
+    ranks = Pair()
+    yield ranks
+    ranks.close()
+
+
+@pytest.fixture
+def on(request):
+    """`on(ranks)(function, ...)` calls the function in this process, or on the pair."""
+    return lambda ranks: request.getfixturevalue("pair") if ranks == 2 else lambda call, *a, **k: call(*a, **k)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """60 short documents of unequal length, as JSON Lines."""
+    chance, words = random.Random(0), ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree"]
+    texts = [" ".join(chance.choices(words, k=chance.randint(1, 12))) for _ in range(60)]
+    return write_documents(tmp_path_factory.mktemp("corpus") / "corpus.jsonl", texts)
+
+
+@pytest.fixture
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the reference data in ../shared/data")
+    return SHARED
