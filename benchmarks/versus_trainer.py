@@ -107,7 +107,9 @@ def run_trainer(tokens: np.ndarray, steps: int, folder: Path, zero_stage: int) -
         disable_tqdm=True,
     )
     rows = [{"input_ids": row, "labels": row} for row in torch.from_numpy(tokens)]
-    transformers.Trainer(transformers.GPT2LMHeadModel(config), arguments, train_dataset=rows, callbacks=[Stamp()]).train()
+    transformers.Trainer(
+        transformers.GPT2LMHeadModel(config), arguments, train_dataset=rows, callbacks=[Stamp()]
+    ).train()
     return stamps
 
 
@@ -144,7 +146,9 @@ def main() -> None:
                 sys.exit(done.stderr)
             figures[side] = json.loads(done.stdout.splitlines()[-1])
         ratios.append(figures["megatrain"]["tokens_per_second"] / figures["trainer"]["tokens_per_second"])
-        sides = (f"{s} {figures[s]['tokens_per_second']:,.0f} tokens/s, peak {figures[s]['peak_mb']:,.0f} MB" for s in SIDES)
+        sides = (
+            f"{s} {figures[s]['tokens_per_second']:,.0f} tokens/s, peak {figures[s]['peak_mb']:,.0f} MB" for s in SIDES
+        )
         print(f"round {round}: {'; '.join(sides)}; ratio {ratios[-1]:.2f}", flush=True)
     print(f"megatrain / Trainer: median {statistics.median(ratios):.2f}x, from {min(ratios):.2f} to {max(ratios):.2f}")
 

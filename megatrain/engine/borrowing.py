@@ -14,6 +14,17 @@ from torch.utils import _pytree as pytree
 from megatrain.contracts import WEIGHTS, tensors_of
 from megatrain.distributed import Ranks
 
+# Attributes that tuning and ZeRO-3 put on a module.
+_ADDED_NAMES = {
+    "forward",
+    "all_parameters",
+    "pre_bwd_fn",
+    "post_bwd_fn",
+    "applied_pre_backward_ref_cnt",
+    "_external_params",
+    "_original_parameters",
+}
+
 
 class BorrowedModel:
     """Also the source of its own initial weights: the first rank's, before any rounding to low precision."""
@@ -58,7 +69,7 @@ def _is_structure(name: str) -> bool:
 
 
 def _is_added_by_training(name: str) -> bool:
-    return name == "forward" or name.startswith(("ds_", "_z3_", "_external_", "_original_", "pre_bwd", "post_bwd"))
+    return name in _ADDED_NAMES or name.startswith(("ds_", "_z3_"))
 
 
 def _structure(module: nn.Module) -> dict[str, Any]:

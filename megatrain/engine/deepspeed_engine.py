@@ -13,7 +13,8 @@ from megatrain.data.samples import seed_host_generators
 from megatrain.distributed import Ranks
 from megatrain.engine.adam import Adam, parameter_groups
 from megatrain.engine.contract import StepResult
-from megatrain.engine.guard import Guard, Turn, norm_of
+from megatrain.engine.guard import Guard, Turn
+from megatrain.engine.norms import condense_zeros_norm, norm_of
 from megatrain.engine.objective import Objective
 from megatrain.engine.shards import find_shards, refresh_working_copies
 from megatrain.engine.startup import deepspeed
@@ -45,6 +46,7 @@ class DeepSpeedEngine:
         self._guard = Guard(parameter_groups(model, settings.weight_decay), adam, settings.clip_grad)
         self._deepspeed, *_ = deepspeed.initialize(model=self._objective, optimizer=self._guard, config=config)
         self._deepspeed.enable_backward_allreduce = self._stage >= 2
+        condense_zeros_norm(self._deepspeed.optimizer)
         shards = find_shards(model, self._deepspeed.optimizer, self._stage, ranks)
         self._tensors = NamedTensors(model, shards, adam, ranks)
 

@@ -61,14 +61,3 @@ class Guard(torch.optim.Optimizer):
             if master.grad is None:
                 master.grad = torch.zeros_like(master)
         return [master.grad for master in masters]
-
-
-def norm_of(tensors: Sequence[Tensor]) -> float:
-    """Summed in stretches and then in fp64: one fp32 sum over a large tensor loses the fourth digit on a CPU."""
-    stretch, norms = 2**12, []
-    for tensor in tensors:
-        flat = tensor.reshape(-1)
-        whole = len(flat) // stretch * stretch
-        norms.append(torch.linalg.vector_norm(flat[:whole].view(-1, stretch), dim=1, dtype=torch.float32))
-        norms.append(torch.linalg.vector_norm(flat[whole:], dim=0, keepdim=True, dtype=torch.float32))
-    return torch.cat(norms).double().norm().item()

@@ -21,6 +21,8 @@ def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
 class NamedTensors:
     def __init__(self, model: nn.Module, shards: list[Shard], adam: Adam, ranks: Ranks) -> None:
         self._model, self._shards, self._adam, self._ranks = model, shards, adam, ranks
+        for shard in shards:
+            self._moments(shard)  # allocated now: a run that does not fit fails before it has begun
 
     def aliases(self) -> dict[str, str]:
         first_names = {tensor: name for name, tensor in self._model.named_parameters()}

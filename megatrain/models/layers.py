@@ -1,5 +1,8 @@
 """The small layers. They are built without values: `initial.py` or a checkpoint fills them."""
 
+import math
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -34,4 +37,11 @@ class FeedForward(nn.Module):
         if self.gated:
             gate, value = x.chunk(2, dim=-1)
             return self.out(F.silu(gate) * value)
-        return self.out(F.gelu(x, approximate="tanh"))
+        return self.out(_gelu(x))
+
+
+def _gelu(x: Tensor) -> Tensor:
+    """GPT-2's tanh form."""
+    if torch.compiler.is_compiling() and x.is_cpu:  # the same function; a CPU's tanh is much slower than its exp
+        return x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+    return F.gelu(x, approximate="tanh")

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
+Kernel = Callable[[Tensor, Tensor], Tensor]
 
 LOGITS_IN_A_CHUNK = {"cpu": 2**25, "cuda": 2**28}
 _expected_gradient: ContextVar[float] = ContextVar("expected_gradient", default=1.0)
@@ -32,22 +32,22 @@ def expecting_gradient(factor: float) -> Iterator[None]:
         _expected_gradient.reset(token)
 
 
-def loss_and_gradient(logits: Tensor, labels: Tensor, factor: Tensor) -> Tensor:
-    """Return the summed loss, and overwrite `logits` with its gradient times `factor`. Negative labels count nothing."""
-    counted, labels = (labels >= 0)[:, None], labels.clamp(min=0)[:, None]
-    log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
-    loss = -(log_probabilities.gather(1, labels) * counted).sum()
-    gradient = log_probabilities.exp_()
-    if torch.compiler.is_compiling():  # a comparison fuses with its neighbours, where a scatter would not
-        gradient = gradient - (torch.arange(logits.shape[1], device=logits.device) == labels).float()
-    else:
-        gradient.scatter_add_(1, labels, gradient.new_full(labels.shape, -1.0))
-    torch.mul(gradient, counted * factor, out=logits)
-    return loss
+def softmax_in_place(logits: Tensor, factors: Tensor) -> Tensor:
+    """Overwrite each row with its softmax times its factor, and return the log of its normaliser."""
+    values = logits.float()
+    if torch.compiler.is_compiling():
+        # The exponentials are computed twice, so that the fused kernel has nothing to store.
+        normaliser = values.logsumexp(1, keepdim=True)
+        logits.copy_((values - normaliser).exp() * factors)
+        return normaliser
+    top = values.amax(1, keepdim=True)
+    total = values.sub_(top).exp_().sum(1, keepdim=True)
+    logits.copy_(values.mul_(factors / total))
+    return top + total.log()
 
 
-def chunked_cross_entropy(hidden: Tensor, weight: Tensor, labels: Tensor, kernel: Kernel = loss_and_gradient) -> Tensor:
-    """The summed cross-entropy of `hidden @ weight.T`, in fp32."""
+def chunked_cross_entropy(hidden: Tensor, weight: Tensor, labels: Tensor, kernel: Kernel = softmax_in_place) -> Tensor:
+    """The summed cross-entropy of `hidden @ weight.T`, in fp32. A label of -100 counts nothing."""
     most = max(1, LOGITS_IN_A_CHUNK.get(hidden.device.type, 2**25) // len(weight))
     chunks = -(-len(hidden) // most)
     rows = -(-len(hidden) // chunks)  # even chunks, so that one compiled kernel serves them all
@@ -64,19 +64,23 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, rows: int, kernel: Kernel) -> Tensor:
         ctx.factor = _expected_gradient.get()
-        factor = torch.full((), ctx.factor, dtype=torch.float32, device=hidden.device)
+        counted, labels = (labels >= 0)[:, None], labels.clamp(min=0)[:, None]
+        factors = counted.float() * ctx.factor
         hidden_gradient = torch.empty_like(hidden)
         weight_gradient = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         buffer, losses = hidden.new_empty(rows, len(weight)), []
         for start in range(0, len(hidden), rows):
-            part = hidden[start : start + rows]
-            logits = torch.mm(part, weight.T, out=buffer[: len(part)])
-            losses.append(kernel(logits, labels[start : start + rows], factor))
-            torch.mm(logits, weight, out=hidden_gradient[start : start + rows])
+            chunk = slice(start, start + rows)
+            logits = torch.mm(hidden[chunk], weight.T, out=buffer[: len(labels[chunk])])
+            picked = logits.gather(1, labels[chunk])
+            losses.append(kernel(logits, factors[chunk]) - picked)
+            # The gradient is the softmax, less 1 at the label. That entry is made in fp32, where p - 1 keeps its digits.
+            logits.scatter_(1, labels[chunk], (torch.expm1(-losses[-1]) * factors[chunk]).to(logits.dtype))
+            torch.mm(logits, weight, out=hidden_gradient[chunk])
             if weight_gradient is not None:
-                weight_gradient.addmm_(logits.T, part, beta=1 if start else 0)
+                weight_gradient.addmm_(logits.T, hidden[chunk], beta=1 if start else 0)
         ctx.save_for_backward(hidden_gradient, weight_gradient)
-        return torch.stack(losses).sum()
+        return torch.cat(losses).where(counted, 0).sum()
 
     @staticmethod
     @torch.autograd.function.once_differentiable

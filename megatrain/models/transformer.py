@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from megatrain.config.settings import ModelSettings
 from megatrain.models.attention import Attention, KeyValueCache, Rotation, rotation_at
 from megatrain.models.layers import FeedForward, Table, make_norm
-from megatrain.models.loss import chunked_cross_entropy, loss_and_gradient
+from megatrain.models.loss import chunked_cross_entropy, softmax_in_place
 
 
 class Embedding(nn.Module):
@@ -43,7 +43,7 @@ class Head(nn.Module):
         super().__init__()
         shape = (settings.vocab_size, settings.hidden_size)
         self.weight = nn.Parameter(torch.empty(shape)) if tied_weight is None else tied_weight
-        self.kernel = loss_and_gradient  # an attribute, so that it can be swapped for its compiled form
+        self.kernel = softmax_in_place  # an attribute, so that it can be swapped for its compiled form
 
     def forward(self, x: Tensor, labels: Tensor | None) -> Tensor:
         if labels is None:
