@@ -28,7 +28,7 @@ def find_newest(path: str | Path, flag: str, ranks: Ranks) -> Found:
             )
         problem = "holds no checkpoint" if run.path.is_dir() else "is not a folder"
         raise InputError(f"{flag} {path} {problem}; give a run folder, or a checkpoint in one")
-    damaged = {}
+    damaged: dict[Path, str] = {}
     for folder in candidates:
         try:
             return Found(Checkpoint(folder, ranks), damaged)

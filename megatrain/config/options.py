@@ -118,7 +118,7 @@ def options_of(*sections: type) -> dict[str, Option]:
     options = {}
     for section in sections:
         for field in dataclasses.fields(section):
-            kind = (typing.get_args(field.type) or [field.type])[0]
+            kind: Any = (typing.get_args(field.type) or [field.type])[0]
             many = typing.get_origin(field.type) is tuple
             options[field.name] = Option(field.name, kind, many, field.default, **field.metadata)
     return options
@@ -126,5 +126,5 @@ def options_of(*sections: type) -> dict[str, Option]:
 
 def build(section: type[Section], choices: Mapping[str, Choice], **derived: Any) -> Section:
     """A section with its chosen values, its defaults for the rest, and `derived` above both."""
-    chosen = {name: choices[name].value for name in options_of(section) if name in choices}
+    chosen = {name: choices[name].value for name in options_of(typing.cast(type, section)) if name in choices}
     return section(**(chosen | derived))

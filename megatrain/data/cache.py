@@ -77,5 +77,5 @@ class TokenCache:
                 yield prefix
         except OSError as error:
             raise InputError(
-                f"can't write the token cache in {self._folder}: {error.strerror}; choose another with --data-cache-path"
+                f"can't write the token cache in {self._folder}: {error.strerror}; choose another --data-cache-path"
             ) from None

@@ -22,7 +22,7 @@ _END_TOKENS = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"]
 def choose_tokenizer(
     settings: TokenizerSettings, stored: Tokenizer | None, characters: Callable[[], str]
 ) -> Tokenizer | None:
-    """As `open_tokenizer`, for weights that were trained with `stored`: the flags may leave it out, but not change it."""
+    """As `open_tokenizer`, for weights trained with `stored`: the flags may leave it out, but not change it."""
     if stored is None:
         return open_tokenizer(settings, characters)
     named = open_tokenizer(settings, lambda: stored.characters if isinstance(stored, CharTokenizer) else "")

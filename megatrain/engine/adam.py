@@ -72,7 +72,8 @@ class Adam:
 
 def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     """Megatron's rule: vectors, which are biases and norms' gains, do not decay."""
-    matrices, vectors = [], []
+    matrices: list[Tensor] = []
+    vectors: list[Tensor] = []
     for parameter in model.parameters():
         if parameter.requires_grad:
             (matrices if len(getattr(parameter, "ds_shape", parameter.shape)) > 1 else vectors).append(parameter)

@@ -35,7 +35,7 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
 
 def find_shards(model: nn.Module, optimizer: Any, stage: int, ranks: Ranks) -> list[Shard]:
     """`optimizer` is the DeepSpeed engine's."""
-    masters = {}
+    masters: dict[Tensor, Tensor] = {}
     if stage == 0 and hasattr(optimizer, "fp32_groups"):
         for halves, singles in zip(optimizer.fp16_groups, optimizer.fp32_groups, strict=True):
             masters |= dict(zip(halves, singles, strict=True))

@@ -74,7 +74,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             logits = torch.mm(hidden[chunk], weight.T, out=buffer[: len(labels[chunk])])
             picked = logits.gather(1, labels[chunk])
             losses.append(kernel(logits, factors[chunk]) - picked)
-            # The gradient is the softmax, less 1 at the label. That entry is made in fp32, where p - 1 keeps its digits.
+            # The gradient is the softmax, less 1 at the label. That entry is made in fp32, to keep its digits.
             logits.scatter_(1, labels[chunk], (torch.expm1(-losses[-1]) * factors[chunk]).to(logits.dtype))
             torch.mm(logits, weight, out=hidden_gradient[chunk])
             if weight_gradient is not None:

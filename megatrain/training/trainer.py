@@ -26,7 +26,7 @@ def train_step(engine: Engine, batches: TrainingBatches, timers: Timers, ranks: 
 
 @dataclass
 class Trainer:
-    """Users' callbacks may rely on `model`, `progress`, `rank`, `timers` and `stop`."""
+    """Users' callbacks may rely on `model`, `progress`, `rank` and `stop`."""
 
     model: nn.Module
     engine: Engine

@@ -1,0 +1,158 @@
+from dataclasses import replace
+from itertools import islice
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatrain.models import loss
+from megatrain.models.attention import KeyValueCache
+from megatrain.models.generation import Sampler, generate
+from megatrain.models.initial import InitialWeights
+from megatrain.models.transformer import Transformer, flops_per_token
+from megatrain.models.tuning import tune
+from tests.helpers import settings_of
+
+SIZES = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "seq_length": 12, "vocab_size": 50}
+TOKENS = torch.randint(50, (2, 12), generator=torch.Generator().manual_seed(0))
+
+
+def build(family, **more):
+    model = Transformer(settings_of(model=family, **SIZES | more).model).eval()
+    torch.manual_seed(0)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    return model
+
+
+def test_gpt_is_transformers_gpt2():
+    import transformers
+
+    ours = build("gpt")
+    theirs = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=50, n_positions=12, n_embd=32, n_layer=2, n_head=4)
+    )
+    # The two list their tensors in one order. GPT-2 stores a block's matrices transposed.
+    for (name, target), source in zip(theirs.named_parameters(), ours.parameters(), strict=True):
+        target.data.copy_(source.T if ".h." in name and source.dim() == 2 else source)
+    torch.testing.assert_close(ours(TOKENS), theirs.eval()(TOKENS).logits, atol=1e-5, rtol=0)
+
+
+def test_llama_is_transformers_llama():
+    import transformers
+
+    ours = build("llama", num_key_value_heads=2)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    theirs = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=50, num_key_value_heads=2, rms_norm_eps=1e-5, **sizes)
+    )
+    sources = [ours.embedding.tokens.weight]
+    for block in ours.blocks:
+        sources += [*block.attention.qkv.weight.split([32, 16, 16]), block.attention.out.weight]
+        sources += [*block.feed_forward.up.weight.chunk(2), block.feed_forward.out.weight]
+        sources += [block.attention_norm.weight, block.feed_forward_norm.weight]
+    for target, source in zip(theirs.parameters(), [*sources, ours.norm.weight, ours.head.weight], strict=True):
+        target.data.copy_(source)
+    torch.testing.assert_close(ours(TOKENS), theirs.eval()(TOKENS).logits, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("preset", "vocabulary", "published"),
+    [("gpt2", 50257, 124_439_808), ("llama2-7b", 32000, 6_738_415_616), ("llama3-70b", 128256, 70_553_706_496)],
+)
+def test_presets_have_the_published_sizes(preset, vocabulary, published):
+    with torch.device("meta"):
+        model = Transformer(settings_of(preset=preset, vocab_size=vocabulary).model)
+    assert sum(parameter.numel() for parameter in model.parameters()) == published
+
+
+def test_flops_are_megatrons_formula():
+    settings = settings_of(preset="gpt2", vocab_size=50257).model
+    assert flops_per_token(settings, 1024) == pytest.approx(
+        72 * 12 * 768**2 * (1 + 1024 / (6 * 768) + 50257 / (12 * 12 * 768))
+    )
+
+
+@pytest.mark.parametrize("family", ["gpt", "llama"])
+def test_a_packed_document_is_computed_as_if_alone(family):
+    model, documents = build(family), torch.tensor([[0] * 5 + [1] * 7] * 2)
+    together = model(TOKENS, positions=torch.tensor([[*range(5), *range(7)]] * 2), documents=documents)
+    torch.testing.assert_close(together, torch.cat([model(TOKENS[:, :5]), model(TOKENS[:, 5:])], dim=1))
+
+
+@pytest.mark.parametrize("family", ["gpt", "llama"])
+@torch.no_grad()
+def test_the_cache_gives_the_logits_of_a_whole_pass(family):
+    model, caches = build(family, num_key_value_heads=2), [KeyValueCache(12), KeyValueCache(12)]
+    steps = [model(part, caches=caches) for part in TOKENS.split([5, 1, 3, 3], dim=1)]
+    torch.testing.assert_close(torch.cat(steps, dim=1), model(TOKENS)[:, [4, 5, 8, 11]])
+
+
+def test_generation_is_greedy_at_zero_and_goes_past_the_context():
+    model, context = build("gpt"), [1, 2]
+    for _ in range(11):
+        context.append(int(model(torch.tensor([context]))[0, -1].argmax()))
+    for sampler in [Sampler(0), Sampler(top_k=1), Sampler(top_p=1e-9)]:
+        new = list(islice(generate(model, [1, 2], sampler, 0, 50), 40))
+        assert (new[:11], len(new)) == (context[2:], 40)
+
+
+def test_checkpointing_saves_less_and_changes_no_gradient_under_dropout():
+    outcomes = []
+    for checkpointed in (False, True):
+        model, saved = build("gpt", hidden_dropout=0.2).train(), []
+        tune(model, compile=False, checkpoint_activations=checkpointed)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x, saved=saved: saved.append(x.numel()) or x, lambda x: x):
+            total = model(TOKENS, TOKENS)
+        outcomes.append((sum(saved), torch.autograd.grad(total, list(model.parameters()))))
+    assert outcomes[1][0] < outcomes[0][0] / 4
+    torch.testing.assert_close(outcomes[1][1], outcomes[0][1])
+
+
+@given(st.integers(0, 150_000), st.integers(1, 70_000))
+def test_initial_weights_do_not_depend_on_how_they_are_cut(start, length):
+    source, name = InitialWeights(settings_of().model, seed=1), "weights/head.weight"
+    assert torch.equal(source.read(name, start, start + length), source.read(name, 0, 220_000)[start : start + length])
+
+
+def test_initial_weights_have_megatrons_spread():
+    source = InitialWeights(replace(settings_of().model, num_layers=8), seed=1)
+    spreads = [source.read(f"weights/blocks.0.attention.{part}.weight", 0, 10**5).std() for part in ("qkv", "out")]
+    assert spreads == pytest.approx([0.02, 0.005], rel=0.02)
+
+
+def loss_inputs(dtype=torch.float32, device="cpu"):
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(*shape).to(device, dtype).requires_grad_() for shape in [(23, 8), (50, 8)])
+    return hidden, weight, torch.randint(50, (23,)).index_fill(0, torch.tensor([0, 7, 22]), -100).to(device)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("announced", [1, 0.25, 3])
+def test_the_chunked_loss_is_torchs_and_holds_only_a_chunk(monkeypatch, announced, device):
+    monkeypatch.setitem(loss.LOGITS_IN_A_CHUNK, device, 250)
+    (hidden, weight, labels), sizes = loss_inputs(device=device), []
+
+    def kernel(logits, factors):
+        sizes.append(logits.untyped_storage().nbytes() // 4)
+        return loss.softmax_in_place(logits, factors)
+
+    with loss.expecting_gradient(announced):
+        ours = loss.chunked_cross_entropy(hidden, weight, labels, kernel)
+    theirs = F.cross_entropy(hidden @ weight.T, labels, reduction="sum")
+    assert sizes == [250] * 5
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(0.25 * total, [hidden, weight]) for total in (ours, theirs)))
+    with torch.no_grad():
+        torch.testing.assert_close(loss.chunked_cross_entropy(hidden, weight, labels), theirs)
+
+
+def test_fp16_keeps_small_gradients_because_the_scale_is_applied_first():
+    hidden = torch.ones(1, 1, dtype=torch.float16)
+    weight = torch.tensor([[10.0], [-10.0]], dtype=torch.float16, requires_grad=True)
+    with loss.expecting_gradient(2.0**15):
+        total = loss.chunked_cross_entropy(hidden, weight, torch.tensor([0]))
+    (gradient,) = torch.autograd.grad(total * 2.0**15, weight)
+    assert gradient[1].item() / 2**15 == pytest.approx(torch.tensor(-20.0).exp().item(), rel=0.01)
