@@ -3,7 +3,7 @@
     python benchmarks/versus_trainer.py [--rounds 3] [--zero-stage 2]
 
 Both sides get the same model, batch, threads, clipping and precision (bf16 where the hardware has it, else fp32), a
-fused AdamW, no dropout, and torch.compile. Each round starts a new process for each side. They take turns, one step at a
+fused AdamW, no dropout, and torch.compile. Each round starts a process for each side. They take turns, one step at a
 time while the other sleeps, so a machine whose speed drifts slows both alike. A side's figure is from its median step,
 after the warm-up steps.
 """
