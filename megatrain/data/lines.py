@@ -3,10 +3,12 @@
 import codecs
 import gzip
 import io
+import json
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,6 +27,7 @@ _MARKS = [
 ]
 _NOT_TEXT = re.compile("[\x00\udc80-\udcff]")  # NUL, and the stand-ins for bytes that did not decode
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+_LONGEST_FIRST_LINE = 2**20
 _FOLDER_SUFFIXES = (".txt", ".text", ".md", *_JSON_SUFFIXES)
 
 
@@ -48,14 +51,24 @@ def find_files(paths: Iterable[str | Path]) -> list[Path]:
 
 
 def holds_json(path: Path) -> bool:
-    return _suffix(path) in _JSON_SUFFIXES
+    """By its name or, if that does not say, by whether its first line is a JSON object."""
+    if _suffix(path) in _FOLDER_SUFFIXES:
+        return _suffix(path) in _JSON_SUFFIXES
+    with closing(read_lines(path, _LONGEST_FIRST_LINE)) as lines:
+        _, first = next(lines, (0, ""))
+    try:
+        return isinstance(json.loads(first), dict)
+    except (ValueError, RecursionError):
+        return len(first) == _LONGEST_FIRST_LINE and first.startswith('{"')
 
 
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
 
 
-def read_lines(path: Path, longest: int = -1, on_read: Callable[[int], Any] | None = None) -> Iterator[tuple[int, str]]:
+def read_lines(
+    path: Path, longest: int = -1, on_read: Callable[[int], Any] | None = None
+) -> Generator[tuple[int, str], None, None]:
     """Each line's number and text, ending in a line feed. A line of over `longest` characters comes in parts.
 
     `on_read` is told how many more bytes of the file have been used.
@@ -64,11 +77,8 @@ def read_lines(path: Path, longest: int = -1, on_read: Callable[[int], Any] | No
     try:
         with path.open("rb") as file, _decode(file) as text:
             while line := text.readline(longest):
-                if _NOT_TEXT.search(line):
-                    raise InputError(
-                        f"{path}, line {number}: not UTF-8 text; if it is in another encoding, convert it, "
-                        "for example with `iconv -f cp1252 -t utf-8`"
-                    )
+                if stray := _NOT_TEXT.search(line):
+                    raise InputError(f"{path}, line {number}: not UTF-8 text; {_way_out(stray[0])}")
                 yield number, line
                 number += line.endswith("\n")
                 if on_read and (number % 64 == 0 or len(line) > 4096):
@@ -80,6 +90,12 @@ def read_lines(path: Path, longest: int = -1, on_read: Callable[[int], Any] | No
         raise InputError(f"{path} is damaged near line {number} ({error}); copy it again") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; check the file") from None
+
+
+def _way_out(stray: str) -> str:
+    if stray == "\0":
+        return "it holds a NUL byte: remove it or, if the file is UTF-16, convert it with `iconv -f utf-16le -t utf-8`"
+    return f"it holds the byte {ord(stray) & 0xFF:#x}: convert the file, for example with `iconv -f cp1252 -t utf-8`"
 
 
 def _decode(file: BinaryIO) -> io.TextIOWrapper:

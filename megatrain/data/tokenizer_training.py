@@ -1,4 +1,4 @@
-"""Trains a SentencePiece model that gives back any text exactly, with its line ends and indentation."""
+"""Trains a SentencePiece model that keeps line ends and indentation, and spells what it has not seen in bytes."""
 
 import io
 import random

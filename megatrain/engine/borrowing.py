@@ -30,7 +30,7 @@ class BorrowedModel:
     """Also the source of its own initial weights: the first rank's, before any rounding to low precision."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, ranks: Ranks) -> None:
-        self._model = model
+        self._model, self._dtype = model, dtype
         self._device = next(model.parameters()).device
         self._before = {module: _structure(module) for module in model.modules()}
         self._initial = {}
@@ -41,6 +41,8 @@ class BorrowedModel:
                 dist.broadcast(values, 0, group=ranks.host_group)
             self._initial[WEIGHTS + name] = values.view(-1)
         model.to(ranks.device)
+        if not model.training:  # as loaders leave it. Parts that the user alone set to evaluation stay so.
+            model.train()
         if dtype != torch.float32:
             _cast_at_the_borders(model, dtype)
 
@@ -48,12 +50,18 @@ class BorrowedModel:
         return self._initial[name][start:stop]
 
     def forget_initial_weights(self) -> None:
-        self._initial.clear()
+        """But for the frozen ones, which have no fp32 master to come back from."""
+        frozen = [WEIGHTS + name for name, parameter in self._model.named_parameters() if not parameter.requires_grad]
+        self._initial = {name: self._initial[name] for name in frozen}
 
     def give_back(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Make new parameters of `weights`, and drop every hook and attribute that training added."""
-        old = dict(self._model.named_parameters())
-        new = {old[name]: nn.Parameter(values.to(self._device), old[name].requires_grad) for name, values in weights}
+        old, new = dict(self._model.named_parameters()), {}
+        for name, values in weights:
+            unrounded = self._initial.get(WEIGHTS + name)
+            if unrounded is not None and torch.equal(unrounded.to(self._dtype).float(), values.cpu().view(-1)):
+                values = unrounded.view(values.shape)
+            new[old[name]] = nn.Parameter(values.to(self._device), old[name].requires_grad)
         for module, before in self._before.items():
             attributes = vars(module)
             for name in attributes.keys() - before.keys():

@@ -45,6 +45,17 @@ def test_every_form_of_a_file_gives_the_same_documents(tmp_path, texts, form, es
     assert (texts_of(lines), texts_of(whole)) == (texts, ["\n".join(texts)])
 
 
+def test_a_file_whose_name_does_not_say_is_json_lines_if_it_starts_so(tmp_path):
+    for name in ["shard-00", "a.txt"]:
+        write_documents(tmp_path / name, ["a"])
+    (tmp_path / "wiki.raw").write_text("{a}")
+    assert [texts_of(tmp_path / name) for name in ["shard-00", "a.txt", "wiki.raw"]] == [
+        ["a"],
+        ['{"text": "a"}\n'],
+        ["{a}"],
+    ]
+
+
 def test_plain_text_can_be_cut_into_paragraphs_or_lines(tmp_path):
     (path := tmp_path / "a.txt").write_text("a\nb\n \n\nc")
     assert texts_of(path, document_unit="paragraph") == ["a\nb", "c"]

@@ -115,7 +115,8 @@ def test_adam_without_decoupled_decay_is_honoured():
 @pytest.mark.parametrize("config", ["zero0", "zero1", "zero2", "zero3"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_low_precision_starts_from_unrounded_weights_and_takes_no_hidden_step(config, precision, tmp_path):
-    train_network(config, precision=precision, lr=0, train_iters=1, loss_scale=8, save=tmp_path)
+    _, model = train_network(config, precision=precision, lr=0, train_iters=1, loss_scale=8, save=tmp_path)
+    torch.testing.assert_close(pickle.loads(model).state_dict(), Network().state_dict(), atol=0, rtol=0)
     stored = stored_tensors(tmp_path / "global_step1")
     assert torch.equal(stored["weights/layers.0.weight"], Network().layers[0].weight)
     first, second = stored["optimizer/exp_avg/layers.0.weight"], stored["optimizer/exp_avg_sq/layers.0.weight"]
@@ -262,6 +263,12 @@ def test_a_dynamic_loss_scale_falls_until_fp16_fits_and_then_grows(config):
 
 def with_batch_norm():
     return nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Dropout(0.2), nn.Linear(4, 3))
+
+
+def test_a_model_in_evaluation_mode_trains_in_training_mode():
+    model = with_batch_norm().eval()
+    record(model=model, forward_step=mean_step, train_data=examples(8), **CONSTANT)
+    assert (model[1].num_batches_tracked, model.training) == (4, False)
 
 
 class Noisy:
