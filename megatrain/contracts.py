@@ -46,6 +46,7 @@ class MicroBatch:
     """One pass of one rank."""
 
     data: Batch
+    on_host: Batch  # the same before it moved, where counting makes no GPU wait
     examples: int  # 0 for a filler, which a rank that is short of data runs to keep in step with the others
     seed: int  # for dropout; a function of the micro-batch's place in the data
 

@@ -77,6 +77,8 @@ def _corpora(settings: Settings, stored: Tokenizer | None, say: Callable[[str], 
             f"the data has changed: it holds {''.join(sorted(new))[:20]!r}, which the checkpoint's char tokenizer "
             "lacks; remove those characters, or start a new run with another --save"
         )
+    if tokenizer is None and all(source.lists_characters for source in sources):
+        tokenizer = CharTokenizer(characters())
     if tokenizer is None and any(source.files for source in sources):
         if any(source.prefix for source in sources):
             raise InputError("--data-path mixes text with tokens; name the tokenizer that made those, with --tokenizer")

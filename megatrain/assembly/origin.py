@@ -16,7 +16,6 @@ from megatrain.errors import InputError
 
 # A cursor into the data means the same sample only while these stay as they were.
 _ORDER_SETTINGS = ["seed", "split", "seq_length"]
-_OTHER_FOLDER = "or start a new run with another --save"
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Origin:
     @property
     def way_out(self) -> str:
         if self.resumes:
-            return f"give the model that it was trained with, {_OTHER_FOLDER}"
+            return "give the model that it was trained with, or start a new run with another --save"
         return "leave out the model's flags, to take them from the checkpoint"
 
     def check_data(self, fingerprints: list[dict[str, Any]], settings: dict[str, Any]) -> None:
@@ -70,8 +69,8 @@ class Origin:
                     problems.append(f"the share of {new['name']} was {old['share']:.4g}, and is now {new['share']:.4g}")
         if problems:
             raise InputError(
-                f"{folder} can't be resumed, because its data has changed: {'; '.join(problems)}; put it back, "
-                f"{_OTHER_FOLDER}, where --load-pretrained {folder} keeps the weights"
+                f"{folder} can't be resumed, because its data has changed: {'; '.join(problems)}; repeat the data and "
+                f"flags that it was trained with, or start a new run with --load-pretrained {folder} and another --save"
             )
 
 
@@ -84,6 +83,11 @@ def find_origin(settings: CheckpointSettings, ranks: Ranks) -> Origin:
     with ranks.together():
         if own and ((own.path.exists() and not own.path.is_dir()) or (own.path / MANIFEST).exists()):
             raise InputError(f"--save {settings.save} is a file or a checkpoint, not a run folder; choose another")
+        if own and not own.has_saved() and (names := own.foreign_files()):
+            raise InputError(
+                f"--save {settings.save} holds {', '.join(names)}, which megatrain did not write and would replace; "
+                f"choose another folder, such as {own.path / 'run'}"
+            )
     if own and ranks.share(own.has_saved()):
         found, resumes = find_newest(own.path, "--save", ranks), True
     elif settings.load and not (own and RunFolder(settings.load).path.resolve() == own.path.resolve()):

@@ -68,6 +68,11 @@ class OwnParts:
             )
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise InputError("the model has no trainable parameter; leave at least one with requires_grad")
+        for name, module in model.named_modules():
+            if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+                raise InputError(f"the model's layer {name} is lazy; call the model once first, so that it has a size")
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+                raise InputError(f"the model's layer {name} has sparse gradients, which ZeRO lacks; pass sparse=False")
         return model
 
     def phase_of(self, model: nn.Module) -> Phase:

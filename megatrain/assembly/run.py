@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 from megatrain import hardware
 from megatrain.assembly.engine import Machinery, running_engine
 from megatrain.assembly.plan import Plan
-from megatrain.assembly.summary import identity, start_lines, summary
+from megatrain.assembly.summary import closing_line, identity, start_lines, summary
 from megatrain.callbacks.best_model import BestModel
 from megatrain.callbacks.exit_conditions import ExitConditions
 from megatrain.callbacks.interval_log import IntervalLog
@@ -55,27 +55,36 @@ class _Run:
         if checkpoints.save:
             attachments = {data.tokenizer.file_name: data.tokenizer.content()} if data.tokenizer else {}
             self._archive = Archive(RunFolder(checkpoints.save), identity(plan, ranks), attachments, journal)
-        self._best = BestModel(self._archive, plan.origin.resumed_run)
+        validation = self._held_out(data.validation)
+        self._best = BestModel(
+            self._archive, plan.origin.resumed_run, len(validation) if validation is not None else None
+        )
         self._test = ClosingTest(journal, self._held_out(data.test), self._archive.run if self._archive else None)
         self._bar = ProgressBar()
 
-        validation = self._held_out(data.validation)
         callbacks: list[Callback] = [
             self._bar,
             IntervalLog(journal, reports.log_interval, plan.flops_per_token),
             MemoryReport(journal, reports.log_interval),
-            *([Validation(journal, validation, reports.eval_interval)] if validation else []),
+            *([Validation(journal, validation, reports.eval_interval)] if validation is not None else []),
             self._best,
             self._test,
             *plan.own.callbacks,
             ExitConditions(training.exit_interval, training.exit_duration_in_mins, started),
             *([Saving(self._archive, checkpoints.save_interval, checkpoints.keep_last)] if self._archive else []),
         ]
-        workers = settings.data.num_workers or (0 if data.tokens_per_sample else None)
+        batches = TrainingBatches(
+            data.training,
+            self._dealer,
+            training.global_batch_size,
+            training.seed,
+            processes=settings.data.num_workers,
+            thread_safe=data.tokens_per_sample > 0,
+        )
         self._trainer = Trainer(
             model=machinery.model,
             engine=machinery.engine,
-            batches=TrainingBatches(data.training, self._dealer, training.global_batch_size, training.seed, workers),
+            batches=batches,
             callbacks=callbacks,
             timers=machinery.timers,
             ranks=ranks,
@@ -95,13 +104,7 @@ class _Run:
             trainer.train()
 
         progress = trainer.progress
-        ending = f"done at iteration {progress.iteration}"
-        if not trainer.is_complete:
-            ending = f"stopped at iteration {progress.iteration} ({trainer.stop_reason})"
-            ending += "; the same command goes on from here" * bool(self._archive)
-        if best.scores:
-            ending += f"; the best validation loss is {best.scores['loss']:.4f}, at iteration {best.iteration}"
-        self._journal.say(ending)
+        self._journal.say(closing_line(trainer, best, saved=self._archive is not None))
         return Result(progress.iteration, progress.skipped_iterations, best.iteration, best.scores, self._test.scores)
 
     def _held_out(self, blend: Blend | None) -> EvaluationBatches | None:
@@ -123,7 +126,9 @@ class _Run:
         archive, origin, iteration = self._archive, self._plan.origin, self._trainer.progress.iteration
         folder = archive.run.path if archive else None
         named = self._plan.settings.reports.tensorboard_dir
-        tensorboard = Path(named).expanduser() if named else folder and folder / "tensorboard"
+        tensorboard = folder / "tensorboard" if folder else None
+        if named:
+            tensorboard = Path(named).expanduser()
         with self._ranks.together():
             if self._ranks.is_first and archive:
                 with writing_to(archive.run.path / "config.json", "--save"):

@@ -1,16 +1,19 @@
-"""What a run says about itself when it starts."""
+"""What a run says about itself when it starts and ends."""
 
 import platform
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import megatrain
 from megatrain import hardware
 from megatrain.assembly.engine import Machinery
 from megatrain.assembly.plan import Plan
+from megatrain.callbacks.best_model import BestModel
 from megatrain.config.options import flag_of
 from megatrain.distributed import Ranks
 from megatrain.models.transformer import Transformer
+from megatrain.training.trainer import Trainer
 
 
 def identity(plan: Plan, ranks: Ranks) -> dict[str, Any]:
@@ -93,6 +96,27 @@ def start_lines(plan: Plan) -> list[str]:
         ]
     fresh = "" if origin.checkpoint.has_optimizer_state else "; it holds no optimizer state, so the optimizer is fresh"
     lines.append(f"resuming {folder} at iteration {manifest.iteration}{fresh}")
+    if (load := settings.checkpoints.load) and Path(load).expanduser().resolve() not in (
+        folder.resolve(),
+        folder.parent.resolve(),
+    ):
+        lines.append(f"  --load {load} is not used, because --save holds a checkpoint")
     before = origin.checkpoint.settings
     changes = {name: value for name, value in settings.flat().items() if before.get(name, value) != value}
     return lines + [f"  changed: {flag_of(name)} {before[name]} -> {value}" for name, value in changes.items()]
+
+
+def closing_line(trainer: Trainer, best: BestModel, saved: bool) -> str:
+    progress = trainer.progress
+    parts = [f"done at iteration {progress.iteration}"]
+    if not trainer.is_complete:
+        parts = [f"stopped at iteration {progress.iteration} ({trainer.stop_reason})"]
+        if saved:
+            parts.append("the same command goes on from here")
+    if progress.skipped_iterations:
+        parts.append(
+            f"{progress.skipped_iterations} iterations were skipped, for a loss or gradient that was not finite"
+        )
+    if best.scores:
+        parts.append(f"the best validation loss is {best.scores['loss']:.4f}, at iteration {best.iteration}")
+    return "; ".join(parts)

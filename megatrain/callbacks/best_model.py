@@ -3,6 +3,7 @@
 import math
 import shutil
 from pathlib import Path
+from typing import Any
 
 from megatrain.callbacks.saving import Archive
 from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
@@ -17,10 +18,11 @@ class BestModel(Callback):
 
     The best folder holds its own score, and a resume reads it from there: that stays true if the run was killed between
     tagging a best and its next save. `resumed_from` is the run folder whose checkpoint this run goes on from.
+    `samples` is the size of a validation: scores over different samples can't be compared.
     """
 
-    def __init__(self, archive: Archive | None, resumed_from: RunFolder | None) -> None:
-        self._archive, self._resumed_from = archive, resumed_from
+    def __init__(self, archive: Archive | None, resumed_from: RunFolder | None, samples: int | None) -> None:
+        self._archive, self._resumed_from, self._samples = archive, resumed_from, samples
         self.iteration: int | None = None
         self.scores: dict[str, float] | None = None
 
@@ -40,7 +42,13 @@ class BestModel(Callback):
             if is_own:
                 self._drop(trainer, "damaged", f"is damaged ({damage})")
             return
-        if is_own or manifest.iteration <= trainer.progress.iteration:
+        scored_on = manifest.state["callbacks"]["megatrain.BestModel#0"]["samples"]
+        if self._samples not in (None, scored_on):
+            if is_own:
+                self._drop(
+                    trainer, "superseded", f"was scored on {scored_on} samples, and now there are {self._samples}"
+                )
+        elif is_own or manifest.iteration <= trainer.progress.iteration:
             self.iteration, self.scores = manifest.iteration, manifest.scores
             self._archive.change(trainer, lambda run: _adopt(run, source.best, manifest))
 
@@ -55,6 +63,9 @@ class BestModel(Callback):
             archive.save(trainer, archive.run.best_step(iteration), scores)
             archive.change(trainer, lambda run: run.point_best(iteration, scores))
             archive.journal.say(f"  tagged iteration {iteration} as the best so far, in {archive.run.best}")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"samples": self._samples}
 
     def _drop(self, trainer: Trainer, suffix: str, why: str) -> None:
         assert self._archive is not None

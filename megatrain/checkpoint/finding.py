@@ -41,6 +41,12 @@ def find_newest(path: str | Path, flag: str, ranks: Ranks) -> Found:
 
 
 def find_weights(path: str | Path, flag: str, ranks: Ranks) -> Found:
-    """As `find_newest`, but a run means its best checkpoint if it has one."""
+    """As `find_newest`, but a run means its best checkpoint if it has a whole one."""
     best = RunFolder(path).best
-    return find_newest(best if ranks.share(best.exists()) else path, flag, ranks)
+    if not ranks.share(best.exists()):
+        return find_newest(path, flag, ranks)
+    try:
+        return Found(Checkpoint(best, ranks), {})
+    except DamagedCheckpoint as error:
+        newest = find_newest(path, flag, ranks)
+        return Found(newest.checkpoint, {best: str(error), **newest.damaged})

@@ -60,10 +60,10 @@ class Checkpoint:
         }
         for name in [*shapes, *stored]:
             if shapes.get(name) != stored.get(name):
-                there, here = (
-                    f"has shape {list(side[name])}" if name in side else "is absent" for side in (stored, shapes)
+                raise InputError(
+                    f"{self.folder} holds another model: {name} {_shape_words(stored.get(name))} there, "
+                    f"but {_shape_words(shapes.get(name))} here; {way_out}"
                 )
-                raise InputError(f"{self.folder} holds another model: {name} {there} there, but {here} here; {way_out}")
 
     def close(self) -> None:
         """Unmap the files. A later read opens them again."""
@@ -86,3 +86,7 @@ class Checkpoint:
             raise InputError(f"{path}: {error.strerror}; check the file") from None
         if digest != expected["sha256"]:
             raise DamagedCheckpoint(f"{path} does not match its checksum")
+
+
+def _shape_words(shape: tuple[int, ...] | None) -> str:
+    return "is absent" if shape is None else f"has shape {list(shape)}"

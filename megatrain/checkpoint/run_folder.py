@@ -1,8 +1,10 @@
 """The names in a run folder, its pointers, and what is kept. Only the first rank calls the methods that write."""
 
+import json
 import os
 import re
 import shutil
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,8 @@ from typing import Any
 from megatrain.files import sync, write_atomically, write_json
 
 FORMAT_VERSION = 1
+_BEST_NAMES = ["best", "best_checkpointed_iteration.txt", "results.json"]
+_REPLACED_NAMES = ["config.json", "test_results.json", "latest_checkpointed_iteration.txt", *_BEST_NAMES]
 
 
 class RunFolder:
@@ -29,6 +33,13 @@ class RunFolder:
 
     def has_saved(self) -> bool:
         return bool(self.steps()) or (self.path / "latest").exists()
+
+    def foreign_files(self) -> list[str]:
+        """The names that a new run would replace here, unless an earlier start of megatrain made them."""
+        with suppress(OSError, ValueError, AttributeError):
+            if {"format_version", "settings"} <= json.loads((self.path / "config.json").read_bytes()).keys():
+                return []
+        return [name for name in _REPLACED_NAMES if os.path.lexists(self.path / name)]
 
     def write_config(self, run: dict[str, Any]) -> None:
         write_json(self.path / "config.json", {"format_version": FORMAT_VERSION, **run})
@@ -56,7 +67,7 @@ class RunFolder:
         """Leave the run with no best checkpoint. Its folder is set aside, and the new name returned."""
         target = self.best.resolve()
         aside = self.set_aside(target, reason) if target.is_dir() and target.parent == self.path.resolve() else None
-        for name in ["best", "best_checkpointed_iteration.txt", "results.json"]:
+        for name in _BEST_NAMES:
             (self.path / name).unlink(missing_ok=True)
         return aside
 

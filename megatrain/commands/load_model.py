@@ -1,6 +1,7 @@
 """`megatrain.load_model`."""
 
 import os
+import warnings
 
 import torch
 from torch import nn
@@ -19,7 +20,10 @@ def load_model(path: str | os.PathLike[str], into: nn.Module | None = None) -> n
 
     A built-in model is built, on the CPU and in evaluation mode. Pass a model of your own as `into`.
     """
-    return model_of(find_weights(os.fspath(path), "load_model:", Ranks()).checkpoint, into)
+    found = find_weights(os.fspath(path), "load_model:", Ranks())
+    for damage in found.damaged.values():
+        warnings.warn(f"{damage}; using {found.checkpoint.folder}", stacklevel=2)
+    return model_of(found.checkpoint, into)
 
 
 @torch.no_grad()

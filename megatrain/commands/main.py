@@ -12,7 +12,7 @@ from megatrain.config.commands import COMMANDS
 from megatrain.config.flags import parse_flags
 from megatrain.errors import InputError, MegatrainError, suggestion
 
-_GRACE_SECONDS = 3
+_GRACE_SECONDS = 10
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,11 +21,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _dispatch(words)
     except MegatrainError as error:
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            print(f"megatrain: error: {error}", file=sys.stderr, flush=True)
-        else:
-            # Every rank has this error. A launcher kills the rest when one exits, so let the first have its say.
+        where = ""
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            # Usually every rank has the error: the first reports it, and the launcher then ends the rest. A rank that
+            # outlives this wait was alone with it.
             time.sleep(_GRACE_SECONDS)
+            where = f"on rank {os.environ.get('RANK')}: "
+        print(f"megatrain: error: {where}{error}", file=sys.stderr, flush=True)
         return error.exit_code
     except KeyboardInterrupt:
         return 130

@@ -154,7 +154,8 @@ def _model(choices: Choices, seq_length: int) -> ModelSettings:
     if seq_length > model.max_position_embeddings:
         raise InputError(
             f"{_named(choices, 'seq_length')} is longer than {_named(choices, 'max_position_embeddings')}; "
-            f"try --seq-length {model.max_position_embeddings}"
+            f"try --seq-length {model.max_position_embeddings}, or raise --max-position-embeddings "
+            "if the model is new or its positions are rotary"
         )
     return model
 

@@ -1,7 +1,8 @@
 """Deals each global batch to the ranks as micro-batches. What a global batch holds never depends on the layout."""
 
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -29,30 +30,45 @@ class Dealer:
             start = turn + size * self.ranks.rank
             own = draws[start : start + size]
             data = self.collate(blend.load(own or draws[:size]))
-            yield MicroBatch(data, len(own), derive_seed(seed, "pass", first + start))
+            yield MicroBatch(data, data, len(own), derive_seed(seed, "pass", first + start))
 
 
 def to_device(batch: MicroBatch, device: torch.device) -> MicroBatch:
-    """From pinned memory, so that the copy does not make the host wait for the GPU."""
-    if device.type == "cpu":
-        return batch
+    return batch if device.type == "cpu" else replace(batch, data=_moved(batch.data, device))
 
-    def move(tensor: Tensor) -> Tensor:
-        return tensor.pin_memory().to(device, non_blocking=True) if tensor.is_cpu else tensor
 
-    return replace(batch, data=pytree.tree_map_only(Tensor, move, batch.data))
+def _moved(data: Any, device: torch.device) -> Any:
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):  # from pinned memory, so that the copy does not make the host wait for the GPU
+            return (leaf.pin_memory() if leaf.is_cpu and device.type == "cuda" else leaf).to(device, non_blocking=True)
+        if is_dataclass(leaf) and not isinstance(leaf, type):
+            return replace(
+                leaf, **{part.name: _moved(getattr(leaf, part.name), device) for part in fields(leaf) if part.init}
+            )
+        return copy(leaf).to(device) if hasattr(leaf, "to") else leaf  # such as the BatchEncoding of transformers
+
+    return pytree.tree_map(move, data)
 
 
 class TrainingBatches:
     """The endless stream of this rank's share of each iteration. Its whole state is one cursor for each source.
 
-    `workers` is a number of processes, 0 for a thread, or None to load on demand. Samples that draw from the global
-    generators can't be loaded on a thread, where they would race with dropout.
+    Batches are loaded ahead by `processes`, or else by a thread if the samples are `thread_safe`. Those that draw from
+    the global generators are not: they would race with dropout.
     """
 
-    def __init__(self, blend: Blend, dealer: Dealer, global_batch_size: int, seed: int, workers: int | None) -> None:
+    def __init__(
+        self,
+        blend: Blend,
+        dealer: Dealer,
+        global_batch_size: int,
+        seed: int,
+        processes: int = 0,
+        thread_safe: bool = False,
+    ) -> None:
         self.global_batch_size = global_batch_size
-        self._blend, self._dealer, self._seed, self._workers = blend, dealer, seed, workers
+        self._blend, self._dealer, self._seed = blend, dealer, seed
+        self._processes, self._loads_ahead = processes, processes > 0 or thread_safe
         self._cursors = [0] * len(blend.sources)
         self._loaded: Generator[tuple[list[MicroBatch], list[int]], None, None] | None = None
 
@@ -60,7 +76,7 @@ class TrainingBatches:
         if self._loaded is None:
             plans = self._plans(self._cursors)
             on_demand = (self._load(plan) for plan in plans)
-            self._loaded = on_demand if self._workers is None else map_ahead(self._load, plans, self._workers)
+            self._loaded = map_ahead(self._load, plans, self._processes) if self._loads_ahead else on_demand
         micro_batches, self._cursors = next(self._loaded)
         return micro_batches
 
@@ -83,7 +99,7 @@ class TrainingBatches:
 
     def _load(self, plan: tuple[list[Draw], list[int]]) -> tuple[list[MicroBatch], list[int]]:
         draws, cursors = plan
-        if self._workers:
+        if self._processes:
             torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         return list(self._dealer.deal(self._blend, draws, self._seed, sum(cursors) - len(draws))), cursors
 
@@ -93,6 +109,10 @@ class EvaluationBatches:
 
     def __init__(self, blend: Blend, dealer: Dealer, most_samples: int) -> None:
         self._blend, self._dealer, self._draws = blend, dealer, blend.draw_once(most_samples)
+
+    def __len__(self) -> int:
+        """In samples, over all ranks."""
+        return len(self._draws)
 
     def __iter__(self) -> Iterator[MicroBatch]:
         batches = self._dealer.deal(self._blend, self._draws, seed=0)

@@ -29,6 +29,10 @@ class Source:
     prefix: Path | None
     files: list[Path]
 
+    @property
+    def lists_characters(self) -> bool:
+        return self.prefix is not None and characters_path(self.prefix).exists()
+
     def characters(self, cache: TokenCache) -> str:
         if self.prefix is None:
             return cache.characters(self.files)
@@ -44,6 +48,8 @@ class Source:
         if self.prefix is None:
             assert tokenizer is not None
             return Corpus(self.name, cache.tokens(self.files, tokenizer, self.name))
+        if self.lists_characters and not isinstance(tokenizer, CharTokenizer):
+            raise InputError(f"{self.name} was made with --tokenizer char; name that tokenizer, or rebuild the dataset")
         if isinstance(tokenizer, CharTokenizer) and self.characters(cache) != tokenizer.characters:
             raise InputError(
                 f"{self.name} numbers its characters differently from the rest of this run; "

@@ -61,7 +61,7 @@ def split_corpus(corpus: Corpus, split: str) -> list[Split | None]:
         if share and part.token_count < 2:  # a sample needs a token and its successor
             raise InputError(
                 f"--split {split} leaves the {name} split of {corpus.name} empty, since it has only {count:,} {unit}; "
-                f"try --split {_workable(count, shares)}"
+                f"try --split {_workable(count, shares)}, or make more documents of plain text with --document-unit"
             )
     return [part if share else None for share, part in zip(shares, parts, strict=True)]
 
@@ -69,5 +69,5 @@ def split_corpus(corpus: Corpus, split: str) -> list[Split | None]:
 def _workable(count: int, shares: tuple[float, ...]) -> str:
     held_out = [max(1, count // 10) if share else 0 for share in shares[1:]]
     if count <= sum(held_out):
-        return "1,1,0" if count == 2 else "1,0,0, or more data"
+        return "1,1,0" if count == 2 else "1,0,0"
     return ",".join(map(str, [count - sum(held_out), *held_out]))

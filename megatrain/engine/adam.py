@@ -1,8 +1,10 @@
 """Picks the fastest Adam that this machine can build, and hides the differences between the three."""
 
 import contextlib
-import io
-from collections.abc import Callable, Sequence
+import os
+import sysconfig
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -96,10 +98,24 @@ def _build_operator(offloaded: bool, say: Callable[[str], None]) -> str | None:
         # its holder, so whoever has it knows that the file is stale.
         with FileLock(folder / "megatrain.lock"):
             (folder / "lock").unlink(missing_ok=True)
-            if not any(folder.glob("*.so")):
-                say(f"building DeepSpeed's {builder.name} operator; this takes about a minute, once")
-            with contextlib.redirect_stdout(io.StringIO()):
+            with _building(lambda: say(f"building DeepSpeed's {builder.name} operator; this takes about a minute")):
                 builder.load()
     except Exception as error:  # a missing header, a CUDA toolkit of another version, a read-only cache...
         return f"DeepSpeed's did not build: {str(error).strip().splitlines()[0][:120] if str(error) else repr(error)}"
     return None
+
+
+@contextlib.contextmanager
+def _building(announce: Callable[[], None]) -> Iterator[None]:
+    """Announce the build if it turns out to be needed, and use this environment's ninja, activated or not.
+
+    Another version of ninja would discard the first one's work.
+    """
+    path, timer = os.environ.get("PATH", os.defpath), threading.Timer(5, announce)
+    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), path])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        os.environ["PATH"] = path

@@ -36,7 +36,7 @@ class Objective(nn.Module):
             (self._examples,) = self._ranks.sum([sum(batch.examples for batch in micro_batches)])
             return
         with self._ranks.together():
-            counts = [self._phase.counts(batch.data) for batch in micro_batches]
+            counts = [self._phase.counts(batch.on_host) for batch in micro_batches]
         names = sorted(counts[0])
         own = [count for count, batch in zip(counts, micro_batches, strict=True) if batch.examples]
         totals = self._ranks.sum([sum(int(count[name]) for count in own) for name in names])

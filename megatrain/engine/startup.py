@@ -2,15 +2,12 @@
 
 import logging
 import os
-import sysconfig
 import warnings
 
 import torch
 
 if not torch.cuda.is_available():
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or it warns on standard output
-# Its operators are built with ninja, which lies beside the interpreter even when that environment is not activated.
-os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
 
 import deepspeed
 from deepspeed.accelerator import get_accelerator

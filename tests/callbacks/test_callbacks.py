@@ -116,6 +116,13 @@ def test_a_best_from_an_attempt_that_never_saved_is_set_aside(tmp_path):
     assert names(tmp_path) == ["best_step1", "best_step1.superseded", "global_step1"]
 
 
+def test_scores_over_other_samples_are_not_compared(tmp_path):
+    scripted(tmp_path, [0.25])
+    assert scripted(tmp_path, [0.5], train_iters=2, eval_iters=7).best_iteration == 1, "still the whole set"
+    assert scripted(tmp_path, [1.0], train_iters=3, valid_data=torch.ones(2, 1)).best_iteration == 3
+    assert (tmp_path / "best_step1.superseded").is_dir()
+
+
 @pytest.mark.parametrize("symlinks", [True, False])
 def test_a_copied_run_keeps_its_best_and_a_damaged_best_is_set_aside(tmp_path, symlinks):
     scripted(tmp_path / "a", [0.25])
@@ -123,6 +130,8 @@ def test_a_copied_run_keeps_its_best_and_a_damaged_best_is_set_aside(tmp_path, s
     assert scripted(whole, [1.0], train_iters=2).best_iteration == 1
     assert (whole / "best").is_symlink()
     (damaged / "best/manifest.json").write_text("{")
+    with pytest.warns(match="is cut .*; using .*global_step1"):
+        megatrain.load_model(damaged, into=torch.nn.Linear(1, 1))
     assert scripted(damaged, [1.0], train_iters=2).best_iteration == 2
     assert len(list(damaged.glob("best*.damaged"))) == 1
 

@@ -56,6 +56,35 @@ def test_bad_input_under_the_launcher_exits_2_with_one_message(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_an_error_on_the_second_rank_alone_is_shown(corpus, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import os, megatrain\n"
+        "class Lopsided(megatrain.Task):\n"
+        "    def phases(self, model): return [megatrain.Phase('m', model, None, self.losses)]\n"
+        "    def losses(self, m, b): return {'lm': 1.0 if os.environ['RANK'] == '1' else m(b['tokens']).sum()}\n"
+    )
+    done = launch("deepspeed", 2, *flags(data_path=corpus, task=f"{tmp_path}/own.py:Lopsided", **TINY))
+    assert done.returncode != 0
+    assert "megatrain: error: on rank 1: the loss is a float" in done.stderr
+
+
+def test_a_folder_with_someone_elses_files_is_refused_as_a_run_folder(corpus, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    for name in ["config.json", "results.json"]:
+        (tmp_path / name).write_text("{}")
+        with pytest.raises(InputError, match=f"holds {name}, which megatrain did not write"):
+            train(corpus, save=tmp_path)
+        assert (tmp_path / name).read_text() == "{}"
+        (tmp_path / name).unlink()
+    assert train(corpus, save=tmp_path, train_iters=1).result.iteration == 1
+
+
+def test_the_closing_line_counts_skipped_iterations(corpus, capsys):
+    result = train(corpus, precision="fp16", loss_scale=2.0**40, train_iters=2).result
+    assert result.skipped_iterations == 2
+    assert "done at iteration 2; 2 iterations were skipped" in capsys.readouterr().out
+
+
 def test_a_terminal_gets_a_bar_with_the_time_left(corpus):
     reader, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
@@ -92,7 +121,9 @@ def test_preprocessed_characters_train_as_the_raw_text_does(corpus, tmp_path):
     assert (
         main(["preprocess", *flags(input=corpus, tokenizer="char", output_prefix=tmp_path / "p", append_eod=True)]) == 0
     )
-    assert train(tmp_path / "p_text_document").steps == train(corpus).steps
+    assert train(tmp_path / "p_text_document", tokenizer=None).steps == train(corpus).steps
+    with pytest.raises(InputError, match="was made with --tokenizer char"):
+        train(tmp_path / "p_text_document", tokenizer="byte")
 
 
 def test_megatrons_openwebtext_pair_trains_as_it_is(shared, capsys):

@@ -5,12 +5,14 @@ from itertools import count, islice, pairwise
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from megatrain import InputError
 from megatrain.config.settings import DataSettings
-from megatrain.data.batches import Dealer, TrainingBatches
+from megatrain.contracts import Loss, MicroBatch
+from megatrain.data.batches import Dealer, TrainingBatches, to_device
 from megatrain.data.blend import Blend
 from megatrain.data.corpus import Corpus, parse_data_path
 from megatrain.data.indexed import IndexedDataset
@@ -130,14 +132,14 @@ def test_a_blend_follows_megatrons_rule_from_any_cursor(weights, stop):
     assert first + blend.draw(cursors, 40 - stop)[0] == expected
 
 
-def batches(rank=0, size=1, micro=12, workers=None):
+def batches(rank=0, size=1, micro=12, prefetch=False):
     blend = Blend([Examples(range(17), 1), Examples(range(100, 105), 1)], [2, 1])
-    return TrainingBatches(blend, Dealer(Ranks(rank, size), micro, list), 12, 1, workers)
+    return TrainingBatches(blend, Dealer(Ranks(rank, size), micro, list), 12, 1, thread_safe=prefetch)
 
 
-@given(st.sampled_from([(1, 3), (2, 1), (2, 6), (3, 2), (4, 3)]), st.integers(0, 5), st.sampled_from([None, 0]))
-def test_any_layout_resumed_anywhere_sees_the_same_samples_in_the_same_order(layout, stop, workers):
-    unbroken, interrupted = batches(), batches(workers=workers)
+@given(st.sampled_from([(1, 3), (2, 1), (2, 6), (3, 2), (4, 3)]), st.integers(0, 5), st.booleans())
+def test_any_layout_resumed_anywhere_sees_the_same_samples_in_the_same_order(layout, stop, prefetch):
+    unbroken, interrupted = batches(), batches(prefetch=prefetch)
     for _ in range(stop):
         next(unbroken), next(interrupted)
     ranks = [batches(rank, *layout) for rank in range(layout[0])]
@@ -160,3 +162,16 @@ def test_data_paths_take_weights_and_either_half_of_a_pair(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             parse_data_path(words)
+
+
+def test_every_usual_container_moves_to_the_device_and_the_hosts_copy_stays():
+    from transformers import BatchEncoding
+
+    data = {
+        "list": [torch.ones(1), "text"],
+        "encoding": BatchEncoding({"x": torch.ones(1)}),
+        "record": Loss(torch.ones(1), 1),
+    }
+    moved = to_device(MicroBatch(data, data, 1, 0), torch.device("meta"))
+    for side, device in [(moved.data, "meta"), (moved.on_host, "cpu")]:
+        assert {x.device.type for x in [side["list"][0], side["encoding"]["x"], side["record"].total]} == {device}

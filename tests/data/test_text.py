@@ -49,7 +49,8 @@ def test_a_file_whose_name_does_not_say_is_json_lines_if_it_starts_so(tmp_path):
     for name in ["shard-00", "a.txt"]:
         write_documents(tmp_path / name, ["a"])
     (tmp_path / "wiki.raw").write_text("{a}")
-    assert [texts_of(tmp_path / name) for name in ["shard-00", "a.txt", "wiki.raw"]] == [
+    found = [texts_of(tmp_path / name) for name in ["shard-00", "a.txt", "wiki.raw"]]
+    assert found == [
         ["a"],
         ['{"text": "a"}\n'],
         ["{a}"],

@@ -307,6 +307,8 @@ def test_buffers_and_random_examples_resume_exactly(on, tmp_path, config, ranks,
         ({"task": TwoTerms()}, "pass one of them"),
         ({"callbacks": [print]}, "megatrain.Callback"),
         ({"model": nn.Tanh()}, "no trainable parameter"),
+        ({"model": nn.LazyLinear(3)}, "is lazy"),
+        ({"model": nn.Embedding(3, 3, sparse=True)}, "sparse=False"),
         ({"trian_iters": 3}, "did you mean train_iters"),
     ],
 )
