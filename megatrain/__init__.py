@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from megatrain.commands.finetune import finetune
     from megatrain.commands.load_model import load_model
     from megatrain.commands.pretrain import pretrain
     from megatrain.contracts import Loss, Phase, Task
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from megatrain.training.callback import Callback
 
 __version__ = "0.1.0"
-__all__ = ["Callback", "InputError", "Loss", "Phase", "Task", "load_model", "pretrain"]
+__all__ = ["Callback", "InputError", "Loss", "Phase", "Task", "finetune", "load_model", "pretrain"]
 
 # Exported lazily, so that `--help` and the text tools do not wait for torch.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "Loss": "contracts",
     "Phase": "contracts",
     "Task": "contracts",
+    "finetune": "commands.finetune",
     "load_model": "commands.load_model",
     "pretrain": "commands.pretrain",
 }

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor, nn
 
@@ -34,11 +34,38 @@ class Phase:
     losses: Callable[[nn.Module, Batch], Mapping[str, Loss | Tensor]]
 
 
+@dataclass(frozen=True)
+class Evaluation:
+    scores: dict[str, float]
+    predictions: Sequence[dict[str, Any]] = ()  # one for each example
+
+
+class Evaluator(Protocol):
+    """Runs the model over a dataset, on all ranks."""
+
+    def loss(self, data: Any) -> float: ...
+
+    def predict(self, data: Any) -> Any: ...
+
+
 class Task(ABC):
     """What is trained: how a model and a batch make a loss."""
 
     @abstractmethod
     def phases(self, model: nn.Module) -> Sequence[Phase]: ...
+
+
+class ScoredTask(Task):
+    """A built-in task, which also knows its predictions and its scores."""
+
+    score_names: ClassVar[Sequence[str]]
+
+    @abstractmethod
+    def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Logits and labels."""
+
+    @abstractmethod
+    def evaluate(self, context: Evaluator, data: Any) -> Evaluation: ...
 
 
 @dataclass(frozen=True)

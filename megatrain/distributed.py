@@ -3,8 +3,9 @@
 import atexit
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
@@ -14,6 +15,9 @@ import torch.distributed as dist
 from megatrain.errors import InputError, MegatrainError
 
 Value = TypeVar("Value")
+
+USERS_CODE_PATIENCE = timedelta(seconds=30)
+_AGREED: dict[str, Exception] = {}
 
 
 @dataclass(frozen=True)
@@ -53,20 +57,44 @@ class Ranks:
         return box[0]
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """Run a block that holds no collective. If it fails on any rank, it fails on all, and none is left waiting."""
+    def together(self, patience: timedelta | None = None) -> Iterator[None]:
+        """Run a block. If it fails on any rank, it fails on all, and none is left waiting.
+
+        The block must hold no collective, apart from nested blocks like itself. With `patience` it may: a rank that
+        fails then waits only so long for the others, which may be stuck in one, before it raises alone.
+        """
         failure: Exception | None = None
         try:
             yield
         except Exception as error:
+            if error is _AGREED.get("failure"):  # a nested block has told every rank
+                raise
             failure = error
-        if not self.any(failure is not None):
+        if failure is not None and patience and self.size > 1:
+            if not self._raise_flag(patience):
+                raise failure
+        elif not self.any(failure is not None):
             return
         reports = self.gather(None if failure is None else _report(failure))
-        if failure is not None:
-            raise failure
-        rank, (kind, message) = next((rank, report) for rank, report in enumerate(reports) if report)
-        raise kind(f"on rank {rank}: {message}")
+        if failure is None:
+            rank, (kind, message) = next((rank, report) for rank, report in enumerate(reports) if report)
+            failure = kind(f"on rank {rank}: {message}")
+        if self.size > 1:
+            _AGREED["failure"] = failure
+        raise failure
+
+    def around_users_code(self) -> AbstractContextManager[None]:
+        return self.together(patience=USERS_CODE_PATIENCE)
+
+    def _raise_flag(self, patience: timedelta) -> bool:
+        """The failing rank's side of `any`. Whether the others came in time."""
+        options = dist.AllreduceOptions()
+        options.timeout = patience
+        try:
+            self.host_group.allreduce([torch.ones(1, dtype=torch.float64)], options).wait()
+        except RuntimeError:
+            return False
+        return True
 
 
 def _report(error: Exception) -> tuple[type[MegatrainError], str]:

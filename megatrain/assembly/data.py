@@ -4,14 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
 from megatrain.config.settings import Settings
 from megatrain.data.blend import Blend
 from megatrain.data.cache import TokenCache
 from megatrain.data.corpus import Corpus, parse_data_path
 from megatrain.data.packing import PackedSamples
-from megatrain.data.samples import Examples
+from megatrain.data.samples import Collate, Examples, check_dataset
 from megatrain.data.splits import SPLIT_NAMES, parse_split, split_corpus
 from megatrain.data.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer
 from megatrain.data.tokenizer_choice import choose_tokenizer
@@ -22,12 +20,15 @@ from megatrain.seeds import derive_seed
 @dataclass(frozen=True)
 class RunData:
     training: Blend
-    validation: Blend | None
-    test: Blend | None
     fingerprints: list[dict[str, Any]]  # of each source: its name, size, share and fingerprint
     tokenizer: Tokenizer | None
     vocab_size: int | None
-    tokens_per_sample: int = 0  # 0 for a user's own examples
+    tokens_per_sample: int = 0  # 0 unless the samples are packed text
+    validation: Blend | None = None  # these two are for pretraining, which scores a part of each
+    test: Blend | None = None
+    held_out: Sequence[Any] = (None, None)  # the validation and test sets for finetuning, which scores them whole
+    collate: Collate | None = None
+    labels: list[str] | None = None  # the classes to tell apart
 
 
 def open_data(
@@ -44,23 +45,16 @@ def open_data(
 
 def _own_datasets(settings: Settings, datasets: Sequence[Any], stored: Tokenizer | None) -> RunData:
     for keyword, dataset in zip(["train_data", "valid_data", "test_data"], datasets, strict=True):
-        if dataset is None:
-            continue
-        if isinstance(dataset, str | dict | IterableDataset) or not all(
-            hasattr(dataset, method) for method in ("__len__", "__getitem__")
-        ):
-            raise InputError(
-                f"{keyword} is a {type(dataset).__name__}; give a list or a map-style Dataset, or files as data_path"
-            )
-        if not len(dataset):
-            raise InputError(f"{keyword} is empty; give at least one example")
+        if dataset is not None:
+            check_dataset(dataset, keyword)
     seed, size = settings.training.seed, len(datasets[0])
     validation, test = (None if dataset is None else Blend([Examples(dataset, 0)], [1]) for dataset in datasets[1:])
     # Hashing the examples would mean loading them all, and they may be random.
     fingerprint = {"name": "train_data", "size": f"{size:,} examples", "share": 1.0, "fingerprint": str(size)}
     tokenizer = choose_tokenizer(settings.tokenizer, stored, lambda: "")
-    vocab_size = _vocab_size(settings.model.vocab_size, tokenizer, [])
-    return RunData(Blend([Examples(datasets[0], seed)], [1]), validation, test, [fingerprint], tokenizer, vocab_size)
+    vocab_size = vocab_size_of(settings.model.vocab_size, tokenizer, [])
+    training = Blend([Examples(datasets[0], seed)], [1])
+    return RunData(training, [fingerprint], tokenizer, vocab_size, 0, validation, test, held_out=datasets[1:])
 
 
 def _corpora(settings: Settings, stored: Tokenizer | None, say: Callable[[str], None]) -> RunData:
@@ -84,7 +78,7 @@ def _corpora(settings: Settings, stored: Tokenizer | None, say: Callable[[str], 
             raise InputError("--data-path mixes text with tokens; name the tokenizer that made those, with --tokenizer")
         tokenizer = ByteTokenizer()
     corpora = [source.open(cache, tokenizer) for source in sources]
-    vocab_size = _vocab_size(settings.model.vocab_size, tokenizer, corpora)
+    vocab_size = vocab_size_of(settings.model.vocab_size, tokenizer, corpora)
     assert vocab_size is not None
 
     splits = []
@@ -92,7 +86,7 @@ def _corpora(settings: Settings, stored: Tokenizer | None, say: Callable[[str], 
         corpus.check_vocabulary(vocab_size)
         splits.append(split_corpus(corpus, settings.data.split))
         sizes = [f"{part.token_count:,} {name}" for name, part in zip(SPLIT_NAMES, splits[-1], strict=True) if part]
-        say(f"{corpus.name}: {_size(corpus)}; split into {', '.join(sizes)}")
+        say(f"{corpus.name}: {corpus.describe()}; split into {', '.join(sizes)}")
 
     def blend(index: int) -> Blend | None:
         parts = [part for split in splits if (part := split[index])]
@@ -109,20 +103,13 @@ def _corpora(settings: Settings, stored: Tokenizer | None, say: Callable[[str], 
     training = blend(0)
     assert training is not None
     fingerprints = [
-        {"name": corpus.name, "size": _size(corpus), "share": float(share), "fingerprint": corpus.fingerprint}
+        {"name": corpus.name, "size": corpus.describe(), "share": float(share), "fingerprint": corpus.fingerprint}
         for corpus, share in zip(corpora, training.shares, strict=True)
     ]
-    return RunData(training, blend(1), blend(2), fingerprints, tokenizer, vocab_size, settings.data.seq_length)
+    return RunData(training, fingerprints, tokenizer, vocab_size, settings.data.seq_length, blend(1), blend(2))
 
 
-def _size(corpus: Corpus) -> str:
-    lengths = corpus.dataset.document_lengths()
-    empty = int((lengths == 0).sum())
-    documents = f"{len(lengths):,} document{'s' * (len(lengths) != 1)}" + (f", {empty:,} empty" if empty else "")
-    return f"{lengths.sum():,} tokens in {documents}"
-
-
-def _vocab_size(asked: int | None, tokenizer: Tokenizer | None, corpora: list[Corpus]) -> int | None:
+def vocab_size_of(asked: int | None, tokenizer: Tokenizer | None, corpora: list[Corpus]) -> int | None:
     if tokenizer is not None and asked is not None and asked < tokenizer.vocab_size:
         raise InputError(
             f"--vocab-size {asked} is smaller than the {tokenizer.kind} tokenizer's {tokenizer.vocab_size}; "

@@ -11,6 +11,7 @@ from torch import nn
 
 from megatrain import hardware
 from megatrain.assembly.plan import Plan
+from megatrain.assembly.warm_start import WarmStart, choose_tensors
 from megatrain.contracts import TensorSource
 from megatrain.distributed import Ranks
 from megatrain.engine.adam import Adam
@@ -23,8 +24,8 @@ from megatrain.engine.startup import start_deepspeed
 from megatrain.engine.tensors import shapes_of
 from megatrain.engine.zero3 import born_sharded
 from megatrain.metrics.timers import Timers
+from megatrain.models.classifier import built_in_model
 from megatrain.models.initial import InitialWeights
-from megatrain.models.transformer import Transformer
 from megatrain.models.tuning import tune
 from megatrain.optim.loss_scale import LossScale
 from megatrain.optim.schedule import learning_rate
@@ -53,12 +54,16 @@ def running_engine(plan: Plan, ranks: Ranks, say: Callable[[str], None]) -> Iter
         model: nn.Module
         if own.model is None:
             with born_sharded(config):
-                model = Transformer(settings.model)
+                model = built_in_model(settings.model, plan.data.labels)
         else:
             with ranks.together():
                 model = own.build_model(settings.model, settings.training.seed)
-        if origin.checkpoint:
-            origin.checkpoint.check_fits(shapes_of(model), origin.way_out)
+        loaded = set(shapes := shapes_of(model))
+        if (checkpoint := origin.checkpoint) and origin.resumes:
+            checkpoint.check_fits(shapes, origin.way_out)
+        elif checkpoint:
+            same_labels = checkpoint.labels == plan.data.labels
+            loaded = choose_tensors(checkpoint.shapes(), shapes, settings.checkpoints, same_labels, say)
         phase = own.phase_of(model)
         adam = Adam(settings.optimizer, users.offloads("optimizer"), ranks, say)
 
@@ -72,7 +77,7 @@ def running_engine(plan: Plan, ranks: Ranks, say: Callable[[str], None]) -> Iter
         cleanup.callback(engine.close)
 
         initial: TensorSource = borrowed or InitialWeights(settings.model, settings.training.seed)
-        engine.load_weights(origin.checkpoint or initial)
+        engine.load_weights(WarmStart(checkpoint, initial, loaded) if checkpoint else initial)
         if borrowed:
             borrowed.forget_initial_weights()
         can_gather = ranks.size == 1  # after an error, the other ranks may not be there to gather from

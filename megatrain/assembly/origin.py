@@ -16,6 +16,14 @@ from megatrain.errors import InputError
 
 # A cursor into the data means the same sample only while these stay as they were.
 _ORDER_SETTINGS = ["seed", "split", "seq_length"]
+_SHOWN_BY_SHAPES = {
+    "num_layers",
+    "ffn_hidden_size",
+    "vocab_size",
+    "max_position_embeddings",
+    "disable_bias_linear",
+    "untie_embeddings_and_output_weights",
+}
 
 
 @dataclass(frozen=True)
@@ -34,13 +42,15 @@ class Origin:
     def resumed_run(self) -> RunFolder | None:
         return RunFolder(self.checkpoint.folder.parent) if self.checkpoint and self.resumes else None
 
-    def check_model(self, settings: ModelSettings) -> None:
+    def check_model(self, settings: ModelSettings, loading: CheckpointSettings) -> None:
         """For the built-in model, where two architectures may have the same shapes."""
         if self.checkpoint is None or not self.checkpoint.manifest.run["built_in_model"]:
             return
         before, now = stored_model_settings(self.checkpoint.settings).architecture(), settings.architecture()
         if settings.use_rotary_position_embeddings:  # no weight depends on it
             del now["max_position_embeddings"]
+        if not self.resumes and (loading.ignore_layers or loading.ignore_mismatched_layers):
+            now = {name: value for name, value in now.items() if name not in _SHOWN_BY_SHAPES}
         if changes := [_change(name, before[name], value) for name, value in now.items() if before[name] != value]:
             raise InputError(f"{self.checkpoint.folder} holds another model: {'; '.join(changes)}; {self.way_out}")
 
@@ -50,13 +60,18 @@ class Origin:
             return "give the model that it was trained with, or start a new run with another --save"
         return "leave out the model's flags, to take them from the checkpoint"
 
-    def check_data(self, fingerprints: list[dict[str, Any]], settings: dict[str, Any]) -> None:
+    def check_data(self, fingerprints: list[dict[str, Any]], settings: dict[str, Any], by_epochs: bool) -> None:
         if self.checkpoint is None or not self.resumes:
             return
         folder, before = self.checkpoint.folder, self.checkpoint.manifest.run["data"]
+        if self.checkpoint.manifest.run.get("by_epochs", False) != by_epochs:
+            raise InputError(
+                f"{folder} is a {'pretraining' if by_epochs else 'finetuning'} run, which this command can't resume; "
+                "start from its weights with --load-pretrained and another --save"
+            )
         problems = [
             _change(name, self.checkpoint.settings[name], settings[name])
-            for name in _ORDER_SETTINGS
+            for name in _ORDER_SETTINGS + ["global_batch_size"] * by_epochs  # it decides where the epochs end
             if self.checkpoint.settings[name] != settings[name]
         ]
         if len(before) != len(fingerprints):

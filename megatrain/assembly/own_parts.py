@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from megatrain.callbacks.epoch_scores import Scorer, scorer_keywords
 from megatrain.config.resolve import Request
 from megatrain.config.settings import ModelSettings
 from megatrain.contracts import Phase, Task
@@ -26,17 +27,29 @@ class OwnParts:
     model: nn.Module | Callable[..., nn.Module] | None = None
     task: Task | None = None
     forward_step: ForwardStep | None = None
-    datasets: Sequence[Any] = (None, None, None)  # training, validation, test
-    collate: Collate | None = None
+    train_data: Any = None
+    valid_data: Any = None
+    test_data: Any = None
+    collate_fn: Collate | None = None
     callbacks: Sequence[Callback] = ()
+    end_of_epoch_callback: Scorer | None = None
+
+    @property
+    def datasets(self) -> list[Any]:
+        return [self.train_data, self.valid_data, self.test_data]
 
     def completed(self, request: Request) -> "OwnParts":
         """With the code that the flags name, and with a task whichever way it was given."""
         model, task = self.model, self.task
         if model is None and (named := request.choices.get("model")) and ":" in named.value:
             model = _import(named.value, "--model")
-        if task is None and (named := request.choices.get("task")) and named.value != "lm":
+        if task is None and (named := request.choices.get("task")) and named.value not in ("lm", "classify"):
             task = _import(named.value, "--task")
+        scorer = self.end_of_epoch_callback
+        if scorer is None and (named := request.choices.get("end_of_epoch_callback")):
+            scorer = _import(named.value, "--end-of-epoch-callback")
+        if scorer is not None:
+            scorer_keywords(scorer)
         if task is not None and self.forward_step is not None:
             raise InputError("task and forward_step both say what to train; pass one of them")
         if task is None:
@@ -46,7 +59,7 @@ class OwnParts:
         for part, kind in [(task, Task), *((callback, Callback) for callback in self.callbacks)]:
             if not isinstance(part, kind):
                 raise InputError(f"{part!r} is not an instance of a subclass of megatrain.{kind.__name__}; make it one")
-        return replace(self, model=model, task=task)
+        return replace(self, model=model, task=task, end_of_epoch_callback=scorer)
 
     def build_model(self, settings: ModelSettings, seed: int) -> nn.Module:
         """A builder runs seeded, and is given the model settings if it requires an argument."""

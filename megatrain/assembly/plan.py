@@ -4,22 +4,27 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from megatrain.assembly.data import RunData, open_data
+from megatrain.assembly.finetuning_data import open_files
 from megatrain.assembly.origin import Origin, find_origin
 from megatrain.assembly.own_parts import OwnParts
 from megatrain.assembly.speed import settle_speed
+from megatrain.callbacks.best_model import Selection
 from megatrain.config.deepspeed_json import DeepSpeedJson
-from megatrain.config.resolve import Request, resolve
-from megatrain.config.settings import CheckpointSettings, Settings
+from megatrain.config.resolve import Request, resolve, with_length
+from megatrain.config.settings import CheckpointSettings, FinetuningSettings, Settings
+from megatrain.contracts import ScoredTask
 from megatrain.data.tokenizer import stored_tokenizer
 from megatrain.distributed import Ranks
 from megatrain.errors import InputError
 from megatrain.models.transformer import flops_per_token
+from megatrain.tasks.classification import Classification
 
 
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
     deepspeed: DeepSpeedJson
+    by_epochs: bool
     own: OwnParts
     origin: Origin
     data: RunData
@@ -31,21 +36,23 @@ def make_plan(request: Request, own: OwnParts, ranks: Ranks, say: Callable[[str]
     origin = find_origin(checkpoints, ranks)
     with ranks.together():
         own = own.completed(request)
-        settings = resolve(
-            request,
-            ranks.size,
-            resumed=origin.stored if origin.resumes else None,
-            base=origin.stored if checkpoints.load_pretrained else None,
-        )
-        tokenizer = stored_tokenizer(origin.checkpoint.folder) if origin.checkpoint else None
-        data = open_data(settings, own.datasets, tokenizer, say)
+        resumed = origin.stored if origin.resumes else None
+        base = origin.stored if checkpoints.load_pretrained else None
+        settings = resolve(request, ranks.size, resumed, base)
+        data = _open(settings, request.by_epochs, own, origin, say)
+        if data.labels:
+            own = replace(own, task=Classification(data.labels))
+        if request.by_epochs:
+            per_epoch = -(-len(data.training.sources[0]) // settings.training.global_batch_size)
+            settings = resolve(with_length(request, settings.finetuning.epochs * per_epoch), ranks.size, resumed, base)
+            _check_selection(settings.finetuning, own, data)
         if data.vocab_size:
             settings = replace(settings, model=replace(settings.model, vocab_size=data.vocab_size))
         elif own.model is None:
             raise InputError("the built-in model needs a vocabulary; pass vocab_size, or a model of your own")
-        origin.check_data(data.fingerprints, settings.flat())
+        origin.check_data(data.fingerprints, settings.flat(), request.by_epochs)
         if own.model is None:
-            origin.check_model(settings.model)
+            origin.check_model(settings.model, checkpoints)
     if len(set(ranks.gather(tuple(source["fingerprint"] for source in data.fingerprints)))) > 1:
         raise InputError("the ranks see different data under the same name; give every host the same files")
 
@@ -55,4 +62,29 @@ def make_plan(request: Request, own: OwnParts, ranks: Ranks, say: Callable[[str]
     tokens = settings.training.train_iters * settings.training.global_batch_size * data.tokens_per_sample
     bf16_allowed = "bf16" not in request.deepspeed.disabled_precisions
     engine = settle_speed(settings.engine, (flops or 0) * tokens, bf16_allowed, ranks, say)
-    return Plan(replace(settings, engine=engine), request.deepspeed, own, origin, data, flops)
+    return Plan(replace(settings, engine=engine), request.deepspeed, request.by_epochs, own, origin, data, flops)
+
+
+def _open(settings: Settings, by_epochs: bool, own: OwnParts, origin: Origin, say: Callable[[str], None]) -> RunData:
+    tokenizer = stored_tokenizer(origin.checkpoint.folder) if origin.checkpoint else None
+    files, has_datasets = settings.finetuning, any(dataset is not None for dataset in own.datasets)
+    if has_datasets and (files.train_data or files.valid_data or files.test_data):
+        raise InputError("train_data, valid_data and test_data mix files with datasets; pass one kind")
+    if settings.training.task == "classify" and (has_datasets or own.model or own.forward_step):
+        raise InputError(
+            "the classify task trains a built-in model on files; for a model or data of your own, pass a forward_step"
+        )
+    if by_epochs and not has_datasets:
+        return open_files(settings, tokenizer, say)
+    return open_data(settings, own.datasets, tokenizer, say)
+
+
+def _check_selection(settings: FinetuningSettings, own: OwnParts, data: RunData) -> None:
+    """Now, where possible, what would otherwise be found only after an epoch."""
+    selection = Selection(settings.validation_metric, settings.validation_mode)
+    if own.end_of_epoch_callback is None:
+        if data.held_out[0] is None and (selection.metric or settings.early_stopping_patience):
+            raise InputError("there is nothing to select the best by; give --valid-data or --end-of-epoch-callback")
+        selection.name_in(dict.fromkeys(own.task.score_names if isinstance(own.task, ScoredTask) else ["loss"], 0.0))
+    if selection.metric:
+        selection.sign_of(selection.metric)

@@ -4,13 +4,16 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch import nn
 from torch.utils.data import default_collate
 
 from megatrain import hardware
 from megatrain.assembly.engine import Machinery, running_engine
 from megatrain.assembly.plan import Plan
 from megatrain.assembly.summary import closing_line, identity, start_lines, summary
-from megatrain.callbacks.best_model import BestModel
+from megatrain.callbacks.best_model import BestModel, Selection
+from megatrain.callbacks.best_test import BestTest
+from megatrain.callbacks.epoch_scores import EpochScores
 from megatrain.callbacks.exit_conditions import ExitConditions
 from megatrain.callbacks.interval_log import IntervalLog
 from megatrain.callbacks.memory_report import MemoryReport
@@ -24,6 +27,7 @@ from megatrain.distributed import Ranks
 from megatrain.files import writing_to
 from megatrain.metrics.journal import Journal
 from megatrain.training.callback import Callback
+from megatrain.training.context import Context
 from megatrain.training.trainer import Trainer
 
 
@@ -44,34 +48,42 @@ def train(plan: Plan, ranks: Ranks, journal: Journal, started: float) -> Result:
         return _Run(plan, machinery, ranks, journal, started).train()
 
 
+_Scoring = tuple[BestModel, Callback | None, ClosingTest | BestTest]
+
+
+def _tasks_scores(model: nn.Module, epoch: int, context: Context) -> dict[str, float]:
+    """The default end-of-epoch callback."""
+    return context.evaluate(context.valid_data).scores
+
+
 class _Run:
     def __init__(self, plan: Plan, machinery: Machinery, ranks: Ranks, journal: Journal, started: float) -> None:
         self._plan, self._ranks, self._journal = plan, ranks, journal
         settings, data = plan.settings, plan.data
         training, reports, checkpoints = settings.training, settings.reports, settings.checkpoints
-        self._dealer = Dealer(ranks, training.micro_batch_size, plan.own.collate or default_collate)
+        self._dealer = Dealer(ranks, training.micro_batch_size, plan.own.collate_fn or data.collate or default_collate)
 
         self._archive = None
         if checkpoints.save:
             attachments = {data.tokenizer.file_name: data.tokenizer.content()} if data.tokenizer else {}
             self._archive = Archive(RunFolder(checkpoints.save), identity(plan, ranks), attachments, journal)
-        validation = self._held_out(data.validation)
-        self._best = BestModel(
-            self._archive, plan.origin.resumed_run, len(validation) if validation is not None else None
+        self._best, scoring, self._test = self._by_epochs(machinery) if plan.by_epochs else self._by_iterations()
+        saving = (
+            Saving(self._archive, checkpoints.save_interval, settings.finetuning.save_epoch, checkpoints.keep_last)
+            if self._archive
+            else None
         )
-        self._test = ClosingTest(journal, self._held_out(data.test), self._archive.run if self._archive else None)
         self._bar = ProgressBar()
-
-        callbacks: list[Callback] = [
+        callbacks = [
             self._bar,
             IntervalLog(journal, reports.log_interval, plan.flops_per_token),
             MemoryReport(journal, reports.log_interval),
-            *([Validation(journal, validation, reports.eval_interval)] if validation is not None else []),
             self._best,
-            self._test,
+            scoring,
             *plan.own.callbacks,
             ExitConditions(training.exit_interval, training.exit_duration_in_mins, started),
-            *([Saving(self._archive, checkpoints.save_interval, checkpoints.keep_last)] if self._archive else []),
+            saving,
+            self._test,
         ]
         batches = TrainingBatches(
             data.training,
@@ -80,12 +92,13 @@ class _Run:
             training.seed,
             processes=settings.data.num_workers,
             thread_safe=data.tokens_per_sample > 0,
+            epoch_size=len(data.training.sources[0]) if plan.by_epochs else None,
         )
         self._trainer = Trainer(
             model=machinery.model,
             engine=machinery.engine,
             batches=batches,
-            callbacks=callbacks,
+            callbacks=[callback for callback in callbacks if callback is not None],
             timers=machinery.timers,
             ranks=ranks,
             train_iters=training.train_iters,
@@ -97,15 +110,38 @@ class _Run:
         self._restore()
         self._open_folder()
         if trainer.is_complete:
-            self._journal.say(
-                f"nothing is left to train; raise --train-iters above {trainer.progress.iteration} to go on"
-            )
+            flag = "--epochs" if self._plan.by_epochs else "--train-iters"
+            self._journal.say(f"nothing is left to train; raise {flag} to go on")
         with closing(trainer.batches), closing(self._bar):
             trainer.train()
 
         progress = trainer.progress
         self._journal.say(closing_line(trainer, best, saved=self._archive is not None))
         return Result(progress.iteration, progress.skipped_iterations, best.iteration, best.scores, self._test.scores)
+
+    def _by_iterations(self) -> _Scoring:
+        data, interval = self._plan.data, self._plan.settings.reports.eval_interval
+        batches = self._held_out(data.validation)
+        best = BestModel(self._archive, self._plan.origin.resumed_run, len(batches) if batches else None, Selection())
+        test = ClosingTest(self._journal, self._held_out(data.test), self._archive.run if self._archive else None)
+        return best, Validation(self._journal, batches, interval) if batches else None, test
+
+    def _by_epochs(self, machinery: Machinery) -> _Scoring:
+        plan, settings, (validation, test) = self._plan, self._plan.settings.finetuning, self._plan.data.held_out
+        assert plan.own.task is not None
+        context = Context(
+            plan.data.tokenizer, validation, test, machinery.model, plan.own.task, machinery.engine, self._dealer
+        )
+        selection = Selection(settings.validation_metric, settings.validation_mode)
+        best = BestModel(
+            self._archive, plan.origin.resumed_run, None if validation is None else len(validation), selection
+        )
+        scorer, scoring = plan.own.end_of_epoch_callback or (None if validation is None else _tasks_scores), None
+        if scorer is not None:
+            scoring = EpochScores(
+                scorer, context, best, self._journal, settings.eval_epoch, settings.early_stopping_patience
+            )
+        return best, scoring, BestTest(context, best, self._archive, self._journal)
 
     def _held_out(self, blend: Blend | None) -> EvaluationBatches | None:
         samples = self._plan.settings.reports.eval_iters * self._plan.settings.training.global_batch_size

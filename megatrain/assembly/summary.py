@@ -12,7 +12,7 @@ from megatrain.assembly.plan import Plan
 from megatrain.callbacks.best_model import BestModel
 from megatrain.config.options import flag_of
 from megatrain.distributed import Ranks
-from megatrain.models.transformer import Transformer
+from megatrain.models.transformer import Backbone
 from megatrain.training.trainer import Trainer
 
 
@@ -24,6 +24,8 @@ def identity(plan: Plan, ranks: Ranks) -> dict[str, Any]:
         "settings": plan.settings.flat(),
         "deepspeed": {**users.rest, **({"scheduler": users.scheduler} if users.scheduler else {})},
         "built_in_model": plan.own.model is None,
+        "by_epochs": plan.by_epochs,
+        "labels": plan.data.labels,
         "ranks": ranks.size,
         "data": plan.data.fingerprints,
         "versions": {"megatrain": megatrain.__version__, "python": platform.python_version(), **versions},
@@ -34,7 +36,7 @@ def summary(plan: Plan, machinery: Machinery, ranks: Ranks) -> list[str]:
     settings, users, data = plan.settings, plan.deepspeed, plan.data
     model, training, engine, schedule = settings.model, settings.training, settings.engine, settings.schedule
     rows = {"model": f"{type(machinery.model).__name__}, {machinery.parameter_count:,} parameters"}
-    if isinstance(machinery.model, Transformer):
+    if isinstance(machinery.model, Backbone):
         rows["model"] = (
             f"{model.model}, {machinery.parameter_count:,} parameters: {model.num_layers} layers, width "
             f"{model.hidden_size}, {model.num_attention_heads} heads, context {model.max_position_embeddings}"
@@ -51,6 +53,12 @@ def summary(plan: Plan, machinery: Machinery, ranks: Ranks) -> list[str]:
     amount = f"{samples * data.tokens_per_sample:,} tokens" if data.tokens_per_sample else f"{samples:,} examples"
     most = "up to " * (len(data.training.sources) > 1)
     rows["length"] = f"{training.train_iters:,} iterations, {amount}, {most}{passes:,.2f} passes over the data"
+    if plan.by_epochs:
+        size = len(data.training.sources[0])
+        epochs = training.train_iters / -(-size // training.global_batch_size)
+        rows["length"] = f"{training.train_iters:,} iterations, {epochs:.3g} epochs of {size:,} examples"
+    if data.labels:
+        rows["labels"] = ", ".join(data.labels[:20]) + ", ..." * (len(data.labels) > 20)
     rows["batch"] = (
         f"{training.global_batch_size} = micro-batch {training.micro_batch_size} x accumulation "
         f"{training.gradient_accumulation_steps} x ranks {ranks.size}"
@@ -118,5 +126,7 @@ def closing_line(trainer: Trainer, best: BestModel, saved: bool) -> str:
             f"{progress.skipped_iterations} iterations were skipped, for a loss or gradient that was not finite"
         )
     if best.scores:
-        parts.append(f"the best validation loss is {best.scores['loss']:.4f}, at iteration {best.iteration}")
+        name = best.selection.metric if best.selection.metric in best.scores else next(iter(best.scores))
+        epoch = "" if best.epoch is None else f" (epoch {best.epoch})"
+        parts.append(f"the best validation {name} is {best.scores[name]:.4f}, at iteration {best.iteration}{epoch}")
     return "; ".join(parts)

@@ -1,7 +1,9 @@
-"""Tags the checkpoint with the lowest validation loss."""
+"""Tags the checkpoint with the best validation score."""
 
 import math
 import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,37 @@ from megatrain.callbacks.saving import Archive
 from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.errors import InputError
+from megatrain.metrics.journal import finite
+from megatrain.metrics.scores import direction_of
 from megatrain.training.callback import Callback
 from megatrain.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which score selects the best, and which way. By default the first, the way that its name implies."""
+
+    metric: str | None = None
+    mode: str | None = None
+
+    def name_in(self, scores: Mapping[str, float]) -> str:
+        name = self.metric or next(iter(scores))
+        if name not in scores:
+            raise InputError(
+                f"--validation-metric {name} is not among the scores returned: {', '.join(scores)}; choose one"
+            )
+        return name
+
+    def sign_of(self, name: str) -> int:
+        if (mode := self.mode or direction_of(name)) is None:
+            raise InputError(f"it is not known whether a higher {name} is better; give --validation-mode max or min")
+        return 1 if mode == "max" else -1
+
+    def beats(self, scores: Mapping[str, float], best: Mapping[str, float] | None) -> bool:
+        name = self.name_in(scores)
+        sign = self.sign_of(name)
+        return sign * scores[name] > (sign * best[name] if best and name in best else -math.inf)
 
 
 class BestModel(Callback):
@@ -21,9 +52,13 @@ class BestModel(Callback):
     `samples` is the size of a validation: scores over different samples can't be compared.
     """
 
-    def __init__(self, archive: Archive | None, resumed_from: RunFolder | None, samples: int | None) -> None:
+    def __init__(
+        self, archive: Archive | None, resumed_from: RunFolder | None, samples: int | None, selection: Selection
+    ) -> None:
         self._archive, self._resumed_from, self._samples = archive, resumed_from, samples
+        self.selection = selection
         self.iteration: int | None = None
+        self.epoch: int | None = None
         self.scores: dict[str, float] | None = None
 
     def on_train_begin(self, trainer: Trainer) -> None:
@@ -42,30 +77,31 @@ class BestModel(Callback):
             if is_own:
                 self._drop(trainer, "damaged", f"is damaged ({damage})")
             return
-        scored_on = manifest.state["callbacks"]["megatrain.BestModel#0"]["samples"]
+        stored = manifest.state["callbacks"]["megatrain.BestModel#0"]
+        scored_on = stored["samples"]
         if self._samples not in (None, scored_on):
             if is_own:
                 self._drop(
                     trainer, "superseded", f"was scored on {scored_on} samples, and now there are {self._samples}"
                 )
         elif is_own or manifest.iteration <= trainer.progress.iteration:
-            self.iteration, self.scores = manifest.iteration, manifest.scores
-            self._archive.change(trainer, lambda run: _adopt(run, source.best, manifest))
+            self.iteration, self.epoch, self.scores = manifest.iteration, stored.get("epoch"), manifest.scores
+            self._archive.change(trainer, lambda run: _adopt(run, source.best, manifest, self.epoch))
 
     def on_validation_end(self, trainer: Trainer, scores: dict[str, float]) -> None:
         iteration = trainer.progress.iteration
         # After a kill, the best's own iteration may come round again, on a layout that rounds differently.
-        if iteration == self.iteration or not scores["loss"] < (self.scores["loss"] if self.scores else math.inf):
+        if iteration == self.iteration or not self.selection.beats(scores, self.scores):
             return
-        self.iteration, self.scores = iteration, scores
+        self.iteration, self.epoch, self.scores = iteration, trainer.epoch, scores
         if archive := self._archive:
             archive.change(trainer, lambda run: run.remove(run.best_step(iteration)))
             archive.save(trainer, archive.run.best_step(iteration), scores)
-            archive.change(trainer, lambda run: run.point_best(iteration, scores))
+            archive.change(trainer, lambda run: run.point_best(iteration, trainer.epoch, finite(scores)))
             archive.journal.say(f"  tagged iteration {iteration} as the best so far, in {archive.run.best}")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"samples": self._samples}
+        return {"samples": self._samples, "epoch": self.epoch}
 
     def _drop(self, trainer: Trainer, suffix: str, why: str) -> None:
         assert self._archive is not None
@@ -73,10 +109,10 @@ class BestModel(Callback):
         self._archive.change(trainer, lambda run: run.drop_best(suffix))
 
 
-def _adopt(run: RunFolder, best: Path, manifest: Manifest) -> None:
+def _adopt(run: RunFolder, best: Path, manifest: Manifest, epoch: int | None) -> None:
     assert manifest.scores is not None
     folder = run.best_step(manifest.iteration)
     if best.resolve() != folder.resolve():  # another run's, or a copy of this run that followed the link
         run.remove(folder)
         Path(shutil.copytree(best, folder.with_name(f".{folder.name}.tmp"))).rename(folder)
-    run.point_best(manifest.iteration, manifest.scores)
+    run.point_best(manifest.iteration, epoch, finite(manifest.scores))

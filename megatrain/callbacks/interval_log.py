@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from megatrain.engine.contract import StepResult
@@ -31,7 +31,7 @@ class IntervalLog(Callback):
         self._tally = _Tally()
 
     def on_train_begin(self, trainer: Trainer) -> None:
-        self._since = (trainer.progress.iteration, time.perf_counter())
+        self._since = (replace(trainer.progress), time.perf_counter())
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
         progress, tally = trainer.progress, self._tally
@@ -42,7 +42,7 @@ class IntervalLog(Callback):
         else:
             tally.loss += result.loss
             tally.applied += 1
-        if not trainer.is_at(self._interval):
+        if not (trainer.is_at(self._interval) or trainer.at_epoch_end):
             return
 
         record = {
@@ -69,8 +69,9 @@ class IntervalLog(Callback):
         """Averages for one iteration. Evaluation and saving have timers, but are no part of an iteration's time."""
         own = trainer.timers.take()
         (first, started), now = self._since, time.perf_counter()
-        self._since = (trainer.progress.iteration, now)
-        iterations = trainer.progress.iteration - first
+        self._since = (replace(trainer.progress), now)
+        iterations = trainer.progress.iteration - first.iteration
+        samples = (trainer.progress.consumed_samples - first.consumed_samples) / iterations
         seconds = (now - started - (own.get("evaluation", 0) + own.get("saving", 0)) / 1000) / iterations
 
         everyones = trainer.ranks.gather(own)
@@ -79,9 +80,9 @@ class IntervalLog(Callback):
         times = {name: [totals.get(name, 0.0) / iterations for totals in everyones] for name in ordered}
         speed: dict[str, Any] = {
             "iteration_ms": round(1000 * seconds, 3),
-            "samples_per_second": round(trainer.batches.global_batch_size / seconds, 3),
+            "samples_per_second": round(samples / seconds, 3),
         }
-        if tokens := trainer.batches.global_batch_size * trainer.tokens_per_sample:
+        if tokens := samples * trainer.tokens_per_sample:
             speed["tokens_per_second"] = round(tokens / seconds, 1)
             if self._flops_per_token:
                 speed["tflops_per_rank"] = self._flops_per_token * tokens / seconds / trainer.ranks.size / 1e12

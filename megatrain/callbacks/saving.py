@@ -48,8 +48,8 @@ class Archive:
 class Saving(Callback):
     """Comes last, so that a checkpoint holds what the other callbacks made of its iteration."""
 
-    def __init__(self, archive: Archive, interval: int | None, keep_last: int | None) -> None:
-        self._archive, self._interval, self._keep_last = archive, interval, keep_last
+    def __init__(self, archive: Archive, interval: int | None, epochs: int, keep_last: int | None) -> None:
+        self._archive, self._interval, self._epochs, self._keep_last = archive, interval, epochs, keep_last
 
     def on_train_begin(self, trainer: Trainer) -> None:
         try:
@@ -64,7 +64,11 @@ class Saving(Callback):
             self._archive.change(trainer, lambda run: run.point_latest(iteration))
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
-        if trainer.is_at(self._interval):
+        if trainer.is_at(self._interval) and not trainer.at_epoch_end:  # an epoch is scored first
+            self._save(trainer)
+
+    def on_epoch_end(self, trainer: Trainer) -> None:
+        if trainer.is_at(self._interval) or trainer.batches.epochs_done % self._epochs == 0:
             self._save(trainer)
 
     def on_train_end(self, trainer: Trainer) -> None:

@@ -50,14 +50,23 @@ class Checkpoint:
                 values[first - start : last - start] = stored[first - piece["start"] : last - piece["start"]]
         return values
 
-    def check_fits(self, shapes: Mapping[str, tuple[int, ...]], way_out: str) -> None:
-        """Refuse a model, given as its tensors' names and shapes, that is not the one stored."""
+    @property
+    def labels(self) -> list[str] | None:
+        """The classes of a classifier."""
+        return self.manifest.run.get("labels")
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the model's tensors, by name."""
         tensors, aliases = self.manifest.tensors, self.manifest.aliases
-        stored = {
+        return {
             name.removeprefix(WEIGHTS): tuple(tensors[aliases.get(name, name)]["shape"])
             for name in [*tensors, *aliases]
             if name.startswith(WEIGHTS)
         }
+
+    def check_fits(self, shapes: Mapping[str, tuple[int, ...]], way_out: str) -> None:
+        """Refuse a model, given as its tensors' names and shapes, that is not the one stored."""
+        stored = self.shapes()
         for name in [*shapes, *stored]:
             if shapes.get(name) != stored.get(name):
                 raise InputError(

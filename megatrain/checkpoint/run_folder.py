@@ -13,7 +13,13 @@ from megatrain.files import sync, write_atomically, write_json
 
 FORMAT_VERSION = 1
 _BEST_NAMES = ["best", "best_checkpointed_iteration.txt", "results.json"]
-_REPLACED_NAMES = ["config.json", "test_results.json", "latest_checkpointed_iteration.txt", *_BEST_NAMES]
+_REPLACED_NAMES = [
+    "config.json",
+    "test_results.json",
+    "test_predictions.jsonl",
+    "latest_checkpointed_iteration.txt",
+    *_BEST_NAMES,
+]
 
 
 class RunFolder:
@@ -48,7 +54,7 @@ class RunFolder:
         write_atomically(self.path / "latest", self.step(iteration).name)
         write_atomically(self.path / "latest_checkpointed_iteration.txt", str(iteration))
 
-    def point_best(self, iteration: int, scores: dict[str, float]) -> None:
+    def point_best(self, iteration: int, epoch: int | None, scores: dict[str, float | None]) -> None:
         """Swap the link, and only then remove what it pointed to."""
         if self.best.is_dir() and not self.best.is_symlink():  # a copy of the run that followed the link
             self.remove(self.best)
@@ -58,7 +64,8 @@ class RunFolder:
         os.replace(link, self.best)
         sync(self.path)
         write_atomically(self.path / "best_checkpointed_iteration.txt", str(iteration))
-        write_json(self.path / "results.json", {**scores, "type": "validation", "iteration": iteration})
+        when = {"iteration": iteration} | ({} if epoch is None else {"epoch": epoch})
+        write_json(self.path / "results.json", {**scores, "type": "validation", **when})
         for folder in self._numbered("best_step"):
             if folder != self.best_step(iteration):
                 self.remove(folder)

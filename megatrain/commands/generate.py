@@ -24,7 +24,8 @@ def run(choices: Choices) -> None:
     found = find_weights(settings.load, "--load", Ranks())
     checkpoint = found.checkpoint
     model = model_of(checkpoint).to("cuda" if torch.cuda.is_available() else "cpu")
-    assert isinstance(model, Transformer)
+    if not isinstance(model, Transformer):
+        raise InputError(f"{settings.load} holds a classifier, which writes no text; load a language model")
 
     tokenizer = choose_tokenizer(build(TokenizerSettings, choices), stored_tokenizer(checkpoint.folder), lambda: "")
     if tokenizer is None:
@@ -44,8 +45,7 @@ def run(choices: Choices) -> None:
     sampler = Sampler(settings.temperature, settings.top_k, settings.top_p)
     endless = generate(model, prompt, sampler, settings.seed, tokenizer.vocab_size)
     new = list(takewhile(lambda id: id != tokenizer.eod, islice(endless, settings.max_new_tokens)))
-    # Decoded after the prompt, since some tokenizers drop a space at the start of a text.
-    completion = tokenizer.decode(prompt + new)[len(tokenizer.decode(prompt)) :]
+    completion = tokenizer.decode_after(prompt, new)
     if settings.json:
         result = {"prompt": settings.prompt, "completion": completion, "text": settings.prompt + completion}
         print(json.dumps({**result, "tokens": len(new), "checkpoint": str(checkpoint.folder)}))

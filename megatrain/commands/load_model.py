@@ -12,7 +12,7 @@ from megatrain.config.resolve import stored_model_settings
 from megatrain.contracts import WEIGHTS, tensors_of
 from megatrain.distributed import Ranks
 from megatrain.errors import InputError
-from megatrain.models.transformer import Transformer
+from megatrain.models.classifier import built_in_model
 
 
 def load_model(path: str | os.PathLike[str], into: nn.Module | None = None) -> nn.Module:
@@ -32,7 +32,9 @@ def model_of(checkpoint: Checkpoint, into: nn.Module | None = None) -> nn.Module
         raise InputError(
             f"{checkpoint.folder} holds a model of your own; build it, and call megatrain.load_model(path, into=model)"
         )
-    model = Transformer(stored_model_settings(checkpoint.settings)).eval() if into is None else into
+    model = (
+        built_in_model(stored_model_settings(checkpoint.settings), checkpoint.labels).eval() if into is None else into
+    )
     tensors = tensors_of(model)
     checkpoint.check_fits(
         {name: tuple(tensor.shape) for name, tensor in tensors.items()}, "pass the model that was trained"

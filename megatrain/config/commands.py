@@ -14,6 +14,7 @@ class Command:
 
 COMMANDS = {
     "pretrain": Command("Train a model for a number of iterations, or resume its run.", SECTIONS),
+    "finetune": Command("Train a model for a number of epochs, and keep the best.", SECTIONS),
     "generate": Command("Continue a prompt with a trained model.", (GenerateSettings, TokenizerSettings)),
     "train-tokenizer": Command("Train a SentencePiece tokenizer.", (TrainTokenizerSettings, TextSettings)),
     "preprocess": Command(

@@ -10,13 +10,16 @@ _INTRODUCTION = """\
 `make docs` writes this page from the settings in `megatrain/config/`.
 
 `-` and `_` are interchangeable in a flag, and abbreviations are refused. A flag that takes no value has a `--no-` form.
-Each flag of `pretrain` is also a key of the `--config` run file and a keyword of `megatrain.pretrain`."""
+Each flag of `pretrain` is also a key of the `--config` run file and a keyword in Python."""
 
 
 def reference_page() -> str:
     parts = [_INTRODUCTION]
     for name, command in COMMANDS.items():
         parts += [f"## `megatrain {name}`", command.summary]
+        if name == "finetune":
+            parts.append("It takes the same flags as `pretrain`.")
+            continue
         for section in command.sections:
             rows = ["| Flag | Meaning |", "| --- | --- |", *map(_row, options_of(section).values())]
             parts += [f"### {section.__doc__}", "\n".join(rows)]

@@ -18,6 +18,13 @@ OPTIONS = options_of(*SECTIONS)
 
 # Two ways to say one thing. The second is a fraction, which presets use.
 _RIVALS = [("min_lr", "lr_decay_ratio"), ("lr_warmup_iters", "lr_warmup_fraction")]
+_PRETRAINING_ONLY = {
+    "data_path": "--train-data",
+    "split": "--valid-data and --test-data",
+    "eval_interval": "--eval-epoch",
+    "eval_iters": "the whole of --valid-data",
+}
+_FINETUNING_RATE = 5e-5
 
 
 @dataclass(frozen=True)
@@ -26,12 +33,13 @@ class Request:
 
     choices: Choices
     deepspeed: DeepSpeedJson
+    by_epochs: bool  # finetuning
 
     def section(self, section: type) -> Any:
         return build(section, self.choices)
 
 
-def gather(flags: Choices, deepspeed_config: Mapping[str, Any] | None = None) -> Request:
+def gather(flags: Choices, deepspeed_config: Mapping[str, Any] | None = None, by_epochs: bool = False) -> Request:
     """Flags override the run file. The DeepSpeed config must agree with both."""
     choices = read_run_file(flags["config"].value, OPTIONS) if "config" in flags else {}
     for rivals in _RIVALS:
@@ -51,7 +59,29 @@ def gather(flags: Choices, deepspeed_config: Mapping[str, Any] | None = None) ->
     for absolute, fraction in _RIVALS:
         if absolute in choices and fraction in choices:
             raise InputError(f"{choices[absolute]} and {choices[fraction]} set the same thing; remove one")
-    return Request(choices, deepspeed)
+    _check_command(choices, by_epochs)
+    return Request(choices, deepspeed, by_epochs)
+
+
+def _check_command(choices: Choices, by_epochs: bool) -> None:
+    if not by_epochs:
+        asked = [choices[name] for name in options_of(sections.FinetuningSettings) if name in choices]
+        asked += [task for task in [choices.get("task")] if task and task.value == "classify"]
+        if asked:
+            raise InputError(
+                f"{asked[0]} is for finetuning; use `finetune`, or give pretraining its data with --data-path"
+            )
+        return
+    for name, instead in _PRETRAINING_ONLY.items():
+        if name in choices:
+            raise InputError(f"{choices[name]} is for pretraining; finetuning takes {instead}")
+    if "epochs" in choices and "train_iters" in choices:
+        raise InputError(f"{choices['epochs']} and {choices['train_iters']} set the same thing; remove one")
+
+
+def with_length(request: Request, iterations: int) -> Request:
+    """For a finetuning run, whose length in iterations is known only once its data is."""
+    return dataclasses.replace(request, choices=_implied({"train_iters": iterations}, "--epochs") | request.choices)
 
 
 def resolve(
@@ -67,6 +97,8 @@ def resolve(
         if absolute in asked or request.deepspeed.scheduler:
             preset.pop(fraction, None)
     inherited = _implied(_architecture_of(base), "the pretrained model") if base else {}
+    if base and request.by_epochs:
+        inherited |= _implied({"lr": _FINETUNING_RATE}, "the default for finetuning")
     settled = _implied({name: resumed[name] for name in ("precision", "compile")}, "the run") if resumed else {}
     if resumed and resumed["precision"] in request.deepspeed.disabled_precisions:
         del settled["precision"]
@@ -94,6 +126,7 @@ def resolve(
         loss_scale=build(sections.LossScaleSettings, choices),
         reports=build(sections.ReportSettings, choices),
         checkpoints=build(sections.CheckpointSettings, choices),
+        finetuning=build(sections.FinetuningSettings, choices),
     )
 
 

@@ -108,8 +108,14 @@ class ModelSettings:
 class TrainingSettings:
     """Training"""
 
-    task: str = option("lm", "lm (predict the next token), or FILE.py:NAME of a megatrain.Task.", metavar="T")
-    train_iters: int = option(1000, "Iterations in the whole run.", least=1)
+    task: str = option(
+        "lm",
+        "lm (predict the next token), classify (finetuning only), or FILE.py:NAME of a megatrain.Task.",
+        metavar="T",
+    )
+    train_iters: int = option(
+        1000, "Iterations in the whole run. A finetuning run follows --epochs unless this is set.", least=1
+    )
     micro_batch_size: int = option(
         None,
         "Samples in one pass of one rank. Default: 8, or the largest smaller size that divides a rank's share.",
@@ -143,7 +149,7 @@ class OptimizerSettings:
 class ScheduleSettings:
     """Learning rate"""
 
-    lr: float = option(1e-3, "The peak rate.", least=0)
+    lr: float = option(1e-3, "The peak rate. Finetuning from --load-pretrained starts from 5e-5 instead.", least=0)
     min_lr: float = option(None, "The final rate. Default: 0.", least=0)
     lr_decay_ratio: float | None = option(None, "The final rate as a fraction of the peak.", least=0)
     lr_decay_style: str = option(
@@ -213,6 +219,34 @@ class CheckpointSettings:
         metavar="X",
         aliases=["pretrained_checkpoint"],
     )
+    ignore_layers: tuple[str, ...] = option(
+        (), "Pretrained tensors to leave out, by name, prefix or pattern such as 'blocks.*.attention'.", metavar="P"
+    )
+    ignore_mismatched_layers: bool = option(False, "Leave out the pretrained tensors that do not fit the model.")
+
+
+@dataclass(frozen=True)
+class FinetuningSettings:
+    """Finetuning only"""
+
+    train_data: str | None = option(None, "A table for classify; text or an indexed dataset for lm.", metavar="F")
+    valid_data: str | None = option(None, "Scored at the end of each epoch.", metavar="F")
+    test_data: str | None = option(None, "Scored once, with the best weights.", metavar="F")
+    text_columns: tuple[str, ...] = option(
+        (), "One or two, by name or by number from 0. Default: those that are neither the label nor ids.", metavar="C"
+    )
+    label_column: str | None = option(None, "By name or number. Default: label, else the last.", metavar="C")
+    epochs: int = option(3, "Passes over the training data.", least=1)
+    end_of_epoch_callback: str | None = option(
+        None, "A function that scores the model. Default: the task's scores on --valid-data.", metavar="FILE.py:NAME"
+    )
+    eval_epoch: int = option(1, "Epochs between scores; the last epoch is always scored.", least=1)
+    save_epoch: int = option(1, "Epochs between saves.", least=1)
+    validation_metric: str | None = option(None, "The score that selects the best. Default: the first.", metavar="NAME")
+    validation_mode: str | None = option(
+        None, "Which way that score is better; usual names know their own.", choices=["max", "min"]
+    )
+    early_stopping_patience: int | None = option(None, "End the run after this many scores with no new best.", least=1)
 
 
 @dataclass(frozen=True)
@@ -231,6 +265,7 @@ class Settings:
     loss_scale: LossScaleSettings
     reports: ReportSettings
     checkpoints: CheckpointSettings
+    finetuning: FinetuningSettings
 
     def flat(self) -> dict[str, Any]:
         """Every setting by name, as JSON holds it."""

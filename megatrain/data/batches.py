@@ -54,7 +54,8 @@ class TrainingBatches:
     """The endless stream of this rank's share of each iteration. Its whole state is one cursor for each source.
 
     Batches are loaded ahead by `processes`, or else by a thread if the samples are `thread_safe`. Those that draw from
-    the global generators are not: they would race with dropout.
+    the global generators are not: they would race with dropout. With an `epoch_size`, no batch crosses the end of
+    an epoch, so the last of each may be short.
     """
 
     def __init__(
@@ -65,8 +66,9 @@ class TrainingBatches:
         seed: int,
         processes: int = 0,
         thread_safe: bool = False,
+        epoch_size: int | None = None,
     ) -> None:
-        self.global_batch_size = global_batch_size
+        self.global_batch_size, self.epoch_size = global_batch_size, epoch_size
         self._blend, self._dealer, self._seed = blend, dealer, seed
         self._processes, self._loads_ahead = processes, processes > 0 or thread_safe
         self._cursors = [0] * len(blend.sources)
@@ -79,6 +81,14 @@ class TrainingBatches:
             self._loaded = map_ahead(self._load, plans, self._processes) if self._loads_ahead else on_demand
         micro_batches, self._cursors = next(self._loaded)
         return micro_batches
+
+    @property
+    def consumed(self) -> int:
+        return sum(self._cursors)
+
+    @property
+    def epochs_done(self) -> int:
+        return self.consumed // self.epoch_size if self.epoch_size else 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"cursors": self._cursors}
@@ -94,7 +104,8 @@ class TrainingBatches:
 
     def _plans(self, cursors: list[int]) -> Iterator[tuple[list[Draw], list[int]]]:
         while True:
-            draws, cursors = self._blend.draw(cursors, self.global_batch_size)
+            left = self.epoch_size - sum(cursors) % self.epoch_size if self.epoch_size else self.global_batch_size
+            draws, cursors = self._blend.draw(cursors, min(left, self.global_batch_size))
             yield draws, cursors
 
     def _load(self, plan: tuple[list[Draw], list[int]]) -> tuple[list[MicroBatch], list[int]]:

@@ -113,6 +113,12 @@ class Corpus:
             digest.update(stretch.data)
         return digest.hexdigest()
 
+    def describe(self) -> str:
+        lengths = self.dataset.document_lengths()
+        empty = int((lengths == 0).sum())
+        documents = f"{len(lengths):,} document{'s' * (len(lengths) != 1)}" + (f", {empty:,} empty" if empty else "")
+        return f"{lengths.sum():,} tokens in {documents}"
+
     def largest_id(self) -> int:
         return max((int(stretch.max(initial=0)) for stretch in self._stretches()), default=0)
 

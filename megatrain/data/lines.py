@@ -37,7 +37,7 @@ def find_files(paths: Iterable[str | Path]) -> list[Path]:
     for path in (Path(path).expanduser() for path in paths):
         if path.is_dir():
             visible = (file for file in path.rglob("*") if not any(p[0] == "." for p in file.relative_to(path).parts))
-            found = sorted(file for file in visible if file.is_file() and _suffix(file) in _FOLDER_SUFFIXES)
+            found = sorted(file for file in visible if file.is_file() and suffix_of(file) in _FOLDER_SUFFIXES)
             if not found:
                 raise InputError(f"{path} holds no {', '.join(_FOLDER_SUFFIXES)} file; name the files themselves")
             files += found
@@ -52,8 +52,8 @@ def find_files(paths: Iterable[str | Path]) -> list[Path]:
 
 def holds_json(path: Path) -> bool:
     """By its name or, if that does not say, by whether its first line is a JSON object."""
-    if _suffix(path) in _FOLDER_SUFFIXES:
-        return _suffix(path) in _JSON_SUFFIXES
+    if suffix_of(path) in _FOLDER_SUFFIXES:
+        return suffix_of(path) in _JSON_SUFFIXES
     with closing(read_lines(path, _LONGEST_FIRST_LINE)) as lines:
         _, first = next(lines, (0, ""))
     try:
@@ -62,7 +62,8 @@ def holds_json(path: Path) -> bool:
         return len(first) == _LONGEST_FIRST_LINE and first.startswith('{"')
 
 
-def _suffix(path: Path) -> str:
+def suffix_of(path: Path) -> str:
+    """In lower case, and before any of compression."""
     return Path(path.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
 
 

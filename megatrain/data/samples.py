@@ -7,8 +7,10 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch.utils.data import IterableDataset
 
 from megatrain.data.permutation import permute
+from megatrain.errors import InputError
 from megatrain.seeds import derive_seed
 
 _BLOCK = 1024
@@ -50,9 +52,43 @@ class Examples:
         return len(self._dataset)
 
     def sample(self, position: int) -> Any:
-        _, index = shuffled_index(position, len(self), self._seed)
         seed_host_generators(derive_seed(self._seed, "example", position))
-        return self._dataset[index]
+        return self._dataset[self._index(position)]
+
+    def _index(self, position: int) -> int:
+        return shuffled_index(position, len(self), self._seed)[1]
+
+
+class InOrder(Examples):
+    """A dataset to score, in its own order."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset, seed=0)
+
+    def _index(self, position: int) -> int:
+        return position
+
+
+class Once:
+    """One epoch of samples, as a dataset."""
+
+    def __init__(self, samples: Samples) -> None:
+        self._samples = samples
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._samples.sample(range(len(self))[index])
+
+
+def check_dataset(dataset: Any, name: str) -> None:
+    if isinstance(dataset, str | dict | IterableDataset) or not all(
+        hasattr(dataset, m) for m in ("__len__", "__getitem__")
+    ):
+        raise InputError(f"{name} is a {type(dataset).__name__}; give a list or a map-style Dataset")
+    if not len(dataset):
+        raise InputError(f"{name} is empty; give at least one example")
 
 
 Collate = Callable[[list[Any]], Any]

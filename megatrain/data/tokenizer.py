@@ -27,6 +27,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
 
+    def decode_after(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
+        """What `ids` add to a prompt. Decoded alone, they might lose a space at their start."""
+        return self.decode([*prompt, *ids])[len(self.decode(prompt)) :]
+
     @abstractmethod
     def content(self) -> bytes:
         """All that defines this tokenizer."""
@@ -70,6 +74,9 @@ class CharTokenizer(Tokenizer):
         self.vocab_size, self.eod = len(self.characters) + 1, len(self.characters)
         self._ids = np.full(0x110000, -1, np.int32)
         self._ids[_code_points(self.characters)] = np.arange(len(self.characters))
+
+    def knows(self, character: str) -> bool:
+        return character in self.characters
 
     def encode(self, text: str) -> np.ndarray:
         ids = self._ids[_code_points(text)]

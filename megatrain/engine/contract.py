@@ -1,10 +1,13 @@
 """What the loop asks of an engine."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from megatrain.contracts import MicroBatch, Piece, TensorSource
+from torch import nn
+
+from megatrain.contracts import Batch, MicroBatch, Piece, TensorSource
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,12 @@ class Engine(Protocol):
 
     def evaluate(self, micro_batches: Iterable[MicroBatch]) -> float:
         """The loss over all ranks' batches."""
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Evaluation mode with no gradients, in which every rank may call the model itself."""
+
+    def infer(self, step: Callable[[nn.Module, Batch], Any], batch: MicroBatch) -> Any:
+        """`step(model, batch.data)`, inside `evaluating`."""
 
     def owned_pieces(self, with_optimizer: bool) -> Iterator[Piece]:
         """This rank's part of the tensors. Over all ranks, each element appears once."""

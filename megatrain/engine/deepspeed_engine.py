@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatrain.config.settings import OptimizerSettings
-from megatrain.contracts import MicroBatch, Phase, Piece, TensorSource
+from megatrain.contracts import Batch, MicroBatch, Phase, Piece, TensorSource
 from megatrain.data.samples import seed_host_generators
 from megatrain.distributed import Ranks
 from megatrain.engine.adam import Adam, parameter_groups
@@ -108,20 +109,30 @@ class DeepSpeedEngine:
         if self._ranks.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def evaluate(self, micro_batches: Iterable[MicroBatch]) -> float:
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
         self._tensors.share_buffers()
         modes = {module: module.training for module in self._objective.modules()}
         self._objective.eval()
-        self._objective.begin()
-        # Eager, since compiling again for no gradients and a short last batch would cost more than it saves.
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        try:
+            # Eager, since compiling again for no gradients and a short last batch would cost more than it saves.
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+    def evaluate(self, micro_batches: Iterable[MicroBatch]) -> float:
+        with self.evaluating() if self._objective.training else nullcontext():
+            self._objective.begin()
             for batch in micro_batches:
                 self._seed(batch.seed)
                 self._deepspeed(batch)
-        loss, _ = self._objective.finish()
-        for module, mode in modes.items():
-            module.training = mode
-        return loss
+            return self._objective.finish()[0]
+
+    def infer(self, step: Callable[[nn.Module, Batch], Any], batch: MicroBatch) -> Any:
+        self._seed(batch.seed)
+        return self._deepspeed(batch, step)
 
     def owned_pieces(self, with_optimizer: bool) -> Iterator[Piece]:
         return self._tensors.pieces(with_optimizer)

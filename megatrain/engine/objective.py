@@ -4,12 +4,13 @@ The loss is a global sum over a global count. A mean of micro-batches' means wou
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from megatrain.contracts import Loss, MicroBatch, Phase
+from megatrain.contracts import Batch, Loss, MicroBatch, Phase
 from megatrain.distributed import Ranks
 from megatrain.errors import InputError
 from megatrain.models.loss import expecting_gradient
@@ -42,7 +43,9 @@ class Objective(nn.Module):
         totals = self._ranks.sum([sum(int(count[name]) for count in own) for name in names])
         self._planned = dict(zip(names, totals, strict=True))
 
-    def forward(self, batch: MicroBatch) -> Tensor | None:
+    def forward(self, batch: MicroBatch, instead: Callable[[nn.Module, Batch], Any] | None = None) -> Any:
+        if instead is not None:
+            return instead(self.model, batch.data)
         if not self.training:
             self._add(batch)
             return None

@@ -18,7 +18,7 @@ class Journal:
         self._held: list[str] | None = []
         self._log: TextIO | None = None
         self._metrics: TextIO | None = None
-        self._summaries: Any = None
+        self.summaries: Any = None
 
     def open(self, folder: Path | None, tensorboard: Path | None, first_iteration: int) -> None:
         held, self._held = self._held or [], None
@@ -29,7 +29,7 @@ class Journal:
             from torch.utils.tensorboard import SummaryWriter
 
             # purge_step hides what an interrupted run wrote past its last checkpoint.
-            self._summaries = SummaryWriter(str(tensorboard), purge_step=first_iteration, flush_secs=30)
+            self.summaries = SummaryWriter(str(tensorboard), purge_step=first_iteration, flush_secs=30)
 
     def say(self, *lines: str) -> None:
         if not self._active:
@@ -47,12 +47,12 @@ class Journal:
             self._metrics.write(json.dumps(finite({"event": event, **fields, "time": round(time.time(), 3)})) + "\n")
 
     def plot(self, group: str, iteration: int, values: dict[str, float]) -> None:
-        if self._summaries:
+        if self.summaries:
             for name, value in values.items():
-                self._summaries.add_scalar(f"{group}/{name}", value, iteration)
+                self.summaries.add_scalar(f"{group}/{name}", value, iteration)
 
     def close(self) -> None:
-        for output in (self._log, self._metrics, self._summaries):
+        for output in (self._log, self._metrics, self.summaries):
             if output:
                 output.close()
 

@@ -49,3 +49,10 @@ def validation_lines(when: str, loss: float) -> list[str]:
     perplexity = math.exp(min(loss, 20))
     line = f" validation loss at {when} | lm loss value: {loss:.6E} | lm loss PPL: {perplexity:.6E} | "
     return ["-" * len(line), line, "-" * len(line)]
+
+
+def scores_line(when: str, scores: Mapping[str, float]) -> str:
+    """As GLM's, but accuracies are fractions."""
+    return f" >> |{when}| overall: " + (
+        " ".join(f"{name} = {value:.4f}" for name, value in scores.items()) or "no labels"
+    )

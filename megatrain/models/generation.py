@@ -25,7 +25,7 @@ class Sampler:
         return int(ids[torch.multinomial(probabilities, 1, generator=generator)])
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def generate(model: Transformer, prompt: Sequence[int], sampler: Sampler, seed: int, vocab_size: int) -> Iterator[int]:
     """An endless continuation, among the first `vocab_size` ids. A full context drops its older half."""
     capacity, device = model.settings.max_position_embeddings, model.head.weight.device

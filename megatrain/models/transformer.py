@@ -51,28 +51,26 @@ class Head(nn.Module):
         return chunked_cross_entropy(x.flatten(0, 1), self.weight, labels.flatten(), self.kernel)
 
 
-class Transformer(nn.Module):
+class Backbone(nn.Module):
+    """All but the output layer."""
+
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         self.settings = settings
         self.embedding = Embedding(settings)
         self.blocks = nn.ModuleList(Block(settings) for _ in range(settings.num_layers))
         self.norm = make_norm(settings)
-        tied = not settings.untie_embeddings_and_output_weights
-        self.head = Head(settings, self.embedding.tokens.weight if tied else None)
 
-    def forward(
+    def hidden(
         self,
         tokens: Tensor,
-        labels: Tensor | None = None,
-        positions: Tensor | None = None,
-        documents: Tensor | None = None,
+        positions: Tensor | None,
+        documents: Tensor | None,
         caches: list[KeyValueCache] | None = None,
     ) -> Tensor:
-        """The logits (B, S, V) or, given labels, their summed cross-entropy. Every tensor argument is (B, S).
+        """The last block's output (B, S, W), before the norm. Every tensor argument is (B, S).
 
-        Tokens attend only to those with the same number in `documents`. `caches` holds the tokens before these, and
-        only the last position's logits are then computed.
+        Tokens attend only to those with the same number in `documents`. `caches` holds the tokens before these.
         """
         settings, past = self.settings, caches[0].length if caches else 0
         steps = torch.arange(past + tokens.shape[1], device=tokens.device)
@@ -91,6 +89,25 @@ class Transformer(nn.Module):
         x = self.embedding(tokens, positions)  # (B, S, W)
         for layer, block in enumerate(self.blocks):
             x = block(x, rotation, mask, caches[layer] if caches else None)
+        return x
+
+
+class Transformer(Backbone):
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__(settings)
+        tied = not settings.untie_embeddings_and_output_weights
+        self.head = Head(settings, self.embedding.tokens.weight if tied else None)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        labels: Tensor | None = None,
+        positions: Tensor | None = None,
+        documents: Tensor | None = None,
+        caches: list[KeyValueCache] | None = None,
+    ) -> Tensor:
+        """The logits (B, S, V) or, given labels, their summed cross-entropy. With `caches`, only the last logits."""
+        x = self.hidden(tokens, positions, documents, caches)
         return self.head(self.norm(x[:, -1:] if caches else x), labels)
 
 

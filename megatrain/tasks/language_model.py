@@ -1,21 +1,32 @@
 """Predict each next token."""
 
+import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatrain.contracts import Loss, Phase, Task
+from megatrain.contracts import Evaluation, Evaluator, Loss, Phase, ScoredTask
 from megatrain.data.packing import NO_LABEL
 from megatrain.errors import InputError
 from megatrain.models.transformer import Transformer
 
 
-class LanguageModelling(Task):
+class LanguageModelling(ScoredTask):
     """For the built-in transformer, or any module that maps tokens (B, S) to logits (B, S, V)."""
+
+    score_names = ("loss", "perplexity")
 
     def phases(self, model: nn.Module) -> Sequence[Phase]:
         return [Phase("model", model, _counts, _losses)]
+
+    def predict(self, model: nn.Module, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        return _logits(model, batch), batch["labels"]
+
+    def evaluate(self, context: Evaluator, data: Any) -> Evaluation:
+        loss = context.loss(data)
+        return Evaluation({"loss": loss, "perplexity": math.exp(min(loss, 20))})
 
 
 def _counts(batch: Mapping[str, Tensor]) -> dict[str, int]:
@@ -24,14 +35,20 @@ def _counts(batch: Mapping[str, Tensor]) -> dict[str, int]:
     return {"lm": int((batch["labels"] != NO_LABEL).sum())}
 
 
+def _layout(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: batch[name] for name in ("positions", "documents") if name in batch}
+
+
+def _logits(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
+    output = model(batch["tokens"], **_layout(batch))
+    return getattr(output, "logits", output).float()
+
+
 def _losses(model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Loss]:
-    layout = {name: batch[name] for name in ("positions", "documents") if name in batch}
     labels = batch["labels"]
     if isinstance(model, Transformer):
-        total = model(batch["tokens"], labels, **layout)
+        total = model(batch["tokens"], labels, **_layout(batch))
     else:
-        output = model(batch["tokens"], **layout)
-        logits = getattr(output, "logits", output)
-        total = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+        total = F.cross_entropy(_logits(model, batch).flatten(0, 1), labels.flatten(), reduction="sum")
     # The count stays on the device, so that the host runs ahead of it.
     return {"lm": Loss(total, (labels != NO_LABEL).sum())}

@@ -20,6 +20,9 @@ class Callback:
     def on_iteration_end(self, trainer: "Trainer", result: StepResult) -> None:
         """After each iteration, skipped or not."""
 
+    def on_epoch_end(self, trainer: "Trainer") -> None:
+        """When finetuning, after the last iteration of each epoch and of the run."""
+
     def on_validation_end(self, trainer: "Trainer", scores: dict[str, float]) -> None:
         """After each validation, and before that iteration's save."""
 

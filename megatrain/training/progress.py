@@ -14,8 +14,7 @@ class Progress:
     consumed_samples: int = 0
     consumed_tokens: int = 0
 
-    def advance(self, result: StepResult, samples: int, tokens: int) -> None:
+    def advance(self, result: StepResult, consumed_samples: int, tokens_per_sample: int) -> None:
         self.iteration += 1
         self.skipped_iterations += result.skipped
-        self.consumed_samples += samples
-        self.consumed_tokens += tokens
+        self.consumed_samples, self.consumed_tokens = consumed_samples, consumed_samples * tokens_per_sample

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from typing import Any
@@ -26,7 +27,7 @@ def train_step(engine: Engine, batches: TrainingBatches, timers: Timers, ranks: 
 
 @dataclass
 class Trainer:
-    """Users' callbacks may rely on `model`, `progress`, `rank` and `stop`."""
+    """Users' callbacks may rely on `model`, `progress`, `epoch`, `rank` and `stop`."""
 
     model: nn.Module
     engine: Engine
@@ -40,12 +41,13 @@ class Trainer:
     stop_reason: str | None = None
 
     def train(self) -> None:
-        samples = self.batches.global_batch_size
         self.notify("on_train_begin")
         while not self.finished():
             result = train_step(self.engine, self.batches, self.timers, self.ranks)
-            self.progress.advance(result, samples, samples * self.tokens_per_sample)
+            self.progress.advance(result, self.batches.consumed, self.tokens_per_sample)
             self.notify("on_iteration_end", result)
+            if self.at_epoch_end:
+                self.notify("on_epoch_end")
         self.notify("on_train_end")
 
     def evaluate(self, batches: EvaluationBatches) -> dict[str, float]:
@@ -54,11 +56,17 @@ class Trainer:
 
     def notify(self, hook: str, *arguments: Any) -> None:
         for callback in self.callbacks:
-            getattr(callback, hook)(self, *arguments)
+            is_users = not _is_built_in(callback) and getattr(type(callback), hook) is not getattr(Callback, hook)
+            with self.ranks.around_users_code() if is_users else nullcontext():
+                getattr(callback, hook)(self, *arguments)
 
     def stop(self, reason: str = "a callback asked for it") -> None:
         """Save and leave after this iteration. A call on any one rank is enough."""
         self.stop_reason = self.stop_reason or reason
+
+    def end_here(self) -> None:
+        """Make this iteration the run's last. Every rank must call it."""
+        self.train_iters = self.progress.iteration
 
     def finished(self) -> bool:
         if self.ranks.any(self.stop_reason is not None):
@@ -72,6 +80,16 @@ class Trainer:
     @property
     def is_complete(self) -> bool:
         return self.progress.iteration >= self.train_iters
+
+    @property
+    def at_epoch_end(self) -> bool:
+        size = self.batches.epoch_size
+        return size is not None and (self.is_complete or self.batches.consumed % size == 0)
+
+    @property
+    def epoch(self) -> int | None:
+        """The one that the last iteration belonged to, counted from 0. None when pretraining."""
+        return max(0, self.batches.consumed - 1) // size if (size := self.batches.epoch_size) else None
 
     @property
     def rank(self) -> int:
@@ -99,7 +117,11 @@ class Trainer:
         taken: set[str] = set()
         for callback in self.callbacks:
             kind = type(callback)
-            stem = f"megatrain.{kind.__name__}" if kind.__module__.startswith("megatrain.") else kind.__name__
+            stem = f"megatrain.{kind.__name__}" if _is_built_in(callback) else kind.__name__
             name = next(name for name in (f"{stem}#{number}" for number in count()) if name not in taken)
             taken.add(name)
             yield name, callback
+
+
+def _is_built_in(callback: Callback) -> bool:
+    return type(callback).__module__.startswith("megatrain.")

@@ -1,0 +1,88 @@
+"""Scores the model at the end of an epoch, and stops a run that has ceased to improve."""
+
+import inspect
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from megatrain.callbacks.best_model import BestModel
+from megatrain.errors import InputError
+from megatrain.metrics.journal import Journal
+from megatrain.metrics.lines import scores_line
+from megatrain.training.callback import Callback
+from megatrain.training.context import Context
+from megatrain.training.trainer import Trainer
+
+Scorer = Callable[..., Mapping[str, Any] | None]
+
+
+def scorer_keywords(scorer: Scorer) -> set[str]:
+    """Which of the optional arguments an end-of-epoch callback asks for. Refuses one that can't be called."""
+    try:
+        signature = inspect.signature(scorer)
+        names = {"summary_writer", "context"} & signature.parameters.keys()
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+            names.add("summary_writer")
+        signature.bind("model", "epoch", **dict.fromkeys(names))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"the end-of-epoch callback can't be called ({error}); define it as "
+            "f(model, epoch, summary_writer=None, context=None)"
+        ) from None
+    return names
+
+
+class EpochScores(Callback):
+    """Every rank calls the scorer, and the first rank's scores decide."""
+
+    def __init__(
+        self, scorer: Scorer, context: Context, best: BestModel, journal: Journal, interval: int, patience: int | None
+    ) -> None:
+        self._scorer, self._context, self._best, self._journal = scorer, context, best, journal
+        self._interval, self._patience = interval, patience
+        self._since_best = 0
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        self._check_patience(trainer)
+
+    def on_epoch_end(self, trainer: Trainer) -> None:
+        if trainer.batches.epochs_done % self._interval and not trainer.is_complete:
+            return
+        iteration, epoch, started = trainer.progress.iteration, trainer.epoch, time.perf_counter()
+        offered = {"summary_writer": self._journal.summaries, "context": self._context}
+        with trainer.timers("evaluation", on_host=True), trainer.engine.evaluating(), trainer.ranks.around_users_code():
+            returned = self._scorer(
+                trainer.model, epoch, **{name: offered[name] for name in scorer_keywords(self._scorer)}
+            )
+            scores = _as_scores(returned) if trainer.ranks.is_first else None
+        if not (scores := trainer.ranks.share(scores)):
+            return
+
+        duration = round(1000 * (time.perf_counter() - started), 3)
+        self._journal.say(scores_line(f"epoch: {epoch}", scores))
+        self._journal.record("epoch", iteration=iteration, epoch=epoch, scores=scores, duration_ms=duration)
+        self._journal.plot("validation", iteration, scores)
+        trainer.notify("on_validation_end", scores)
+        self._since_best = 0 if self._best.iteration == iteration else self._since_best + 1
+        self._check_patience(trainer)
+
+    def _check_patience(self, trainer: Trainer) -> None:
+        if self._patience and self._since_best >= self._patience and not trainer.is_complete:
+            self._journal.say(f"stopping early: {self._since_best} validations have not beaten the best")
+            trainer.end_here()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"since_best": self._since_best}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._since_best = state["since_best"]
+
+
+def _as_scores(returned: Any) -> dict[str, float] | None:
+    try:
+        return None if returned is None else {str(name): float(value) for name, value in returned.items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        raise InputError(
+            f"the end-of-epoch callback returned {returned!r:.200}; return None, or numbers by name, "
+            'such as {"accuracy": 0.9}'
+        ) from None

@@ -1,0 +1,40 @@
+"""What `pretrain` and `finetune` share: from keywords or flags to a finished run."""
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+from megatrain.config.keywords import read_keywords
+from megatrain.config.options import Choices
+from megatrain.config.resolve import OPTIONS, gather
+
+if TYPE_CHECKING:
+    from megatrain.assembly.run import Result
+
+
+def start_from_python(parts: Mapping[str, Any], settings: Mapping[str, Any], by_epochs: bool) -> "Result":
+    """`parts` are the keywords that take an object. Given text or a path, each is the flag of that name instead."""
+    named = {name: value for name, value in parts.items() if isinstance(value, str | os.PathLike)}
+    objects = {name: value for name, value in parts.items() if name not in named}
+    return start(read_keywords({**settings, **named}, OPTIONS, lambda name: name), by_epochs, **objects)
+
+
+def start(choices: Choices, by_epochs: bool, deepspeed_config: Any = None, **own: Any) -> "Result":
+    """In stages, so that a mistake is reported without waiting for torch, or then for DeepSpeed, to be imported."""
+    started, request = time.monotonic(), gather(choices, deepspeed_config, by_epochs)
+
+    from megatrain import distributed, hardware
+    from megatrain.assembly.own_parts import OwnParts
+    from megatrain.assembly.plan import make_plan
+    from megatrain.metrics.journal import Journal
+
+    ranks = distributed.join()
+    hardware.share_cores(ranks.local_size)
+    with closing(Journal(ranks.is_first)) as journal:
+        plan = make_plan(request, OwnParts(**own), ranks, journal.say)
+
+        from megatrain.assembly.run import train
+
+        return train(plan, ranks, journal, started)

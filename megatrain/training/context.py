@@ -1,0 +1,106 @@
+"""What an end-of-epoch callback can do with the model, over all ranks."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice, takewhile
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from megatrain.contracts import Batch, Evaluation, MicroBatch, ScoredTask, Task
+from megatrain.data.batches import Dealer, EvaluationBatches, to_device
+from megatrain.data.blend import Blend
+from megatrain.data.samples import InOrder, check_dataset
+from megatrain.data.tokenizer import Tokenizer
+from megatrain.engine.contract import Engine
+from megatrain.errors import InputError
+from megatrain.models.generation import Sampler, generate
+from megatrain.models.transformer import Transformer
+
+_LABEL_KEYS = ["labels", "label", "y", "targets", "target"]
+
+
+@dataclass(frozen=True)
+class Context:
+    """Every rank must make the same calls, and gets the same answers."""
+
+    tokenizer: Tokenizer | None
+    valid_data: Any
+    test_data: Any
+    _model: nn.Module
+    _task: Task
+    _engine: Engine
+    _dealer: Dealer
+
+    @property
+    def rank(self) -> int:
+        return self._dealer.ranks.rank
+
+    @property
+    def device(self) -> torch.device:
+        return self._dealer.ranks.device
+
+    def loss(self, data: Any) -> float:
+        """The task's loss over all of `data`."""
+        return self._engine.evaluate(self._batches(data))
+
+    def evaluate(self, data: Any) -> Evaluation:
+        """The task's own scores on `data`. A user's task has only its loss."""
+        if isinstance(self._task, ScoredTask):
+            return self._task.evaluate(self, data)
+        return Evaluation({"loss": self.loss(data)})
+
+    def predict(self, data: Any, step: Callable[[nn.Module, Batch], Any] | None = None) -> Any:
+        """The model's outputs and the labels, or the tensors that `step` returns: each example once, in order."""
+        if step is None:
+            step = self._task.predict if isinstance(self._task, ScoredTask) else self._watch_forward_step
+        own = []
+        for batch in self._batches(data):
+            output = self._engine.infer(step, batch)
+            if batch.examples:
+                own.append(pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), output))
+        everyones = self._dealer.ranks.gather(own)
+        in_order = [outputs[turn] for turn in range(len(everyones[0])) for outputs in everyones if turn < len(outputs)]
+        return pytree.tree_map(_joined, *in_order)
+
+    def generate(self, prompt: str, max_new_tokens: int = 50, temperature: float = 0.0, seed: int = 0) -> str:
+        """The continuation of a prompt, by a built-in language model."""
+        tokenizer = self.tokenizer
+        if tokenizer is None or not isinstance(self._model, Transformer):
+            raise InputError("context.generate needs a built-in language model and a tokenizer; call your model itself")
+        ids = tokenizer.encode(prompt).tolist() or [tokenizer.eod or 0]
+        endless = generate(self._model, ids, Sampler(temperature), seed, tokenizer.vocab_size)
+        return tokenizer.decode_after(
+            ids, list(takewhile(lambda id: id != tokenizer.eod, islice(endless, max_new_tokens)))
+        )
+
+    def _batches(self, data: Any) -> Iterable[MicroBatch]:
+        check_dataset(data, "the data to score")
+        batches = EvaluationBatches(Blend([InOrder(data)], [1]), self._dealer, len(data))
+        return (to_device(batch, self.device) for batch in batches)
+
+    def _watch_forward_step(self, model: nn.Module, batch: Batch) -> tuple[Any, Any]:
+        """Only the task's loss knows how to call the model, so run that and keep what the model returned."""
+        outputs: list[Any] = []
+        with model.register_forward_hook(lambda _, inputs, output: outputs.append(output)):
+            self._task.phases(model)[0].losses(model, batch)
+        labels = batch[-1] if isinstance(batch, Sequence) else None
+        if isinstance(batch, Mapping):
+            labels = next((batch[key] for key in _LABEL_KEYS if key in batch), None)
+        if len(outputs) != 1 or labels is None:
+            raise InputError(
+                f"context.predict needs a forward step that calls the model once, and labels in one of {_LABEL_KEYS}; "
+                "else pass it a function: context.predict(data, lambda model, batch: (outputs, labels))"
+            )
+        return getattr(outputs[0], "logits", outputs[0]), labels
+
+
+def _joined(*parts: Any) -> Any:
+    """One tensor or, where batches were padded to different lengths, a list with one for each example."""
+    if not all(isinstance(part, Tensor) and part.dim() for part in parts):
+        raise InputError("context.predict joins tensors with one row for each example; return only those")
+    if len({part.shape[1:] for part in parts}) > 1:
+        return [row for part in parts for row in part]
+    return torch.cat(parts)
