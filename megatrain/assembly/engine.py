@@ -59,11 +59,10 @@ def running_engine(plan: Plan, ranks: Ranks, say: Callable[[str], None]) -> Iter
             with ranks.together():
                 model = own.build_model(settings.model, settings.training.seed)
         loaded = set(shapes := shapes_of(model))
-        if (checkpoint := origin.checkpoint) and origin.resumes:
-            checkpoint.check_fits(shapes, origin.way_out)
-        elif checkpoint:
-            same_labels = checkpoint.labels == plan.data.labels
-            loaded = choose_tensors(checkpoint.shapes(), shapes, settings.checkpoints, same_labels, say)
+        if origin.checkpoint:
+            origin.checkpoint.check_fits(shapes, origin.way_out)
+        elif origin.pretrained:
+            loaded = choose_tensors(origin.pretrained, shapes, plan.data.labels, settings.checkpoints, say)
         phase = own.phase_of(model)
         adam = Adam(settings.optimizer, users.offloads("optimizer"), ranks, say)
 
@@ -77,7 +76,7 @@ def running_engine(plan: Plan, ranks: Ranks, say: Callable[[str], None]) -> Iter
         cleanup.callback(engine.close)
 
         initial: TensorSource = borrowed or InitialWeights(settings.model, settings.training.seed)
-        engine.load_weights(WarmStart(checkpoint, initial, loaded) if checkpoint else initial)
+        engine.load_weights(WarmStart(origin.weights, initial, loaded) if origin.weights else initial)
         if borrowed:
             borrowed.forget_initial_weights()
         can_gather = ranks.size == 1  # after an error, the other ranks may not be there to gather from

@@ -4,13 +4,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatrain.checkpoint.finding import find_newest, find_weights
+from megatrain.checkpoint.finding import find_newest
 from megatrain.checkpoint.manifest import MANIFEST
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.options import flag_of
 from megatrain.config.resolve import stored_model_settings
 from megatrain.config.settings import CheckpointSettings, ModelSettings
+from megatrain.convert.importing import open_weights
 from megatrain.distributed import Ranks
 from megatrain.errors import InputError
 
@@ -30,38 +32,38 @@ _SHOWN_BY_SHAPES = {
 class Origin:
     """A fresh start, a resume, or pretrained weights at iteration 0."""
 
-    checkpoint: Checkpoint | None = None
-    resumes: bool = False
-    damaged: dict[Path, str] = field(default_factory=dict)
+    checkpoint: Checkpoint | None = None  # to resume
+    pretrained: StoredModel | None = None
+    damaged: dict[Path, str] = field(default_factory=dict)  # the newer or better ones that were passed over
 
     @property
-    def stored(self) -> dict[str, Any] | None:
-        return self.checkpoint.settings if self.checkpoint else None
+    def weights(self) -> StoredModel | None:
+        return self.checkpoint or self.pretrained
 
     @property
     def resumed_run(self) -> RunFolder | None:
-        return RunFolder(self.checkpoint.folder.parent) if self.checkpoint and self.resumes else None
+        return RunFolder(self.checkpoint.folder.parent) if self.checkpoint else None
 
     def check_model(self, settings: ModelSettings, loading: CheckpointSettings) -> None:
         """For the built-in model, where two architectures may have the same shapes."""
-        if self.checkpoint is None or not self.checkpoint.manifest.run["built_in_model"]:
+        if self.weights is None or not self.weights.is_built_in:
             return
-        before, now = stored_model_settings(self.checkpoint.settings).architecture(), settings.architecture()
+        before, now = stored_model_settings(self.weights.settings).architecture(), settings.architecture()
         if settings.use_rotary_position_embeddings:  # no weight depends on it
             del now["max_position_embeddings"]
-        if not self.resumes and (loading.ignore_layers or loading.ignore_mismatched_layers):
+        if self.pretrained and (loading.ignore_layers or loading.ignore_mismatched_layers):
             now = {name: value for name, value in now.items() if name not in _SHOWN_BY_SHAPES}
         if changes := [_change(name, before[name], value) for name, value in now.items() if before[name] != value]:
-            raise InputError(f"{self.checkpoint.folder} holds another model: {'; '.join(changes)}; {self.way_out}")
+            raise InputError(f"{self.weights.name} holds another model: {'; '.join(changes)}; {self.way_out}")
 
     @property
     def way_out(self) -> str:
-        if self.resumes:
+        if self.checkpoint:
             return "give the model that it was trained with, or start a new run with another --save"
         return "leave out the model's flags, to take them from the checkpoint"
 
     def check_data(self, fingerprints: list[dict[str, Any]], settings: dict[str, Any], by_epochs: bool) -> None:
-        if self.checkpoint is None or not self.resumes:
+        if self.checkpoint is None:
             return
         folder, before = self.checkpoint.folder, self.checkpoint.manifest.run["data"]
         if self.checkpoint.manifest.run.get("by_epochs", False) != by_epochs:
@@ -104,13 +106,14 @@ def find_origin(settings: CheckpointSettings, ranks: Ranks) -> Origin:
                 f"choose another folder, such as {own.path / 'run'}"
             )
     if own and ranks.share(own.has_saved()):
-        found, resumes = find_newest(own.path, "--save", ranks), True
+        found = find_newest(own.path, "--save", ranks)
     elif settings.load and not (own and RunFolder(settings.load).path.resolve() == own.path.resolve()):
         if settings.load_pretrained:
             raise InputError("--load resumes a run and --load-pretrained starts a new one; give one of them")
-        found, resumes = find_newest(settings.load, "--load", ranks), True
+        found = find_newest(settings.load, "--load", ranks)
     elif settings.load_pretrained:
-        found, resumes = find_weights(settings.load_pretrained, "--load-pretrained", ranks), False
+        pretrained, damaged = open_weights(settings.load_pretrained, "--load-pretrained", ranks)
+        return Origin(pretrained=pretrained, damaged=damaged)
     else:
         return Origin()
-    return Origin(found.checkpoint, resumes, found.damaged)
+    return Origin(checkpoint=found.checkpoint, damaged=found.damaged)

@@ -13,7 +13,6 @@ from megatrain.config.deepspeed_json import DeepSpeedJson
 from megatrain.config.resolve import Request, resolve, with_length
 from megatrain.config.settings import CheckpointSettings, FinetuningSettings, Settings
 from megatrain.contracts import ScoredTask
-from megatrain.data.tokenizer import stored_tokenizer
 from megatrain.distributed import Ranks
 from megatrain.errors import InputError
 from megatrain.models.transformer import flops_per_token
@@ -36,8 +35,8 @@ def make_plan(request: Request, own: OwnParts, ranks: Ranks, say: Callable[[str]
     origin = find_origin(checkpoints, ranks)
     with ranks.together():
         own = own.completed(request)
-        resumed = origin.stored if origin.resumes else None
-        base = origin.stored if checkpoints.load_pretrained else None
+        resumed = origin.checkpoint.settings if origin.checkpoint else None
+        base = origin.weights.settings if origin.weights and checkpoints.load_pretrained else None
         settings = resolve(request, ranks.size, resumed, base)
         data = _open(settings, request.by_epochs, own, origin, say)
         if data.labels:
@@ -66,7 +65,7 @@ def make_plan(request: Request, own: OwnParts, ranks: Ranks, say: Callable[[str]
 
 
 def _open(settings: Settings, by_epochs: bool, own: OwnParts, origin: Origin, say: Callable[[str], None]) -> RunData:
-    tokenizer = stored_tokenizer(origin.checkpoint.folder) if origin.checkpoint else None
+    tokenizer = origin.weights.tokenizer() if origin.weights else None
     files, has_datasets = settings.finetuning, any(dataset is not None for dataset in own.datasets)
     if has_datasets and (files.train_data or files.valid_data or files.test_data):
         raise InputError("train_data, valid_data and test_data mix files with datasets; pass one kind")

@@ -150,13 +150,11 @@ class _Run:
     def _restore(self) -> None:
         origin = self._plan.origin
         if checkpoint := origin.checkpoint:
-            if origin.resumes:
-                state = checkpoint.manifest.state
-                self._trainer.engine.load_optimizer(
-                    checkpoint if checkpoint.has_optimizer_state else None, *state["phases"]
-                )
-                self._trainer.load_state_dict(state)
-            checkpoint.close()
+            state, moments = checkpoint.manifest.state, checkpoint if checkpoint.has_optimizer_state else None
+            self._trainer.engine.load_optimizer(moments, *state["phases"])
+            self._trainer.load_state_dict(state)
+        if origin.weights:
+            origin.weights.close()
 
     def _open_folder(self) -> None:
         archive, origin, iteration = self._archive, self._plan.origin, self._trainer.progress.iteration
@@ -176,7 +174,7 @@ class _Run:
             if self._ranks.is_first and tensorboard:
                 with writing_to(tensorboard, "--tensorboard-dir" if named else "--save"):
                     self._journal.open(folder, tensorboard, iteration + 1)
-        if origin.checkpoint and origin.resumes:
+        if origin.checkpoint:
             self._journal.record(
                 "resume", iteration=iteration, checkpoint=str(origin.checkpoint.folder), ranks=self._ranks.size
             )

@@ -93,15 +93,12 @@ def _listed(*items: str) -> str:
 
 def start_lines(plan: Plan) -> list[str]:
     origin, settings = plan.origin, plan.settings
-    if origin.checkpoint is None:
-        return []
-    folder, manifest = origin.checkpoint.folder, origin.checkpoint.manifest
     lines = [f"warning: passing over a damaged checkpoint: {damage}" for damage in origin.damaged.values()]
-    if not origin.resumes:
-        return [
-            *lines,
-            f"starting from the weights of {folder} (its iteration {manifest.iteration}); the optimizer is fresh",
-        ]
+    if origin.pretrained:
+        lines.append(f"starting from the weights of {origin.pretrained.describe()}; the optimizer is fresh")
+    if origin.checkpoint is None:
+        return lines
+    folder, manifest = origin.checkpoint.folder, origin.checkpoint.manifest
     fresh = "" if origin.checkpoint.has_optimizer_state else "; it holds no optimizer state, so the optimizer is fresh"
     lines.append(f"resuming {folder} at iteration {manifest.iteration}{fresh}")
     if (load := settings.checkpoints.load) and Path(load).expanduser().resolve() not in (

@@ -1,19 +1,15 @@
 """Decides which tensors a new run takes from pretrained weights, and reports it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from torch import Tensor
 
+from megatrain.checkpoint.stored_model import Shapes, StoredModel
 from megatrain.config.settings import CheckpointSettings
 from megatrain.contracts import WEIGHTS, TensorSource
 from megatrain.errors import InputError
-
-Shapes = Mapping[str, tuple[int, ...]]
-
-# The output layers of the built-in models. A task with another kind of output brings its own.
-_HEADS = {"head.weight", "score.weight"}
 
 
 @dataclass(frozen=True)
@@ -29,13 +25,18 @@ class WarmStart:
 
 
 def choose_tensors(
-    stored: Shapes, wanted: Shapes, settings: CheckpointSettings, same_labels: bool, say: Callable[[str], None]
+    pretrained: StoredModel,
+    wanted: Shapes,
+    labels: list[str] | None,
+    settings: CheckpointSettings,
+    say: Callable[[str], None],
 ) -> set[str]:
     """The names to load. A mismatch that the user did not ask to ignore is an error."""
+    stored = pretrained.shapes()
     names = list({**wanted, **stored})
-    ignored = {name for name in names if name in _HEADS and (name not in stored or name not in wanted)}
-    if not same_labels:
-        ignored |= {name for name in names if name in _HEADS and name.startswith("score.")}
+    ignored: set[str] = set()
+    if labels != pretrained.labels:  # another kind of output, or other classes, so the task brings its own last layer
+        ignored = {"head.weight", "score.weight"}
     for pattern in settings.ignore_layers:
         matched = {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
         if not matched:
@@ -44,12 +45,8 @@ def choose_tensors(
 
     mismatched = [name for name in names if name not in ignored and stored.get(name) != wanted.get(name)]
     if mismatched and not settings.ignore_mismatched_layers:
-        name = mismatched[0]
-        there, here = (f"has shape {list(side[name])}" if name in side else "is absent" for side in (stored, wanted))
-        raise InputError(
-            f"{settings.load_pretrained} holds another model: {name} {there} there, but {here} here; leave out the "
-            "model's flags, or start such tensors afresh with --ignore-mismatched-layers or --ignore-layers"
-        )
+        way_out = "start such tensors afresh with --ignore-mismatched-layers or --ignore-layers"
+        raise pretrained.misfit(mismatched[0], wanted, f"leave out the model's flags, or {way_out}")
     loaded = set(names) - ignored - set(mismatched)
     if not loaded:
         raise InputError(f"no tensor of {settings.load_pretrained} fits this model; check --load-pretrained")

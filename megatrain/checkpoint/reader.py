@@ -1,6 +1,5 @@
 """Reads any run of any tensor from a checkpoint, whatever layout wrote it."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +8,15 @@ from safetensors import safe_open
 from torch import Tensor
 
 from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
+from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.contracts import WEIGHTS
+from megatrain.data.tokenizer import Tokenizer, stored_tokenizer
 from megatrain.distributed import Ranks
 from megatrain.errors import InputError
 from megatrain.files import file_digest
 
 
-class Checkpoint:
+class Checkpoint(StoredModel):
     def __init__(self, folder: Path, ranks: Ranks) -> None:
         """Every rank must call this: they divide the checksums among them, and all raise if any finds damage."""
         self.folder = folder
@@ -30,10 +31,9 @@ class Checkpoint:
         if damage := next(filter(None, ranks.gather(damage)), None):
             raise DamagedCheckpoint(damage)
         self._open_files: dict[str, Any] = {}
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return self.manifest.run["settings"]
+        run = self.manifest.run
+        self.name, self.settings, self.is_built_in = str(folder), run["settings"], run["built_in_model"]
+        self.labels = run.get("labels")
 
     @property
     def has_optimizer_state(self) -> bool:
@@ -50,13 +50,13 @@ class Checkpoint:
                 values[first - start : last - start] = stored[first - piece["start"] : last - piece["start"]]
         return values
 
-    @property
-    def labels(self) -> list[str] | None:
-        """The classes of a classifier."""
-        return self.manifest.run.get("labels")
+    def describe(self) -> str:
+        return f"{self.name} (its iteration {self.manifest.iteration})"
+
+    def tokenizer(self) -> Tokenizer | None:
+        return stored_tokenizer(self.folder)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the model's tensors, by name."""
         tensors, aliases = self.manifest.tensors, self.manifest.aliases
         return {
             name.removeprefix(WEIGHTS): tuple(tensors[aliases.get(name, name)]["shape"])
@@ -64,18 +64,7 @@ class Checkpoint:
             if name.startswith(WEIGHTS)
         }
 
-    def check_fits(self, shapes: Mapping[str, tuple[int, ...]], way_out: str) -> None:
-        """Refuse a model, given as its tensors' names and shapes, that is not the one stored."""
-        stored = self.shapes()
-        for name in [*shapes, *stored]:
-            if shapes.get(name) != stored.get(name):
-                raise InputError(
-                    f"{self.folder} holds another model: {name} {_shape_words(stored.get(name))} there, "
-                    f"but {_shape_words(shapes.get(name))} here; {way_out}"
-                )
-
     def close(self) -> None:
-        """Unmap the files. A later read opens them again."""
         self._open_files.clear()
 
     def _file(self, name: str) -> Any:
@@ -95,7 +84,3 @@ class Checkpoint:
             raise InputError(f"{path}: {error.strerror}; check the file") from None
         if digest != expected["sha256"]:
             raise DamagedCheckpoint(f"{path} does not match its checksum")
-
-
-def _shape_words(shape: tuple[int, ...] | None) -> str:
-    return "is absent" if shape is None else f"has shape {list(shape)}"

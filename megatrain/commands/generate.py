@@ -1,19 +1,13 @@
 """`megatrain generate`."""
 
 import json
-import sys
 from itertools import islice, takewhile
 
 import torch
 
-from megatrain.checkpoint.finding import find_weights
-from megatrain.commands.load_model import model_of
+from megatrain.commands.load_model import model_of, open_for_command
 from megatrain.config.options import Choices, build
-from megatrain.config.settings import TokenizerSettings
 from megatrain.config.tools import GenerateSettings
-from megatrain.data.tokenizer import stored_tokenizer
-from megatrain.data.tokenizer_choice import choose_tokenizer
-from megatrain.distributed import Ranks
 from megatrain.errors import InputError
 from megatrain.models.generation import Sampler, generate
 from megatrain.models.transformer import Transformer
@@ -21,13 +15,11 @@ from megatrain.models.transformer import Transformer
 
 def run(choices: Choices) -> None:
     settings = build(GenerateSettings, choices)
-    found = find_weights(settings.load, "--load", Ranks())
-    checkpoint = found.checkpoint
-    model = model_of(checkpoint).to("cuda" if torch.cuda.is_available() else "cpu")
+    stored, tokenizer = open_for_command(settings.load, choices)
+    model = model_of(stored).to("cuda" if torch.cuda.is_available() else "cpu")
     if not isinstance(model, Transformer):
         raise InputError(f"{settings.load} holds a classifier, which writes no text; load a language model")
 
-    tokenizer = choose_tokenizer(build(TokenizerSettings, choices), stored_tokenizer(checkpoint.folder), lambda: "")
     if tokenizer is None:
         raise InputError(
             f"{settings.load} was trained on ids with no tokenizer; name the one that made them, with --tokenizer"
@@ -39,15 +31,12 @@ def run(choices: Choices) -> None:
     if max(prompt) >= model.settings.vocab_size:
         raise InputError(f"the prompt has id {max(prompt)}, beyond the model's vocabulary; use the run's own tokenizer")
 
-    for damage in found.damaged.values():
-        print(f"warning: {damage}", file=sys.stderr)
-    print(f"using {checkpoint.folder}, from iteration {checkpoint.manifest.iteration}", file=sys.stderr)
     sampler = Sampler(settings.temperature, settings.top_k, settings.top_p)
     endless = generate(model, prompt, sampler, settings.seed, tokenizer.vocab_size)
     new = list(takewhile(lambda id: id != tokenizer.eod, islice(endless, settings.max_new_tokens)))
     completion = tokenizer.decode_after(prompt, new)
     if settings.json:
         result = {"prompt": settings.prompt, "completion": completion, "text": settings.prompt + completion}
-        print(json.dumps({**result, "tokens": len(new), "checkpoint": str(checkpoint.folder)}))
+        print(json.dumps({**result, "tokens": len(new), "checkpoint": stored.name}))
     else:
         print(settings.prompt + completion)

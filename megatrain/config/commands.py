@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megatrain.config.settings import SECTIONS, TextSettings, TokenizerSettings
-from megatrain.config.tools import GenerateSettings, PreprocessSettings, TrainTokenizerSettings
+from megatrain.config.tools import ExportSettings, GenerateSettings, PreprocessSettings, TrainTokenizerSettings
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ COMMANDS = {
     "pretrain": Command("Train a model for a number of iterations, or resume its run.", SECTIONS),
     "finetune": Command("Train a model for a number of epochs, and keep the best.", SECTIONS),
     "generate": Command("Continue a prompt with a trained model.", (GenerateSettings, TokenizerSettings)),
+    "export": Command("Write a folder that transformers loads.", (ExportSettings, TokenizerSettings)),
     "train-tokenizer": Command("Train a SentencePiece tokenizer.", (TrainTokenizerSettings, TextSettings)),
     "preprocess": Command(
         "Tokenise text into Megatron's .bin and .idx files.", (PreprocessSettings, TokenizerSettings, TextSettings)

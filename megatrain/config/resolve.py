@@ -138,7 +138,8 @@ def stored_model_settings(stored: Mapping[str, Any]) -> ModelSettings:
 def _architecture_of(stored: Mapping[str, Any]) -> dict[str, Any]:
     model = stored_model_settings(stored)
     family = {"model": model.model} if model.model in FAMILIES else {}
-    return family | model.architecture() | {"seq_length": stored["seq_length"]}
+    dropout = {"hidden_dropout": model.hidden_dropout, "attention_dropout": model.attention_dropout}
+    return family | model.architecture() | dropout | {"seq_length": stored["seq_length"]}
 
 
 def _implied(values: Mapping[str, Any], source: str) -> Choices:
@@ -173,13 +174,15 @@ def _model(choices: Choices, seq_length: int) -> ModelSettings:
         return model
     for whole, part in [("hidden_size", "num_attention_heads"), ("num_attention_heads", "num_key_value_heads")]:
         total, divisor = getattr(model, whole), getattr(model, part)
-        if total % divisor:
+        if total % divisor and not (whole == "hidden_size" and model.kv_channels):
             divisors = sorted((d for d in range(1, total + 1) if total % d == 0), key=lambda d: abs(d - divisor))
             raise InputError(
                 f"{_named(choices, whole)} is not a multiple of {_named(choices, part)}; "
                 f"try {flag_of(part)} {' or '.join(map(str, sorted(divisors[:2])))}"
             )
-    if model.use_rotary_position_embeddings and width // heads % 2:
+    if model.use_rotary_position_embeddings and model.kv_channels and model.kv_channels % 2:
+        raise InputError(f"rotary positions need heads of even size; try --kv-channels {model.kv_channels + 1}")
+    if model.use_rotary_position_embeddings and model.head_size % 2:
         raise InputError(
             f"rotary positions need heads of even size, but {_named(choices, 'hidden_size')} over "
             f"{_named(choices, 'num_attention_heads')} is {width // heads}; try --hidden-size {width + heads}"

@@ -80,6 +80,8 @@ class ModelSettings:
     num_key_value_heads: int = option(
         None, "Key and value heads, for grouped-query attention. Default: as many as query heads.", least=1
     )
+    kv_channels: int | None = option(None, "Width of a head. Default: the hidden size over the heads.", least=1)
+    window_size: int | None = option(None, "Attend to this many latest tokens only, as Mistral does.", least=1)
     ffn_hidden_size: int = option(
         None, "Width of the feed-forward layer. Default: 4 x the hidden size, or 8/3 x with --swiglu.", least=1
     )
@@ -89,14 +91,21 @@ class ModelSettings:
     )
     use_rotary_position_embeddings: bool = option(False, "Rotary positions instead of learned ones.")
     rope_theta: float = option(10000.0, "Base of the rotary frequencies.", above=0, aliases=["rotary_base"])
+    rope_scaling_factor: float | None = option(None, "Slow the low rotary frequencies, as Llama 3.1 does.", least=1)
+    rope_original_context: int = option(8192, "The context before that scaling.", least=1)
     normalization: str = option("layernorm", "The kind of norm.", choices=["layernorm", "rmsnorm"])
     layernorm_epsilon: float = option(1e-5, "Epsilon of either norm.", above=0, aliases=["norm_epsilon"])
     swiglu: bool = option(False, "SwiGLU instead of GELU.")
     disable_bias_linear: bool = option(False, "No biases in the linear layers.")
+    add_qkv_bias: bool = option(False, "Keep the biases of queries, keys and values, as Qwen2 does.")
     untie_embeddings_and_output_weights: bool = option(False, "Give the output layer weights of its own.")
     hidden_dropout: float = option(0.0, "Dropout on embeddings and block outputs (Megatron: 0.1).", least=0, below=1)
     attention_dropout: float = option(0.0, "Dropout on attention weights (Megatron: 0.1).", least=0, below=1)
     init_method_std: float = option(0.02, "Standard deviation of the initial weights.", least=0)
+
+    @property
+    def head_size(self) -> int:
+        return self.kv_channels or self.hidden_size // self.num_attention_heads
 
     def architecture(self) -> dict[str, Any]:
         """The settings that give stored weights their meaning."""
@@ -215,7 +224,8 @@ class CheckpointSettings:
     load: str | None = option(None, "A run or checkpoint to resume, while --save holds no checkpoint.", metavar="RUN")
     load_pretrained: str | None = option(
         None,
-        "A run or checkpoint whose weights start a new run. It also gives the architecture and the tokenizer.",
+        "A run, a checkpoint, or a Hugging Face name or folder, whose weights start a new run. It also gives the "
+        "architecture, the dropout and the tokenizer.",
         metavar="X",
         aliases=["pretrained_checkpoint"],
     )

@@ -5,6 +5,7 @@ from dataclasses import MISSING, dataclass
 from megatrain.config.options import option
 
 _INPUT_HELP = "Text or JSON Lines files (plain, .gz or .zst), or folders of them."
+_LOAD_HELP = "A checkpoint, a run (its best checkpoint, else its latest), or a Hugging Face name or folder."
 _JSON_HELP = "Print one JSON object and nothing else."
 
 
@@ -35,13 +36,20 @@ class PreprocessSettings:
 class GenerateSettings:
     """Sampling"""
 
-    load: str = option(
-        MISSING, "A checkpoint, or a run, which means its best checkpoint or else its latest.", metavar="X"
-    )
+    load: str = option(MISSING, _LOAD_HELP, metavar="X")
     prompt: str = option("", "The text to continue.", metavar="S")
     max_new_tokens: int = option(200, "Tokens to add, unless the document ends first.", least=1)
     temperature: float = option(0.8, "Lower is more predictable; 0 always takes the likeliest token.", least=0)
     top_k: int = option(0, "Sample among this many likeliest tokens; 0 means all.", least=0)
     top_p: float = option(1.0, "Sample among the likeliest tokens that add up to this probability.", above=0)
     seed: int = option(1234, "The same seed gives the same text.", least=0)
+    json: bool = option(False, _JSON_HELP)
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    """Exporting"""
+
+    load: str = option(MISSING, _LOAD_HELP, metavar="X")
+    output: str = option(MISSING, "A new or empty folder.", metavar="DIR")
     json: bool = option(False, _JSON_HELP)

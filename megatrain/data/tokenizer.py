@@ -127,14 +127,14 @@ class SentencePieceTokenizer(Tokenizer):
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """A `tokenizers.Tokenizer`, with the end token that its own file does not name."""
+    """A `tokenizers.Tokenizer`, with what its file lacks: the end token, and `details` such as a chat template."""
 
     kind, file_name = "huggingface", "tokenizer-huggingface.json"
 
-    def __init__(self, backend: Any, eod: int | None) -> None:
+    def __init__(self, backend: Any, eod: int | None, details: dict[str, Any] | None = None) -> None:
         backend.no_truncation()
         backend.no_padding()
-        self._backend = backend
+        self._backend, self.details = backend, details or {}
         self.vocab_size, self.eod = max(backend.get_vocab().values()) + 1, eod
 
     def encode(self, text: str) -> np.ndarray:
@@ -144,21 +144,25 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._backend.decode([id for id in ids if id != self.eod], skip_special_tokens=False)
 
     def content(self) -> bytes:
-        return json.dumps({"eod": self.eod, "tokenizer": json.loads(self._backend.to_str())}, sort_keys=True).encode()
+        return json.dumps(
+            {"eod": self.eod, "details": self.details, "tokenizer": json.loads(self._backend.to_str())}, sort_keys=True
+        ).encode()
 
     @classmethod
     def from_content(cls, content: bytes) -> Self:
         stored = json.loads(content)
-        return cls(import_hf("tokenizers").Tokenizer.from_str(json.dumps(stored["tokenizer"])), stored["eod"])
+        return cls(
+            import_hf("tokenizers").Tokenizer.from_str(json.dumps(stored["tokenizer"])),
+            stored["eod"],
+            stored["details"],
+        )
 
 
 def import_hf(name: str) -> Any:
     try:
         return __import__(name)
     except ImportError:
-        raise InputError(
-            f"this tokenizer needs the {name} package; install the hf extra: pip install '.[hf]'"
-        ) from None
+        raise InputError(f"this needs the {name} package; install the hf extra: pip install '.[hf]'") from None
 
 
 def stored_tokenizer(folder: Path) -> Tokenizer | None:

@@ -97,7 +97,9 @@ def _pretrained(name: str) -> Tokenizer:
     try:
         source = folder if folder.is_dir() else name
         pretrained = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        return HuggingFaceTokenizer(pretrained.backend_tokenizer, pretrained.eos_token_id)
+        details = {name: getattr(pretrained, name) for name in ["bos_token", "unk_token", "pad_token", "chat_template"]}
+        details = {name: value for name, value in details.items() if value is not None}
+        return HuggingFaceTokenizer(pretrained.backend_tokenizer, pretrained.eos_token_id, details)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"--tokenizer {name} did not load from Hugging Face ({reason}); {_KINDS}") from None

@@ -3,6 +3,8 @@
 Shapes: B samples, S positions, H heads, D features in a head.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,9 +15,14 @@ from megatrain.models.layers import Linear
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, (B or 1, 1, S, D / 2)
 
 
-def rotation_at(positions: Tensor, head_size: int, base: float) -> Rotation:
+def rotation_at(positions: Tensor, settings: ModelSettings) -> Rotation:
     """In fp32 whatever the model's precision: bf16 can't tell position 256 from 257."""
-    frequencies = base ** -(torch.arange(0, head_size, 2, device=positions.device, dtype=torch.float32) / head_size)
+    pairs = torch.arange(0, settings.head_size, 2, device=positions.device, dtype=torch.float32)
+    frequencies = 1 / settings.rope_theta ** (pairs / settings.head_size)
+    if factor := settings.rope_scaling_factor:
+        # Llama 3.1: what turned less than once in the original context slows down, and over four times stays.
+        kept = ((frequencies * settings.rope_original_context / math.tau - 1) / 3).clamp(0, 1)
+        frequencies = frequencies * (kept + (1 - kept) / factor)
     angles = positions[:, None, :, None] * frequencies
     return angles.cos(), angles.sin()
 
@@ -27,18 +34,20 @@ def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
 
 
 class KeyValueCache:
-    """One layer's keys and values so far, in buffers that are allocated once."""
+    """One layer's keys and values so far, in a buffer that doubles when it is full."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.length = capacity, 0
-        self._buffer: Tensor | None = None
+    def __init__(self) -> None:
+        self.length = 0
+        self._buffer: Tensor | None = None  # (2, B, H, capacity, D)
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        samples, heads, new, head_size = keys.shape
+        new = torch.stack([keys, values])
+        start, self.length = self.length, self.length + new.shape[-2]
         if self._buffer is None:
-            self._buffer = keys.new_empty(2, samples, heads, self.capacity, head_size)
-        self._buffer[..., self.length : self.length + new, :] = torch.stack([keys, values])
-        self.length += new
+            self._buffer = new
+        elif self.length > self._buffer.shape[-2]:
+            self._buffer = F.pad(self._buffer, (0, 0, 0, self.length))
+        self._buffer[..., start : self.length, :] = new
         return self._buffer[0, ..., : self.length, :], self._buffer[1, ..., : self.length, :]
 
 
@@ -47,10 +56,11 @@ class Attention(nn.Module):
         super().__init__()
         width, bias = settings.hidden_size, not settings.disable_bias_linear
         self.heads = [settings.num_attention_heads, settings.num_key_value_heads, settings.num_key_value_heads]
-        self.head_size = width // settings.num_attention_heads
+        self.head_size = settings.head_size
         self.dropout = settings.attention_dropout
-        self.qkv = Linear(width, sum(self.heads) * self.head_size, bias)  # all queries' rows, then keys', then values'
-        self.out = Linear(width, width, bias)
+        # All the queries' rows, then the keys', then the values'.
+        self.qkv = Linear(width, sum(self.heads) * self.head_size, bias or settings.add_qkv_bias)
+        self.out = Linear(self.heads[0] * self.head_size, width, bias)
 
     def forward(self, x: Tensor, rotation: Rotation | None, mask: Tensor | None, cache: KeyValueCache | None) -> Tensor:
         heads = self.qkv(x).unflatten(-1, (-1, self.head_size)).split(self.heads, dim=2)

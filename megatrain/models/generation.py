@@ -32,7 +32,7 @@ def generate(model: Transformer, prompt: Sequence[int], sampler: Sampler, seed: 
     generator = torch.Generator().manual_seed(seed % 2**63)
     context = list(prompt)[-capacity:]
     while True:
-        caches = [KeyValueCache(capacity) for _ in model.blocks]
+        caches = [KeyValueCache() for _ in model.blocks]
         while len(context) <= capacity:
             unseen = torch.tensor([context[caches[0].length :]], device=device)
             context.append(sampler.pick(model(unseen, caches=caches)[0, -1, :vocab_size], generator))

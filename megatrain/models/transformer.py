@@ -77,19 +77,23 @@ class Backbone(nn.Module):
         if positions is None:
             positions = steps[None, past:]
 
-        mask = None  # plainly causal, which the fused kernels do fastest
-        if past or documents is not None:
-            mask = steps[past:, None] >= steps[None, :]
-        if mask is not None and documents is not None:
-            mask = mask & (documents[:, None, :, None] == documents[:, None, None, :])  # (B, 1, S, S)
-        rotation = None
-        if settings.use_rotary_position_embeddings:
-            rotation = rotation_at(positions, settings.hidden_size // settings.num_attention_heads, settings.rope_theta)
+        mask = _mask(steps, past, documents, settings.window_size)
+        rotation = rotation_at(positions, settings) if settings.use_rotary_position_embeddings else None
 
         x = self.embedding(tokens, positions)  # (B, S, W)
         for layer, block in enumerate(self.blocks):
             x = block(x, rotation, mask, caches[layer] if caches else None)
         return x
+
+
+def _mask(steps: Tensor, past: int, documents: Tensor | None, window: int | None) -> Tensor | None:
+    """Which keys each query sees. None if that is plainly causal, which the fused kernels do fastest."""
+    window = window or len(steps)
+    if not past and documents is None and window >= len(steps):
+        return None
+    distance = steps[past:, None] - steps[None, :]
+    mask = (distance >= 0) & (distance < window)
+    return mask if documents is None else mask & (documents[:, None, :, None] == documents[:, None, None, :])
 
 
 class Transformer(Backbone):
@@ -114,6 +118,8 @@ class Transformer(Backbone):
 def flops_per_token(settings: ModelSettings, seq_length: int) -> int:
     """Of the matrix products in a forward and a backward pass, counted as Megatron does. Recomputation adds none."""
     width, inner = settings.hidden_size, settings.ffn_hidden_size
-    key_width = width // settings.num_attention_heads * settings.num_key_value_heads
-    block = 2 * width * (width + key_width) + (3 if settings.swiglu else 2) * width * inner + 2 * width * seq_length
+    queries, keys = (
+        heads * settings.head_size for heads in (settings.num_attention_heads, settings.num_key_value_heads)
+    )
+    block = 2 * width * (queries + keys) + (3 if settings.swiglu else 2) * width * inner + 2 * queries * seq_length
     return 6 * (settings.num_layers * block + settings.vocab_size * width)

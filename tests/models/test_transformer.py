@@ -85,7 +85,7 @@ def test_a_packed_document_is_computed_as_if_alone(family):
 @pytest.mark.parametrize("family", ["gpt", "llama"])
 @torch.no_grad()
 def test_the_cache_gives_the_logits_of_a_whole_pass(family):
-    model, caches = build(family, num_key_value_heads=2), [KeyValueCache(12), KeyValueCache(12)]
+    model, caches = build(family, num_key_value_heads=2), [KeyValueCache(), KeyValueCache()]
     steps = [model(part, caches=caches) for part in TOKENS.split([5, 1, 3, 3], dim=1)]
     torch.testing.assert_close(torch.cat(steps, dim=1), model(TOKENS)[:, [4, 5, 8, 11]])
 

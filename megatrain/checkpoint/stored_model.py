@@ -1,0 +1,51 @@
+"""What a run, `generate` or `load_model` needs of stored weights, whoever wrote them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from megatrain.data.tokenizer import Tokenizer
+from megatrain.errors import InputError
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+class StoredModel(ABC):
+    name: str  # for messages
+    settings: dict[str, Any]  # by name; at least the model's and the sequence length
+    is_built_in: bool
+    labels: list[str] | None  # the classes of a classifier
+
+    @abstractmethod
+    def shapes(self) -> Shapes:
+        """Of the model's tensors, by the names of its `state_dict`."""
+
+    @abstractmethod
+    def read(self, name: str, start: int, stop: int) -> Tensor: ...
+
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer | None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Unmap the files. A later read opens them again."""
+
+    def describe(self) -> str:
+        return self.name
+
+    def check_fits(self, shapes: Shapes, way_out: str) -> None:
+        """Refuse a model, given as its tensors' names and shapes, that is not the one stored."""
+        stored = self.shapes()
+        for name in [*shapes, *stored]:
+            if shapes.get(name) != stored.get(name):
+                raise self.misfit(name, shapes, way_out)
+
+    def misfit(self, name: str, shapes: Shapes, way_out: str) -> InputError:
+        there, here = _shape_words(self.shapes().get(name)), _shape_words(shapes.get(name))
+        return InputError(f"{self.name} holds another model: {name} {there} there, but {here} here; {way_out}")
+
+
+def _shape_words(shape: tuple[int, ...] | None) -> str:
+    return "is absent" if shape is None else f"has shape {list(shape)}"

@@ -1,0 +1,161 @@
+"""How the GPT-2, Llama, Mistral and Qwen2 of `transformers` correspond to the built-in model, in both directions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from megatrain.config.presets import FAMILIES
+from megatrain.config.settings import ModelSettings
+from megatrain.errors import InputError
+
+SUPPORTED = ["gpt2", "llama", "mistral", "qwen2"]
+
+_LLAMA3_BANDS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_GPT2_NAMES = {
+    "num_layers": "n_layer",
+    "hidden_size": "n_embd",
+    "num_attention_heads": "n_head",
+    "ffn_hidden_size": "n_inner",
+    "max_position_embeddings": "n_positions",
+    "vocab_size": "vocab_size",
+    "layernorm_epsilon": "layer_norm_epsilon",
+    "hidden_dropout": "resid_pdrop",
+    "attention_dropout": "attn_pdrop",
+}
+_LLAMA_NAMES = {
+    "num_layers": "num_hidden_layers",
+    "hidden_size": "hidden_size",
+    "num_attention_heads": "num_attention_heads",
+    "num_key_value_heads": "num_key_value_heads",
+    "ffn_hidden_size": "intermediate_size",
+    "max_position_embeddings": "max_position_embeddings",
+    "vocab_size": "vocab_size",
+    "layernorm_epsilon": "rms_norm_eps",
+    "attention_dropout": "attention_dropout",
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of their tensors. Ours is its parts' rows, one after another."""
+
+    name: str
+    rows: int | None = None  # None if it is the only part
+    transposed: bool = False
+
+
+def parts_of(name: str, settings: ModelSettings) -> list[Part]:
+    """Their tensors for one of ours."""
+    is_gpt2 = not settings.use_rotary_position_embeddings
+    module, kind = name.rsplit(".", 1)
+    if module == "head":
+        return [Part("lm_head.weight")]
+    if not module.startswith("blocks."):
+        gpt2 = {"embedding.tokens": "wte", "embedding.positions": "wpe", "norm": "ln_f"}
+        llama = {"embedding.tokens": "embed_tokens", "norm": "norm"}
+        return [Part(f"transformer.{gpt2[module]}.{kind}" if is_gpt2 else f"model.{llama[module]}.{kind}")]
+
+    _, layer, module = module.split(".", 2)
+    if is_gpt2:
+        theirs = {
+            "attention_norm": "ln_1",
+            "attention.qkv": "attn.c_attn",
+            "attention.out": "attn.c_proj",
+            "feed_forward_norm": "ln_2",
+            "feed_forward.up": "mlp.c_fc",
+            "feed_forward.out": "mlp.c_proj",
+        }[module]
+        return [Part(f"transformer.h.{layer}.{theirs}.{kind}", transposed=kind == "weight" and "norm" not in module)]
+    queries, keys = (
+        heads * settings.head_size for heads in (settings.num_attention_heads, settings.num_key_value_heads)
+    )
+    rows: dict[str, Any] = {
+        "attention_norm": {"input_layernorm": None},
+        "attention.qkv": {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys},
+        "attention.out": {"self_attn.o_proj": None},
+        "feed_forward_norm": {"post_attention_layernorm": None},
+        "feed_forward.up": {"mlp.gate_proj": settings.ffn_hidden_size, "mlp.up_proj": settings.ffn_hidden_size},
+        "feed_forward.out": {"mlp.down_proj": None},
+    }
+    return [Part(f"model.layers.{layer}.{theirs}.{kind}", count) for theirs, count in rows[module].items()]
+
+
+def settings_of(config: dict[str, Any], source: str) -> ModelSettings:
+    """`config` is a configuration of `transformers`, with its defaults filled in."""
+
+    def require(values: dict[str, Any], key: str, *allowed: Any) -> None:
+        if values.get(key, allowed[0]) not in allowed:
+            raise InputError(
+                f"{source} has {key} = {values[key]}, which the built-in model lacks; choose another model"
+            )
+
+    kind = config["model_type"]
+    untied: dict[str, Any] = {"untie_embeddings_and_output_weights": not config["tie_word_embeddings"]}
+    require(config, "quantization_config", None)
+    if kind == "gpt2":
+        require(config, "activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+        require(config, "scale_attn_weights", True)
+        require(config, "scale_attn_by_inverse_layer_idx", False)
+        sizes = {ours: config[theirs] for ours, theirs in _GPT2_NAMES.items()}
+        sizes |= {"ffn_hidden_size": config["n_inner"] or 4 * config["n_embd"], "num_key_value_heads": config["n_head"]}
+        return ModelSettings(model="gpt", **FAMILIES["gpt"] | sizes | untied)
+
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    require(config, "hidden_act", "silu")
+    require(config, "use_sliding_window", False)
+    require(config, "mlp_bias", config.get("attention_bias", False))
+    require(rope, "rope_type", "default", "llama3")
+    require(rope, "type", "default", "llama3")
+    own: dict[str, Any] = {
+        "rope_theta": rope.get("rope_theta") or config["rope_theta"],
+        "kv_channels": config.get("head_dim"),
+        "disable_bias_linear": not config.get("attention_bias"),
+        "add_qkv_bias": kind == "qwen2",
+        "window_size": config.get("sliding_window") if kind == "mistral" else None,
+    }
+    if rope.get("rope_type") == "llama3":
+        for key, value in _LLAMA3_BANDS.items():
+            require(rope, key, value)
+        own |= {
+            "rope_scaling_factor": rope["factor"],
+            "rope_original_context": rope["original_max_position_embeddings"],
+        }
+    sizes = {ours: config[theirs] for ours, theirs in _LLAMA_NAMES.items()}
+    return ModelSettings(model="llama", **FAMILIES["llama"] | sizes | own | untied)
+
+
+def config_of(settings: ModelSettings, source: str) -> dict[str, Any]:
+    """The content of config.json."""
+    traits = (settings.use_rotary_position_embeddings, settings.normalization, settings.swiglu)
+    common = {"tie_word_embeddings": not settings.untie_embeddings_and_output_weights}
+    has_plain_heads = settings.head_size * settings.num_key_value_heads == settings.hidden_size
+    if traits == (False, "layernorm", False) and has_plain_heads and not settings.window_size:
+        sizes = {theirs: getattr(settings, ours) for ours, theirs in _GPT2_NAMES.items()}
+        return (
+            {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "embd_pdrop": settings.hidden_dropout}
+            | sizes
+            | common
+        )
+
+    biased, qkv_biased = not settings.disable_bias_linear, settings.add_qkv_bias and settings.disable_bias_linear
+    if traits != (True, "rmsnorm", True) or (settings.window_size and (biased or qkv_biased)):
+        raise InputError(
+            f"{source} mixes parts in a way that none of {', '.join(SUPPORTED)} does, so transformers could not "
+            "load it; use megatrain.load_model"
+        )
+    family = "Qwen2" if qkv_biased else "Mistral" if settings.window_size else "Llama"
+    config = {"model_type": family.lower(), "architectures": [f"{family}ForCausalLM"], **common}
+    config |= {theirs: getattr(settings, ours) for ours, theirs in _LLAMA_NAMES.items()}
+    config |= {
+        "head_dim": settings.head_size,
+        "rope_theta": settings.rope_theta,
+        "sliding_window": settings.window_size,
+    }
+    if biased:
+        config |= {"attention_bias": True, "mlp_bias": True}
+    if settings.rope_scaling_factor:
+        scaling = {
+            "factor": settings.rope_scaling_factor,
+            "original_max_position_embeddings": settings.rope_original_context,
+        }
+        config["rope_scaling"] = {"rope_type": "llama3", **scaling, **_LLAMA3_BANDS}
+    return config
