@@ -3,12 +3,18 @@ import re
 from tests.helpers import ROOT
 
 
-def test_the_python_pages_examples_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run_examples(page):
     names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)), names)
-    assert names["result"].best_scores["loss"] < 0.3
-    assert names["result"].iteration < 1000
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)), names)
+    return names["result"]
+
+
+def test_the_python_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stopped = run_examples("python.md")
+    assert stopped.best_scores["loss"] < 0.3
+    assert stopped.iteration < 1000
+    assert run_examples("finetuning.md").best_scores["accuracy"] > 0.9
 
 
 def test_every_link_leads_to_a_page_and_its_heading():
