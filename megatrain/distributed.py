@@ -17,7 +17,6 @@ from megatrain.errors import InputError, MegatrainError
 Value = TypeVar("Value")
 
 USERS_CODE_PATIENCE = timedelta(seconds=30)
-_AGREED: dict[str, Exception] = {}
 
 
 @dataclass(frozen=True)
@@ -63,38 +62,51 @@ class Ranks:
         The block must hold no collective, apart from nested blocks like itself. With `patience` it may: a rank that
         fails then waits only so long for the others, which may be stuck in one, before it raises alone.
         """
-        failure: Exception | None = None
         try:
             yield
         except Exception as error:
-            if error is _AGREED.get("failure"):  # a nested block has told every rank
-                raise
-            failure = error
-        if failure is not None and patience and self.size > 1:
-            if not self._raise_flag(patience):
-                raise failure
-        elif not self.any(failure is not None):
-            return
-        reports = self.gather(None if failure is None else _report(failure))
-        if failure is None:
-            rank, (kind, message) = next((rank, report) for rank, report in enumerate(reports) if report)
-            failure = kind(f"on rank {rank}: {message}")
-        if self.size > 1:
-            _AGREED["failure"] = failure
-        raise failure
+            if not is_shared(error):
+                self._meet(error, patience=patience)
+            raise
+        self._meet(None)
 
     def around_users_code(self) -> AbstractContextManager[None]:
         return self.together(patience=USERS_CODE_PATIENCE)
 
-    def _raise_flag(self, patience: timedelta) -> bool:
-        """The failing rank's side of `any`. Whether the others came in time."""
-        options = dist.AllreduceOptions()
-        options.timeout = patience
-        try:
-            self.host_group.allreduce([torch.ones(1, dtype=torch.float64)], options).wait()
-        except RuntimeError:
-            return False
-        return True
+    def roll_call(self) -> None:
+        """Before collectives that users' code sets off: raise on all ranks if some have left that code instead."""
+        self._meet(None, is_roll_call=True)
+
+    def _meet(self, failure: Exception | None, patience: timedelta | None = None, is_roll_call: bool = False) -> None:
+        """Raise on every rank if any has failed."""
+        counts = torch.tensor([failure is not None, is_roll_call], dtype=torch.int64)
+        if self.size > 1:
+            options = dist.AllreduceOptions()
+            if patience:
+                options.timeout = patience
+            try:
+                self.host_group.allreduce([counts], options).wait()
+            except RuntimeError:
+                if failure is None:
+                    raise
+                return
+        failures, callers = counts.tolist()
+        if failures:
+            reports = self.gather(None if failure is None else _report(failure))
+            rank, (kind, message) = next((rank, report) for rank, report in enumerate(reports) if report)
+            failure = failure or kind(f"on rank {rank}: {message}")
+        elif 0 < callers < self.size:
+            failure = InputError(
+                "only some ranks called a method of `context`; call it on all, outside any test of the rank"
+            )
+        if failure is not None:
+            vars(failure)["is_on_all_ranks"] = True
+            raise failure
+
+
+def is_shared(error: Exception) -> bool:
+    """Whether every rank is raising this error, so that they can still act together."""
+    return getattr(error, "is_on_all_ranks", False)
 
 
 def _report(error: Exception) -> tuple[type[MegatrainError], str]:

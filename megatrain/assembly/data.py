@@ -27,6 +27,7 @@ class RunData:
     validation: Blend | None = None  # these two are for pretraining, which scores a part of each
     test: Blend | None = None
     held_out: Sequence[Any] = (None, None)  # the validation and test sets for finetuning, which scores them whole
+    validation_fingerprint: int | str | None = None  # of the first of those
     collate: Collate | None = None
     labels: list[str] | None = None  # the classes to tell apart
 
@@ -54,7 +55,8 @@ def _own_datasets(settings: Settings, datasets: Sequence[Any], stored: Tokenizer
     tokenizer = choose_tokenizer(settings.tokenizer, stored, lambda: "")
     vocab_size = vocab_size_of(settings.model.vocab_size, tokenizer, [])
     training = Blend([Examples(datasets[0], seed)], [1])
-    return RunData(training, [fingerprint], tokenizer, vocab_size, 0, validation, test, held_out=datasets[1:])
+    scored = None if datasets[1] is None else len(datasets[1])
+    return RunData(training, [fingerprint], tokenizer, vocab_size, 0, validation, test, datasets[1:], scored)
 
 
 def _corpora(settings: Settings, stored: Tokenizer | None, say: Callable[[str], None]) -> RunData:

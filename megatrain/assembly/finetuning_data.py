@@ -15,7 +15,6 @@ from megatrain.data.tables import read_table
 from megatrain.data.tokenizer import ByteTokenizer, Tokenizer
 from megatrain.data.tokenizer_choice import choose_tokenizer
 from megatrain.errors import InputError
-from megatrain.files import json_digest
 from megatrain.tasks.classification import collate_labelled
 
 
@@ -30,12 +29,13 @@ def open_files(settings: Settings, stored: Tokenizer | None, say: Callable[[str]
 def _labelled(
     settings: Settings, names: list[str | None], stored: Tokenizer | None, say: Callable[[str], None]
 ) -> RunData:
-    tables = [read_table(name) if name else None for name in names]
-    training = tables[0]
-    assert training is not None
+    header = settings.finetuning.header
+    assert names[0] is not None
+    training = read_table(names[0], header)
+    tables = [training, *(read_table(name, header, like=training) if name else None for name in names[1:])]
     columns = Columns.choose(training, settings.finetuning.text_columns, settings.finetuning.label_column)
     assert columns.label is not None
-    labels = find_labels(training, columns.label)
+    labels = find_labels(training, columns.label, say)
 
     def characters() -> str:
         return "".join(cell(row, name) for row in training.rows for name in columns.texts)
@@ -47,7 +47,7 @@ def _labelled(
             continue
         own = columns.within(table, training, needs_label=index < 2)
         rows = datasets[index] = LabelledTexts(table, own, labels, tokenizer, settings.data.seq_length)
-        facts = [f"{len(rows):,} rows", "a header" if table.has_header else "no header"]
+        facts = [f"{len(rows):,} rows", "line 1 is a header" if table.has_header else "no header"]
         facts += [
             f"text in column {' and '.join(own.texts)}",
             f"label in column {own.label}" if own.label else "no label",
@@ -60,7 +60,7 @@ def _labelled(
 
     examples = datasets[0]
     assert examples is not None
-    digest = json_digest([labels, [(example["tokens"].tolist(), example["label"]) for example in examples]])
+    digest = examples.fingerprint
     fingerprint = {"name": str(training.path), "size": f"{len(examples):,} rows", "share": 1.0, "fingerprint": digest}
     return RunData(
         training=Blend([Examples(examples, settings.training.seed)], [1]),
@@ -68,6 +68,7 @@ def _labelled(
         tokenizer=tokenizer,
         vocab_size=vocab_size_of(settings.model.vocab_size, tokenizer, []),
         held_out=datasets[1:],
+        validation_fingerprint=None if datasets[1] is None else datasets[1].fingerprint,
         collate=collate_labelled,
         labels=labels,
     )
@@ -107,4 +108,5 @@ def _texts(
         vocab_size=vocab_size,
         tokens_per_sample=settings.data.seq_length,
         held_out=[None if part is None else Once(part) for part in samples[1:]],
+        validation_fingerprint=None if corpora[1] is None else corpora[1].fingerprint,
     )

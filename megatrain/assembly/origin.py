@@ -60,7 +60,7 @@ class Origin:
     def way_out(self) -> str:
         if self.checkpoint:
             return "give the model that it was trained with, or start a new run with another --save"
-        return "leave out the model's flags, to take them from the checkpoint"
+        return "leave out the model's flags, or change its sizes with --ignore-mismatched-layers"
 
     def check_data(self, fingerprints: list[dict[str, Any]], settings: dict[str, Any], by_epochs: bool) -> None:
         if self.checkpoint is None:
@@ -108,8 +108,6 @@ def find_origin(settings: CheckpointSettings, ranks: Ranks) -> Origin:
     if own and ranks.share(own.has_saved()):
         found = find_newest(own.path, "--save", ranks)
     elif settings.load and not (own and RunFolder(settings.load).path.resolve() == own.path.resolve()):
-        if settings.load_pretrained:
-            raise InputError("--load resumes a run and --load-pretrained starts a new one; give one of them")
         found = find_newest(settings.load, "--load", ranks)
     elif settings.load_pretrained:
         pretrained, damaged = open_weights(settings.load_pretrained, "--load-pretrained", ranks)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from megatrain.assembly.data import RunData, open_data
 from megatrain.assembly.finetuning_data import open_files
@@ -11,8 +12,9 @@ from megatrain.assembly.speed import settle_speed
 from megatrain.callbacks.best_model import Selection
 from megatrain.config.deepspeed_json import DeepSpeedJson
 from megatrain.config.resolve import Request, resolve, with_length
-from megatrain.config.settings import CheckpointSettings, FinetuningSettings, Settings
+from megatrain.config.settings import CheckpointSettings, FinetuningSettings, Settings, TokenizerSettings
 from megatrain.contracts import ScoredTask
+from megatrain.data.lines import suffix_of
 from megatrain.distributed import Ranks
 from megatrain.errors import InputError
 from megatrain.models.transformer import flops_per_token
@@ -36,8 +38,12 @@ def make_plan(request: Request, own: OwnParts, ranks: Ranks, say: Callable[[str]
     with ranks.together():
         own = own.completed(request)
         resumed = origin.checkpoint.settings if origin.checkpoint else None
-        base = origin.weights.settings if origin.weights and checkpoints.load_pretrained else None
+        # A run that began from pretrained weights keeps what it took from them, with or without the flag.
+        base = resumed if resumed and resumed["load_pretrained"] else None
+        if origin.weights and checkpoints.load_pretrained:
+            base = origin.weights.settings
         settings = resolve(request, ranks.size, resumed, base)
+        _check_task_is_named(request)
         data = _open(settings, request.by_epochs, own, origin, say)
         if data.labels:
             own = replace(own, task=Classification(data.labels))
@@ -64,8 +70,21 @@ def make_plan(request: Request, own: OwnParts, ranks: Ranks, say: Callable[[str]
     return Plan(replace(settings, engine=engine), request.deepspeed, request.by_epochs, own, origin, data, flops)
 
 
+def _check_task_is_named(request: Request) -> None:
+    data = request.choices.get("train_data")
+    if data and "task" not in request.choices and suffix_of(Path(data.value)) in (".tsv", ".csv"):
+        raise InputError(f"{data} is a table; add --task classify, or --task lm to learn it as plain text")
+
+
 def _open(settings: Settings, by_epochs: bool, own: OwnParts, origin: Origin, say: Callable[[str], None]) -> RunData:
     tokenizer = origin.weights.tokenizer() if origin.weights else None
+    if (
+        origin.pretrained
+        and tokenizer is None
+        and settings.training.task == "classify"
+        and settings.tokenizer == TokenizerSettings()
+    ):
+        raise InputError(f"{origin.pretrained.name} has no tokenizer; name the one that it used, with --tokenizer")
     files, has_datasets = settings.finetuning, any(dataset is not None for dataset in own.datasets)
     if has_datasets and (files.train_data or files.valid_data or files.test_data):
         raise InputError("train_data, valid_data and test_data mix files with datasets; pass one kind")

@@ -67,11 +67,13 @@ class _Run:
         if checkpoints.save:
             attachments = {data.tokenizer.file_name: data.tokenizer.content()} if data.tokenizer else {}
             self._archive = Archive(RunFolder(checkpoints.save), identity(plan, ranks), attachments, journal)
-        self._best, scoring, self._test = self._by_epochs(machinery) if plan.by_epochs else self._by_iterations()
-        saving = (
-            Saving(self._archive, checkpoints.save_interval, settings.finetuning.save_epoch, checkpoints.keep_last)
-            if self._archive
-            else None
+        saving = None
+        if self._archive:
+            saving = Saving(
+                self._archive, checkpoints.save_interval, settings.finetuning.save_epoch, checkpoints.keep_last
+            )
+        self._best, scoring, self._test = (
+            self._by_epochs(machinery, saving) if plan.by_epochs else self._by_iterations()
         )
         self._bar = ProgressBar()
         callbacks = [
@@ -126,20 +128,18 @@ class _Run:
         test = ClosingTest(self._journal, self._held_out(data.test), self._archive.run if self._archive else None)
         return best, Validation(self._journal, batches, interval) if batches else None, test
 
-    def _by_epochs(self, machinery: Machinery) -> _Scoring:
+    def _by_epochs(self, machinery: Machinery, saving: Saving | None) -> _Scoring:
         plan, settings, (validation, test) = self._plan, self._plan.settings.finetuning, self._plan.data.held_out
         assert plan.own.task is not None
         context = Context(
             plan.data.tokenizer, validation, test, machinery.model, plan.own.task, machinery.engine, self._dealer
         )
         selection = Selection(settings.validation_metric, settings.validation_mode)
-        best = BestModel(
-            self._archive, plan.origin.resumed_run, None if validation is None else len(validation), selection
-        )
+        best = BestModel(self._archive, plan.origin.resumed_run, plan.data.validation_fingerprint, selection)
         scorer, scoring = plan.own.end_of_epoch_callback or (None if validation is None else _tasks_scores), None
         if scorer is not None:
             scoring = EpochScores(
-                scorer, context, best, self._journal, settings.eval_epoch, settings.early_stopping_patience
+                scorer, context, best, self._journal, settings.eval_epoch, settings.early_stopping_patience, saving
             )
         return best, scoring, BestTest(context, best, self._archive, self._journal)
 

@@ -123,7 +123,7 @@ def closing_line(trainer: Trainer, best: BestModel, saved: bool) -> str:
             f"{progress.skipped_iterations} iterations were skipped, for a loss or gradient that was not finite"
         )
     if best.scores:
-        name = best.selection.metric if best.selection.metric in best.scores else next(iter(best.scores))
+        name = best.selection.name_in(best.scores)
         epoch = "" if best.epoch is None else f" (epoch {best.epoch})"
         parts.append(f"the best validation {name} is {best.scores[name]:.4f}, at iteration {best.iteration}{epoch}")
     return "; ".join(parts)

@@ -29,7 +29,7 @@ class Selection:
         name = self.metric or next(iter(scores))
         if name not in scores:
             raise InputError(
-                f"--validation-metric {name} is not among the scores returned: {', '.join(scores)}; choose one"
+                f"{name} is not among the scores returned: {', '.join(scores)}; choose one with --validation-metric"
             )
         return name
 
@@ -38,10 +38,16 @@ class Selection:
             raise InputError(f"it is not known whether a higher {name} is better; give --validation-mode max or min")
         return 1 if mode == "max" else -1
 
+    def settled(self, scores: Mapping[str, float]) -> "Selection":
+        """With its name fixed, so that later scores can't change what "the first" is."""
+        name = self.name_in(scores)
+        self.sign_of(name)
+        return Selection(name, self.mode)
+
     def beats(self, scores: Mapping[str, float], best: Mapping[str, float] | None) -> bool:
         name = self.name_in(scores)
         sign = self.sign_of(name)
-        return sign * scores[name] > (sign * best[name] if best and name in best else -math.inf)
+        return sign * scores[name] > (sign * best[name] if best else -math.inf)
 
 
 class BestModel(Callback):
@@ -49,11 +55,11 @@ class BestModel(Callback):
 
     The best folder holds its own score, and a resume reads it from there: that stays true if the run was killed between
     tagging a best and its next save. `resumed_from` is the run folder whose checkpoint this run goes on from.
-    `samples` is the size of a validation: scores over different samples can't be compared.
+    `samples` identifies what a validation scores, by its size or content: scores over others can't be compared.
     """
 
     def __init__(
-        self, archive: Archive | None, resumed_from: RunFolder | None, samples: int | None, selection: Selection
+        self, archive: Archive | None, resumed_from: RunFolder | None, samples: int | str | None, selection: Selection
     ) -> None:
         self._archive, self._resumed_from, self._samples = archive, resumed_from, samples
         self.selection = selection
@@ -78,18 +84,17 @@ class BestModel(Callback):
                 self._drop(trainer, "damaged", f"is damaged ({damage})")
             return
         stored = manifest.state["callbacks"]["megatrain.BestModel#0"]
-        scored_on = stored["samples"]
-        if self._samples not in (None, scored_on):
+        metric = self.selection.metric or stored.get("metric") or "loss"
+        if self._samples not in (None, stored["samples"]) or metric not in (manifest.scores or {}):
             if is_own:
-                self._drop(
-                    trainer, "superseded", f"was scored on {scored_on} samples, and now there are {self._samples}"
-                )
+                self._drop(trainer, "superseded", f"has no {metric} on the samples that are now scored")
         elif is_own or manifest.iteration <= trainer.progress.iteration:
+            self.selection = Selection(metric, self.selection.mode)
             self.iteration, self.epoch, self.scores = manifest.iteration, stored.get("epoch"), manifest.scores
             self._archive.change(trainer, lambda run: _adopt(run, source.best, manifest, self.epoch))
 
     def on_validation_end(self, trainer: Trainer, scores: dict[str, float]) -> None:
-        iteration = trainer.progress.iteration
+        iteration, self.selection = trainer.progress.iteration, self.selection.settled(scores)
         # After a kill, the best's own iteration may come round again, on a layout that rounds differently.
         if iteration == self.iteration or not self.selection.beats(scores, self.scores):
             return
@@ -101,7 +106,7 @@ class BestModel(Callback):
             archive.journal.say(f"  tagged iteration {iteration} as the best so far, in {archive.run.best}")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"samples": self._samples, "epoch": self.epoch}
+        return {"samples": self._samples, "epoch": self.epoch, "metric": self.selection.metric}
 
     def _drop(self, trainer: Trainer, suffix: str, why: str) -> None:
         assert self._archive is not None

@@ -40,7 +40,9 @@ class BestTest(Callback):
     def _best_weights(self, trainer: Trainer) -> Iterator[tuple[int, int | None]]:
         best, last = self._best, trainer.progress.iteration
         if best.iteration is None or best.iteration == last or self._archive is None:
-            if best.iteration not in (None, last):
+            if best.iteration is None:
+                self._journal.say("note: no score selected a best, so the final weights are tested")
+            elif best.iteration != last:
                 self._journal.say("note: without --save the best weights were not kept, so the final ones are tested")
             yield last, trainer.epoch
             return
@@ -51,7 +53,8 @@ class BestTest(Callback):
 
 def _write(run: RunFolder, evaluation: Evaluation, iteration: int, epoch: int | None) -> None:
     results = {**evaluation.scores, "type": "test", "epoch": epoch, "iteration": iteration}
-    write_json(run.path / "test_results.json", finite(results))
+    if evaluation.scores:
+        write_json(run.path / "test_results.json", finite(results))
     if evaluation.predictions:
         lines = (json.dumps(finite(prediction)) + "\n" for prediction in evaluation.predictions)
         write_atomically(run.path / "test_predictions.jsonl", "".join(lines))

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from megatrain.callbacks.best_model import BestModel
+from megatrain.callbacks.saving import Saving
+from megatrain.distributed import is_shared
 from megatrain.errors import InputError
 from megatrain.metrics.journal import Journal
 from megatrain.metrics.lines import scores_line
@@ -33,21 +35,45 @@ def scorer_keywords(scorer: Scorer) -> set[str]:
 
 
 class EpochScores(Callback):
-    """Every rank calls the scorer, and the first rank's scores decide."""
+    """Every rank calls the scorer, and the first rank's scores decide.
+
+    If it fails, the epoch is saved before the error is raised, and a resume scores it first.
+    """
 
     def __init__(
-        self, scorer: Scorer, context: Context, best: BestModel, journal: Journal, interval: int, patience: int | None
+        self,
+        scorer: Scorer,
+        context: Context,
+        best: BestModel,
+        journal: Journal,
+        interval: int,
+        patience: int | None,
+        saving: Saving | None,
     ) -> None:
         self._scorer, self._context, self._best, self._journal = scorer, context, best, journal
-        self._interval, self._patience = interval, patience
+        self._interval, self._patience, self._saving = interval, patience, saving
         self._since_best = 0
+        self._is_owed = False
 
     def on_train_begin(self, trainer: Trainer) -> None:
+        if self._is_owed:
+            self._score(trainer)
         self._check_patience(trainer)
 
     def on_epoch_end(self, trainer: Trainer) -> None:
         if trainer.batches.epochs_done % self._interval and not trainer.is_complete:
             return
+        try:
+            self._score(trainer)
+        except Exception as error:
+            if self._saving and is_shared(error):
+                self._is_owed = True
+                self._saving.save(trainer)
+            raise
+        self._check_patience(trainer)
+
+    def _score(self, trainer: Trainer) -> None:
+        self._is_owed = False
         iteration, epoch, started = trainer.progress.iteration, trainer.epoch, time.perf_counter()
         offered = {"summary_writer": self._journal.summaries, "context": self._context}
         with trainer.timers("evaluation", on_host=True), trainer.engine.evaluating(), trainer.ranks.around_users_code():
@@ -55,6 +81,8 @@ class EpochScores(Callback):
                 trainer.model, epoch, **{name: offered[name] for name in scorer_keywords(self._scorer)}
             )
             scores = _as_scores(returned) if trainer.ranks.is_first else None
+            if scores:
+                self._best.selection.settled(scores)
         if not (scores := trainer.ranks.share(scores)):
             return
 
@@ -64,18 +92,17 @@ class EpochScores(Callback):
         self._journal.plot("validation", iteration, scores)
         trainer.notify("on_validation_end", scores)
         self._since_best = 0 if self._best.iteration == iteration else self._since_best + 1
-        self._check_patience(trainer)
 
     def _check_patience(self, trainer: Trainer) -> None:
         if self._patience and self._since_best >= self._patience and not trainer.is_complete:
-            self._journal.say(f"stopping early: {self._since_best} validations have not beaten the best")
+            self._journal.say(f"stopping early: no new best within --early-stopping-patience {self._patience}")
             trainer.end_here()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"since_best": self._since_best}
+        return {"since_best": self._since_best, "is_owed": self._is_owed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._since_best = state["since_best"]
+        self._since_best, self._is_owed = state["since_best"], state["is_owed"]
 
 
 def _as_scores(returned: Any) -> dict[str, float] | None:

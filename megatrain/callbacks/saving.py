@@ -65,17 +65,17 @@ class Saving(Callback):
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
         if trainer.is_at(self._interval) and not trainer.at_epoch_end:  # an epoch is scored first
-            self._save(trainer)
+            self.save(trainer)
 
     def on_epoch_end(self, trainer: Trainer) -> None:
         if trainer.is_at(self._interval) or trainer.batches.epochs_done % self._epochs == 0:
-            self._save(trainer)
+            self.save(trainer)
 
     def on_train_end(self, trainer: Trainer) -> None:
         if trainer.progress.iteration != self._saved_at:
-            self._save(trainer)
+            self.save(trainer)
 
-    def _save(self, trainer: Trainer) -> None:
+    def save(self, trainer: Trainer) -> None:
         iteration = self._saved_at = trainer.progress.iteration
         folder = self._archive.run.step(iteration)
         self._archive.save(trainer, folder)

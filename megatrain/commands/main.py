@@ -1,5 +1,6 @@
 """The `megatrain` program: picks the command, and turns known failures into one message and an exit code."""
 
+import io
 import os
 import re
 import sys
@@ -18,6 +19,8 @@ _GRACE_SECONDS = 10
 def main(arguments: Sequence[str] | None = None) -> int:
     # Launchers put this ahead of the user's arguments. The environment says the same.
     words = [word for word in (sys.argv[1:] if arguments is None else arguments) if not _is_local_rank(word)]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text is printed, whatever the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _dispatch(words)
     except MegatrainError as error:

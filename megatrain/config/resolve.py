@@ -102,6 +102,8 @@ def resolve(
     settled = _implied({name: resumed[name] for name in ("precision", "compile")}, "the run") if resumed else {}
     if resumed and resumed["precision"] in request.deepspeed.disabled_precisions:
         del settled["precision"]
+    if resumed and resumed["load_pretrained"]:
+        settled |= _implied({"load_pretrained": resumed["load_pretrained"]}, "the run")
     choices = inherited | _family(preset | asked) | preset | settled | asked
 
     fallback = preset.get("global_batch_size")

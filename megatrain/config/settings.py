@@ -246,6 +246,7 @@ class FinetuningSettings:
         (), "One or two, by name or by number from 0. Default: those that are neither the label nor ids.", metavar="C"
     )
     label_column: str | None = option(None, "By name or number. Default: label, else the last.", metavar="C")
+    header: bool | None = option(None, "Whether TSV and CSV files start with column names. Default: guessed for each.")
     epochs: int = option(3, "Passes over the training data.", least=1)
     end_of_epoch_callback: str | None = option(
         None, "A function that scores the model. Default: the task's scores on --valid-data.", metavar="FILE.py:NAME"

@@ -2,16 +2,18 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from megatrain.data.packing import NO_LABEL
-from megatrain.data.tables import Row, Table
+from megatrain.data.tables import LABEL_NAMES, Row, Table
 from megatrain.data.tokenizer import CharTokenizer, Tokenizer
 from megatrain.errors import InputError
+from megatrain.files import json_digest
 
 _ID = re.compile(r"|id|idx|index|guid|uid|qid\d*|.*[_ ]id")
 
@@ -24,28 +26,43 @@ class Columns:
     @classmethod
     def choose(cls, table: Table, texts: Sequence[str], label: str | None) -> Self:
         """By default the label is the column named so, else the last, and the texts are the others that are not ids."""
-        label = table.column(label or ("label" if "label" in table.columns else table.columns[-1]), "--label-column")
+        label = table.column(label or _named_label(table) or table.columns[-1], "--label-column")
         chosen = [table.column(name, "--text-columns") for name in texts] or [
             name for name in table.columns if name != label and not _is_id(table, name)
         ]
         if not 1 <= len(chosen) <= 2 or label in chosen:
             raise InputError(
                 f"{table.path} needs one or two text columns beside the label column {label}, and has "
-                f"{', '.join(chosen) or 'none'}; separate them by tabs or commas, or name them with --text-columns"
+                f"{', '.join(chosen) or 'none'}; separate them by tabs or commas, or choose with --label-column "
+                "and --text-columns"
             )
         return cls(chosen, label)
 
     def within(self, table: Table, training: Table, needs_label: bool) -> Self:
-        """The training table's columns in another table: by name if both have a header, else by place."""
+        """These columns of the training table, in another table."""
+        label: str | None
+        if table.has_header and training.has_header:
+            texts = [table.column(name, "--text-columns") for name in self.texts]
+            label = self.label if self.label in table.columns else _named_label(table)
+        elif len(table.columns) == len(training.columns) and (
+            not table.has_header or needs_label or _named_label(table)
+        ):
+            place = dict(zip(training.columns, table.columns, strict=True))
+            texts, label = [place[name] for name in self.texts], place[self.label or ""]
+        else:
+            texts, label = [name for name in table.columns if not (table.has_header and _is_id(table, name))], None
+        if len(texts) != len(self.texts) or (needs_label and label is None):
+            raise InputError(
+                f"{table.path}, line 1: its columns {', '.join(table.columns)} do not match those of {training.path}, "
+                f"{', '.join(training.columns)}; give both files the same columns"
+            )
+        # GLUE's test sets put -1 for a label that is withheld.
+        is_withheld = label and not needs_label and all(str(row.cells.get(label)) in ("-1", "") for row in table.rows)
+        return type(self)(texts, None if is_withheld else label)
 
-        def find(name: str | None) -> str:
-            assert name is not None
-            by_name = table.has_header and training.has_header
-            return table.column(name if by_name else str(training.columns.index(name)), "the training file's columns")
 
-        is_named = table.has_header and training.has_header
-        has_label = self.label in table.columns if is_named else len(table.columns) >= len(training.columns)
-        return type(self)([find(name) for name in self.texts], find(self.label) if needs_label or has_label else None)
+def _named_label(table: Table) -> str | None:
+    return next((name for name in LABEL_NAMES if name in table.columns), None)
 
 
 def _is_id(table: Table, name: str) -> bool:
@@ -62,18 +79,31 @@ def cell(row: Row, column: str) -> str:
 
 
 def label_of(row: Row, column: str) -> str:
+    """A whole number has one spelling, however a spreadsheet or a data frame wrote it."""
     if not (label := cell(row, column)):
         raise InputError(f"{row.place}: the label is empty; mend or remove that row")
-    return label.removesuffix(".0") if re.fullmatch(r"-?\d+\.0", label) else label  # as data frames write them
+    if re.fullmatch(r"\d|-?\d+\.\d+([eE][+-]?\d+)?", label) and float(label).is_integer():
+        return str(int(float(label)))
+    return label
 
 
-def find_labels(table: Table, column: str) -> list[str]:
+def find_labels(table: Table, column: str, say: Callable[[str], None]) -> list[str]:
     """Numbers in their order, then words in theirs."""
-    labels = {label_of(row, column) for row in table.rows}
-    if len(labels) < 2 or (len(labels) == len(table.rows) > 20):
-        problem = "only one label" if len(labels) < 2 else "a different label in each row"
+    counts = Counter(label_of(row, column) for row in table.rows)
+    if len(counts) < 2 or (len(counts) == len(table.rows) > 20):
+        problem = "only one label" if len(counts) < 2 else "a different label in each row"
         raise InputError(f"column {column} of {table.path} has {problem}; choose another with --label-column")
-    return sorted(labels, key=lambda label: (0, int(label), label) if re.fullmatch(r"-?\d+", label) else (1, 0, label))
+    numbers = sorted((label for label in counts if re.fullmatch(r"-?\d{1,18}", label)), key=int)
+    words = sorted(counts.keys() - numbers)
+    if lone := [(row.place, label) for row in table.rows if counts[label := label_of(row, column)] == 1]:
+        # Such as n/a, a second header or a row of totals.
+        for place, label in lone:
+            if label in words and len(numbers) >= 2 and all(counts[word] == 1 for word in words):
+                raise InputError(f"{place}: the label {label!r} stands among numbers; mend or remove that row")
+        say(
+            f"warning: {lone[0][0]}: no other row has the label {lone[0][1]!r}; if that line is a header, pass --header"
+        )
+    return numbers + words
 
 
 class LabelledTexts(Sequence[dict[str, Any]]):
@@ -81,11 +111,11 @@ class LabelledTexts(Sequence[dict[str, Any]]):
 
     def __init__(self, table: Table, columns: Columns, labels: list[str], tokenizer: Tokenizer, length: int) -> None:
         self.cut_rows = self.unknown_characters = 0
-        self._tokenizer, self._length = tokenizer, length
+        self._labels, self._tokenizer, self._length = labels, tokenizer, length
         if length < 2 * len(columns.texts):
             raise InputError(f"--seq-length {length} has no room for the text; raise it")
         numbers = {label: number for number, label in enumerate(labels)}
-        self._examples = []
+        self._examples: list[dict[str, Any]] = []
         for row in table.rows:
             label = label_of(row, columns.label) if columns.label else None
             if label is not None and label not in numbers:
@@ -95,6 +125,12 @@ class LabelledTexts(Sequence[dict[str, Any]]):
                 )
             tokens = self._encode([cell(row, name) for name in columns.texts])
             self._examples.append({"tokens": tokens, "label": NO_LABEL if label is None else numbers[label]})
+
+    @property
+    def fingerprint(self) -> str:
+        return json_digest(
+            [self._labels, [(example["tokens"].tolist(), example["label"]) for example in self._examples]]
+        )
 
     def __len__(self) -> int:
         return len(self._examples)
@@ -109,9 +145,9 @@ class LabelledTexts(Sequence[dict[str, Any]]):
             self.unknown_characters += sum(map(len, texts)) - sum(map(len, known))
             texts = known
         parts, room = [tokenizer.encode(text) for text in texts], self._length - len(texts)
-        if sum(map(len, parts)) > room:
-            self.cut_rows += 1
-            # The longer text gives way first.
-            first = min(len(parts[0]), max(room - sum(map(len, parts[1:])), -(-room // len(parts))))
-            parts = [part[:size] for part, size in zip(parts, [first, room - first], strict=False)]
+        self.cut_rows += sum(map(len, parts)) > room
+        if len(parts) == 2:  # each text is sure of half the room, and may have what the other leaves
+            parts[1] = parts[1][: max(room // 2, room - len(parts[0]))]
+            room -= len(parts[1])
+        parts[0] = parts[0][:room]
         return np.concatenate([piece for part in parts for piece in (part, [tokenizer.eod or 0])], dtype=np.int64)

@@ -11,7 +11,12 @@ from typing import Any
 from megatrain.data.lines import find_files, holds_json, read_lines, suffix_of
 from megatrain.errors import InputError, suggestion
 
-_USUAL_NAMES = {"label", "labels", "text", "sentence", "sentence1", "premise", "target", "class", "idx", "id", "index"}
+LABEL_NAMES = ["label", "labels"]
+_USUAL_NAMES = (
+    {*LABEL_NAMES, "target", "class", "category", "sentiment"}
+    | {"text", "sentence", "sentence1", "premise"}
+    | {"id", "idx", "index"}
+)
 _LONGEST_FIELD = 2**30
 
 Lines = list[tuple[int, str]]
@@ -40,12 +45,13 @@ class Table:
         raise InputError(f"{self.path}, line 1: no column {wanted} among {', '.join(self.columns)}{hint}")
 
 
-def read_table(name: str) -> Table:
+def read_table(name: str, header: bool | None = None, like: Table | None = None) -> Table:
+    """`like` is the training table, whose column names help to tell whether this one has a header."""
     if Path(name).expanduser().is_dir():
         raise InputError(f"{name} is a folder; name a TSV, CSV or JSON file")
     (path,) = find_files([name])
     lines = list(read_lines(path))
-    table = _from_json(path, lines) if holds_json(path) else _from_delimited(path, lines)
+    table = _from_json(path, lines) if holds_json(path) else _from_delimited(path, lines, header, like)
     if not table.rows:
         raise InputError(f"{path} holds no rows; check the file")
     return table
@@ -79,10 +85,8 @@ def _json_records(path: Path, lines: Lines) -> Iterator[tuple[str, Any]]:
     return ((f"{path}, line {number}", parse(line.rstrip("\n"), number)) for number, line in filled)
 
 
-def _from_delimited(path: Path, lines: Lines) -> Table:
-    first = next((line for _, line in lines if not line.isspace()), "")
-    bare = re.sub(r'"[^"]*"', "", first)
-    delimiter = "\t" if "\t" in bare or suffix_of(path) == ".tsv" else max(",;", key=bare.count)
+def _from_delimited(path: Path, lines: Lines, header: bool | None, like: Table | None) -> Table:
+    delimiter = _delimiter(path, "".join(line for _, line in lines[:200]))
     records = (delimiter == "\t" and _unquoted_records(lines)) or _quoted_records(path, lines, delimiter)
     if not records:
         return Table(path, [], False, [])
@@ -92,12 +96,26 @@ def _from_delimited(path: Path, lines: Lines) -> Table:
                 f"{path}, line {number}: {len(cells)} fields, where line {records[0][0]} has {len(records[0][1])}; "
                 f"put a text that holds {delimiter!r} in double quotes, and remove any line that is not a row"
             )
-    has_header = _starts_with_header([cells for _, cells in records])
+    while len(records[0][1]) > 1 and not any(
+        cells[-1].strip() for _, cells in records
+    ):  # each line ends in a separator
+        records = [(number, cells[:-1]) for number, cells in records]
+    has_header = _starts_with_header([cells for _, cells in records], like) if header is None else header
     columns = [_name(cell) if has_header else str(number) for number, cell in enumerate(records[0][1])]
     if len(set(columns)) < len(columns):
         raise InputError(f"{path}, line {records[0][0]}: two columns have the same name; rename one")
     rows = [Row(f"{path}, line {n}", dict(zip(columns, cells, strict=True))) for n, cells in records[has_header:]]
     return Table(path, columns, has_header, rows)
+
+
+def _delimiter(path: Path, opening: str) -> str:
+    """The one that the first row has outside quotes."""
+    first = re.sub(r'"[^"]*"', "", opening).lstrip("\n").partition("\n")[0]
+    if "\t" in first:
+        return "\t"
+    other = max(",;", key=first.count)
+    is_one_column = suffix_of(path) == ".tsv" and _USUAL_NAMES.isdisjoint(map(_name, first.split(other)))
+    return "\t" if is_one_column else other
 
 
 def _unquoted_records(lines: Lines) -> list[tuple[int, list[str]]] | None:
@@ -129,9 +147,11 @@ def _quoted_records(path: Path, lines: Lines, delimiter: str) -> list[tuple[int,
     return records
 
 
-def _starts_with_header(records: list[list[str]]) -> bool:
-    """A header has a usual column name, or is made of short names, and none of them comes again in its column."""
+def _starts_with_header(records: list[list[str]], like: Table | None) -> bool:
+    """None of a header's cells comes again in its column, and one is a known name or else all are single words."""
     first = [_name(cell) for cell in records[0]]
     if any(_name(cell) == name for cells in records[1:] for cell, name in zip(cells, first, strict=True) if name):
         return False
-    return not _USUAL_NAMES.isdisjoint(first) or all(re.fullmatch(r"[^\W\d]\w*( \w+){0,2}", name) for name in first)
+    if like is not None:
+        return not _USUAL_NAMES.union(like.columns if like.has_header else []).isdisjoint(filter(None, first))
+    return not _USUAL_NAMES.isdisjoint(first) or all(re.fullmatch(r"|[^\W\d][\w-]*", name) for name in first)

@@ -83,7 +83,7 @@ class CharTokenizer(Tokenizer):
         if len(ids) and ids.min() < 0:
             raise InputError(
                 f"{text[ids.argmin()]!r} is not among the {len(self.characters)} characters that this char tokenizer "
-                "was made from; remove it from the text, or train with --tokenizer byte"
+                "was made from; remove it from the text, or pretrain with --tokenizer byte"
             )
         return ids
 
@@ -154,7 +154,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return cls(
             import_hf("tokenizers").Tokenizer.from_str(json.dumps(stored["tokenizer"])),
             stored["eod"],
-            stored["details"],
+            stored.get("details"),
         )
 
 

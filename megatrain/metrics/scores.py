@@ -10,7 +10,7 @@ _HIGHER = r"accuracy|acc|f1|matthews|mcc|exact_match|em|rouge.*|bleu|precision|r
 
 
 def direction_of(name: str) -> str | None:
-    """ "min" or "max" for a usual name, with or without a prefix such as `val_`."""
+    """The mode, min or max, of a usual name, with or without a prefix such as `val_`."""
     plain = re.sub(r"[\s/-]+", "_", name.lower())
     for mode, names in [("min", _LOWER), ("max", _HIGHER)]:
         if re.fullmatch(rf"((val|valid|validation|eval|dev|macro|micro|lm)_)*({names})(_score)?", plain):

@@ -67,6 +67,7 @@ class Context:
 
     def generate(self, prompt: str, max_new_tokens: int = 50, temperature: float = 0.0, seed: int = 0) -> str:
         """The continuation of a prompt, by a built-in language model."""
+        self._dealer.ranks.roll_call()
         tokenizer = self.tokenizer
         if tokenizer is None or not isinstance(self._model, Transformer):
             raise InputError("context.generate needs a built-in language model and a tokenizer; call your model itself")
@@ -77,6 +78,7 @@ class Context:
         )
 
     def _batches(self, data: Any) -> Iterable[MicroBatch]:
+        self._dealer.ranks.roll_call()
         check_dataset(data, "the data to score")
         batches = EvaluationBatches(Blend([InOrder(data)], [1]), self._dealer, len(data))
         return (to_device(batch, self.device) for batch in batches)

@@ -117,6 +117,34 @@ def test_a_callback_that_raises_on_one_rank_stops_all_with_that_error(pair, call
     assert pair(tune, epochs=1).result.iteration == 3, "the ranks are still in step"
 
 
+def scores_on_the_first_rank_only(model, epoch, context):
+    return {"loss": context.loss(examples(3))} if context.rank == 0 else None
+
+
+def test_using_the_context_on_one_rank_is_an_error_and_not_a_hang(pair):
+    for error in pair.each(tune, end_of_epoch_callback=scores_on_the_first_rank_only):
+        assert "only some ranks called" in str(error)
+
+
+@pytest.mark.parametrize(("epochs", "ranks"), [(1, 1), (3, 2)])
+def test_a_failed_callback_loses_no_training(tmp_path, on, epochs, ranks):
+    run = {"save": tmp_path, "epochs": epochs, "end_of_epoch_callback": Scripted(0.9, 0.5, 0.4, name="odd")}
+    with pytest.raises(InputError, match="--validation-mode"):
+        on(ranks)(tune, **run)
+    curve = on(ranks)(tune, **run, validation_mode="max")
+    assert (len(curve.steps), curve.result.best_iteration) == (3 * epochs - 3, 3)
+
+
+def test_the_selecting_name_is_fixed_by_the_first_score(tmp_path):
+    scores = [{"accuracy": 0.9}, {"loss": 5, "accuracy": 0.1}, {"f1": 0.1}]
+    run = {"save": tmp_path, "end_of_epoch_callback": lambda model, epoch: scores[epoch]}
+    assert tune(epochs=2, **run).result.best_iteration == 3
+    with pytest.raises(InputError, match="accuracy is not among the scores returned: f1"):
+        tune(**run)
+    assert tune(**run, validation_metric="f1").result.best_iteration == 9
+    assert (tmp_path / "best_step3.superseded").is_dir()
+
+
 def fail_while_the_other_is_stuck():
     ranks = distributed.join()
     with ranks.together(patience=timedelta(seconds=0.2)):

@@ -57,6 +57,9 @@ def test_stray_quotes_in_a_tsv_are_text(tmp_path):
         ("idx\tlabel\tq1\tq2\n0\tx\ta\tb\n", ["q1", "q2"], "label"),
         ("review\tsentiment\ngood\tpos\n", ["review"], "sentiment"),
         ("7\tgood\tpos\n8\tbad\tneg\n", ["1"], "2"),
+        ("\treview-text\tmood\n0\tgood\tpos\n", ["review-text"], "mood"),
+        ("labels\ttext\n1\tgood\n", ["text"], "labels"),
+        ("play music\tmusic\nwake me\talarm\n", ["0"], "1"),
         ("good\tpos\nfine\tpos\n", ["0"], "1"),
     ],
 )
@@ -64,10 +67,36 @@ def test_default_columns(tmp_path, text, texts, label):
     assert Columns.choose(table_of(tmp_path, text), (), None) == Columns(texts, label)
 
 
+@pytest.mark.parametrize(
+    ("training", "test", "expected"),
+    [
+        ("a b\t1\n", "index\tsentence\n0\tgood\n", Columns(["sentence"], None)),
+        ("a b\t1\n", "great\nawful\n", Columns(["0"], None)),
+        ("text\tlabel\na\t1\n", "labels\ttext\n1\tgood\n", Columns(["text"], "labels")),
+        ("text\tlabel\na\t1\n", "good\t-1\n", Columns(["0"], None)),
+        ("id\ttext\tlabel\n0\ta\t1\n", "good\t1\n", None),
+    ],
+)
+def test_a_test_file_is_matched_to_the_training_file_or_refused(tmp_path, training, test, expected):
+    training = table_of(tmp_path, training)
+    (tmp_path / "b.tsv").write_text(test)
+    columns, test = Columns.choose(training, (), None), read_table(str(tmp_path / "b.tsv"), like=training)
+    if expected:
+        assert columns.within(test, training, needs_label=False) == expected
+    else:
+        with pytest.raises(InputError, match="do not match"):
+            columns.within(test, training, needs_label=False)
+
+
+def test_a_flag_settles_the_header(tmp_path):
+    (tmp_path / "a.csv").write_text("good,pos\nbad,neg\n")
+    assert [len(read_table(str(tmp_path / "a.csv"), header).rows) for header in (None, False)] == [1, 2]
+
+
 def examples_of(folder, text, length=99, texts=(), label=None):
     table = table_of(folder, text)
     columns = Columns.choose(table, texts, label)
-    return LabelledTexts(table, columns, find_labels(table, columns.label), ByteTokenizer(), length)
+    return LabelledTexts(table, columns, find_labels(table, columns.label, print), ByteTokenizer(), length)
 
 
 @given(st.integers(0, 12), st.integers(0, 12), st.integers(4, 20))
@@ -87,14 +116,21 @@ def test_a_pair_is_cut_to_fit_from_its_longer_text_and_counted(tmp_path, first, 
         ("text\tlabel\n", {}, "holds no rows"),
         ("a b.\t1\nc\n", {}, "a.tsv, line 2: 1 fields, where line 1 has 2"),
         ("text\tlabel\na\t1\nb\t\n", {}, "line 3: the label is empty"),
+        ("text\tlabel\na\t1\nb\t0\nc\tn/a\n", {}, "line 4: the label 'n/a' stands among numbers"),
         ("text\tlabel\na\t1\nb\t1\n", {}, "only one label"),
         ("text\tlabel\na\t1\n", {"label": "lable"}, "line 1: no column lable among text, label; did you mean label"),
-        ("a\tb\tc\tlabel\nx\ty\tz\t1\n", {}, "name them with --text-columns"),
+        ("a\tb\tc\tlabel\nx\ty\tz\t1\n", {}, "choose with --label-column and --text-columns"),
     ],
 )
 def test_a_bad_table_is_refused_naming_the_file_and_line(tmp_path, text, keywords, message):
     with pytest.raises(InputError, match=message):
         examples_of(tmp_path, text, **keywords)
+
+
+def test_numbers_have_one_spelling_and_a_label_with_one_row_is_warned_of(tmp_path, capsys):
+    examples = examples_of(tmp_path, "a.\t1\t\nb.\t1.0\t\nc.\t1.00E+00\t\nd.\t0\t\n")
+    assert [example["label"] for example in examples] == [1, 1, 1, 0]
+    assert "line 4: no other row has the label '0'" in capsys.readouterr().out
 
 
 def test_sst2_is_read_as_it_is(shared):

@@ -88,6 +88,27 @@ def test_a_test_file_needs_no_labels_but_an_unknown_one_is_refused(base, files, 
         classify(load_pretrained=base, **files | {"valid_data": other})
 
 
+def test_a_run_goes_on_with_or_without_its_base_and_in_another_folder(base, files, tmp_path):
+    run = {"epochs": 2, "lr": None, **files}
+    whole = classify(load_pretrained=base, **run)
+    classify(load_pretrained=base, save=tmp_path / "a", exit_interval=9, **run)
+    assert classify(load_pretrained=base, load=tmp_path / "a", save=tmp_path / "b", **run) == whole[9:16] + whole[-1:]
+    classify(save=tmp_path / "a", exit_interval=10, **run)
+    assert classify(save=tmp_path / "a", **run) == whole[10:16] + whole[-1:]
+
+
+def test_other_validation_rows_start_the_selection_again(base, files, tmp_path):
+    (other := tmp_path / "other.tsv").write_text(files["valid_data"].read_text().replace("sat", "ran"))
+    classify(load_pretrained=base, save=tmp_path / "run", **files)
+    classify(load_pretrained=base, save=tmp_path / "run", epochs=2, **files | {"valid_data": other})
+    assert sorted(path.name for path in tmp_path.glob("run/best_step*")) == ["best_step16", "best_step8.superseded"]
+
+
+def test_a_table_with_no_task_is_refused(files):
+    with pytest.raises(InputError, match="add --task classify"):
+        megatrain.finetune(**files)
+
+
 def test_scores_by_hand():
     binary = classification_scores(np.array([1, 1, 1, 0, 0]), np.array([1, 1, 0, 0, 1]), 2)
     assert binary == pytest.approx({"accuracy": 0.6, "f1": 2 / 3, "matthews": 1 / 6})
