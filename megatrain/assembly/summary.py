@@ -56,7 +56,7 @@ def summary(plan: Plan, machinery: Machinery, ranks: Ranks) -> list[str]:
     if plan.by_epochs:
         size = len(data.training.sources[0])
         epochs = training.train_iters / -(-size // training.global_batch_size)
-        rows["length"] = f"{training.train_iters:,} iterations, {epochs:.3g} epochs of {size:,} examples"
+        rows["length"] = f"{training.train_iters:,} iterations, {epochs:.3g} x {size:,} examples"
     if data.labels:
         rows["labels"] = ", ".join(data.labels[:20]) + ", ..." * (len(data.labels) > 20)
     rows["batch"] = (

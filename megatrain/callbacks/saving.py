@@ -46,7 +46,7 @@ class Archive:
 
 
 class Saving(Callback):
-    """Comes last, so that a checkpoint holds what the other callbacks made of its iteration."""
+    """Comes after the callbacks that have state, so that a checkpoint holds what they made of its iteration."""
 
     def __init__(self, archive: Archive, interval: int | None, epochs: int, keep_last: int | None) -> None:
         self._archive, self._interval, self._epochs, self._keep_last = archive, interval, epochs, keep_last

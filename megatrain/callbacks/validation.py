@@ -1,4 +1,4 @@
-"""Validation at an interval, and the closing test."""
+"""Validation at an interval, and the closing test of a pretraining run."""
 
 import time
 

@@ -1,0 +1,85 @@
+"""A run's callbacks in their order. Pretraining and finetuning differ in how they score."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from megatrain.assembly.engine import Machinery
+from megatrain.assembly.plan import Plan
+from megatrain.callbacks.best_model import BestModel, Selection
+from megatrain.callbacks.best_test import BestTest
+from megatrain.callbacks.epoch_scores import EpochScores
+from megatrain.callbacks.exit_conditions import ExitConditions
+from megatrain.callbacks.interval_log import IntervalLog
+from megatrain.callbacks.memory_report import MemoryReport
+from megatrain.callbacks.progress_bar import ProgressBar
+from megatrain.callbacks.saving import Archive, Saving
+from megatrain.callbacks.validation import ClosingTest, Validation
+from megatrain.data.batches import Dealer, EvaluationBatches
+from megatrain.data.blend import Blend
+from megatrain.metrics.journal import Journal
+from megatrain.training.callback import Callback
+from megatrain.training.context import Context
+
+
+class Callbacks:
+    best: BestModel
+    test: ClosingTest | BestTest
+
+    def __init__(
+        self,
+        plan: Plan,
+        machinery: Machinery,
+        dealer: Dealer,
+        archive: Archive | None,
+        journal: Journal,
+        started: float,
+    ) -> None:
+        self._plan, self._dealer, self._archive, self._journal, self._started = plan, dealer, archive, journal, started
+        checkpoints, epochs = plan.settings.checkpoints, plan.settings.finetuning.save_epoch
+        self.bar = ProgressBar()
+        self._saving = Saving(archive, checkpoints.save_interval, epochs, checkpoints.keep_last) if archive else None
+        self._scoring = self._score_by_epochs(machinery) if plan.by_epochs else self._score_by_iterations()
+
+    def __iter__(self) -> Iterator[Callback]:
+        plan, training, interval = self._plan, self._plan.settings.training, self._plan.settings.reports.log_interval
+        yield self.bar
+        yield IntervalLog(self._journal, interval, plan.flops_per_token)
+        yield MemoryReport(self._journal, interval)
+        yield self.best
+        if self._scoring:
+            yield self._scoring
+        yield from plan.own.callbacks
+        yield ExitConditions(training.exit_interval, training.exit_duration_in_mins, self._started)
+        if self._saving:
+            yield self._saving
+        yield self.test
+
+    def _score_by_iterations(self) -> Callback | None:
+        plan, archive = self._plan, self._archive
+        batches = self._some_of(plan.data.validation)
+        self.best = BestModel(archive, plan.origin.resumed_run, len(batches) if batches else None, Selection())
+        self.test = ClosingTest(self._journal, self._some_of(plan.data.test), archive.run if archive else None)
+        return Validation(self._journal, batches, plan.settings.reports.eval_interval) if batches else None
+
+    def _some_of(self, blend: Blend | None) -> EvaluationBatches | None:
+        samples = self._plan.settings.reports.eval_iters * self._plan.settings.training.global_batch_size
+        return EvaluationBatches(blend, self._dealer, samples) if blend and samples else None
+
+    def _score_by_epochs(self, machinery: Machinery) -> Callback | None:
+        own, data, settings = self._plan.own, self._plan.data, self._plan.settings.finetuning
+        assert own.task is not None
+        validation, test = data.held_out
+        context = Context(data.tokenizer, validation, test, machinery.model, own.task, machinery.engine, self._dealer)
+        selection = Selection(settings.validation_metric, settings.validation_mode)
+        self.best = BestModel(self._archive, self._plan.origin.resumed_run, data.validation_fingerprint, selection)
+        self.test = BestTest(context, self.best, self._archive, self._journal)
+        if own.end_of_epoch_callback is None and validation is None:
+            return None
+        scorer, patience = own.end_of_epoch_callback or _tasks_scores, settings.early_stopping_patience
+        return EpochScores(scorer, context, self.best, self._journal, settings.eval_epoch, patience, self._saving)
+
+
+def _tasks_scores(model: nn.Module, epoch: int, context: Context) -> dict[str, float]:
+    """The default end-of-epoch callback."""
+    return context.evaluate(context.valid_data).scores
