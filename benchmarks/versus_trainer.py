@@ -9,37 +9,20 @@ after the warm-up steps.
 """
 
 import argparse
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from statistics import median
-from subprocess import PIPE, STDOUT
-from typing import Any
 
 import numpy as np
 import torch
+from turns import DEVICE, PRECISION, TakeTurns, run_sides, trainers_turns
 
 from megatrain import hardware
-from megatrain.metrics.memory import memory_mb
 
 LAYERS, WIDTH, HEADS, VOCABULARY = 6, 384, 6, 50_304
 BATCH, CONTEXT = 8, 256
 WARM_UP_STEPS = 3
 RATE, DECAY = 1e-3, 0.1
-TURN_ENDED = "turn ended, peak MB:"
-
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-PRECISION = "bf16" if hardware.computes_natively("bf16", DEVICE) else "fp32"
-
-
-def end_turn() -> None:
-    """Report the end of a step, and sleep until the next is due."""
-    if DEVICE.type == "cuda":
-        torch.cuda.synchronize()
-    print(f"\n{TURN_ENDED} {memory_mb(DEVICE)['max_allocated']}", flush=True)
-    sys.stdin.readline()
 
 
 def run_megatrain(tokens: np.ndarray, steps: int, folder: Path, zero_stage: int) -> None:
@@ -48,10 +31,6 @@ def run_megatrain(tokens: np.ndarray, steps: int, folder: Path, zero_stage: int)
 
     with IndexedWriter(folder / "tokens", np.uint16) as writer:
         writer.add_document(tokens.ravel())
-
-    class TakeTurns(megatrain.Callback):
-        def on_iteration_end(self, trainer: Any, result: Any) -> None:
-            end_turn()
 
     megatrain.pretrain(
         deepspeed_config=Path(__file__).parent.parent / "ds_configs" / f"zero{zero_stage}.json",
@@ -75,10 +54,6 @@ def run_megatrain(tokens: np.ndarray, steps: int, folder: Path, zero_stage: int)
 
 def run_trainer(tokens: np.ndarray, steps: int, folder: Path, zero_stage: int) -> None:
     import transformers
-
-    class TakeTurns(transformers.TrainerCallback):
-        def on_step_end(self, *arguments: Any, **keywords: Any) -> None:
-            end_turn()
 
     config = transformers.GPT2Config(
         vocab_size=VOCABULARY,
@@ -107,38 +82,19 @@ def run_trainer(tokens: np.ndarray, steps: int, folder: Path, zero_stage: int) -
     )
     rows = [{"input_ids": row, "labels": row} for row in torch.from_numpy(tokens)]
     transformers.Trainer(
-        transformers.GPT2LMHeadModel(config), arguments, train_dataset=rows, callbacks=[TakeTurns()]
+        transformers.GPT2LMHeadModel(config), arguments, train_dataset=rows, callbacks=[trainers_turns()]
     ).train()
 
 
 SIDES = {"megatrain": run_megatrain, "trainer": run_trainer}
 
 
-def take_turn(process: "subprocess.Popen[str]", is_first: bool = False) -> tuple[float, float]:
-    """The seconds of one step, and the peak memory so far."""
-    assert process.stdin and process.stdout
-    started, said = time.perf_counter(), []
-    if not is_first:
-        print(file=process.stdin, flush=True)
-    for line in process.stdout:
-        if line.startswith(TURN_ENDED):
-            return time.perf_counter() - started, float(line.split()[-1])
-        said.append(line)
-    sys.exit("".join(said))
-
-
 def run_round(timed_steps: int) -> dict[str, tuple[float, float]]:
     """Each side's tokens per second and peak memory."""
-    processes = {}
-    for side in SIDES:
-        command = [sys.executable, *sys.argv, "--side", side]
-        processes[side] = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT, text=True)
-        take_turn(processes[side], is_first=True)
-    steps = range(WARM_UP_STEPS + timed_steps - 1)
-    turns = [{side: take_turn(process) for side, process in processes.items()} for _ in steps][-timed_steps:]
-    for process in processes.values():
-        process.communicate()
-    return {side: (BATCH * CONTEXT / median(turn[side][0] for turn in turns), turns[-1][side][1]) for side in SIDES}
+    return {
+        side: (BATCH * CONTEXT / median(seconds for seconds, _ in turns[-timed_steps:]), turns[-1][1])
+        for side, turns in run_sides(SIDES, WARM_UP_STEPS + timed_steps).items()
+    }
 
 
 def main() -> None:

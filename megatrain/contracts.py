@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -45,7 +45,9 @@ class Evaluator(Protocol):
 
     def loss(self, data: Any) -> float: ...
 
-    def predict(self, data: Any) -> Any: ...
+    def predict(self, data: Any, step: Callable[[nn.Module, Batch], Any] | None = None) -> Any: ...
+
+    def on_any_rank(self, flag: bool) -> bool: ...
 
 
 class Task(ABC):
@@ -58,7 +60,7 @@ class Task(ABC):
 class ScoredTask(Task):
     """A built-in task, which also knows its predictions and its scores."""
 
-    score_names: ClassVar[Sequence[str]]
+    score_names: Sequence[str]
 
     @abstractmethod
     def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class MegatrainError(Exception):
@@ -20,3 +21,10 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message that offers the nearest known word, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.75)
     return f"; did you mean {nearest[0]}?" if nearest else ""
+
+
+def import_hf(name: str) -> Any:
+    try:
+        return __import__(name)
+    except ImportError:
+        raise InputError(f"this needs the {name} package; install the hf extra: pip install '.[hf]'") from None

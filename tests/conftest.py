@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.helpers import SHARED, write_documents
+from tests.helpers import SHARED, train, write_documents
 from tests.pair import Pair
 
 settings.register_profile(
@@ -59,3 +59,21 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the reference data in ../shared/data")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def base(corpus, tmp_path_factory):
+    run = tmp_path_factory.mktemp("base")
+    train(corpus, save=run, model="llama", train_iters=2)
+    return run
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    """A classification task: which pet a sentence names."""
+    folder, chance = tmp_path_factory.mktemp("pets"), random.Random(0)
+    for name, count in [("train", 61), ("valid", 9), ("test", 7)]:
+        pets = chance.choices(["cat", "dog"], k=count)
+        rows = (f"{chance.choice(['a', 'the', 'the!'])} {pet} {'sat ' * chance.randrange(4)}\t{pet}s\n" for pet in pets)
+        (folder / f"{name}.tsv").write_text("text\tlabel\n" + "".join(rows))
+    return {f"{name}_data": folder / f"{name}.tsv" for name in ["train", "valid", "test"]}

@@ -1,4 +1,6 @@
+import io
 import json
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -6,6 +8,7 @@ import torch
 
 import megatrain
 from megatrain.checkpoint.reader import Checkpoint
+from megatrain.commands.main import main
 from megatrain.config.keywords import read_keywords
 from megatrain.config.resolve import OPTIONS, gather, resolve
 from megatrain.distributed import Ranks
@@ -83,6 +86,30 @@ def train(corpus, config="zero0", **keywords):
     return record(config, **{"data_path": corpus, **TINY, **keywords})
 
 
+def finetune(config="zero0", **keywords):
+    """The losses, and then those of the validations."""
+    recorder = Recorder()
+    run = {"lr": 0.01, "precision": "fp32", "global_batch_size": 8, "epochs": 1} | keywords
+    megatrain.finetune(deepspeed_config=layout(config), callbacks=[recorder], **run)
+    return [step.loss for step in recorder.steps] + recorder.validations
+
+
+def command(name, *words, **keywords):
+    """What a command prints with --json."""
+    with redirect_stdout(io.StringIO()) as output:
+        assert main([name, "--json", *map(str, words), *flags(**keywords)]) == 0
+    return json.loads(output.getvalue() or "null")
+
+
+def evaluate(*words, **keywords):
+    return command("evaluate", *words, **keywords)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
 def settings_of(ranks=1, deepspeed=None, resumed=None, **keywords):
     choices = read_keywords(keywords, OPTIONS, lambda name: "--" + name.replace("_", "-"))
     return resolve(gather(choices, deepspeed), ranks, resumed)
@@ -93,8 +120,7 @@ def flags(**keywords):
 
 
 def write_documents(path, texts):
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    return path
+    return write_rows(path, ({"text": text} for text in texts))
 
 
 def records(run, event):

@@ -1,20 +1,24 @@
 """Opens a run's data: token corpora from `--data-path`, or the user's own datasets."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from megatrain.config.settings import Settings
+from megatrain.contracts import Task
 from megatrain.data.blend import Blend
 from megatrain.data.cache import TokenCache
 from megatrain.data.corpus import Corpus, parse_data_path
+from megatrain.data.infilling import Blanker, InfillingSamples, segments_of
 from megatrain.data.packing import PackedSamples
-from megatrain.data.samples import Collate, Examples, check_dataset
-from megatrain.data.splits import SPLIT_NAMES, parse_split, split_corpus
+from megatrain.data.samples import Collate, Examples, Samples, check_dataset
+from megatrain.data.splits import SPLIT_NAMES, Split, parse_split, split_corpus
 from megatrain.data.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer
 from megatrain.data.tokenizer_choice import choose_tokenizer
 from megatrain.errors import InputError
+from megatrain.markers import markers_of
 from megatrain.seeds import derive_seed
+from megatrain.tasks.infilling import Infilling
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,8 @@ class RunData:
     held_out: Sequence[Any] = (None, None)  # the validation and test sets for finetuning, which scores them whole
     validation_fingerprint: int | str | None = None  # of the first of those
     collate: Collate | None = None
-    labels: list[str] | None = None  # the classes to tell apart
+    labels: list[str] | None = None  # the classes of a classifier's output layer
+    task: Task | None = None  # if the data decides it
 
 
 def open_data(
@@ -94,7 +99,7 @@ def _corpora(settings: Settings, stored: Tokenizer | None, say: Callable[[str], 
         parts = [part for split in splits if (part := split[index])]
         seeds = [derive_seed(settings.training.seed, "corpus", n) if index == 0 else None for n in range(len(parts))]
         samples = [
-            PackedSamples(part, settings.data, vocab_size, seed) for part, seed in zip(parts, seeds, strict=True)
+            text_samples(part, settings, vocab_size, tokenizer, seed) for part, seed in zip(parts, seeds, strict=True)
         ]
         return (
             Blend(samples, [source.weight or len(own) for source, own in zip(sources, samples, strict=True)])
@@ -108,7 +113,24 @@ def _corpora(settings: Settings, stored: Tokenizer | None, say: Callable[[str], 
         {"name": corpus.name, "size": corpus.describe(), "share": float(share), "fingerprint": corpus.fingerprint}
         for corpus, share in zip(corpora, training.shares, strict=True)
     ]
-    return RunData(training, fingerprints, tokenizer, vocab_size, settings.data.seq_length, blend(1), blend(2))
+    data = RunData(training, fingerprints, tokenizer, vocab_size, settings.data.seq_length, blend(1), blend(2))
+    return with_text_task(data, settings)
+
+
+def text_samples(
+    split: Split, settings: Settings, vocab_size: int, tokenizer: Tokenizer | None, seed: int | None
+) -> Samples:
+    """With no seed they are held out, and a GLM's blanks are the same in every run."""
+    packed = PackedSamples(split, settings.data, vocab_size, seed)
+    if (markers := markers_of(replace(settings.model, vocab_size=vocab_size))) is None:
+        return packed
+    segments = segments_of(settings.infilling, settings.data.seq_length)
+    return InfillingSamples(packed, Blanker(settings.infilling, markers, tokenizer), segments, seed or 0)
+
+
+def with_text_task(data: RunData, settings: Settings) -> RunData:
+    task = Infilling(settings.infilling.mem_length)
+    return replace(data, task=task, collate=task.collate) if settings.model.block_lm else data
 
 
 def vocab_size_of(asked: int | None, tokenizer: Tokenizer | None, corpora: list[Corpus]) -> int | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,9 +10,11 @@ import torch
 from torch import nn
 
 from megatrain import hardware
+from megatrain.assembly.freezing import add_lora, freeze, thawing_afterwards
 from megatrain.assembly.plan import Plan
 from megatrain.assembly.warm_start import WarmStart, choose_tensors
 from megatrain.contracts import TensorSource
+from megatrain.convert.deltas import Base, OverBase
 from megatrain.distributed import Ranks
 from megatrain.engine.adam import Adam
 from megatrain.engine.borrowing import BorrowedModel
@@ -26,6 +28,7 @@ from megatrain.engine.zero3 import born_sharded
 from megatrain.metrics.timers import Timers
 from megatrain.models.classifier import built_in_model
 from megatrain.models.initial import InitialWeights
+from megatrain.models.lora import InitialUpdates, merge_updates
 from megatrain.models.tuning import tune
 from megatrain.optim.loss_scale import LossScale
 from megatrain.optim.schedule import learning_rate
@@ -37,10 +40,11 @@ class Machinery:
     engine: Engine
     timers: Timers
     optimizer_name: str
+    base: Base | None  # which keeps the frozen tensors, so that checkpoints need not
 
-    @property
-    def parameter_count(self) -> int:
-        return sum(math.prod(shape_of(parameter)) for parameter in self.model.parameters())
+    def count_parameters(self, trainable_only: bool = False) -> int:
+        counted = (parameter for parameter in self.model.parameters() if parameter.requires_grad or not trainable_only)
+        return sum(math.prod(shape_of(parameter)) for parameter in counted)
 
 
 @contextmanager
@@ -58,35 +62,55 @@ def running_engine(plan: Plan, ranks: Ranks, say: Callable[[str], None]) -> Iter
         else:
             with ranks.together():
                 model = own.build_model(settings.model, settings.training.seed)
-        loaded = set(shapes := shapes_of(model))
-        if origin.checkpoint:
-            origin.checkpoint.check_fits(shapes, origin.way_out)
-        elif origin.pretrained:
-            loaded = choose_tensors(origin.pretrained, shapes, plan.data.labels, settings.checkpoints, say)
+        plain = shapes_of(model)
+        loaded = set(plain)
+        if origin.pretrained:
+            loaded = choose_tensors(origin.pretrained, plain, plan.data.labels, settings.checkpoints, say)
+        if own.model is not None:
+            cleanup.enter_context(thawing_afterwards(model))
+        with born_sharded(config) if own.model is None else nullcontext():
+            add_lora(model, settings.freezing)
+        base = _freeze(model, plan, loaded)
+        updates = InitialUpdates(model, shapes_of(model), settings.training.seed)
+        if origin.checkpoint and origin.weights:
+            origin.weights.check_fits(shapes_of(model), origin.way_out)
+            loaded |= updates.names
         phase = own.phase_of(model)
         adam = Adam(settings.optimizer, users.offloads("optimizer"), ranks, say)
 
         borrowed = (
             None if own.model is None else BorrowedModel(model, hardware.DTYPES[settings.engine.precision], ranks)
         )
-        tune(model, bool(settings.engine.compile), settings.engine.checkpoint_activations)
+        fixed_shapes = plan.data.tokens_per_sample > 0 and not settings.model.block_lm
+        tune(model, bool(settings.engine.compile), settings.engine.checkpoint_activations, fixed_shapes)
         loss_scale = LossScale(settings.loss_scale) if settings.engine.precision == "fp16" else None
         timers = Timers(ranks.device)
         engine = DeepSpeedEngine(phase, config, settings.optimizer, adam, schedule, loss_scale, timers, ranks)
-        cleanup.callback(engine.close)
+        (closing := cleanup.enter_context(ExitStack())).callback(engine.close)
 
         initial: TensorSource = borrowed or InitialWeights(settings.model, settings.training.seed)
+        initial = WarmStart(updates, initial, updates.names)
         engine.load_weights(WarmStart(origin.weights, initial, loaded) if origin.weights else initial)
         if borrowed:
             borrowed.forget_initial_weights()
         can_gather = ranks.size == 1  # after an error, the other ranks may not be there to gather from
         try:
-            yield Machinery(model, engine, timers, adam.name)
+            yield Machinery(model, engine, timers, adam.name, base)
             can_gather = True
         finally:
             if borrowed and can_gather:
                 weights = list(engine.whole_weights())
-                cleanup.close()
+                closing.close()
                 borrowed.give_back(weights)
+                merge_updates(model)
             if settings.engine.compile:
                 torch.compiler.reset()  # torch would stop compiling after the eighth model of one process
+
+
+def _freeze(model: nn.Module, plan: Plan, loaded: set[str]) -> Base | None:
+    weights = plan.origin.weights
+    if isinstance(weights, OverBase) and plan.origin.checkpoint:
+        freeze(model, plan.settings.freezing, weights.base.tensors)
+        return weights.base
+    frozen = freeze(model, plan.settings.freezing, loaded) & loaded
+    return Base(plan.origin.pretrained, frozen) if plan.origin.pretrained and frozen else None

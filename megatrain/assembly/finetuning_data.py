@@ -1,76 +1,104 @@
 """Opens the files of `--train-data`, `--valid-data` and `--test-data` for a built-in task."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
-from megatrain.assembly.data import RunData, vocab_size_of
-from megatrain.config.settings import Settings
+from megatrain.assembly.data import RunData, text_samples, vocab_size_of, with_text_task
+from megatrain.config.settings import TABLE_TASKS, Settings, TableSettings
 from megatrain.data.blend import Blend
 from megatrain.data.cache import TokenCache
 from megatrain.data.corpus import parse_data_path
-from megatrain.data.labelled import Columns, LabelledTexts, cell, find_labels
-from megatrain.data.packing import PackedSamples
-from megatrain.data.samples import Examples, Once
+from megatrain.data.framing import Frame
+from megatrain.data.infilling import Blanker
+from megatrain.data.labelled import Columns, find_labels
+from megatrain.data.samples import Examples, Once, Samples
 from megatrain.data.splits import split_corpus
-from megatrain.data.tables import read_table
+from megatrain.data.tables import Table, read_table
 from megatrain.data.tokenizer import ByteTokenizer, Tokenizer
 from megatrain.data.tokenizer_choice import choose_tokenizer
 from megatrain.errors import InputError
-from megatrain.tasks.classification import collate_labelled
+from megatrain.markers import markers_of
+from megatrain.tasks.classification import Classification, Cloze
+from megatrain.tasks.infilling import BlankedRows, WithInfilling
+from megatrain.tasks.multiple_choice import MultipleChoice
+from megatrain.tasks.responding import Responding
+from megatrain.tasks.table_task import TableTask
 
 
-def open_files(settings: Settings, stored: Tokenizer | None, say: Callable[[str], None]) -> RunData:
+def open_files(settings: Settings, stored: Tokenizer | None, is_built_in: bool, say: Callable[[str], None]) -> RunData:
     files = settings.finetuning
     if files.train_data is None:
         raise InputError("there is no data to train on; give --train-data FILE, or train_data in Python")
     names = [files.train_data, files.valid_data, files.test_data]
-    return (_labelled if settings.training.task == "classify" else _texts)(settings, names, stored, say)
+    if settings.training.task not in TABLE_TASKS:
+        return _texts(settings, names, stored, say)
+    first = read_table(files.train_data, settings.tables.header)
+    tables = [first, *(read_table(name, settings.tables.header, like=first) if name else None for name in names[1:])]
+    return _tables(settings, tables, stored, is_built_in, say)
 
 
-def _labelled(
-    settings: Settings, names: list[str | None], stored: Tokenizer | None, say: Callable[[str], None]
-) -> RunData:
-    header = settings.finetuning.header
-    assert names[0] is not None
-    training = read_table(names[0], header)
-    tables = [training, *(read_table(name, header, like=training) if name else None for name in names[1:])]
-    columns = Columns.choose(training, settings.finetuning.text_columns, settings.finetuning.label_column)
+def table_task(
+    name: str,
+    first: Table,
+    settings: TableSettings,
+    frame: Frame,
+    say: Callable[[str], None],
+    labels: list[str] | None = None,
+) -> TableTask:
+    """`labels` are those of a classifier that is already trained."""
+    if name == "sft":
+        return Responding(settings, frame)
+    if name == "multiple-choice":
+        return MultipleChoice(first, settings, frame)
+    columns = Columns.choose(first, settings.text_columns, settings.label_column)
+    if settings.pattern or settings.label_words:
+        return Cloze(first, columns, settings, frame)
     assert columns.label is not None
-    labels = find_labels(training, columns.label, say)
+    return Classification(first, columns, labels or find_labels(first, columns.label, say), frame)
+
+
+def _tables(
+    settings: Settings,
+    tables: list[Table | None],
+    stored: Tokenizer | None,
+    is_built_in: bool,
+    say: Callable[[str], None],
+) -> RunData:
+    first, options = tables[0], settings.tables
+    assert first is not None
 
     def characters() -> str:
-        return "".join(cell(row, name) for row in training.rows for name in columns.texts)
+        return first.text() + (options.pattern or "") + "".join(options.label_words) + " \n:UserAssistantSystem"
 
     tokenizer = choose_tokenizer(settings.tokenizer, stored, characters) or ByteTokenizer()
-    datasets: list[LabelledTexts | None] = [None] * 3
-    for index, table in enumerate(tables):
-        if table is None:
-            continue
-        own = columns.within(table, training, needs_label=index < 2)
-        rows = datasets[index] = LabelledTexts(table, own, labels, tokenizer, settings.data.seq_length)
-        facts = [f"{len(rows):,} rows", "line 1 is a header" if table.has_header else "no header"]
-        facts += [
-            f"text in column {' and '.join(own.texts)}",
-            f"label in column {own.label}" if own.label else "no label",
-        ]
-        if rows.cut_rows:
-            facts.append(f"{rows.cut_rows:,} rows cut to --seq-length {settings.data.seq_length}")
-        if rows.unknown_characters:
-            facts.append(f"{rows.unknown_characters:,} characters left out, which the char tokenizer lacks")
-        say(f"{table.path}: {', '.join(facts)}")
+    vocab_size = vocab_size_of(settings.model.vocab_size, tokenizer, [])
+    assert vocab_size is not None
+    markers = markers_of(replace(settings.model, vocab_size=vocab_size))
+    frame = Frame(tokenizer, settings.data.seq_length, markers, shares_rows=is_built_in)
+    task = table_task(settings.training.task, first, options, frame, say)
+    training = task.read(first, needs_label=True)
+    held_out = [None if table is None else task.read(table, needs_label=table is tables[1]) for table in tables[1:]]
+    for table, rows in zip(tables, [training, *held_out], strict=True):
+        if table and rows:
+            say(f"{table.path}: {', '.join(rows.facts)}")
 
-    examples = datasets[0]
-    assert examples is not None
-    digest = examples.fingerprint
-    fingerprint = {"name": str(training.path), "size": f"{len(examples):,} rows", "share": 1.0, "fingerprint": digest}
+    examples: Any = training
+    whole: TableTask | WithInfilling = task
+    if markers and (weight := settings.infilling.block_lm_ratio):
+        examples = BlankedRows(training, Blanker(settings.infilling, markers, tokenizer), markers)
+        whole = WithInfilling(task, weight)
+    size = f"{len(training):,} rows"
     return RunData(
         training=Blend([Examples(examples, settings.training.seed)], [1]),
-        fingerprints=[fingerprint],
+        fingerprints=[{"name": str(first.path), "size": size, "share": 1.0, "fingerprint": training.fingerprint}],
         tokenizer=tokenizer,
-        vocab_size=vocab_size_of(settings.model.vocab_size, tokenizer, []),
-        held_out=datasets[1:],
-        validation_fingerprint=None if datasets[1] is None else datasets[1].fingerprint,
-        collate=collate_labelled,
-        labels=labels,
+        vocab_size=vocab_size,
+        held_out=held_out,
+        validation_fingerprint=held_out[0].fingerprint if held_out[0] else None,
+        collate=whole.collate,
+        labels=task.head_labels,
+        task=whole,
     )
 
 
@@ -88,18 +116,18 @@ def _texts(
     vocab_size = vocab_size_of(settings.model.vocab_size, tokenizer, [corpus for corpus in corpora if corpus])
     assert vocab_size is not None
 
-    samples: list[PackedSamples | None] = [None] * 3
+    samples: list[Samples | None] = [None] * 3
     for index, corpus in enumerate(corpora):
         if corpus is not None:
             corpus.check_vocabulary(vocab_size)
             whole = split_corpus(corpus, "1")[0]
             assert whole is not None
             seed = None if index else settings.training.seed
-            samples[index] = PackedSamples(whole, settings.data, vocab_size, seed)
+            samples[index] = text_samples(whole, settings, vocab_size, tokenizer, seed)
             say(f"{corpus.name}: {corpus.describe()}")
     training, corpus = samples[0], corpora[0]
     assert training is not None and corpus is not None
-    return RunData(
+    data = RunData(
         training=Blend([training], [1]),
         fingerprints=[
             {"name": corpus.name, "size": corpus.describe(), "share": 1.0, "fingerprint": corpus.fingerprint}
@@ -110,3 +138,4 @@ def _texts(
         held_out=[None if part is None else Once(part) for part in samples[1:]],
         validation_fingerprint=None if corpora[1] is None else corpora[1].fingerprint,
     )
+    return with_text_task(data, settings)

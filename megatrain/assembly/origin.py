@@ -10,9 +10,9 @@ from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.options import flag_of
-from megatrain.config.resolve import stored_model_settings
-from megatrain.config.settings import CheckpointSettings, ModelSettings
-from megatrain.convert.importing import open_weights
+from megatrain.config.resolve import stored_model_settings, stored_values
+from megatrain.config.settings import CheckpointSettings, FreezingSettings, ModelSettings
+from megatrain.convert.sources import open_weights, with_base
 from megatrain.distributed import Ranks
 from megatrain.errors import InputError
 
@@ -33,12 +33,16 @@ class Origin:
     """A fresh start, a resume, or pretrained weights at iteration 0."""
 
     checkpoint: Checkpoint | None = None  # to resume
-    pretrained: StoredModel | None = None
+    weights: StoredModel | None = None  # that checkpoint's with its base, or the pretrained ones
     damaged: dict[Path, str] = field(default_factory=dict)  # the newer or better ones that were passed over
 
     @property
-    def weights(self) -> StoredModel | None:
-        return self.checkpoint or self.pretrained
+    def pretrained(self) -> StoredModel | None:
+        return None if self.checkpoint else self.weights
+
+    @property
+    def transformers_config(self) -> dict[str, Any] | None:
+        return self.weights.transformers_config if self.weights else None
 
     @property
     def resumed_run(self) -> RunFolder | None:
@@ -55,6 +59,15 @@ class Origin:
             now = {name: value for name, value in now.items() if name not in _SHOWN_BY_SHAPES}
         if changes := [_change(name, before[name], value) for name, value in now.items() if before[name] != value]:
             raise InputError(f"{self.weights.name} holds another model: {'; '.join(changes)}; {self.way_out}")
+
+    def check_freezing(self, settings: FreezingSettings) -> None:
+        before = stored_values(FreezingSettings, self.checkpoint.settings) if self.checkpoint else {}
+        for name in before.keys() - {"lora_dropout"}:
+            if before[name] != getattr(settings, name):
+                raise InputError(
+                    f"a resume can't change what trains: {_change(name, before[name], getattr(settings, name))}; "
+                    "leave the flag out, or start from this run with --load-pretrained and another --save"
+                )
 
     @property
     def way_out(self) -> str:
@@ -111,7 +124,7 @@ def find_origin(settings: CheckpointSettings, ranks: Ranks) -> Origin:
         found = find_newest(settings.load, "--load", ranks)
     elif settings.load_pretrained:
         pretrained, damaged = open_weights(settings.load_pretrained, "--load-pretrained", ranks)
-        return Origin(pretrained=pretrained, damaged=damaged)
+        return Origin(weights=pretrained, damaged=damaged)
     else:
         return Origin()
-    return Origin(checkpoint=found.checkpoint, damaged=found.damaged)
+    return Origin(found.checkpoint, with_base(found.checkpoint, ranks, settings.load_pretrained), found.damaged)

@@ -12,7 +12,7 @@ from torch import nn
 
 from megatrain.callbacks.epoch_scores import Scorer, scorer_keywords
 from megatrain.config.resolve import Request
-from megatrain.config.settings import ModelSettings
+from megatrain.config.settings import TABLE_TASKS, ModelSettings
 from megatrain.contracts import Phase, Task
 from megatrain.data.samples import Collate, seed_host_generators
 from megatrain.errors import InputError, suggestion
@@ -42,14 +42,18 @@ class OwnParts:
         """With the code that the flags name, and with a task whichever way it was given."""
         model, task = self.model, self.task
         if model is None and (named := request.choices.get("model")) and ":" in named.value:
-            model = _import(named.value, "--model")
-        if task is None and (named := request.choices.get("task")) and named.value not in ("lm", "classify"):
-            task = _import(named.value, "--task")
+            model = import_named(named.value, "--model")
+        if task is None and (named := request.choices.get("task")) and named.value not in ("lm", *TABLE_TASKS):
+            task = import_named(named.value, "--task")
         scorer = self.end_of_epoch_callback
         if scorer is None and (named := request.choices.get("end_of_epoch_callback")):
-            scorer = _import(named.value, "--end-of-epoch-callback")
+            scorer = import_named(named.value, "--end-of-epoch-callback")
         if scorer is not None:
             scorer_keywords(scorer)
+        return replace(self, model=model, task=task, end_of_epoch_callback=scorer).with_task()
+
+    def with_task(self) -> "OwnParts":
+        task = self.task
         if task is not None and self.forward_step is not None:
             raise InputError("task and forward_step both say what to train; pass one of them")
         if task is None:
@@ -59,7 +63,7 @@ class OwnParts:
         for part, kind in [(task, Task), *((callback, Callback) for callback in self.callbacks)]:
             if not isinstance(part, kind):
                 raise InputError(f"{part!r} is not an instance of a subclass of megatrain.{kind.__name__}; make it one")
-        return replace(self, model=model, task=task, end_of_epoch_callback=scorer)
+        return replace(self, task=task)
 
     def build_model(self, settings: ModelSettings, seed: int) -> nn.Module:
         """A builder runs seeded, and is given the model settings if it requires an argument."""
@@ -99,7 +103,7 @@ class OwnParts:
         return phases[0]
 
 
-def _import(reference: str, flag: str) -> Any:
+def import_named(reference: str, flag: str) -> Any:
     file, _, name = reference.rpartition(":")
     path = Path(file).expanduser().resolve()
     if path.suffix != ".py" or not path.is_file():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from megatrain.assembly.data import RunData, open_data
@@ -10,15 +11,25 @@ from megatrain.assembly.origin import Origin, find_origin
 from megatrain.assembly.own_parts import OwnParts
 from megatrain.assembly.speed import settle_speed
 from megatrain.callbacks.best_model import Selection
+from megatrain.config.combinations import refuse_any
 from megatrain.config.deepspeed_json import DeepSpeedJson
+from megatrain.config.options import options_of
 from megatrain.config.resolve import Request, resolve, with_length
-from megatrain.config.settings import CheckpointSettings, FinetuningSettings, Settings, TokenizerSettings
+from megatrain.config.settings import (
+    TABLE_TASKS,
+    CheckpointSettings,
+    FinetuningSettings,
+    ModelSettings,
+    Settings,
+    TokenizerSettings,
+)
 from megatrain.contracts import ScoredTask
 from megatrain.data.lines import suffix_of
 from megatrain.distributed import Ranks
 from megatrain.errors import InputError
+from megatrain.models.foreign import build_foreign
 from megatrain.models.transformer import flops_per_token
-from megatrain.tasks.classification import Classification
+from megatrain.tasks.language_model import LanguageModelling
 
 
 @dataclass(frozen=True)
@@ -45,8 +56,16 @@ def make_plan(request: Request, own: OwnParts, ranks: Ranks, say: Callable[[str]
         settings = resolve(request, ranks.size, resumed, base)
         _check_task_is_named(request)
         data = _open(settings, request.by_epochs, own, origin, say)
-        if data.labels:
-            own = replace(own, task=Classification(data.labels))
+        if data.task and type(own.task) is LanguageModelling:
+            own = replace(own, task=data.task)
+        if own.model is None and origin.transformers_config:
+            fixed = [name for name in options_of(ModelSettings) if name != "vocab_size"]
+            why = f"is for the built-in model, not for a {origin.transformers_config['model_type']}; remove it"
+            refuse_any(request.choices, [*fixed, "reset_attention_mask", "reset_position_ids"], why)
+            own = replace(own, model=partial(build_foreign, origin.transformers_config, data.labels))
+        if settings.freezing.lora_rank and own.model is None and origin.weights is None:
+            raise InputError("LoRA updates a trained model; give one with --load-pretrained")
+        origin.check_freezing(settings.freezing)
         if request.by_epochs:
             per_epoch = -(-len(data.training.sources[0]) // settings.training.global_batch_size)
             settings = resolve(with_length(request, settings.finetuning.epochs * per_epoch), ranks.size, resumed, base)
@@ -73,27 +92,26 @@ def make_plan(request: Request, own: OwnParts, ranks: Ranks, say: Callable[[str]
 def _check_task_is_named(request: Request) -> None:
     data = request.choices.get("train_data")
     if data and "task" not in request.choices and suffix_of(Path(data.value)) in (".tsv", ".csv"):
-        raise InputError(f"{data} is a table; add --task classify, or --task lm to learn it as plain text")
+        raise InputError(f"{data} is a table; add --task classify, multiple-choice or sft, or lm for plain text")
 
 
 def _open(settings: Settings, by_epochs: bool, own: OwnParts, origin: Origin, say: Callable[[str], None]) -> RunData:
     tokenizer = origin.weights.tokenizer() if origin.weights else None
-    if (
-        origin.pretrained
-        and tokenizer is None
-        and settings.training.task == "classify"
-        and settings.tokenizer == TokenizerSettings()
-    ):
+    task = settings.training.task
+    if origin.pretrained and tokenizer is None and task in TABLE_TASKS and settings.tokenizer == TokenizerSettings():
         raise InputError(f"{origin.pretrained.name} has no tokenizer; name the one that it used, with --tokenizer")
     files, has_datasets = settings.finetuning, any(dataset is not None for dataset in own.datasets)
     if has_datasets and (files.train_data or files.valid_data or files.test_data):
         raise InputError("train_data, valid_data and test_data mix files with datasets; pass one kind")
-    if settings.training.task == "classify" and (has_datasets or own.model or own.forward_step):
+    needs_head = task == "classify" and not settings.tables.pattern
+    if task in TABLE_TASKS and (has_datasets or own.forward_step or own.collate_fn or (own.model and needs_head)):
         raise InputError(
-            "the classify task trains a built-in model on files; for a model or data of your own, pass a forward_step"
+            f"the {task} task trains a language model on files; for a model or data of your own, pass a forward_step"
         )
+    if settings.model.block_lm and own.model:
+        raise InputError("blank infilling is for the built-in model; leave out your own, or --block-lm")
     if by_epochs and not has_datasets:
-        return open_files(settings, tokenizer, say)
+        return open_files(settings, tokenizer, own.model is None and not origin.transformers_config, say)
     return open_data(settings, own.datasets, tokenizer, say)
 
 

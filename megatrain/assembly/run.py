@@ -8,12 +8,13 @@ from torch.utils.data import default_collate
 
 from megatrain import hardware
 from megatrain.assembly.callbacks import Callbacks
-from megatrain.assembly.engine import running_engine
+from megatrain.assembly.engine import Machinery, running_engine
 from megatrain.assembly.origin import Origin
 from megatrain.assembly.plan import Plan
 from megatrain.assembly.summary import closing_line, identity, start_lines, summary
 from megatrain.callbacks.saving import Archive
 from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.contracts import WEIGHTS
 from megatrain.data.batches import Dealer, TrainingBatches
 from megatrain.distributed import Ranks
 from megatrain.files import writing_to
@@ -36,7 +37,7 @@ def train(plan: Plan, ranks: Ranks, journal: Journal, started: float) -> Result:
         if ranks.device.type == "cpu":
             hardware.keep_freed_memory()
 
-        archive, data, training = _archive(plan, ranks, journal), plan.data, plan.settings.training
+        archive, data, training = _archive(plan, machinery, ranks, journal), plan.data, plan.settings.training
         dealer = Dealer(ranks, training.micro_batch_size, plan.own.collate_fn or data.collate or default_collate)
         callbacks = Callbacks(plan, machinery, dealer, archive, journal, started)
         trainer = Trainer(
@@ -61,12 +62,13 @@ def train(plan: Plan, ranks: Ranks, journal: Journal, started: float) -> Result:
     return Result(progress.iteration, progress.skipped_iterations, best.iteration, best.scores, callbacks.test.scores)
 
 
-def _archive(plan: Plan, ranks: Ranks, journal: Journal) -> Archive | None:
+def _archive(plan: Plan, machinery: Machinery, ranks: Ranks, journal: Journal) -> Archive | None:
     save, tokenizer = plan.settings.checkpoints.save, plan.data.tokenizer
     if not save:
         return None
     attachments = {tokenizer.file_name: tokenizer.content()} if tokenizer else {}
-    return Archive(RunFolder(save), identity(plan, ranks), attachments, journal)
+    run, in_base = RunFolder(save), {WEIGHTS + name for name in machinery.base.tensors} if machinery.base else set()
+    return Archive(run, identity(plan, machinery, run.path, ranks), attachments, in_base, journal)
 
 
 def _batches(plan: Plan, dealer: Dealer) -> TrainingBatches:

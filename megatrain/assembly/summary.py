@@ -12,11 +12,12 @@ from megatrain.assembly.plan import Plan
 from megatrain.callbacks.best_model import BestModel
 from megatrain.config.options import flag_of
 from megatrain.distributed import Ranks
+from megatrain.models.calling import is_transformers
 from megatrain.models.transformer import Backbone
 from megatrain.training.trainer import Trainer
 
 
-def identity(plan: Plan, ranks: Ranks) -> dict[str, Any]:
+def identity(plan: Plan, machinery: Machinery, run: Path, ranks: Ranks) -> dict[str, Any]:
     """The content of config.json, which each checkpoint repeats."""
     users = plan.deepspeed
     versions = {name: version(name) for name in ["torch", "deepspeed", "numpy"]}
@@ -24,6 +25,8 @@ def identity(plan: Plan, ranks: Ranks) -> dict[str, Any]:
         "settings": plan.settings.flat(),
         "deepspeed": {**users.rest, **({"scheduler": users.scheduler} if users.scheduler else {})},
         "built_in_model": plan.own.model is None,
+        "transformers_config": plan.origin.transformers_config if is_transformers(machinery.model) else None,
+        "base": machinery.base.record(run) if machinery.base else None,
         "by_epochs": plan.by_epochs,
         "labels": plan.data.labels,
         "ranks": ranks.size,
@@ -35,14 +38,20 @@ def identity(plan: Plan, ranks: Ranks) -> dict[str, Any]:
 def summary(plan: Plan, machinery: Machinery, ranks: Ranks) -> list[str]:
     settings, users, data = plan.settings, plan.deepspeed, plan.data
     model, training, engine, schedule = settings.model, settings.training, settings.engine, settings.schedule
-    rows = {"model": f"{type(machinery.model).__name__}, {machinery.parameter_count:,} parameters"}
+    rows = {"model": f"{type(machinery.model).__name__}, {machinery.count_parameters():,} parameters"}
     if isinstance(machinery.model, Backbone):
         rows["model"] = (
-            f"{model.model}, {machinery.parameter_count:,} parameters: {model.num_layers} layers, width "
+            f"{model.model}, {machinery.count_parameters():,} parameters: {model.num_layers} layers, width "
             f"{model.hidden_size}, {model.num_attention_heads} heads, context {model.max_position_embeddings}"
         )
         rows["dropout"] = f"hidden {model.hidden_dropout:g}, attention {model.attention_dropout:g}"
         rows["dropout"] += " (Megatron's default is 0.1 for both)"
+    if (trainable := machinery.count_parameters(trainable_only=True)) < machinery.count_parameters():
+        rows["trainable"] = _listed(
+            f"{trainable:,} parameters",
+            f"LoRA of rank {settings.freezing.lora_rank}" * bool(settings.freezing.lora_rank),
+            f"checkpoints need {machinery.base.model.name} for the rest" if machinery.base else "",
+        )
     if data.vocab_size:
         rows["vocabulary"] = f"{data.vocab_size:,} ids, {data.tokenizer.kind if data.tokenizer else 'no'} tokenizer"
 

@@ -1,6 +1,6 @@
 """Decides which tensors a new run takes from pretrained weights, and reports it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -10,6 +10,8 @@ from megatrain.checkpoint.stored_model import Shapes, StoredModel
 from megatrain.config.settings import CheckpointSettings
 from megatrain.contracts import WEIGHTS, TensorSource
 from megatrain.errors import InputError
+
+_OUTPUT_LAYERS = ["head", "score", "lm_head", "embed_out", "classifier"]
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,8 @@ def choose_tensors(
     names = list({**wanted, **stored})
     ignored: set[str] = set()
     if labels != pretrained.labels:  # another kind of output, or other classes, so the task brings its own last layer
-        ignored = {"head.weight", "score.weight"}
-    for pattern in settings.ignore_layers:
-        matched = {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
-        if not matched:
-            raise InputError(f"--ignore-layers {pattern} matches no tensor; they have names such as {_few(names)}")
-        ignored |= matched
+        ignored = {name for name in names if name.partition(".")[0] in _OUTPUT_LAYERS}
+    ignored |= matching(settings.ignore_layers, names, "--ignore-layers")
 
     mismatched = [name for name in names if name not in ignored and stored.get(name) != wanted.get(name)]
     if mismatched and not settings.ignore_mismatched_layers:
@@ -53,6 +51,16 @@ def choose_tensors(
     new, left_out = ([name for name in side if name not in loaded] for side in (wanted, stored))
     say(f"pretrained tensors: {len(loaded)} loaded; new: {_few(new)}; left out: {_few(left_out)}")
     return loaded
+
+
+def matching(patterns: Sequence[str], names: list[str], flag: str, kind: str = "tensor") -> set[str]:
+    """A pattern matches a whole name, or its leading parts."""
+    found: set[str] = set()
+    for pattern in patterns:
+        if not (own := {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}):
+            raise InputError(f"{flag} {pattern} matches no {kind}; they have names such as {_few(names)}")
+        found |= own
+    return found
 
 
 def _few(names: list[str]) -> str:

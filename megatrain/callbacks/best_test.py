@@ -1,15 +1,13 @@
 """The closing test of a finetuning run, on its best weights."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from megatrain.callbacks.best_model import BestModel
 from megatrain.callbacks.saving import Archive
-from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.contracts import Evaluation
-from megatrain.files import write_atomically, write_json
+from megatrain.files import write_json, write_json_lines
 from megatrain.metrics.journal import Journal, finite
 from megatrain.metrics.lines import scores_line
 from megatrain.training.callback import Callback
@@ -46,9 +44,9 @@ class BestTest(Callback):
                 self._journal.say("note: without --save the best weights were not kept, so the final ones are tested")
             yield last, trainer.epoch
             return
-        trainer.engine.load_weights(Checkpoint(self._archive.run.best, trainer.ranks))
+        self._archive.load_weights(trainer, self._archive.run.best)
         yield best.iteration, best.epoch
-        trainer.engine.load_weights(Checkpoint(self._archive.run.step(last), trainer.ranks))
+        self._archive.load_weights(trainer, self._archive.run.step(last))
 
 
 def _write(run: RunFolder, evaluation: Evaluation, iteration: int, epoch: int | None) -> None:
@@ -56,5 +54,4 @@ def _write(run: RunFolder, evaluation: Evaluation, iteration: int, epoch: int | 
     if evaluation.scores:
         write_json(run.path / "test_results.json", finite(results))
     if evaluation.predictions:
-        lines = (json.dumps(finite(prediction)) + "\n" for prediction in evaluation.predictions)
-        write_atomically(run.path / "test_predictions.jsonl", "".join(lines))
+        write_json_lines(run.path / "test_predictions.jsonl", map(finite, evaluation.predictions))

@@ -2,11 +2,12 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.checkpoint.writer import Snapshot, reporting_disk_errors, write_checkpoint
 from megatrain.engine.contract import StepResult
@@ -23,20 +24,28 @@ class Archive:
     run: RunFolder
     identity: dict[str, Any]
     attachments: Mapping[str, bytes]
+    in_base: Collection[str]  # the frozen tensors, which are left to the pretrained weights
     journal: Journal
 
     def save(self, trainer: Trainer, folder: Path, scores: dict[str, float] | None = None) -> None:
         """With `scores`, it is a best checkpoint, which holds no optimizer state."""
         started, engine = time.perf_counter(), trainer.engine
         with trainer.timers("saving", on_host=True):
-            pieces = engine.owned_pieces(with_optimizer=scores is None)
-            snapshot = Snapshot(self.identity, trainer.state_dict(), scores, pieces, engine.aliases(), self.attachments)
+            pieces = engine.owned_pieces(with_optimizer=scores is None, without=self.in_base)
+            aliases = {alias: name for alias, name in engine.aliases().items() if name not in self.in_base}
+            snapshot = Snapshot(self.identity, trainer.state_dict(), scores, pieces, aliases, self.attachments)
             write_checkpoint(folder, snapshot, trainer.ranks)
         duration = round(1000 * (time.perf_counter() - started), 3)
         iteration = trainer.progress.iteration
         self.journal.record(
             "checkpoint", iteration=iteration, name=folder.name, best=bool(scores), duration_ms=duration
         )
+
+    def load_weights(self, trainer: Trainer, folder: Path) -> Checkpoint:
+        """Put one of this run's own checkpoints into the engine."""
+        checkpoint = Checkpoint(folder, trainer.ranks)
+        trainer.engine.load_weights(checkpoint, without=self.in_base)
+        return checkpoint
 
     def change(self, trainer: Trainer, action: Callable[[RunFolder], Any]) -> None:
         """Have the first rank act on the folder, while the others wait to hear how it went."""

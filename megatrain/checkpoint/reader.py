@@ -33,7 +33,8 @@ class Checkpoint(StoredModel):
         self._open_files: dict[str, Any] = {}
         run = self.manifest.run
         self.name, self.settings, self.is_built_in = str(folder), run["settings"], run["built_in_model"]
-        self.labels = run.get("labels")
+        self.labels, self.transformers_config = run.get("labels"), run.get("transformers_config")
+        self.location = str(folder.resolve())
 
     @property
     def has_optimizer_state(self) -> bool:

@@ -14,9 +14,11 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 class StoredModel(ABC):
     name: str  # for messages
-    settings: dict[str, Any]  # by name; at least the model's and the sequence length
-    is_built_in: bool
-    labels: list[str] | None  # the classes of a classifier
+    location: str  # an absolute path, or a name on the hub, that opens these very weights again
+    settings: dict[str, Any]  # by name: the model's and the sequence length, or none if they are unknown
+    is_built_in: bool = False
+    transformers_config: dict[str, Any] | None = None  # of a model that trains as `transformers` builds it
+    labels: list[str] | None = None  # the classes of a classifier
 
     @abstractmethod
     def shapes(self) -> Shapes:
@@ -49,3 +51,21 @@ class StoredModel(ABC):
 
 def _shape_words(shape: tuple[int, ...] | None) -> str:
     return "is absent" if shape is None else f"has shape {list(shape)}"
+
+
+class Overlay(StoredModel):
+    """The same model, with some tensors read another way."""
+
+    def __init__(self, inner: StoredModel) -> None:
+        self.inner = inner
+        for name in StoredModel.__annotations__:
+            setattr(self, name, getattr(inner, name))
+
+    def tokenizer(self) -> Tokenizer | None:
+        return self.inner.tokenizer()
+
+    def close(self) -> None:
+        self.inner.close()
+
+    def describe(self) -> str:
+        return self.inner.describe()

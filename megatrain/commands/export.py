@@ -9,6 +9,7 @@ from megatrain.commands.load_model import open_for_command
 from megatrain.config.options import Choices, build
 from megatrain.config.tools import ExportSettings
 from megatrain.convert.exporting import export
+from megatrain.distributed import Ranks
 from megatrain.errors import InputError
 from megatrain.files import writing_to
 
@@ -18,7 +19,7 @@ def run(choices: Choices) -> None:
     output = Path(settings.output).expanduser().resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"--output {settings.output} exists and is not an empty folder; remove it, or choose another")
-    model, tokenizer = open_for_command(settings.load, choices)
+    model, tokenizer = open_for_command(settings.load, choices, Ranks())
     draft = output.with_name(f".{output.name}.{os.getpid()}.tmp")
     try:
         with writing_to(draft / "config.json", "--output"):

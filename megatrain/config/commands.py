@@ -2,8 +2,14 @@
 
 from dataclasses import dataclass
 
-from megatrain.config.settings import SECTIONS, TextSettings, TokenizerSettings
-from megatrain.config.tools import ExportSettings, GenerateSettings, PreprocessSettings, TrainTokenizerSettings
+from megatrain.config.settings import SECTIONS, TableSettings, TextSettings, TokenizerSettings
+from megatrain.config.tools import (
+    EvaluateSettings,
+    ExportSettings,
+    GenerateSettings,
+    PreprocessSettings,
+    TrainTokenizerSettings,
+)
 
 
 @dataclass(frozen=True)
@@ -15,7 +21,8 @@ class Command:
 COMMANDS = {
     "pretrain": Command("Train a model for a number of iterations, or resume its run.", SECTIONS),
     "finetune": Command("Train a model for a number of epochs, and keep the best.", SECTIONS),
-    "generate": Command("Continue a prompt with a trained model.", (GenerateSettings, TokenizerSettings)),
+    "evaluate": Command("Score a model on a file.", (EvaluateSettings, TableSettings, TokenizerSettings, TextSettings)),
+    "generate": Command("Continue a prompt, or fill its blanks.", (GenerateSettings, TokenizerSettings)),
     "export": Command("Write a folder that transformers loads.", (ExportSettings, TokenizerSettings)),
     "train-tokenizer": Command("Train a SentencePiece tokenizer.", (TrainTokenizerSettings, TextSettings)),
     "preprocess": Command(

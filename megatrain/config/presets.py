@@ -10,10 +10,11 @@ def _family(llama: bool) -> dict[str, Any]:
         "swiglu": llama,
         "disable_bias_linear": llama,
         "untie_embeddings_and_output_weights": llama,
+        "block_lm": False,
     }
 
 
-FAMILIES = {"gpt": _family(llama=False), "llama": _family(llama=True)}
+FAMILIES = {"gpt": _family(llama=False), "llama": _family(llama=True), "glm": _family(llama=False) | {"block_lm": True}}
 
 
 def _preset(model: str, layers: int, width: int, heads: int, context: int, lr: float, **more: Any) -> dict[str, Any]:
@@ -34,6 +35,9 @@ PRESETS = {
     "gpt2-large": _preset("gpt", 36, 1280, 20, 1024, 2.5e-4, global_batch_size=512),
     "gpt2-xl": _preset("gpt", 48, 1600, 25, 1024, 2e-4, global_batch_size=512),
     "gpt-1.3b": _preset("gpt", 24, 2048, 16, 2048, 2e-4, global_batch_size=512),
+    "glm-tiny": _preset("glm", 2, 128, 4, 64, 3e-3),
+    "glm-base": _preset("glm", 12, 768, 12, 512, 4e-4, global_batch_size=1024),
+    "glm-large": _preset("glm", 24, 1024, 16, 512, 2e-4, global_batch_size=1024),
     "llama-tiny": _preset("llama", 4, 128, 4, 128, 3e-3, num_key_value_heads=2),
     "llama-100m": _preset("llama", 8, 768, 12, 1024, 6e-4, num_key_value_heads=4),
     "llama2-7b": _preset("llama", 32, 4096, 32, 4096, 3e-4, ffn_hidden_size=11008, **_LLAMA2),

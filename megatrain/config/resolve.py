@@ -7,6 +7,7 @@ from typing import Any
 
 from megatrain.config import settings as sections
 from megatrain.config.batch_sizes import settle_batch_sizes
+from megatrain.config.combinations import check_combinations, check_command
 from megatrain.config.deepspeed_json import DeepSpeedJson, read_deepspeed_json
 from megatrain.config.keywords import agree, read_run_file
 from megatrain.config.options import Choice, Choices, build, flag_of, options_of
@@ -18,13 +19,7 @@ OPTIONS = options_of(*SECTIONS)
 
 # Two ways to say one thing. The second is a fraction, which presets use.
 _RIVALS = [("min_lr", "lr_decay_ratio"), ("lr_warmup_iters", "lr_warmup_fraction")]
-_PRETRAINING_ONLY = {
-    "data_path": "--train-data",
-    "split": "--valid-data and --test-data",
-    "eval_interval": "--eval-epoch",
-    "eval_iters": "the whole of --valid-data",
-}
-_FINETUNING_RATE = 5e-5
+_FINETUNING_RATE, _LORA_RATE = 5e-5, 5e-4
 
 
 @dataclass(frozen=True)
@@ -59,24 +54,8 @@ def gather(flags: Choices, deepspeed_config: Mapping[str, Any] | None = None, by
     for absolute, fraction in _RIVALS:
         if absolute in choices and fraction in choices:
             raise InputError(f"{choices[absolute]} and {choices[fraction]} set the same thing; remove one")
-    _check_command(choices, by_epochs)
+    check_command(choices, by_epochs)
     return Request(choices, deepspeed, by_epochs)
-
-
-def _check_command(choices: Choices, by_epochs: bool) -> None:
-    if not by_epochs:
-        asked = [choices[name] for name in options_of(sections.FinetuningSettings) if name in choices]
-        asked += [task for task in [choices.get("task")] if task and task.value == "classify"]
-        if asked:
-            raise InputError(
-                f"{asked[0]} is for finetuning; use `finetune`, or give pretraining its data with --data-path"
-            )
-        return
-    for name, instead in _PRETRAINING_ONLY.items():
-        if name in choices:
-            raise InputError(f"{choices[name]} is for pretraining; finetuning takes {instead}")
-    if "epochs" in choices and "train_iters" in choices:
-        raise InputError(f"{choices['epochs']} and {choices['train_iters']} set the same thing; remove one")
 
 
 def with_length(request: Request, iterations: int) -> Request:
@@ -97,13 +76,16 @@ def resolve(
         if absolute in asked or request.deepspeed.scheduler:
             preset.pop(fraction, None)
     inherited = _implied(_architecture_of(base), "the pretrained model") if base else {}
-    if base and request.by_epochs:
-        inherited |= _implied({"lr": _FINETUNING_RATE}, "the default for finetuning")
     settled = _implied({name: resumed[name] for name in ("precision", "compile")}, "the run") if resumed else {}
     if resumed and resumed["precision"] in request.deepspeed.disabled_precisions:
         del settled["precision"]
     if resumed and resumed["load_pretrained"]:
         settled |= _implied({"load_pretrained": resumed["load_pretrained"]}, "the run")
+    if resumed:
+        settled |= _implied(stored_values(sections.FreezingSettings, resumed), "the run")
+    if base is not None and request.by_epochs:
+        has_lora = build(sections.FreezingSettings, settled | asked).lora_rank
+        inherited |= _implied({"lr": _LORA_RATE if has_lora else _FINETUNING_RATE}, "the default for finetuning")
     choices = inherited | _family(preset | asked) | preset | settled | asked
 
     fallback = preset.get("global_batch_size")
@@ -113,14 +95,13 @@ def resolve(
     training = build(sections.TrainingSettings, choices, **settle_batch_sizes(asked, ranks, fallback, bool(resumed)))
     data = build(sections.DataSettings, choices)
     engine = build(sections.EngineSettings, choices)
-    _check_offload(request.deepspeed, engine.zero_stage)
-    _check_scheduler(request)
-    return Settings(
+    settings = Settings(
         sources=build(sections.SourceSettings, choices),
         data=data,
         text=build(sections.TextSettings, choices),
         tokenizer=build(sections.TokenizerSettings, choices),
         model=_model(choices, data.seq_length),
+        infilling=build(sections.InfillingSettings, choices),
         training=training,
         optimizer=build(sections.OptimizerSettings, choices),
         schedule=_schedule(choices, training.train_iters),
@@ -128,13 +109,22 @@ def resolve(
         loss_scale=build(sections.LossScaleSettings, choices),
         reports=build(sections.ReportSettings, choices),
         checkpoints=build(sections.CheckpointSettings, choices),
+        freezing=build(sections.FreezingSettings, choices),
         finetuning=build(sections.FinetuningSettings, choices),
+        tables=build(sections.TableSettings, choices),
     )
+    check_combinations(settings, asked, request.deepspeed)
+    return settings
+
+
+def stored_values(section: type, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A section's part of a checkpoint's settings. A setting that is newer than the checkpoint is absent."""
+    values = {name: stored[name] for name in options_of(section) if name in stored}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
 
 
 def stored_model_settings(stored: Mapping[str, Any]) -> ModelSettings:
-    """The model of a checkpoint's settings. A setting that is newer than the checkpoint takes its default."""
-    return ModelSettings(**{name: stored[name] for name in options_of(ModelSettings) if name in stored})
+    return ModelSettings(**stored_values(ModelSettings, stored))
 
 
 def _architecture_of(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -153,7 +143,7 @@ def _family(choices: Choices) -> Choices:
     if model is None or ":" in model.value:
         return {}
     if model.value not in FAMILIES:
-        raise InputError(f"{model} is not gpt, llama or FILE.py:NAME{suggestion(model.value, FAMILIES)}")
+        raise InputError(f"{model} is not gpt, llama, glm or FILE.py:NAME{suggestion(model.value, FAMILIES)}")
     return _implied(FAMILIES[model.value], f"--model {model.value}")
 
 
@@ -212,23 +202,3 @@ def _schedule(choices: Choices, train_iters: int) -> ScheduleSettings:
         final = choices.get("min_lr") or choices["lr_decay_ratio"]
         raise InputError(f"{final} puts the final rate above {_named(choices, 'lr')}; lower it")
     return schedule
-
-
-def _check_offload(deepspeed: DeepSpeedJson, stage: int) -> None:
-    for what, needed in [("optimizer", 1), ("param", 3)]:
-        if deepspeed.offloads(what) and stage < needed:
-            raise InputError(
-                f'"offload_{what}" in {deepspeed.name} has no effect at ZeRO stage {stage}; '
-                f"raise the stage to {needed}, or remove it"
-            )
-
-
-def _check_scheduler(request: Request) -> None:
-    if not request.deepspeed.scheduler:
-        return
-    for name in ["min_lr", "lr_decay_ratio"]:
-        if name in request.choices and request.choices[name].value:
-            raise InputError(
-                f'{request.choices[name]} contradicts "scheduler" in {request.deepspeed.name}, '
-                "which sets its own final rate; remove one"
-            )

@@ -10,6 +10,8 @@ from typing import Any
 from megatrain.config.options import option
 from megatrain.config.presets import PRESETS
 
+TABLE_TASKS = ("classify", "multiple-choice", "sft")
+
 
 @dataclass(frozen=True)
 class SourceSettings:
@@ -73,7 +75,7 @@ class DataSettings:
 class ModelSettings:
     """Model"""
 
-    model: str = option("gpt", "gpt or llama, which are sets of the flags below, or FILE.py:NAME.", metavar="M")
+    model: str = option("gpt", "gpt, llama or glm, which are sets of the flags below, or FILE.py:NAME.", metavar="M")
     num_layers: int = option(4, "Transformer blocks.", least=1)
     hidden_size: int = option(128, "Width of the model.", least=1)
     num_attention_heads: int = option(4, "Query heads.", least=1)
@@ -99,6 +101,8 @@ class ModelSettings:
     disable_bias_linear: bool = option(False, "No biases in the linear layers.")
     add_qkv_bias: bool = option(False, "Keep the biases of queries, keys and values, as Qwen2 does.")
     untie_embeddings_and_output_weights: bool = option(False, "Give the output layer weights of its own.")
+    block_lm: bool = option(False, "Fill blanks as GLM does, instead of predicting each next token.")
+    task_mask: bool = option(False, "Give GLM's sentences [sMASK] and its long span [gMASK], instead of [MASK].")
     hidden_dropout: float = option(0.0, "Dropout on embeddings and block outputs (Megatron: 0.1).", least=0, below=1)
     attention_dropout: float = option(0.0, "Dropout on attention weights (Megatron: 0.1).", least=0, below=1)
     init_method_std: float = option(0.02, "Standard deviation of the initial weights.", least=0)
@@ -114,12 +118,28 @@ class ModelSettings:
 
 
 @dataclass(frozen=True)
+class InfillingSettings:
+    """Blank infilling, for --model glm"""
+
+    bert_prob: float = option(0.5, "Share of the samples whose blanks are short spans.", least=0)
+    gap_sentence_prob: float = option(0.0, "Share whose blanks are sentences. The rest get one long span.", least=0)
+    mask_ratio: float = option(0.15, "Share of a text that short spans or sentences cover.", above=0, below=1)
+    avg_block_length: float = option(3.0, "Poisson mean of a short span's length.", above=0, below=40)
+    gpt_min_ratio: float = option(0.5, "Least share of a text that the long span covers.", above=0, below=1)
+    mem_length: int = option(
+        0, "Cut each sample into segments, which also attend to this many tokens before them; 0 is off.", least=0
+    )
+    segment_length: int | None = option(None, "Tokens in such a segment. Default: half of --seq-length.", least=2)
+    block_lm_ratio: float = option(0.0, "Weight of an infilling loss on the rows' text, when finetuning.", least=0)
+
+
+@dataclass(frozen=True)
 class TrainingSettings:
     """Training"""
 
     task: str = option(
         "lm",
-        "lm (predict the next token), classify (finetuning only), or FILE.py:NAME of a megatrain.Task.",
+        "lm, or FILE.py:NAME of a megatrain.Task. Finetuning also has classify, multiple-choice and sft.",
         metavar="T",
     )
     train_iters: int = option(
@@ -158,7 +178,7 @@ class OptimizerSettings:
 class ScheduleSettings:
     """Learning rate"""
 
-    lr: float = option(1e-3, "The peak rate. Finetuning from --load-pretrained starts from 5e-5 instead.", least=0)
+    lr: float = option(1e-3, "The peak rate. Finetuning from --load-pretrained has 5e-5, and 5e-4 with LoRA.", least=0)
     min_lr: float = option(None, "The final rate. Default: 0.", least=0)
     lr_decay_ratio: float | None = option(None, "The final rate as a fraction of the peak.", least=0)
     lr_decay_style: str = option(
@@ -224,8 +244,8 @@ class CheckpointSettings:
     load: str | None = option(None, "A run or checkpoint to resume, while --save holds no checkpoint.", metavar="RUN")
     load_pretrained: str | None = option(
         None,
-        "A run, a checkpoint, or a Hugging Face name or folder, whose weights start a new run. It also gives the "
-        "architecture, the dropout and the tokenizer.",
+        "A run, a checkpoint, a Hugging Face name or folder, or a checkpoint folder of DeepSpeed, whose weights start "
+        "a new run. It also gives the architecture, the dropout and the tokenizer.",
         metavar="X",
         aliases=["pretrained_checkpoint"],
     )
@@ -236,17 +256,59 @@ class CheckpointSettings:
 
 
 @dataclass(frozen=True)
+class FreezingSettings:
+    """Freezing and LoRA"""
+
+    freeze: tuple[str, ...] = option((), "Tensors that do not train, by name, prefix or pattern.", metavar="P")
+    unfreeze: tuple[str, ...] = option((), "Tensors that train in spite of --freeze or LoRA.", metavar="P")
+    lora_rank: int = option(
+        0, "Freeze the pretrained weights, and train updates of this rank; 0 is off.", least=0, aliases=["lora_r"]
+    )
+    lora_alpha: float | None = option(None, "Updates are scaled by this over the rank. Default: 2 x the rank.", above=0)
+    lora_dropout: float = option(0.0, "Dropout on an update's input.", least=0, below=1)
+    lora_targets: tuple[str, ...] = option(
+        (), "Linear layers that get an update, such as '*.qkv'. Default: all those in the blocks.", metavar="P"
+    )
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 2.0
+
+
+@dataclass(frozen=True)
+class TableSettings:
+    """Tables, for classify, multiple-choice and sft"""
+
+    text_columns: tuple[str, ...] = option(
+        (),
+        "The texts or the prompt, by name or by number from 0. Default: those that are neither the label nor ids.",
+        metavar="C",
+        aliases=["prompt_columns"],
+    )
+    label_column: str | None = option(
+        None, "The label or the response. Default: label, else the last.", metavar="C", aliases=["response_column"]
+    )
+    choice_columns: tuple[str, ...] = option(
+        (), "One list, or a column for each choice. Default: choices, or choice1, choice2 and so on.", metavar="C"
+    )
+    header: bool | None = option(None, "Whether TSV and CSV files start with column names. Default: guessed for each.")
+    pattern: str | None = option(
+        None, "Score label words or choices in the blank of a pattern such as '{text} It was [MASK]'.", metavar="S"
+    )
+    label_words: tuple[str, ...] = option((), "Each label's word, such as 0=bad 1=good.", metavar="LABEL=WORD")
+    generated_rows: int | None = option(None, "Rows of a file whose responses sft writes. Default: all.", least=0)
+    max_new_tokens: int | None = option(
+        None, "The longest response that sft writes. Default: the longest in the file.", least=1
+    )
+
+
+@dataclass(frozen=True)
 class FinetuningSettings:
     """Finetuning only"""
 
-    train_data: str | None = option(None, "A table for classify; text or an indexed dataset for lm.", metavar="F")
+    train_data: str | None = option(None, "A table; for lm, text or an indexed dataset.", metavar="F")
     valid_data: str | None = option(None, "Scored at the end of each epoch.", metavar="F")
     test_data: str | None = option(None, "Scored once, with the best weights.", metavar="F")
-    text_columns: tuple[str, ...] = option(
-        (), "One or two, by name or by number from 0. Default: those that are neither the label nor ids.", metavar="C"
-    )
-    label_column: str | None = option(None, "By name or number. Default: label, else the last.", metavar="C")
-    header: bool | None = option(None, "Whether TSV and CSV files start with column names. Default: guessed for each.")
     epochs: int = option(3, "Passes over the training data.", least=1)
     end_of_epoch_callback: str | None = option(
         None, "A function that scores the model. Default: the task's scores on --valid-data.", metavar="FILE.py:NAME"
@@ -269,6 +331,7 @@ class Settings:
     text: TextSettings
     tokenizer: TokenizerSettings
     model: ModelSettings
+    infilling: InfillingSettings
     training: TrainingSettings
     optimizer: OptimizerSettings
     schedule: ScheduleSettings
@@ -276,7 +339,9 @@ class Settings:
     loss_scale: LossScaleSettings
     reports: ReportSettings
     checkpoints: CheckpointSettings
+    freezing: FreezingSettings
     finetuning: FinetuningSettings
+    tables: TableSettings
 
     def flat(self) -> dict[str, Any]:
         """Every setting by name, as JSON holds it."""

@@ -37,7 +37,7 @@ class GenerateSettings:
     """Sampling"""
 
     load: str = option(MISSING, _LOAD_HELP, metavar="X")
-    prompt: str = option("", "The text to continue.", metavar="S")
+    prompt: str = option("", "The text to continue or, for a GLM, one with a [MASK] to fill.", metavar="S")
     max_new_tokens: int = option(200, "Tokens to add, unless the document ends first.", least=1)
     temperature: float = option(0.8, "Lower is more predictable; 0 always takes the likeliest token.", least=0)
     top_k: int = option(0, "Sample among this many likeliest tokens; 0 means all.", least=0)
@@ -52,4 +52,26 @@ class ExportSettings:
 
     load: str = option(MISSING, _LOAD_HELP, metavar="X")
     output: str = option(MISSING, "A new or empty folder.", metavar="DIR")
+    json: bool = option(False, _JSON_HELP)
+
+
+@dataclass(frozen=True)
+class EvaluateSettings:
+    """Evaluating"""
+
+    load: str = option(MISSING, _LOAD_HELP, metavar="X")
+    data: str = option(MISSING, "The file to score.", metavar="F")
+    task: str | None = option(
+        None,
+        "perplexity, lambada, or a task of finetuning. Default: the run's own if it read tables, else perplexity.",
+        metavar="T",
+    )
+    model: str | None = option(None, "What builds a model of your own.", metavar="FILE.py:NAME")
+    seq_length: int | None = option(None, "The window, or the longest row. Default: the model's own.", least=2)
+    stride: int | None = option(
+        None, "Tokens by which perplexity's window moves. Default: half of it.", least=1, aliases=["overlapping_eval"]
+    )
+    micro_batch_size: int = option(8, "Rows or windows in one pass of one rank.", least=1, aliases=["batch_size"])
+    precision: str = option("fp32", "The type of the weights.", choices=["fp32", "bf16", "fp16"])
+    predictions: str | None = option(None, "Write each row's prediction to this JSON Lines file.", metavar="F")
     json: bool = option(False, _JSON_HELP)

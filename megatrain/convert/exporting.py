@@ -1,6 +1,7 @@
-"""Writes a built-in language model as a folder that `transformers` loads."""
+"""Writes a model as a folder that `transformers` loads."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -15,29 +16,41 @@ from megatrain.config.resolve import stored_model_settings
 from megatrain.config.settings import ModelSettings
 from megatrain.contracts import WEIGHTS, tensors_of
 from megatrain.convert.families import config_of, parts_of
+from megatrain.convert.loading import model_of
 from megatrain.convert.tokenizers import as_transformers_tokenizer
 from megatrain.data.tokenizer import Tokenizer
 from megatrain.errors import InputError
 from megatrain.files import write_json
-from megatrain.models.transformer import Transformer
+from megatrain.models.classifier import built_in_model
 
 FILE_BYTES = 2**32  # also bounds the memory that an export takes
 
 
 def export(model: StoredModel, tokenizer: Tokenizer | None, folder: Path) -> str:
     """Fill an empty folder, with weights in fp32. Returns the name of the class that loads it."""
-    if not model.is_built_in or model.labels:
-        raise InputError(f"{model.name} is not a built-in language model; use megatrain.load_model")
+    if not model.is_built_in and not model.transformers_config:
+        raise InputError(f"{model.name} holds a model of your own; use megatrain.load_model")
     settings = stored_model_settings(model.settings)
-    config: dict[str, Any] = config_of(settings, model.name) | dict.fromkeys(["bos_token_id", "eos_token_id"])
+    config: dict[str, Any] = config_of(settings, model.name) if model.is_built_in else {}
+    special: dict[str, Any] = dict.fromkeys(["bos_token_id", "eos_token_id"] if model.is_built_in else [])
     if tokenizer is not None:
-        converted = as_transformers_tokenizer(tokenizer)
+        converted = as_transformers_tokenizer(tokenizer, for_classifier=bool(model.labels))
         converted.save_pretrained(folder)
-        config |= {"bos_token_id": converted.bos_token_id, "eos_token_id": tokenizer.eod}
-    write_json(folder / "config.json", config)
+        special |= {"bos_token_id": converted.bos_token_id, "eos_token_id": tokenizer.eod}
+        if model.labels:
+            special["pad_token_id"] = converted.pad_token_id
+    rows = max(settings.vocab_size, (special.get("pad_token_id") or 0) + 1)
+    if not model.is_built_in:
+        return _export_as_it_is(model_of(model), special, rows, folder)
+
+    if labels := model.labels:
+        family = re.sub("LMHeadModel|ForCausalLM", "", config["architectures"][0])
+        config |= {"architectures": [f"{family}ForSequenceClassification"], "vocab_size": rows}
+        config |= {"id2label": dict(enumerate(labels)), "label2id": {label: n for n, label in enumerate(labels)}}
+    write_json(folder / "config.json", config | special)
 
     places: dict[str, str] = {}
-    for number, tensors in enumerate(_bundles(_their_tensors(model, settings)), 1):
+    for number, tensors in enumerate(_bundles(_their_tensors(model, replace(settings, vocab_size=rows))), 1):
         save_file(tensors, folder / f"model-{number:05d}.safetensors", metadata={"format": "pt"})
         (folder / f"model-{number:05d}.safetensors").chmod(folder.stat().st_mode & 0o666)
         places |= dict.fromkeys(tensors, f"model-{number:05d}.safetensors")
@@ -48,15 +61,27 @@ def export(model: StoredModel, tokenizer: Tokenizer | None, folder: Path) -> str
     return config["architectures"][0]
 
 
+def _export_as_it_is(model: Any, special: dict[str, Any], rows: int, folder: Path) -> str:
+    if rows > model.config.get_text_config().vocab_size:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    model.config.update(special | {"use_cache": True})
+    if model.can_generate():
+        model.generation_config.use_cache = True
+    model.save_pretrained(folder)
+    return type(model).__name__
+
+
 def _their_tensors(model: StoredModel, settings: ModelSettings) -> Iterator[tuple[str, Tensor]]:
     is_gpt2, stored = not settings.use_rotary_position_embeddings, model.shapes()
-    with torch.device("meta"):  # GPT-2 always has biases, so absent ones are written as zeros
-        wanted = tensors_of(Transformer(replace(settings, disable_bias_linear=False) if is_gpt2 else settings))
+    with torch.device("meta"):
+        theirs = replace(settings, disable_bias_linear=False) if is_gpt2 else settings
+        wanted = tensors_of(built_in_model(theirs, model.labels))
     for name, like in wanted.items():
         if name == "head.weight" and not settings.untie_embeddings_and_output_weights:
             continue
-        size = math.prod(like.shape)
-        values = (model.read(WEIGHTS + name, 0, size) if name in stored else torch.zeros(size)).view(like.shape)
+        values = torch.zeros(like.shape)  # for what we lack: GPT-2's biases, and a classifier's row for padding
+        if name in stored:
+            values.view(-1)[: math.prod(stored[name])] = model.read(WEIGHTS + name, 0, math.prod(stored[name]))
         parts = parts_of(name, settings)
         for part, rows in zip(parts, values.split([part.rows or len(values) for part in parts]), strict=True):
             yield part.name, (rows.T if part.transposed else rows).clone(memory_format=torch.contiguous_format)

@@ -47,8 +47,8 @@ def parts_of(name: str, settings: ModelSettings) -> list[Part]:
     """Their tensors for one of ours."""
     is_gpt2 = not settings.use_rotary_position_embeddings
     module, kind = name.rsplit(".", 1)
-    if module == "head":
-        return [Part("lm_head.weight")]
+    if module in ("head", "score"):
+        return [Part("lm_head.weight" if module == "head" else name)]
     if not module.startswith("blocks."):
         gpt2 = {"embedding.tokens": "wte", "embedding.positions": "wpe", "norm": "ln_f"}
         llama = {"embedding.tokens": "embed_tokens", "norm": "norm"}
@@ -79,32 +79,31 @@ def parts_of(name: str, settings: ModelSettings) -> list[Part]:
     return [Part(f"model.layers.{layer}.{theirs}.{kind}", count) for theirs, count in rows[module].items()]
 
 
-def settings_of(config: dict[str, Any], source: str) -> ModelSettings:
-    """`config` is a configuration of `transformers`, with its defaults filled in."""
-
-    def require(values: dict[str, Any], key: str, *allowed: Any) -> None:
-        if values.get(key, allowed[0]) not in allowed:
-            raise InputError(
-                f"{source} has {key} = {values[key]}, which the built-in model lacks; choose another model"
-            )
-
+def settings_of(config: dict[str, Any]) -> ModelSettings | None:
+    """`config` is one of `transformers`, with its defaults filled in. None if the built-in model can't be that."""
     kind = config["model_type"]
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    needs: dict[str, list[Any]] = {
+        "activation_function": ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"],
+        "scale_attn_weights": [True],
+        "scale_attn_by_inverse_layer_idx": [False],
+        "hidden_act": ["silu"],
+        "use_sliding_window": [False],
+        "mlp_bias": [config.get("attention_bias", False)],
+        "rope_type": ["default", "llama3"],
+        "type": ["default", "llama3"],
+        **{key: [value] for key, value in _LLAMA3_BANDS.items()},
+    }
+    if kind not in SUPPORTED or any(
+        (config | rope).get(key, allowed[0]) not in allowed for key, allowed in needs.items()
+    ):
+        return None
     untied: dict[str, Any] = {"untie_embeddings_and_output_weights": not config["tie_word_embeddings"]}
-    require(config, "quantization_config", None)
     if kind == "gpt2":
-        require(config, "activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
-        require(config, "scale_attn_weights", True)
-        require(config, "scale_attn_by_inverse_layer_idx", False)
         sizes = {ours: config[theirs] for ours, theirs in _GPT2_NAMES.items()}
         sizes |= {"ffn_hidden_size": config["n_inner"] or 4 * config["n_embd"], "num_key_value_heads": config["n_head"]}
         return ModelSettings(model="gpt", **FAMILIES["gpt"] | sizes | untied)
 
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    require(config, "hidden_act", "silu")
-    require(config, "use_sliding_window", False)
-    require(config, "mlp_bias", config.get("attention_bias", False))
-    require(rope, "rope_type", "default", "llama3")
-    require(rope, "type", "default", "llama3")
     own: dict[str, Any] = {
         "rope_theta": rope.get("rope_theta") or config["rope_theta"],
         "kv_channels": config.get("head_dim"),
@@ -113,8 +112,6 @@ def settings_of(config: dict[str, Any], source: str) -> ModelSettings:
         "window_size": config.get("sliding_window") if kind == "mistral" else None,
     }
     if rope.get("rope_type") == "llama3":
-        for key, value in _LLAMA3_BANDS.items():
-            require(rope, key, value)
         own |= {
             "rope_scaling_factor": rope["factor"],
             "rope_original_context": rope["original_max_position_embeddings"],
@@ -125,6 +122,8 @@ def settings_of(config: dict[str, Any], source: str) -> ModelSettings:
 
 def config_of(settings: ModelSettings, source: str) -> dict[str, Any]:
     """The content of config.json."""
+    if settings.block_lm:
+        raise InputError(f"{source} is a GLM, whose blank infilling transformers lacks; use megatrain.load_model")
     traits = (settings.use_rotary_position_embeddings, settings.normalization, settings.swiglu)
     common = {"tie_word_embeddings": not settings.untie_embeddings_and_output_weights}
     has_plain_heads = settings.head_size * settings.num_key_value_heads == settings.hidden_size

@@ -3,14 +3,15 @@
 import json
 from typing import Any
 
-from megatrain.data.tokenizer import ByteTokenizer, CharTokenizer, HuggingFaceTokenizer, Tokenizer, import_hf
-from megatrain.errors import InputError
+from megatrain.data.tokenizer import ByteTokenizer, CharTokenizer, HuggingFaceTokenizer, Tokenizer
+from megatrain.errors import InputError, import_hf
 
 _END = "<|endoftext|>"
 _SPACE = "\u2581"  # SentencePiece's
 
 
-def as_transformers_tokenizer(tokenizer: Tokenizer) -> Any:
+def as_transformers_tokenizer(tokenizer: Tokenizer, for_classifier: bool = False) -> Any:
+    """A classifier's ends each text as training did, and has a token of its own for padding."""
     hf, details = import_hf("tokenizers"), {}
     if isinstance(tokenizer, HuggingFaceTokenizer):
         backend, details = (
@@ -27,6 +28,10 @@ def as_transformers_tokenizer(tokenizer: Tokenizer) -> Any:
     else:
         backend = _from_sentencepiece(hf, tokenizer.content())
     end = None if tokenizer.eod is None else backend.id_to_token(tokenizer.eod)
+    if for_classifier:
+        last = {"id": "end", "ids": [tokenizer.eod or 0], "tokens": [backend.id_to_token(tokenizer.eod or 0)]}
+        backend.post_processor = hf.processors.TemplateProcessing("$A end", "$A end $B end", [last])
+        details = details | {"pad_token": "<|padding|>"}
     return import_hf("transformers").PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=end, **details)
 
 

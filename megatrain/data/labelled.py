@@ -1,19 +1,15 @@
-"""Turns the rows of a table into tokens and class numbers."""
+"""Finds a table's texts and labels."""
 
 import json
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
-
-import numpy as np
+from typing import Self
 
 from megatrain.data.packing import NO_LABEL
 from megatrain.data.tables import LABEL_NAMES, Row, Table
-from megatrain.data.tokenizer import CharTokenizer, Tokenizer
 from megatrain.errors import InputError
-from megatrain.files import json_digest
 
 _ID = re.compile(r"|id|idx|index|guid|uid|qid\d*|.*[_ ]id")
 
@@ -26,9 +22,9 @@ class Columns:
     @classmethod
     def choose(cls, table: Table, texts: Sequence[str], label: str | None) -> Self:
         """By default the label is the column named so, else the last, and the texts are the others that are not ids."""
-        label = table.column(label or _named_label(table) or table.columns[-1], "--label-column")
+        label = table.column(label or named_label(table) or table.columns[-1], "--label-column")
         chosen = [table.column(name, "--text-columns") for name in texts] or [
-            name for name in table.columns if name != label and not _is_id(table, name)
+            name for name in table.columns if name != label and not is_id(table, name)
         ]
         if not 1 <= len(chosen) <= 2 or label in chosen:
             raise InputError(
@@ -43,14 +39,14 @@ class Columns:
         label: str | None
         if table.has_header and training.has_header:
             texts = [table.column(name, "--text-columns") for name in self.texts]
-            label = self.label if self.label in table.columns else _named_label(table)
+            label = self.label if self.label in table.columns else named_label(table)
         elif len(table.columns) == len(training.columns) and (
-            not table.has_header or needs_label or _named_label(table)
+            not table.has_header or needs_label or named_label(table)
         ):
             place = dict(zip(training.columns, table.columns, strict=True))
             texts, label = [place[name] for name in self.texts], place[self.label or ""]
         else:
-            texts, label = [name for name in table.columns if not (table.has_header and _is_id(table, name))], None
+            texts, label = [name for name in table.columns if not (table.has_header and is_id(table, name))], None
         if len(texts) != len(self.texts) or (needs_label and label is None):
             raise InputError(
                 f"{table.path}, line 1: its columns {', '.join(table.columns)} do not match those of {training.path}, "
@@ -61,11 +57,11 @@ class Columns:
         return type(self)(texts, None if is_withheld else label)
 
 
-def _named_label(table: Table) -> str | None:
+def named_label(table: Table) -> str | None:
     return next((name for name in LABEL_NAMES if name in table.columns), None)
 
 
-def _is_id(table: Table, name: str) -> bool:
+def is_id(table: Table, name: str) -> bool:
     if table.has_header and _ID.fullmatch(name):
         return True
     return all(str(row.cells.get(name)).strip().isdecimal() for row in table.rows)
@@ -75,6 +71,8 @@ def cell(row: Row, column: str) -> str:
     value = row.cells.get(column)
     if value is None or isinstance(value, list | dict):
         raise InputError(f"{row.place}: {column} is {'missing' if value is None else 'not text'}; mend that row")
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+        raise InputError(f"{row.place}: {column} holds half of a surrogate pair; mend that row")
     return (value if isinstance(value, str) else json.dumps(value)).strip()
 
 
@@ -106,48 +104,11 @@ def find_labels(table: Table, column: str, say: Callable[[str], None]) -> list[s
     return numbers + words
 
 
-class LabelledTexts(Sequence[dict[str, Any]]):
-    """Examples of `tokens` and `label`. Each text ends in the end-of-document token, where the classifier reads."""
-
-    def __init__(self, table: Table, columns: Columns, labels: list[str], tokenizer: Tokenizer, length: int) -> None:
-        self.cut_rows = self.unknown_characters = 0
-        self._labels, self._tokenizer, self._length = labels, tokenizer, length
-        if length < 2 * len(columns.texts):
-            raise InputError(f"--seq-length {length} has no room for the text; raise it")
-        numbers = {label: number for number, label in enumerate(labels)}
-        self._examples: list[dict[str, Any]] = []
-        for row in table.rows:
-            label = label_of(row, columns.label) if columns.label else None
-            if label is not None and label not in numbers:
-                raise InputError(
-                    f"{row.place}: the label {label!r} is not among the training labels {', '.join(labels[:20])}; "
-                    "mend that row"
-                )
-            tokens = self._encode([cell(row, name) for name in columns.texts])
-            self._examples.append({"tokens": tokens, "label": NO_LABEL if label is None else numbers[label]})
-
-    @property
-    def fingerprint(self) -> str:
-        return json_digest(
-            [self._labels, [(example["tokens"].tolist(), example["label"]) for example in self._examples]]
+def number_of(row: Row, column: str | None, labels: list[str]) -> int:
+    if column is None:
+        return NO_LABEL
+    if (label := label_of(row, column)) not in labels:
+        raise InputError(
+            f"{row.place}: the label {label!r} is not among the training labels {', '.join(labels[:20])}; mend that row"
         )
-
-    def __len__(self) -> int:
-        return len(self._examples)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._examples[index]
-
-    def _encode(self, texts: list[str]) -> np.ndarray:
-        tokenizer = self._tokenizer
-        if isinstance(tokenizer, CharTokenizer):  # one made from another corpus lacks some of this one's characters
-            known = ["".join(filter(tokenizer.knows, text)) for text in texts]
-            self.unknown_characters += sum(map(len, texts)) - sum(map(len, known))
-            texts = known
-        parts, room = [tokenizer.encode(text) for text in texts], self._length - len(texts)
-        self.cut_rows += sum(map(len, parts)) > room
-        if len(parts) == 2:  # each text is sure of half the room, and may have what the other leaves
-            parts[1] = parts[1][: max(room // 2, room - len(parts[0]))]
-            room -= len(parts[1])
-        parts[0] = parts[0][:room]
-        return np.concatenate([piece for part in parts for piece in (part, [tokenizer.eod or 0])], dtype=np.int64)
+    return labels.index(label)

@@ -15,6 +15,7 @@ LABEL_NAMES = ["label", "labels"]
 _USUAL_NAMES = (
     {*LABEL_NAMES, "target", "class", "category", "sentiment"}
     | {"text", "sentence", "sentence1", "premise"}
+    | {"prompt", "response", "question", "answer", "instruction"}
     | {"id", "idx", "index"}
 )
 _LONGEST_FIELD = 2**30
@@ -34,6 +35,10 @@ class Table:
     columns: list[str]  # in lower case; with no header, their numbers from 0
     has_header: bool
     rows: list[Row]
+
+    def text(self) -> str:
+        """All the text in its cells, however they are nested."""
+        return "".join(_texts_in([row.cells for row in self.rows]))
 
     def column(self, wanted: str, flag: str) -> str:
         """The column that a name or a number from 0 means."""
@@ -55,6 +60,14 @@ def read_table(name: str, header: bool | None = None, like: Table | None = None)
     if not table.rows:
         raise InputError(f"{path} holds no rows; check the file")
     return table
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
+    else:
+        yield (value if isinstance(value, str) else json.dumps(value)).encode(errors="ignore").decode()
 
 
 def _name(cell: str) -> str:

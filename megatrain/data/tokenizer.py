@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import sentencepiece
 
-from megatrain.errors import InputError
+from megatrain.errors import InputError, import_hf
 
 
 class Tokenizer(ABC):
@@ -19,10 +19,16 @@ class Tokenizer(ABC):
     file_name: ClassVar[str]  # in a checkpoint's folder
     vocab_size: int
     eod: int | None  # the id that ends a document
+    opening: Sequence[int] = ()  # what its model expects at the start of a prompt
 
     @abstractmethod
     def encode(self, text: str) -> np.ndarray:
         """The ids of `text`, with no marker added."""
+
+    def encode_after(self, before: str, text: str) -> list[int]:
+        """The ids that `text` adds to `before`. Encoded alone, it might gain the mark of a text's start."""
+        head, whole = self.encode(before).tolist(), self.encode(before + text).tolist()
+        return whole[len(head) :] if whole[: len(head)] == head else self.encode(text).tolist()
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
@@ -30,6 +36,11 @@ class Tokenizer(ABC):
     def decode_after(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
         """What `ids` add to a prompt. Decoded alone, they might lose a space at their start."""
         return self.decode([*prompt, *ids])[len(self.decode(prompt)) :]
+
+    @property
+    def end_text(self) -> str:
+        """How a chat template spells the end-of-document token."""
+        return ""
 
     @abstractmethod
     def content(self) -> bytes:
@@ -136,12 +147,18 @@ class HuggingFaceTokenizer(Tokenizer):
         backend.no_padding()
         self._backend, self.details = backend, details or {}
         self.vocab_size, self.eod = max(backend.get_vocab().values()) + 1, eod
+        marked = backend.encode("a")
+        self.opening = marked.ids[:1] if marked.special_tokens_mask[:1] == [1] else []
 
     def encode(self, text: str) -> np.ndarray:
         return np.array(self._backend.encode(text, add_special_tokens=False).ids, np.int32)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([id for id in ids if id != self.eod], skip_special_tokens=False)
+
+    @property
+    def end_text(self) -> str:
+        return "" if self.eod is None else self._backend.id_to_token(self.eod)
 
     def content(self) -> bytes:
         return json.dumps(
@@ -156,13 +173,6 @@ class HuggingFaceTokenizer(Tokenizer):
             stored["eod"],
             stored.get("details"),
         )
-
-
-def import_hf(name: str) -> Any:
-    try:
-        return __import__(name)
-    except ImportError:
-        raise InputError(f"this needs the {name} package; install the hf extra: pip install '.[hf]'") from None
 
 
 def stored_tokenizer(folder: Path) -> Tokenizer | None:

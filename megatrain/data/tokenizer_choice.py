@@ -11,9 +11,8 @@ from megatrain.data.tokenizer import (
     HuggingFaceTokenizer,
     SentencePieceTokenizer,
     Tokenizer,
-    import_hf,
 )
-from megatrain.errors import InputError
+from megatrain.errors import InputError, import_hf
 
 _KINDS = "give char, byte, a SentencePiece .model file, or a Hugging Face name or folder"
 _END_TOKENS = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"]

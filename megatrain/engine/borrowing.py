@@ -44,7 +44,7 @@ class BorrowedModel:
         if not model.training:  # as loaders leave it. Parts that the user alone set to evaluation stay so.
             model.train()
         if dtype != torch.float32:
-            _cast_at_the_borders(model, dtype)
+            cast_at_the_borders(model, dtype)
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         return self._initial[name][start:stop]
@@ -87,7 +87,7 @@ def _structure(module: nn.Module) -> dict[str, Any]:
     }
 
 
-def _cast_at_the_borders(model: nn.Module, dtype: torch.dtype) -> None:
+def cast_at_the_borders(model: nn.Module, dtype: torch.dtype) -> None:
     """Let code written for fp32 run: each layer's inputs take its weights' type, and the model's outputs are fp32."""
 
     def cast(values: Any, to: torch.dtype) -> Any:

@@ -1,6 +1,6 @@
 """What the loop asks of an engine."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -21,22 +21,24 @@ class StepResult:
     skipped: bool
 
 
-class Engine(Protocol):
+class Inference(Protocol):
     """Every rank must make the same calls, in the same order."""
-
-    def run(self, micro_batches: Sequence[MicroBatch], accept: Callable[[float], bool]) -> StepResult:
-        """Take the passes of a whole iteration, and then the step, if `accept` passes the global gradient norm."""
 
     def evaluate(self, micro_batches: Iterable[MicroBatch]) -> float:
         """The loss over all ranks' batches."""
 
-    def evaluating(self) -> AbstractContextManager[None]:
-        """Evaluation mode with no gradients, in which every rank may call the model itself."""
-
     def infer(self, step: Callable[[nn.Module, Batch], Any], batch: MicroBatch) -> Any:
-        """`step(model, batch.data)`, inside `evaluating`."""
+        """`step(model, batch.data)`, in evaluation mode."""
 
-    def owned_pieces(self, with_optimizer: bool) -> Iterator[Piece]:
+
+class Engine(Inference, Protocol):
+    def run(self, micro_batches: Sequence[MicroBatch], accept: Callable[[float], bool]) -> StepResult:
+        """Take the passes of a whole iteration, and then the step, if `accept` passes the global gradient norm."""
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Evaluation mode with no gradients, for `infer`. In it, every rank may also call the model itself."""
+
+    def owned_pieces(self, with_optimizer: bool, without: Collection[str] = ()) -> Iterator[Piece]:
         """This rank's part of the tensors. Over all ranks, each element appears once."""
 
     def aliases(self) -> dict[str, str]: ...
@@ -44,7 +46,7 @@ class Engine(Protocol):
     def state_dict(self) -> dict[str, Any]:
         """The counters that go with the optimizer's tensors."""
 
-    def load_weights(self, source: TensorSource) -> None: ...
+    def load_weights(self, source: TensorSource, without: Collection[str] = ()) -> None: ...
 
     def load_optimizer(self, source: TensorSource | None, state: dict[str, Any]) -> None:
         """With no source the moments start afresh, and only the schedule and the loss scale go on."""

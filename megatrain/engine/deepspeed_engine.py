@@ -1,7 +1,7 @@
 """One phase on DeepSpeed, at any ZeRO stage and precision."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -20,7 +20,7 @@ from megatrain.engine.objective import Objective
 from megatrain.engine.shards import find_shards, refresh_working_copies
 from megatrain.engine.startup import deepspeed
 from megatrain.engine.tensors import NamedTensors
-from megatrain.engine.zero3 import gather_blocks_whole, restore_torch
+from megatrain.engine.zero3 import gather_blocks_whole, reducing_by_parameter, restore_torch
 from megatrain.metrics.timers import Timers
 from megatrain.optim.loss_scale import LossScale
 
@@ -45,7 +45,8 @@ class DeepSpeedEngine:
         self._hooks = gather_blocks_whole(model) if self._stage == 3 else []
         self._objective = Objective(phase, ranks)
         self._guard = Guard(parameter_groups(model, settings.weight_decay), adam, settings.clip_grad)
-        self._deepspeed, *_ = deepspeed.initialize(model=self._objective, optimizer=self._guard, config=config)
+        with reducing_by_parameter():
+            self._deepspeed, *_ = deepspeed.initialize(model=self._objective, optimizer=self._guard, config=config)
         self._deepspeed.enable_backward_allreduce = self._stage >= 2
         condense_zeros_norm(self._deepspeed.optimizer)
         shards = find_shards(model, self._deepspeed.optimizer, self._stage, ranks)
@@ -134,8 +135,8 @@ class DeepSpeedEngine:
         self._seed(batch.seed)
         return self._deepspeed(batch, step)
 
-    def owned_pieces(self, with_optimizer: bool) -> Iterator[Piece]:
-        return self._tensors.pieces(with_optimizer)
+    def owned_pieces(self, with_optimizer: bool, without: Collection[str] = ()) -> Iterator[Piece]:
+        return self._tensors.pieces(with_optimizer, without)
 
     def aliases(self) -> dict[str, str]:
         return self._tensors.aliases()
@@ -150,8 +151,8 @@ class DeepSpeedEngine:
             "loss_scale": self._loss_scale.state_dict() if self._loss_scale else None,
         }
 
-    def load_weights(self, source: TensorSource) -> None:
-        self._tensors.load_weights(source)
+    def load_weights(self, source: TensorSource, without: Collection[str] = ()) -> None:
+        self._tensors.load_weights(source, without)
         refresh_working_copies(self._deepspeed.optimizer, self._stage)
 
     def load_optimizer(self, source: TensorSource | None, state: dict[str, Any]) -> None:

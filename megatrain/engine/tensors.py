@@ -29,13 +29,13 @@ class NamedTensors:
         names = self._model.named_parameters(remove_duplicate=False)
         return {WEIGHTS + name: WEIGHTS + first_names[tensor] for name, tensor in names if name != first_names[tensor]}
 
-    def pieces(self, with_optimizer: bool) -> Iterator[Piece]:
+    def pieces(self, with_optimizer: bool, without: Collection[str] = ()) -> Iterator[Piece]:
         for shard in self._shards:
             # What every rank holds is divided, so that all share the writing.
             rank, size = (self._ranks.rank, self._ranks.size) if shard.replicated else (0, 1)
             first, stop = shard.length * rank // size, shard.length * (rank + 1) // size
             for name, values in (self._weights(shard) | (self._moments(shard) if with_optimizer else {})).items():
-                if first < stop:
+                if first < stop and name not in without:
                     yield Piece(name, shard.shape, shard.start + first, values[first:stop].float())
         if self._ranks.is_first:
             for name, tensor in tensors_of(self._model).items():
@@ -43,9 +43,10 @@ class NamedTensors:
                     yield Piece(WEIGHTS + name, shape_of(tensor), 0, tensor.detach().reshape(-1))
 
     @torch.no_grad()
-    def load_weights(self, source: TensorSource) -> None:
+    def load_weights(self, source: TensorSource, without: Collection[str] = ()) -> None:
         for shard in self._shards:
-            _fill(self._weights(shard), shard, source)
+            if WEIGHTS + shard.name not in without:
+                _fill(self._weights(shard), shard, source)
         for name, buffer in self._buffers().items():
             buffer.copy_(source.read(WEIGHTS + name, 0, buffer.numel()).view(buffer.shape))
 

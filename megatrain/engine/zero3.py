@@ -1,6 +1,7 @@
 """What ZeRO-3 needs of a model, applied from outside it."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -31,6 +32,23 @@ def gather_blocks_whole(model: nn.Module) -> list[RemovableHandle]:
             deepspeed.utils.set_z3_leaf_module(block, True)
             hooks.append(block.register_forward_pre_hook(_with_gradient))
     return hooks
+
+
+@contextmanager
+def reducing_by_parameter() -> Iterator[None]:
+    """For while DeepSpeed starts. It would reduce such a block's gradients after each of its calls, which fails if
+    a pass calls the model twice. The blocks that it chose itself, for their idle experts, stay as they are."""
+    stage3 = deepspeed.runtime.zero.stage3
+    is_in_leaf = stage3.z3_leaf_parameter
+
+    def is_in_its_own_leaf(parameter: Any) -> bool:
+        return is_in_leaf(parameter) and _with_gradient not in parameter.ds_z3_leaf_module._forward_pre_hooks.values()
+
+    stage3.z3_leaf_parameter = is_in_its_own_leaf
+    try:
+        yield
+    finally:
+        stage3.z3_leaf_parameter = is_in_leaf
 
 
 def _with_gradient(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -2,9 +2,14 @@
 
 import math
 import re
+from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
+TEXT_SCORES = ("exact_match", "rouge1", "rouge2", "rougeL")
+
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")  # Chinese and Japanese count by characters
 _LOWER = "loss|perplexity|ppl|error|error_rate|mse|rmse|mae|wer|cer|bits_per_.*"
 _HIGHER = r"accuracy|acc|f1|matthews|mcc|exact_match|em|rouge.*|bleu|precision|recall|auc|pearson|spearman|r2"
 
@@ -30,3 +35,26 @@ def classification_scores(predicted: np.ndarray, true: np.ndarray, classes: int)
         "f1": float(f1[1] if classes == 2 else f1[occurs].mean()),
         "matthews": float((hits.sum() * total - said @ real) / spread) if spread else 0.0,
     }
+
+
+def text_scores(written: Sequence[str], wanted: Sequence[str]) -> dict[str, float]:
+    """Means over the rows. Exact match ignores only spacing. ROUGE is the F1 of lower-cased words, with no stemming."""
+    rows = []
+    for text, reference in zip(written, wanted, strict=True):
+        ours, theirs = _WORD.findall(text.lower()), _WORD.findall(reference.lower())
+        longest = 2 * _common_length(ours, theirs) / max(1, len(ours) + len(theirs))
+        rows.append([text.split() == reference.split(), _overlap(ours, theirs, 1), _overlap(ours, theirs, 2), longest])
+    return dict(zip(TEXT_SCORES, np.mean(rows, axis=0).tolist(), strict=True))
+
+
+def _overlap(first: list[str], second: list[str], size: int) -> float:
+    ours, theirs = (Counter(zip(*(words[n:] for n in range(size)), strict=False)) for words in (first, second))
+    return 2 * (ours & theirs).total() / max(1, ours.total() + theirs.total())
+
+
+def _common_length(first: list[str], second: list[str]) -> int:
+    """Of the longest common subsequence."""
+    lengths, others = np.zeros(len(second) + 1, np.int64), np.array(second, object)
+    for word in first:
+        lengths[1:] = np.maximum.accumulate(np.where(others == word, lengths[:-1] + 1, lengths[1:]))
+    return int(lengths[-1])

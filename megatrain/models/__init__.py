@@ -1,1 +1,1 @@
-"""GPT and Llama from one set of blocks, in plain torch, with no parallel code."""
+"""GPT, Llama and GLM from one set of blocks, in plain torch, with no parallel code."""

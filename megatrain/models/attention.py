@@ -1,4 +1,4 @@
-"""Causal self-attention with grouped queries, rotary positions and a key-value cache.
+"""Self-attention with grouped queries, rotary positions, and a key-value cache or a memory.
 
 Shapes: B samples, S positions, H heads, D features in a head.
 """
@@ -51,6 +51,31 @@ class KeyValueCache:
         return self._buffer[0, ..., : self.length, :], self._buffer[1, ..., : self.length, :]
 
 
+class Memory:
+    """One layer's keys and values from earlier segments of a text. No gradient flows into them.
+
+    `extend` leaves them as they are, so that activation checkpointing can repeat it.
+    """
+
+    def __init__(self, past: Tensor | None = None) -> None:
+        self._past = self._seen = past  # (2, B, H, length, D)
+        self.length = 0 if past is None else past.shape[-2]
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        new = torch.stack([keys, values])
+        both = new if self._past is None else torch.cat([self._past, new], dim=-2)
+        self._seen = both.detach()
+        return both[0], both[1]
+
+    def keeping(self, places: Tensor) -> "Memory":
+        """The next segment's memory: these `places` (B, length) among all that this segment saw."""
+        assert self._seen is not None
+        return Memory(self._seen.take_along_dim(places[None, :, None, :, None], dim=-2))
+
+
+Cache = KeyValueCache | Memory
+
+
 class Attention(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
@@ -62,7 +87,7 @@ class Attention(nn.Module):
         self.qkv = Linear(width, sum(self.heads) * self.head_size, bias or settings.add_qkv_bias)
         self.out = Linear(self.heads[0] * self.head_size, width, bias)
 
-    def forward(self, x: Tensor, rotation: Rotation | None, mask: Tensor | None, cache: KeyValueCache | None) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation | None, mask: Tensor | None, cache: Cache | None) -> Tensor:
         heads = self.qkv(x).unflatten(-1, (-1, self.head_size)).split(self.heads, dim=2)
         queries, keys, values = (part.transpose(1, 2) for part in heads)  # (B, H, S, D)
         if rotation is not None:

@@ -1,11 +1,15 @@
-"""Samples tokens from a transformer, one at a time, with a key-value cache."""
+"""Samples tokens from a language model, one at a time, with a key-value cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
+from megatrain.errors import InputError
+from megatrain.markers import markers_of
 from megatrain.models.attention import KeyValueCache
 from megatrain.models.transformer import Transformer
 
@@ -26,15 +30,98 @@ class Sampler:
 
 
 @torch.no_grad()
-def generate(model: Transformer, prompt: Sequence[int], sampler: Sampler, seed: int, vocab_size: int) -> Iterator[int]:
+def generate(model: nn.Module, prompt: Sequence[int], sampler: Sampler, seed: int, vocab_size: int) -> Iterator[int]:
     """An endless continuation, among the first `vocab_size` ids. A full context drops its older half."""
-    capacity, device = model.settings.max_position_embeddings, model.head.weight.device
+    sizes: Any = model.settings if isinstance(model, Transformer) else model.config
+    capacity = getattr(sizes, "max_position_embeddings", None) or 2**62
     generator = torch.Generator().manual_seed(seed % 2**63)
     context = list(prompt)[-capacity:]
     while True:
-        caches = [KeyValueCache() for _ in model.blocks]
+        next_logits = _cached_reader(model)
         while len(context) <= capacity:
-            unseen = torch.tensor([context[caches[0].length :]], device=device)
-            context.append(sampler.pick(model(unseen, caches=caches)[0, -1, :vocab_size], generator))
+            context.append(sampler.pick(next_logits(context)[:vocab_size], generator))
             yield context[-1]
         context = context[-max(1, capacity // 2) :]
+
+
+def _cached_reader(model: nn.Module) -> Callable[[list[int]], Tensor]:
+    """A function from a context, which may only grow, to the logits after it."""
+    device = next(model.parameters()).device
+    if isinstance(model, Transformer):
+        caches = [KeyValueCache() for _ in model.blocks]
+        return lambda context: model(torch.tensor([context[caches[0].length :]], device=device), caches=caches)[0, -1]
+    past: dict[str, Any] = {}
+
+    def read(context: list[int]) -> Tensor:
+        output = model(torch.tensor([context[-1:] if past else context], device=device), use_cache=True, **past)
+        # The name depends on the release. A model with neither reads its whole context again.
+        past.update([(name, output[name]) for name in ["cache", "past_key_values"] if name in output.keys()][:1])  # noqa: SIM118
+        return output.logits[0, -1]
+
+    return read
+
+
+@torch.no_grad()
+def fill(
+    model: Transformer, text: Sequence[int], sampler: Sampler, seed: int, vocab_size: int, most: int
+) -> list[list[int]]:
+    """A GLM's piece for each mask in `text`, from left to right. Each is written knowing those before it."""
+    markers, device = markers_of(model.settings), model.head.weight.device
+    assert markers is not None
+    generator, caches = torch.Generator().manual_seed(seed % 2**63), [KeyValueCache() for _ in model.blocks]
+    unseen = [(id, place, 0) for place, id in enumerate(text)]
+    pieces: list[list[int]] = []
+    for place in (place for place, id in enumerate(text) if id in markers):
+        piece: list[int] = []
+        pieces.append(piece)
+        unseen.append((markers.start, place, 1))
+        while len(piece) < min(most, model.settings.max_position_embeddings):
+            tokens, positions, spans = torch.tensor(unseen, device=device).T[:, None]
+            logits = model(tokens, positions=positions, caches=caches, spans=spans)[0, -1]
+            unseen = []
+            if (
+                id := sampler.pick(torch.cat([logits[:vocab_size], logits[markers.end, None]]), generator)
+            ) == vocab_size:
+                break
+            piece.append(id)
+            unseen.append((id, place, len(piece) + 1))
+    return pieces
+
+
+def complete_greedily(
+    model: nn.Module,
+    prompts: Mapping[str, Tensor],
+    most: int,
+    stops: Sequence[int],
+    vocab_size: int,
+    on_any_rank: Callable[[bool], bool],
+) -> Tensor:
+    """The likeliest ids (B, most) after prompts that are padded on the left. From a stop on, they mean nothing.
+
+    All ranks take as many steps, since under ZeRO-3 they fetch the weights together.
+    """
+    tokens, positions, documents, spans = (prompts.get(name) for name in ["tokens", "positions", "documents", "spans"])
+    assert tokens is not None and positions is not None and documents is not None
+    if not isinstance(model, Transformer):
+        if not hasattr(model, "generate"):
+            raise InputError(f"a {type(model).__name__} can't write responses; pass --generated-rows 0")
+        ending = {"max_new_tokens": most, "eos_token_id": list(stops) or None, "pad_token_id": [*stops, 0][0]}
+        is_shared = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
+        writer: Any = model
+        new = writer.generate(tokens, attention_mask=documents, use_cache=True, synced_gpus=is_shared, **ending)
+        return F.pad(new[:, tokens.shape[1] :], (0, most + tokens.shape[1] - new.shape[1]))
+
+    stopping = torch.tensor(stops, device=tokens.device, dtype=torch.int64)
+    caches, new = [KeyValueCache() for _ in model.blocks], tokens.new_zeros(len(tokens), most)
+    for step in range(most):
+        logits = model(tokens, positions=positions, documents=documents, caches=caches, spans=spans)[:, -1]
+        allowed = (ids := torch.arange(logits.shape[1], device=logits.device)).lt(vocab_size) | torch.isin(
+            ids, stopping
+        )
+        new[:, step] = logits.where(allowed, -torch.inf).argmax(-1)
+        if not on_any_rank(not torch.isin(new[:, : step + 1], stopping).any(1).all()):
+            break
+        tokens, documents = new[:, step, None], F.pad(documents, (0, 1), value=1)
+        # A GLM's piece stays at the place of its mask.
+        positions, spans = (positions[:, -1:] + 1, None) if spans is None else (positions[:, -1:], spans[:, -1:] + 1)
+    return new

@@ -48,6 +48,8 @@ def softmax_in_place(logits: Tensor, factors: Tensor) -> Tensor:
 
 def chunked_cross_entropy(hidden: Tensor, weight: Tensor, labels: Tensor, kernel: Kernel = softmax_in_place) -> Tensor:
     """The summed cross-entropy of `hidden @ weight.T`, in fp32. A label of -100 counts nothing."""
+    if not len(hidden):
+        return hidden.sum().float() + 0 * weight[0, 0]  # with gradients, which the other ranks will wait for
     most = max(1, LOGITS_IN_A_CHUNK.get(hidden.device.type, 2**25) // len(weight))
     chunks = -(-len(hidden) // most)
     rows = -(-len(hidden) // chunks)  # even chunks, so that one compiled kernel serves them all

@@ -1,14 +1,17 @@
-"""A decoder-only transformer. Its settings make it a GPT, a Llama, or anything between.
+"""A decoder-only transformer. Its settings make it a GPT, a Llama, a GLM, or anything between.
 
 Shapes: B samples, S positions, W the hidden size, V the vocabulary.
 """
+
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.config.settings import ModelSettings
-from megatrain.models.attention import Attention, KeyValueCache, Rotation, rotation_at
+from megatrain.markers import embedding_rows
+from megatrain.models.attention import Attention, Cache, Rotation, rotation_at
 from megatrain.models.layers import FeedForward, Table, make_norm
 from megatrain.models.loss import chunked_cross_entropy, softmax_in_place
 
@@ -17,13 +20,19 @@ class Embedding(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         learned = not settings.use_rotary_position_embeddings
-        self.tokens = Table(settings.vocab_size, settings.hidden_size)
+        self.tokens = Table(embedding_rows(settings), settings.hidden_size)
         self.positions = Table(settings.max_position_embeddings, settings.hidden_size) if learned else None
+        # GLM's second position: 0 in the text, and from 1 at the start of a piece.
+        self.spans = Table(settings.max_position_embeddings + 2, settings.hidden_size) if settings.block_lm else None
         self.dropout = nn.Dropout(settings.hidden_dropout)
 
-    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor, spans: Tensor | None) -> Tensor:
         x = self.tokens(tokens)
-        return self.dropout(x if self.positions is None else x + self.positions(positions))
+        if self.positions is not None:
+            x = x + self.positions(positions)
+        if self.spans is not None:
+            x = x + self.spans(spans)
+        return self.dropout(x)
 
 
 class Block(nn.Module):
@@ -33,7 +42,7 @@ class Block(nn.Module):
         self.feed_forward_norm, self.feed_forward = make_norm(settings), FeedForward(settings)
         self.dropout = nn.Dropout(settings.hidden_dropout)
 
-    def forward(self, x: Tensor, rotation: Rotation | None, mask: Tensor | None, cache: KeyValueCache | None) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation | None, mask: Tensor | None, cache: Cache | None) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x), rotation, mask, cache))
         return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
 
@@ -41,14 +50,14 @@ class Block(nn.Module):
 class Head(nn.Module):
     def __init__(self, settings: ModelSettings, tied_weight: Tensor | None) -> None:
         super().__init__()
-        shape = (settings.vocab_size, settings.hidden_size)
+        shape = (embedding_rows(settings), settings.hidden_size)
         self.weight = nn.Parameter(torch.empty(shape)) if tied_weight is None else tied_weight
         self.kernel = softmax_in_place  # an attribute, so that it can be swapped for its compiled form
 
     def forward(self, x: Tensor, labels: Tensor | None) -> Tensor:
         if labels is None:
             return F.linear(x, self.weight)
-        return chunked_cross_entropy(x.flatten(0, 1), self.weight, labels.flatten(), self.kernel)
+        return chunked_cross_entropy(x.flatten(0, -2), self.weight, labels.flatten(), self.kernel)
 
 
 class Backbone(nn.Module):
@@ -66,34 +75,42 @@ class Backbone(nn.Module):
         tokens: Tensor,
         positions: Tensor | None,
         documents: Tensor | None,
-        caches: list[KeyValueCache] | None = None,
+        caches: Sequence[Cache] | None = None,
+        spans: Tensor | None = None,
     ) -> Tensor:
         """The last block's output (B, S, W), before the norm. Every tensor argument is (B, S).
 
-        Tokens attend only to those with the same number in `documents`. `caches` holds the tokens before these.
+        Tokens attend only to those with the same number in `documents`. `caches` holds the tokens before these, and
+        `documents` then numbers those too. In a GLM, all tokens see those whose number in `spans` is 0.
         """
         settings, past = self.settings, caches[0].length if caches else 0
         steps = torch.arange(past + tokens.shape[1], device=tokens.device)
         if positions is None:
             positions = steps[None, past:]
+        if spans is None and settings.block_lm:
+            spans = torch.zeros_like(tokens)
 
-        mask = _mask(steps, past, documents, settings.window_size)
+        mask = _mask(steps, past, documents, spans, settings.window_size)
         rotation = rotation_at(positions, settings) if settings.use_rotary_position_embeddings else None
 
-        x = self.embedding(tokens, positions)  # (B, S, W)
+        x = self.embedding(tokens, positions, spans)  # (B, S, W)
         for layer, block in enumerate(self.blocks):
             x = block(x, rotation, mask, caches[layer] if caches else None)
         return x
 
 
-def _mask(steps: Tensor, past: int, documents: Tensor | None, window: int | None) -> Tensor | None:
+def _mask(
+    steps: Tensor, past: int, documents: Tensor | None, spans: Tensor | None, window: int | None
+) -> Tensor | None:
     """Which keys each query sees. None if that is plainly causal, which the fused kernels do fastest."""
     window = window or len(steps)
-    if not past and documents is None and window >= len(steps):
+    if not past and documents is None and spans is None and window >= len(steps):
         return None
     distance = steps[past:, None] - steps[None, :]
     mask = (distance >= 0) & (distance < window)
-    return mask if documents is None else mask & (documents[:, None, :, None] == documents[:, None, None, :])
+    if spans is not None:
+        mask = mask | F.pad(spans == 0, (past, 0))[:, None, None, :]
+    return mask if documents is None else mask & (documents[:, None, past:, None] == documents[:, None, None, :])
 
 
 class Transformer(Backbone):
@@ -108,11 +125,20 @@ class Transformer(Backbone):
         labels: Tensor | None = None,
         positions: Tensor | None = None,
         documents: Tensor | None = None,
-        caches: list[KeyValueCache] | None = None,
+        caches: Sequence[Cache] | None = None,
+        spans: Tensor | None = None,
+        picks: Tensor | None = None,
     ) -> Tensor:
-        """The logits (B, S, V) or, given labels, their summed cross-entropy. With `caches`, only the last logits."""
-        x = self.hidden(tokens, positions, documents, caches)
-        return self.head(self.norm(x[:, -1:] if caches else x), labels)
+        """The logits (B, S, V) or, given labels, their summed cross-entropy.
+
+        With `picks`, only the logits at those flat indices are computed. Else, with `caches`, only each row's last.
+        """
+        x = self.hidden(tokens, positions, documents, caches, spans)
+        if picks is not None:
+            x = x.flatten(0, 1)[picks]
+        elif caches:
+            x = x[:, -1:]
+        return self.head(self.norm(x), labels)
 
 
 def flops_per_token(settings: ModelSettings, seq_length: int) -> int:

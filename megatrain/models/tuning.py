@@ -21,18 +21,18 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
     return [model]
 
 
-def tune(model: nn.Module, compile: bool, checkpoint_activations: bool) -> None:
+def tune(model: nn.Module, compile: bool, checkpoint_activations: bool, fixed_shapes: bool = True) -> None:
     """Replace each block's `forward` and not its `__call__`, so that the engine's hooks stay outside both.
 
     Blocks of one class share their compiled code, so the time to compile does not grow with depth.
     """
-    built_in = isinstance(model, Transformer)
+    dynamic = False if fixed_shapes and isinstance(model, Transformer) else None  # None: once a shape has changed
     for block in blocks_of(model) if compile or checkpoint_activations else []:
         forward: Callable[..., Any] = block.forward
         if compile:
-            forward = torch.compile(forward, dynamic=False if built_in else None)
+            forward = torch.compile(forward, dynamic=dynamic)
         if checkpoint_activations:
             forward = partial(checkpoint, forward, use_reentrant=False)
         block.forward = forward
     if compile and isinstance(model, Transformer):
-        model.head.kernel = torch.compile(model.head.kernel, dynamic=False)
+        model.head.kernel = torch.compile(model.head.kernel, dynamic=dynamic)

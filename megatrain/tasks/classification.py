@@ -1,49 +1,119 @@
-"""Give one text, or a pair, a class."""
+"""Give one text, or a pair, a class: by an output layer of its own, or by the word that fills a pattern's blank."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatrain.contracts import Evaluation, Evaluator, Loss, Phase, ScoredTask
-from megatrain.data.bins import pack_sequences
+from megatrain.config.settings import TableSettings
+from megatrain.contracts import Batch, Evaluation, Evaluator, Loss, Phase
+from megatrain.data.bins import pack
+from megatrain.data.framing import Encoder, Frame
+from megatrain.data.labelled import Columns, cell, number_of
 from megatrain.data.packing import NO_LABEL
+from megatrain.data.patterns import Pattern
+from megatrain.data.tables import Table
+from megatrain.errors import InputError
 from megatrain.metrics.scores import classification_scores
+from megatrain.models.calling import is_transformers
+from megatrain.tasks.fillers import collate_fillers, filler_scores
+from megatrain.tasks.table_task import Example, TableTask, found_in
 
 
-def collate_labelled(examples: list[dict[str, Any]]) -> dict[str, Tensor]:
-    labels = torch.tensor([example["label"] for example in examples])
-    return {**pack_sequences([example["tokens"] for example in examples]), "labels": labels}
-
-
-class Classification(ScoredTask):
-    score_names = ("accuracy", "f1", "matthews", "loss")
-
-    def __init__(self, labels: list[str]) -> None:
-        self._labels = labels
+class Choosing(TableTask):
+    """Cross-entropy over one score for each alternative."""
 
     def phases(self, model: nn.Module) -> Sequence[Phase]:
-        return [Phase("model", model, lambda batch: {"lm": len(batch["labels"])}, self._losses)]
+        return [Phase("model", model, lambda batch: {"lm": len(batch["answers"])}, self._losses)]
 
-    def predict(self, model: nn.Module, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        return model(batch["tokens"], batch["positions"], batch["documents"], batch["ends"]).float(), batch["labels"]
+    def _losses(self, model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Loss]:
+        logits, labels = self.predict(model, batch)
+        return {"lm": Loss(F.cross_entropy(logits, labels, reduction="sum"), len(labels))}
+
+
+def predictions_of(logits: Tensor, labels: Tensor, names: Sequence[Any]) -> list[dict[str, Any]]:
+    rows = zip(*(column.tolist() for column in (*logits.softmax(-1).max(-1), labels)), strict=True)
+    return [
+        {"prediction": names[best], "probability": round(probability, 6)}
+        | ({} if label == NO_LABEL else {"label": names[label]})
+        for probability, best, label in rows
+    ]
+
+
+class Classification(Choosing):
+    """Each text ends in the end-of-document token, and the model's last one is classified."""
+
+    score_names = ("accuracy", "f1", "matthews", "loss")
+
+    def __init__(self, first: Table, columns: Columns, labels: list[str], frame: Frame) -> None:
+        self._first, self._columns, self._labels, self.frame, self.head_labels = first, columns, labels, frame, labels
+        if frame.length < 2 * len(columns.texts):
+            raise InputError(f"--seq-length {frame.length} has no room for the text; raise it")
+
+    def examples(self, table: Table, encode: Encoder, needs_label: bool) -> tuple[list[Example], list[str]]:
+        own = self._columns.within(table, self._first, needs_label)
+        examples = [
+            {
+                "label": number_of(row, own.label, self._labels),
+                "sequences": self._sequences([cell(row, name) for name in own.texts], encode, row.place),
+            }
+            for row in table.rows
+        ]
+        return examples, found_in(text=own.texts, label=own.label)
+
+    def collate(self, examples: list[Example]) -> Batch:
+        sequences = [example["sequences"][0] for example in examples]
+        batch, starts = pack(sequences, self.frame.shares_rows)
+        ends = torch.from_numpy(starts + [len(sequence["tokens"]) - 1 for sequence in sequences])
+        return {"inputs": batch | {"ends": ends}, "answers": torch.tensor([example["label"] for example in examples])}
+
+    def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        inputs = batch["inputs"]
+        if not is_transformers(model):
+            return model(**inputs).float(), batch["answers"]
+        # Its classifiers read the last token that is not padding, so any id but that of a text's end will do.
+        padding = vars(model)["config"].pad_token_id = int(not self.frame.tokenizer.eod)
+        tokens = inputs["tokens"]
+        is_text = torch.arange(tokens.numel(), device=tokens.device).view_as(tokens) <= inputs["ends"][:, None]
+        return model(tokens.where(is_text, padding)).logits.float(), batch["answers"]
 
     def evaluate(self, context: Evaluator, data: Any) -> Evaluation:
         logits, labels = context.predict(data)
-        predictions = [
-            {"prediction": self._labels[best], "probability": round(probability, 6)}
-            | ({} if label == NO_LABEL else {"label": self._labels[label]})
-            for probability, best, label in zip(
-                *(x.tolist() for x in (*logits.softmax(-1).max(-1), labels)), strict=True
-            )
-        ]
+        predictions = predictions_of(logits, labels, self._labels)
         if (labels == NO_LABEL).any():
             return Evaluation({}, predictions)
         scores = classification_scores(logits.argmax(-1).numpy(), labels.numpy(), len(self._labels))
         return Evaluation(scores | {"loss": F.cross_entropy(logits, labels).item()}, predictions)
 
-    def _losses(self, model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Loss]:
-        logits, labels = self.predict(model, batch)
-        return {"lm": Loss(F.cross_entropy(logits, labels, reduction="sum"), len(labels))}
+    def _sequences(self, texts: list[str], encode: Encoder, place: str) -> list[Any]:
+        parts = encode.cut([encode(text) for text in texts], self.frame.length - len(texts))
+        return [{"tokens": np.array([id for part in parts for id in [*part, encode.tokenizer.eod or 0]], np.int64)}]
+
+
+class Cloze(Classification):
+    """A label's score is the log-probability of its word in the pattern's blank."""
+
+    def __init__(self, first: Table, columns: Columns, settings: TableSettings, frame: Frame) -> None:
+        pairs = [entry.partition("=") for entry in settings.label_words]
+        words = {label.strip(): word.strip() for label, _, word in pairs}
+        if not settings.pattern or len(set(words.values()) - {""}) != len(pairs) or len(pairs) < 2:
+            raise InputError(
+                "cloze needs both a pattern and a different word for each label, such as "
+                "--pattern '{text} It was [MASK]' --label-words 0=bad 1=good"
+            )
+        labels = sorted(words, key=lambda label: (not label.isdecimal(), label.zfill(20) * label.isdecimal(), label))
+        super().__init__(first, columns, labels, frame)
+        self._words, self.head_labels = [words[label] for label in labels], None
+        self._pattern = Pattern(settings.pattern, len(columns.texts), frame)
+
+    def collate(self, examples: list[Example]) -> Batch:
+        return collate_fillers(examples, len(self._words), self.frame.shares_rows)
+
+    def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        return filler_scores(model, batch)[0], batch["answers"]
+
+    def _sequences(self, texts: list[str], encode: Encoder, place: str) -> list[Any]:
+        return self._pattern.fillers(texts, self._words, encode, "--label-words")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice, takewhile
 from typing import Any
 
 import torch
@@ -14,10 +13,10 @@ from megatrain.data.batches import Dealer, EvaluationBatches, to_device
 from megatrain.data.blend import Blend
 from megatrain.data.samples import InOrder, check_dataset
 from megatrain.data.tokenizer import Tokenizer
-from megatrain.engine.contract import Engine
+from megatrain.engine.contract import Inference
 from megatrain.errors import InputError
-from megatrain.models.generation import Sampler, generate
-from megatrain.models.transformer import Transformer
+from megatrain.models.generation import Sampler
+from megatrain.tasks.writing import write
 
 _LABEL_KEYS = ["labels", "label", "y", "targets", "target"]
 
@@ -31,7 +30,7 @@ class Context:
     test_data: Any
     _model: nn.Module
     _task: Task
-    _engine: Engine
+    _engine: Inference
     _dealer: Dealer
 
     @property
@@ -66,16 +65,14 @@ class Context:
         return pytree.tree_map(_joined, *in_order)
 
     def generate(self, prompt: str, max_new_tokens: int = 50, temperature: float = 0.0, seed: int = 0) -> str:
-        """The continuation of a prompt, by a built-in language model."""
+        """The continuation of a prompt or, from a GLM, what fills its blanks."""
         self._dealer.ranks.roll_call()
-        tokenizer = self.tokenizer
-        if tokenizer is None or not isinstance(self._model, Transformer):
-            raise InputError("context.generate needs a built-in language model and a tokenizer; call your model itself")
-        ids = tokenizer.encode(prompt).tolist() or [tokenizer.eod or 0]
-        endless = generate(self._model, ids, Sampler(temperature), seed, tokenizer.vocab_size)
-        return tokenizer.decode_after(
-            ids, list(takewhile(lambda id: id != tokenizer.eod, islice(endless, max_new_tokens)))
-        )
+        if self.tokenizer is None:
+            raise InputError("context.generate needs a tokenizer; pass one, or call your model itself")
+        return write(self._model, self.tokenizer, prompt, Sampler(temperature), seed, max_new_tokens).completion
+
+    def on_any_rank(self, flag: bool) -> bool:
+        return self._dealer.ranks.any(flag)
 
     def _batches(self, data: Any) -> Iterable[MicroBatch]:
         self._dealer.ranks.roll_call()

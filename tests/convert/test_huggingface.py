@@ -1,5 +1,7 @@
 """Weights and tokenizers in from `transformers`, and out to it."""
 
+import json
+
 import pytest
 import sentencepiece
 import torch
@@ -10,11 +12,11 @@ from hypothesis import strategies as st
 import megatrain
 from megatrain import InputError
 from megatrain.commands.main import main
-from megatrain.convert.importing import HuggingFaceModel
+from megatrain.convert.importing import open_hugging_face
 from megatrain.convert.tokenizers import as_transformers_tokenizer
 from megatrain.data.tokenizer import ByteTokenizer, CharTokenizer, SentencePieceTokenizer
 from tests.data.test_text import PROSE
-from tests.helpers import flags, layout, train
+from tests.helpers import command, evaluate, finetune, flags, layout, train
 
 TOKENS = torch.randint(14, (2, 15), generator=torch.Generator().manual_seed(0))
 SIZES = {
@@ -78,7 +80,7 @@ def test_logits_survive_import_under_zero3_on_two_ranks_and_export(family, corpu
 @pytest.fixture(scope="module", params=["gpt2", "qwen2"])
 def imported(request, tmp_path_factory):
     saved(CONFIGS[request.param](), folder := tmp_path_factory.mktemp("imported"))
-    return HuggingFaceModel(str(folder), "--load")
+    return open_hugging_face(str(folder), "--load")
 
 
 @given(st.integers(0, 500), st.integers(1, 12))
@@ -134,11 +136,8 @@ def test_an_exported_tokenizer_gives_the_same_ids(tmp_path, kind):
 
 def test_what_cannot_be_imported_is_named(tmp_path):
     configs = {
-        "is a gpt_neox model": transformers.GPTNeoXConfig(**SIZES, intermediate_size=8),
-        "activation_function = relu": transformers.GPT2Config(**SIZES, activation_function="relu"),
-        "rope_type = linear": transformers.LlamaConfig(
-            **GROUPED, rope_parameters={"rope_type": "linear", "factor": 2.0}
-        ),
+        "is a bert model": transformers.BertConfig(**SIZES),
+        "is a t5 model": transformers.T5Config(),
         "has no model.safetensors": transformers.GPT2Config(**SIZES),
     }
     for message, config in configs.items():
@@ -161,3 +160,51 @@ def test_export_refuses_a_mixture_and_a_folder_in_use_and_leaves_nothing(corpus,
         assert main(["export", *flags(load=tmp_path / "run", output=tmp_path / output)]) == 2
         assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+OTHERS = {
+    "gpt_neox": lambda: transformers.GPTNeoXConfig(**SIZES, intermediate_size=8),
+    "relu": lambda: transformers.GPT2Config(
+        **SIZES, activation_function="relu", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0
+    ),
+    "bloom": lambda: transformers.BloomConfig(vocab_size=257, hidden_size=16, n_layer=1, n_head=2),
+}
+
+
+def saved_with_tokenizer(config, folder):
+    as_transformers_tokenizer(ByteTokenizer()).save_pretrained(folder)
+    return saved(config, folder)
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_any_other_causal_model_trains_as_it_is_resumes_and_exports(kind, corpus, tmp_path, pair):
+    original = saved_with_tokenizer(OTHERS[kind](), tmp_path / "in")
+    assert type(megatrain.load_model(tmp_path / "in")) is type(original)
+    torch.testing.assert_close(megatrain.load_model(tmp_path / "in")(TOKENS).logits, original(TOKENS).logits)
+    run = {"train_data": corpus, "seq_length": 32, "epochs": None, "train_iters": 4}
+    whole = finetune(load_pretrained=tmp_path / "in", **run)
+    first = pair(finetune, "zero3", load_pretrained=tmp_path / "in", save=tmp_path / "run", exit_interval=2, **run)
+    assert first + finetune("zero2", save=tmp_path / "run", **run) == pytest.approx(whole, abs=1e-4)
+
+    model = exported(tmp_path / "run", tmp_path / "out")
+    torch.testing.assert_close(model(TOKENS).logits, megatrain.load_model(tmp_path / "run")(TOKENS).logits)
+    theirs = model.generate(torch.tensor([list(b"a cat")]), max_new_tokens=6, do_sample=False)[0].tolist()
+    ours = command("generate", load=tmp_path / "run", prompt="a cat", max_new_tokens=6, temperature=0)
+    assert ours["text"] == "a cat" + as_transformers_tokenizer(ByteTokenizer()).decode(theirs)[5:]
+    with pytest.raises(InputError, match="num_layers 3 is for the built-in model"):
+        finetune(load_pretrained=tmp_path / "in", num_layers=3, **run)
+
+
+@pytest.mark.parametrize("config", [CONFIGS["gpt2"], CONFIGS["qwen2"], OTHERS["gpt_neox"]])
+def test_an_exported_classifier_predicts_the_same_from_padded_text(config, files, tmp_path):
+    saved_with_tokenizer(config(), tmp_path / "in")
+    finetune(task="classify", load_pretrained=tmp_path / "in", lr=1e-4, lora_rank=2, save=tmp_path / "run", **files)
+    evaluate(load=tmp_path / "run", data=files["test_data"], predictions=tmp_path / "ours.jsonl")
+    command("export", load=tmp_path / "run", output=tmp_path / "out")
+    texts = [line.split("\t")[0].strip() for line in files["test_data"].read_text().splitlines()[1:]]
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "out")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
+    probabilities, best = model(**tokenizer(texts, padding=True, return_tensors="pt")).logits.softmax(-1).max(-1)
+    ours = [json.loads(line) for line in (tmp_path / "ours.jsonl").read_text().splitlines()]
+    assert [row["prediction"] for row in ours] == [model.config.id2label[number] for number in best.tolist()]
+    assert [row["probability"] for row in ours] == pytest.approx(probabilities.tolist(), abs=1e-4)

@@ -1,6 +1,5 @@
 import json
 import math
-import random
 
 import numpy as np
 import pytest
@@ -11,34 +10,14 @@ from hypothesis import strategies as st
 import megatrain
 from megatrain import InputError
 from megatrain.commands.main import main
-from megatrain.data.bins import pack_sequences
+from megatrain.data.bins import pack
 from megatrain.metrics.scores import classification_scores
 from megatrain.models.classifier import Classifier
-from tests.helpers import Recorder, flags, layout, records, settings_of, stored_tensors, train
-
-
-@pytest.fixture(scope="module")
-def base(corpus, tmp_path_factory):
-    run = tmp_path_factory.mktemp("base")
-    train(corpus, save=run, model="llama", train_iters=2)
-    return run
-
-
-@pytest.fixture(scope="module")
-def files(tmp_path_factory):
-    folder, chance = tmp_path_factory.mktemp("pets"), random.Random(0)
-    for name, count in [("train", 61), ("valid", 9), ("test", 7)]:
-        pets = chance.choices(["cat", "dog"], k=count)
-        rows = (f"{chance.choice(['a', 'the', 'the!'])} {pet} {'sat ' * chance.randrange(4)}\t{pet}s\n" for pet in pets)
-        (folder / f"{name}.tsv").write_text("text\tlabel\n" + "".join(rows))
-    return {f"{name}_data": folder / f"{name}.tsv" for name in ["train", "valid", "test"]}
+from tests.helpers import evaluate, finetune, flags, layout, records, settings_of, stored_tensors
 
 
 def classify(config="zero0", **keywords):
-    recorder = Recorder()
-    run = {"task": "classify", "lr": 0.01, "precision": "fp32", "global_batch_size": 8, "epochs": 1} | keywords
-    megatrain.finetune(deepspeed_config=layout(config), callbacks=[recorder], **run)
-    return [step.loss for step in recorder.steps] + recorder.validations
+    return finetune(config, task="classify", **keywords)
 
 
 def test_classify_learns_selects_and_writes_its_predictions(base, files, tmp_path, capsys):
@@ -58,6 +37,10 @@ def test_classify_learns_selects_and_writes_its_predictions(base, files, tmp_pat
     ]
     assert megatrain.load_model(tmp_path).labels == ["cats", "dogs"]
     assert main(["generate", "--load", str(tmp_path)]) == 2
+    scores = evaluate(load=tmp_path, data=files["test_data"])
+    assert scores == pytest.approx(
+        {name: results[name] for name in ["accuracy", "f1", "matthews", "loss"]} | {"total": 7}
+    )
 
 
 def test_packed_rows_give_the_update_of_single_rows_on_any_layout(base, files, pair):
@@ -72,7 +55,8 @@ def test_a_packed_sequence_is_classified_as_if_alone(sequences):
     model = Classifier(settings_of(num_layers=1, hidden_size=8, vocab_size=10).model, ["a", "b"])
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
-    packed = pack_sequences([np.array(sequence) for sequence in sequences])
+    packed, starts = pack([{"tokens": np.array(sequence)} for sequence in sequences])
+    packed["ends"] = torch.tensor(starts + [len(sequence) - 1 for sequence in sequences])
     torch.testing.assert_close(model(**packed), torch.cat([model(torch.tensor([sequence])) for sequence in sequences]))
     assert packed["tokens"].numel() <= 2 * sum(map(len, sequences))
 

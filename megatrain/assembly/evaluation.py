@@ -1,0 +1,127 @@
+"""Opens the file that `evaluate` scores, for the task that it is scored by."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch.utils.data import default_collate
+
+from megatrain.assembly.finetuning_data import table_task
+from megatrain.assembly.own_parts import OwnParts, import_named
+from megatrain.checkpoint.stored_model import StoredModel
+from megatrain.config.combinations import check_table_flags, refuse_any
+from megatrain.config.options import Choices, build
+from megatrain.config.resolve import stored_model_settings, stored_values
+from megatrain.config.settings import TABLE_TASKS, DataSettings, InfillingSettings, TableSettings, TextSettings
+from megatrain.config.tools import EvaluateSettings
+from megatrain.contracts import Task
+from megatrain.data.bins import pack_labelled
+from megatrain.data.cache import TokenCache
+from megatrain.data.corpus import Corpus, parse_data_path
+from megatrain.data.framing import Frame
+from megatrain.data.infilling import Blanker, InfillingSamples, segments_of
+from megatrain.data.packing import PackedSamples
+from megatrain.data.samples import Collate, Once
+from megatrain.data.splits import split_corpus
+from megatrain.data.tables import read_table
+from megatrain.data.tokenizer import ByteTokenizer, Tokenizer
+from megatrain.data.windows import Windows
+from megatrain.errors import InputError, suggestion
+from megatrain.markers import markers_of
+from megatrain.tasks.infilling import Infilling
+from megatrain.tasks.lambada import Lambada
+from megatrain.tasks.language_model import LanguageModelling
+
+_TASKS = ["perplexity", "lambada", "lm", *TABLE_TASKS]
+
+
+@dataclass(frozen=True)
+class Exam:
+    task: Task
+    data: Any
+    collate: Collate
+    total: int  # rows, or tokens of text
+
+
+def open_exam(choices: Choices, stored: StoredModel, tokenizer: Tokenizer | None, say: Callable[[str], None]) -> Exam:
+    settings, model = build(EvaluateSettings, choices), stored_model_settings(stored.settings)
+    trained = stored.settings.get("task")
+    name = settings.task or (trained if trained in TABLE_TASKS else "perplexity")
+    if name not in _TASKS and ":" not in name:
+        raise InputError(f"--task {name} is none of {', '.join(_TASKS)} or FILE.py:NAME{suggestion(name, _TASKS)}")
+    check_table_flags("sft" if name == "lambada" else name, choices)
+    if name != "perplexity":
+        refuse_any(choices, ["stride"], "is for --task perplexity; remove it")
+    length = settings.seq_length or stored.settings.get("seq_length") or DataSettings().seq_length
+    if length > (longest := model.max_position_embeddings or length) and not model.use_rotary_position_embeddings:
+        raise InputError(f"--seq-length {length} is longer than the {longest} positions of {stored.name}; lower it")
+    frame = Frame(tokenizer or ByteTokenizer(), length, markers_of(model), shares_rows=stored.is_built_in)
+
+    kept = stored_values(TableSettings, stored.settings) if name == trained else {}
+    tables = build(
+        TableSettings,
+        choices,
+        **{key: kept[key] for key in ["pattern", "label_words"] if key in kept and key not in choices},
+    )
+    if bool(stored.labels) != (name == "classify" and not tables.pattern):
+        if stored.labels:
+            raise InputError(f"{stored.name} is a classifier; score it with --task classify and no --pattern")
+        raise InputError(f"{stored.name} is not a classifier; finetune it, or give a --pattern and --label-words")
+    if name not in ("lambada", *TABLE_TASKS):
+        return _text_exam(name, choices, stored, tokenizer, frame, say)
+    if tokenizer is None:
+        raise InputError(f"{stored.name} has no tokenizer; name the one that it used, with --tokenizer")
+    table = read_table(settings.data, tables.header)
+    task = Lambada(tables, frame) if name == "lambada" else table_task(name, table, tables, frame, say, stored.labels)
+    rows = task.read(table, needs_label=True)
+    say(f"{table.path}: {', '.join(rows.facts)}")
+    return Exam(task, rows, task.collate, len(rows))
+
+
+def _text_exam(
+    name: str,
+    choices: Choices,
+    stored: StoredModel,
+    tokenizer: Tokenizer | None,
+    frame: Frame,
+    say: Callable[[str], None],
+) -> Exam:
+    settings = build(EvaluateSettings, choices)
+    (source,) = parse_data_path([settings.data])
+    if source.files and tokenizer is None:
+        raise InputError(f"{stored.name} has no tokenizer; name the one that it used, with --tokenizer")
+    corpus = source.open(TokenCache(None, build(TextSettings, choices), say), tokenizer)
+    vocab_size = stored.settings.get("vocab_size") or 2**62
+    corpus.check_vocabulary(vocab_size)
+    if name == "perplexity":
+        # The token that ends the last document is not in the file.
+        tokens = _stream(corpus)[: -1 if source.files and frame.tokenizer.eod is not None else None]
+        stride = settings.stride or frame.length // 2
+        if stride > frame.length or len(tokens) < 2:
+            problem = f"--stride {stride} would pass over text; lower it to {frame.length} or less"
+            raise InputError(
+                problem if len(tokens) > 1 else f"{settings.data} has fewer than two tokens; check the file"
+            )
+        windows = Windows(tokens, frame, stride)
+        return Exam(LanguageModelling(), windows, lambda rows: pack_labelled(rows, frame.shares_rows), len(tokens) - 1)
+
+    # As finetuning scores its validation file.
+    whole = split_corpus(corpus, "1")[0]
+    assert whole is not None
+    packing = replace(DataSettings(**stored_values(DataSettings, stored.settings)), seq_length=frame.length)
+    samples, total = PackedSamples(whole, packing, vocab_size, seed=None), whole.token_count - 1
+    if frame.markers is None:
+        task = OwnParts(task=import_named(name, "--task") if name != "lm" else None).with_task().task
+        assert task is not None
+        return Exam(task, Once(samples), default_collate, total)
+    infilling = InfillingSettings(**stored_values(InfillingSettings, stored.settings))
+    blanked = InfillingSamples(
+        samples, Blanker(infilling, frame.markers, tokenizer), segments_of(infilling, frame.length), 0
+    )
+    return Exam(filling := Infilling(infilling.mem_length), Once(blanked), filling.collate, total)
+
+
+def _stream(corpus: Corpus) -> np.ndarray:
+    dataset = corpus.dataset
+    return np.concatenate([dataset[number] for number in range(len(dataset))] or [dataset.tokens[:0]])

@@ -1,0 +1,74 @@
+"""`megatrain evaluate`."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from torch import nn
+from tqdm import tqdm
+
+from megatrain import distributed, hardware
+from megatrain.assembly.evaluation import open_exam
+from megatrain.assembly.own_parts import OwnParts, import_named
+from megatrain.checkpoint.stored_model import StoredModel
+from megatrain.commands.load_model import open_for_command
+from megatrain.config.options import Choices, build
+from megatrain.config.resolve import stored_model_settings
+from megatrain.config.tools import EvaluateSettings
+from megatrain.convert.loading import model_of
+from megatrain.data.batches import Dealer
+from megatrain.engine.borrowing import cast_at_the_borders
+from megatrain.engine.replicas import Replicas
+from megatrain.errors import InputError
+from megatrain.files import write_json_lines, writing_to
+from megatrain.metrics.journal import finite
+from megatrain.training.context import Context
+
+
+def run(choices: Choices) -> None:
+    settings, ranks = build(EvaluateSettings, choices), distributed.join()
+    hardware.share_cores(ranks.local_size)
+    hardware.keep_freed_memory()
+
+    def say(line: str) -> None:
+        if ranks.is_first:
+            print(line, file=sys.stderr)
+
+    with redirect_stdout(sys.stderr):  # whatever the user's code prints
+        stored, tokenizer = open_for_command(settings.load, choices, ranks)
+        with ranks.together():
+            exam = open_exam(choices, stored, tokenizer, say)
+            model = _model(stored, settings).to(ranks.device).eval()
+        passes = -(-len(exam.data) // (settings.micro_batch_size * ranks.size))
+        with tqdm(total=passes, disable=None if ranks.is_first else True, leave=False) as bar:
+            engine = Replicas(OwnParts(task=exam.task).phase_of(model), ranks, bar.update)
+            dealer = Dealer(ranks, settings.micro_batch_size, exam.collate)
+            evaluation = Context(tokenizer, None, None, model, exam.task, engine, dealer).evaluate(exam.data)
+    if not ranks.is_first:
+        return
+    results = {**evaluation.scores, "total": exam.total}
+    lines = (f"{name}: {value:,}" if name == "total" else f"{name}: {value:.4f}" for name, value in results.items())
+    print(json.dumps(finite(results)) if settings.json else "\n".join(lines))
+    if settings.predictions:
+        if not evaluation.predictions:
+            raise InputError("this task makes no predictions; leave out --predictions")
+        with writing_to(path := Path(settings.predictions).expanduser(), "--predictions"):
+            write_json_lines(path, map(finite, evaluation.predictions))
+
+
+def _model(stored: StoredModel, settings: EvaluateSettings) -> nn.Module:
+    own = None
+    if settings.model:
+        own = OwnParts(model=import_named(settings.model, "--model")).build_model(
+            stored_model_settings(stored.settings), 0
+        )
+    elif not stored.is_built_in and not stored.transformers_config:
+        raise InputError(f"{stored.name} holds a model of your own; say what builds it, with --model FILE.py:NAME")
+    model, dtype = model_of(stored, own), hardware.DTYPES[settings.precision]
+    if settings.precision != "fp32":
+        for parameter in model.parameters():  # buffers, such as rotary frequencies, keep their digits
+            parameter.data = parameter.data.to(dtype)
+        if not stored.is_built_in:
+            cast_at_the_borders(model, dtype)
+    return model

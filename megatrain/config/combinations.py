@@ -1,0 +1,89 @@
+"""Refuses settings that are each valid, but do not go together or would have no effect."""
+
+from collections.abc import Iterable
+
+from megatrain.config.deepspeed_json import DeepSpeedJson
+from megatrain.config.options import Choices, options_of
+from megatrain.config.settings import TABLE_TASKS, FinetuningSettings, InfillingSettings, Settings, TableSettings
+from megatrain.errors import InputError
+
+_PRETRAINING_ONLY = {
+    "data_path": "--train-data",
+    "split": "--valid-data and --test-data",
+    "eval_interval": "--eval-epoch",
+    "eval_iters": "the whole of --valid-data",
+}
+BETWEEN_DOCUMENTS = ["reset_attention_mask", "reset_position_ids", "eod_mask_loss"]
+
+
+def check_command(choices: Choices, by_epochs: bool) -> None:
+    if not by_epochs:
+        asked = [choices[name] for name in options_of(FinetuningSettings, TableSettings) if name in choices]
+        asked += [task for task in [choices.get("task")] if task and task.value in TABLE_TASKS]
+        if asked:
+            raise InputError(
+                f"{asked[0]} is for finetuning; use `finetune`, or give pretraining its data with --data-path"
+            )
+        return
+    for name, instead in _PRETRAINING_ONLY.items():
+        if name in choices:
+            raise InputError(f"{choices[name]} is for pretraining; finetuning takes {instead}")
+    if "epochs" in choices and "train_iters" in choices:
+        raise InputError(f"{choices['epochs']} and {choices['train_iters']} set the same thing; remove one")
+
+
+def check_combinations(settings: Settings, asked: Choices, deepspeed: DeepSpeedJson) -> None:
+    for what, needed in [("optimizer", 1), ("param", 3)]:
+        if deepspeed.offloads(what) and settings.engine.zero_stage < needed:
+            raise InputError(
+                f'"offload_{what}" in {deepspeed.name} has no effect at ZeRO stage {settings.engine.zero_stage}; '
+                f"raise the stage to {needed}, or remove it"
+            )
+    if deepspeed.scheduler:
+        why = f'contradicts "scheduler" in {deepspeed.name}, which sets its own final rate; remove one'
+        refuse_any(asked, ["min_lr", "lr_decay_ratio"], why)
+    if not settings.freezing.lora_rank:
+        refuse_any(asked, ["lora_alpha", "lora_dropout", "lora_targets"], "needs LoRA; add --lora-rank 8")
+        if not settings.freezing.freeze:
+            refuse_any(asked, ["unfreeze"], "makes exceptions to --freeze or --lora-rank; add one of them")
+    check_table_flags(settings.training.task, asked)
+    _check_infilling(settings, asked)
+
+
+def check_table_flags(task: str, asked: Choices) -> None:
+    users = {
+        "choice_columns": ["multiple-choice"],
+        "pattern": ["classify", "multiple-choice"],
+        "label_words": ["classify"],
+        "generated_rows": ["sft"],
+        "max_new_tokens": ["sft"],
+    }
+    for name in options_of(TableSettings):
+        if task not in (tasks := users.get(name, list(TABLE_TASKS))):
+            refuse_any(asked, [name], f"has no effect on the {task} task; add --task {' or '.join(tasks)}")
+
+
+def _check_infilling(settings: Settings, asked: Choices) -> None:
+    infilling, task = settings.infilling, settings.training.task
+    if not settings.model.block_lm:
+        refuse_any(asked, ["task_mask", *options_of(InfillingSettings)], "is for a GLM; add --model glm, or remove it")
+        return
+    refuse_any(asked, [*BETWEEN_DOCUMENTS, "window_size"], "is not for a GLM, which sees its whole text; remove it")
+    if infilling.bert_prob + infilling.gap_sentence_prob > 1 + 1e-9:
+        raise InputError("--bert-prob and --gap-sentence-prob add up to more than 1; lower one")
+    if not infilling.mem_length:
+        refuse_any(asked, ["segment_length"], "needs a memory; add --mem-length")
+    elif (infilling.segment_length or 1) >= settings.data.seq_length:
+        raise InputError(f"--seq-length {settings.data.seq_length} holds only one segment; lower --segment-length")
+    if task != "lm":
+        refuse_any(asked, ["mem_length"], "is for running text, which the lm task reads; remove it")
+    if task not in TABLE_TASKS or (task == "classify" and not settings.tables.pattern):
+        why = "is for finetuning with sft, multiple-choice, or classify with a --pattern; remove it"
+        refuse_any(asked, ["block_lm_ratio"], why)
+
+
+def refuse_any(asked: Choices, names: Iterable[str], why: str) -> None:
+    """If the user has turned one of these settings on."""
+    for name in names:
+        if name in asked and asked[name].value:
+            raise InputError(f"{asked[name]} {why}")

@@ -1,0 +1,117 @@
+"""Checkpoints that hold only what changed: their frozen tensors stay in a base, and LoRA's updates lie beside them."""
+
+import hashlib
+import math
+import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.stored_model import Overlay, Shapes, StoredModel
+from megatrain.config.resolve import stored_values
+from megatrain.config.settings import FreezingSettings
+from megatrain.contracts import WEIGHTS
+from megatrain.errors import InputError
+from megatrain.models.lora import LEFT, RIGHT
+
+_PROBE = 256
+
+
+@dataclass(frozen=True)
+class Base:
+    model: StoredModel
+    tensors: Collection[str]  # those that a checkpoint leaves to it
+
+    def record(self, run: Path) -> dict[str, Any]:
+        """For the manifest. The relative path finds the base when both have been moved together."""
+        location = self.model.location
+        relative = os.path.relpath(location, run.resolve()) if os.path.isabs(location) else None
+        return {
+            "name": location,
+            "relative": relative,
+            "fingerprint": self.fingerprint(),
+            "tensors": sorted(self.tensors),
+        }
+
+    def fingerprint(self) -> str | None:
+        """Of both ends of each tensor. None if one is absent."""
+        digest, shapes = hashlib.sha256(), self.model.shapes()
+        for name in sorted(self.tensors):
+            if name not in shapes:
+                return None
+            size = math.prod(shapes[name])
+            for start, stop in [(0, min(size, _PROBE)), (max(0, size - _PROBE), size)]:
+                digest.update(self.model.read(WEIGHTS + name, start, stop).float().numpy().tobytes())
+        return digest.hexdigest()
+
+
+class OverBase(Overlay):
+    def __init__(self, checkpoint: Checkpoint, base: Base) -> None:
+        super().__init__(checkpoint)
+        self.base = base
+
+    def shapes(self) -> Shapes:
+        theirs = self.base.model.shapes()
+        return {**{name: theirs[name] for name in self.base.tensors}, **self.inner.shapes()}
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        return (self.base.model if name.removeprefix(WEIGHTS) in self.base.tensors else self.inner).read(
+            name, start, stop
+        )
+
+    def close(self) -> None:
+        super().close()
+        self.base.model.close()
+
+    def describe(self) -> str:
+        return f"{super().describe()} over {self.base.model.name}"
+
+
+def over_base(checkpoint: Checkpoint, open_base: Callable[[str], StoredModel], hint: str | None) -> StoredModel:
+    """`hint` is a further place to look, where the user says that the base is."""
+    if not (record := checkpoint.manifest.run.get("base")):
+        return checkpoint
+    beside = record["relative"] and os.path.normpath(checkpoint.folder.resolve().parent / record["relative"])
+    problem = "is gone"
+    for place in dict.fromkeys(filter(None, [beside, record["name"], hint])):
+        try:
+            base = Base(open_base(place), set(record["tensors"]))
+        except InputError as error:
+            if not os.path.isabs(place) or os.path.exists(place):
+                problem = f"does not open ({error})"
+            continue
+        if base.fingerprint() == record["fingerprint"]:
+            return OverBase(checkpoint, base)
+        problem = "now holds other weights"
+    raise InputError(
+        f"{checkpoint.name} holds only what changed from {record['name']}, which {problem}; put it or a link there"
+    )
+
+
+class Merged(Overlay):
+    """The plain model, with LoRA's updates added to its weights."""
+
+    def __init__(self, inner: StoredModel) -> None:
+        super().__init__(inner)
+        self._all, self._scale = (
+            inner.shapes(),
+            FreezingSettings(**stored_values(FreezingSettings, inner.settings)).lora_scale,
+        )
+
+    def shapes(self) -> Shapes:
+        return {name: shape for name, shape in self._all.items() if not name.endswith((LEFT, RIGHT))}
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        values, layer = self.inner.read(name, start, stop), name.removesuffix(".weight")
+        if (shape := self._all.get(layer.removeprefix(WEIGHTS) + RIGHT)) is None:
+            return values
+        rank, width = shape
+        first, last = start // width, -(-stop // width)
+        left = self.inner.read(layer + LEFT, first * rank, last * rank).view(-1, rank)
+        # In fp64, so that the result does not depend on how many rows are read at once.
+        update = left.double() @ self.inner.read(layer + RIGHT, 0, rank * width).view(shape).double()
+        return (values + self._scale * update.flatten()[start - first * width : stop - first * width]).float()

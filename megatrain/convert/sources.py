@@ -1,0 +1,40 @@
+"""Opens the weights that a name means, whoever wrote them."""
+
+import re
+from pathlib import Path
+
+from megatrain.checkpoint.finding import find_weights
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.stored_model import StoredModel
+from megatrain.convert.deltas import Merged, over_base
+from megatrain.convert.importing import open_hugging_face
+from megatrain.convert.zero_checkpoints import ZeroCheckpoint, find_tag
+from megatrain.distributed import Ranks
+
+
+def open_weights(name: str, flag: str, ranks: Ranks) -> tuple[StoredModel, dict[Path, str]]:
+    """A run, a checkpoint, a Hugging Face model or one of DeepSpeed; and the damaged ones that were passed over."""
+    path = Path(name).expanduser()
+    is_hugging_faces, tag = ranks.share((_is_hugging_faces(name), find_tag(path)))
+    if not (is_hugging_faces or tag):
+        found = find_weights(name, flag, ranks)
+        whole = with_base(found.checkpoint, ranks)
+        return Merged(whole) if whole.settings.get("lora_rank") else whole, found.damaged
+    with ranks.together():
+        zero = ZeroCheckpoint(tag) if tag and not any(path.glob("model*.safetensors")) else None
+        model = open_hugging_face(name, flag, zero) if is_hugging_faces or zero is None else zero
+    return model, {}
+
+
+def with_base(checkpoint: Checkpoint, ranks: Ranks, hint: str | None = None) -> StoredModel:
+    """All of a checkpoint's tensors as they train, LoRA's among them."""
+    return over_base(checkpoint, lambda place: open_weights(place, "its base", ranks)[0], hint)
+
+
+def _is_hugging_faces(name: str) -> bool:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        content = (path / "config.json").read_bytes() if (path / "config.json").is_file() else b""
+        return b'"model_type"' in content and b'"built_in_model"' not in content
+    # A mistyped runs/NAME is not sent to the hub.
+    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None and not Path(path.parts[0]).exists()

@@ -1,0 +1,76 @@
+"""Finds the texts, the choices and the right answer in the rows of a multiple-choice table."""
+
+import re
+import string
+from dataclasses import dataclass
+from typing import Self
+
+from megatrain.config.settings import TableSettings
+from megatrain.data.labelled import cell, is_id, label_of, named_label
+from megatrain.data.packing import NO_LABEL
+from megatrain.data.tables import Row, Table
+from megatrain.errors import InputError
+
+_CHOICE = re.compile(r"choices|options|endings|[a-h]|(choice|option|ending|answer|sol)[_ ]?(\d+|[a-h])")
+_ANSWER_NAMES = ["answer", "answerkey", "gold", "correct"]
+
+
+@dataclass(frozen=True)
+class QuestionColumns:
+    texts: list[str]
+    choices: list[str]
+    label: str | None
+    first: int = 0  # the number of the first choice
+
+    @classmethod
+    def choose(cls, table: Table, settings: TableSettings) -> Self:
+        """With no header: one text, then the choices, then the label."""
+        usual = named_label(table) or next((name for name in _ANSWER_NAMES if name in table.columns), None)
+        label = table.column(settings.label_column or usual or table.columns[-1], "--label-column")
+        texts = [table.column(name, "--text-columns") for name in settings.text_columns]
+        choices = [table.column(name, "--choice-columns") for name in settings.choice_columns]
+        if not choices and table.has_header:
+            choices = [name for name in table.columns if name != label and _CHOICE.fullmatch(name)]
+        others = [name for name in table.columns if name not in (label, *choices, *texts)]
+        if not choices and not table.has_header:
+            choices = others[not texts :]
+        texts = texts or [name for name in others if name not in choices and not is_id(table, name)]
+        if not texts or not choices:
+            raise InputError(
+                f"{table.path}, line 1: no {'choices' if texts else 'text'} among the columns "
+                f"{', '.join(table.columns)}; name them with --text-columns and --choice-columns"
+            )
+        columns = cls(texts, choices, label)
+        labels = {label_of(row, label) for row in table.rows}
+        counts_from_one = "0" not in labels and str(max(len(columns.offered(row)) for row in table.rows)) in labels
+        return cls(texts, choices, label, int(counts_from_one))
+
+    def within(self, table: Table, needs_label: bool) -> Self:
+        for name in self.texts + self.choices[:1] + [self.label or ""] * needs_label:
+            table.column(name, "--text-columns, --choice-columns or --label-column")
+        has_label = needs_label or any(str(row.cells.get(self.label or "", "")) not in ("", "-1") for row in table.rows)
+        return type(self)(self.texts, self.choices, self.label if has_label else None, self.first)
+
+    def offered(self, row: Row) -> list[str]:
+        cells = [row.cells.get(name) for name in self.choices]
+        listed = cells[0].get("text") if isinstance(cells[0], dict) else cells[0]
+        values = list(listed) if isinstance(listed, list) else cells
+        while values and values[-1] in (None, ""):  # this row has fewer choices than others
+            values.pop()
+        if len(values) < 2:
+            raise InputError(f"{row.place}: there are fewer than two choices; mend that row")
+        return [cell(Row(row.place, {"a choice": value}), "a choice") for value in values]
+
+    def answer(self, row: Row) -> int:
+        """A label is a choice's number, its letter, its column's name or its text."""
+        if self.label is None:
+            return NO_LABEL
+        label, offered = label_of(row, self.label), self.offered(row)
+        numbers = [str(self.first + number) for number in range(len(offered))]
+        for names in (numbers, list(string.ascii_lowercase), self.choices, [text.lower() for text in offered]):
+            if label.lower() in names[: len(offered)]:
+                return names.index(label.lower())
+        raise InputError(
+            f"{row.place}: the label {label!r} is none of the {len(offered)} choices; give a number from {self.first}, "
+            "a letter, or the choice's text"
+        )

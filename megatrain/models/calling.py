@@ -1,0 +1,32 @@
+"""Calls any language model on a batch: the built-in one, one of `transformers`, or a module from tokens to logits."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatrain.models.transformer import Transformer
+
+
+def is_transformers(model: nn.Module) -> bool:
+    return hasattr(model, "config") and hasattr(model, "save_pretrained")
+
+
+def logits_of(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
+    """In fp32: (B, S, V), or one row for each of the batch's `picks`."""
+    if isinstance(model, Transformer):
+        return model(batch["tokens"], picks=batch.get("picks"), **_layout(batch)).float()
+    output = model(batch["tokens"], **_layout(batch))
+    logits = getattr(output, "logits", output)
+    return (logits.flatten(0, 1)[batch["picks"]] if "picks" in batch else logits).float()
+
+
+def summed_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
+    if isinstance(model, Transformer):
+        return model(batch["tokens"], batch["labels"], picks=batch.get("picks"), **_layout(batch))
+    return F.cross_entropy(logits_of(model, batch).flatten(0, -2), batch["labels"].flatten(), reduction="sum")
+
+
+def _layout(batch: Mapping[str, Tensor]) -> dict[str, Any]:
+    return {name: batch[name] for name in ("positions", "documents", "spans") if name in batch}

@@ -1,0 +1,83 @@
+"""Low-rank updates (Hu and others, 2021), put on a model's linear layers from outside.
+
+The layers keep their names, so a checkpoint, its base and an export all call a weight the same.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatrain.config.settings import FreezingSettings
+from megatrain.contracts import WEIGHTS
+from megatrain.seeds import derive_seed
+
+# An update is `left @ right`, in the shape of its layer's weight.
+LEFT, RIGHT = ".lora.left", ".lora.right"
+
+
+def is_linear(module: nn.Module) -> bool:
+    """But for the output layer of torch's attention, whose `forward` is never called."""
+    is_bypassed = isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear)
+    return (isinstance(module, nn.Linear) and not is_bypassed) or _is_transposed(module)
+
+
+def _is_transposed(module: nn.Module) -> bool:
+    return type(module).__name__ == "Conv1D"  # the linear layer of GPT-2 in transformers
+
+
+class Update(nn.Module):
+    def __init__(self, shape: tuple[int, ...], is_transposed: bool, settings: FreezingSettings) -> None:
+        super().__init__()
+        self.left = nn.Parameter(torch.empty(shape[0], settings.lora_rank))
+        self.right = nn.Parameter(torch.empty(settings.lora_rank, shape[1]))
+        self.is_transposed, self.scale, self.dropout = is_transposed, settings.lora_scale, settings.lora_dropout
+
+    def forward(self, x: Tensor) -> Tensor:
+        down, up = (self.left.T, self.right.T) if self.is_transposed else (self.right, self.left)
+        return F.linear(F.linear(F.dropout(x, self.dropout, self.training), down) * self.scale, up)
+
+
+def add_update(layer: nn.Module, shape: tuple[int, ...], settings: FreezingSettings) -> None:
+    layer.lora = Update(shape, _is_transposed(layer), settings)
+    layer.forward = partial(_updated, layer, layer.forward)
+
+
+def _updated(layer: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return forward(x) + layer.get_submodule("lora")(x)
+
+
+@torch.no_grad()
+def merge_updates(model: nn.Module) -> None:
+    for layer, update in _updated_layers(model):
+        layer.get_parameter("weight").add_(update.left @ update.right, alpha=update.scale)
+    remove_updates(model)
+
+
+def remove_updates(model: nn.Module) -> None:
+    for layer, _ in _updated_layers(model):
+        del layer.lora, layer.forward
+
+
+def _updated_layers(model: nn.Module) -> list[tuple[nn.Module, Update]]:
+    return [(layer, update) for layer in model.modules() if isinstance(update := getattr(layer, "lora", None), Update)]
+
+
+class InitialUpdates:
+    """The factor that meets the input is random, by its name. The other is zero, so training starts from the base."""
+
+    def __init__(self, model: nn.Module, shapes: Mapping[str, tuple[int, ...]], seed: int) -> None:
+        updates = {name: module for name, module in model.named_modules() if isinstance(module, Update)}
+        self.names = {f"{name}.{side}" for name in updates for side in ("left", "right")}
+        random = (f"{name}.{'left' if update.is_transposed else 'right'}" for name, update in updates.items())
+        self._random, self._seed = {WEIGHTS + name: shapes[name] for name in random}, seed
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        if (shape := self._random.get(name)) is None:
+            return torch.zeros(stop - start)
+        bound = 1 / math.sqrt(shape[0 if name.endswith(LEFT) else 1])
+        generator = torch.Generator().manual_seed(derive_seed(self._seed, name))
+        return torch.empty(math.prod(shape)).uniform_(-bound, bound, generator=generator)[start:stop]
