@@ -4,7 +4,7 @@ import atexit
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 
 from megatrain.errors import InputError, MegatrainError
+from megatrain.launchers import from_slurm
+from megatrain.rendezvous import meet
 
 Value = TypeVar("Value")
 
@@ -26,10 +28,16 @@ class Ranks:
     local_size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (a device is immutable)
     host_group: Any = None  # gloo, so that small numbers travel without stalling a GPU
+    background_group: Any = None  # another, for the thread that saves
+    meetings: list[int] = field(default_factory=lambda: [0])  # a sign of life, even from a lone rank
 
     @property
     def is_first(self) -> bool:
         return self.rank == 0
+
+    def in_background(self) -> "Ranks":
+        """The same ranks for a second thread, whose collectives must not mingle with the first's."""
+        return replace(self, host_group=self.background_group, meetings=[0])
 
     def sum(self, values: Sequence[float]) -> list[float]:
         if self.size == 1:
@@ -79,6 +87,7 @@ class Ranks:
 
     def _meet(self, failure: Exception | None, patience: timedelta | None = None, is_roll_call: bool = False) -> None:
         """Raise on every rank if any has failed."""
+        self.meetings[0] += 1
         counts = torch.tensor([failure is not None, is_roll_call], dtype=torch.int64)
         if self.size > 1:
             options = dist.AllreduceOptions()
@@ -92,7 +101,7 @@ class Ranks:
                 return
         failures, callers = counts.tolist()
         if failures:
-            reports = self.gather(None if failure is None else _report(failure))
+            reports = self.gather(None if failure is None else report_of(failure))
             rank, (kind, message) = next((rank, report) for rank, report in enumerate(reports) if report)
             failure = failure or kind(f"on rank {rank}: {message}")
         elif 0 < callers < self.size:
@@ -109,7 +118,7 @@ def is_shared(error: Exception) -> bool:
     return getattr(error, "is_on_all_ranks", False)
 
 
-def _report(error: Exception) -> tuple[type[MegatrainError], str]:
+def report_of(error: Exception) -> tuple[type[MegatrainError], str]:
     kind = InputError if isinstance(error, InputError) else MegatrainError
     return kind, str(error) if isinstance(error, MegatrainError) else repr(error)
 
@@ -117,6 +126,8 @@ def _report(error: Exception) -> tuple[type[MegatrainError], str]:
 @cache
 def join() -> Ranks:
     """Join the ranks that a launcher started, or be the only one. A process joins once, for all its runs."""
+    if not dist.is_initialized():
+        os.environ.update(from_slurm(os.environ))
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))  # DeepSpeed requires it
     device = torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
@@ -125,12 +136,12 @@ def join() -> Ranks:
             raise InputError(f"this host has {torch.cuda.device_count()} GPUs for more ranks; start one rank for each")
         torch.cuda.set_device(device)
     if not dist.is_initialized():
-        # A lone rank needs no port, so several runs can share a machine.
-        meeting: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if size == 1 else {}
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **meeting)
+        store, rank = meet(size)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
         atexit.register(_leave)
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
-    return Ranks(dist.get_rank(), size, local_size, device, dist.new_group(backend="gloo") if size > 1 else None)
+    host, background = (dist.new_group(backend="gloo") if size > 1 else None for _ in range(2))
+    return Ranks(dist.get_rank(), size, local_size, device, host, background)
 
 
 def _leave() -> None:

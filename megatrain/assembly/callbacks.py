@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from torch import nn
 
 from megatrain.assembly.engine import Machinery
+from megatrain.assembly.job import Job
 from megatrain.assembly.plan import Plan
+from megatrain.callbacks.archive import Archive
 from megatrain.callbacks.best_model import BestModel, Selection
 from megatrain.callbacks.best_test import BestTest
 from megatrain.callbacks.epoch_scores import EpochScores
@@ -13,11 +15,12 @@ from megatrain.callbacks.exit_conditions import ExitConditions
 from megatrain.callbacks.interval_log import IntervalLog
 from megatrain.callbacks.memory_report import MemoryReport
 from megatrain.callbacks.progress_bar import ProgressBar
-from megatrain.callbacks.saving import Archive, Saving
+from megatrain.callbacks.rollback import Rollback
+from megatrain.callbacks.saving import Saving
+from megatrain.callbacks.skip_streak import SkipStreak
 from megatrain.callbacks.validation import ClosingTest, Validation
 from megatrain.data.batches import Dealer, EvaluationBatches
 from megatrain.data.blend import Blend
-from megatrain.metrics.journal import Journal
 from megatrain.training.callback import Callback
 from megatrain.training.context import Context
 
@@ -26,23 +29,18 @@ class Callbacks:
     best: BestModel
     test: ClosingTest | BestTest
 
-    def __init__(
-        self,
-        plan: Plan,
-        machinery: Machinery,
-        dealer: Dealer,
-        archive: Archive | None,
-        journal: Journal,
-        started: float,
-    ) -> None:
-        self._plan, self._dealer, self._archive, self._journal, self._started = plan, dealer, archive, journal, started
-        checkpoints, epochs = plan.settings.checkpoints, plan.settings.finetuning.save_epoch
-        self.bar = ProgressBar()
-        self._saving = Saving(archive, checkpoints.save_interval, epochs, checkpoints.keep_last) if archive else None
+    def __init__(self, plan: Plan, machinery: Machinery, dealer: Dealer, archive: Archive | None, job: Job) -> None:
+        settings, epochs = plan.settings, plan.settings.finetuning.save_epoch
+        self._plan, self._dealer, self._archive, self._journal = plan, dealer, archive, job.journal
+        self.bar, self.streak = ProgressBar(), SkipStreak(settings.guards)
+        self._exits = ExitConditions(settings.training, archive, job.started, job.launchers)
+        self._rollback = Rollback(archive, settings.guards) if archive and settings.guards.max_rollbacks else None
+        known_good = self._rollback.known_good if self._rollback else None
+        self._saving = Saving(archive, settings.checkpoints, epochs, known_good) if archive else None
         self._scoring = self._score_by_epochs(machinery) if plan.by_epochs else self._score_by_iterations()
 
     def __iter__(self) -> Iterator[Callback]:
-        plan, training, interval = self._plan, self._plan.settings.training, self._plan.settings.reports.log_interval
+        plan, interval = self._plan, self._plan.settings.reports.log_interval
         yield self.bar
         yield IntervalLog(self._journal, interval, plan.flops_per_token)
         yield MemoryReport(self._journal, interval)
@@ -50,15 +48,13 @@ class Callbacks:
         if self._scoring:
             yield self._scoring
         yield from plan.own.callbacks
-        yield ExitConditions(training.exit_interval, training.exit_duration_in_mins, self._started)
-        if self._saving:
-            yield self._saving
+        yield from filter(None, [self.streak, self._exits, self._rollback, self._saving])
         yield self.test
 
     def _score_by_iterations(self) -> Callback | None:
         plan, archive = self._plan, self._archive
         batches = self._some_of(plan.data.validation)
-        self.best = BestModel(archive, plan.origin.resumed_run, len(batches) if batches else None, Selection())
+        self.best = BestModel(archive, plan.origin.resumed_run, batches.fingerprint if batches else None, Selection())
         self.test = ClosingTest(self._journal, self._some_of(plan.data.test), archive.run if archive else None)
         return Validation(self._journal, batches, plan.settings.reports.eval_interval) if batches else None
 

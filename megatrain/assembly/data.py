@@ -9,6 +9,7 @@ from megatrain.contracts import Task
 from megatrain.data.blend import Blend
 from megatrain.data.cache import TokenCache
 from megatrain.data.corpus import Corpus, parse_data_path
+from megatrain.data.course import Course
 from megatrain.data.infilling import Blanker, InfillingSamples, segments_of
 from megatrain.data.packing import PackedSamples
 from megatrain.data.samples import Collate, Examples, Samples, check_dataset
@@ -35,6 +36,9 @@ class RunData:
     collate: Collate | None = None
     labels: list[str] | None = None  # the classes of a classifier's output layer
     task: Task | None = None  # if the data decides it
+
+    def course(self, global_batch_size: int, by_epochs: bool) -> Course:
+        return Course.straight(self.training, global_batch_size, len(self.training.sources[0]) if by_epochs else None)
 
 
 def open_data(
@@ -101,11 +105,10 @@ def _corpora(settings: Settings, stored: Tokenizer | None, say: Callable[[str], 
         samples = [
             text_samples(part, settings, vocab_size, tokenizer, seed) for part, seed in zip(parts, seeds, strict=True)
         ]
-        return (
-            Blend(samples, [source.weight or len(own) for source, own in zip(sources, samples, strict=True)])
-            if parts
-            else None
-        )
+        if not parts:
+            return None
+        pairs = zip(sources, samples, strict=True)
+        return Blend(samples, [len(own) if source.weight is None else source.weight for source, own in pairs])
 
     training = blend(0)
     assert training is not None

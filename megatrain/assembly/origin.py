@@ -13,6 +13,7 @@ from megatrain.config.options import flag_of
 from megatrain.config.resolve import stored_model_settings, stored_values
 from megatrain.config.settings import CheckpointSettings, FreezingSettings, ModelSettings
 from megatrain.convert.sources import open_weights, with_base
+from megatrain.data.course import Leg
 from megatrain.distributed import Ranks
 from megatrain.errors import InputError
 
@@ -89,19 +90,38 @@ class Origin:
             for name in _ORDER_SETTINGS + ["global_batch_size"] * by_epochs  # it decides where the epochs end
             if self.checkpoint.settings[name] != settings[name]
         ]
-        if len(before) != len(fingerprints):
-            problems.append(f"it was trained on {', '.join(corpus['name'] for corpus in before)}")
+        if len(before) > len(fingerprints):
+            names = ", ".join(corpus["name"] for corpus in before)
+            problems.append(f"it was trained on {names} (a weight of 0 stops drawing from one)")
         else:
-            for old, new in zip(before, fingerprints, strict=True):
-                if old["fingerprint"] != new["fingerprint"]:
-                    problems.append(f"{new['name']} ({new['size']}) differs from its {old['name']} ({old['size']})")
-                elif abs(old["share"] - new["share"]) > 1e-9 and not problems:
-                    problems.append(f"the share of {new['name']} was {old['share']:.4g}, and is now {new['share']:.4g}")
+            problems += [
+                f"{new['name']} ({new['size']}) differs from its {old['name']} ({old['size']})"
+                for old, new in zip(before, fingerprints, strict=False)
+                if old["fingerprint"] != new["fingerprint"]
+            ]
         if problems:
             raise InputError(
                 f"{folder} can't be resumed, because its data has changed: {'; '.join(problems)}; repeat the data and "
                 f"flags that it was trained with, or start a new run with --load-pretrained {folder} and another --save"
             )
+        self._check_course([corpus["share"] for corpus in fingerprints], settings["global_batch_size"])
+
+    def _check_course(self, shares: list[float], global_batch_size: int) -> None:
+        assert self.checkpoint is not None
+        data, iteration = self.checkpoint.manifest.state["data"], self.checkpoint.manifest.iteration
+        leg, last = Leg(**data["legs"][-1]), max((last for _, last in data["skipped_ranges"]), default=0)
+        changed = ["--global-batch-size"] * (leg.global_batch_size != global_batch_size)
+        changed += ["the blend of --data-path"] * (not leg.has_shares(shares))
+        if changed and last > iteration:
+            raise InputError(
+                f"{' and '.join(changed)} can't change before iteration {last}, or the iterations to be skipped would "
+                f"hold other data; go on as before with --exit-interval {last}, and change it then"
+            )
+
+    def changes(self, settings: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+        """The settings that differ from the resumed run's, each with its old and new value."""
+        before = self.checkpoint.settings if self.checkpoint else {}
+        return {name: (before[name], value) for name, value in settings.items() if before.get(name, value) != value}
 
 
 def _change(name: str, before: Any, now: Any) -> str:

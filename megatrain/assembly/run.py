@@ -1,5 +1,6 @@
 """A run from start to end. Everything is checked before anything in the run folder is touched."""
 
+import math
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,16 +10,20 @@ from torch.utils.data import default_collate
 from megatrain import hardware
 from megatrain.assembly.callbacks import Callbacks
 from megatrain.assembly.engine import Machinery, running_engine
-from megatrain.assembly.origin import Origin
+from megatrain.assembly.job import Job
 from megatrain.assembly.plan import Plan
 from megatrain.assembly.summary import closing_line, identity, start_lines, summary
-from megatrain.callbacks.saving import Archive
+from megatrain.callbacks.archive import Archive
 from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.config.ranges import parse_ranges
 from megatrain.contracts import WEIGHTS
 from megatrain.data.batches import Dealer, TrainingBatches
-from megatrain.distributed import Ranks
+from megatrain.distributed import Ranks, report_of
 from megatrain.files import writing_to
 from megatrain.metrics.journal import Journal
+from megatrain.supervision.signals import stopping_on_signals
+from megatrain.supervision.watchdog import Watchdog
+from megatrain.training.skipping import Skipping
 from megatrain.training.trainer import Trainer
 
 
@@ -31,35 +36,51 @@ class Result:
     test_scores: dict[str, float] | None
 
 
-def train(plan: Plan, ranks: Ranks, journal: Journal, started: float) -> Result:
-    with running_engine(plan, ranks, journal.say) as machinery:
+def train(plan: Plan, job: Job) -> Result:
+    ranks, journal = job.ranks, job.journal
+    watchdog = Watchdog(ranks, plan.settings.guards.distributed_timeout_minutes, journal.note)
+    with watchdog, running_engine(plan, ranks, journal.say) as machinery:
         journal.say(*summary(plan, machinery, ranks), *start_lines(plan))
         if ranks.device.type == "cpu":
             hardware.keep_freed_memory()
 
         archive, data, training = _archive(plan, machinery, ranks, journal), plan.data, plan.settings.training
         dealer = Dealer(ranks, training.micro_batch_size, plan.own.collate_fn or data.collate or default_collate)
-        callbacks = Callbacks(plan, machinery, dealer, archive, journal, started)
+        callbacks = Callbacks(plan, machinery, dealer, archive, job)
+        course = data.course(training.global_batch_size, plan.by_epochs)
+        workers, thread_safe = plan.settings.data.num_workers, data.tokens_per_sample > 0
         trainer = Trainer(
             model=machinery.model,
             engine=machinery.engine,
-            batches=_batches(plan, dealer),
+            batches=TrainingBatches(course, dealer, training.seed, workers, thread_safe),
             callbacks=list(callbacks),
             timers=machinery.timers,
             ranks=ranks,
             train_iters=training.train_iters,
             tokens_per_sample=data.tokens_per_sample,
+            skipping=Skipping(plan.settings.guards.ignore_grad_norm or math.inf),
         )
-        _restore(trainer, plan.origin)
-        _open_folder(plan, archive, trainer, journal)
+        _restore(trainer, plan)
+        _open_folder(plan, archive, trainer, job)
         if trainer.is_complete:
             journal.say(f"nothing is left to train; raise {'--epochs' if plan.by_epochs else '--train-iters'} to go on")
-        with closing(trainer.batches), closing(callbacks.bar):
-            trainer.train()
+        with closing(trainer.batches), closing(callbacks.bar), stopping_on_signals(trainer.stop, ranks.is_first):
+            _run(trainer, archive, journal)
 
+    callbacks.streak.check()
     progress, best = trainer.progress, callbacks.best
     journal.say(closing_line(trainer, best, saved=archive is not None))
     return Result(progress.iteration, progress.skipped_iterations, best.iteration, best.scores, callbacks.test.scores)
+
+
+def _run(trainer: Trainer, archive: Archive | None, journal: Journal) -> None:
+    try:
+        trainer.train()
+    except Exception as error:
+        journal.note(f"megatrain: error: {report_of(error)[1]}")
+        if archive:
+            archive.let_writes_end()
+        raise
 
 
 def _archive(plan: Plan, machinery: Machinery, ranks: Ranks, journal: Journal) -> Archive | None:
@@ -68,33 +89,26 @@ def _archive(plan: Plan, machinery: Machinery, ranks: Ranks, journal: Journal) -
         return None
     attachments = {tokenizer.file_name: tokenizer.content()} if tokenizer else {}
     run, in_base = RunFolder(save), {WEIGHTS + name for name in machinery.base.tensors} if machinery.base else set()
-    return Archive(run, identity(plan, machinery, run.path, ranks), attachments, in_base, journal)
+    buffer_bytes = plan.settings.checkpoints.save_buffer_mb * 2**20
+    return Archive(run, identity(plan, machinery, run.path, ranks), attachments, in_base, journal, buffer_bytes)
 
 
-def _batches(plan: Plan, dealer: Dealer) -> TrainingBatches:
-    return TrainingBatches(
-        plan.data.training,
-        dealer,
-        plan.settings.training.global_batch_size,
-        plan.settings.training.seed,
-        processes=plan.settings.data.num_workers,
-        thread_safe=plan.data.tokens_per_sample > 0,
-        epoch_size=len(plan.data.training.sources[0]) if plan.by_epochs else None,
-    )
-
-
-def _restore(trainer: Trainer, origin: Origin) -> None:
+def _restore(trainer: Trainer, plan: Plan) -> None:
     """The engine already has the weights."""
+    origin = plan.origin
     if checkpoint := origin.checkpoint:
         state = checkpoint.manifest.state
         trainer.engine.load_optimizer(checkpoint if checkpoint.has_optimizer_state else None, *state["phases"])
         trainer.load_state_dict(state)
+    for first, last in parse_ranges(plan.settings.guards.skip_iterations):
+        if last > trainer.progress.iteration:
+            trainer.skipping.add(max(first, trainer.progress.iteration + 1), last)
     if origin.weights:
         origin.weights.close()
 
 
-def _open_folder(plan: Plan, archive: Archive | None, trainer: Trainer, journal: Journal) -> None:
-    origin, ranks, iteration = plan.origin, trainer.ranks, trainer.progress.iteration
+def _open_folder(plan: Plan, archive: Archive | None, trainer: Trainer, job: Job) -> None:
+    origin, ranks, journal, iteration = plan.origin, job.ranks, job.journal, trainer.progress.iteration
     folder = archive.run.path if archive else None
     tensorboard = folder / "tensorboard" if folder else None
     if named := plan.settings.reports.tensorboard_dir:
@@ -102,6 +116,7 @@ def _open_folder(plan: Plan, archive: Archive | None, trainer: Trainer, journal:
     with ranks.together():
         if ranks.is_first and archive:
             with writing_to(archive.run.path / "config.json", "--save"):
+                job.claim(archive.run)
                 archive.run.write_config(archive.identity)
                 archive.run.clear_drafts()
                 for damaged in origin.damaged if origin.checkpoint else []:
@@ -111,4 +126,7 @@ def _open_folder(plan: Plan, archive: Archive | None, trainer: Trainer, journal:
             with writing_to(tensorboard, "--tensorboard-dir" if named else "--save"):
                 journal.open(folder, tensorboard, iteration + 1)
     if origin.checkpoint:
-        journal.record("resume", iteration=iteration, checkpoint=origin.checkpoint.name, ranks=ranks.size)
+        changed = origin.changes(plan.settings.flat())
+        journal.record(
+            "resume", iteration=iteration, checkpoint=origin.checkpoint.name, ranks=ranks.size, changed=changed
+        )

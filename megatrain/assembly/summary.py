@@ -115,9 +115,12 @@ def start_lines(plan: Plan) -> list[str]:
         folder.parent.resolve(),
     ):
         lines.append(f"  --load {load} is not used, because --save holds a checkpoint")
-    before = origin.checkpoint.settings
-    changes = {name: value for name, value in settings.flat().items() if before.get(name, value) != value}
-    return lines + [f"  changed: {flag_of(name)} {before[name]} -> {value}" for name, value in changes.items()]
+    changes = origin.changes(settings.flat()).items()
+    return lines + [f"  changed: {flag_of(name)} {_shown(old)} -> {_shown(new)}" for name, (old, new) in changes]
+
+
+def _shown(value: Any) -> str:
+    return " ".join(value) or "None" if isinstance(value, list) else str(value)
 
 
 def closing_line(trainer: Trainer, best: BestModel, saved: bool) -> str:
@@ -128,8 +131,9 @@ def closing_line(trainer: Trainer, best: BestModel, saved: bool) -> str:
         if saved:
             parts.append("the same command goes on from here")
     if progress.skipped_iterations:
+        ranges = ", ".join(f"{first}-{last}" for first, last in trainer.skipping.ranges if first <= progress.iteration)
         parts.append(
-            f"{progress.skipped_iterations} iterations were skipped, for a loss or gradient that was not finite"
+            f"{progress.skipped_iterations} iterations were skipped" + f", with the data of {ranges}" * bool(ranges)
         )
     if best.scores:
         name = best.selection.name_in(best.scores)

@@ -4,10 +4,11 @@ import math
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from megatrain.callbacks.saving import Archive
+from megatrain.callbacks.archive import Archive
 from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import RunFolder
@@ -100,10 +101,14 @@ class BestModel(Callback):
             return
         self.iteration, self.epoch, self.scores = iteration, trainer.epoch, scores
         if archive := self._archive:
-            archive.change(trainer, lambda run: run.remove(run.best_step(iteration)))
-            archive.save(trainer, archive.run.best_step(iteration), scores)
-            archive.change(trainer, lambda run: run.point_best(iteration, trainer.epoch, finite(scores)))
-            archive.journal.say(f"  tagged iteration {iteration} as the best so far, in {archive.run.best}")
+            tag = partial(RunFolder.point_best, iteration=iteration, epoch=self.epoch, scores=finite(scores))
+            line = f"  tagged iteration {iteration} as the best so far, in {archive.run.best}"
+            archive.save(trainer, archive.run.best_step(iteration), tag, line, scores)
+
+    def on_rollback(self, trainer: Trainer, repeated_to: int) -> None:
+        if self.iteration is not None and self.iteration > repeated_to:
+            self._drop(trainer, "rolled-back", f"is from iteration {self.iteration}, which is undone")
+            self.iteration = self.epoch = self.scores = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"samples": self._samples, "epoch": self.epoch, "metric": self.selection.metric}

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from megatrain.callbacks.archive import Archive
 from megatrain.callbacks.best_model import BestModel
-from megatrain.callbacks.saving import Archive
+from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.contracts import Evaluation
 from megatrain.files import write_json, write_json_lines
@@ -44,9 +45,9 @@ class BestTest(Callback):
                 self._journal.say("note: without --save the best weights were not kept, so the final ones are tested")
             yield last, trainer.epoch
             return
-        self._archive.load_weights(trainer, self._archive.run.best)
+        self._archive.load_weights(trainer, Checkpoint(self._archive.run.best, trainer.ranks))
         yield best.iteration, best.epoch
-        self._archive.load_weights(trainer, self._archive.run.step(last))
+        self._archive.load_weights(trainer, Checkpoint(self._archive.run.step(last), trainer.ranks))
 
 
 def _write(run: RunFolder, evaluation: Evaluation, iteration: int, epoch: int | None) -> None:

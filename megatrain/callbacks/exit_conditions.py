@@ -1,18 +1,38 @@
-"""Stops a run early, at an iteration or after a time."""
+"""Stops a run early: at an iteration, ahead of a time limit, or when its launcher has died."""
 
 import time
+from collections.abc import Sequence
 
+import psutil
+
+from megatrain.callbacks.archive import Archive
+from megatrain.config.settings import TrainingSettings
 from megatrain.engine.contract import StepResult
+from megatrain.launchers import is_alive
 from megatrain.training.callback import Callback
 from megatrain.training.trainer import Trainer
 
 
 class ExitConditions(Callback):
-    def __init__(self, interval: int | None, minutes: float | None, started: float) -> None:
-        self._interval, self._minutes, self._started = interval, minutes, started
+    def __init__(
+        self, settings: TrainingSettings, archive: Archive | None, started: float, launchers: Sequence[psutil.Process]
+    ) -> None:
+        self._settings, self._archive, self._started, self._launchers = settings, archive, started, launchers
+        self._last_end: float | None = None
+        self._longest_iteration = 0.0  # with its validation; the first, which compiles, does not count
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
-        if self._interval and trainer.progress.iteration % self._interval == 0:
-            trainer.stop(f"--exit-interval {self._interval}")
-        if self._minutes and time.monotonic() - self._started >= 60 * self._minutes:
-            trainer.stop(f"--exit-duration-in-mins {self._minutes:g}")
+        interval, minutes = self._settings.exit_interval, self._settings.exit_duration_in_mins
+        if interval and trainer.progress.iteration % interval == 0:
+            trainer.stop(f"--exit-interval {interval}")
+        if minutes and self._seconds_to_the_next_exit(trainer) >= 60 * minutes:
+            trainer.stop(f"--exit-duration-in-mins {minutes:g}")
+        if not all(map(is_alive, self._launchers)):
+            trainer.stop("the launcher has died")
+
+    def _seconds_to_the_next_exit(self, trainer: Trainer) -> float:
+        """Since the start, if the run went on for one more iteration and then saved."""
+        now = time.monotonic()
+        self._longest_iteration, self._last_end = max(self._longest_iteration, now - (self._last_end or now)), now
+        saving = self._archive.seconds_to_leave(trainer) if self._archive else 0
+        return now - self._started + self._longest_iteration + saving

@@ -33,12 +33,17 @@ class IntervalLog(Callback):
     def on_train_begin(self, trainer: Trainer) -> None:
         self._since = (replace(trainer.progress), time.perf_counter())
 
+    def on_rollback(self, trainer: Trainer, repeated_to: int) -> None:
+        trainer.timers.take()
+        self.on_train_begin(trainer)
+
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
         progress, tally = trainer.progress, self._tally
         if result.skipped:
             tally.skipped += 1
-            tally.nan += not math.isfinite(result.loss)
-            self._journal.record("skip", iteration=progress.iteration, loss=result.loss, grad_norm=result.grad_norm)
+            tally.nan += not (math.isfinite(result.loss) or result.left_out)
+            numbers = {"loss": result.loss, "grad_norm": result.grad_norm}
+            self._journal.record("skip", iteration=progress.iteration, reason=_why_skipped(result), **numbers)
         else:
             tally.loss += result.loss
             tally.applied += 1
@@ -97,3 +102,9 @@ class IntervalLog(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._tally = _Tally(**state)
+
+
+def _why_skipped(result: StepResult) -> str:
+    if result.left_out:
+        return "skipped range"
+    return "large gradient" if math.isfinite(result.loss + result.grad_norm) else "not finite"

@@ -26,6 +26,10 @@ class ProgressBar(Callback):
         self._bar.set_postfix_str(f"loss {result.loss:.3f}", refresh=False)
         self._bar.update()
 
+    def on_rollback(self, trainer: Trainer, repeated_to: int) -> None:
+        self.close()
+        self.on_train_begin(trainer)
+
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()

@@ -16,11 +16,15 @@ class Found:
     damaged: dict[Path, str]  # the newer ones that were passed over, each with its damage
 
 
+def is_checkpoint(folder: Path) -> bool:
+    """Whole or not."""
+    return (folder / MANIFEST).exists() or any(folder.glob("rank*.safetensors"))
+
+
 def find_newest(path: str | Path, flag: str, ranks: Ranks) -> Found:
     """The checkpoint that `path` is, or else the newest whole one of the run that it is."""
     run = RunFolder(path)
-    is_checkpoint = (run.path / MANIFEST).exists() or any(run.path.glob("rank*.safetensors"))
-    candidates = ranks.share([run.path] if is_checkpoint else run.steps())
+    candidates = ranks.share([run.path] if is_checkpoint(run.path) else run.steps())
     if not candidates:
         if run.has_saved():
             raise InputError(

@@ -37,15 +37,27 @@ class RunFolder:
         """The checkpoints, newest first. One gets its name only when whole, so the pointers need not be trusted."""
         return self._numbered("global_step")
 
+    def asides(self) -> list[Path]:
+        """The checkpoints that were set aside, and that nothing reads."""
+        return sorted(path for path in self.path.glob("*_step*.*") if re.match(r"(global|best)_step\d+\.", path.name))
+
     def has_saved(self) -> bool:
         return bool(self.steps()) or (self.path / "latest").exists()
 
+    def has_begun(self) -> bool:
+        return self.has_saved() or self.read_config() is not None
+
     def foreign_files(self) -> list[str]:
         """The names that a new run would replace here, unless an earlier start of megatrain made them."""
-        with suppress(OSError, ValueError, AttributeError):
-            if {"format_version", "settings"} <= json.loads((self.path / "config.json").read_bytes()).keys():
-                return []
-        return [name for name in _REPLACED_NAMES if os.path.lexists(self.path / name)]
+        return [] if self.read_config() else [name for name in _REPLACED_NAMES if os.path.lexists(self.path / name)]
+
+    def read_config(self) -> dict[str, Any] | None:
+        """None if there is none of megatrain's."""
+        with suppress(OSError, ValueError, AttributeError, RecursionError):
+            config = json.loads((self.path / "config.json").read_bytes())
+            if {"format_version", "settings"} <= config.keys():
+                return config
+        return None
 
     def write_config(self, run: dict[str, Any]) -> None:
         write_json(self.path / "config.json", {"format_version": FORMAT_VERSION, **run})
@@ -78,9 +90,13 @@ class RunFolder:
             (self.path / name).unlink(missing_ok=True)
         return aside
 
-    def keep_last(self, number: int) -> None:
-        for folder in self.steps()[number:]:
-            self.remove(folder)
+    def prune(self, last: int, every: int | None, as_of: int | None) -> None:
+        """Keep the `last` newest, the multiples of `every`, and the newest that is no later than `as_of`."""
+        iterations = [iteration_of(folder) for folder in self.steps()]
+        spared = max((iteration for iteration in iterations if as_of is not None and iteration <= as_of), default=None)
+        for iteration in iterations[last:]:
+            if iteration != spared and not (every and iteration and iteration % every == 0):
+                self.remove(self.step(iteration))
 
     def remove(self, folder: Path) -> None:
         """Rename first, so that a kill never leaves half a checkpoint under a checkpoint's name."""
@@ -97,7 +113,14 @@ class RunFolder:
         """Remove what a kill left of unfinished saves and removals."""
         for draft in self.path.glob(".*_step*.tmp"):
             shutil.rmtree(draft, ignore_errors=True)
+        for name in ["latest", *_REPLACED_NAMES]:
+            for draft in self.path.glob(f".{name}.*tmp"):
+                draft.unlink(missing_ok=True)
 
     def _numbered(self, stem: str) -> list[Path]:
         found = [path for path in self.path.glob(f"{stem}*") if re.fullmatch(rf"{stem}\d+", path.name)]
-        return sorted(found, key=lambda path: int(path.name.removeprefix(stem)), reverse=True)
+        return sorted(found, key=iteration_of, reverse=True)
+
+
+def iteration_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("_step")[2])

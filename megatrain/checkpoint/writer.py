@@ -16,17 +16,15 @@ from megatrain.distributed import Ranks
 from megatrain.errors import MegatrainError
 from megatrain.files import file_digest, sync, write_atomically
 
-FILE_BYTES = 2**30  # also bounds the host memory that a save takes
-
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What goes into a checkpoint. Only `pieces` differs between ranks."""
+    """What goes into a checkpoint. Only `bundles` differs between ranks."""
 
     run: dict[str, Any]
     state: dict[str, Any]
     scores: dict[str, float] | None
-    pieces: Iterable[Piece]
+    bundles: Iterable[list[Piece]]  # in host memory, one for each file
     aliases: dict[str, str]
     attachments: Mapping[str, bytes]  # further files, such as the tokenizer's
 
@@ -40,7 +38,7 @@ def write_checkpoint(folder: Path, snapshot: Snapshot, ranks: Ranks) -> None:
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir()
         with ranks.together(), reporting_disk_errors(draft):
-            written = _write_pieces(draft, snapshot.pieces, ranks.rank)
+            written = _write_pieces(draft, snapshot.bundles, ranks.rank)
         everyones = ranks.gather(written)
         with ranks.together(), reporting_disk_errors(draft):
             if ranks.is_first:
@@ -50,6 +48,15 @@ def write_checkpoint(folder: Path, snapshot: Snapshot, ranks: Ranks) -> None:
     finally:
         if ranks.is_first:
             shutil.rmtree(draft, ignore_errors=True)
+
+
+def check_room(folder: Path, needed: int) -> None:
+    disk = shutil.disk_usage(folder)
+    if disk.total and disk.free < needed:  # some network mounts report no size
+        raise MegatrainError(
+            f"no space for a checkpoint of {needed / 2**20:,.1f} MB in {folder}, which has {disk.free / 2**20:,.1f} MB "
+            "free; make room, and run the same command again"
+        )
 
 
 @contextmanager
@@ -64,32 +71,22 @@ def reporting_disk_errors(path: Path) -> Iterator[None]:
 Written = tuple[dict[str, Any], dict[str, Any]]  # one rank's entries for the manifest's tensors and files
 
 
-def _write_pieces(draft: Path, pieces: Iterable[Piece], rank: int) -> Written:
-    tensors, files = {}, {}
-    for number, bundle in enumerate(_bundles(pieces)):
+def _write_pieces(draft: Path, bundles: Iterable[list[Piece]], rank: int) -> Written:
+    tensors: dict[str, Any] = {}
+    files = {}
+    for number, bundle in enumerate(bundles):
         path = draft / f"rank{rank:05d}-{number:03d}.safetensors"
-        save_file({piece.name: piece.values.to("cpu", copy=True) for piece in bundle}, path)
+        save_file({piece.name: piece.values for piece in bundle}, path)
         path.chmod(draft.stat().st_mode & 0o666)  # safetensors would leave it readable by its owner alone
         sync(path)
         files[path.name] = _describe(path)
-        for piece in bundle:
-            place = {"file": path.name, "start": piece.start, "stop": piece.start + len(piece.values)}
-            dtype = str(piece.values.dtype).removeprefix("torch.")
-            tensors[piece.name] = {"shape": list(piece.shape), "dtype": dtype, "pieces": [place]}
+        tensors |= {piece.name: _entry(piece, path) for piece in bundle}
     return tensors, files
 
 
-def _bundles(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    bundle: list[Piece] = []
-    size = 0
-    for piece in pieces:
-        if bundle and size + piece.values.nbytes > FILE_BYTES:
-            yield bundle
-            bundle, size = [], 0
-        bundle.append(piece)
-        size += piece.values.nbytes
-    if bundle:
-        yield bundle
+def _entry(piece: Piece, path: Path) -> dict[str, Any]:
+    place = {"file": path.name, "start": piece.start, "stop": piece.start + len(piece.values)}
+    return {"shape": list(piece.shape), "dtype": str(piece.values.dtype).removeprefix("torch."), "pieces": [place]}
 
 
 def _write_manifest(draft: Path, snapshot: Snapshot, everyones: list[Written]) -> None:

@@ -3,12 +3,13 @@
 import os
 import time
 from collections.abc import Mapping
-from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from megatrain.config.keywords import read_keywords
 from megatrain.config.options import Choices
-from megatrain.config.resolve import OPTIONS, gather
+from megatrain.config.resolve import OPTIONS, Request, gather
+from megatrain.config.settings import CheckpointSettings
+from megatrain.launchers import find_launchers
 
 if TYPE_CHECKING:
     from megatrain.assembly.run import Result
@@ -22,19 +23,21 @@ def start_from_python(parts: Mapping[str, Any], settings: Mapping[str, Any], by_
 
 
 def start(choices: Choices, by_epochs: bool, deepspeed_config: Any = None, **own: Any) -> "Result":
-    """In stages, so that a mistake is reported without waiting for torch, or then for DeepSpeed, to be imported."""
-    started, request = time.monotonic(), gather(choices, deepspeed_config, by_epochs)
+    started = time.monotonic()
+    return carry_out(gather(choices, deepspeed_config, by_epochs), started, **own)
 
-    from megatrain import distributed, hardware
+
+def carry_out(request: Request, started: float, **own: Any) -> "Result":
+    """In stages, so that a mistake is reported without waiting for torch, or then for DeepSpeed, to be imported."""
+    launchers = find_launchers()
+
+    from megatrain.assembly.job import open_job
     from megatrain.assembly.own_parts import OwnParts
     from megatrain.assembly.plan import make_plan
-    from megatrain.metrics.journal import Journal
 
-    ranks = distributed.join()
-    hardware.share_cores(ranks.local_size)
-    with closing(Journal(ranks.is_first)) as journal:
-        plan = make_plan(request, OwnParts(**own), ranks, journal.say)
+    with open_job(request.section(CheckpointSettings).save, started, launchers) as job:
+        plan = make_plan(request, OwnParts(**own), job.ranks, job.journal.say)
 
         from megatrain.assembly.run import train
 
-        return train(plan, ranks, journal, started)
+        return train(plan, job)

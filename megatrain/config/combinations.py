@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from megatrain.config.deepspeed_json import DeepSpeedJson
 from megatrain.config.options import Choices, options_of
+from megatrain.config.ranges import parse_ranges
 from megatrain.config.settings import TABLE_TASKS, FinetuningSettings, InfillingSettings, Settings, TableSettings
 from megatrain.errors import InputError
 
@@ -48,6 +49,7 @@ def check_combinations(settings: Settings, asked: Choices, deepspeed: DeepSpeedJ
             refuse_any(asked, ["unfreeze"], "makes exceptions to --freeze or --lora-rank; add one of them")
     check_table_flags(settings.training.task, asked)
     _check_infilling(settings, asked)
+    _check_guards(settings, asked)
 
 
 def check_table_flags(task: str, asked: Choices) -> None:
@@ -80,6 +82,14 @@ def _check_infilling(settings: Settings, asked: Choices) -> None:
     if task not in TABLE_TASKS or (task == "classify" and not settings.tables.pattern):
         why = "is for finetuning with sft, multiple-choice, or classify with a --pattern; remove it"
         refuse_any(asked, ["block_lm_ratio"], why)
+
+
+def _check_guards(settings: Settings, asked: Choices) -> None:
+    if not settings.guards.max_rollbacks:
+        refuse_any(asked, ["spike_threshold", "spike_patience"], "is for rolling back; add --max-rollbacks 3")
+    if not settings.checkpoints.save:
+        refuse_any(asked, ["max_rollbacks"], "needs checkpoints to go back to; add --save and --save-interval")
+    parse_ranges(settings.guards.skip_iterations)
 
 
 def refuse_any(asked: Choices, names: Iterable[str], why: str) -> None:

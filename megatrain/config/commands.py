@@ -4,11 +4,14 @@ from dataclasses import dataclass
 
 from megatrain.config.settings import SECTIONS, TableSettings, TextSettings, TokenizerSettings
 from megatrain.config.tools import (
+    CheckpointsSettings,
     EvaluateSettings,
     ExportSettings,
     GenerateSettings,
     PreprocessSettings,
+    SamplesSettings,
     TrainTokenizerSettings,
+    VerifySettings,
 )
 
 
@@ -21,6 +24,9 @@ class Command:
 COMMANDS = {
     "pretrain": Command("Train a model for a number of iterations, or resume its run.", SECTIONS),
     "finetune": Command("Train a model for a number of epochs, and keep the best.", SECTIONS),
+    "verify": Command("Check that layouts and a resume agree on your model and data.", (VerifySettings, *SECTIONS)),
+    "checkpoints": Command("List a run's checkpoints, and check every byte of them.", (CheckpointsSettings,)),
+    "samples": Command("Print the text that an iteration trained on, and its sources.", (SamplesSettings,)),
     "evaluate": Command("Score a model on a file.", (EvaluateSettings, TableSettings, TokenizerSettings, TextSettings)),
     "generate": Command("Continue a prompt, or fill its blanks.", (GenerateSettings, TokenizerSettings)),
     "export": Command("Write a folder that transformers loads.", (ExportSettings, TokenizerSettings)),

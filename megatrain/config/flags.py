@@ -48,9 +48,10 @@ def _hyphenate(argument: str) -> str:
 
 
 def _parser(command: str) -> argparse.ArgumentParser:
+    positionals = [placeholder(each) for each in options_of(*COMMANDS[command].sections).values() if each.positional]
     parser = _Parser(
         prog=f"megatrain {command}",
-        usage="%(prog)s [flags]",
+        usage=" ".join(["%(prog)s", *positionals, "[flags]"]),
         description=COMMANDS[command].summary,
         epilog="A flag may be spelled with - or _.",
         allow_abbrev=False,
@@ -59,6 +60,9 @@ def _parser(command: str) -> argparse.ArgumentParser:
     for section in COMMANDS[command].sections:
         group = parser.add_argument_group(section.__doc__)
         for option in options_of(section).values():
+            if option.positional:
+                group.add_argument(option.name, metavar=placeholder(option), help=option.help)
+                continue
             shape: dict[str, Any] = (
                 {"action": argparse.BooleanOptionalAction}
                 if option.kind is bool
@@ -69,7 +73,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
             for short, (name, _) in SHORT_FORMS.items():
                 if name == option.name:
                     group.add_argument(flag_of(short), action="store_true", help=argparse.SUPPRESS)
-    if command in ("pretrain", "finetune"):
+    if command in ("pretrain", "finetune", "verify"):
         # Megatron scripts pass this to ask for what is the default here.
         parser.add_argument("--deepspeed", action="store_true", help=argparse.SUPPRESS)
     return parser

@@ -25,7 +25,7 @@ def read_keywords(values: Mapping[str, Any], options: Mapping[str, Option], labe
         elif key in names:
             name = names[key]
             value = options[name].read(given, label(key))
-            choice = Choice(value, f"{label(key)} {' '.join(value) if isinstance(value, tuple) else value}")
+            choice = Choice(value, f"{label(key)} {' '.join(map(str, value)) if isinstance(value, tuple) else value}")
         else:
             raise InputError(f"{label(key)} is not a setting{suggestion(key, names)}")
         agree(choices, name, choice)

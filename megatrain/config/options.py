@@ -24,10 +24,12 @@ def option(
     above: float | None = None,
     below: float | None = None,
     aliases: Sequence[str] = (),
+    positional: bool = False,
 ) -> Any:
     """Declare a field of a settings section. A default of `dataclasses.MISSING` makes it required."""
     limits = {"choices": choices, "least": least, "above": above, "below": below}
-    return dataclasses.field(default=default, metadata={"help": help, "metavar": metavar, "aliases": aliases, **limits})
+    spelling = {"metavar": metavar, "aliases": aliases, "positional": positional}
+    return dataclasses.field(default=default, metadata={"help": help, **spelling, **limits})
 
 
 def flag_of(name: str) -> str:
@@ -57,6 +59,7 @@ class Option:
     help: str
     metavar: str | None
     aliases: Sequence[str]
+    positional: bool
     choices: Sequence[Any]
     least: float | None
     above: float | None

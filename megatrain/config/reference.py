@@ -3,6 +3,7 @@
 from megatrain.config.commands import COMMANDS
 from megatrain.config.flags import description, placeholder
 from megatrain.config.options import Option, flag_of, options_of
+from megatrain.config.settings import SECTIONS
 
 _INTRODUCTION = """\
 # Flags
@@ -17,10 +18,11 @@ def reference_page() -> str:
     parts = [_INTRODUCTION]
     for name, command in COMMANDS.items():
         parts += [f"## `megatrain {name}`", command.summary]
-        if name == "finetune":
+        sections = command.sections
+        if name != "pretrain" and set(SECTIONS) <= set(sections):
             parts.append("It takes the same flags as `pretrain`.")
-            continue
-        for section in command.sections:
+            sections = tuple(section for section in sections if section not in SECTIONS)
+        for section in sections:
             rows = ["| Flag | Meaning |", "| --- | --- |", *map(_row, options_of(section).values())]
             parts += [f"### {section.__doc__}", "\n".join(rows)]
     return "\n\n".join(parts) + "\n"
@@ -30,7 +32,8 @@ def _row(option: Option) -> str:
     value = "NAME" if option.choices else placeholder(option) + " ..." * option.many
     notes = [f"One of {', '.join(f'`{choice}`' for choice in option.choices)}."] if option.choices else []
     notes += [f"Also `{flag_of(alias)}`." for alias in option.aliases]
-    return f"| `{f'{option.flag} {value}'.strip()}` | {' '.join([description(option), *notes])} |"
+    usage = value if option.positional else f"{option.flag} {value}".strip()
+    return f"| `{usage}` | {' '.join([description(option), *notes])} |"
 
 
 if __name__ == "__main__":

@@ -34,8 +34,10 @@ class Request:
         return build(section, self.choices)
 
 
-def gather(flags: Choices, deepspeed_config: Mapping[str, Any] | None = None, by_epochs: bool = False) -> Request:
-    """Flags override the run file. The DeepSpeed config must agree with both."""
+def gather(
+    flags: Choices, deepspeed_config: Mapping[str, Any] | None = None, by_epochs: bool | None = False
+) -> Request:
+    """Flags override the run file. The DeepSpeed config must agree with both. `by_epochs` None goes by the data."""
     choices = read_run_file(flags["config"].value, OPTIONS) if "config" in flags else {}
     for rivals in _RIVALS:
         if flags.keys() & rivals:
@@ -54,6 +56,7 @@ def gather(flags: Choices, deepspeed_config: Mapping[str, Any] | None = None, by
     for absolute, fraction in _RIVALS:
         if absolute in choices and fraction in choices:
             raise InputError(f"{choices[absolute]} and {choices[fraction]} set the same thing; remove one")
+    by_epochs = "train_data" in choices if by_epochs is None else by_epochs
     check_command(choices, by_epochs)
     return Request(choices, deepspeed, by_epochs)
 
@@ -109,6 +112,7 @@ def resolve(
         loss_scale=build(sections.LossScaleSettings, choices),
         reports=build(sections.ReportSettings, choices),
         checkpoints=build(sections.CheckpointSettings, choices),
+        guards=build(sections.GuardSettings, choices),
         freezing=build(sections.FreezingSettings, choices),
         finetuning=build(sections.FinetuningSettings, choices),
         tables=build(sections.TableSettings, choices),
@@ -121,6 +125,10 @@ def stored_values(section: type, stored: Mapping[str, Any]) -> dict[str, Any]:
     """A section's part of a checkpoint's settings. A setting that is newer than the checkpoint is absent."""
     values = {name: stored[name] for name in options_of(section) if name in stored}
     return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+
+
+def stored_settings(stored: Mapping[str, Any]) -> Settings:
+    return Settings(*(section(**stored_values(section, stored)) for section in SECTIONS))
 
 
 def stored_model_settings(stored: Mapping[str, Any]) -> ModelSettings:

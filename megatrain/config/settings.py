@@ -159,7 +159,7 @@ class TrainingSettings:
     )
     seed: int = option(1234, "Decides the initial weights, the data order and dropout.", least=0)
     exit_interval: int | None = option(None, "Save and exit at each multiple of this iteration.", least=1)
-    exit_duration_in_mins: float | None = option(None, "Save and exit after this many minutes.", above=0)
+    exit_duration_in_mins: float | None = option(None, "Be saved and gone within this many minutes.", above=0)
 
 
 @dataclass(frozen=True)
@@ -241,6 +241,15 @@ class CheckpointSettings:
     save: str | None = option(None, "The run folder. The same command again resumes it.", metavar="RUN")
     save_interval: int | None = option(None, "Iterations between saves; the last iteration always saves.", least=1)
     keep_last: int | None = option(None, "Checkpoints to keep, not counting the best. Default: all.", least=1)
+    keep_every: int | None = option(
+        None,
+        "Save at each multiple of this iteration, and keep those for good. It makes --keep-last 1 the default.",
+        least=1,
+        aliases=["save_retain_interval"],
+    )
+    save_buffer_mb: int = option(
+        4096, "Host memory in which each rank holds a save that is being written; 0 saves in the foreground.", least=0
+    )
     load: str | None = option(None, "A run or checkpoint to resume, while --save holds no checkpoint.", metavar="RUN")
     load_pretrained: str | None = option(
         None,
@@ -253,6 +262,29 @@ class CheckpointSettings:
         (), "Pretrained tensors to leave out, by name, prefix or pattern such as 'blocks.*.attention'.", metavar="P"
     )
     ignore_mismatched_layers: bool = option(False, "Leave out the pretrained tensors that do not fit the model.")
+
+
+@dataclass(frozen=True)
+class GuardSettings:
+    """Bad numbers and hangs"""
+
+    ignore_grad_norm: float = option(0.0, "Skip an iteration whose gradient norm is above this; 0 is off.", least=0)
+    max_skipped_in_a_row: int = option(25, "Save and fail after this many skips in a row; 0 is never.", least=0)
+    max_rollbacks: int = option(0, "Times that the run may roll back from a loss spike; 0 is off.", least=0)
+    spike_threshold: float = option(6.0, "A spike's least height, in standard deviations of the recent loss.", above=0)
+    spike_patience: int = option(20, "Iterations that a spike may last before the run rolls back.", least=1)
+    skip_iterations: tuple[str, ...] = option(
+        (),
+        "Iterations whose data is left out, such as 120 or 300-349.",
+        metavar="A-B",
+        aliases=["skip_train_iteration_range"],
+    )
+    distributed_timeout_minutes: float | None = option(
+        None,
+        "Minutes without progress after which the watchdog ends the run; 0 is never. Default: 30 on several ranks, "
+        "and never on one.",
+        least=0,
+    )
 
 
 @dataclass(frozen=True)
@@ -339,6 +371,7 @@ class Settings:
     loss_scale: LossScaleSettings
     reports: ReportSettings
     checkpoints: CheckpointSettings
+    guards: GuardSettings
     freezing: FreezingSettings
     finetuning: FinetuningSettings
     tables: TableSettings

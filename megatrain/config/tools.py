@@ -75,3 +75,34 @@ class EvaluateSettings:
     precision: str = option("fp32", "The type of the weights.", choices=["fp32", "bf16", "fp16"])
     predictions: str | None = option(None, "Write each row's prediction to this JSON Lines file.", metavar="F")
     json: bool = option(False, _JSON_HELP)
+
+
+@dataclass(frozen=True)
+class CheckpointsSettings:
+    """Checking checkpoints"""
+
+    run: str = option(MISSING, "A run folder, or one checkpoint.", metavar="RUN", positional=True)
+    json: bool = option(False, _JSON_HELP)
+
+
+@dataclass(frozen=True)
+class SamplesSettings:
+    """Showing an iteration's data"""
+
+    run: str = option(MISSING, "A run folder.", metavar="RUN", positional=True)
+    iteration: int = option(MISSING, "The iteration, as the log numbers it.", least=1)
+    data_path: tuple[str, ...] = option((), "The run's data, if it has moved.", metavar="P", aliases=["train_data"])
+    json: bool = option(False, _JSON_HELP)
+
+
+@dataclass(frozen=True)
+class VerifySettings:
+    """Comparing layouts"""
+
+    iterations: int = option(6, "Iterations on each layout.", least=2)
+    ranks: tuple[int, ...] = option((), "Rank counts to try. Default: 1, and all the GPUs, or 2 on a CPU.", least=1)
+    zero_stages: tuple[int, ...] = option((), "ZeRO stages to try. Default: all.", choices=[0, 1, 2, 3])
+    tolerance: float | None = option(
+        None, "The largest difference that passes. Default: 1e-4 in fp32, 1e-2 in fp16 and 5e-2 in bf16.", above=0
+    )
+    json: bool = option(False, _JSON_HELP)

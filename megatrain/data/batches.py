@@ -1,8 +1,9 @@
 """Deals each global batch to the ranks as micro-batches. What a global batch holds never depends on the layout."""
 
+from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import asdict, dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from megatrain.contracts import MicroBatch
 from megatrain.data.blend import Blend, Draw
+from megatrain.data.course import Course, Leg, Position
 from megatrain.data.parallel import map_ahead
 from megatrain.data.samples import Collate
 from megatrain.distributed import Ranks
@@ -51,68 +53,64 @@ def _moved(data: Any, device: torch.device) -> Any:
 
 
 class TrainingBatches:
-    """The endless stream of this rank's share of each iteration. Its whole state is one cursor for each source.
+    """The endless stream of this rank's share of each iteration.
 
     Batches are loaded ahead by `processes`, or else by a thread if the samples are `thread_safe`. Those that draw from
-    the global generators are not: they would race with dropout. With an `epoch_size`, no batch crosses the end of
-    an epoch, so the last of each may be short.
+    the global generators are not: they would race with dropout.
     """
 
     def __init__(
-        self,
-        blend: Blend,
-        dealer: Dealer,
-        global_batch_size: int,
-        seed: int,
-        processes: int = 0,
-        thread_safe: bool = False,
-        epoch_size: int | None = None,
+        self, course: Course, dealer: Dealer, seed: int, processes: int = 0, thread_safe: bool = False
     ) -> None:
-        self.global_batch_size, self.epoch_size = global_batch_size, epoch_size
-        self._blend, self._dealer, self._seed = blend, dealer, seed
+        self.epoch_size = course.epoch_size
+        self._course, self._dealer, self._seed = course, dealer, seed
         self._processes, self._loads_ahead = processes, processes > 0 or thread_safe
-        self._cursors = [0] * len(blend.sources)
-        self._loaded: Generator[tuple[list[MicroBatch], list[int]], None, None] | None = None
+        self._position = Position(0, course.padded([]))
+        self._loaded: Generator[tuple[list[MicroBatch], Position], None, None] | None = None
 
     def __next__(self) -> list[MicroBatch]:
         if self._loaded is None:
-            plans = self._plans(self._cursors)
+            plans = self._course.walk(self._position)
             on_demand = (self._load(plan) for plan in plans)
             self._loaded = map_ahead(self._load, plans, self._processes) if self._loads_ahead else on_demand
-        micro_batches, self._cursors = next(self._loaded)
+        micro_batches, self._position = next(self._loaded)
         return micro_batches
+
+    def pass_over(self) -> None:
+        """Use up an iteration's samples without loading them."""
+        self.close()
+        _, self._position = next(self._course.walk(self._position))
+
+    @property
+    def global_batch_size(self) -> int:
+        return self._course.leg_of(self._position.iteration).global_batch_size
 
     @property
     def consumed(self) -> int:
-        return sum(self._cursors)
+        return sum(self._position.cursors)
 
     @property
     def epochs_done(self) -> int:
         return self.consumed // self.epoch_size if self.epoch_size else 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"cursors": self._cursors}
+        return {"cursors": self._position.cursors, "legs": [asdict(leg) for leg in self._course.legs]}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], iteration: int) -> None:
         self.close()
-        self._cursors = list(state["cursors"])
+        self._position = Position(iteration, state["cursors"])
+        self._course = self._course.following([Leg(**leg) for leg in state["legs"]], self._position)
 
     def close(self) -> None:
         if self._loaded is not None:
             self._loaded.close()
             self._loaded = None
 
-    def _plans(self, cursors: list[int]) -> Iterator[tuple[list[Draw], list[int]]]:
-        while True:
-            left = self.epoch_size - sum(cursors) % self.epoch_size if self.epoch_size else self.global_batch_size
-            draws, cursors = self._blend.draw(cursors, min(left, self.global_batch_size))
-            yield draws, cursors
-
-    def _load(self, plan: tuple[list[Draw], list[int]]) -> tuple[list[MicroBatch], list[int]]:
-        draws, cursors = plan
+    def _load(self, plan: tuple[list[Draw], Position]) -> tuple[list[MicroBatch], Position]:
+        draws, end = plan
         if self._processes:
             torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-        return list(self._dealer.deal(self._blend, draws, self._seed, sum(cursors) - len(draws))), cursors
+        return list(self._dealer.deal(self._course.blend, draws, self._seed, sum(end.cursors) - len(draws))), end
 
 
 class EvaluationBatches:
@@ -124,6 +122,12 @@ class EvaluationBatches:
     def __len__(self) -> int:
         """In samples, over all ranks."""
         return len(self._draws)
+
+    @property
+    def fingerprint(self) -> int | str:
+        """How many samples each source gives. Losses over other samples can't be compared."""
+        counts = Counter(source for source, _ in self._draws)
+        return len(self) if list(counts) == [0] else str(sorted(counts.items()))
 
     def __iter__(self) -> Iterator[MicroBatch]:
         batches = self._dealer.deal(self._blend, self._draws, seed=0)

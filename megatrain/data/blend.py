@@ -20,16 +20,18 @@ class Blend:
     def shares(self) -> np.ndarray:
         return np.array(self.weights, np.float64) / sum(self.weights)
 
-    def draw(self, cursors: Sequence[int], count: int) -> tuple[list[Draw], list[int]]:
+    def draw(self, cursors: Sequence[int], count: int, since: Sequence[int] | int = 0) -> tuple[list[Draw], list[int]]:
         """The next `count` draws, given how many each source has supplied, and the cursors after them.
 
         Megatron's rule: each sample comes from the source that is furthest behind its share, the first on a tie.
+        Shares are counted from the cursors `since`.
         """
         if len(self.sources) == 1:
             return [(0, cursors[0] + step) for step in range(count)], [cursors[0] + count]
-        taken, shares, draws = np.array(cursors, np.int64), self.shares, []
-        for index in range(sum(cursors), sum(cursors) + count):
-            source = int(np.argmax(shares * max(index, 1) - taken))
+        taken, start, shares, draws = np.array(cursors, np.int64), np.array(since, np.int64), self.shares, []
+        unused, done = np.where(shares > 0, 0, -np.inf), int((taken - start).sum())
+        for index in range(done, done + count):
+            source = int(np.argmax(shares * max(index, 1) - (taken - start) + unused))
             draws.append((source, int(taken[source])))
             taken[source] += 1
         return draws, taken.tolist()

@@ -74,7 +74,7 @@ def parse_data_path(words: Sequence[str]) -> list[Source]:
         weights[::2]
     ):
         raise InputError(f"--data-path {' '.join(words)}: weights must be 0 or more, and one must be above 0")
-    return [_source(word, weight) for weight, word in zip(weights[::2], words[1::2], strict=True) if weight]
+    return [_source(word, weight) for weight, word in zip(weights[::2], words[1::2], strict=True)]
 
 
 def _weight(word: str) -> float | None:

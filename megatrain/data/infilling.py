@@ -90,13 +90,13 @@ class InfillingSamples:
     """Packed text with its blanks. A sample is a list of segments: one, unless there is a memory between them."""
 
     def __init__(self, texts: Samples, blanker: Blanker, segments: Sequence[Span], seed: int) -> None:
-        self._texts, self._blanker, self._segments, self._seed = texts, blanker, segments, seed
+        self.texts, self._blanker, self._segments, self._seed = texts, blanker, segments, seed
 
     def __len__(self) -> int:
-        return len(self._texts)
+        return len(self.texts)
 
     def sample(self, position: int) -> list[Tokens]:
-        packed, chance = self._texts.sample(position), random.Random(derive_seed(self._seed, "blanks", position))
+        packed, chance = self.texts.sample(position), random.Random(derive_seed(self._seed, "blanks", position))
         text = packed["tokens"][packed["labels"] != NO_LABEL]  # a split's last sample is padded
         segments: list[Tokens] = []
         for start, stop in self._segments:

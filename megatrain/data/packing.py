@@ -1,5 +1,6 @@
 """Lays a split's documents end to end and cuts them into samples of one length."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
@@ -38,19 +39,23 @@ class PackedSamples:
         return self._count
 
     def sample(self, position: int) -> dict[str, np.ndarray]:
+        return self._pack([tokens for _, tokens in self._parts(position)])
+
+    def excerpts(self, position: int) -> list[tuple[int, np.ndarray]]:
+        """A sample's tokens, with the number of the document that each part is from."""
+        return [(self._split.document_of(run), tokens) for run, tokens in self._parts(position)]
+
+    def _parts(self, position: int) -> Iterator[tuple[int, np.ndarray]]:
         epoch, index = shuffled_index(position, self._count, self._seed or 0)
         order, ends, shift = self._layout(epoch)
         start = shift + index * self._settings.seq_length
         stop = min(start + self._settings.seq_length, self._labels) + 1
-
-        parts = []
         while start < stop:
             place = int(np.searchsorted(ends, start, side="right"))
-            document, end = order[place], min(int(ends[place]), stop)
-            first = self._split.starts[document] + self._split.lengths[document] - (ends[place] - start)
-            parts.append(self._split.corpus.dataset.tokens[first : first + end - start])
+            run, end = int(order[place]), min(int(ends[place]), stop)
+            first = self._split.starts[run] + self._split.lengths[run] - (ends[place] - start)
+            yield run, self._split.corpus.dataset.tokens[first : first + end - start]
             start = end
-        return self._pack(parts)
 
     def _lay_out(self, epoch: int) -> tuple[np.ndarray, np.ndarray, int]:
         """The order of the documents, where each ends, and where the first sample starts."""

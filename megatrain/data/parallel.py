@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
 _work: Callable[[Any], Any]  # set in each worker process
 
 
@@ -39,8 +40,17 @@ def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], processes: 
 def _start_worker(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports an interrupt
-    threading.Thread(target=_leave_with_parent, daemon=True).start()
+    # Terminals, launchers and schedulers signal every process of a job. What follows is the parent's to decide.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    for watch in (_leave_with_parent, _leave_when_told):
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def _leave_when_told() -> None:
+    """The parent ends the rest of a pool that has lost a worker."""
+    while signal.sigwaitinfo(_STOP_SIGNALS).si_pid != os.getppid():
+        pass
+    os._exit(1)
 
 
 def _leave_with_parent() -> None:

@@ -53,9 +53,9 @@ class Examples:
 
     def sample(self, position: int) -> Any:
         seed_host_generators(derive_seed(self._seed, "example", position))
-        return self._dataset[self._index(position)]
+        return self._dataset[self.index(position)]
 
-    def _index(self, position: int) -> int:
+    def index(self, position: int) -> int:
         return shuffled_index(position, len(self), self._seed)[1]
 
 
@@ -65,7 +65,7 @@ class InOrder(Examples):
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset, seed=0)
 
-    def _index(self, position: int) -> int:
+    def index(self, position: int) -> int:
         return position
 
 

@@ -20,10 +20,18 @@ class Split:
     corpus: Corpus
     starts: np.ndarray
     lengths: np.ndarray
+    first_sequence: int | None = None  # in the corpus; None if the corpus is one long document
 
     @property
     def token_count(self) -> int:
         return int(self.lengths.sum())
+
+    def document_of(self, run: int) -> int:
+        """The number in the corpus, from 0, of the document that a run belongs to."""
+        dataset = self.corpus.dataset
+        if self.first_sequence is None:
+            return int(dataset.document_lengths().argmax())
+        return int(np.searchsorted(dataset.document_index, self.first_sequence + run, side="right")) - 1
 
 
 def parse_split(text: str) -> tuple[float, ...]:
@@ -55,7 +63,9 @@ def split_corpus(corpus: Corpus, split: str) -> list[Split | None]:
         ]
     else:
         count, unit = len(dataset), "documents"
-        parts = [Split(corpus, starts[first:stop], lengths[first:stop]) for first, stop in boundaries(shares, count)]
+        parts = [
+            Split(corpus, starts[first:stop], lengths[first:stop], first) for first, stop in boundaries(shares, count)
+        ]
 
     for name, share, part in zip(SPLIT_NAMES, shares, parts, strict=True):
         if share and part.token_count < 2:  # a sample needs a token and its successor

@@ -35,6 +35,7 @@ class Table:
     columns: list[str]  # in lower case; with no header, their numbers from 0
     has_header: bool
     rows: list[Row]
+    is_json: bool = False
 
     def text(self) -> str:
         """All the text in its cells, however they are nested."""
@@ -80,7 +81,7 @@ def _from_json(path: Path, lines: Lines) -> Table:
         if not isinstance(record, dict):
             raise InputError(f'{place}: not a JSON object; each row must be one, such as {{"text": "...", "label": 1}}')
         rows.append(Row(place, {_name(key): value for key, value in record.items()}))
-    return Table(path, list(dict.fromkeys(name for row in rows for name in row.cells)), True, rows)
+    return Table(path, list(dict.fromkeys(name for row in rows for name in row.cells)), True, rows, is_json=True)
 
 
 def _json_records(path: Path, lines: Lines) -> Iterator[tuple[str, Any]]:

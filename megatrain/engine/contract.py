@@ -19,6 +19,7 @@ class StepResult:
     lr: float
     loss_scale: float
     skipped: bool
+    left_out: bool = False  # it lay in a skipped range, so it has no loss
 
 
 class Inference(Protocol):
@@ -34,6 +35,9 @@ class Inference(Protocol):
 class Engine(Inference, Protocol):
     def run(self, micro_batches: Sequence[MicroBatch], accept: Callable[[float], bool]) -> StepResult:
         """Take the passes of a whole iteration, and then the step, if `accept` passes the global gradient norm."""
+
+    def leave_out(self) -> StepResult:
+        """The result of an iteration that is not run."""
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Evaluation mode with no gradients, for `infer`. In it, every rank may also call the model itself."""

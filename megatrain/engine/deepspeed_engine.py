@@ -59,7 +59,7 @@ class DeepSpeedEngine:
         ]
 
     def run(self, micro_batches: Sequence[MicroBatch], accept: Callable[[float], bool]) -> StepResult:
-        scale = self._loss_scale.value if self._loss_scale else 1.0
+        scale, restore_buffers = self._scale, self._tensors.keep_buffers()
         self._objective.begin(micro_batches, scale)
         self._reached.clear()
         for batch in micro_batches:
@@ -74,7 +74,18 @@ class DeepSpeedEngine:
             with self._timers("all-reduce"):
                 self._deepspeed.allreduce_gradients()
         with self._timers("optimizer"):
-            return self._step(scale, accept)
+            result = self._step(scale, accept)
+        if result.skipped:
+            restore_buffers()
+        return result
+
+    def leave_out(self) -> StepResult:
+        lr = self._schedule(self._schedule_steps + 1)
+        return StepResult(math.nan, math.nan, lr, self._scale, skipped=True, left_out=True)
+
+    @property
+    def _scale(self) -> float:
+        return self._loss_scale.value if self._loss_scale else 1.0
 
     def _step(self, scale: float, accept: Callable[[float], bool]) -> StepResult:
         loss, correction = self._objective.finish()

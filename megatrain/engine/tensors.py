@@ -1,7 +1,7 @@
 """A model's weights, buffers and moments by name, as pieces on the way out and as runs on the way in."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -21,6 +21,7 @@ def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
 class NamedTensors:
     def __init__(self, model: nn.Module, shards: list[Shard], adam: Adam, ranks: Ranks) -> None:
         self._model, self._shards, self._adam, self._ranks = model, shards, adam, ranks
+        self._has_buffers = bool(self._buffers())
         for shard in shards:
             self._moments(shard)  # allocated now: a run that does not fit fails before it has begun
 
@@ -53,6 +54,18 @@ class NamedTensors:
     def load_moments(self, source: TensorSource) -> None:
         for shard in self._shards:
             _fill(self._moments(shard), shard, source)
+
+    def keep_buffers(self) -> Callable[[], None]:
+        """A function that puts the buffers back as they are now. A bad batch would leave NaN in batch norm's."""
+        copies = {name: buffer.clone() for name, buffer in self._buffers().items()} if self._has_buffers else {}
+
+        @torch.no_grad()
+        def restore() -> None:
+            for name, buffer in self._buffers().items():
+                if name in copies and copies[name].shape == buffer.shape:
+                    buffer.copy_(copies[name])
+
+        return restore
 
     def share_buffers(self) -> None:
         """Give every rank the first rank's buffers, such as batch norm's statistics. A checkpoint holds those."""

@@ -4,6 +4,8 @@ import json
 import math
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -19,42 +21,74 @@ class Journal:
         self._log: TextIO | None = None
         self._metrics: TextIO | None = None
         self.summaries: Any = None
+        self._unwritable: set[str] = set()
 
     def open(self, folder: Path | None, tensorboard: Path | None, first_iteration: int) -> None:
         held, self._held = self._held or [], None
         if self._active and folder:
             self._log, self._metrics = _append_to(folder / "train.log"), _append_to(folder / "metrics.jsonl")
-            self._log.writelines(f"{line}\n" for line in held)
+            for text in held:
+                self.note(text)
         if self._active and tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
+            self.summaries = _summary_writer(str(tensorboard), first_iteration)
 
-            # purge_step hides what an interrupted run wrote past its last checkpoint.
-            self.summaries = SummaryWriter(str(tensorboard), purge_step=first_iteration, flush_secs=30)
+    def hide_curves_from(self, iteration: int) -> None:
+        if self.summaries:
+            with self._writing("TensorBoard's files"):
+                self.summaries.close()
+                self.summaries = _summary_writer(self.summaries.log_dir, iteration)
 
     def say(self, *lines: str) -> None:
         if not self._active:
             return
         text = "\n".join(lines)
-        tqdm.write(text, file=sys.stdout)
-        sys.stdout.flush()
+        with self._writing("standard output"):
+            tqdm.write(text, file=sys.stdout)
+            sys.stdout.flush()
+        self.note(text)
+
+    def note(self, text: str) -> None:
+        """For train.log alone."""
         if self._held is not None:
             self._held.append(text)
         if self._log:
-            self._log.write(text + "\n")
+            with self._writing(self._log.name):
+                self._log.write(text + "\n")
 
     def record(self, event: str, **fields: Any) -> None:
         if self._metrics:
-            self._metrics.write(json.dumps(finite({"event": event, **fields, "time": round(time.time(), 3)})) + "\n")
+            line = json.dumps(finite({"event": event, **fields, "time": round(time.time(), 3)}))
+            with self._writing(self._metrics.name):
+                self._metrics.write(line + "\n")
 
     def plot(self, group: str, iteration: int, values: dict[str, float]) -> None:
         if self.summaries:
-            for name, value in values.items():
-                self.summaries.add_scalar(f"{group}/{name}", value, iteration)
+            with self._writing("TensorBoard's files"):
+                for name, value in values.items():
+                    self.summaries.add_scalar(f"{group}/{name}", value, iteration)
 
     def close(self) -> None:
-        for output in (self._log, self._metrics, self.summaries):
-            if output:
+        for output in filter(None, (self._log, self._metrics, self.summaries)):
+            with suppress(OSError):
                 output.close()
+
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[None]:
+        """A full disk or a closed pipe costs log lines, but must not keep the run from saving."""
+        try:
+            yield
+        except OSError as error:
+            if name not in self._unwritable:
+                self._unwritable.add(name)
+                with suppress(OSError):
+                    print(f"warning: could not write {name}: {error.strerror}", file=sys.stderr)
+
+
+def _summary_writer(folder: str, first_iteration: int) -> Any:
+    from torch.utils.tensorboard import SummaryWriter
+
+    # purge_step hides what was written past the checkpoint that the run goes on from.
+    return SummaryWriter(folder, purge_step=first_iteration, flush_secs=30)
 
 
 def finite(value: Any) -> Any:

@@ -51,7 +51,8 @@ class TableTask(ScoredTask):
     def read(self, table: Table, needs_label: bool) -> Rows:
         encode = Encoder(self.frame.tokenizer)
         examples, columns = self.examples(table, encode, needs_label)
-        facts = [f"{len(examples):,} rows", "line 1 is a header" if table.has_header else "no header", *columns]
+        header = ["line 1 is a header" if table.has_header else "no header"] * (not table.is_json)
+        facts = [f"{len(examples):,} rows", *header, *columns]
         if encode.cut_rows:
             facts.append(f"{encode.cut_rows:,} rows cut to --seq-length {self.frame.length}")
         if encode.unknown_characters:

@@ -17,6 +17,9 @@ class Callback:
     def on_train_begin(self, trainer: "Trainer") -> None:
         """Before the first iteration of this process, and after any state has been restored."""
 
+    def on_iteration_begin(self, trainer: "Trainer") -> None:
+        """Before each iteration."""
+
     def on_iteration_end(self, trainer: "Trainer", result: StepResult) -> None:
         """After each iteration, skipped or not."""
 
@@ -25,6 +28,12 @@ class Callback:
 
     def on_validation_end(self, trainer: "Trainer", scores: dict[str, float]) -> None:
         """After each validation, and before that iteration's save."""
+
+    def on_rollback(self, trainer: "Trainer", repeated_to: int) -> None:
+        """After the run, with each callback's state, has gone back to a checkpoint.
+
+        The iterations up to `repeated_to` will come again as they were, and the later ones will differ.
+        """
 
     def on_train_end(self, trainer: "Trainer") -> None:
         """After the last iteration of this process, whether the run is complete or was asked to stop."""

@@ -1,7 +1,6 @@
 """The iteration loop."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from itertools import count
@@ -15,14 +14,17 @@ from megatrain.engine.contract import Engine, StepResult
 from megatrain.metrics.timers import Timers
 from megatrain.training.callback import Callback
 from megatrain.training.progress import Progress
+from megatrain.training.skipping import Skipping
 
 
-def train_step(engine: Engine, batches: TrainingBatches, timers: Timers, ranks: Ranks) -> StepResult:
+def train_step(
+    engine: Engine, batches: TrainingBatches, timers: Timers, ranks: Ranks, accept: Callable[[float], bool]
+) -> StepResult:
     with timers("batch generator", on_host=True):
         with ranks.together(), timers("data loader", on_host=True):
             micro_batches = next(batches)
         micro_batches = [to_device(batch, ranks.device) for batch in micro_batches]
-    return engine.run(micro_batches, accept=math.isfinite)
+    return engine.run(micro_batches, accept)
 
 
 @dataclass
@@ -37,13 +39,19 @@ class Trainer:
     ranks: Ranks
     train_iters: int
     tokens_per_sample: int  # 0 if the samples are not text
+    skipping: Skipping
     progress: Progress = field(default_factory=Progress)
     stop_reason: str | None = None
 
     def train(self) -> None:
         self.notify("on_train_begin")
         while not self.finished():
-            result = train_step(self.engine, self.batches, self.timers, self.ranks)
+            self.notify("on_iteration_begin")
+            if self.skipping.leaves_out(self.progress.iteration + 1):
+                self.batches.pass_over()
+                result = self.engine.leave_out()
+            else:
+                result = train_step(self.engine, self.batches, self.timers, self.ranks, self.skipping.accepts)
             self.progress.advance(result, self.batches.consumed, self.tokens_per_sample)
             self.notify("on_iteration_end", result)
             if self.at_epoch_end:
@@ -100,14 +108,16 @@ class Trainer:
         states = {name: callback.state_dict() for name, callback in self._named_callbacks()}
         return {
             "progress": asdict(self.progress),
-            "data": self.batches.state_dict(),
+            "data": {**self.batches.state_dict(), "skipped_ranges": self.skipping.ranges},
             "phases": [self.engine.state_dict()],
             "callbacks": {name: state for name, state in states.items() if state},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.progress = Progress(**state["progress"])
-        self.batches.load_state_dict(state["data"])
+        self.batches.load_state_dict(state["data"], self.progress.iteration)
+        for first, last in state["data"]["skipped_ranges"]:
+            self.skipping.add(first, last)
         for name, callback in self._named_callbacks():
             if name in state["callbacks"]:
                 callback.load_state_dict(state["callbacks"][name])

@@ -9,7 +9,7 @@ import torch
 import megatrain
 from megatrain import InputError
 from megatrain.errors import MegatrainError
-from tests.helpers import LAYOUTS, contents, records, stored_tensors, train, write_documents
+from tests.helpers import LAYOUTS, contents, records, stored_tensors, train
 
 DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1, "train_iters": 20}
 
@@ -202,15 +202,6 @@ def test_changed_data_is_refused_and_moved_data_is_not(corpus, run, tmp_path, ne
     assert train(copy, save=run).result.iteration == 10
 
 
-def test_changed_blend_weights_are_refused(corpus, tmp_path):
-    other = write_documents(tmp_path / "other.jsonl", ["the cat sat"] * 30)
-    whole = train([3, corpus, 1, other])
-    train([3, corpus, 1, other], save=tmp_path / "run", exit_interval=3)
-    with pytest.raises(InputError, match=r"was 0\.75, and is now 0\.5"):
-        train([1, corpus, 1, other], save=tmp_path / "run")
-    assert train([0.75, corpus, 0.25, other], save=tmp_path / "run").steps == whole.steps[3:]
-
-
 def flip_a_bit(path):
     content = bytearray(path.read_bytes())
     content[-20] ^= 1
@@ -288,7 +279,7 @@ def test_when_one_rank_cannot_write_all_fail_and_the_last_checkpoint_stays(corpu
 
 
 def test_large_checkpoints_are_cut_into_files(corpus, tmp_path, monkeypatch, run):
-    monkeypatch.setattr("megatrain.checkpoint.writer.FILE_BYTES", 10_000)
+    monkeypatch.setattr("megatrain.checkpoint.background.FILE_BYTES", 10_000)
     train(corpus, save=tmp_path / "cut", exit_interval=4)
     assert len(list((tmp_path / "cut/global_step4").glob("*.safetensors"))) > 3
     torch.testing.assert_close(stored_tensors(tmp_path / "cut/global_step4"), stored_tensors(run / "global_step4"))

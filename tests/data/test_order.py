@@ -15,6 +15,7 @@ from megatrain.contracts import Loss, MicroBatch
 from megatrain.data.batches import Dealer, TrainingBatches, to_device
 from megatrain.data.blend import Blend
 from megatrain.data.corpus import Corpus, parse_data_path
+from megatrain.data.course import Course
 from megatrain.data.indexed import IndexedDataset
 from megatrain.data.packing import PackedSamples
 from megatrain.data.permutation import permute
@@ -134,7 +135,7 @@ def test_a_blend_follows_megatrons_rule_from_any_cursor(weights, stop):
 
 def batches(rank=0, size=1, micro=12, prefetch=False):
     blend = Blend([Examples(range(17), 1), Examples(range(100, 105), 1)], [2, 1])
-    return TrainingBatches(blend, Dealer(Ranks(rank, size), micro, list), 12, 1, thread_safe=prefetch)
+    return TrainingBatches(Course.straight(blend, 12), Dealer(Ranks(rank, size), micro, list), 1, thread_safe=prefetch)
 
 
 @given(st.sampled_from([(1, 3), (2, 1), (2, 6), (3, 2), (4, 3)]), st.integers(0, 5), st.booleans())
@@ -144,7 +145,7 @@ def test_any_layout_resumed_anywhere_sees_the_same_samples_in_the_same_order(lay
         next(unbroken), next(interrupted)
     ranks = [batches(rank, *layout) for rank in range(layout[0])]
     for resumed in ranks:
-        resumed.load_state_dict(interrupted.state_dict())
+        resumed.load_state_dict(interrupted.state_dict(), stop)
     interrupted.close()
     for _ in range(3):
         turns = zip(*map(next, ranks), strict=True)
@@ -153,8 +154,8 @@ def test_any_layout_resumed_anywhere_sees_the_same_samples_in_the_same_order(lay
 
 def test_data_paths_take_weights_and_either_half_of_a_pair(tmp_path):
     prefix = write(tmp_path / "d.v1_text_document", [[[1]]])
-    sources = parse_data_path(["0.5", f"{prefix}.idx", "0", "dropped", "2", str(prefix)])
-    assert [(source.weight, source.prefix) for source in sources] == [(0.5, prefix), (2, prefix)]
+    sources = parse_data_path(["0.5", f"{prefix}.idx", "0", str(prefix), "2", str(prefix)])
+    assert [(source.weight, source.prefix) for source in sources] == [(0.5, prefix), (0, prefix), (2, prefix)]
     for words, message in [
         (["1", str(prefix), str(prefix)], "before every path"),
         (["-1", str(prefix)], "0 or more"),

@@ -7,9 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatrain import InputError
-from megatrain.data.labelled import Columns, LabelledTexts, find_labels
+from megatrain.data.framing import Frame
+from megatrain.data.labelled import Columns, find_labels
 from megatrain.data.tables import read_table
 from megatrain.data.tokenizer import ByteTokenizer
+from megatrain.tasks.classification import Classification
 
 
 def table_of(folder, text, name="a.tsv"):
@@ -96,17 +98,20 @@ def test_a_flag_settles_the_header(tmp_path):
 def examples_of(folder, text, length=99, texts=(), label=None):
     table = table_of(folder, text)
     columns = Columns.choose(table, texts, label)
-    return LabelledTexts(table, columns, find_labels(table, columns.label, print), ByteTokenizer(), length)
+    labels, frame = find_labels(table, columns.label, print), Frame(ByteTokenizer(), length, None, shares_rows=True)
+    return Classification(table, columns, labels, frame).read(table, needs_label=True)
 
 
 @given(st.integers(0, 12), st.integers(0, 12), st.integers(4, 20))
 def test_a_pair_is_cut_to_fit_from_its_longer_text_and_counted(tmp_path, first, second, length):
     examples = examples_of(tmp_path, f"p\tq\tlabel\n{'a' * first}\t{'b' * second}\t10\nc\td\t9\n", length)
-    tokens, excess = examples[0]["tokens"].tolist(), first + second + 2 - length
+    tokens, excess = examples[0]["sequences"][0]["tokens"].tolist(), first + second + 2 - length
     for _ in range(excess):
         first, second = (first - 1, second) if first > second else (first, second - 1)
-    assert tokens == [*b"a" * first, 256, *b"b" * second, 256]
-    assert (examples.cut_rows, examples[0]["label"]) == (excess > 0, 1)
+    kept = tokens.count(ord("a")), tokens.count(ord("b"))
+    assert kept == (first, second) or (excess > 0 and kept == (first - 1, second + 1) == (second, first))
+    assert tokens == [*b"a" * kept[0], 256, *b"b" * kept[1], 256]
+    assert ("1 rows cut" in examples.facts[-1], examples[0]["label"]) == (excess > 0, 1)
 
 
 @pytest.mark.parametrize(

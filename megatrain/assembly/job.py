@@ -1,0 +1,46 @@
+"""One start of a run on this rank, and what it holds until it ends."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+
+import psutil
+
+from megatrain import distributed, hardware
+from megatrain.checkpoint.lock import RunLock
+from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.errors import InputError
+from megatrain.metrics.journal import Journal
+
+
+@dataclass(frozen=True)
+class Job:
+    ranks: distributed.Ranks
+    journal: Journal
+    lock: RunLock | None  # the first rank's
+    started: float
+    launchers: Sequence[psutil.Process]
+
+    def claim(self, run: RunFolder) -> None:
+        """For the first rank, when the run is sure to start. Until then, a new folder is not made, nor locked."""
+        assert self.lock is not None
+        if not self.lock.is_held:
+            self.lock.take()
+            if run.has_saved():
+                raise InputError(f"another job has begun {run.path} meanwhile; run this again to resume it")
+        self.lock.sign()
+
+
+@contextmanager
+def open_job(save: str | None, started: float, launchers: Sequence[psutil.Process]) -> Iterator[Job]:
+    ranks = distributed.join()
+    hardware.share_cores(ranks.local_size)
+    with ExitStack() as cleanup:
+        journal, lock = Journal(ranks.is_first), None
+        with ranks.together():
+            if save and ranks.is_first:
+                run = RunFolder(save)
+                lock = cleanup.enter_context(closing(RunLock(run.path, journal.say)))
+                if run.has_begun():
+                    lock.take()
+        yield Job(ranks, cleanup.enter_context(closing(journal)), lock, started, launchers)

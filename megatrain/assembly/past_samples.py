@@ -1,0 +1,127 @@
+"""Opens a run's data again, and finds what one of its iterations drew."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatrain.assembly.data import RunData, open_data
+from megatrain.assembly.finetuning_data import open_files
+from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
+from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.config.resolve import stored_settings
+from megatrain.config.settings import TABLE_TASKS, Settings
+from megatrain.data.blend import Blend, Draw
+from megatrain.data.course import Course, Leg, Position
+from megatrain.data.infilling import InfillingSamples
+from megatrain.data.packing import PackedSamples
+from megatrain.data.samples import Examples
+from megatrain.data.tables import Table, read_table
+from megatrain.data.tokenizer import stored_tokenizer
+from megatrain.errors import InputError
+
+
+@dataclass(frozen=True)
+class Sample:
+    source: str
+    documents: list[int] = field(default_factory=list)  # or the row or example; from 0
+    place: str | None = None  # a row's file and line
+    text: str | None = None
+    tokens: list[int] | None = None
+
+
+class PastRun:
+    def __init__(self, path: str, moved_data: Sequence[str], say: Callable[[str], None]) -> None:
+        run = RunFolder(path)
+        self._manifests = _manifests_of(run)
+        newest = next(iter(self._manifests), None)
+        identity = run.read_config() or (newest and self._manifests[newest].run)
+        if not identity:
+            raise InputError(f"{path} holds no run of megatrain; give the folder that was named with --save")
+        self._sources, self._by_epochs = identity["data"], identity.get("by_epochs", False)
+        self.settings = _with_data(stored_settings(identity["settings"]), moved_data, self._by_epochs)
+        self._data = self._open(identity, newest, say)
+        self._table: Table | None = None
+        if self.settings.training.task in TABLE_TASKS:
+            self._table = read_table(self.settings.finetuning.train_data or "", self.settings.tables.header)
+
+    def was_left_out(self, iteration: int) -> bool:
+        states = [manifest.state["data"] for manifest in islice(self._manifests.values(), 1)]
+        return any(first <= iteration <= last for state in states for first, last in state["skipped_ranges"])
+
+    def samples(self, iteration: int) -> list[Sample]:
+        course = self._course()
+        # From the nearest checkpoint, since a blend can only be followed sample by sample.
+        start = next((each for each in map(_position, self._manifests.values()) if each.iteration < iteration), None)
+        start = start or Position(0, [])
+        draws, _ = next(islice(course.walk(start), iteration - start.iteration - 1, None))
+        return [self._sample(draw) for draw in draws]
+
+    def _course(self) -> Course:
+        """As a resume with the settings of the last start would set it."""
+        course = self._data.course(self.settings.training.global_batch_size, self._by_epochs)
+        course = replace(course, legs=[replace(course.legs[0], shares=[source["share"] for source in self._sources])])
+        if newest := next(iter(self._manifests.values()), None):
+            return course.following([Leg(**leg) for leg in newest.state["data"]["legs"]], _position(newest))
+        return course
+
+    def _open(self, identity: dict[str, Any], checkpoint: Path | None, say: Callable[[str], None]) -> RunData:
+        settings, tokenizer = self.settings, stored_tokenizer(checkpoint) if checkpoint else None
+        if not (settings.data.data_path or settings.finetuning.train_data):  # a dataset of the user's, known by size
+            examples = Examples(range(int(self._sources[0]["fingerprint"])), settings.training.seed)
+            return RunData(Blend([examples], [1]), self._sources, None, None)
+        if tokenizer:
+            settings = replace(settings, tokenizer=type(settings.tokenizer)())
+        elif settings.checkpoints.load_pretrained and settings.tokenizer == type(settings.tokenizer)():
+            raise InputError("this run's tokenizer will be in its first checkpoint; ask again once it has saved")
+        if self._by_epochs:
+            data = open_files(settings, tokenizer, identity["built_in_model"], say)
+        else:
+            data = open_data(settings, [None] * 3, tokenizer, say)
+        if [each["fingerprint"] for each in data.fingerprints] != [each["fingerprint"] for each in self._sources]:
+            names = ", ".join(source["name"] for source in self._sources)
+            raise InputError(f"this is not the data that the run was trained on; give {names} with --data-path")
+        return data
+
+    def _sample(self, draw: Draw) -> Sample:
+        (source, position), data = draw, self._data
+        name, samples = data.fingerprints[source]["name"], data.training.sources[source]
+        samples = samples.texts if isinstance(samples, InfillingSamples) else samples
+        if isinstance(samples, PackedSamples):
+            documents, parts = zip(*samples.excerpts(position), strict=True)
+            tokens = np.concatenate(parts).tolist()
+            return Sample(
+                name, list(documents), None, data.tokenizer.decode(tokens) if data.tokenizer else None, tokens
+            )
+        assert isinstance(samples, Examples)
+        index = samples.index(position)
+        if self._table is None:
+            return Sample(name, [index])
+        row = self._table.rows[index]
+        return Sample(name, [index], row.place, json.dumps(row.cells, ensure_ascii=False))
+
+
+def _manifests_of(run: RunFolder) -> dict[Path, Manifest]:
+    """Newest first."""
+    manifests = {}
+    for folder in run.steps():
+        with suppress(DamagedCheckpoint):
+            manifests[folder] = Manifest.read(folder)
+    return manifests
+
+
+def _position(manifest: Manifest) -> Position:
+    return Position(manifest.iteration, manifest.state["data"]["cursors"])
+
+
+def _with_data(settings: Settings, moved: Sequence[str], by_epochs: bool) -> Settings:
+    """Only the training data is needed."""
+    files = replace(settings.finetuning, valid_data=None, test_data=None)
+    if by_epochs:
+        return replace(settings, finetuning=replace(files, train_data=moved[0] if moved else files.train_data))
+    return replace(settings, data=replace(settings.data, data_path=tuple(moved) or settings.data.data_path))

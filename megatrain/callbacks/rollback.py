@@ -1,0 +1,98 @@
+"""Answers a loss spike that does not recover: back to a checkpoint, and on without the data that caused it."""
+
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any
+
+from megatrain.callbacks.archive import Archive
+from megatrain.checkpoint.manifest import DamagedCheckpoint
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.run_folder import RunFolder, iteration_of
+from megatrain.config.settings import GuardSettings
+from megatrain.engine.contract import StepResult
+from megatrain.errors import MegatrainError
+from megatrain.metrics.spikes import Spike
+from megatrain.training.callback import Callback
+from megatrain.training.trainer import Trainer
+
+_LEAD = 5  # iterations: the step that does the harm comes before the loss that shows it
+
+
+class Rollback(Callback):
+    """It decides from saved state alone, so a run that is killed around a rollback comes to the same one again."""
+
+    def __init__(self, archive: Archive, settings: GuardSettings) -> None:
+        self._archive, self._settings = archive, settings
+        self._spike, self._taken = Spike(), 0
+
+    def known_good(self, trainer: Trainer) -> int:
+        """The last iteration that no spike, begun or yet to begin, will be blamed on."""
+        return max(0, (self._spike.began or trainer.progress.iteration + 1) - _LEAD - 1)
+
+    def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
+        if not result.left_out:
+            self._spike.observe(trainer.progress.iteration, result.loss, self._settings.spike_threshold)
+
+    def on_iteration_begin(self, trainer: Trainer) -> None:
+        if self._spike.length < self._settings.spike_patience:
+            return
+        first, now, usual = self.known_good(trainer) + 1, trainer.progress.iteration, self._spike.usual_loss
+        spike = "the loss " + (f"left its level of {usual:.4g}" if usual is not None else "ceased to be finite")
+        spike += f" at iteration {self._spike.began}, and had not recovered by {now}"
+        if self._taken >= self._settings.max_rollbacks:
+            raise MegatrainError(
+                f"{spike}; --max-rollbacks {self._settings.max_rollbacks} is used up, so raise it, or lower the rate"
+            )
+        with closing(self._newest_before(trainer, first, spike)) as checkpoint:
+            self._go_back(trainer, checkpoint)
+        # A spike straight after a skipped range means that the bad data goes on, so the range doubles.
+        last = now + sum(end - start + 1 for start, end in trainer.skipping.ranges if first - 1 <= end < now)
+        trainer.skipping.add(first, last)
+        self._report(trainer, spike, now, first, last)
+        trainer.notify("on_rollback", first - 1)
+
+    def _newest_before(self, trainer: Trainer, iteration: int, spike: str) -> Checkpoint:
+        self._archive.finish(trainer)
+        for folder in trainer.ranks.share(self._archive.run.steps()):
+            try:
+                if iteration_of(folder) < iteration:
+                    return Checkpoint(folder, trainer.ranks)
+            except DamagedCheckpoint as damage:
+                self._archive.journal.say(f"warning: passing over a damaged checkpoint: {damage}")
+        raise MegatrainError(
+            f"{spike}; there is no whole checkpoint from before iteration {iteration} to roll back to, so restore "
+            "one, or go on with --max-rollbacks 0"
+        )
+
+    def _go_back(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
+        state, iteration, taken = checkpoint.manifest.state, checkpoint.manifest.iteration, self._taken
+
+        def set_later_ones_aside(run: RunFolder) -> None:
+            run.point_latest(iteration)
+            for folder in run.steps():
+                if iteration_of(folder) > iteration:
+                    run.set_aside(folder, "rolled-back")
+
+        self._archive.change(trainer, set_later_ones_aside)
+        self._archive.load_weights(trainer, checkpoint)
+        trainer.engine.load_optimizer(checkpoint, *state["phases"])
+        # The legs stay, so that each iteration draws the samples that it drew before.
+        data = state["data"] | {"legs": trainer.batches.state_dict()["legs"]}
+        self._spike = Spike()
+        trainer.load_state_dict(state | {"data": data})
+        self._taken = taken + 1
+
+    def _report(self, trainer: Trainer, spike: str, now: int, first: int, last: int) -> None:
+        journal, iteration = self._archive.journal, trainer.progress.iteration
+        journal.say(
+            f"warning: {spike}; rolling back to iteration {iteration}, and leaving out the data of iterations "
+            f"{first} to {last} (rollback {self._taken} of {self._settings.max_rollbacks})"
+        )
+        journal.record("rollback", iteration=iteration, from_iteration=now, skipped_range=[first, last])
+        journal.hide_curves_from(iteration + 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"taken": self._taken, "spike": asdict(self._spike)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._taken, self._spike = state["taken"], Spike(**state["spike"])

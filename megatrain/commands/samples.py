@@ -1,0 +1,37 @@
+"""`megatrain samples`."""
+
+import json
+import textwrap
+from dataclasses import asdict
+
+from megatrain.assembly.past_samples import PastRun, Sample
+from megatrain.config.options import Choices, build
+from megatrain.config.tools import SamplesSettings
+from megatrain.errors import InputError
+
+
+def run(choices: Choices) -> None:
+    settings = build(SamplesSettings, choices)
+    past, iteration = PastRun(settings.run, settings.data_path, lambda line: None), settings.iteration
+    if iteration > (length := past.settings.training.train_iters):
+        raise InputError(f"--iteration {iteration} is beyond the run's {length} iterations")
+    samples, left_out = past.samples(iteration), past.was_left_out(iteration)
+    if settings.json:
+        print(json.dumps({"iteration": iteration, "left_out": left_out, "samples": list(map(asdict, samples))}))
+        return
+    print(f"iteration {iteration}: {len(samples)} samples" + ", which the run left out" * left_out)
+    for number, sample in enumerate(samples):
+        print(f"\nsample {number}: {_printable(_origin(sample))}")
+        if sample.text is not None or sample.tokens:
+            text = " ".join(map(str, sample.tokens or [])) if sample.text is None else sample.text
+            print(textwrap.indent(_printable(text), "    "))
+
+
+def _origin(sample: Sample) -> str:
+    unit = "example" if sample.tokens is None else "document" + "s" * (len(sample.documents) > 1)
+    return sample.place or f"{sample.source}, {unit} {', '.join(map(str, sample.documents))}"
+
+
+def _printable(text: str) -> str:
+    """Bad data is what this command is for, and its control characters must not drive the terminal."""
+    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)

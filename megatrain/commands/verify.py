@@ -1,0 +1,100 @@
+"""`megatrain verify`."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict, replace
+from itertools import groupby
+from pathlib import Path
+
+import torch
+
+from megatrain.commands.training import carry_out
+from megatrain.config.options import Choices, build
+from megatrain.config.resolve import OPTIONS, gather
+from megatrain.config.tools import VerifySettings
+from megatrain.errors import InputError, MegatrainError
+from megatrain.metrics.journal import finite
+from megatrain.verifying.comparison import TOLERANCES, Comparison, compare
+from megatrain.verifying.crew import Crew, Curve
+from megatrain.verifying.trials import Trial, Trials
+
+
+def run(choices: Choices) -> None:
+    settings = build(VerifySettings, choices)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError("verify starts ranks of its own; run it with no launcher, and give --ranks")
+    flags = {name: choice for name, choice in choices.items() if name in OPTIONS}
+    request = gather(flags, by_epochs=None)
+    trials = Trials(request, _rank_counts(settings), sorted(set(settings.zero_stages or range(4))))
+    tolerance = settings.tolerance or TOLERANCES[trials.precision]
+    with tempfile.TemporaryDirectory(prefix="megatrain-verify-") as folder:
+        curves = dict(_train(trials, settings.iterations, Path(folder)))
+    comparisons = [_compared(trial, trials, curves, tolerance) for trial in trials.all[1:]]
+
+    failed, reference = [each for each in comparisons if not each.passed], trials.all[0]
+    if settings.json:
+        facts = {"passed": not failed, "tolerance": tolerance, "reference": str(reference)}
+        print(json.dumps(facts | {"comparisons": [finite(asdict(each)) for each in comparisons]}))
+    else:
+        count = len(curves[reference].steps)
+        print(f"The largest differences from {reference}, over {count} iterations in {trials.precision}:")
+        print(f"  {'':<56} {'loss':>8} {'grad norm':>10}", *map(_line, comparisons), sep="\n")
+    if failed:
+        raise MegatrainError(
+            f"{len(failed)} of {len(comparisons)} curves differ, with a tolerance of {tolerance:g}; look for what "
+            "depends on the rank, on the other samples of a batch, or on state that is not saved"
+        )
+    if not settings.json:
+        print(f"passed: the layouts agree within {tolerance:g}, and so does a resume")
+
+
+def _rank_counts(settings: VerifySettings) -> list[int]:
+    gpus = torch.cuda.device_count()
+    if gpus and max(settings.ranks, default=1) > gpus:
+        raise InputError(f"--ranks {max(settings.ranks)} is more than this host's {gpus} GPUs")
+    return sorted(set(settings.ranks or [1, gpus or 2]))
+
+
+def _train(trials: Trials, iterations: int, folder: Path) -> Iterator[tuple[Trial, Curve]]:
+    """Most ranks first, since it is their checkpoint that the others resume."""
+    first_half: Curve | None = None
+    for ranks, group in groupby(
+        sorted(trials.all, key=lambda each: -each.layout.ranks), lambda each: each.layout.ranks
+    ):
+        with closing(Crew(ranks, carry_out, folder / "ranks.log")) as crew:
+            for trial in group:
+                print(f"training: {trial}", file=sys.stderr, flush=True)
+                if trial.saved_on is None:
+                    curve = crew.run(trials.request_for(trial.layout, None), iterations)
+                    if all(step.skipped for step in curve.steps):
+                        raise MegatrainError(f"every iteration was skipped on {trial}, so there is nothing to compare")
+                    length = len(curve.steps)
+                    yield trial, curve
+                    continue
+                saved, copy = folder / "first-half", folder / "second-half"
+                first_half = first_half or crew.run(trials.request_for(trial.saved_on, str(saved)), length // 2)
+                shutil.copytree(saved, copy, symlinks=True)
+                second_half = crew.run(trials.request_for(trial.layout, str(copy)), iterations)
+                shutil.rmtree(copy)
+                yield trial, replace(second_half, steps=first_half.steps + second_half.steps)
+
+
+def _compared(trial: Trial, trials: Trials, curves: dict[Trial, Curve], tolerance: float) -> Comparison:
+    reference, steps = trials.all[0], curves[trial].steps
+    if trial.is_exact:
+        # Some of a GPU's kernels add in no fixed order, so there even a repeat may round differently.
+        return compare(str(trial), steps, curves[Trial(trial.layout)].steps, tolerance * torch.cuda.is_available())
+    comparison = compare(str(trial), steps, curves[reference].steps, tolerance)
+    if trial.layout.micro_batch_size != reference.layout.micro_batch_size and curves[reference].is_random:
+        return replace(comparison, passed=True, note="not judged: dropout and other noise follow the micro-batches")
+    return comparison
+
+
+def _line(each: Comparison) -> str:
+    verdict = each.note or ("ok" if each.passed else "DIFFERS")
+    return f"  {each.name:<56} {each.loss_difference:>8.1e} {each.grad_norm_difference:>10.1e}  {verdict}"

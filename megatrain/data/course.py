@@ -1,0 +1,70 @@
+"""Which samples each iteration of a run draws, through every change of its batch size or blend."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from megatrain.data.blend import Blend, Draw
+
+
+@dataclass(frozen=True)
+class Position:
+    iteration: int
+    cursors: list[int]  # how many samples each source has supplied
+
+
+@dataclass(frozen=True)
+class Leg:
+    """A stretch of the run with one batch size and one blend."""
+
+    after: int  # the iteration before its first
+    global_batch_size: int
+    shares: list[float]
+    blended_from: list[int]  # the cursors when these shares were set: what came before is not made up for
+
+    def has_shares(self, shares: Sequence[float]) -> bool:
+        pairs = zip(self.shares, shares, strict=False)
+        return len(self.shares) == len(shares) and all(abs(own - other) <= 1e-9 for own, other in pairs)
+
+
+@dataclass(frozen=True)
+class Course:
+    """Each source is read on from its cursor whatever changes, so no sample is repeated or lost.
+
+    With an `epoch_size`, no batch crosses the end of an epoch, so the last of each may be short.
+    """
+
+    blend: Blend
+    legs: Sequence[Leg]
+    epoch_size: int | None
+
+    @classmethod
+    def straight(cls, blend: Blend, global_batch_size: int, epoch_size: int | None = None) -> "Course":
+        return cls(blend, [Leg(0, global_batch_size, blend.shares.tolist(), [0] * len(blend.sources))], epoch_size)
+
+    def following(self, earlier: Sequence[Leg], position: Position) -> "Course":
+        """The `earlier` legs of the run, and from `position` on, this course's batch size and blend."""
+        wanted = self.legs[-1]
+        if earlier[-1].global_batch_size == wanted.global_batch_size and earlier[-1].has_shares(wanted.shares):
+            return replace(self, legs=earlier)
+        past = [leg for leg in earlier if leg.after < position.iteration]
+        start = past[-1].blended_from if past and past[-1].has_shares(wanted.shares) else position.cursors
+        return replace(self, legs=[*past, replace(wanted, after=position.iteration, blended_from=self.padded(start))])
+
+    def leg_of(self, iteration: int) -> Leg:
+        return next((leg for leg in reversed(self.legs) if leg.after < iteration), self.legs[0])
+
+    def padded(self, cursors: Sequence[int]) -> list[int]:
+        """With a 0 for each source that was added later."""
+        return [*cursors, *[0] * (len(self.blend.sources) - len(cursors))]
+
+    def walk(self, position: Position) -> Iterator[tuple[list[Draw], Position]]:
+        """The draws of each iteration after `position`, and where it ends."""
+        while True:
+            leg, cursors = self.leg_of(position.iteration + 1), self.padded(position.cursors)
+            count, known = leg.global_batch_size, len(leg.shares)
+            if self.epoch_size:
+                count = min(count, self.epoch_size - sum(cursors) % self.epoch_size)
+            blend = Blend(self.blend.sources[:known], leg.shares)
+            draws, ends = blend.draw(cursors[:known], count, leg.blended_from)
+            position = Position(position.iteration + 1, self.padded(ends))
+            yield draws, position

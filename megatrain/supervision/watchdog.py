@@ -1,0 +1,113 @@
+"""Ends a rank that waits for one that hangs or has failed, and says which. Nothing else can end a collective."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from types import TracebackType
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from megatrain.distributed import Ranks, is_shared, report_of
+from megatrain.errors import InputError, MegatrainError
+from megatrain.supervision.board import Board
+from megatrain.supervision.hangs import collectives_begun, hang_report, whereabouts
+
+_DEFAULT_MINUTES = 30
+_TICK_SECONDS = 0.5
+_ANSWER_SECONDS = 5  # for the other ranks' watchdogs, and for the main thread to notice a failure itself
+
+
+class Watchdog:
+    """Two threads on each rank. One talks to the board. The other keeps time, since the board too may hang."""
+
+    def __init__(self, ranks: Ranks, minutes: float | None, note: Callable[[str], None]) -> None:
+        self._ranks, self._note, self._board = ranks, note, Board(ranks)
+        self._minutes = _DEFAULT_MINUTES * (ranks.size > 1) if minutes is None else minutes
+        self._closed, self._stalled = threading.Event(), threading.Event()
+        self._failure: tuple[int, str, int] | None = None  # the first: its rank, message and exit code
+
+    def __enter__(self) -> None:
+        if self._ranks.size > 1:  # torch's own limit would end the run first, and name nobody
+            limit = timedelta(minutes=self._minutes + 5) if self._minutes else timedelta(days=30)
+            for group in (dist.group.WORLD, self._ranks.host_group, self._ranks.background_group):
+                group.set_timeout(limit)  # type: ignore[union-attr]
+        watches = [self._listen] * bool(self._minutes or self._ranks.size > 1) + [self._time] * bool(self._minutes)
+        for watch in watches:
+            threading.Thread(target=watch, name="megatrain-watchdog", daemon=True).start()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._closed.set()
+        if not isinstance(error, Exception) or is_shared(error) or self._ranks.size == 1:
+            return
+        kind_of, message = report_of(error)
+        self._board.post("failure", [self._ranks.rank, message, kind_of.exit_code])
+        self._hear_of_failure()
+        self._board.await_all(self._keys("heard"), _ANSWER_SECONDS)  # the board may go with this process
+        if self._failure and self._failure[0] != self._ranks.rank and _is_lost_connection(error):
+            rank, message, code = self._failure
+            raise (InputError if code == InputError.exit_code else MegatrainError)(
+                f"on rank {rank}: {message}"
+            ) from None
+
+    def _time(self) -> None:
+        """In ticks, and not by the clock, so that a job that was suspended as a whole has not hung."""
+        last, ticks = None, 0
+        while not self._closed.wait(_TICK_SECONDS):
+            now = (self._ranks.meetings[0], collectives_begun())
+            last, ticks = now, ticks + 1 if now == last else 0
+            if ticks * _TICK_SECONDS >= 60 * self._minutes:
+                self._stalled.set()
+                if not self._closed.wait(3 * _ANSWER_SECONDS):
+                    host = 0 if self._ranks.rank else None  # of the board
+                    answers = {self._ranks.rank: whereabouts()}
+                    self._leave(hang_report(answers, self._ranks.size, self._minutes, host), 1)
+
+    def _listen(self) -> None:
+        while not self._closed.wait(_TICK_SECONDS):
+            if self._stalled.is_set():
+                self._board.post("alarm", True)
+            if self._stalled.is_set() or self._board.read("alarm"):
+                self._report_hang()
+            if self._hear_of_failure() and self._failure and not self._closed.wait(_ANSWER_SECONDS):
+                rank, message, code = self._failure
+                self._leave(f"megatrain: error: on rank {rank}: {message}", code, quietly=not self._speaks_for(rank))
+
+    def _hear_of_failure(self) -> bool:
+        self._failure = self._failure or self._board.read("failure")
+        if self._failure:
+            self._board.post(f"heard/{self._ranks.rank}", True)
+        return self._failure is not None
+
+    def _speaks_for(self, failed_rank: int) -> bool:
+        return self._ranks.rank == (1 if failed_rank == 0 else 0)
+
+    def _report_hang(self) -> NoReturn:
+        own, keys = whereabouts(), self._keys("whereabouts")
+        self._board.post(keys[self._ranks.rank], own)
+        self._board.await_all(keys, _ANSWER_SECONDS)
+        answers = {rank: self._board.read(key) for rank, key in enumerate(keys)} | {self._ranks.rank: own}
+        answers = {rank: answer for rank, answer in answers.items() if answer}
+        speaks = self._ranks.rank == min(answers)
+        if not speaks:
+            time.sleep(_ANSWER_SECONDS)  # a launcher ends all ranks when the first leaves
+        self._leave(hang_report(answers, self._ranks.size, self._minutes), 1, quietly=not speaks)
+
+    def _keys(self, name: str) -> list[str]:
+        return [f"{name}/{rank}" for rank in range(self._ranks.size)]
+
+    def _leave(self, report: str, code: int, quietly: bool = False) -> NoReturn:
+        if not quietly:
+            with suppress(OSError):
+                os.write(2, f"{report}\n".encode(errors="backslashreplace"))
+            # On a thread of its own, since the disk may be what hangs.
+            (writing := threading.Thread(target=self._note, args=(report,), daemon=True)).start()
+            writing.join(1)
+        os._exit(code)
+
+
+def _is_lost_connection(error: Exception) -> bool:
+    return isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo" in str(error).lower())

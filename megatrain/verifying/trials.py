@@ -1,0 +1,94 @@
+"""The short runs that `verify` makes, and what each is compared with."""
+
+import math
+from dataclasses import dataclass, replace
+
+from megatrain.config.options import Choice, Choices, flag_of
+from megatrain.config.presets import PRESETS
+from megatrain.config.resolve import Request
+from megatrain.errors import InputError
+
+# These would end a trial early, touch the user's folders, or make it long.
+_IGNORED = {
+    *("save", "load", "save_interval", "keep_last", "keep_every", "tensorboard_dir"),
+    *("exit_interval", "exit_duration_in_mins", "max_rollbacks", "spike_threshold", "spike_patience"),
+    *("gradient_accumulation_steps", "valid_data", "test_data", "end_of_epoch_callback"),
+    *("validation_metric", "validation_mode", "early_stopping_patience"),
+}
+_USUAL_MICRO_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: int
+    zero_stage: int
+    micro_batch_size: int
+
+    def __str__(self) -> str:
+        ranks = f"{self.ranks} rank{'s' * (self.ranks > 1)}"
+        return f"{ranks}, ZeRO-{self.zero_stage}, micro-batch {self.micro_batch_size}"
+
+
+@dataclass(frozen=True)
+class Trial:
+    layout: Layout
+    saved_on: Layout | None = None  # for a resume: where the first half ran
+
+    def __str__(self) -> str:
+        if self.saved_on is None:
+            return str(self.layout)
+        return f"resumed on the same {self.layout}" if self.is_exact else f"resumed from there on {self.layout}"
+
+    @property
+    def is_exact(self) -> bool:
+        return self.saved_on == self.layout
+
+
+class Trials:
+    """The first is the reference. All have the same global batch and, but for one, the same micro-batch."""
+
+    def __init__(self, request: Request, rank_counts: list[int], stages: list[int]) -> None:
+        self._request = request
+        micro = self._asked("micro_batch_size") or _USUAL_MICRO_BATCH
+        passes, unit = self._asked("gradient_accumulation_steps") or 1, math.lcm(*rank_counts)
+        self.global_batch_size = self._asked("global_batch_size") or micro * passes * unit
+        if self.global_batch_size % unit:
+            raise InputError(
+                f"a global batch of {self.global_batch_size} can't be divided among {max(rank_counts)} ranks; "
+                "give other --ranks, or another --global-batch-size"
+            )
+        sizes = [size for size in range(1, micro + 1) if self.global_batch_size // unit % size == 0]
+        layouts = [Layout(ranks, stage, sizes[-1]) for ranks in rank_counts for stage in stages]
+        first, last = layouts[0], layouts[-1]
+        smaller = [replace(first, micro_batch_size=size) for size in sizes[-2:-1]]
+        resumes = [Trial(layout, last) for layout in dict.fromkeys([last, first])]
+        self.all = [*map(Trial, layouts + smaller), *resumes]
+
+    def request_for(self, layout: Layout, save: str | None) -> Request:
+        request = self._request
+        values = {
+            "zero_stage": layout.zero_stage,
+            "micro_batch_size": layout.micro_batch_size,
+            "global_batch_size": self.global_batch_size,
+            "precision": self.precision,
+            "compile": bool(self._asked("compile")),
+            **({} if request.by_epochs else {"eval_iters": 0}),
+            **({"save": save} if save else {}),
+        }
+        choices: Choices = {name: choice for name, choice in request.choices.items() if name not in _IGNORED}
+        choices |= {name: Choice(value, f"{flag_of(name)} {value} (from verify)") for name, value in values.items()}
+        deepspeed = request.deepspeed
+        if layout.zero_stage != (self._asked("zero_stage") or 0):  # offload and the like belong to one stage
+            deepspeed = replace(deepspeed, rest={k: v for k, v in deepspeed.rest.items() if k != "zero_optimization"})
+        return replace(request, choices=choices, deepspeed=deepspeed)
+
+    @property
+    def precision(self) -> str:
+        """fp32 unless another is asked for, since rounding would hide a small fault."""
+        choice = self._request.choices.get("precision")
+        return choice.value if choice else "fp32"
+
+    def _asked(self, name: str) -> int | None:
+        choices = self._request.choices
+        preset = PRESETS[choices["preset"].value] if "preset" in choices else {}
+        return choices[name].value if name in choices else preset.get(name)

@@ -1,0 +1,58 @@
+"""Language modelling that goes wrong on cue, for `--task`. FAULT holds what happens, on which rank, at which pass."""
+
+import math
+import os
+import signal
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from megatrain import Loss
+from megatrain.tasks.language_model import LanguageModelling
+
+
+class Faulty(LanguageModelling):
+    def phases(self, model):
+        (phase,) = super().phases(model)
+        self.honest_losses, self.passes = phase.losses, 0
+        return [replace(phase, losses=self.faulty_losses)]
+
+    def faulty_losses(self, model, batch):
+        loss = self.honest_losses(model, batch)["lm"]
+        self.passes += model.training
+        fault, rank, when = os.environ["FAULT"].split()
+        factor = 1.0
+        if os.environ.get("RANK", "0") == rank and self.passes >= int(when):
+            factor = globals()[fault]() or factor
+        return {"lm": Loss(loss.total * factor, loss.count)}
+
+
+def not_a_number():
+    return math.nan
+
+
+def lopsided():
+    return 1.01
+
+
+def slow():
+    time.sleep(0.05)
+
+
+def dawdle():
+    print("dawdling", flush=True)
+    time.sleep(600)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def fail():
+    raise ZeroDivisionError("my own mistake")
+
+
+def die_once():
+    if not (mark := Path(os.environ["FAULT_MARK"])).exists():
+        mark.touch()
+        os.kill(os.getpid(), signal.SIGKILL)

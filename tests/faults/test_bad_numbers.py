@@ -1,0 +1,172 @@
+"""Skips, streaks of them, and rollbacks."""
+
+import json
+import math
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+
+import megatrain
+from megatrain import InputError
+from megatrain.config.ranges import parse_ranges
+from megatrain.errors import MegatrainError
+from megatrain.metrics.spikes import Spike
+from megatrain.training.skipping import Skipping
+from tests.helpers import command, record, records, stored_tensors, train
+
+
+def test_a_streak_of_nan_on_one_rank_stops_both_with_the_weights_intact(start, run):
+    job = start(fault="not_a_number 1 3", zero_stage=3, train_iters=100, save_interval=2, max_skipped_in_a_row=5)
+    assert job.exit_codes() == [1, 1]
+    assert "megatrain: error: iterations 3 to 7 were all skipped" in job.output
+    assert [entry["reason"] for entry in records(run, "skip")] == ["not finite"] * 5
+    torch.testing.assert_close(*(stored_tensors(run / f"global_step{n}") for n in (2, 7)), rtol=0, atol=0)
+
+
+def test_a_falling_loss_scale_is_no_streak(corpus):
+    curve = train(corpus, precision="fp16", initial_loss_scale=2.0**30, max_skipped_in_a_row=4, train_iters=25)
+    assert 4 < curve.result.skipped_iterations < 25
+
+
+@pytest.mark.parametrize(("config", "precision"), [("zero0", "fp16"), ("zero1", "bf16"), ("zero3", "fp32")])
+def test_a_large_norm_is_skipped_as_if_its_data_had_been_left_out(corpus, run, pair, config, precision):
+    same = {"precision": precision, "loss_scale": 8, "train_iters": 6}
+    limit = 0.999 * pair(train, corpus, config, **same).norms[0]
+    guarded = pair(train, corpus, config, ignore_grad_norm=limit, save=run, **same)
+    skipped = [number for number, norm in enumerate(guarded.norms, 1) if norm > limit]
+    assert 0 < len(skipped) < 6
+    assert [(each["iteration"], each["reason"]) for each in records(run, "skip")] == [
+        (n, "large gradient") for n in skipped
+    ]
+    without = pair(train, corpus, config, skip_iterations=skipped, **same)
+    assert [step for step in guarded.steps if not step.skipped] == [step for step in without.steps if not step.skipped]
+
+
+def test_a_skipped_iteration_leaves_batch_norm_as_it_was():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    data = [torch.full([2], math.nan)] * 8
+    record(model=model, forward_step=lambda model, batch: model(batch).mean(), train_data=data, train_iters=2)
+    assert model[1].running_mean.tolist() == [0, 0]
+
+
+def regression(bad, run, config="zero0", **keywords):
+    """A straight line, with wild targets in the iterations `bad`."""
+
+    class Clock(megatrain.Callback):
+        def on_iteration_begin(self, trainer):
+            self.trainer = trainer
+
+    clock = Clock()
+
+    def step(model, x):
+        is_bad = model.training and clock.trainer.progress.iteration + 1 in bad
+        return (model(x) - x.sum(-1, keepdim=True) - x[:, :1].mul(50).sin() - 30 * is_bad).square().mean()
+
+    torch.manual_seed(0)
+    data, model = list(torch.randn(512, 3)), nn.Sequential(nn.Dropout(0.1), nn.Linear(3, 1))
+    settings = {"train_iters": 70, "lr": 0.05, "global_batch_size": 64, "micro_batch_size": 32, "log_interval": 1}
+    settings |= {"precision": "fp32", "save": run, "save_interval": 7, "keep_last": 1, "eval_interval": 5}
+    return record(
+        config, [clock], model=model, forward_step=step, train_data=data, valid_data=data, **settings | keywords
+    )
+
+
+GUARDED = {"max_rollbacks": 2, "spike_patience": 6}
+BAD = range(41, 47)
+
+
+def final_tensors(run):
+    return stored_tensors(run / (run / "latest").read_text())
+
+
+@pytest.mark.parametrize(
+    ("ranks", "config"), [(1, "zero0"), (2, "zero3"), pytest.param(1, "zero2", marks=pytest.mark.gpu)]
+)
+def test_a_rollback_ends_where_a_run_that_left_the_data_out_does(tmp_path, run, on, ranks, config):
+    on(ranks)(regression, BAD, run, config, **GUARDED)
+    (event,) = records(run, "rollback")
+    assert (event["iteration"], event["from_iteration"], event["skipped_range"]) == (35, 46, [36, 46])
+    on(ranks)(regression, BAD, tmp_path / "told", config, skip_iterations="36-46")
+    torch.testing.assert_close(final_tensors(run), final_tensors(tmp_path / "told"), rtol=0, atol=0)
+    assert json.loads((run / "global_step70/manifest.json").read_text())["state"]["data"]["skipped_ranges"] == [
+        [36, 46]
+    ]
+    assert command("checkpoints", run)["set_aside"][-1] == "global_step42.rolled-back"
+    assert command("samples", run, iteration=41)["left_out"]
+    curves = EventAccumulator(str(run / "tensorboard")).Reload()
+    assert [point.step for point in curves.Scalars("train/lr")] == list(range(1, 71))
+
+
+def test_stops_before_inside_and_after_a_rollback_change_nothing(tmp_path, run):
+    regression(BAD, tmp_path / "unbroken", **GUARDED)
+    for stop in [40, 43, 46, 38, 70]:
+        regression(BAD, run, exit_interval=stop, **GUARDED)
+    torch.testing.assert_close(final_tensors(run), final_tensors(tmp_path / "unbroken"), rtol=0, atol=0)
+
+
+def test_a_batch_size_cannot_change_ahead_of_a_skipped_range_and_a_rollback_keeps_an_earlier_change(tmp_path, run):
+    regression(BAD, run, exit_interval=38, skip_iterations="60", **GUARDED)
+    with pytest.raises(InputError, match="--global-batch-size can't change before iteration 60"):
+        regression(BAD, run, global_batch_size=32, **GUARDED)
+    other = tmp_path / "other"
+    regression(BAD, other, exit_interval=38, **GUARDED)
+    regression(BAD, other, global_batch_size=96, **GUARDED)
+    assert records(other, "rollback")[0]["iteration"] < 38
+    assert records(other, "train")[-1]["consumed_samples"] == 38 * 64 + 32 * 96
+
+
+def test_a_best_from_the_undone_iterations_is_set_aside(run):
+    curve = regression(BAD, run, eval_interval=38, **GUARDED)
+    assert (run / "best_step38.rolled-back").is_dir()
+    assert (run / "best").resolve().name == f"best_step{curve.result.best_iteration}"
+
+
+def test_rollbacks_are_limited_and_reach_further_each_time(run):
+    with pytest.raises(MegatrainError, match="--max-rollbacks 2 is used up"):
+        regression(range(21, 200), run, train_iters=200, **GUARDED)
+    assert [event["skipped_range"] for event in records(run, "rollback")] == [[16, 26], [22, 43]]
+
+
+def test_on_clean_data_and_a_spike_that_recovers_the_guards_do_nothing(tmp_path):
+    for name, bad in [("clean", []), ("blip", [41, 42])]:
+        guarded = regression(bad, tmp_path / name, ignore_grad_norm=1000, **GUARDED)
+        assert guarded.steps == regression(bad, None).steps
+
+
+@given(st.integers(0, 999), st.floats(0.001, 0.2), st.floats(-5, 10))
+def test_noise_on_a_falling_loss_is_no_spike_and_a_jump_is(seed, noise, level):
+    chance, spike = random.Random(seed), Spike()
+    for iteration in range(1, 200):
+        spike.observe(iteration, level + 8 / iteration + chance.gauss(0, noise), 6)
+        assert spike.length < 10
+    for iteration in range(200, 210):
+        spike.observe(iteration, chance.choice([level + 5, math.nan]), 6)
+    assert spike.length >= 10
+
+
+@given(st.lists(st.tuples(st.integers(1, 30), st.integers(0, 5))))
+def test_ranges_are_read_and_merged(spans):
+    skipping = Skipping()
+    for first, last in parse_ranges([f"{start}-{start + more}" if more else f"{start}," for start, more in spans]):
+        skipping.add(first, last)
+    wanted = {start + step for start, more in spans for step in range(more + 1)}
+    assert set(filter(skipping.leaves_out, range(40))) == wanted
+    assert [first for first, _ in skipping.ranges] == sorted(number for number in wanted if number - 1 not in wanted)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"skip_iterations": "9-3"}, "9-3 is no iteration or range"),
+        ({"max_rollbacks": 1}, "needs checkpoints"),
+        ({"spike_patience": 3}, "add --max-rollbacks"),
+    ],
+)
+def test_mistakes_are_named(corpus, keywords, message):
+    with pytest.raises(InputError, match=message):
+        train(corpus, **keywords)
