@@ -19,13 +19,13 @@ from megatrain.assembly.past_samples import PastRun
 
 RUN: dict[str, Any] = {"preset": "tiny", "split": "90,10,0", "micro_batch_size": 12, "train_iters": 1200}
 RUN |= {"precision": "fp32", "compile": False, "save_interval": 100, "eval_interval": 1200, "eval_iters": 200}
-GUARDS = {"max_rollbacks": 3, "ignore_grad_norm": 0}
+GUARDS = {"max_rollbacks": 3, "ignore_grad_norm": 10}
 BAD_ITERATIONS = range(900, 940)
 BAD_SHARE = 0.005
 
 
 def garbage(length: int, chance: random.Random) -> str:
-    return "".join(chance.choice("~^`|{}<>@#%") * 16 for _ in range(length // 16 + 1))[:length]
+    return "".join(chance.choice("~^`|{}<>@#%") * 64 for _ in range(length // 64 + 1))[:length]
 
 
 def in_the_file(text: str, chance: random.Random) -> str:
@@ -35,7 +35,7 @@ def in_the_file(text: str, chance: random.Random) -> str:
 
 def in_the_order(text: str, clean_run: Path, chance: random.Random) -> str:
     """The corpus keeps its length, so the same iterations read the same places."""
-    past = PastRun(str(clean_run), (), print)
+    past = PastRun(str(clean_run), (), lambda line: None)
     for iteration in BAD_ITERATIONS:
         for sample in past.samples(iteration):
             inner = (sample.text or "")[1:-1]  # neighbouring samples share a token
