@@ -17,9 +17,9 @@ from typing import Any
 import megatrain
 from megatrain.assembly.past_samples import PastRun
 
-RUN: dict[str, Any] = {"preset": "tiny", "split": "90,10,0", "micro_batch_size": 12, "train_iters": 1200}
+RUN: dict[str, Any] = {"preset": "tiny", "lr": 1e-3, "split": "90,10,0", "micro_batch_size": 12, "train_iters": 1200}
 RUN |= {"precision": "fp32", "compile": False, "save_interval": 100, "eval_interval": 1200, "eval_iters": 200}
-GUARDS = {"max_rollbacks": 3, "ignore_grad_norm": 10}
+GUARDS = {"max_rollbacks": 3, "ignore_grad_norm": 8}
 BAD_ITERATIONS = range(900, 940)
 BAD_SHARE = 0.005
 

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Pretrains under Slurm, and requeues itself until the run is complete. From the repository's root:
+# Pretrains under Slurm, and requeues itself at the time limit and after a failure.
+# From the repository's root:
 #
 #     sbatch --nodes 4 --time 24:00:00 launch/pretrain.slurm --save runs/big --save-interval 500 ...
 #

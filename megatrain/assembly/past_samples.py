@@ -24,6 +24,7 @@ from megatrain.data.samples import Examples
 from megatrain.data.tables import Table, read_table
 from megatrain.data.tokenizer import stored_tokenizer
 from megatrain.errors import InputError
+from megatrain.files import file_digest
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,15 @@ class Sample:
 class PastRun:
     def __init__(self, path: str, moved_data: Sequence[str], say: Callable[[str], None]) -> None:
         run = RunFolder(path)
-        self._manifests = _manifests_of(run)
-        newest = next(iter(self._manifests), None)
-        identity = run.read_config() or (newest and self._manifests[newest].run)
-        if not identity:
+        self._manifests = _manifests_in(run.steps())
+        identities = [run.read_config() or {}, *(manifest.run for manifest in self._manifests.values())]
+        identity = next((each for each in identities if "data" in each), None)
+        if identity is None:
             raise InputError(f"{path} holds no run of megatrain; give the folder that was named with --save")
+        load = identity["settings"].get("load")
+        if not self._manifests and load and RunFolder(load).path.resolve() != run.path.resolve():
+            raise InputError(f"{path} goes on from {load}, and has not saved yet; ask again once it has")
+        newest = next((folder for folder, each in self._manifests.items() if _has_whole_tokenizer(folder, each)), None)
         self._sources, self._by_epochs = identity["data"], identity.get("by_epochs", False)
         self.settings = _with_data(stored_settings(identity["settings"]), moved_data, self._by_epochs)
         self._data = self._open(identity, newest, say)
@@ -106,10 +111,14 @@ class PastRun:
         return Sample(name, [index], row.place, json.dumps(row.cells, ensure_ascii=False))
 
 
-def _manifests_of(run: RunFolder) -> dict[Path, Manifest]:
-    """Newest first."""
+def _has_whole_tokenizer(folder: Path, manifest: Manifest) -> bool:
+    files = {folder / name: entry for name, entry in manifest.files.items() if not name.endswith(".safetensors")}
+    return all(path.is_file() and file_digest(path) == entry["sha256"] for path, entry in files.items())
+
+
+def _manifests_in(folders: list[Path]) -> dict[Path, Manifest]:
     manifests = {}
-    for folder in run.steps():
+    for folder in folders:
         with suppress(DamagedCheckpoint):
             manifests[folder] = Manifest.read(folder)
     return manifests

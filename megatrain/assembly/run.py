@@ -11,6 +11,7 @@ from megatrain import hardware
 from megatrain.assembly.callbacks import Callbacks
 from megatrain.assembly.engine import Machinery, running_engine
 from megatrain.assembly.job import Job
+from megatrain.assembly.origin import Origin
 from megatrain.assembly.plan import Plan
 from megatrain.assembly.summary import closing_line, identity, start_lines, summary
 from megatrain.callbacks.archive import Archive
@@ -37,9 +38,10 @@ class Result:
 
 
 def train(plan: Plan, job: Job) -> Result:
-    ranks, journal = job.ranks, job.journal
-    watchdog = Watchdog(ranks, plan.settings.guards.distributed_timeout_minutes, journal.note)
+    ranks, journal, guards = job.ranks, job.journal, plan.settings.guards
+    watchdog = Watchdog(ranks, guards.distributed_timeout_minutes, journal.note)
     with watchdog, running_engine(plan, ranks, journal.say) as machinery:
+        watchdog.relieve_torch()  # again, for the groups that DeepSpeed has made
         journal.say(*summary(plan, machinery, ranks), *start_lines(plan))
         if ranks.device.type == "cpu":
             hardware.keep_freed_memory()
@@ -58,9 +60,9 @@ def train(plan: Plan, job: Job) -> Result:
             ranks=ranks,
             train_iters=training.train_iters,
             tokens_per_sample=data.tokens_per_sample,
-            skipping=Skipping(plan.settings.guards.ignore_grad_norm or math.inf),
+            skipping=Skipping(guards.ignore_grad_norm or math.inf, parse_ranges(guards.skip_iterations)),
         )
-        _restore(trainer, plan)
+        _restore(trainer, plan.origin)
         _open_folder(plan, archive, trainer, job)
         if trainer.is_complete:
             journal.say(f"nothing is left to train; raise {'--epochs' if plan.by_epochs else '--train-iters'} to go on")
@@ -93,16 +95,12 @@ def _archive(plan: Plan, machinery: Machinery, ranks: Ranks, journal: Journal) -
     return Archive(run, identity(plan, machinery, run.path, ranks), attachments, in_base, journal, buffer_bytes)
 
 
-def _restore(trainer: Trainer, plan: Plan) -> None:
+def _restore(trainer: Trainer, origin: Origin) -> None:
     """The engine already has the weights."""
-    origin = plan.origin
     if checkpoint := origin.checkpoint:
         state = checkpoint.manifest.state
         trainer.engine.load_optimizer(checkpoint if checkpoint.has_optimizer_state else None, *state["phases"])
         trainer.load_state_dict(state)
-    for first, last in parse_ranges(plan.settings.guards.skip_iterations):
-        if last > trainer.progress.iteration:
-            trainer.skipping.add(max(first, trainer.progress.iteration + 1), last)
     if origin.weights:
         origin.weights.close()
 

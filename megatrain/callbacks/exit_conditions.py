@@ -12,6 +12,8 @@ from megatrain.launchers import is_alive
 from megatrain.training.callback import Callback
 from megatrain.training.trainer import Trainer
 
+_LEAVING_SECONDS = 2
+
 
 class ExitConditions(Callback):
     def __init__(
@@ -35,4 +37,4 @@ class ExitConditions(Callback):
         now = time.monotonic()
         self._longest_iteration, self._last_end = max(self._longest_iteration, now - (self._last_end or now)), now
         saving = self._archive.seconds_to_leave(trainer) if self._archive else 0
-        return now - self._started + self._longest_iteration + saving
+        return now - self._started + self._longest_iteration + saving + _LEAVING_SECONDS

@@ -1,7 +1,8 @@
 """Answers a loss spike that does not recover: back to a checkpoint, and on without the data that caused it."""
 
+import math
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from megatrain.callbacks.archive import Archive
@@ -19,8 +20,6 @@ _LEAD = 5  # iterations: the step that does the harm comes before the loss that 
 
 
 class Rollback(Callback):
-    """It decides from saved state alone, so a run that is killed around a rollback comes to the same one again."""
-
     def __init__(self, archive: Archive, settings: GuardSettings) -> None:
         self._archive, self._settings = archive, settings
         self._spike, self._taken = Spike(), 0
@@ -30,26 +29,35 @@ class Rollback(Callback):
         return max(0, (self._spike.began or trainer.progress.iteration + 1) - _LEAD - 1)
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
+        if trainer.batches.has_just_changed and not self._spike.began:  # the loss may rightly find another level
+            self._spike = Spike()
+        # Weights whose every gradient is too large are never moved again, so that too is a spike.
+        is_too_steep = result.skipped and math.isfinite(result.grad_norm)
         if not result.left_out:
-            self._spike.observe(trainer.progress.iteration, result.loss, self._settings.spike_threshold)
+            loss = math.inf if is_too_steep else result.loss
+            self._spike.observe(trainer.progress.iteration, loss, self._settings.spike_threshold)
 
     def on_iteration_begin(self, trainer: Trainer) -> None:
         if self._spike.length < self._settings.spike_patience:
             return
-        first, now, usual = self.known_good(trainer) + 1, trainer.progress.iteration, self._spike.usual_loss
-        spike = "the loss " + (f"left its level of {usual:.4g}" if usual is not None else "ceased to be finite")
-        spike += f" at iteration {self._spike.began}, and had not recovered by {now}"
-        if self._taken >= self._settings.max_rollbacks:
-            raise MegatrainError(
-                f"{spike}; --max-rollbacks {self._settings.max_rollbacks} is used up, so raise it, or lower the rate"
-            )
-        with closing(self._newest_before(trainer, first, spike)) as checkpoint:
-            self._go_back(trainer, checkpoint)
+        first, now, taken = self.known_good(trainer) + 1, trainer.progress.iteration, self._taken
+        spike = f"the loss or its gradient spiked at iteration {self._spike.began}, and had not recovered by {now}"
         # A spike straight after a skipped range means that the bad data goes on, so the range doubles.
         last = now + sum(end - start + 1 for start, end in trainer.skipping.ranges if first - 1 <= end < now)
-        trainer.skipping.add(first, last)
-        self._report(trainer, spike, now, first, last)
+        is_allowed = taken < self._settings.max_rollbacks
+        with closing(self._newest_before(trainer, first, spike)) as checkpoint:
+            self._go_back(trainer, checkpoint)
+        self._taken = taken + is_allowed
+        if is_allowed:
+            trainer.skipping.add(first, last)
+        self._make_newest(trainer, checkpoint)
         trainer.notify("on_rollback", first - 1)
+        if not is_allowed:
+            raise MegatrainError(
+                f"{spike}; --max-rollbacks {self._settings.max_rollbacks} is used up, so raise it or lower the rate, "
+                f"and the run resumes from {checkpoint.folder}"
+            )
+        self._report(trainer, spike, now, first, last)
 
     def _newest_before(self, trainer: Trainer, iteration: int, spike: str) -> Checkpoint:
         self._archive.finish(trainer)
@@ -65,22 +73,26 @@ class Rollback(Callback):
         )
 
     def _go_back(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
-        state, iteration, taken = checkpoint.manifest.state, checkpoint.manifest.iteration, self._taken
-
-        def set_later_ones_aside(run: RunFolder) -> None:
-            run.point_latest(iteration)
-            for folder in run.steps():
-                if iteration_of(folder) > iteration:
-                    run.set_aside(folder, "rolled-back")
-
-        self._archive.change(trainer, set_later_ones_aside)
+        state = checkpoint.manifest.state
         self._archive.load_weights(trainer, checkpoint)
         trainer.engine.load_optimizer(checkpoint, *state["phases"])
         # The legs stay, so that each iteration draws the samples that it drew before.
         data = state["data"] | {"legs": trainer.batches.state_dict()["legs"]}
         self._spike = Spike()
         trainer.load_state_dict(state | {"data": data})
-        self._taken = taken + 1
+
+    def _make_newest(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
+        """Its manifest takes the ranges first, and the newest goes last: a kill between brings the same rollback."""
+        manifest = replace(checkpoint.manifest, run=self._archive.identity, state=trainer.state_dict())
+
+        def amend(run: RunFolder) -> None:
+            manifest.write(checkpoint.folder)
+            run.point_latest(manifest.iteration)
+            for folder in reversed(run.steps()):
+                if iteration_of(folder) > manifest.iteration:
+                    run.set_aside(folder, "rolled-back")
+
+        self._archive.change(trainer, amend)
 
     def _report(self, trainer: Trainer, spike: str, now: int, first: int, last: int) -> None:
         journal, iteration = self._archive.journal, trainer.progress.iteration

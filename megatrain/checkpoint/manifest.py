@@ -1,5 +1,6 @@
 """manifest.json: what a checkpoint holds, and where each piece of each tensor lies."""
 
+import errno
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,6 +15,13 @@ MANIFEST = "manifest.json"
 
 class DamagedCheckpoint(InputError):
     """A file of a checkpoint is missing, cut or changed."""
+
+
+def unreadable(path: Path, error: OSError) -> InputError:
+    """A bad disk is damage, but a lack of permission or of descriptors says nothing about the checkpoint."""
+    if error.errno in (errno.EIO, errno.EBADMSG, errno.ENOTDIR, errno.EISDIR):
+        return DamagedCheckpoint(f"{path} can't be read ({error.strerror})")
+    return InputError(f"{path}: {error.strerror}; check the folder")
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,7 @@ class Manifest:
         except FileNotFoundError:
             raise DamagedCheckpoint(f"{path} is missing") from None
         except OSError as error:
-            raise InputError(f"{path}: {error.strerror}; check the folder") from None
+            raise unreadable(path, error) from None
         except (ValueError, RecursionError):
             raise DamagedCheckpoint(f"{path} is cut or is not JSON") from None
         version = body.get("format_version") if isinstance(body, dict) else None

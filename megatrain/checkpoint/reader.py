@@ -7,12 +7,11 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
+from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest, unreadable
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.contracts import WEIGHTS
 from megatrain.data.tokenizer import Tokenizer, stored_tokenizer
 from megatrain.distributed import Ranks
-from megatrain.errors import InputError
 from megatrain.files import file_digest
 
 
@@ -82,6 +81,6 @@ class Checkpoint(StoredModel):
         try:
             digest = file_digest(path)
         except OSError as error:
-            raise InputError(f"{path}: {error.strerror}; check the file") from None
+            raise unreadable(path, error) from None
         if digest != expected["sha256"]:
             raise DamagedCheckpoint(f"{path} does not match its checksum")

@@ -50,7 +50,9 @@ def run(choices: Choices) -> None:
             "depends on the rank, on the other samples of a batch, or on state that is not saved"
         )
     if not settings.json:
-        print(f"passed: the layouts agree within {tolerance:g}, and so does a resume")
+        print(f"passed: these curves agree within {tolerance:g}")
+        if len({trial.layout.ranks for trial in trials.all}) == 1:
+            print("note: only one rank count was tried, so nothing that depends on the rank could show")
 
 
 def _rank_counts(settings: VerifySettings) -> list[int]:
@@ -73,7 +75,8 @@ def _train(trials: Trials, iterations: int, folder: Path) -> Iterator[tuple[Tria
                     curve = crew.run(trials.request_for(trial.layout, None), iterations)
                     if all(step.skipped for step in curve.steps):
                         raise MegatrainError(f"every iteration was skipped on {trial}, so there is nothing to compare")
-                    length = len(curve.steps)
+                    if (length := len(curve.steps)) < 2:
+                        raise InputError("the run has one iteration, too few for a resume; make it longer")
                     yield trial, curve
                     continue
                 saved, copy = folder / "first-half", folder / "second-half"

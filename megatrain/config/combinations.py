@@ -85,7 +85,7 @@ def _check_infilling(settings: Settings, asked: Choices) -> None:
 
 
 def _check_guards(settings: Settings, asked: Choices) -> None:
-    if not settings.guards.max_rollbacks:
+    if "max_rollbacks" not in asked:
         refuse_any(asked, ["spike_threshold", "spike_patience"], "is for rolling back; add --max-rollbacks 3")
     if not settings.checkpoints.save:
         refuse_any(asked, ["max_rollbacks"], "needs checkpoints to go back to; add --save and --save-interval")

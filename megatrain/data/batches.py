@@ -86,6 +86,11 @@ class TrainingBatches:
         return self._course.leg_of(self._position.iteration).global_batch_size
 
     @property
+    def has_just_changed(self) -> bool:
+        """Whether the last iteration was the first with its batch size and blend."""
+        return self._course.leg_of(self._position.iteration).after == self._position.iteration - 1
+
+    @property
     def consumed(self) -> int:
         return sum(self._position.cursors)
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -43,8 +44,13 @@ class Journal:
             return
         text = "\n".join(lines)
         with self._writing("standard output"):
-            tqdm.write(text, file=sys.stdout)
-            sys.stdout.flush()
+            try:
+                tqdm.write(text, file=sys.stdout)
+                sys.stdout.flush()
+            except BrokenPipeError:  # Python's own last flush would fail too, and change the exit code
+                with open(os.devnull, "w") as nowhere:
+                    os.dup2(nowhere.fileno(), sys.stdout.fileno())
+                raise
         self.note(text)
 
     def note(self, text: str) -> None:

@@ -23,10 +23,6 @@ class Spike:
         else:
             self.began, self.length = self.began or iteration, self.length + 1
 
-    @property
-    def usual_loss(self) -> float | None:
-        return median(self.recent) if self.recent else None
-
     def _limit(self, threshold: float) -> float:
         if len(self.recent) < _LEAST_HISTORY:
             return float("inf")

@@ -5,22 +5,26 @@ import socket
 import sys
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Mapping
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import torch.distributed as dist
 
 
 class Whereabouts(TypedDict):
     process: str
-    collectives: int
+    collectives: dict[str, int]
     stack: str
 
 
-def collectives_begun() -> int:
-    """By this rank, in all groups. Of ranks that stand still, the one with fewest has not joined the others."""
-    groups = list(dist.distributed_c10d._world.pg_map) if dist.is_initialized() else []
-    return sum(group._get_sequence_number_for_group() for group in groups)  # type: ignore[attr-defined]
+def process_groups() -> list[Any]:
+    return list(dist.distributed_c10d._world.pg_map) if dist.is_initialized() else []
+
+
+def collectives_begun() -> dict[str, int]:
+    """By this rank, in each of its groups. A rank with fewer than another has not joined it."""
+    return {group.group_name: group._get_sequence_number_for_group() for group in process_groups()}
 
 
 def whereabouts() -> Whereabouts:
@@ -36,11 +40,19 @@ def whereabouts() -> Whereabouts:
 def hang_report(answers: Mapping[int, Whereabouts], size: int, minutes: float, suspect: int | None = None) -> str:
     """`suspect` is the rank to name if the others could not even be asked."""
     silent = [rank for rank in range(size) if rank not in answers] if suspect is None else [suspect]
-    fewest = min(answer["collectives"] for answer in answers.values())
-    behind = [rank for rank, answer in answers.items() if answer["collectives"] == fewest]
+    furthest: Counter[str] = Counter()
+    for answer in answers.values():
+        furthest |= Counter(answer["collectives"])
+    behind = [
+        rank
+        for rank, answer in answers.items()
+        if size == 1 or any(count < furthest[group] for group, count in answer["collectives"].items())
+    ]
     if silent:
         verdict = f"{_named(silent)} late, and gave no answer"
-    elif len(behind) < size or size == 1:
+    elif len(behind) == size > 1:
+        verdict = "the ranks wait in different collectives, so look for code that not all of them run"
+    elif behind:
         verdict = f"{_named(behind)} late ({', '.join(answers[rank]['process'] for rank in behind[:8])})"
     else:
         verdict = "all ranks have begun the same collectives, so look at their stacks and at the network"

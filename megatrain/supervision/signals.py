@@ -54,14 +54,16 @@ class _Listener:
         os.close(self.pipe)
 
     def _listen(self) -> None:
-        interrupted_at = None
+        interrupted_at = 0.0
         while number := os.read(self._reader, 1)[0]:  # `close` writes a 0
             if number in _SIGNALS and self._speaks:
                 self._speaks = False
-                hint = "; Ctrl-C again stops at once, without saving" * (number == signal.SIGINT)
+                hint = "; a second SIGINT stops at once, without saving" * (number == signal.SIGINT)
                 with suppress(OSError):
                     os.write(2, f"{signal.Signals(number).name}: stopping after this iteration{hint}\n".encode())
-            if number == signal.SIGINT:
+            # torchrun passes on the first Ctrl-C as it is, and the second as SIGTERM.
+            is_relayed = interrupted_at and number == signal.SIGTERM and "TORCHELASTIC_RUN_ID" in os.environ
+            if number == signal.SIGINT or is_relayed:
                 interrupted_at = interrupted_at or time.monotonic()
                 if time.monotonic() - interrupted_at > _ECHO_SECONDS and not self.insisted:
                     self._insist()

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from megatrain.distributed import Ranks, is_shared, report_of
 from megatrain.errors import InputError, MegatrainError
 from megatrain.supervision.board import Board
-from megatrain.supervision.hangs import collectives_begun, hang_report, whereabouts
+from megatrain.supervision.hangs import collectives_begun, hang_report, process_groups, whereabouts
 
 _DEFAULT_MINUTES = 30
 _TICK_SECONDS = 0.5
@@ -31,13 +31,15 @@ class Watchdog:
         self._failure: tuple[int, str, int] | None = None  # the first: its rank, message and exit code
 
     def __enter__(self) -> None:
-        if self._ranks.size > 1:  # torch's own limit would end the run first, and name nobody
-            limit = timedelta(minutes=self._minutes + 5) if self._minutes else timedelta(days=30)
-            for group in (dist.group.WORLD, self._ranks.host_group, self._ranks.background_group):
-                group.set_timeout(limit)  # type: ignore[union-attr]
+        self.relieve_torch()
         watches = [self._listen] * bool(self._minutes or self._ranks.size > 1) + [self._time] * bool(self._minutes)
         for watch in watches:
             threading.Thread(target=watch, name="megatrain-watchdog", daemon=True).start()
+
+    def relieve_torch(self) -> None:
+        """Its own limit on a collective would end the run first, and name nobody."""
+        for group in process_groups() if self._ranks.size > 1 else []:
+            group.set_timeout(timedelta(minutes=self._minutes + 5) if self._minutes else timedelta(days=30))
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         self._closed.set()

@@ -1,19 +1,26 @@
 """Which iterations move no weight."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 
 @dataclass
 class Skipping:
+    """Ranges are of iterations, with both ends included."""
+
     largest_norm: float = math.inf
-    ranges: list[tuple[int, int]] = field(default_factory=list)  # of iterations to leave out, both ends included
+    asked: Sequence[tuple[int, int]] = ()  # by the user, who may yet think again
+    ranges: list[tuple[int, int]] = field(default_factory=list)  # saved: those passed, and those of rollbacks
 
     def accepts(self, norm: float) -> bool:
         return math.isfinite(norm) and norm <= self.largest_norm
 
-    def leaves_out(self, iteration: int) -> bool:
-        return any(first <= iteration <= last for first, last in self.ranges)
+    def leave_out(self, iteration: int) -> bool:
+        """Whether this iteration is to be left out. If so, that is now settled."""
+        if found := any(first <= iteration <= last for first, last in [*self.ranges, *self.asked]):
+            self.add(iteration, iteration)
+        return found
 
     def add(self, first: int, last: int) -> None:
         """Ranges that touch become one."""

@@ -47,7 +47,7 @@ class Trainer:
         self.notify("on_train_begin")
         while not self.finished():
             self.notify("on_iteration_begin")
-            if self.skipping.leaves_out(self.progress.iteration + 1):
+            if self.skipping.leave_out(self.progress.iteration + 1):
                 self.batches.pass_over()
                 result = self.engine.leave_out()
             else:
@@ -77,9 +77,10 @@ class Trainer:
         self.train_iters = self.progress.iteration
 
     def finished(self) -> bool:
-        if self.ranks.any(self.stop_reason is not None):
+        # A signal may set the reason at any moment, so only what the ranks have agreed on may decide.
+        if is_stopping := self.ranks.any(self.stop_reason is not None):
             self.stop_reason = next(filter(None, self.ranks.gather(self.stop_reason)))
-        return self.is_complete or self.stop_reason is not None
+        return self.is_complete or is_stopping
 
     def is_at(self, interval: int | None) -> bool:
         """Whether this iteration ends an interval. The run's last ends them all."""

@@ -19,6 +19,8 @@ from megatrain.errors import MegatrainError
 from megatrain.training.callback import Callback
 from megatrain.training.trainer import Trainer
 
+_LEAVING_SECONDS = 5
+
 
 @dataclass
 class Curve(Callback):
@@ -78,7 +80,10 @@ class Crew:
         return curves[self._pipes[0]]
 
     def close(self) -> None:
+        for pipe in self._pipes:
+            pipe.close()
         for process in self._processes:
+            process.join(_LEAVING_SECONDS)
             process.kill()
             process.join()
 
@@ -89,7 +94,10 @@ def _serve(variables: dict[str, object], train: Callable[..., object], pipe: Con
     for stream in (1, 2):
         os.dup2(output, stream)
     while True:
-        request, last = pipe.recv()
+        try:
+            request, last = pipe.recv()
+        except EOFError:
+            return
         curve = Curve(last)
         try:
             train(request, time.monotonic(), callbacks=[curve])

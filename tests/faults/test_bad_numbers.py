@@ -54,7 +54,7 @@ def test_a_skipped_iteration_leaves_batch_norm_as_it_was():
     assert model[1].running_mean.tolist() == [0, 0]
 
 
-def regression(bad, run, config="zero0", **keywords):
+def regression(bad, run, config="zero0", wild=30, callbacks=(), **keywords):
     """A straight line, with wild targets in the iterations `bad`."""
 
     class Clock(megatrain.Callback):
@@ -65,14 +65,20 @@ def regression(bad, run, config="zero0", **keywords):
 
     def step(model, x):
         is_bad = model.training and clock.trainer.progress.iteration + 1 in bad
-        return (model(x) - x.sum(-1, keepdim=True) - x[:, :1].mul(50).sin() - 30 * is_bad).square().mean()
+        return (model(x) - x.sum(-1, keepdim=True) - x[:, :1].mul(50).sin() - (wild if is_bad else 0)).square().mean()
 
     torch.manual_seed(0)
     data, model = list(torch.randn(512, 3)), nn.Sequential(nn.Dropout(0.1), nn.Linear(3, 1))
     settings = {"train_iters": 70, "lr": 0.05, "global_batch_size": 64, "micro_batch_size": 32, "log_interval": 1}
     settings |= {"precision": "fp32", "save": run, "save_interval": 7, "keep_last": 1, "eval_interval": 5}
     return record(
-        config, [clock], model=model, forward_step=step, train_data=data, valid_data=data, **settings | keywords
+        config,
+        [clock, *callbacks],
+        model=model,
+        forward_step=step,
+        train_data=data,
+        valid_data=data,
+        **settings | keywords,
     )
 
 
@@ -109,15 +115,41 @@ def test_stops_before_inside_and_after_a_rollback_change_nothing(tmp_path, run):
     torch.testing.assert_close(final_tensors(run), final_tensors(tmp_path / "unbroken"), rtol=0, atol=0)
 
 
-def test_a_batch_size_cannot_change_ahead_of_a_skipped_range_and_a_rollback_keeps_an_earlier_change(tmp_path, run):
-    regression(BAD, run, exit_interval=38, skip_iterations="60", **GUARDED)
-    with pytest.raises(InputError, match="--global-batch-size can't change before iteration 60"):
-        regression(BAD, run, global_batch_size=32, **GUARDED)
-    other = tmp_path / "other"
-    regression(BAD, other, exit_interval=38, **GUARDED)
-    regression(BAD, other, global_batch_size=96, **GUARDED)
-    assert records(other, "rollback")[0]["iteration"] < 38
-    assert records(other, "train")[-1]["consumed_samples"] == 38 * 64 + 32 * 96
+class Crash(megatrain.Callback):
+    def on_rollback(self, trainer, repeated_to):
+        raise ZeroDivisionError
+
+
+def test_a_rollback_over_a_change_of_batch_size_keeps_it_through_a_crash(tmp_path, run):
+    changed = {"bad": range(40, 46), "wild": math.inf, "global_batch_size": 96, **GUARDED}
+    for folder in (run, tmp_path / "unbroken"):
+        regression([], folder, exit_interval=38, **GUARDED)
+    regression(run=tmp_path / "unbroken", **changed)
+    with pytest.raises(ZeroDivisionError):
+        regression(run=run, callbacks=[Crash()], **changed)
+    assert (run / "latest").read_text() == "global_step28"
+    with pytest.raises(InputError, match="--global-batch-size can't change before iteration 45"):
+        regression(run=run, **changed | {"global_batch_size": 32})
+    regression(run=run, **changed)
+    assert records(run, "train")[-1]["consumed_samples"] == 38 * 64 + 32 * 96
+    torch.testing.assert_close(final_tensors(run), final_tensors(tmp_path / "unbroken"), rtol=0, atol=0)
+
+
+def test_a_range_that_the_user_asked_for_can_be_taken_back_until_it_is_reached(corpus, run):
+    train(corpus, save=run, skip_iterations="3-3000", exit_interval=4)
+    assert [step.left_out for step in train(corpus, save=run).steps] == [False] * 6
+    assert [command("samples", run, iteration=number)["left_out"] for number in (4, 5)] == [True, False]
+
+
+def test_a_streak_of_large_norms_is_a_spike_too(run):
+    assert regression(BAD, run, wild=3, ignore_grad_norm=5, spike_threshold=1e6, **GUARDED).result.iteration == 70
+    assert records(run, "rollback")[0]["skipped_range"] == [36, 46]
+
+
+def test_a_loss_that_rises_with_a_change_of_course_is_no_spike(run):
+    regression([], run, exit_interval=40, **GUARDED)
+    regression(range(41, 71), run, global_batch_size=32, **GUARDED)
+    assert not records(run, "rollback")
 
 
 def test_a_best_from_the_undone_iterations_is_set_aside(run):
@@ -130,6 +162,7 @@ def test_rollbacks_are_limited_and_reach_further_each_time(run):
     with pytest.raises(MegatrainError, match="--max-rollbacks 2 is used up"):
         regression(range(21, 200), run, train_iters=200, **GUARDED)
     assert [event["skipped_range"] for event in records(run, "rollback")] == [[16, 26], [22, 43]]
+    assert (run / "latest").read_text() == "global_step35"  # the newest from before the third spike
 
 
 def test_on_clean_data_and_a_spike_that_recovers_the_guards_do_nothing(tmp_path):
@@ -155,7 +188,7 @@ def test_ranges_are_read_and_merged(spans):
     for first, last in parse_ranges([f"{start}-{start + more}" if more else f"{start}," for start, more in spans]):
         skipping.add(first, last)
     wanted = {start + step for start, more in spans for step in range(more + 1)}
-    assert set(filter(skipping.leaves_out, range(40))) == wanted
+    assert set(filter(skipping.leave_out, range(40))) == wanted
     assert [first for first, _ in skipping.ranges] == sorted(number for number in wanted if number - 1 not in wanted)
 
 

@@ -12,6 +12,7 @@ import pytest
 
 import megatrain
 from megatrain import InputError
+from megatrain.distributed import Ranks
 from megatrain.launchers import is_alive
 from tests.commands.test_pretrain import SCRIPTS
 from tests.faults.processes import FAULTY, wait_until
@@ -38,6 +39,25 @@ def test_a_signal_to_one_rank_makes_all_save_and_exit_0(start, run, corpus, pair
     assert pair(train, corpus, "zero2", save=run, **same).steps == pair(train, corpus, "zero2", **same).steps[-2:]
 
 
+def train_with_a_signal_inside_the_vote(corpus):
+    class Signalled(megatrain.Callback):
+        def on_train_begin(self, trainer):
+            class Late(Ranks):
+                def any(self, flag):
+                    agreed = super().any(flag)
+                    if self.rank == 0 and trainer.progress.iteration == 2:
+                        trainer.stop()
+                    return agreed
+
+            trainer.ranks = Late(**vars(trainer.ranks))
+
+    return train(corpus, callbacks=[Signalled()]).result.iteration
+
+
+def test_a_signal_that_comes_while_the_ranks_vote_waits_for_the_next_vote(corpus, pair):
+    assert pair.each(train_with_a_signal_inside_the_vote, corpus) == [3, 3]
+
+
 def test_data_workers_leave_the_stopping_to_their_rank(start, run):
     job = start(ranks=1, num_workers=2, **ENDLESS)
     job.wait_for("iteration        3/")
@@ -53,7 +73,7 @@ def test_a_second_ctrl_c_stops_at_once_even_inside_a_collective(start, run):
     job = start(fault="dawdle 1 3", **ENDLESS)
     job.wait_for("dawdling")
     job.send(signal.SIGINT)
-    job.wait_for("Ctrl-C again")
+    job.wait_for("a second SIGINT")
     time.sleep(0.2)
     job.send(signal.SIGINT, 1)
     job.send(signal.SIGINT)
