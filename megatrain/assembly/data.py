@@ -1,7 +1,7 @@
 """Opens a run's data: token corpora from `--data-path`, or the user's own datasets."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatrain.config.settings import Settings
@@ -36,6 +36,7 @@ class RunData:
     collate: Collate | None = None
     labels: list[str] | None = None  # the classes of a classifier's output layer
     task: Task | None = None  # if the data decides it
+    columns: dict[str, Any] = field(default_factory=dict)  # the settings that a table has settled
 
     def course(self, global_batch_size: int, by_epochs: bool) -> Course:
         return Course.straight(self.training, global_batch_size, len(self.training.sources[0]) if by_epochs else None)

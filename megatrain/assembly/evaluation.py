@@ -24,7 +24,7 @@ from megatrain.data.infilling import Blanker, InfillingSamples, segments_of
 from megatrain.data.packing import PackedSamples
 from megatrain.data.samples import Collate, Once
 from megatrain.data.splits import split_corpus
-from megatrain.data.tables import read_table
+from megatrain.data.tables import Table, read_table
 from megatrain.data.tokenizer import ByteTokenizer, Tokenizer
 from megatrain.data.windows import Windows
 from megatrain.errors import InputError, suggestion
@@ -73,10 +73,21 @@ def open_exam(choices: Choices, stored: StoredModel, tokenizer: Tokenizer | None
     if tokenizer is None:
         raise InputError(f"{stored.name} has no tokenizer; name the one that it used, with --tokenizer")
     table = read_table(settings.data, tables.header)
+    tables = _with_trained_columns(tables, kept, table)
     task = Lambada(tables, frame) if name == "lambada" else table_task(name, table, tables, frame, say, stored.labels)
     rows = task.read(table, needs_label=True)
     say(f"{table.path}: {', '.join(rows.facts)}")
     return Exam(task, rows, task.collate, len(rows))
+
+
+def _with_trained_columns(asked: TableSettings, trained: dict[str, Any], table: Table) -> TableSettings:
+    """Those of the run, if this table has them all. Guessing again might choose others, or count labels otherwise."""
+    label = trained.get("label_column")
+    names = {*trained.get("text_columns", ()), *trained.get("choice_columns", ()), *filter(None, [label])}
+    if not (names and names <= set(table.columns) and (table.has_header or table.columns[-1] in names)):
+        return asked
+    keys = ["text_columns", "label_column", "choice_columns", "first_choice"]
+    return replace(asked, **{key: trained[key] for key in keys if key in trained and getattr(asked, key) in (None, ())})
 
 
 def _text_exam(

@@ -48,7 +48,7 @@ def table_task(
 ) -> TableTask:
     """`labels` are those of a classifier that is already trained."""
     if name == "sft":
-        return Responding(settings, frame)
+        return Responding(first, settings, frame)
     if name == "multiple-choice":
         return MultipleChoice(first, settings, frame)
     columns = Columns.choose(first, settings.text_columns, settings.label_column)
@@ -99,6 +99,7 @@ def _tables(
         collate=whole.collate,
         labels=task.head_labels,
         task=whole,
+        columns=task.settled,
     )
 
 

@@ -70,6 +70,7 @@ def make_plan(request: Request, own: OwnParts, ranks: Ranks, say: Callable[[str]
             per_epoch = -(-len(data.training.sources[0]) // settings.training.global_batch_size)
             settings = resolve(with_length(request, settings.finetuning.epochs * per_epoch), ranks.size, resumed, base)
             _check_selection(settings.finetuning, own, data)
+        settings = replace(settings, tables=replace(settings.tables, **data.columns))
         if data.vocab_size:
             settings = replace(settings, model=replace(settings.model, vocab_size=data.vocab_size))
         elif own.model is None:

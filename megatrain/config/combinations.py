@@ -55,6 +55,7 @@ def check_combinations(settings: Settings, asked: Choices, deepspeed: DeepSpeedJ
 def check_table_flags(task: str, asked: Choices) -> None:
     users = {
         "choice_columns": ["multiple-choice"],
+        "first_choice": ["multiple-choice"],
         "pattern": ["classify", "multiple-choice"],
         "label_words": ["classify"],
         "generated_rows": ["sft"],

@@ -323,6 +323,11 @@ class TableSettings:
     choice_columns: tuple[str, ...] = option(
         (), "One list, or a column for each choice. Default: choices, or choice1, choice2 and so on.", metavar="C"
     )
+    first_choice: int | None = option(
+        None,
+        "The number that labels give the first choice. Default: 0, unless they look counted from 1.",
+        choices=[0, 1],
+    )
     header: bool | None = option(None, "Whether TSV and CSV files start with column names. Default: guessed for each.")
     pattern: str | None = option(
         None, "Score label words or choices in the blank of a pattern such as '{text} It was [MASK]'.", metavar="S"

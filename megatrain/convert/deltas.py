@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,7 +78,9 @@ def over_base(checkpoint: Checkpoint, open_base: Callable[[str], StoredModel], h
         return checkpoint
     beside = record["relative"] and os.path.normpath(checkpoint.folder.resolve().parent / record["relative"])
     problem = "is gone"
-    for place in dict.fromkeys(filter(None, [beside, record["name"], hint])):
+    places = [*filter(None, [beside, record["name"], hint])]
+    # A run that goes on removes its earlier best, but may have kept the checkpoint of that iteration.
+    for place in dict.fromkeys(places + [re.sub(r"best_step(\d+)$", r"global_step\1", place) for place in places]):
         try:
             base = Base(open_base(place), set(record["tensors"]))
         except InputError as error:

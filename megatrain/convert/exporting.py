@@ -18,6 +18,7 @@ from megatrain.contracts import WEIGHTS, tensors_of
 from megatrain.convert.families import config_of, parts_of
 from megatrain.convert.loading import model_of
 from megatrain.convert.tokenizers import as_transformers_tokenizer
+from megatrain.data.dialogues import DialogueReader
 from megatrain.data.tokenizer import Tokenizer
 from megatrain.errors import InputError
 from megatrain.files import write_json
@@ -33,21 +34,26 @@ def export(model: StoredModel, tokenizer: Tokenizer | None, folder: Path) -> str
     settings = stored_model_settings(model.settings)
     config: dict[str, Any] = config_of(settings, model.name) if model.is_built_in else {}
     special: dict[str, Any] = dict.fromkeys(["bos_token_id", "eos_token_id"] if model.is_built_in else [])
+    ends: list[int] = []  # of a chat's turn
     if tokenizer is not None:
         converted = as_transformers_tokenizer(tokenizer, for_classifier=bool(model.labels))
         converted.save_pretrained(folder)
         special |= {"bos_token_id": converted.bos_token_id, "eos_token_id": tokenizer.eod}
+        if not model.labels and (mark := DialogueReader(tokenizer).end_of_turn()):
+            ends = list(dict.fromkeys(id for id in [tokenizer.eod, int(tokenizer.encode(mark)[-1])] if id is not None))
         if model.labels:
             special["pad_token_id"] = converted.pad_token_id
     rows = max(settings.vocab_size, (special.get("pad_token_id") or 0) + 1)
     if not model.is_built_in:
-        return _export_as_it_is(model_of(model), special, rows, folder)
+        return _export_as_it_is(model_of(model), special, ends, rows, folder)
 
     if labels := model.labels:
         family = re.sub("LMHeadModel|ForCausalLM", "", config["architectures"][0])
         config |= {"architectures": [f"{family}ForSequenceClassification"], "vocab_size": rows}
         config |= {"id2label": dict(enumerate(labels)), "label2id": {label: n for n, label in enumerate(labels)}}
     write_json(folder / "config.json", config | special)
+    if ends:
+        write_json(folder / "generation_config.json", special | {"eos_token_id": ends})
 
     places: dict[str, str] = {}
     for number, tensors in enumerate(_bundles(_their_tensors(model, replace(settings, vocab_size=rows))), 1):
@@ -61,12 +67,13 @@ def export(model: StoredModel, tokenizer: Tokenizer | None, folder: Path) -> str
     return config["architectures"][0]
 
 
-def _export_as_it_is(model: Any, special: dict[str, Any], rows: int, folder: Path) -> str:
+def _export_as_it_is(model: Any, special: dict[str, Any], ends: list[int], rows: int, folder: Path) -> str:
     if rows > model.config.get_text_config().vocab_size:
         model.resize_token_embeddings(rows, mean_resizing=False)
     model.config.update(special | {"use_cache": True})
     if model.can_generate():
         model.generation_config.use_cache = True
+        model.generation_config.eos_token_id = ends or model.generation_config.eos_token_id
     model.save_pretrained(folder)
     return type(model).__name__
 

@@ -23,6 +23,7 @@ from megatrain.convert.zero_checkpoints import ZeroCheckpoint
 from megatrain.data.tokenizer import Tokenizer
 from megatrain.data.tokenizer_choice import open_tokenizer
 from megatrain.errors import InputError, import_hf
+from megatrain.models.calling import positions_of
 from megatrain.models.transformer import Transformer
 
 _LONGEST_DEFAULT_SEQUENCE = 1024
@@ -109,7 +110,7 @@ class AsItIs(_HuggingFaceModel):
 
     def __init__(self, name: str, folder: Path, config: dict[str, Any], zero: ZeroCheckpoint | None) -> None:
         sizes = import_hf("transformers").AutoConfig.for_model(**config).get_text_config()
-        positions = getattr(sizes, "max_position_embeddings", None) or 2**31
+        positions = positions_of(sizes)
         super().__init__(name, {"max_position_embeddings": positions, "vocab_size": sizes.vocab_size})
         self.transformers_config, self._folder, self._zero = config, folder, zero
 

@@ -1,17 +1,29 @@
 """Reads a row as turns of text, of which the responses are learned."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
 from megatrain.config.settings import TableSettings
-from megatrain.data.labelled import cell, is_id
+from megatrain.data.labelled import cell, is_id, is_id_name
 from megatrain.data.tables import Row, Table
 from megatrain.data.tokenizer import Tokenizer
 from megatrain.errors import InputError, import_hf
 
 _CHAT_NAMES = ["messages", "conversations", "conversation"]
-_PROMPT_NAMES = ["system", "instruction", "prompt", "context", "question", "input", "source"]
+_SETTING_NAMES = ["system", "system_prompt", "context"]  # these ask nothing by themselves
+_PROMPT_NAMES = [
+    *_SETTING_NAMES[:2],
+    "instruction",
+    "prompt",
+    "context",
+    "question",
+    "query",
+    "problem",
+    "input",
+    "source",
+]
 _RESPONSE_NAMES = ["response", "completion", "output", "answer", "target", "summary"]
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
 _STAND_IN = "\ue000response\ue001"
@@ -27,28 +39,43 @@ class Dialogue:
 
 @dataclass(frozen=True)
 class DialogueColumns:
-    prompts: list[str]  # or the one column of messages
+    prompts: list[str]  # or the columns of messages
     response: str | None
     is_chat: bool = False
 
     @classmethod
     def choose(cls, table: Table, settings: TableSettings, needs_response: bool) -> Self:
         prompts = [table.column(name, "--text-columns") for name in settings.text_columns]
-        chat = prompts or [name for name in _CHAT_NAMES if name in table.columns]
-        if chat and isinstance(table.rows[0].cells.get(chat[0]), list):
-            return cls(chat[:1], None, is_chat=True)
+        chat = prompts or [name for name in _CHAT_NAMES if name in table.columns][:1] or ["prompt", "completion"]
+        if listed := [name for name in chat if isinstance(table.rows[0].cells.get(name), list)]:
+            return cls(listed, None, is_chat=True)
         response = settings.label_column or next((name for name in _RESPONSE_NAMES if name in table.columns), None)
-        prompts = prompts or [name for name in _PROMPT_NAMES if name in table.columns and name != response]
-        others = [name for name in table.columns if name not in prompts and not is_id(table, name)]
-        if not needs_response and (response or "").lower() not in table.columns and len(others) <= (not prompts):
-            return cls(prompts or others, None)
+        named = prompts or [name for name in _PROMPT_NAMES if name in table.columns and name != response]
+        has_question = bool(prompts or set(named) - set(_SETTING_NAMES))
+        others = [name for name in table.columns if name not in named and not is_id_name(name)]
+        texts = [name for name in others if not is_id(table, name)]  # a response may be a number, but no prompt is
+        if not needs_response and (response or "").lower() not in table.columns and len(texts) <= (not has_question):
+            return cls(named + texts, None)
         response = table.column(response or (others or ["response"])[-1], "--label-column")
-        if not (prompts := prompts or [name for name in others if name != response]):
+        if not (prompts := named + [name for name in texts if name != response] * (not has_question)):
             raise InputError(
                 f"{table.path}, line 1: no prompt among the columns {', '.join(table.columns)}; give a prompt and a "
                 "response, or messages"
             )
         return cls(prompts, response)
+
+    def within(self, table: Table, settings: TableSettings, needs_response: bool) -> Self:
+        """These columns of the training table, in another. One with none of their names is read by its own."""
+        prompts = [name for name in self.prompts if name in table.columns]
+        if self.is_chat or not table.has_header or not prompts:
+            return self.choose(table, settings, needs_response)
+        if self.response not in table.columns and not needs_response:
+            return type(self)(prompts, None)
+        return type(self)(prompts, table.column(self.response or "response", "--label-column"))
+
+    def unused(self, table: Table) -> list[str]:
+        used = [*self.prompts, self.response, *(["system"] if self.is_chat else []), "instances"]
+        return [name for name in table.columns if name not in used and not is_id(table, name)]
 
 
 def with_instances(table: Table) -> Table:
@@ -57,7 +84,7 @@ def with_instances(table: Table) -> Table:
     if not all(own and isinstance(own, list) and all(isinstance(one, dict) for one in own) for own in lists):
         return table
     rows = [Row(row.place, row.cells | one) for row, own in zip(table.rows, lists, strict=True) for one in own]
-    return Table(table.path, list(dict.fromkeys(name for row in rows for name in row.cells)), True, rows)
+    return Table(table.path, list(dict.fromkeys(name for row in rows for name in row.cells)), True, rows, is_json=True)
 
 
 class DialogueReader:
@@ -70,11 +97,21 @@ class DialogueReader:
 
     def read(self, row: Row, columns: DialogueColumns) -> Dialogue:
         if columns.is_chat:
-            return self._chat(_messages(row, columns.prompts[0]), row.place)
-        if not (parts := [cell(row, name) for name in columns.prompts if row.cells.get(name) is not None]):
+            messages = [message for name in columns.prompts for message in _messages(row, name)]
+            if row.cells.get("system") and messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": cell(row, "system")})
+            return self._chat(messages, row.place)
+        if not (parts := [_text(row, name) for name in columns.prompts if row.cells.get(name) is not None]):
             raise InputError(f"{row.place}: {columns.prompts[0]} is missing; mend that row")
-        response = cell(row, columns.response) if columns.response else ""
+        response = _text(row, columns.response) if columns.response else ""
         return Dialogue([("\n".join(filter(None, parts)) + "\n", response)], is_answered=bool(columns.response))
+
+    def end_of_turn(self) -> str | None:
+        """The template's mark after a response, if there is a template and it has one."""
+        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
+        with suppress(InputError):
+            return self._chat(exchange * 2, "a trial").closing if self.template else None
+        return None
 
     def _chat(self, messages: list[dict[str, str]], place: str) -> Dialogue:
         """The template is given stand-ins for the responses, which shows where they go whatever it does around them."""
@@ -90,6 +127,8 @@ class DialogueReader:
         if len(given) != len(responses):
             raise InputError(f"{place}: the tokenizer's chat template does not show each response once; mend that row")
         closing = ending.rstrip()
+        if not all(text.startswith(closing) for text in given[1:]):  # its last part ends the chat, and not a turn
+            closing = re.sub(r"(?s)(\S)\s.*", r"\1", closing)
         given[1:] = [text.removeprefix(closing) for text in given[1:]]
         # A space goes with the word that follows it, as tokenizers expect.
         turns = [
@@ -108,12 +147,20 @@ class DialogueReader:
             raise InputError(f"{place}: the tokenizer's chat template refuses it ({error}); mend that row") from None
 
 
+def _text(row: Row, column: str) -> str:
+    """Lines keep their indentation, as code needs."""
+    text, raw = cell(row, column), row.cells[column]
+    return raw.rstrip().lstrip("\r\n") if isinstance(raw, str) and "\n" in raw else text
+
+
 def _messages(row: Row, column: str) -> list[dict[str, str]]:
     listed = row.cells.get(column)
     messages = []
     for item in listed if isinstance(listed, list) and listed else [None]:
         fields = item if isinstance(item, dict) else {}
         role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
+        if fields.get("tool_calls"):
+            raise InputError(f"{row.place}: a message has tool_calls, which sft does not read; put them in its content")
         if not isinstance(role, str) or not isinstance(content, str):
             raise InputError(
                 f'{row.place}: {column} must list messages such as {{"role": "user", "content": "..."}}; mend that row'

@@ -61,8 +61,12 @@ def named_label(table: Table) -> str | None:
     return next((name for name in LABEL_NAMES if name in table.columns), None)
 
 
+def is_id_name(name: str) -> bool:
+    return _ID.fullmatch(name) is not None
+
+
 def is_id(table: Table, name: str) -> bool:
-    if table.has_header and _ID.fullmatch(name):
+    if table.has_header and is_id_name(name):
         return True
     return all(str(row.cells.get(name)).strip().isdecimal() for row in table.rows)
 

@@ -2,11 +2,11 @@
 
 import re
 import string
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from megatrain.config.settings import TableSettings
-from megatrain.data.labelled import cell, is_id, label_of, named_label
+from megatrain.data.labelled import cell, is_id, is_id_name, label_of, named_label
 from megatrain.data.packing import NO_LABEL
 from megatrain.data.tables import Row, Table
 from megatrain.errors import InputError
@@ -21,16 +21,20 @@ class QuestionColumns:
     choices: list[str]
     label: str | None
     first: int = 0  # the number of the first choice
+    by_text: bool = False  # whether every label is a choice's text, though it may look like a number
 
     @classmethod
     def choose(cls, table: Table, settings: TableSettings) -> Self:
         """With no header: one text, then the choices, then the label."""
         usual = named_label(table) or next((name for name in _ANSWER_NAMES if name in table.columns), None)
+        if not (settings.label_column or usual) and (_CHOICE.fullmatch(last := table.columns[-1]) or is_id_name(last)):
+            raise InputError(f"{table.path}, line 1: no column is a label; add one, or name it with --label-column")
         label = table.column(settings.label_column or usual or table.columns[-1], "--label-column")
         texts = [table.column(name, "--text-columns") for name in settings.text_columns]
         choices = [table.column(name, "--choice-columns") for name in settings.choice_columns]
         if not choices and table.has_header:
-            choices = [name for name in table.columns if name != label and _CHOICE.fullmatch(name)]
+            found = (name for name in table.columns if name != label and _CHOICE.fullmatch(name))
+            choices = sorted(found, key=lambda name: (len(name), name))  # JSON's keys have no order
         others = [name for name in table.columns if name not in (label, *choices, *texts)]
         if not choices and not table.has_header:
             choices = others[not texts :]
@@ -40,16 +44,26 @@ class QuestionColumns:
                 f"{table.path}, line 1: no {'choices' if texts else 'text'} among the columns "
                 f"{', '.join(table.columns)}; name them with --text-columns and --choice-columns"
             )
+        if len(texts) > 2 and not settings.text_columns:  # one of them might give the answer away
+            raise InputError(f"{table.path} has the texts {', '.join(texts)}; choose among them with --text-columns")
         columns = cls(texts, choices, label)
         labels = {label_of(row, label) for row in table.rows}
         counts_from_one = "0" not in labels and str(max(len(columns.offered(row)) for row in table.rows)) in labels
-        return cls(texts, choices, label, int(counts_from_one))
+        return cls(
+            texts, choices, label, int(counts_from_one) if settings.first_choice is None else settings.first_choice
+        )
 
     def within(self, table: Table, needs_label: bool) -> Self:
         for name in self.texts + self.choices[:1] + [self.label or ""] * needs_label:
             table.column(name, "--text-columns, --choice-columns or --label-column")
-        has_label = needs_label or any(str(row.cells.get(self.label or "", "")) not in ("", "-1") for row in table.rows)
-        return type(self)(self.texts, self.choices, self.label if has_label else None, self.first)
+        labels = [row.cells.get(self.label or "") for row in table.rows]
+        if not needs_label and all(label is None or str(label) in ("", "-1") for label in labels):
+            return replace(self, label=None)
+        return replace(self, by_text=all(map(self._is_labelled_by_text, table.rows)))
+
+    def _is_labelled_by_text(self, row: Row) -> bool:
+        """A JSON number is an index."""
+        return isinstance(label := row.cells.get(self.label or ""), str) and label.strip() in self.offered(row)
 
     def offered(self, row: Row) -> list[str]:
         cells = [row.cells.get(name) for name in self.choices]
@@ -67,7 +81,12 @@ class QuestionColumns:
             return NO_LABEL
         label, offered = label_of(row, self.label), self.offered(row)
         numbers = [str(self.first + number) for number in range(len(offered))]
-        for names in (numbers, list(string.ascii_lowercase), self.choices, [text.lower() for text in offered]):
+        if self.by_text:
+            return offered.index(cell(row, self.label))
+        listed = row.cells.get(self.choices[0])
+        own = listed.get("label") if isinstance(listed, dict) else None  # as in ARC
+        own = [str(name).lower() for name in own] if isinstance(own, list) else []
+        for names in (own, numbers, list(string.ascii_lowercase), self.choices, [text.lower() for text in offered]):
             if label.lower() in names[: len(offered)]:
                 return names.index(label.lower())
         raise InputError(

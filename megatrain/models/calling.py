@@ -30,3 +30,8 @@ def summed_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
 
 def _layout(batch: Mapping[str, Tensor]) -> dict[str, Any]:
     return {name: batch[name] for name in ("positions", "documents", "spans") if name in batch}
+
+
+def positions_of(config: Any) -> int:
+    """The longest sequence that a model's settings allow. MPT has its own name for it, and some models no limit."""
+    return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 2**31

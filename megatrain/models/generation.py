@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from megatrain.errors import InputError
 from megatrain.markers import markers_of
 from megatrain.models.attention import KeyValueCache
+from megatrain.models.calling import positions_of
 from megatrain.models.transformer import Transformer
 
 
@@ -33,7 +34,7 @@ class Sampler:
 def generate(model: nn.Module, prompt: Sequence[int], sampler: Sampler, seed: int, vocab_size: int) -> Iterator[int]:
     """An endless continuation, among the first `vocab_size` ids. A full context drops its older half."""
     sizes: Any = model.settings if isinstance(model, Transformer) else model.config
-    capacity = getattr(sizes, "max_position_embeddings", None) or 2**62
+    capacity = positions_of(sizes)
     generator = torch.Generator().manual_seed(seed % 2**63)
     context = list(prompt)[-capacity:]
     while True:

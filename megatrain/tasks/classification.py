@@ -50,6 +50,7 @@ class Classification(Choosing):
 
     def __init__(self, first: Table, columns: Columns, labels: list[str], frame: Frame) -> None:
         self._first, self._columns, self._labels, self.frame, self.head_labels = first, columns, labels, frame, labels
+        self.settled = {"text_columns": tuple(columns.texts), "label_column": columns.label}
         if frame.length < 2 * len(columns.texts):
             raise InputError(f"--seq-length {frame.length} has no room for the text; raise it")
 

@@ -23,7 +23,9 @@ class MultipleChoice(Choosing):
 
     def __init__(self, first: Table, settings: TableSettings, frame: Frame) -> None:
         self.frame, self._columns = frame, QuestionColumns.choose(first, settings)
-        texts = len(self._columns.texts)
+        own, texts = self._columns, len(self._columns.texts)
+        self.settled = {"text_columns": tuple(own.texts), "label_column": own.label}
+        self.settled |= {"choice_columns": tuple(own.choices), "first_choice": own.first}
         self._pattern = Pattern(settings.pattern or " ".join([*text_names(texts), "[MASK]"]), texts, frame)
 
     def examples(self, table: Table, encode: Encoder, needs_label: bool) -> tuple[list[Example], list[str]]:
@@ -35,7 +37,8 @@ class MultipleChoice(Choosing):
                 [cell(row, name) for name in own.texts], own.offered(row), encode, row.place
             )
             examples.append({"sequences": fillers, "label": own.answer(row), "most": most})
-        return examples, [*found_in(text=own.texts, choices=own.choices, label=own.label), f"counted from {own.first}"]
+        labels = "given as a choice's text" if own.by_text else f"counted from {own.first}"
+        return examples, [*found_in(text=own.texts, choices=own.choices, label=own.label), labels]
 
     def collate(self, examples: list[Example]) -> Batch:
         return collate_fillers(examples, examples[0]["most"], self.frame.shares_rows)

@@ -23,26 +23,29 @@ from megatrain.tasks.table_task import Example, TableTask, found_in
 
 
 class Responding(TableTask):
-    def __init__(self, settings: TableSettings, frame: Frame) -> None:
+    def __init__(self, first: Table, settings: TableSettings, frame: Frame) -> None:
         self.frame, self._settings, self._reader = frame, settings, DialogueReader(frame.tokenizer)
+        self._columns = DialogueColumns.choose(with_instances(first), settings, needs_response=True)
+        self.settled = {"text_columns": tuple(self._columns.prompts), "label_column": self._columns.response}
         self.score_names = ("loss", *(() if settings.generated_rows == 0 else TEXT_SCORES))
         if frame.length < 4:
             raise InputError(f"--seq-length {frame.length} has no room for a prompt and a response; raise it")
 
     def examples(self, table: Table, encode: Encoder, needs_label: bool) -> tuple[list[Example], list[str]]:
         table, examples = with_instances(table), []
-        columns = DialogueColumns.choose(table, self._settings, needs_label)
+        columns = self._columns.within(table, self._settings, needs_label)
         for row in table.rows:
             dialogue = self._reader.read(row, columns)
             if needs_label and not dialogue.is_answered:
                 raise InputError(f"{row.place}: no message is the assistant's; mend or remove that row")
             examples.append(self._example(dialogue, encode, row.place))
+        unused = [f"not used: {' and '.join(names)}" for names in [columns.unused(table)] if names]
         if not columns.is_chat:
-            return examples, found_in(prompt=columns.prompts, response=columns.response)
+            return examples, found_in(prompt=columns.prompts, response=columns.response) + unused
         style = (
             "the tokenizer's chat template" if self._reader.template else "'Role: text' lines, for lack of a template"
         )
-        return examples, [*found_in(messages=columns.prompts), f"written in {style}"]
+        return examples, [*found_in(messages=columns.prompts), f"written in {style}", *unused]
 
     def collate(self, examples: list[Example]) -> Batch:
         if "sequences" not in examples[0]:
@@ -107,7 +110,7 @@ class Responding(TableTask):
         shortest_room = frame.length - min(frame.length // 2, max(len(example["prompt"]) for example in examples))
         most = min(self._settings.max_new_tokens or longest, shortest_room)
         prompts = [example["prompt"][most - frame.length :] for example in examples]
-        stops = list({*examples[0]["stop"], *([] if tokenizer.eod is None else [tokenizer.eod])})
+        stops = list({id for example in examples for id in [*example["stop"], tokenizer.eod] if id is not None})
 
         def step(model: nn.Module, batch: Batch) -> Tensor:
             return complete_greedily(model, batch, most, stops, tokenizer.vocab_size, context.on_any_rank)

@@ -47,6 +47,7 @@ class TableTask(ScoredTask):
 
     frame: Frame
     head_labels: list[str] | None = None  # the classes, if the model needs an output layer for them
+    settled: dict[str, Any]  # the columns that it chose, as settings
 
     def read(self, table: Table, needs_label: bool) -> Rows:
         encode = Encoder(self.frame.tokenizer)

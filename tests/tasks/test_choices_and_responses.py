@@ -130,18 +130,21 @@ def test_a_chat_follows_the_template_and_learns_the_assistants_turns(tmp_path):
     messages = [{"role": role, "content": content} for role, content in turns]
     table = read_table(str(write_rows(tmp_path / "chat.jsonl", [{"messages": messages}])))
 
-    (sequence,) = Responding(TableSettings(), Frame(tokenizer, 99, None, True)).read(table, True)[0]["sequences"]
+    (sequence,) = Responding(table, TableSettings(), Frame(tokenizer, 99, None, True)).read(table, True)[0]["sequences"]
     assert shown(sequence, tokenizer) == "<system>be kind$\n<user>hi$\n<assistant>USER$\n<user>so?$\n<assistant>BYE$"
     rendered = transformers.PreTrainedTokenizerFast.apply_chat_template(theirs, messages, chat_template=template)
     assert sequence["tokens"].tolist() == rendered["input_ids"][:-2]
-    (plain,) = Responding(TableSettings(), Frame(ByteTokenizer(), 99, None, True)).read(table, True)[0]["sequences"]
+    (plain,) = Responding(table, TableSettings(), Frame(ByteTokenizer(), 99, None, True)).read(table, True)[0][
+        "sequences"
+    ]
     assert shown(plain, ByteTokenizer()).endswith("User: hi\nAssistant: USER$\nUser: so?\nAssistant: BYE$")
 
 
 @given(st.text("ab", min_size=1, max_size=30), st.text("cd", max_size=30), st.integers(4, 40))
 def test_a_long_row_is_cut_and_counted_and_keeps_some_of_both_parts(tmp_path_factory, prompt, response, length):
     path = write_rows(tmp_path_factory.getbasetemp() / "cut.jsonl", [{"question": prompt, "answer": response}])
-    rows = Responding(TableSettings(), Frame(ByteTokenizer(), length, None, True)).read(read_table(str(path)), True)
+    table = read_table(str(path))
+    rows = Responding(table, TableSettings(), Frame(ByteTokenizer(), length, None, True)).read(table, True)
     text, whole = shown(rows[0]["sequences"][0], ByteTokenizer()), f"{prompt}\n{response.upper()}$"
     assert text in whole and len(text) == min(length, len(whole)) and "\n" in text[1:-1]
     assert any("1 rows cut" in fact for fact in rows.facts) == (len(whole) > length)
