@@ -208,3 +208,11 @@ def test_an_exported_classifier_predicts_the_same_from_padded_text(config, files
     ours = [json.loads(line) for line in (tmp_path / "ours.jsonl").read_text().splitlines()]
     assert [row["prediction"] for row in ours] == [model.config.id2label[number] for number in best.tolist()]
     assert [row["probability"] for row in ours] == pytest.approx(probabilities.tolist(), abs=1e-4)
+
+
+def test_an_exported_chat_model_stops_at_its_templates_end_of_turn(tmp_path):
+    saved(CONFIGS["llama"](), tmp_path / "in")
+    tokenizer = as_transformers_tokenizer(ByteTokenizer())
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}#\n{% endfor %}"
+    tokenizer.save_pretrained(tmp_path / "in")
+    assert exported(tmp_path / "in", tmp_path / "out").generation_config.eos_token_id == [256, ord("#")]
