@@ -2,12 +2,14 @@
 
 import math
 import os
+import resource
 import signal
 import time
 from dataclasses import replace
 from pathlib import Path
 
 from megatrain import Loss
+from megatrain.checkpoint import writer
 from megatrain.tasks.language_model import LanguageModelling
 
 
@@ -56,3 +58,15 @@ def die_once():
     if not (mark := Path(os.environ["FAULT_MARK"])).exists():
         mark.touch()
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def fill_the_disk():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
+
+
+def die_in_the_next_save():
+    def write_half_and_die(tensors, path):
+        path.write_bytes(b"half")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    writer.save_file = write_half_and_die
