@@ -4,6 +4,7 @@
 
 TEXT is about 1 MB of ASCII. The garbage is runs of one rare character, planted in two ways. A stretch of the file is
 scattered over the whole run by the shuffle. A stretch of the reading order, like a bad shard, comes all at once.
+Each is tried with and without clipping, which is a defence of its own.
 """
 
 import argparse
@@ -11,16 +12,17 @@ import io
 import random
 import tempfile
 from contextlib import redirect_stdout
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import megatrain
 from megatrain.assembly.past_samples import PastRun
 
-RUN: dict[str, Any] = {"preset": "tiny", "lr": 1e-3, "split": "90,10,0", "micro_batch_size": 12, "train_iters": 1200}
-RUN |= {"precision": "fp32", "compile": False, "save_interval": 100, "eval_interval": 1200, "eval_iters": 200}
-GUARDS = {"max_rollbacks": 3, "ignore_grad_norm": 8}
-BAD_ITERATIONS = range(900, 940)
+RUN: dict[str, Any] = {"preset": "tiny", "model": "llama", "micro_batch_size": 12, "train_iters": 1000}
+RUN |= {"split": "90,10,0", "precision": "fp32", "compile": False, "save_interval": 100, "eval_iters": 200}
+GUARDS = {"max_rollbacks": 3, "ignore_grad_norm": 5}
+BAD_ITERATIONS = range(800, 820)
 BAD_SHARE = 0.005
 
 
@@ -51,14 +53,15 @@ def train(text: str, run: Path, **more: Any) -> tuple[float, int]:
     return result.best_scores["loss"], result.skipped_iterations
 
 
-def measure(text: str, seed: int, folder: Path) -> None:
-    clean, _ = train(text, folder / "clean", seed=seed)
-    guarded, skipped = train(text, folder / "clean-guarded", seed=seed, **GUARDS)
-    print(f"seed {seed}: clean {clean:.4f}; guarded {guarded:.4f}, identical: {guarded == clean}, {skipped} skipped")
+def measure(text: str, seed: int, clip: float, folder: Path) -> None:
+    same = {"seed": seed, "clip_grad": clip}
+    clean, _ = train(text, folder / "clean", **same)
+    guarded, _ = train(text, folder / "clean-guarded", **same, **GUARDS)
+    print(f"seed {seed}, --clip-grad {clip}: clean {clean:.4f}; guarded is identical: {guarded == clean}")
     chance = random.Random(seed)
     for name, spoilt in [("file", in_the_file(text, chance)), ("order", in_the_order(text, folder / "clean", chance))]:
-        on, skipped = train(spoilt, folder / f"{name}-on", seed=seed, **GUARDS)
-        off, _ = train(spoilt, folder / f"{name}-off", seed=seed)
+        on, skipped = train(spoilt, folder / f"{name}-on", **same, **GUARDS)
+        off, _ = train(spoilt, folder / f"{name}-off", **same)
         print(
             f"  a stretch of the {name}: guards on {on:.4f} ({on / clean - 1:+.2%}, {skipped} skipped), "
             f"off {off:.4f} ({off / clean - 1:+.2%})",
@@ -71,9 +74,9 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
     flags = parser.parse_args()
-    for seed in range(flags.seeds):
+    for seed, clip in product(range(flags.seeds), [1, 0]):
         with tempfile.TemporaryDirectory() as folder:
-            measure(flags.text.read_text(), seed, Path(folder))
+            measure(flags.text.read_text(), seed, clip, Path(folder))
 
 
 if __name__ == "__main__":
