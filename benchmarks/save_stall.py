@@ -2,8 +2,9 @@
 
     python benchmarks/save_stall.py [--rounds 3] [--folder DIR]
 
-One run makes the two kinds of save in turn, from the same engine. The stall is the time that the loop waits. The time
-lost also counts how much slower the next iterations are, while the save shares the processor with them.
+One run makes the two kinds of save in turn: its own, and that of a stock ZeRO-2 engine with a model of the same size.
+The stall is the time that the loop waits. The time lost also counts how much slower the next iterations are, while the
+save shares the processor with them.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from statistics import median
 from typing import Any
 
 import torch
+from turns import DEVICE, PRECISION
 
 import megatrain
 
@@ -25,11 +27,32 @@ GAP = 10  # iterations between saves, the last 3 of which are taken for undistur
 LENGTH = 128
 
 
+def stock_engine() -> Any:
+    """After one step, so that it has Adam's moments to save."""
+    import deepspeed
+    import transformers
+
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "optimizer": {"type": "AdamW", "params": {"torch_adam": True}},
+        "zero_optimization": {"stage": 2, "reduce_bucket_size": 10**7},
+        "bf16": {"enabled": PRECISION == "bf16"},
+    }
+    engine, *_ = deepspeed.initialize(model=transformers.GPT2LMHeadModel(transformers.GPT2Config()), config=config)
+    tokens = torch.arange(LENGTH, device=DEVICE)[None]
+    engine.backward(engine(tokens, labels=tokens).loss)
+    engine.step()
+    return engine
+
+
 class DeepSpeedsSaves(megatrain.Callback):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.stalls: list[float] = []
         self.durations: list[float] = []
+
+    def on_train_begin(self, trainer: Any) -> None:
+        self.engine = stock_engine()
 
     def on_iteration_begin(self, trainer: Any) -> None:
         if trainer.progress.iteration % GAP == GAP - 4:  # untimed: DeepSpeed leaves its files to the page cache
@@ -43,7 +66,7 @@ class DeepSpeedsSaves(megatrain.Callback):
         self.durations.append(time.perf_counter() - self.began)
         if trainer.progress.iteration % (2 * GAP) == GAP and not trainer.is_complete:
             started = time.perf_counter()
-            trainer.engine._deepspeed.save_checkpoint(str(self.folder))
+            self.engine.save_checkpoint(str(self.folder))
             self.stalls.append(time.perf_counter() - started)
 
 
