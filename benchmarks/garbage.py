@@ -2,7 +2,7 @@
 
     python benchmarks/garbage.py TEXT [--seeds 3]
 
-TEXT is about 1 MB of ASCII. The garbage is runs of one common letter, planted in two ways. A stretch of the file is
+TEXT is about 1 MB of ASCII. The garbage is runs of one rare character, planted in two ways. A stretch of the file is
 scattered over the whole run by the shuffle. A stretch of the reading order, like a bad shard, comes all at once.
 Each is tried with and without clipping, which is a defence of its own.
 """
@@ -27,7 +27,7 @@ BAD_SHARE = 0.005
 
 
 def garbage(length: int, chance: random.Random) -> str:
-    return "".join(chance.choice("etaoinshr") * 64 for _ in range(length // 64 + 1))[:length]
+    return "".join(chance.choice("~^`|{}<>@#%") * 64 for _ in range(length // 64 + 1))[:length]
 
 
 def in_the_file(text: str, chance: random.Random) -> str:
