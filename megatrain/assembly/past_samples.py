@@ -34,6 +34,7 @@ class Sample:
     place: str | None = None  # a row's file and line
     text: str | None = None
     tokens: list[int] | None = None
+    offsets: list[int] = field(default_factory=list)  # of each document's part, in the corpus's tokens
 
 
 class PastRun:
@@ -98,11 +99,10 @@ class PastRun:
         name, samples = data.fingerprints[source]["name"], data.training.sources[source]
         samples = samples.texts if isinstance(samples, InfillingSamples) else samples
         if isinstance(samples, PackedSamples):
-            documents, parts = zip(*samples.excerpts(position), strict=True)
+            documents, offsets, parts = zip(*samples.excerpts(position), strict=True)
             tokens = np.concatenate(parts).tolist()
-            return Sample(
-                name, list(documents), None, data.tokenizer.decode(tokens) if data.tokenizer else None, tokens
-            )
+            text = data.tokenizer.decode(tokens) if data.tokenizer else None
+            return Sample(name, list(documents), text=text, tokens=tokens, offsets=list(offsets))
         assert isinstance(samples, Examples)
         index = samples.index(position)
         if self._table is None:

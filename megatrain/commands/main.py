@@ -32,6 +32,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             where = f"on rank {os.environ.get('RANK')}: "
         print(f"megatrain: error: {where}{error}", file=sys.stderr, flush=True)
         return error.exit_code
+    except BrokenPipeError:
+        if words[0] in ("pretrain", "finetune"):  # these outlive their output, so it is some other pipe
+            raise
+        # A reader such as `head` has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130
     return 0

@@ -28,8 +28,10 @@ def run(choices: Choices) -> None:
 
 
 def _origin(sample: Sample) -> str:
-    unit = "example" if sample.tokens is None else "document" + "s" * (len(sample.documents) > 1)
-    return sample.place or f"{sample.source}, {unit} {', '.join(map(str, sample.documents))}"
+    if not sample.offsets:
+        return sample.place or f"{sample.source}, example {sample.documents[0]}"
+    parts = zip(sample.documents, sample.offsets, strict=True)
+    return ", ".join([sample.source, *(f"document {document} (token {offset})" for document, offset in parts)])
 
 
 def _printable(text: str) -> str:

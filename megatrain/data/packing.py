@@ -39,13 +39,13 @@ class PackedSamples:
         return self._count
 
     def sample(self, position: int) -> dict[str, np.ndarray]:
-        return self._pack([tokens for _, tokens in self._parts(position)])
+        return self._pack([tokens for *_, tokens in self._parts(position)])
 
-    def excerpts(self, position: int) -> list[tuple[int, np.ndarray]]:
-        """A sample's tokens, with the number of the document that each part is from."""
-        return [(self._split.document_of(run), tokens) for run, tokens in self._parts(position)]
+    def excerpts(self, position: int) -> list[tuple[int, int, np.ndarray]]:
+        """A sample's tokens, in parts, each after the number of its document and its offset in the corpus."""
+        return [(self._split.document_of(run), first, tokens) for run, first, tokens in self._parts(position)]
 
-    def _parts(self, position: int) -> Iterator[tuple[int, np.ndarray]]:
+    def _parts(self, position: int) -> Iterator[tuple[int, int, np.ndarray]]:
         epoch, index = shuffled_index(position, self._count, self._seed or 0)
         order, ends, shift = self._layout(epoch)
         start = shift + index * self._settings.seq_length
@@ -54,7 +54,7 @@ class PackedSamples:
             place = int(np.searchsorted(ends, start, side="right"))
             run, end = int(order[place]), min(int(ends[place]), stop)
             first = self._split.starts[run] + self._split.lengths[run] - (ends[place] - start)
-            yield run, self._split.corpus.dataset.tokens[first : first + end - start]
+            yield run, int(first), self._split.corpus.dataset.tokens[first : first + end - start]
             start = end
 
     def _lay_out(self, epoch: int) -> tuple[np.ndarray, np.ndarray, int]:

@@ -98,3 +98,10 @@ def test_samples_keeps_control_characters_from_the_terminal(tmp_path, capsys):
     capsys.readouterr()
     assert main(["samples", str(tmp_path / "run"), "--iteration", "1"]) == 0
     assert r"a\x1b[2Jb" in capsys.readouterr().out
+
+
+def test_samples_says_where_in_a_long_document_the_text_lies(tmp_path):
+    (file := tmp_path / "a.txt").write_text(text := " ".join(map(str, range(300))))
+    train(file, save=tmp_path / "run", train_iters=1)
+    for sample in command("samples", tmp_path / "run", iteration=1)["samples"]:
+        assert text[sample["offsets"][0] :].startswith(sample["text"])
