@@ -37,7 +37,7 @@ def in_the_file(text: str, chance: random.Random) -> str:
 
 def in_the_order(text: str, clean_run: Path, chance: random.Random) -> str:
     """The corpus keeps its length, so the same iterations read the same places."""
-    past = PastRun(str(clean_run), (), lambda line: None)
+    past = PastRun(str(clean_run), ())
     for iteration in BAD_ITERATIONS:
         for sample in past.samples(iteration):
             inner = (sample.text or "")[1:-1]  # neighbouring samples share a token

@@ -3,12 +3,15 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from megatrain.errors import InputError
+
+Item = TypeVar("Item")
 
 
 def sync(path: Path) -> None:
@@ -38,6 +41,26 @@ def write_json(path: Path, value: Any) -> None:
 
 def write_json_lines(path: Path, values: Iterable[Any]) -> None:
     write_atomically(path, "".join(json.dumps(value) + "\n" for value in values))
+
+
+def file_sized(items: Iterable[Item], size_of: Callable[[Item], int], most_bytes: int) -> Iterator[list[Item]]:
+    """The items in order, as many at a time as fit in `most_bytes`. A larger one comes alone."""
+    bundle: list[Item] = []
+    size = 0
+    for item in items:
+        if bundle and size + size_of(item) > most_bytes:
+            yield bundle
+            bundle, size = [], 0
+        bundle.append(item)
+        size += size_of(item)
+    if bundle:
+        yield bundle
+
+
+def discard_standard_output() -> None:
+    """Once its reader has gone. Python's own last flush would fail too, and change the exit code."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 def file_digest(path: Path) -> str:

@@ -1,6 +1,9 @@
-"""What started this process: Slurm's rank variables, and the launcher that a rank should not outlive."""
+"""This process among others: Slurm's rank variables, the launcher that it should not outlive, and their signals."""
 
+import os
 import re
+import signal
+import socket
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import PurePath
@@ -9,6 +12,7 @@ import psutil
 
 from megatrain.errors import InputError
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 _PROGRAMS = {"slurmstepd", "mpirun", "orted", "prted"}
 _SCRIPTS = {"deepspeed", "ds", "torchrun", "deepspeed.launcher.launch", "torch.distributed.run"}
 
@@ -59,6 +63,11 @@ def find_launchers() -> list[psutil.Process]:
             if process.name() in _PROGRAMS or (program.startswith("python") and script in _SCRIPTS):
                 launchers.append(process)
     return launchers
+
+
+def this_process() -> str:
+    """For messages that send an operator to it."""
+    return f"process {os.getpid()} on {socket.gethostname()}"
 
 
 def is_alive(process: psutil.Process) -> bool:

@@ -7,21 +7,20 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
+from megatrain.assembly.data import text_samples
 from megatrain.assembly.finetuning_data import table_task
 from megatrain.assembly.own_parts import OwnParts, import_named
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.combinations import check_table_flags, refuse_any
 from megatrain.config.options import Choices, build
-from megatrain.config.resolve import stored_model_settings, stored_values
-from megatrain.config.settings import TABLE_TASKS, DataSettings, InfillingSettings, TableSettings, TextSettings
+from megatrain.config.resolve import stored_model_settings, stored_settings, stored_values
+from megatrain.config.settings import TABLE_TASKS, DataSettings, TableSettings, TextSettings
 from megatrain.config.tools import EvaluateSettings
 from megatrain.contracts import Task
 from megatrain.data.bins import pack_labelled
 from megatrain.data.cache import TokenCache
 from megatrain.data.corpus import Corpus, parse_data_path
 from megatrain.data.framing import Frame
-from megatrain.data.infilling import Blanker, InfillingSamples, segments_of
-from megatrain.data.packing import PackedSamples
 from megatrain.data.samples import Collate, Once
 from megatrain.data.splits import split_corpus
 from megatrain.data.tables import Table, read_table
@@ -120,17 +119,14 @@ def _text_exam(
     # As finetuning scores its validation file.
     whole = split_corpus(corpus, "1")[0]
     assert whole is not None
-    packing = replace(DataSettings(**stored_values(DataSettings, stored.settings)), seq_length=frame.length)
-    samples, total = PackedSamples(whole, packing, vocab_size, seed=None), whole.token_count - 1
-    if frame.markers is None:
-        task = OwnParts(task=import_named(name, "--task") if name != "lm" else None).with_task().task
-        assert task is not None
-        return Exam(task, Once(samples), default_collate, total)
-    infilling = InfillingSettings(**stored_values(InfillingSettings, stored.settings))
-    blanked = InfillingSamples(
-        samples, Blanker(infilling, frame.markers, tokenizer), segments_of(infilling, frame.length), 0
-    )
-    return Exam(filling := Infilling(infilling.mem_length), Once(blanked), filling.collate, total)
+    trained, total = stored_settings(stored.settings), whole.token_count - 1
+    trained = replace(trained, data=replace(trained.data, seq_length=frame.length))
+    samples = Once(text_samples(whole, trained, vocab_size, tokenizer, seed=None))
+    if frame.markers:
+        return Exam(filling := Infilling(trained.infilling.mem_length), samples, filling.collate, total)
+    task = OwnParts(task=import_named(name, "--task") if name != "lm" else None).with_task().task
+    assert task is not None
+    return Exam(task, samples, default_collate, total)
 
 
 def _stream(corpus: Corpus) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Opens a run's data again, and finds what one of its iterations drew."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -15,7 +15,7 @@ from megatrain.assembly.finetuning_data import open_files
 from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.resolve import stored_settings
-from megatrain.config.settings import TABLE_TASKS, Settings
+from megatrain.config.settings import TABLE_TASKS, Settings, TokenizerSettings
 from megatrain.data.blend import Blend, Draw
 from megatrain.data.course import Course, Leg, Position
 from megatrain.data.infilling import InfillingSamples
@@ -38,7 +38,7 @@ class Sample:
 
 
 class PastRun:
-    def __init__(self, path: str, moved_data: Sequence[str], say: Callable[[str], None]) -> None:
+    def __init__(self, path: str, moved_data: Sequence[str]) -> None:
         run = RunFolder(path)
         self._manifests = _manifests_in(run.steps())
         identities = [run.read_config() or {}, *(manifest.run for manifest in self._manifests.values())]
@@ -51,7 +51,7 @@ class PastRun:
         newest = next((folder for folder, each in self._manifests.items() if _has_whole_tokenizer(folder, each)), None)
         self._sources, self._by_epochs = identity["data"], identity.get("by_epochs", False)
         self.settings = _with_data(stored_settings(identity["settings"]), moved_data, self._by_epochs)
-        self._data = self._open(identity, newest, say)
+        self._data = self._open(identity, newest)
         self._table: Table | None = None
         if self.settings.training.task in TABLE_TASKS:
             self._table = read_table(self.settings.finetuning.train_data or "", self.settings.tables.header)
@@ -76,19 +76,19 @@ class PastRun:
             return course.following([Leg(**leg) for leg in newest.state["data"]["legs"]], _position(newest))
         return course
 
-    def _open(self, identity: dict[str, Any], checkpoint: Path | None, say: Callable[[str], None]) -> RunData:
+    def _open(self, identity: dict[str, Any], checkpoint: Path | None) -> RunData:
         settings, tokenizer = self.settings, stored_tokenizer(checkpoint) if checkpoint else None
         if not (settings.data.data_path or settings.finetuning.train_data):  # a dataset of the user's, known by size
             examples = Examples(range(int(self._sources[0]["fingerprint"])), settings.training.seed)
             return RunData(Blend([examples], [1]), self._sources, None, None)
         if tokenizer:
-            settings = replace(settings, tokenizer=type(settings.tokenizer)())
-        elif settings.checkpoints.load_pretrained and settings.tokenizer == type(settings.tokenizer)():
+            settings = replace(settings, tokenizer=TokenizerSettings())
+        elif settings.checkpoints.load_pretrained and settings.tokenizer == TokenizerSettings():
             raise InputError("this run's tokenizer will be in its first checkpoint; ask again once it has saved")
         if self._by_epochs:
-            data = open_files(settings, tokenizer, identity["built_in_model"], say)
+            data = open_files(settings, tokenizer, identity["built_in_model"], _unsaid)
         else:
-            data = open_data(settings, [None] * 3, tokenizer, say)
+            data = open_data(settings, [None] * 3, tokenizer, _unsaid)
         if [each["fingerprint"] for each in data.fingerprints] != [each["fingerprint"] for each in self._sources]:
             names = ", ".join(source["name"] for source in self._sources)
             raise InputError(f"this is not the data that the run was trained on; give {names} with --data-path")
@@ -109,6 +109,10 @@ class PastRun:
             return Sample(name, [index])
         row = self._table.rows[index]
         return Sample(name, [index], row.place, json.dumps(row.cells, ensure_ascii=False))
+
+
+def _unsaid(line: str) -> None:
+    """The run has logged how it read its data."""
 
 
 def _has_whole_tokenizer(folder: Path, manifest: Manifest) -> bool:

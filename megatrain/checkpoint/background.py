@@ -10,6 +10,7 @@ from queue import SimpleQueue
 import torch
 
 from megatrain.contracts import Piece
+from megatrain.files import file_sized
 
 FILE_BYTES = 2**30
 
@@ -32,8 +33,9 @@ class BackgroundWriter:
             target=self._work, args=(self._last, write, queue, outcome), name="megatrain-save", daemon=True
         )
         self._last.start()
+        file_bytes = min(FILE_BYTES, self._budget // 2 or FILE_BYTES)
         try:
-            for bundle in _bundles(pieces, min(FILE_BYTES, self._budget // 2 or FILE_BYTES)):
+            for bundle in file_sized(pieces, lambda piece: piece.values.nbytes, file_bytes):
                 size = _size(bundle)
                 with self._room:
                     while self._held and self._held + size > self._budget:
@@ -87,19 +89,6 @@ class BackgroundWriter:
 
 def _size(bundle: Bundle) -> int:
     return sum(piece.values.nbytes for piece in bundle)
-
-
-def _bundles(pieces: Iterable[Piece], most_bytes: int) -> Iterator[Bundle]:
-    bundle: Bundle = []
-    size = 0
-    for piece in pieces:
-        if bundle and size + piece.values.nbytes > most_bytes:
-            yield bundle
-            bundle, size = [], 0
-        bundle.append(piece)
-        size += piece.values.nbytes
-    if bundle:
-        yield bundle
 
 
 def _copied(bundle: Bundle) -> Bundle:

@@ -1,8 +1,6 @@
 """Keeps a second job out of a run folder. The kernel holds the lock, so it ends with its process."""
 
 import fcntl
-import os
-import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +9,7 @@ from typing import BinaryIO
 
 from megatrain.errors import InputError
 from megatrain.files import writing_to
+from megatrain.launchers import this_process
 
 _PATIENCE_SECONDS = 3  # for a job that is on its way out
 
@@ -42,7 +41,7 @@ class RunLock:
         """Leave this process's name for the message that another job will get."""
         assert self._file is not None
         self._file.truncate(0)
-        self._file.write(f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+        self._file.write(f"{this_process()}\n".encode())
 
     def close(self) -> None:
         if self._file is not None:

@@ -12,6 +12,7 @@ import megatrain
 from megatrain.config.commands import COMMANDS
 from megatrain.config.flags import parse_flags
 from megatrain.errors import InputError, MegatrainError, suggestion
+from megatrain.files import discard_standard_output
 
 _GRACE_SECONDS = 10
 
@@ -35,8 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         if words[0] in ("pretrain", "finetune"):  # these outlive their output, so it is some other pipe
             raise
-        # A reader such as `head` has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_standard_output()  # a reader such as `head` has seen enough
         return 141
     except KeyboardInterrupt:
         return 130

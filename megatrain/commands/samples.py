@@ -12,7 +12,7 @@ from megatrain.errors import InputError
 
 def run(choices: Choices) -> None:
     settings = build(SamplesSettings, choices)
-    past, iteration = PastRun(settings.run, settings.data_path, lambda line: None), settings.iteration
+    past, iteration = PastRun(settings.run, settings.data_path), settings.iteration
     if iteration > (length := past.settings.training.train_iters):
         raise InputError(f"--iteration {iteration} is beyond the run's {length} iterations")
     samples, left_out = past.samples(iteration), past.was_left_out(iteration)

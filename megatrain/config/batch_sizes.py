@@ -3,7 +3,7 @@
 from megatrain.config.options import Choice, Choices
 from megatrain.errors import InputError
 
-_DEFAULT_MICRO_BATCH = 8
+DEFAULT_MICRO_BATCH = 8
 
 
 def settle_batch_sizes(choices: Choices, ranks: int, fallback: Choice | None, binding: bool) -> dict[str, int]:
@@ -16,7 +16,7 @@ def settle_batch_sizes(choices: Choices, ranks: int, fallback: Choice | None, bi
     if total is None and (binding or passes is None):
         total = fallback
     if total is None:
-        size, count = micro.value if micro else _DEFAULT_MICRO_BATCH, passes.value if passes else 1
+        size, count = micro.value if micro else DEFAULT_MICRO_BATCH, passes.value if passes else 1
     else:
         size, count = _divide(total, micro, passes, ranks)
     return {"global_batch_size": size * count * ranks, "micro_batch_size": size, "gradient_accumulation_steps": count}
@@ -29,7 +29,7 @@ def _divide(total: Choice, micro: Choice | None, passes: Choice | None, ranks: i
         size for size in sizes if (not micro or size == micro.value) and (not passes or size * passes.value == share)
     ]
     if fitting:
-        size = max((size for size in fitting if size <= _DEFAULT_MICRO_BATCH), default=fitting[0])
+        size = max((size for size in fitting if size <= DEFAULT_MICRO_BATCH), default=fitting[0])
         return size, share // size
 
     factors = [choice for choice in (micro, passes) if choice]
@@ -42,6 +42,6 @@ def _divide(total: Choice, micro: Choice | None, passes: Choice | None, ranks: i
         problem, totals = f"{total} is not a multiple of {product}", [size for size in (lower, lower + unit) if size]
     ways = [f"a global batch of {' or '.join(map(str, totals))}"]
     if sizes:
-        size = max(size for size in sizes if size <= (micro.value if micro else _DEFAULT_MICRO_BATCH))
+        size = max(size for size in sizes if size <= (micro.value if micro else DEFAULT_MICRO_BATCH))
         ways.insert(0, f"a micro-batch of {size}" + (f" with {share // size} accumulation steps" if passes else ""))
     raise InputError(f"{problem}; try {', or '.join(ways)}")

@@ -21,7 +21,7 @@ from megatrain.convert.tokenizers import as_transformers_tokenizer
 from megatrain.data.dialogues import DialogueReader
 from megatrain.data.tokenizer import Tokenizer
 from megatrain.errors import InputError
-from megatrain.files import write_json
+from megatrain.files import file_sized, write_json
 from megatrain.models.classifier import built_in_model
 
 FILE_BYTES = 2**32  # also bounds the memory that an export takes
@@ -56,7 +56,8 @@ def export(model: StoredModel, tokenizer: Tokenizer | None, folder: Path) -> str
         write_json(folder / "generation_config.json", special | {"eos_token_id": ends})
 
     places: dict[str, str] = {}
-    for number, tensors in enumerate(_bundles(_their_tensors(model, replace(settings, vocab_size=rows))), 1):
+    named = _their_tensors(model, replace(settings, vocab_size=rows))
+    for number, tensors in enumerate(map(dict, file_sized(named, lambda pair: pair[1].nbytes, FILE_BYTES)), 1):
         save_file(tensors, folder / f"model-{number:05d}.safetensors", metadata={"format": "pt"})
         (folder / f"model-{number:05d}.safetensors").chmod(folder.stat().st_mode & 0o666)
         places |= dict.fromkeys(tensors, f"model-{number:05d}.safetensors")
@@ -92,13 +93,3 @@ def _their_tensors(model: StoredModel, settings: ModelSettings) -> Iterator[tupl
         parts = parts_of(name, settings)
         for part, rows in zip(parts, values.split([part.rows or len(values) for part in parts]), strict=True):
             yield part.name, (rows.T if part.transposed else rows).clone(memory_format=torch.contiguous_format)
-
-
-def _bundles(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    bundle: dict[str, Tensor] = {}
-    for name, tensor in tensors:
-        if bundle and tensor.nbytes + sum(other.nbytes for other in bundle.values()) > FILE_BYTES:
-            yield bundle
-            bundle = {}
-        bundle[name] = tensor
-    yield bundle

@@ -9,10 +9,11 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from megatrain.launchers import STOP_SIGNALS
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
 _work: Callable[[Any], Any]  # set in each worker process
 
 
@@ -41,14 +42,14 @@ def _start_worker(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
     # Terminals, launchers and schedulers signal every process of a job. What follows is the parent's to decide.
-    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     for watch in (_leave_with_parent, _leave_when_told):
         threading.Thread(target=watch, daemon=True).start()
 
 
 def _leave_when_told() -> None:
     """The parent ends the rest of a pool that has lost a worker."""
-    while signal.sigwaitinfo(_STOP_SIGNALS).si_pid != os.getppid():
+    while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():
         pass
     os._exit(1)
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import sys
 import time
 from collections.abc import Iterator
@@ -11,6 +10,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from tqdm import tqdm
+
+from megatrain.files import discard_standard_output
 
 
 class Journal:
@@ -47,9 +48,8 @@ class Journal:
             try:
                 tqdm.write(text, file=sys.stdout)
                 sys.stdout.flush()
-            except BrokenPipeError:  # Python's own last flush would fail too, and change the exit code
-                with open(os.devnull, "w") as nowhere:
-                    os.dup2(nowhere.fileno(), sys.stdout.fileno())
+            except BrokenPipeError:
+                discard_standard_output()
                 raise
         self.note(text)
 

@@ -1,7 +1,5 @@
 """Works out which rank the others wait for, and words the report."""
 
-import os
-import socket
 import sys
 import threading
 import traceback
@@ -10,6 +8,8 @@ from collections.abc import Mapping
 from typing import Any, TypedDict
 
 import torch.distributed as dist
+
+from megatrain.launchers import this_process
 
 
 class Whereabouts(TypedDict):
@@ -33,8 +33,7 @@ def whereabouts() -> Whereabouts:
         is_working = thread is threading.main_thread() or thread.name.startswith(("megatrain-save", "megatrain-pre"))
         if is_working and thread.ident in frames:
             parts += [f" thread {thread.name}\n", *traceback.format_stack(frames[thread.ident])]
-    process = f"process {os.getpid()} on {socket.gethostname()}"
-    return {"process": process, "collectives": collectives_begun(), "stack": "".join(parts)}
+    return {"process": this_process(), "collectives": collectives_begun(), "stack": "".join(parts)}
 
 
 def hang_report(answers: Mapping[int, Whereabouts], size: int, minutes: float, suspect: int | None = None) -> str:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-_SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP]
+from megatrain.launchers import STOP_SIGNALS
+
 _ECHO_SECONDS = 0.1  # a wrapper may pass on the Ctrl-C that the terminal has already sent
 _UNWINDING_SECONDS = 2
 
@@ -26,7 +27,7 @@ def stopping_on_signals(stop: Callable[[str], None], is_first_rank: bool) -> Ite
             raise KeyboardInterrupt
         stop(signal.Signals(number).name)
 
-    wanted = [each for each in _SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
+    wanted = [each for each in STOP_SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
     earlier = {number: signal.signal(number, handle) for number in wanted}
     earlier_pipe = signal.set_wakeup_fd(listener.pipe)
     try:
@@ -56,7 +57,7 @@ class _Listener:
     def _listen(self) -> None:
         interrupted_at = 0.0
         while number := os.read(self._reader, 1)[0]:  # `close` writes a 0
-            if number in _SIGNALS and self._speaks:
+            if number in STOP_SIGNALS and self._speaks:
                 self._speaks = False
                 hint = "; a second SIGINT stops at once, without saving" * (number == signal.SIGINT)
                 with suppress(OSError):

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from megatrain.config.batch_sizes import DEFAULT_MICRO_BATCH
 from megatrain.config.options import Choice, Choices, flag_of
 from megatrain.config.presets import PRESETS
 from megatrain.config.resolve import Request
@@ -15,7 +16,6 @@ _IGNORED = {
     *("gradient_accumulation_steps", "valid_data", "test_data", "end_of_epoch_callback"),
     *("validation_metric", "validation_mode", "early_stopping_patience"),
 }
-_USUAL_MICRO_BATCH = 8
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Trials:
 
     def __init__(self, request: Request, rank_counts: list[int], stages: list[int]) -> None:
         self._request = request
-        micro = self._asked("micro_batch_size") or _USUAL_MICRO_BATCH
+        micro = self._asked("micro_batch_size") or DEFAULT_MICRO_BATCH
         passes, unit = self._asked("gradient_accumulation_steps") or 1, math.lcm(*rank_counts)
         self.global_batch_size = self._asked("global_batch_size") or micro * passes * unit
         if self.global_batch_size % unit:
