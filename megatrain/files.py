@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,13 @@ from typing import Any, TypeVar
 from megatrain.errors import InputError
 
 Item = TypeVar("Item")
+
+
+def refuse_url(name: str, flag: str) -> None:
+    """Raise for a URL, also one that `Path` has left with one slash, or that follows `NAME=`."""
+    if found := re.match(r"\s*(?:[\w.-]+=)?([A-Za-z][A-Za-z0-9+.-]+):/", name):
+        # The rest of it is not shown, since it may hold a password.
+        raise InputError(f"{flag} is a URL ({found[1]}://...); give a local path, or mount or copy it here first")
 
 
 def sync(path: Path) -> None:
@@ -48,6 +56,26 @@ def write_json(path: Path, value: Any) -> None:
 
 def write_json_lines(path: Path, values: Iterable[Any]) -> None:
     write_atomically(path, "".join(json.dumps(value) + "\n" for value in values))
+
+
+def check_output(output: Path, flag: str, inputs: Iterable[str | Path]) -> None:
+    """Raise if writing `output` would replace one of the command's inputs, by any name or link."""
+    for name in inputs:
+        path = Path(name).expanduser()
+        if output.exists() and path.exists() and output.samefile(path):
+            raise InputError(f"{flag} {output} would replace {name}, which this command reads; choose another name")
+
+
+def write_output(output: Path, content: bytes, flag: str, overwrite: bool) -> None:
+    """Write a file that the user named. An earlier one that differs is replaced only with `overwrite`."""
+    with writing_to(output, flag):
+        if not overwrite and output.is_file() and output.stat().st_size and output.read_bytes() != content:
+            raise would_replace(output, flag)
+        write_atomically(output, content)
+
+
+def would_replace(output: Path, flag: str) -> InputError:
+    return InputError(f"{output} exists, and holds something else; choose another {flag}, or add --overwrite")
 
 
 def file_sized(items: Iterable[Item], size_of: Callable[[Item], int], most_bytes: int) -> Iterator[list[Item]]:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from megatrain.config.migration import migrated
 from megatrain.errors import InputError
 from megatrain.files import json_digest, write_atomically
 
@@ -60,6 +61,7 @@ class Manifest:
             )
         if version is None or body.pop("sha256", None) != json_digest(body):
             raise DamagedCheckpoint(f"{path} does not match its checksum")
+        body["run"] = migrated(body["run"])
         body["state"]["data"] = _plain_course(body["run"]) | body["state"]["data"]
         return cls(**{name: body[name] for name in cls.__dataclass_fields__})
 

@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from megatrain.config.migration import migrated
 from megatrain.files import sync, write_atomically, write_json
 
 FORMAT_VERSION = 1
@@ -53,10 +54,10 @@ class RunFolder:
 
     def read_config(self) -> dict[str, Any] | None:
         """None if there is none of megatrain's."""
-        with suppress(OSError, ValueError, AttributeError, RecursionError):
+        with suppress(OSError, ValueError, AttributeError, TypeError, RecursionError):
             config = json.loads((self.path / "config.json").read_bytes())
             if {"format_version", "settings"} <= config.keys():
-                return config
+                return migrated(config)
         return None
 
     def write_config(self, run: dict[str, Any]) -> None:

@@ -95,7 +95,7 @@ class SynthesizeSettings:
     load: str = option(MISSING, "A run or checkpoint of an audio recipe.", metavar="RUN")
     output: str = option(MISSING, "The WAV file to write.", metavar="F")
     input: str | None = option(None, "The clip to reconstruct, to convert, or to prime a prior with.", metavar="F")
-    text: str | None = option(None, "What Tacotron says, or a prior's lyrics.", metavar="S")
+    text: str | None = option(None, "What Tacotron says, or a prior's lyrics.", metavar="S", free_text=True)
     label: tuple[str, ...] = option((), "Tacotron's speaker, or a prior's labels.", metavar="NAME", aliases=["speaker"])
     level: int | None = option(None, "The VQ-VAE's level to reconstruct from. Default: 0.", least=0)
     above: tuple[str, ...] = option((), "For a lower prior, those of the levels above it, in any order.", metavar="RUN")

@@ -73,6 +73,7 @@ def check_table_flags(task: str, asked: Choices) -> None:
         "label_words": ["classify"],
         "generated_rows": ["sft"],
         "max_new_tokens": ["sft"],
+        "cut_long_rows": ["sft"],
     }
     for name in options_of(TableSettings):
         if task not in (tasks := users.get(name, list(TABLE_TASKS))):

@@ -13,6 +13,7 @@ from megatrain.config.tools import (
     ExportSettings,
     GenerateSettings,
     LogsSettings,
+    OutputSettings,
     PlanSettings,
     PreprocessSettings,
     SamplesSettings,
@@ -39,22 +40,26 @@ COMMANDS = {
     },
     "plan": Command("Predict a run's memory and work on any ranks, without training.", (PlanSettings, *TRAINING)),
     "verify": Command("Check that layouts and a resume agree on your model and data.", (VerifySettings, *TRAINING)),
-    "logs": Command("Read timer logs: is the run healthy, and where does its time go?", (LogsSettings,)),
+    "logs": Command("Read timer logs: is the run healthy, and where does its time go?", (LogsSettings, OutputSettings)),
     "doctor": Command("Report what this machine has for training, and how to mend what it lacks.", (DoctorSettings,)),
     "checkpoints": Command("List a run's checkpoints, and check every byte of them.", (CheckpointsSettings,)),
     "samples": Command("Print the text that an iteration trained on, and its sources.", (SamplesSettings,)),
     "evaluate": Command(
-        "Score a model on a file.", (EvaluateSettings, WeightsSettings, TableSettings, TokenizerSettings, TextSettings)
+        "Score a model on a file.",
+        (EvaluateSettings, WeightsSettings, TableSettings, TokenizerSettings, TextSettings, OutputSettings),
     ),
     "generate": Command(
         "Continue a prompt, or fill its blanks.", (GenerateSettings, WeightsSettings, TokenizerSettings)
     ),
     "synthesize": Command(
-        "Turn a checkpoint of an audio recipe into a WAV file.", (SynthesizeSettings, WeightsSettings)
+        "Turn a checkpoint of an audio recipe into a WAV file.", (SynthesizeSettings, WeightsSettings, OutputSettings)
     ),
     "export": Command("Write a folder that transformers loads.", (ExportSettings, WeightsSettings, TokenizerSettings)),
-    "train-tokenizer": Command("Train a SentencePiece tokenizer.", (TrainTokenizerSettings, TextSettings)),
+    "train-tokenizer": Command(
+        "Train a SentencePiece tokenizer.", (TrainTokenizerSettings, TextSettings, OutputSettings)
+    ),
     "preprocess": Command(
-        "Tokenise text into Megatron's .bin and .idx files.", (PreprocessSettings, TokenizerSettings, TextSettings)
+        "Tokenise text into Megatron's .bin and .idx files.",
+        (PreprocessSettings, TokenizerSettings, TextSettings, OutputSettings),
     ),
 }

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from megatrain.errors import InputError, suggestion
+from megatrain.files import refuse_url
 from megatrain.reading import with_decimal_point
 
 Section = TypeVar("Section")
@@ -28,13 +29,15 @@ def option(
     positional: bool = False,
     bare: str | None = None,
     paper: Any = None,
+    free_text: bool = False,
 ) -> Any:
     """Declare a field of a settings section. A default of `dataclasses.MISSING` makes it required.
 
     `bare` is the value of a flag that is given with none, and `paper` a recipe's default under `--preset paper`.
+    Only `free_text` may hold a URL: any other text might be taken for a local path.
     """
     limits = {"choices": choices, "least": least, "above": above, "below": below}
-    spelling = {"metavar": metavar, "aliases": aliases, "positional": positional, "bare": bare}
+    spelling = {"metavar": metavar, "aliases": aliases, "positional": positional, "bare": bare, "free_text": free_text}
     return dataclasses.field(default=default, metadata={"help": help, "paper": paper, **spelling, **limits})
 
 
@@ -68,6 +71,7 @@ class Option:
     positional: bool
     bare: str | None
     paper: Any
+    free_text: bool
     choices: Sequence[Any]
     least: float | None
     above: float | None
@@ -93,6 +97,8 @@ class Option:
         if value is None:
             wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}[self.kind]
             raise InputError(f"{label} must be {wanted}, not {given!r}")
+        if isinstance(value, str) and not self.free_text:
+            refuse_url(value, label)
         if self.choices and isinstance(value, str) and value.strip().lower() in self.choices:
             value = value.strip().lower()
         if self.choices and value not in self.choices:

@@ -11,6 +11,7 @@ from megatrain.config.combinations import check_combinations, check_command
 from megatrain.config.deepspeed_json import DeepSpeedJson, read_deepspeed_json
 from megatrain.config.keywords import agree, read_run_file
 from megatrain.config.layouts import check_layout
+from megatrain.config.migration import BEFORE_THEY_EXISTED
 from megatrain.config.options import Choice, Choices, build, flag_of, options_of
 from megatrain.config.other_trainers import BorrowedSettings
 from megatrain.config.presets import FAMILIES, PRESETS
@@ -23,6 +24,7 @@ OPTIONS = options_of(*SECTIONS, BorrowedSettings)
 # Two ways to say one thing. The second is a fraction, which presets use.
 _RIVALS = [("min_lr", "lr_decay_ratio"), ("lr_warmup_iters", "lr_warmup_fraction")]
 _FINETUNING_RATE, _LORA_RATE = 5e-5, 5e-4
+_KEPT_BY_A_RESUME = ["precision", "compile", *BEFORE_THEY_EXISTED]
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def resolve(
         if absolute in asked or request.deepspeed.scheduler:
             preset.pop(fraction, None)
     inherited = _implied(_architecture_of(base), "the pretrained model") if base else {}
-    settled = _implied({name: resumed[name] for name in ("precision", "compile")}, "the run") if resumed else {}
+    settled = _implied({name: resumed[name] for name in _KEPT_BY_A_RESUME}, "the run") if resumed else {}
     if resumed and resumed["precision"] in request.deepspeed.disabled_precisions:
         del settled["precision"]
     if resumed and resumed["load_pretrained"]:

@@ -44,9 +44,14 @@ class TokenizerSettings:
 class TextSettings:
     """Reading text"""
 
-    json_key: str = option("text", "The key that holds the text in JSON Lines.", metavar="KEY", aliases=["json_keys"])
+    json_key: str = option(
+        "text", "The key that holds the text in JSON or Parquet.", metavar="KEY", aliases=["json_keys"]
+    )
     document_unit: str = option(
         "file", "What makes one document in a plain text file.", choices=["file", "paragraph", "line"]
+    )
+    prepend_bos: bool = option(
+        True, "Begin each document, and each text to classify, with the tokenizer's start token if it adds one."
     )
 
 
@@ -61,7 +66,9 @@ class DataSettings:
         metavar="[W] P",
     )
     split: str = option("969,30,1", "Proportions of each corpus for training, validation and test.", metavar="T,V,T")
-    seq_length: int = option(128, "Tokens in a sample.", least=1)
+    seq_length: int = option(
+        128, "Tokens in a sample. Left out, it grows to fit a table's rows, up to the model's context.", least=1
+    )
     reset_attention_mask: bool = option(False, "Keep attention inside each document of a packed sample.")
     reset_position_ids: bool = option(False, "Count positions from the start of each document.")
     eod_mask_loss: bool = option(False, "Take no loss on the step from one document to the next.")
@@ -373,7 +380,9 @@ class ReportSettings:
     sample_interval: int | None = option(
         None, "Iterations between the task's samples. Default: at each validation, and at the end.", least=1
     )
-    sample_prompts: tuple[str, ...] = option((), "Texts that a language model continues, as its samples.", metavar="S")
+    sample_prompts: tuple[str, ...] = option(
+        (), "Texts that a language model continues, as its samples.", metavar="S", free_text=True
+    )
     tensorboard_dir: str | None = option(
         None, "Where TensorBoard's files go. Default: tensorboard in --save.", metavar="DIR", aliases=["summary_dir"]
     )
@@ -393,7 +402,12 @@ class CheckpointSettings:
     """Checkpoints"""
 
     save: str | None = option(None, "The run folder. The same command again resumes it.", metavar="RUN")
-    save_interval: int | None = option(None, "Iterations between saves; the last iteration always saves.", least=1)
+    save_interval: int | None = option(
+        None,
+        "Iterations between saves. The last iteration always saves. Default: one checkpoint is kept to resume from, "
+        "of the last validation or the last 15 minutes.",
+        least=1,
+    )
     keep_last: int | None = option(None, "Checkpoints to keep, not counting the best. Default: all.", least=1)
     keep_every: int | None = option(
         None,
@@ -470,12 +484,15 @@ class TableSettings:
 
     text_columns: tuple[str, ...] = option(
         (),
-        "The texts or the prompt, by name or by number from 0. Default: those that are neither the label nor ids.",
+        "The texts or the prompt, by name or by number from 0. Default: those that the names leave no doubt about.",
         metavar="C",
         aliases=["prompt_columns"],
     )
     label_column: str | None = option(
-        None, "The label or the response. Default: label, else the last.", metavar="C", aliases=["response_column"]
+        None,
+        "The label or the response. Default: the column named as one, else the last.",
+        metavar="C",
+        aliases=["response_column"],
     )
     choice_columns: tuple[str, ...] = option(
         (), "One list, or a column for each choice. Default: choices, or choice1, choice2 and so on.", metavar="C"
@@ -487,13 +504,22 @@ class TableSettings:
     )
     header: bool | None = option(None, "Whether TSV and CSV files start with column names. Default: guessed for each.")
     pattern: str | None = option(
-        None, "Score label words or choices in the blank of a pattern such as '{text} It was [MASK]'.", metavar="S"
+        None,
+        "Score label words or choices in the blank of a pattern such as '{text} It was [MASK]'.",
+        metavar="S",
+        free_text=True,
     )
-    label_words: tuple[str, ...] = option((), "Each label's word, such as 0=bad 1=good.", metavar="LABEL=WORD")
+    label_words: tuple[str, ...] = option(
+        (), "Each label's word, such as 0=bad 1=good.", metavar="LABEL=WORD", free_text=True
+    )
     generated_rows: int | None = option(None, "Rows of a file whose responses sft writes. Default: all.", least=0)
     max_new_tokens: int | None = option(
         None, "The longest response that sft writes. Default: the longest in the file.", least=1
     )
+    cut_long_rows: bool = option(
+        False, "Keep sft's rows that are too long, without the prompt's start and then without the response's end."
+    )
+    drop_unknown_characters: bool = option(False, "Delete the characters that a char tokenizer lacks from the rows.")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import MISSING, dataclass
 
 from megatrain.config.options import option
 
-_INPUT_HELP = "Text or JSON Lines files (plain, .gz or .zst), or folders of them."
+_INPUT_HELP = "Text, JSON or Parquet files, plain or compressed, or folders of them."
 _LOAD_HELP = "A checkpoint, a run (its best checkpoint, else its latest), or a Hugging Face name or folder."
 _JSON_HELP = "Print one JSON object and nothing else."
 
@@ -33,6 +33,13 @@ class PreprocessSettings:
 
 
 @dataclass(frozen=True)
+class OutputSettings:
+    """Output"""
+
+    overwrite: bool = option(False, "Replace an earlier output that differs. An input is never replaced.")
+
+
+@dataclass(frozen=True)
 class WeightsSettings:
     """Weights"""
 
@@ -44,7 +51,9 @@ class GenerateSettings:
     """Sampling"""
 
     load: str = option(MISSING, _LOAD_HELP, metavar="X")
-    prompt: str = option("", "The text to continue or, for a GLM, one with a [MASK] to fill.", metavar="S")
+    prompt: str = option(
+        "", "The text to continue or, for a GLM, one with a [MASK] to fill.", metavar="S", free_text=True
+    )
     max_new_tokens: int = option(200, "Tokens to add, unless the document ends first.", least=1)
     temperature: float = option(0.8, "Lower is more predictable; 0 always takes the likeliest token.", least=0)
     top_k: int = option(0, "Sample among this many likeliest tokens; 0 means all.", least=0)
@@ -74,7 +83,9 @@ class EvaluateSettings:
         metavar="T",
     )
     model: str | None = option(None, "What builds a model of your own.", metavar="FILE.py:NAME")
-    seq_length: int | None = option(None, "The window, or the longest row. Default: the model's own.", least=2)
+    seq_length: int | None = option(
+        None, "The window, or the longest row. Default: the run's window, or the model's context.", least=2
+    )
     stride: int | None = option(
         None, "Tokens by which perplexity's window moves. Default: half of it.", least=1, aliases=["overlapping_eval"]
     )
