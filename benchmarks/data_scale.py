@@ -44,6 +44,7 @@ def first_batch(prefix: str, iteration: int) -> None:
     from torch.utils.data import default_collate
 
     from megatrain.assembly.data import open_data
+    from megatrain.assembly.growth import Growth
     from megatrain.config.keywords import read_keywords
     from megatrain.config.resolve import OPTIONS, gather, resolve
     from megatrain.data.batches import Dealer, TrainingBatches
@@ -51,7 +52,9 @@ def first_batch(prefix: str, iteration: int) -> None:
 
     keywords = {"data_path": prefix, "vocab_size": 50_257, "seq_length": CONTEXT, "global_batch_size": BATCH}
     settings = resolve(gather(read_keywords(keywords, OPTIONS, str)), ranks=1)
-    course = open_data(settings, [None] * 3, None, lambda line: None).course(settings.training, by_epochs=False)
+    course = open_data(settings, [None] * 3, None, Growth(), lambda line: None).course(
+        settings.training, by_epochs=False
+    )
     batches = TrainingBatches(course, Dealer(Ranks(), 8, default_collate), settings.training.seed)
     batches.load_state_dict(batches.state_dict() | {"cursors": [iteration * BATCH]}, iteration)
     assert sum(batch.examples for batch in next(batches)) == BATCH

@@ -98,12 +98,6 @@ def discard_standard_output() -> None:
         os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
-def visible_files(folder: Path) -> list[Path]:
-    """At any depth, in order."""
-    files = (path for path in folder.rglob("*") if not path.is_dir())
-    return sorted(file for file in files if not any(part.startswith(".") for part in file.relative_to(folder).parts))
-
-
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,68 +1,41 @@
-"""Finds and reads users' corpora, tables and settings, whatever their compression, encoding or line ends."""
+"""Reads users' corpora, tables and settings, whatever their compression, encoding or line ends."""
 
-import codecs
-import gzip
 import io
 import json
+import os
 import re
 import sys
-import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
 from functools import cache
-from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
+
+from xopen import xopen
 
 from megatrain.errors import InputError, import_extra
-from megatrain.files import visible_files
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 LONGEST_LINE = 2**28  # characters
 DEEPEST_NESTING = 100
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, with which it begins
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
-_UNDECODED = re.compile("[\udc80-\udcff]")  # the stand-ins for bytes that are not UTF-8
-# Windows' code pages, which are what an editor or a spreadsheet saves in. The first wins a near tie.
-_LEGACY = ["cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "gb18030", "big5", "cp932", "cp949"]
+_UNDECODED = re.compile("[\udc80-\udcff]")  # the stand-ins for bytes that the encoding lacks
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+# What editors and spreadsheets save in. With rarer ones to choose from, a file with few accents is misread.
+_ONE_BYTE_PAGES = [*(f"cp{number}" for number in range(1250, 1258)), "cp874", "iso8859-2", "koi8-r", "mac-roman"]
+_ASIAN_PAGES = ["gb18030", "big5", "cp932", "euc-jp", "cp949"]
+_SAMPLE_BYTES = 2**17
+_COMPRESSIONS = (".gz", ".zst", ".xz", ".bz2")
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+_TEXT_SUFFIXES = (".txt", ".text", ".md")
 _LONGEST_FIRST_LINE = 2**20
-_FOLDER_SUFFIXES = (".txt", ".text", ".md", *_JSON_SUFFIXES, ".parquet")
-
-
-def find_files(paths: Iterable[str | Path]) -> list[Path]:
-    """The files named, with each folder replaced by the text and JSON Lines files below it, in order of name."""
-    files = []
-    for path in (Path(path).expanduser() for path in paths):
-        if path.is_dir():
-            found = [file for file in visible_files(path) if file.is_file() and suffix_of(file) in _FOLDER_SUFFIXES]
-            if not found:
-                raise InputError(f"{path} holds no {', '.join(_FOLDER_SUFFIXES)} file; name the files themselves")
-            files += found
-        elif path.is_file():
-            files.append(path)
-        elif path.exists():
-            raise InputError(f"{path} is a pipe or a device, which can't be read twice; write it to a file")
-        else:
-            raise InputError(f"{path} does not exist; check the path")
-    return files
 
 
 def holds_json(path: Path) -> bool:
     """By its name or, if that does not say, by whether its first line is a JSON object."""
-    if suffix_of(path) in _FOLDER_SUFFIXES or is_parquet(path):
+    if suffix_of(path) in (*_TEXT_SUFFIXES, *_JSON_SUFFIXES) or is_parquet(path):
         return suffix_of(path) in _JSON_SUFFIXES
     with closing(read_lines(path, _LONGEST_FIRST_LINE)) as lines:
-        _, first = next(lines, (0, ""))
+        first = next((line for _, line in lines if not line.isspace()), "")
     try:
         return isinstance(json.loads(first), dict)
     except (ValueError, RecursionError):
@@ -71,7 +44,8 @@ def holds_json(path: Path) -> bool:
 
 def suffix_of(path: Path) -> str:
     """In lower case, and before any of compression."""
-    return Path(path.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
+    name = Path(path.name.lower())
+    return Path(name.stem).suffix if name.suffix in _COMPRESSIONS else name.suffix
 
 
 def is_parquet(path: Path) -> bool:
@@ -98,26 +72,16 @@ def read_lines(
 
     `on_read` is told how many more bytes of the file have been used.
     """
-    number, used, is_utf8, legacy = 1, 0, False, None
+    number, used = 1, 0
     try:
-        with path.open("rb") as file, _decode(file) as text:
+        encoding = _encoding_of(path, path.stat().st_ctime_ns, path.stat().st_size)
+        with (
+            path.open("rb") as file,
+            io.TextIOWrapper(xopen(file, "rb", threads=0), encoding, "surrogateescape") as text,
+        ):
             while line := text.readline(longest or LONGEST_LINE + 1):
-                if len(line) > LONGEST_LINE:
-                    raise InputError(f"{path}, line {number}: longer than {LONGEST_LINE:,} characters; divide it")
-                if "\0" in line:
-                    raise InputError(f"{path}, line {number}: not text, for it holds a NUL byte; check the file")
-                if legacy or not line.isascii():
-                    if not legacy and (stray := _UNDECODED.search(line)):
-                        is_cut = re.fullmatch("[\udcc2-\udcf4][\udc80-\udcbf]{0,2}", line[stray.start() :])
-                        if is_utf8 or is_cut or not (name := _legacy_encoding(path, path.stat().st_mtime_ns)):
-                            raise InputError(
-                                f"{path}, line {number}: not UTF-8 text, for it holds the byte "
-                                f"{ord(stray[0]) & 0xFF:#x}; mend that line, or convert the file with iconv"
-                            )
-                        legacy = codecs.getincrementaldecoder(name)()
-                    elif legacy and str(name).startswith("cp125") and not (line.isascii() or _UNDECODED.search(line)):
-                        raise InputError(f"{path}, line {number}: UTF-8, after lines that are not; save all as UTF-8")
-                    line, is_utf8 = (legacy.decode(_bytes_of(line)), False) if legacy else (line, True)
+                if len(line) > LONGEST_LINE or "\0" in line or not line.isascii():
+                    _check_line(line, encoding, f"{path}, line {number}")
                 yield number, line
                 number += line.endswith("\n")
                 if on_read and (number % 512 == 0 or len(line) > 4096):
@@ -125,10 +89,55 @@ def read_lines(
                     used = file.tell()
             if on_read:
                 on_read(file.tell() - used)
-    except (EOFError, zlib.error, gzip.BadGzipFile, zstd.ZstdError, UnicodeError) as error:
+    except InputError:
+        raise
+    except Exception as error:  # each decompressor has errors of its own
+        if isinstance(error, OSError) and error.strerror:
+            raise InputError(f"{path}: {error.strerror}; check the file") from None
         raise InputError(f"{path} is damaged near line {number} ({error}); copy it again") from None
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}; check the file") from None
+
+
+@cache
+def _encoding_of(path: Path, changed: int, size: int) -> str:
+    """Ask chardet about the first stretch that is not plain ASCII. `changed` and `size` only renew the cache."""
+    with xopen(path, "rb", threads=0) as file:
+        while (sample := file.read(_SAMPLE_BYTES)).isascii() and b"\0" not in sample:
+            if not sample:
+                return "utf-8"
+        sample += file.readline(_SAMPLE_BYTES)
+
+    import chardet  # it takes as long to import as the command line does
+
+    known = [*_UNICODE, *_ONE_BYTE_PAGES, *_ASIAN_PAGES]
+    found = chardet.detect(sample, max_bytes=len(sample), compat_names=False, include_encodings=known)
+    encoding = found["encoding"] or "utf-8"
+    if encoding not in _UNICODE:
+        lines = sample.decode(encoding, "replace").splitlines()
+        shown = next((line for line in lines if not line.isascii()), "")
+        print_note(f"{path} is not UTF-8, and is read as {encoding}: {shown[:60]!r}")
+    return encoding
+
+
+def _check_line(line: str, encoding: str, place: str) -> None:
+    if len(line) > LONGEST_LINE:
+        raise InputError(f"{place}: longer than {LONGEST_LINE:,} characters; divide it")
+    if "\0" in line:
+        raise InputError(f"{place}: not text, for it holds a NUL byte; check the file")
+    if encoding in _ONE_BYTE_PAGES:
+        with suppress(UnicodeDecodeError):
+            line.encode(encoding, "surrogateescape").decode("utf-8")
+            raise InputError(f"{place} is UTF-8, and other lines are not; mend those, and save the file as UTF-8")
+    if stray := _UNDECODED.search(line):
+        raise InputError(
+            f"{place}: not {encoding.upper()} text, for it holds the byte {ord(stray[0]) & 0xFF:#x}; mend that line, "
+            "and save the file as UTF-8"
+        )
+
+
+def print_note(text: str) -> None:
+    """Tell the user how a file was understood, once on each host."""
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        print(f"note: {text}", file=sys.stderr)
 
 
 def check_nesting(value: Any, place: str, deepest: int = DEEPEST_NESTING) -> None:
@@ -152,41 +161,3 @@ def with_decimal_point(text: str) -> str:
 
 def could_have_thousands(text: str, separator: str = ",") -> bool:
     return re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}([{separator}]\d{{3}})+", text.strip()) is not None
-
-
-def _bytes_of(line: str) -> bytes:
-    return line.encode(errors="surrogateescape")
-
-
-@cache
-def _legacy_encoding(path: Path, version: int) -> str | None:
-    """From the first lines that are not ASCII. None if most of those are UTF-8, for then the file is damaged."""
-    import charset_normalizer
-
-    with path.open("rb") as file, _decode(file) as text:
-        lines = list(islice((line for line in iter(lambda: text.readline(2**12), "") if not line.isascii()), 200))
-    if 2 * sum(not _UNDECODED.search(line) for line in lines) >= len(lines):
-        return None
-    sample = _bytes_of("".join(line for line in lines if line.endswith("\n")) or lines[0])
-    matches = charset_normalizer.from_bytes(sample, cp_isolation=_LEGACY, threshold=0.5)
-    if (best := matches.best()) is None:
-        return None
-    usual = (each for each in matches if _LEGACY[0] in each.could_be_from_charset and each.chaos <= best.chaos + 0.05)
-    name = _LEGACY[0] if any(each.coherence >= best.coherence - 0.1 for each in usual) else best.encoding
-    shown = sample.decode(name, errors="replace").strip()
-    print(f"note: {path} is not UTF-8, and is read as {name}: {shown[:60]!r}; if wrongly, use iconv", file=sys.stderr)
-    return name
-
-
-def _decode(file: BinaryIO) -> io.TextIOWrapper:
-    stream: Any = file
-    if stream.peek(4).startswith(b"\x1f\x8b"):
-        stream = gzip.GzipFile(fileobj=file)
-    elif stream.peek(4).startswith(b"\x28\xb5\x2f\xfd") or file.name.endswith(".zst"):
-        stream = zstd.ZstdFile(file)
-    start = stream.peek(64)[:64]
-    # With no mark, UTF-16 shows in the zero that is half of each Latin letter.
-    halves = [("utf-16-le", start[1::2], start[::2]), ("utf-16-be", start[::2], start[1::2])]
-    unmarked = (name for name, high, low in halves if 2 * high.count(0) > len(high) > 1 and 0 not in low)
-    encoding = next((name for mark, name in _MARKS if start.startswith(mark)), next(unmarked, "utf-8-sig"))
-    return io.TextIOWrapper(stream, encoding, errors="surrogateescape")

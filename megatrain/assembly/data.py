@@ -4,18 +4,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from megatrain.assembly.growth import Growth
 from megatrain.config.named_files import named_files
 from megatrain.config.settings import Settings, TrainingSettings
 from megatrain.contracts import Task
 from megatrain.data.blend import Blend
 from megatrain.data.cache import TokenCache
-from megatrain.data.corpus import Corpus, parse_data_path
+from megatrain.data.corpus import Corpus, Source, parse_data_path
 from megatrain.data.course import Course
 from megatrain.data.infilling import Blanker, InfillingSamples, segments_of
 from megatrain.data.packing import PackedSamples
 from megatrain.data.samples import Collate, Examples, Samples, check_dataset
 from megatrain.data.splits import SPLIT_NAMES, Split, parse_split, split_corpus
 from megatrain.data.streams import Stream, is_stream
+from megatrain.data.tables import Row
 from megatrain.data.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer
 from megatrain.data.tokenizer_choice import choose_tokenizer
 from megatrain.errors import InputError
@@ -42,6 +44,8 @@ class RunData:
     labels: list[str] | None = None  # the classes of a classifier's output layer
     task: Task | None = None  # if the data decides it
     columns: dict[str, Any] = field(default_factory=dict)  # the settings that a table has settled
+    seq_length: int | None = None  # that fits the tables' rows
+    rows: Sequence[Row] = ()  # of a table: the one behind each training example
 
     def course(self, training: TrainingSettings, by_epochs: bool) -> Course:
         epoch_size = len(self.training.sources[0]) if by_epochs else None
@@ -58,7 +62,7 @@ class RunData:
 
 
 def open_data(
-    settings: Settings, datasets: Sequence[Any], stored: Tokenizer | None, say: Callable[[str], None]
+    settings: Settings, datasets: Sequence[Any], stored: Tokenizer | None, growth: Growth, say: Callable[[str], None]
 ) -> RunData:
     """`stored` is the tokenizer of the checkpoint that the run starts from."""
     has_datasets = any(dataset is not None for dataset in datasets)
@@ -66,7 +70,7 @@ def open_data(
         raise InputError("data_path and train_data, valid_data or test_data both give the data; pass one kind")
     if datasets[0] is None and not settings.data.data_path:
         raise InputError("there is no data to train on; give --data-path FILE, or train_data in Python")
-    return _own_datasets(settings, datasets, stored) if has_datasets else _corpora(settings, stored, say)
+    return _own_datasets(settings, datasets, stored) if has_datasets else _corpora(settings, stored, growth, say)
 
 
 def _own_datasets(settings: Settings, datasets: Sequence[Any], stored: Tokenizer | None) -> RunData:
@@ -85,7 +89,7 @@ def _own_datasets(settings: Settings, datasets: Sequence[Any], stored: Tokenizer
         training=Blend([], []) if isinstance(source, Stream) else source,
         fingerprints=[{"name": "train_data", "size": size, "share": 1.0, "fingerprint": mark}],
         tokenizer=tokenizer,
-        vocab_size=vocab_size_of(settings.model.vocab_size, tokenizer, []),
+        vocab_size=vocab_size_of(settings, tokenizer, []),
         validation=validation,
         test=None if test is None else _source(test, "test_data", 0),
         held_out=[valid, test],
@@ -104,28 +108,15 @@ def _source(dataset: Any, keyword: str, seed: int) -> Blend | Stream:
     return stream
 
 
-def _corpora(settings: Settings, stored: Tokenizer | None, say: Callable[[str], None]) -> RunData:
+def _corpora(settings: Settings, stored: Tokenizer | None, growth: Growth, say: Callable[[str], None]) -> RunData:
     parse_split(settings.data.split)
     sources = parse_data_path(settings.data.data_path)
+    files = named_files(settings.reports.valid_data, "--valid-data")
+    further = {name: parse_data_path([file])[0] for name, file in files.items()}
     cache = TokenCache(settings.data.data_cache_path, settings.text, say)
-
-    def characters() -> str:
-        return "".join(source.characters(cache) for source in sources)
-
-    tokenizer = choose_tokenizer(settings.tokenizer, stored, characters)
-    if isinstance(stored, CharTokenizer) and (new := set(characters()) - set(stored.characters)):
-        raise InputError(
-            f"the data has changed: it holds {''.join(sorted(new))[:20]!r}, which the checkpoint's char tokenizer "
-            "lacks; remove those characters, or start a new run with another --save"
-        )
-    if tokenizer is None and all(source.lists_characters for source in sources):
-        tokenizer = CharTokenizer(characters())
-    if tokenizer is None and any(source.files for source in sources):
-        if any(source.prefix for source in sources):
-            raise InputError("--data-path mixes text with tokens; name the tokenizer that made those, with --tokenizer")
-        tokenizer = ByteTokenizer()
+    tokenizer = tokenizer_for(sources, list(further.values()), settings, stored, growth, cache)
     corpora = [source.open(cache, tokenizer) for source in sources]
-    vocab_size = vocab_size_of(settings.model.vocab_size, tokenizer, corpora)
+    vocab_size = vocab_size_of(settings, tokenizer, corpora)
     assert vocab_size is not None
 
     splits = []
@@ -153,14 +144,46 @@ def _corpora(settings: Settings, stored: Tokenizer | None, say: Callable[[str], 
         for corpus, share in zip(corpora, training.shares, strict=True)
     ]
     validation: dict[str, Blend | Stream] = {"validation": split} if (split := blend(1)) else {}
-    for name, file in named_files(settings.reports.valid_data, "--valid-data").items():
+    for name, source in further.items():
         if name in validation:
-            raise InputError(f"the split is already named {name}; give --valid-data another, as in other={file}")
-        corpus = parse_data_path([file])[0].open(cache, tokenizer)
+            raise InputError(f"the split is already named {name}; give --valid-data another, as in other={source.name}")
+        corpus = source.open(cache, tokenizer)
         validation[name] = Blend([whole_samples(corpus, settings, vocab_size, tokenizer, None)], [1])
         say(f"{corpus.name}: {corpus.describe()}, for validation")
     data = RunData(training, fingerprints, tokenizer, vocab_size, settings.data.seq_length, validation, blend(2))
     return with_text_task(data, settings)
+
+
+def tokenizer_for(
+    sources: Sequence[Source],
+    further: Sequence[Source],
+    settings: Settings,
+    stored: Tokenizer | None,
+    growth: Growth,
+    cache: TokenCache,
+) -> Tokenizer | None:
+    """Return the tokenizer of the flags, the starting weights or the datasets. Text with none is read as bytes.
+
+    A new char tokenizer is made from the `sources`, and the characters of the `further` ones are added to it.
+    """
+    tokenizer = choose_tokenizer(settings.tokenizer, stored, lambda: "".join(s.characters(cache) for s in sources))
+    tokenizer = tokenizer or next((source.made_by for source in sources if source.made_by), None)
+    texts = [source for source in [*sources, *further] if source.files]
+    if tokenizer is None and texts:
+        if any(source.prefix for source in sources):
+            raise InputError("the data mixes text with tokens; name the tokenizer that made those, with --tokenizer")
+        return ByteTokenizer()
+    if not isinstance(tokenizer, CharTokenizer):
+        return tokenizer
+    characters = "".join(source.characters(cache) for source in texts)
+    if growth.adds_characters:
+        return tokenizer.extended(characters)
+    if new := tokenizer.lacking(characters):
+        raise InputError(
+            f"the data has changed: it holds {''.join(sorted(new))[:20]!r}, which the checkpoint's char tokenizer "
+            "lacks; remove those characters, or start a new run with another --save"
+        )
+    return tokenizer
 
 
 def whole_samples(
@@ -188,12 +211,17 @@ def with_text_task(data: RunData, settings: Settings) -> RunData:
     return replace(data, task=task, collate=task.collate) if settings.model.block_lm else data
 
 
-def vocab_size_of(asked: int | None, tokenizer: Tokenizer | None, corpora: list[Corpus]) -> int | None:
+def vocab_size_of(settings: Settings, tokenizer: Tokenizer | None, corpora: list[Corpus]) -> int | None:
+    """A pretrained model may lack its tokenizer's last ids. The data is checked for those."""
+    asked = settings.model.vocab_size
     if tokenizer is not None and asked is not None and asked < tokenizer.vocab_size:
-        raise InputError(
-            f"--vocab-size {asked} is smaller than the {tokenizer.kind} tokenizer's {tokenizer.vocab_size}; "
-            "leave it out, or name the right tokenizer"
-        )
+        if not settings.checkpoints.load_pretrained:
+            raise InputError(
+                f"--vocab-size {asked} is smaller than the {tokenizer.kind} tokenizer's {tokenizer.vocab_size}; "
+                "leave it out, or name the right tokenizer"
+            )
+        if isinstance(tokenizer, CharTokenizer):  # it has gained this run's characters
+            return tokenizer.vocab_size
     if asked or tokenizer or not corpora:
         return asked or (tokenizer.vocab_size if tokenizer else None)
     if unread := [corpus.name for corpus in corpora if not corpus.is_scanned]:

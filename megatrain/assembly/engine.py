@@ -12,8 +12,10 @@ from megatrain.assembly.freezing import add_lora, freeze, thawing_afterwards
 from megatrain.assembly.phases import settings_of_phases
 from megatrain.assembly.plan import Plan
 from megatrain.assembly.warm_start import WarmStart, choose_tensors
+from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.contracts import Phase, TensorSource
 from megatrain.convert.deltas import Base, OverBase
+from megatrain.convert.vocabulary import GrownVocabulary
 from megatrain.distributed import Ranks
 from megatrain.engine.backends import Backend, start_backend
 from megatrain.engine.borrowing import BorrowedModel
@@ -51,8 +53,9 @@ def running_engine(plan: Plan, ranks: Ranks, say: Callable[[str], None]) -> Iter
     backend, timers = start_backend(settings, plan.deepspeed, ranks, say), Timers(ranks.device)
     with ExitStack() as cleanup:
         cleanup.enter_context(hardware.using_tf32(settings.engine.tf32))
-        model, loaded = _build(plan, ranks, say, cleanup)
-        base = _freeze(model, plan, loaded)
+        weights = _starting_weights(plan)
+        model, loaded = _build(plan, weights, ranks, say, cleanup)
+        base = _freeze(model, plan, loaded - weights.grown if isinstance(weights, GrownVocabulary) else loaded)
         updates = InitialUpdates(model, shapes_of(model), settings.training.seed)
         if origin.checkpoint and origin.weights:
             origin.weights.check_fits(shapes_of(model), origin.way_out)
@@ -80,7 +83,7 @@ def running_engine(plan: Plan, ranks: Ranks, say: Callable[[str], None]) -> Iter
 
         initial: TensorSource = borrowed or InitialWeights(settings.model, settings.training.seed)
         initial = WarmStart(updates, initial, updates.names)
-        engine.load_weights(WarmStart(origin.weights, initial, loaded) if origin.weights else initial)
+        engine.load_weights(WarmStart(weights, initial, loaded) if weights else initial)
         if borrowed:
             borrowed.forget_initial_weights()
         can_gather = ranks.size == 1  # after an error, the other ranks may not be there to gather from
@@ -89,15 +92,25 @@ def running_engine(plan: Plan, ranks: Ranks, say: Callable[[str], None]) -> Iter
             can_gather = True
         finally:
             if borrowed and can_gather:
-                weights = list(engine.whole_weights())
+                trained = list(engine.whole_weights())
                 closing.close()
-                borrowed.give_back(weights)
+                borrowed.give_back(trained)
                 merge_updates(model)
             if settings.engine.compile:
                 torch.compiler.reset()  # torch would stop compiling after the eighth model of one process
 
 
-def _build(plan: Plan, ranks: Ranks, say: Callable[[str], None], cleanup: ExitStack) -> tuple[nn.Module, set[str]]:
+def _starting_weights(plan: Plan) -> StoredModel | None:
+    pretrained, model = plan.origin.pretrained, plan.settings.model
+    is_built_in = plan.own.model is None and pretrained is not None and pretrained.is_built_in
+    if pretrained and is_built_in and model.vocab_size > pretrained.settings["vocab_size"]:
+        return GrownVocabulary(pretrained, model, plan.settings.training.seed)
+    return plan.origin.weights
+
+
+def _build(
+    plan: Plan, weights: StoredModel | None, ranks: Ranks, say: Callable[[str], None], cleanup: ExitStack
+) -> tuple[nn.Module, set[str]]:
     """The whole model, which if built in is on the meta device, and the names of the tensors to load into it."""
     settings, model = plan.settings, nn.Module()
     if plan.own.model is None:
@@ -108,8 +121,8 @@ def _build(plan: Plan, ranks: Ranks, say: Callable[[str], None], cleanup: ExitSt
             model = plan.own.build_model(settings.model, settings.training.seed)
         cleanup.enter_context(thawing_afterwards(model))
     loaded = set(plain := shapes_of(model))
-    if plan.origin.pretrained:
-        loaded = choose_tensors(plan.origin.pretrained, plain, plan.data.labels, settings.checkpoints, say)
+    if weights and plan.origin.pretrained:
+        loaded = choose_tensors(weights, plain, plan.data.labels, settings.checkpoints, say)
     with torch.device("meta" if plan.own.model is None else "cpu"):
         add_lora(model, settings.freezing)
     return model, loaded

@@ -8,7 +8,6 @@ import numpy as np
 from torch.utils.data import default_collate
 
 from megatrain.assembly.data import text_samples
-from megatrain.assembly.finetuning_data import table_task
 from megatrain.assembly.own_parts import OwnParts, import_named
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.combinations import check_table_flags, refuse_any
@@ -19,6 +18,7 @@ from megatrain.config.tools import EvaluateSettings
 from megatrain.contracts import Task
 from megatrain.data.bins import pack_labelled
 from megatrain.data.cache import TokenCache
+from megatrain.data.columns import Columns
 from megatrain.data.corpus import Corpus, parse_data_path
 from megatrain.data.framing import Frame
 from megatrain.data.samples import Collate, Once
@@ -28,9 +28,13 @@ from megatrain.data.tokenizer import ByteTokenizer, Tokenizer
 from megatrain.data.windows import Windows
 from megatrain.errors import InputError, suggestion
 from megatrain.markers import markers_of
+from megatrain.tasks.classification import Classification, Cloze
 from megatrain.tasks.infilling import Infilling
 from megatrain.tasks.lambada import Lambada
 from megatrain.tasks.language_model import LanguageModelling
+from megatrain.tasks.multiple_choice import MultipleChoice
+from megatrain.tasks.responding import Responding
+from megatrain.tasks.table_task import TableTask
 
 _TASKS = ["perplexity", "lambada", "lm", *TABLE_TASKS]
 
@@ -55,53 +59,85 @@ def open_exam(choices: Choices, stored: StoredModel, tokenizer: Tokenizer | None
     length = settings.seq_length or stored.settings.get("seq_length") or DataSettings().seq_length
     if length > (longest := model.max_position_embeddings or length) and not model.use_rotary_position_embeddings:
         raise InputError(f"--seq-length {length} is longer than the {longest} positions of {stored.name}; lower it")
-    frame = Frame(tokenizer or ByteTokenizer(), length, markers_of(model), shares_rows=stored.is_built_in)
 
     kept = stored_values(TableSettings, stored.settings) if name == trained else {}
+    inherited = ["pattern", "label_words", "cut_long_rows", "drop_unknown_characters"]
     tables = build(
-        TableSettings,
-        choices,
-        **{key: kept[key] for key in ["pattern", "label_words"] if key in kept and key not in choices},
+        TableSettings, choices, **{key: kept[key] for key in inherited if key in kept and key not in choices}
+    )
+    text = build(TextSettings, choices)
+    if "prepend_bos" not in choices:
+        text = replace(text, prepend_bos=stored.settings.get("prepend_bos", True))
+    frame = Frame(
+        tokenizer or ByteTokenizer(),
+        length,
+        markers_of(model),
+        stored.is_built_in,
+        stored.settings.get("vocab_size"),
+        text.prepend_bos,
+        tables.drop_unknown_characters,
     )
     if bool(stored.labels) != (name == "classify" and not tables.pattern):
         if stored.labels:
             raise InputError(f"{stored.name} is a classifier; score it with --task classify and no --pattern")
         raise InputError(f"{stored.name} is not a classifier; finetune it, or give a --pattern and --label-words")
     if name not in ("lambada", *TABLE_TASKS):
-        return _text_exam(name, choices, stored, tokenizer, frame, say)
+        return _text_exam(name, settings, text, stored, tokenizer, frame, say)
     if tokenizer is None:
         raise InputError(f"{stored.name} has no tokenizer; name the one that it used, with --tokenizer")
-    table = read_table(settings.data, tables.header)
-    tables = _with_trained_columns(tables, kept, table)
-    task = Lambada(tables, frame) if name == "lambada" else table_task(name, table, tables, frame, say, stored.labels)
-    rows = task.read(table, needs_label=True)
+    labels = stored.labels or [entry.partition("=")[0].strip() for entry in tables.label_words]
+    table = read_table(settings.data, tables.header, labels=labels if name in ("classify", "sft") else None)
+    fits = tables.fit_seq_length
+    if fits is None:
+        fits = settings.seq_length is None and (name != trained or bool(kept.get("fit_seq_length")))
+    if fits:
+        frame = replace(frame, length=max(length, longest))
+    task = _table_task(name, table, _with_trained_columns(tables, kept, table), frame, labels)
+    rows = task.read(table, needs_label=False)
+    task.shorten_to_fit([rows], least=length)
     say(f"{table.path}: {', '.join(rows.facts)}")
     return Exam(task, rows, task.collate, len(rows))
 
 
+def _table_task(name: str, table: Table, settings: TableSettings, frame: Frame, labels: list[str]) -> TableTask:
+    """The table may lack its labels or responses."""
+    if name == "lambada":
+        return Lambada(settings, frame)
+    if name == "sft":
+        return Responding(table, settings, frame, needs_label=False)
+    if name == "multiple-choice":
+        return MultipleChoice(table, settings, frame, needs_label=False)
+    columns = Columns.of_rows_to_predict(table, settings.text_columns, settings.label_column, labels)
+    if settings.pattern or settings.label_words:
+        return Cloze(table, columns, settings, frame)
+    return Classification(table, columns, labels, frame)
+
+
 def _with_trained_columns(asked: TableSettings, trained: dict[str, Any], table: Table) -> TableSettings:
-    """Those of the run, if this table has them all. Guessing again might choose others, or count labels otherwise."""
+    """Those of the run, if this table has them. Guessing again might choose others, or count labels otherwise."""
     label = trained.get("label_column")
-    names = {*trained.get("text_columns", ()), *trained.get("choice_columns", ()), *filter(None, [label])}
-    if not (names and names <= set(table.columns) and (table.has_header or table.columns[-1] in names)):
-        return asked
-    keys = ["text_columns", "label_column", "choice_columns", "first_choice"]
+    inputs = {*trained.get("text_columns", ()), *trained.get("choice_columns", ())}
+    has_label = label in table.columns
+    has_the_same_places = has_label and table.columns[-1] in {*inputs, label}
+    keys = ["first_choice"]
+    if inputs and inputs <= set(table.columns) and (table.has_header or has_the_same_places):
+        keys += ["text_columns", "choice_columns", *(["label_column"] if has_label else [])]
     return replace(asked, **{key: trained[key] for key in keys if key in trained and getattr(asked, key) in (None, ())})
 
 
 def _text_exam(
     name: str,
-    choices: Choices,
+    settings: EvaluateSettings,
+    text: TextSettings,
     stored: StoredModel,
     tokenizer: Tokenizer | None,
     frame: Frame,
     say: Callable[[str], None],
 ) -> Exam:
-    settings = build(EvaluateSettings, choices)
     (source,) = parse_data_path([settings.data])
     if source.files and tokenizer is None:
         raise InputError(f"{stored.name} has no tokenizer; name the one that it used, with --tokenizer")
-    corpus = source.open(TokenCache(None, build(TextSettings, choices), say), tokenizer)
+    corpus = source.open(TokenCache(None, text, say), tokenizer)
     vocab_size = stored.settings.get("vocab_size") or 2**62
     corpus.check_vocabulary(vocab_size)
     if name == "perplexity":

@@ -4,18 +4,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from megatrain.assembly.data import RunData, vocab_size_of, whole_samples, with_text_task
+from megatrain.assembly.data import RunData, tokenizer_for, vocab_size_of, whole_samples, with_text_task
+from megatrain.assembly.growth import Growth
 from megatrain.config.named_files import named_files
 from megatrain.config.settings import TABLE_TASKS, Settings, TableSettings
 from megatrain.data.blend import Blend
 from megatrain.data.cache import TokenCache
+from megatrain.data.columns import Columns
 from megatrain.data.corpus import parse_data_path
 from megatrain.data.framing import Frame
 from megatrain.data.infilling import Blanker
-from megatrain.data.labelled import Columns, find_labels
+from megatrain.data.labels import find_labels
 from megatrain.data.samples import Examples, Once, Samples
 from megatrain.data.tables import Table, read_table
-from megatrain.data.tokenizer import ByteTokenizer, Tokenizer
+from megatrain.data.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer
 from megatrain.data.tokenizer_choice import choose_tokenizer
 from megatrain.errors import InputError
 from megatrain.markers import markers_of
@@ -27,31 +29,23 @@ from megatrain.tasks.responding import Responding
 from megatrain.tasks.table_task import TableTask
 
 
-def open_files(settings: Settings, stored: Tokenizer | None, is_built_in: bool, say: Callable[[str], None]) -> RunData:
+def open_files(
+    settings: Settings, stored: Tokenizer | None, is_built_in: bool, growth: Growth, say: Callable[[str], None]
+) -> RunData:
     files = settings.finetuning
     if files.train_data is None:
         raise InputError("there is no data to train on; give --train-data FILE, or train_data in Python")
     valid = named_files(settings.reports.valid_data, "--valid-data")
     names = [files.train_data, *(valid.values() or [None]), files.test_data]
     if settings.training.task in TABLE_TASKS:
-        first = read_table(files.train_data, settings.tables.header)
-        others = (read_table(name, settings.tables.header, like=first) if name else None for name in names[1:])
-        data = _tables(settings, [first, *others], stored, is_built_in, say)
+        data = _tables(settings, _read_tables(names, settings.tables.header), stored, is_built_in, growth, say)
     else:
-        data = _texts(settings, names, stored, say)
+        data = _texts(settings, names, stored, growth, say)
     *sets, test = data.held_out
     return replace(data, held_out=[dict(zip(valid, sets, strict=True)) if len(valid) > 1 else sets[0], test])
 
 
-def table_task(
-    name: str,
-    first: Table,
-    settings: TableSettings,
-    frame: Frame,
-    say: Callable[[str], None],
-    labels: list[str] | None = None,
-) -> TableTask:
-    """`labels` are those of a classifier that is already trained."""
+def table_task(name: str, first: Table, settings: TableSettings, frame: Frame, say: Callable[[str], None]) -> TableTask:
     if name == "sft":
         return Responding(first, settings, frame)
     if name == "multiple-choice":
@@ -60,7 +54,19 @@ def table_task(
     if settings.pattern or settings.label_words:
         return Cloze(first, columns, settings, frame)
     assert columns.label is not None
-    return Classification(first, columns, labels or find_labels(first, columns.label, say), frame)
+    return Classification(first, columns, find_labels(first, columns.label, say), frame)
+
+
+def _read_tables(names: list[str | None], header: bool | None) -> list[Table | None]:
+    """Read the training table, each validation table, and the test table, which may be a list of sentences."""
+    training, *validation, test = names
+    assert training is not None
+    first = read_table(training, header)
+    tables = [first, *(read_table(name, header, like=first) if name else None for name in validation)]
+    if test is None:
+        return [*tables, None]
+    values = ({str(row.cells.get(name)).strip() for row in first.rows} for name in first.columns)
+    return [*tables, read_table(test, header, like=first, labels=min(values, key=len))]
 
 
 def _selecting(settings: Settings) -> int:
@@ -73,6 +79,7 @@ def _tables(
     tables: list[Table | None],
     stored: Tokenizer | None,
     is_built_in: bool,
+    growth: Growth,
     say: Callable[[str], None],
 ) -> RunData:
     first, options = tables[0], settings.tables
@@ -82,18 +89,27 @@ def _tables(
         return first.text() + (options.pattern or "") + "".join(options.label_words) + " \n:UserAssistantSystem"
 
     tokenizer = choose_tokenizer(settings.tokenizer, stored, characters) or ByteTokenizer()
-    vocab_size = vocab_size_of(settings.model.vocab_size, tokenizer, [])
+    if isinstance(tokenizer, CharTokenizer) and growth.adds_characters:
+        own_text = "".join(table.text() for table in tables if table) + (options.pattern or "")
+        around_it = {"sft": " \n:UserAssistantSystem", "multiple-choice": " "}.get(settings.training.task, "")
+        tokenizer = tokenizer.extended(own_text + "".join(options.label_words) + around_it)
+    vocab_size = vocab_size_of(settings, tokenizer, [])
     assert vocab_size is not None
     markers = markers_of(replace(settings.model, vocab_size=vocab_size))
-    frame = Frame(tokenizer, settings.data.seq_length, markers, shares_rows=is_built_in)
+    length = growth.longest or settings.data.seq_length
+    frame = Frame(
+        tokenizer, length, markers, is_built_in, vocab_size, settings.text.prepend_bos, options.drop_unknown_characters
+    )
     task = table_task(settings.training.task, first, options, frame, say)
     training = task.read(first, needs_label=True)
     held_out = [
         None if table is None else task.read(table, needs_label=table is not tables[-1]) for table in tables[1:]
     ]
-    for table, rows in zip(tables, [training, *held_out], strict=True):
+    task.shorten_to_fit([training, *filter(None, held_out)], least=settings.data.seq_length)
+    say(f"{first.path}: {', '.join(training.facts)}")
+    for table, rows in zip(tables[1:], held_out, strict=True):
         if table and rows:
-            say(f"{table.path}: {', '.join(rows.facts)}")
+            say(f"{table.path}: {', '.join(rows.facts)}; {rows.count_among(training):,} are also training rows")
 
     examples: Any = training
     whole: TableTask | WithInfilling = task
@@ -111,22 +127,22 @@ def _tables(
         collate=whole.collate,
         labels=task.head_labels,
         task=whole,
-        columns=task.settled,
+        columns=task.settled | ({"fit_seq_length": True} if growth.longest else {}),
+        seq_length=task.frame.length,
+        rows=training.sources,
     )
 
 
 def _texts(
-    settings: Settings, names: list[str | None], stored: Tokenizer | None, say: Callable[[str], None]
+    settings: Settings, names: list[str | None], stored: Tokenizer | None, growth: Growth, say: Callable[[str], None]
 ) -> RunData:
     """Each file is one corpus, packed as for pretraining."""
     cache = TokenCache(settings.data.data_cache_path, settings.text, say)
     sources = [parse_data_path([name])[0] if name else None for name in names]
     given = [source for source in sources if source]
-    tokenizer = choose_tokenizer(settings.tokenizer, stored, lambda: "".join(s.characters(cache) for s in given))
-    if tokenizer is None and any(source.files for source in given):
-        tokenizer = ByteTokenizer()
+    tokenizer = tokenizer_for(given, [], settings, stored, growth, cache)
     corpora = [source.open(cache, tokenizer) if source else None for source in sources]
-    vocab_size = vocab_size_of(settings.model.vocab_size, tokenizer, [corpus for corpus in corpora if corpus])
+    vocab_size = vocab_size_of(settings, tokenizer, [corpus for corpus in corpora if corpus])
     assert vocab_size is not None
 
     samples: list[Samples | None] = [None] * len(corpora)

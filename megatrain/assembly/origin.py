@@ -62,6 +62,8 @@ class Origin:
         before, now = stored_model_settings(self.weights.settings).architecture(), settings.architecture()
         if settings.use_rotary_position_embeddings:  # no weight depends on it
             del now["max_position_embeddings"]
+        if self.pretrained and now["vocab_size"] > before["vocab_size"]:  # the embedding gains rows
+            del now["vocab_size"]
         if self.pretrained and (loading.ignore_layers or loading.ignore_mismatched_layers):
             now = {name: value for name, value in now.items() if name not in _SHOWN_BY_SHAPES}
         if changes := [_change(name, before[name], value) for name, value in now.items() if before[name] != value]:

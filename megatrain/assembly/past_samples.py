@@ -12,16 +12,16 @@ import numpy as np
 
 from megatrain.assembly.data import RunData, open_data
 from megatrain.assembly.finetuning_data import open_files
+from megatrain.assembly.growth import Growth
 from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.resolve import stored_settings
-from megatrain.config.settings import TABLE_TASKS, Settings, TokenizerSettings
+from megatrain.config.settings import Settings, TokenizerSettings
 from megatrain.data.blend import Blend, Draw
 from megatrain.data.course import Course, Leg, Position
 from megatrain.data.infilling import InfillingSamples
 from megatrain.data.packing import PackedSamples
 from megatrain.data.samples import Examples
-from megatrain.data.tables import Table, read_table
 from megatrain.data.tokenizer import stored_tokenizer
 from megatrain.errors import InputError
 from megatrain.files import file_digest
@@ -52,9 +52,6 @@ class PastRun:
         self._sources, self._by_epochs = identity["data"], identity.get("by_epochs", False)
         self.settings = _with_data(stored_settings(identity["settings"]), moved_data, self._by_epochs)
         self._data = self._open(identity, newest)
-        self._table: Table | None = None
-        if self.settings.training.task in TABLE_TASKS:
-            self._table = read_table(self.settings.finetuning.train_data or "", self.settings.tables.header)
 
     def was_left_out(self, iteration: int) -> bool:
         states = [manifest.state["data"] for manifest in islice(self._manifests.values(), 1)]
@@ -88,9 +85,9 @@ class PastRun:
         elif settings.checkpoints.load_pretrained and settings.tokenizer == TokenizerSettings():
             raise InputError("this run's tokenizer will be in its first checkpoint; ask again once it has saved")
         if self._by_epochs:
-            data = open_files(settings, tokenizer, identity["built_in_model"], _unsaid)
+            data = open_files(settings, tokenizer, identity["built_in_model"], Growth(), _unsaid)
         else:
-            data = open_data(settings, [None] * 3, tokenizer, _unsaid)
+            data = open_data(settings, [None] * 3, tokenizer, Growth(), _unsaid)
         if [each["fingerprint"] for each in data.fingerprints] != [each["fingerprint"] for each in self._sources]:
             names = ", ".join(source["name"] for source in self._sources)
             raise InputError(f"this is not the data that the run was trained on; give {names} with --data-path")
@@ -107,9 +104,9 @@ class PastRun:
             return Sample(name, list(documents), text=text, tokens=tokens, offsets=list(offsets))
         assert isinstance(samples, Examples)
         index = samples.index(position)
-        if self._table is None:
+        if not data.rows:
             return Sample(name, [index])
-        row = self._table.rows[index]
+        row = data.rows[index]
         return Sample(name, [index], row.place, json.dumps(row.cells, ensure_ascii=False))
 
 

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from megatrain.assembly.data import RunData, open_data
 from megatrain.assembly.finetuning_data import open_files
+from megatrain.assembly.growth import Growth
 from megatrain.assembly.origin import Origin, find_origin
 from megatrain.assembly.own_parts import OwnParts
 from megatrain.assembly.speed import settle_speed
@@ -28,6 +29,7 @@ from megatrain.config.settings import (
     ScheduleSettings,
     Settings,
     TokenizerSettings,
+    TrainingSettings,
 )
 from megatrain.contracts import ScoredTask
 from megatrain.data.course import samples_in_run
@@ -87,13 +89,18 @@ def draft_plan(request: Request, own: OwnParts, ranks: Ranks, size: int, say: Ca
         resolver = partial(resolve, ranks=size, resumed=resumed, base=base)
         if start := origin.schedule_start(request.section(ScheduleSettings).reset_lr_schedule, checkpoints.save):
             request = with_defaults(request, "the reset", lr_schedule_start=start)
+        if resumed and request.section(TrainingSettings).task in TABLE_TASKS:  # the rows may have decided its length
+            kept = {name: resumed.get(name) for name in ["seq_length", "fit_seq_length"]}
+            request = with_defaults(request, "the run", **kept)
         settings = resolver(request)
         _check_task_is_named(request)
-        data = _open(settings, request.by_epochs, own, origin, say)
+        data = _open(settings, request, own, origin, say)
         if data.task and type(own.task) is LanguageModelling:
             own = replace(own, task=data.task)
         if own.model is None and origin.transformers_config:
             fixed = [name for name in options_of(ModelSettings) if name != "vocab_size"]
+            if origin.weights and data.vocab_size != origin.weights.settings["vocab_size"]:
+                fixed.append("vocab_size")
             why = f"is for the built-in model, not for a {origin.transformers_config['model_type']}; remove it"
             refuse_any(request.choices, [*fixed, "reset_attention_mask", "reset_position_ids"], why)
             own = replace(own, model=partial(build_foreign, origin.transformers_config, data.labels))
@@ -140,6 +147,9 @@ def _with_lengths(request: Request, settings: Settings, data: RunData) -> Reques
         if layout := settings.parallel.describe():
             raise InputError(f"a model that is split as {layout} {why}")
     lengths: dict[str, Any] = {"lr_epoch_iters": per_epoch} if per_epoch else {}
+    if data.seq_length:
+        fitted = Choice(data.seq_length, f"--seq-length {data.seq_length} (from the data)")
+        request = replace(request, choices=request.choices | {"seq_length": fitted})
     if request.by_epochs:
         lengths["train_iters"] = settings.finetuning.epochs * per_epoch
         if not (per_epoch or request.choices.keys() & {"train_iters", "lr_decay_iters"}):
@@ -165,7 +175,7 @@ def _check_needs_built_in(settings: Settings, own: OwnParts, data: RunData) -> N
         raise InputError("--z-loss is for the built-in model's loss on tokens; remove it, or set it to 0")
 
 
-def _open(settings: Settings, by_epochs: bool, own: OwnParts, origin: Origin, say: Callable[[str], None]) -> RunData:
+def _open(settings: Settings, request: Request, own: OwnParts, origin: Origin, say: Callable[[str], None]) -> RunData:
     tokenizer = origin.weights.tokenizer() if origin.weights else None
     task = settings.training.task
     if origin.pretrained and tokenizer is None and task in TABLE_TASKS and settings.tokenizer == TokenizerSettings():
@@ -180,9 +190,10 @@ def _open(settings: Settings, by_epochs: bool, own: OwnParts, origin: Origin, sa
         )
     if settings.model.block_lm and own.model:
         raise InputError("blank infilling is for the built-in model; leave out your own, or --block-lm")
-    if by_epochs and not has_datasets:
-        return open_files(settings, tokenizer, own.model is None and not origin.transformers_config, say)
-    return open_data(settings, own.datasets, tokenizer, say)
+    growth = Growth.of(settings, request.choices, origin, is_own_model=own.model is not None)
+    if request.by_epochs and not has_datasets:
+        return open_files(settings, tokenizer, own.model is None and not origin.transformers_config, growth, say)
+    return open_data(settings, own.datasets, tokenizer, growth, say)
 
 
 def _check_selection(settings: FinetuningSettings, own: OwnParts, data: RunData) -> None:

@@ -15,13 +15,13 @@ from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.commands.load_model import open_for_command
 from megatrain.config.options import Choices, build
 from megatrain.config.resolve import stored_model_settings
-from megatrain.config.tools import EvaluateSettings
+from megatrain.config.tools import EvaluateSettings, OutputSettings
 from megatrain.convert.loading import model_of
 from megatrain.data.batches import Dealer
 from megatrain.engine.borrowing import cast_at_the_borders
 from megatrain.engine.replicas import Replicas
 from megatrain.errors import InputError
-from megatrain.files import finite, write_json_lines, writing_to
+from megatrain.files import check_output, finite, write_output
 from megatrain.training.context import Context
 
 
@@ -34,6 +34,9 @@ def run(choices: Choices) -> None:
         if ranks.is_first:
             print(line, file=sys.stderr)
 
+    output = Path(settings.predictions).expanduser() if settings.predictions else None
+    if output:
+        check_output(output, "--predictions", [settings.data])
     with redirect_stdout(sys.stderr):  # whatever the user's code prints
         stored, tokenizer = open_for_command(settings.load, choices, ranks)
         with ranks.together():
@@ -48,12 +51,16 @@ def run(choices: Choices) -> None:
         return
     results = {**evaluation.scores, "total": exam.total}
     lines = (f"{name}: {value:,}" if name == "total" else f"{name}: {value:.4f}" for name, value in results.items())
-    print(json.dumps(finite(results)) if settings.json else "\n".join(lines))
-    if settings.predictions:
-        if not evaluation.predictions:
+    predictions = [finite(prediction) for prediction in evaluation.predictions]
+    as_lines = "".join(json.dumps(prediction) + "\n" for prediction in predictions)
+    if evaluation.scores or output:
+        print(json.dumps(finite(results)) if settings.json else "\n".join(lines))
+    else:  # the file has no labels, so its predictions are all that there is to show
+        print(json.dumps(results | {"predictions": predictions}) if settings.json else as_lines.rstrip("\n"))
+    if output:
+        if not predictions:
             raise InputError("this task makes no predictions; leave out --predictions")
-        with writing_to(path := Path(settings.predictions).expanduser(), "--predictions"):
-            write_json_lines(path, map(finite, evaluation.predictions))
+        write_output(output, as_lines.encode(), "--predictions", build(OutputSettings, choices).overwrite)
 
 
 def _model(stored: StoredModel, settings: EvaluateSettings) -> nn.Module:

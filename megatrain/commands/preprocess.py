@@ -6,35 +6,39 @@ from pathlib import Path
 
 from megatrain.config.options import Choices, build
 from megatrain.config.settings import TextSettings, TokenizerSettings
-from megatrain.config.tools import PreprocessSettings
-from megatrain.data.corpus import characters_path
+from megatrain.config.tools import OutputSettings, PreprocessSettings
+from megatrain.data.folders import find_files
+from megatrain.data.indexed import pair_of
 from megatrain.data.preprocess import characters_of, tokenise_files
-from megatrain.data.tokenizer import ByteTokenizer, CharTokenizer
+from megatrain.data.tokenizer import ByteTokenizer
 from megatrain.data.tokenizer_choice import open_tokenizer
+from megatrain.data.tokenizer_record import record_path, record_tokenizer, recorded_tokenizer
 from megatrain.errors import InputError
-from megatrain.files import write_atomically, writing_to
-from megatrain.reading import find_files
+from megatrain.files import check_output, would_replace, writing_to
 
 
 def run(choices: Choices) -> None:
     settings, text = build(PreprocessSettings, choices), build(TextSettings, choices)
     files = find_files(settings.input)
-    tokenizer = open_tokenizer(build(TokenizerSettings, choices), lambda: characters_of(files, text)) or ByteTokenizer()
+    naming = build(TokenizerSettings, choices)
+    tokenizer = open_tokenizer(naming, lambda: characters_of(files, text)) or ByteTokenizer()
     if settings.append_eod and tokenizer.eod is None:
         raise InputError("this tokenizer has no end-of-document token; leave out --append-eod")
 
     prefix = Path(f"{settings.output_prefix}_{text.json_key}_document").expanduser()
+    overwrite = build(OutputSettings, choices).overwrite
+    for output in [*pair_of(prefix), record_path(prefix)]:
+        check_output(output, "--output-prefix", [*files, naming.tokenizer or ""])
+    if not overwrite and (earlier := recorded_tokenizer(prefix)) and not earlier.agrees_with(tokenizer):
+        raise would_replace(record_path(prefix), "--output-prefix")
     with writing_to(prefix, "--output-prefix"):
-        tally = tokenise_files(files, text, tokenizer, prefix, settings.append_eod, settings.workers)
-        if isinstance(tokenizer, CharTokenizer):
-            write_atomically(characters_path(prefix), tokenizer.content())
-        else:
-            characters_path(prefix).unlink(missing_ok=True)
+        tally = tokenise_files(files, text, tokenizer, prefix, settings.append_eod, settings.workers, overwrite)
+        record_tokenizer(prefix, tokenizer)
 
     if settings.json:
         print(json.dumps({"prefix": str(prefix), "vocab_size": tokenizer.vocab_size, **asdict(tally)}))
     else:
         print(
             f"wrote {prefix}.bin and .idx: {tally.documents:,} documents ({tally.empty_documents:,} empty), "
-            f"{tally.tokens:,} tokens\ntrain with --data-path {prefix} and the same tokenizer"
+            f"{tally.tokens:,} tokens\ntrain with --data-path {prefix}"
         )

@@ -6,10 +6,10 @@ from pathlib import Path
 from megatrain.config.options import Choices, build
 from megatrain.config.settings import TextSettings
 from megatrain.config.tools import TrainTokenizerSettings
+from megatrain.data.folders import find_files
 from megatrain.data.tokenizer_training import train_sentencepiece
 from megatrain.errors import InputError
 from megatrain.files import write_atomically, writing_to
-from megatrain.reading import find_files
 
 
 def run(choices: Choices) -> None:

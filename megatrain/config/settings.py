@@ -516,6 +516,9 @@ class TableSettings:
     max_new_tokens: int | None = option(
         None, "The longest response that sft writes. Default: the longest in the file.", least=1
     )
+    fit_seq_length: bool | None = option(
+        None, "Raise the length to that of the longest row, up to the model's context. Default: unless it is given."
+    )
     cut_long_rows: bool = option(
         False, "Keep sft's rows that are too long, without the prompt's start and then without the response's end."
     )

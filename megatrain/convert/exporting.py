@@ -18,8 +18,8 @@ from megatrain.contracts import WEIGHTS, tensors_of
 from megatrain.convert.families import config_of, idle_tensors, parts_of
 from megatrain.convert.loading import model_of
 from megatrain.convert.tokenizers import as_transformers_tokenizer
-from megatrain.data.dialogues import DialogueReader
 from megatrain.data.tokenizer import Tokenizer
+from megatrain.data.transcripts import Transcriber
 from megatrain.errors import InputError
 from megatrain.files import file_sized, write_json
 from megatrain.models.classifier import built_in_model
@@ -36,11 +36,11 @@ def export(model: StoredModel, tokenizer: Tokenizer | None, folder: Path) -> str
     special: dict[str, Any] = dict.fromkeys(["bos_token_id", "eos_token_id"] if model.is_built_in else [])
     ends: list[int] = []  # of a chat's turn
     if tokenizer is not None:
-        converted = as_transformers_tokenizer(tokenizer, for_classifier=bool(model.labels))
+        converted = as_transformers_tokenizer(tokenizer, bool(model.labels), model.settings.get("prepend_bos", True))
         converted.save_pretrained(folder)
         special |= {"bos_token_id": converted.bos_token_id, "eos_token_id": tokenizer.eod}
-        if not model.labels and (mark := DialogueReader(tokenizer).end_of_turn()):
-            ends = list(dict.fromkeys(id for id in [tokenizer.eod, int(tokenizer.encode(mark)[-1])] if id is not None))
+        if not model.labels and (stops := Transcriber(tokenizer).stops) != [tokenizer.eod]:
+            ends = stops
         if model.labels:
             special["pad_token_id"] = converted.pad_token_id
     rows = max(settings.vocab_size, (special.get("pad_token_id") or 0) + 1)

@@ -10,14 +10,14 @@ _END = "<|endoftext|>"
 _SPACE = "\u2581"  # SentencePiece's
 
 
-def as_transformers_tokenizer(tokenizer: Tokenizer, for_classifier: bool = False) -> Any:
-    """A classifier's ends each text as training did, and has a token of its own for padding."""
+def as_transformers_tokenizer(tokenizer: Tokenizer, for_classifier: bool = False, prepend_bos: bool = True) -> Any:
+    """A classifier's begins and ends each text as training did, and has a token of its own for padding."""
     hf, details = import_hf("tokenizers"), {}
     if isinstance(tokenizer, HuggingFaceTokenizer):
         backend = hf.Tokenizer.from_str(json.dumps(json.loads(tokenizer.content())["tokenizer"]))
         details = tokenizer.details
     elif isinstance(tokenizer, CharTokenizer):
-        backend = hf.Tokenizer(hf.models.BPE(_numbered([*tokenizer.characters, _END]), []))
+        backend = hf.Tokenizer(hf.models.BPE(_numbered([*tokenizer.characters, _END, *tokenizer.added]), []))
         backend.decoder = hf.decoders.Fuse()
     elif isinstance(tokenizer, ByteTokenizer):
         pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), _END]
@@ -28,7 +28,9 @@ def as_transformers_tokenizer(tokenizer: Tokenizer, for_classifier: bool = False
     end = None if tokenizer.eod is None else backend.id_to_token(tokenizer.eod)
     if for_classifier:
         last = {"id": "end", "ids": [tokenizer.eod or 0], "tokens": [backend.id_to_token(tokenizer.eod or 0)]}
-        backend.post_processor = hf.processors.TemplateProcessing("$A end", "$A end $B end", [last])
+        opening = list(tokenizer.opening) if prepend_bos else []
+        first = {"id": "start", "ids": opening, "tokens": [backend.id_to_token(id) for id in opening]}
+        backend.post_processor = hf.processors.TemplateProcessing("start $A end", "start $A end $B end", [first, last])
         details = details | {"pad_token": "<|padding|>"}
     return import_hf("transformers").PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=end, **details)
 

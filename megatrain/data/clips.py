@@ -1,4 +1,4 @@
-"""Finds and reads audio: a folder of WAV and FLAC clips, or an LJSpeech folder or its metadata.csv."""
+"""Finds and reads audio: a folder of clips, or an LJSpeech folder or its metadata.csv."""
 
 import hashlib
 import os
@@ -13,11 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatrain.data.delimited import Records, split_records
+from megatrain.data.folders import visible_files, without_held_out
 from megatrain.errors import InputError, import_extra
-from megatrain.files import visible_files
 from megatrain.reading import read_lines
 
-_SUFFIXES = (".wav", ".flac")
+# soundfile reads all but the last three. Those are refused by name, and not passed over.
+_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif", ".m4a", ".aac", ".wma")
 _ID_NAMES = ("id", "file", "file_name", "filename", "name", "path")
 _PEAK = 0.9
 _MOST_KEPT_BYTES = 2**30
@@ -46,7 +47,7 @@ def find_clips(name: str) -> list[Clip]:
         clips = _listed_in(metadata)
     else:
         files = visible_files(path) if path.is_dir() else [path]
-        files = [file for file in files if file.suffix.lower() in _SUFFIXES]
+        files = without_held_out([file for file in files if file.suffix.lower() in _SUFFIXES], path)
         are_digits = all(_SPOKEN_DIGIT.fullmatch(file.stem) for file in files)
         clips = [_described(file, path, are_digits) for file in files]
     if not clips:
@@ -126,7 +127,7 @@ def _rows_of(metadata: Path) -> Records:
         lines = [(number, line.rstrip(", \n") + "\n") for number, line in lines]
     if has_bars and not any(re.match(r'"|sep=|.*\|"[^|]*""[^|]*"(\||$)', line) for _, line in lines):
         return [(number, line.split("|")) for number, line in lines]
-    return split_records(metadata, lines, _ID_NAMES, "|" * has_bars)[0]
+    return split_records(metadata, lines, _ID_NAMES, "|" if has_bars else "").records
 
 
 def _listed_in(metadata: Path) -> list[Clip]:

@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from megatrain.data.cache import TokenCache
+from megatrain.data.folders import find_files
 from megatrain.data.indexed import IndexedDataset, pair_of
 from megatrain.data.tokenizer import CharTokenizer, Tokenizer
+from megatrain.data.tokenizer_record import recorded_tokenizer
 from megatrain.errors import InputError
 from megatrain.files import file_digest
-from megatrain.reading import find_files
 from megatrain.wording import counted
 
 SCAN_LIMIT_BYTES = 2**30
@@ -30,38 +31,32 @@ class Source:
     prefix: Path | None
     files: list[Path]
 
-    @property
-    def lists_characters(self) -> bool:
-        return self.prefix is not None and characters_path(self.prefix).exists()
+    @cached_property
+    def made_by(self) -> Tokenizer | None:
+        """The tokenizer of a dataset that `preprocess` wrote."""
+        return recorded_tokenizer(self.prefix) if self.prefix else None
 
     def characters(self, cache: TokenCache) -> str:
         if self.prefix is None:
             return cache.characters(self.files)
-        try:
-            return CharTokenizer.from_content(characters_path(self.prefix).read_bytes()).characters
-        except (OSError, ValueError, KeyError, TypeError):
+        if not isinstance(self.made_by, CharTokenizer):
             raise InputError(
-                f"{self.name} is already tokens, and {characters_path(self.prefix)} does not list their characters; "
-                "name the tokenizer that made it, or give --vocab-size alone"
-            ) from None
+                f"{self.name} is already tokens, and not those of a char tokenizer; name the tokenizer that made it, "
+                "or leave --tokenizer out"
+            )
+        return self.made_by.characters
 
     def open(self, cache: TokenCache, tokenizer: Tokenizer | None) -> "Corpus":
         if self.prefix is None:
             assert tokenizer is not None
             return Corpus(self.name, cache.tokens(self.files, tokenizer, self.name))
-        if self.lists_characters and not isinstance(tokenizer, CharTokenizer):
-            raise InputError(f"{self.name} was made with --tokenizer char; name that tokenizer, or rebuild the dataset")
-        if isinstance(tokenizer, CharTokenizer) and self.characters(cache) != tokenizer.characters:
+        dataset = IndexedDataset(self.prefix)
+        if self.made_by and tokenizer and not tokenizer.agrees_with(self.made_by):
             raise InputError(
-                f"{self.name} numbers its characters differently from the rest of this run; "
-                "give the text files to --data-path instead"
+                f"{self.name} was made by a {self.made_by.kind} tokenizer that gives other ids than this run's "
+                f"{tokenizer.kind} tokenizer; preprocess it again with the run's, or give the text files instead"
             )
-        return Corpus(self.name, IndexedDataset(self.prefix))
-
-
-def characters_path(prefix: Path) -> Path:
-    """Where `preprocess --tokenizer char` records what the ids stand for."""
-    return Path(f"{prefix}.characters.json")
+        return Corpus(self.name, dataset)
 
 
 def parse_data_path(words: Sequence[str]) -> list[Source]:

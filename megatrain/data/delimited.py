@@ -4,9 +4,10 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Collection
-from itertools import pairwise
+from dataclasses import dataclass
 from pathlib import Path
 
+from megatrain.data.headers import column_name, is_header
 from megatrain.errors import InputError
 from megatrain.reading import LONGEST_LINE, suffix_of
 
@@ -14,20 +15,24 @@ Lines = list[tuple[int, str]]
 Records = list[tuple[int, list[str]]]  # each with the number of its first line
 
 _MOST_TITLE_LINES = 10
-_NUMBER = re.compile(r"[+-]?[\d.,]+(e[+-]?\d+)?")
 
 
-def split_records(
-    path: Path, lines: Lines, usual_names: Collection[str], delimiter: str = ""
-) -> tuple[Records, list[int]]:
-    """The rows, all as wide, and the numbers of the lines of any title above them."""
+@dataclass(frozen=True)
+class Delimited:
+    records: Records  # all as wide
+    has_title: bool  # which is left out
+    delimiter: str
+
+
+def split_records(path: Path, lines: Lines, usual_names: Collection[str], delimiter: str = "") -> Delimited:
     lines = lines[next((place for place, (_, line) in enumerate(lines) if not line.isspace()), len(lines)) :]
     if lines and (declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0][1], re.IGNORECASE)):  # as Excel writes it
         delimiter, lines = declared[1], lines[1:]
     elif not delimiter:
         delimiter = _delimiter(path, "".join(line[: 2**16] for _, line in lines[:200]), usual_names)
     records = _records(path, lines, delimiter, usual_names)
-    title, records = records[: (start := _title_length(records, usual_names))], records[start:]
+    title_length = _title_length(records, usual_names)
+    records = records[title_length:]
     for number, cells in records:
         if len(cells) != len(records[0][1]):
             raise InputError(
@@ -35,7 +40,7 @@ def split_records(
                 f"put a text that holds {delimiter!r} in double quotes, and remove any title or line that is no row"
             )
     width = max((place + 1 for _, cells in records for place, cell in enumerate(cells) if cell.strip()), default=0)
-    return [(number, cells[:width]) for number, cells in records], [number for number, _ in title]
+    return Delimited([(number, cells[:width]) for number, cells in records], title_length > 0, delimiter)
 
 
 def _delimiter(path: Path, opening: str, usual_names: Collection[str]) -> str:
@@ -51,7 +56,7 @@ def _delimiter(path: Path, opening: str, usual_names: Collection[str]) -> str:
         could_be_decimal = delimiter == "," and not any(re.search(r"(?<!\d),|,(?!\d)", row) for row in rows)
         return max(counts.values(), default=0), not could_be_decimal, rows[0].count(delimiter)
 
-    other = max(",;\t", key=evenness)
+    other = max(",;\t|", key=evenness)
     if other not in rows[0] and 2 * evenness(other)[0] <= len(rows):
         other = ","
     names = {cell.strip().lower() for row in rows[:_MOST_TITLE_LINES] for cell in row.split(other) if other in row}
@@ -69,28 +74,31 @@ def _records(path: Path, lines: Lines, delimiter: str, usual_names: Collection[s
 
 
 def _title_length(records: Records, usual_names: Collection[str]) -> int:
-    """Lines are a title only above a sure header: one of usual names, or of words over numbers."""
-    rows = [[cell.strip().lower() for cell in cells] for _, cells in records[: _MOST_TITLE_LINES + 2]]
-    for count, (row, below) in enumerate(pairwise(rows)):
-        names, is_full = len({*row} & {*usual_names}), len(row) == len(below) and any(row[1:])
-        is_over_numbers = not any(map(_NUMBER.fullmatch, row)) and all(map(_NUMBER.fullmatch, below))
-        are_short = all(len(each) < len(row) or not any(each[1:]) for each in rows[:count])
-        if is_full and (names >= 2 or (are_short and (names or is_over_numbers))):
+    """Lines are a title only above a sure header."""
+    rows = [cells for _, cells in records]
+    for count, row in enumerate(rows[: min(_MOST_TITLE_LINES + 1, len(rows) - 1)]):
+        names = len({column_name(cell) for cell in row} & {*usual_names})
+        is_full = len(row) == len(rows[count + 1]) and any(cell.strip() for cell in row[1:])
+        are_short = all(len(each) < len(row) or not "".join(each[1:]).strip() for each in rows[:count])
+        as_wide = [each for each in rows[count:] if len(each) == len(row)]
+        if is_full and (names >= 2 or (are_short and is_header(as_wide, usual_names))):
             return count
-        if names:
+        if names and len(row) > 1:
             break
     return 0
 
 
-def _unquoted_records(lines: Lines) -> Records:
-    def unwrap(cell: str) -> str:  # a spreadsheet wraps a text that holds a quote, and doubles that quote
-        wrapped = re.fullmatch(r'"((?:[^"]|"")*)"', cell)
-        return wrapped[1].replace('""', '"') if wrapped else cell
+def unwrapped(cell: str) -> str:
+    """A spreadsheet wraps a text that holds a quote, and doubles that quote."""
+    wrapped = re.fullmatch(r'"((?:[^"]|"")*)"', cell)
+    return wrapped[1].replace('""', '"') if wrapped else cell
 
+
+def _unquoted_records(lines: Lines) -> Records:
     records = [
         (number, line.removesuffix("\n").split("\t")) for number, line in lines if line.replace('""', "").strip()
     ]
-    return [(number, [unwrap(cell) for cell in cells]) for number, cells in records]
+    return [(number, [unwrapped(cell) for cell in cells]) for number, cells in records]
 
 
 def _quoted_records(path: Path, lines: Lines, delimiter: str) -> Records:

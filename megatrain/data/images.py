@@ -9,20 +9,21 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from megatrain.data.folders import visible_files, without_held_out
 from megatrain.errors import InputError
-from megatrain.files import visible_files
 
 _IDX_IMAGES = b"\0\0\x08\x03"  # unsigned bytes, in three dimensions
 _GZIP = b"\x1f\x8b"
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".pgm", ".ppm"}
-_FORMATS = ["PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM"]  # and so none that runs another program
+_SUFFIXES |= {".jfif", ".avif", ".heic"}  # HEIC is refused by name, and not passed over
+_FORMATS = ["PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF"]  # and so none that runs another program
 
 
 def read_images(name: str, size: int) -> np.ndarray:
     """Bytes (images, channels, size, size). There are three channels if any image has colour."""
     path = Path(name).expanduser()
     try:
-        files = visible_files(path) if path.is_dir() else [path]
+        files = without_held_out(visible_files(path), path) if path.is_dir() else [path]
         pictures = [file for file in files if file.suffix.lower() in _SUFFIXES]
         stacks = [] if pictures else list(filter(_is_idx, files))
         images = [_read_picture(file, size) for file in pictures]

@@ -51,6 +51,10 @@ class Pattern:
             raise InputError(f"--seq-length {self._frame.length} leaves no room in the pattern for the text; raise it")
         longest, *kept = encode.cut([max(options, key=len), *(ids[n] for n in own)], room)
         ids |= dict(zip(own, kept, strict=True))
-        before = [*opening, *(id for number in ids if number < blank for id in ids[number])]
+        if len({tuple(option[: len(longest)]) for option in options}) < len(set(map(tuple, options))):
+            raise InputError(
+                f"{place}: cut to {self._frame.length} tokens, two answers are the same; raise --seq-length"
+            )
+        before = self._frame.tokenizer.opened([id for number in ids if number < blank for id in ids[number]])
         after = [id for number in ids if number > blank for id in ids[number]]
         return [self._frame.filler(before, option[: len(longest)], after) for option in options]

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from megatrain.config.settings import TableSettings
-from megatrain.data.labelled import cell, is_id, is_id_name, label_of, named_label
+from megatrain.data.columns import check_inputs, is_id, is_id_name, is_input_name, named_label
+from megatrain.data.labels import cell, folded, label_of
 from megatrain.data.packing import NO_LABEL
 from megatrain.data.tables import Row, Table
 from megatrain.errors import InputError
@@ -24,12 +25,9 @@ class QuestionColumns:
     by_text: bool = False  # whether every label is a choice's text, though it may look like a number
 
     @classmethod
-    def choose(cls, table: Table, settings: TableSettings) -> Self:
+    def choose(cls, table: Table, settings: TableSettings, needs_label: bool = True) -> Self:
         """With no header: one text, then the choices, then the label."""
-        usual = named_label(table) or next((name for name in _ANSWER_NAMES if name in table.columns), None)
-        if not (settings.label_column or usual) and (_CHOICE.fullmatch(last := table.columns[-1]) or is_id_name(last)):
-            raise InputError(f"{table.path}, line 1: no column is a label; add one, or name it with --label-column")
-        label = table.column(settings.label_column or usual or table.columns[-1], "--label-column")
+        label = _label_of(table, settings, needs_label)
         texts = [table.column(name, "--text-columns") for name in settings.text_columns]
         choices = [table.column(name, "--choice-columns") for name in settings.choice_columns]
         if not choices and table.has_header:
@@ -44,14 +42,32 @@ class QuestionColumns:
                 f"{table.path}, line 1: no {'choices' if texts else 'text'} among the columns "
                 f"{', '.join(table.columns)}; name them with --text-columns and --choice-columns"
             )
-        if len(texts) > 2 and not settings.text_columns:  # one of them might give the answer away
-            raise InputError(f"{table.path} has the texts {', '.join(texts)}; choose among them with --text-columns")
+        if not settings.text_columns:
+            check_inputs(table, texts)
         columns = cls(texts, choices, label)
-        labels = {label_of(row, label) for row in table.rows}
-        counts_from_one = "0" not in labels and str(max(len(columns.offered(row)) for row in table.rows)) in labels
-        return cls(
-            texts, choices, label, int(counts_from_one) if settings.first_choice is None else settings.first_choice
+        first = settings.first_choice
+        return replace(columns, first=columns.within(table, needs_label)._first(table) if first is None else first)
+
+    def _first(self, table: Table) -> int:
+        """Return the number that the labels give the first choice."""
+        if self.label is None or self.by_text:
+            return 0
+        rows = [row for row in table.rows if not self._own_labels(row)]
+        numbers = [(label_of(row, self.label), len(self.offered(row))) for row in rows]
+        numbers = [(label, count) for label, count in numbers if label.isdecimal()]
+        if not numbers or any(label == "0" for label, _ in numbers):
+            return 0
+        if any(int(label) >= count for label, count in numbers):
+            return 1
+        raise InputError(
+            f"{table.path}: the labels could count the choices from 0 or from 1; add --first-choice 0 or 1"
         )
+
+    def _own_labels(self, row: Row) -> list[str]:
+        """Return the names that a row gives its choices, as ARC's do."""
+        listed = row.cells.get(self.choices[0])
+        own = listed.get("label") if isinstance(listed, dict) else None
+        return [str(name).lower() for name in own] if isinstance(own, list) else []
 
     def within(self, table: Table, needs_label: bool) -> Self:
         for name in self.texts + self.choices[:1] + [self.label or ""] * needs_label:
@@ -83,13 +99,23 @@ class QuestionColumns:
         numbers = [str(self.first + number) for number in range(len(offered))]
         if self.by_text:
             return offered.index(cell(row, self.label))
-        listed = row.cells.get(self.choices[0])
-        own = listed.get("label") if isinstance(listed, dict) else None  # as in ARC
-        own = [str(name).lower() for name in own] if isinstance(own, list) else []
-        for names in (own, numbers, list(string.ascii_lowercase), self.choices, [text.lower() for text in offered]):
-            if label.lower() in names[: len(offered)]:
-                return names.index(label.lower())
+        texts, wanted = [folded(text).lower() for text in offered], folded(label).lower()
+        for names in (self._own_labels(row), numbers, list(string.ascii_lowercase), self.choices, texts):
+            if wanted in names[: len(offered)]:
+                return names.index(wanted)
         raise InputError(
             f"{row.place}: the label {label!r} is none of the {len(offered)} choices; give a number from {self.first}, "
             "a letter, or the choice's text"
         )
+
+
+def _label_of(table: Table, settings: TableSettings, needs_label: bool) -> str | None:
+    usual = named_label(table) or next((name for name in _ANSWER_NAMES if name in table.columns), None)
+    if named := settings.label_column or usual:
+        return table.column(named, "--label-column")
+    last = table.columns[-1]
+    if not (_CHOICE.fullmatch(last) or is_id_name(last) or is_input_name(last)):
+        return last
+    if needs_label:
+        raise InputError(f"{table.path}, line 1: no column is a label; add one, or name it with --label-column")
+    return None

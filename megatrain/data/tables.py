@@ -2,20 +2,25 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megatrain.data.delimited import Lines, split_records
+from megatrain.data.folders import find_files
+from megatrain.data.headers import column_name, is_header
+from megatrain.data.json_records import read_records
+from megatrain.data.sentence_lists import sentences_in
 from megatrain.errors import InputError, suggestion
-from megatrain.reading import check_nesting, find_files, holds_json, is_parquet, read_lines, read_parquet, suffix_of
+from megatrain.reading import check_nesting, holds_json, is_parquet, read_lines, read_parquet, suffix_of
 
 LABEL_NAMES = ["label", "labels"]
+TEXT_NAMES = ["text", "sentence", "review", "tweet", "comment", "content", "body", "document", "utterance"]
 _USUAL_NAMES = (
     {*LABEL_NAMES, "target", "class", "category", "sentiment"}
-    | {"text", "sentence", "sentence1", "premise"}
-    | {"prompt", "response", "question", "answer", "instruction"}
+    | {"text", "sentence", "sentence1", "premise", "review", "tweet"}
+    | {"prompt", "response", "question", "answer", "instruction", "completion", "input", "output"}
     | {"id", "idx", "index"}
 )
 _LABELLED_LINE = re.compile(r"(?:(?P<coarse>[A-Z]{3,}):(?P<fine>[A-Za-z]+)|__label__(?P<name>\S+)) +(?P<text>[^\t]+)")
@@ -35,6 +40,7 @@ class Table:
     rows: list[Row]
     form: str = ""  # how it was read, if that had to be guessed
     label_columns: Sequence[str] = ()  # which are never the text by default
+    delimiter: str = ""
 
     def text(self) -> str:
         """All the text in its cells, however they are nested."""
@@ -42,7 +48,7 @@ class Table:
 
     def column(self, wanted: str, flag: str) -> str:
         """The column that a name or a number from 0 means."""
-        if (name := _name(wanted)) in self.columns:
+        if (name := column_name(wanted)) in self.columns:
             return name
         if name.isdecimal() and int(name) < len(self.columns):
             return self.columns[int(name)]
@@ -50,21 +56,22 @@ class Table:
         raise InputError(f"{self.path}, line 1: no column {wanted} among {', '.join(self.columns)}{hint}")
 
 
-def read_table(name: str, header: bool | None = None, like: Table | None = None) -> Table:
-    """`like` is the training table, whose column names help to tell whether this one has a header."""
+def read_table(
+    name: str, header: bool | None = None, like: Table | None = None, labels: Collection[str] | None = None
+) -> Table:
+    """`like` is the training table, whose column names help to tell whether this one has a header.
+
+    A file to predict for may be a plain list of sentences. Give such a file the `labels` that its rows could end in.
+    """
     if Path(name).expanduser().is_dir():
         raise InputError(f"{name} is a folder; name a TSV, CSV, JSON or Parquet file")
     (path,) = find_files([name])
     if is_parquet(path):
-        table = _from_records(path, ((f"{path}, row {n}", row) for n, row in enumerate(read_parquet(path), 1)))
+        table = _from_records(path, (("row", number, row) for number, row in enumerate(read_parquet(path), 1)))
     elif holds_json(path):
-        table = _from_records(path, _json_records(path, list(read_lines(path))))
+        table = _from_records(path, read_records(path))
     else:
-        lines = list(read_lines(path))
-        is_named_as_delimited = suffix_of(path) in (".csv", ".tsv")
-        table = (None if is_named_as_delimited else _from_labelled_lines(path, lines)) or _from_delimited(
-            path, lines, header, like
-        )
+        table = _from_lines(path, list(read_lines(path)), header, like, labels)
     if not table.rows:
         raise InputError(f"{path} holds no rows; check the file")
     return table
@@ -85,49 +92,65 @@ def _plain(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
-def _name(cell: str) -> str:
-    return cell.strip().lower()
-
-
-def _from_records(path: Path, records: Iterable[tuple[str, Any]]) -> Table:
+def _from_records(path: Path, records: Iterable[tuple[str, int, Any]]) -> Table:
+    """A record that is only text is a row of one column."""
     rows = []
-    for place, record in records:
+    for unit, number, record in records:
+        place = f"{path}, {unit} {number}"
         check_nesting(record, place)
+        if isinstance(record, str):
+            record = {"text": record}
         if not isinstance(record, dict):
             raise InputError(f'{place}: not a JSON object; each row must be one, such as {{"text": "...", "label": 1}}')
-        cells = {_name(key): _plain(value) for key, value in record.items() if not key.startswith("__index_level_")}
+        keys = [key for key in record if not key.startswith("__index_level_")]
+        cells = {column_name(key): _plain(record[key]) for key in keys}
+        if len(cells) < len(keys):
+            raise InputError(f"{place}: two keys differ only in case or spacing; rename one")
         rows.append(Row(place, cells))
     return Table(path, list(dict.fromkeys(name for row in rows for name in row.cells)), True, rows)
 
 
-def _json_records(path: Path, lines: Lines) -> Iterator[tuple[str, Any]]:
-    def parse(text: str, first_line: int) -> Any:
-        try:
-            return json.loads(text, strict=False)
-        except (ValueError, RecursionError) as error:
-            line = first_line + getattr(error, "lineno", 1) - 1
-            raise InputError(f"{path}, line {line}: not valid JSON ({getattr(error, 'msg', error)}); mend it") from None
-
-    filled = [(number, line) for number, line in lines if not line.isspace()]
-    if filled and filled[0][1].lstrip().startswith("["):
-        records = parse("".join(line for _, line in lines), 1)
-        return ((f"{path}, item {number}", record) for number, record in enumerate(records, 1))
-    return ((f"{path}, line {number}", parse(line.rstrip("\n"), number)) for number, line in filled)
+def _from_lines(
+    path: Path, lines: Lines, header: bool | None, like: Table | None, labels: Collection[str] | None
+) -> Table:
+    if suffix_of(path) not in (".csv", ".tsv") and (table := _from_labelled_lines(path, lines)):
+        return table
+    usual_names = _USUAL_NAMES | (set(filter(None, like.columns)) if like and like.has_header else set())
+    if labels is not None and not header and (sentences := sentences_in(lines, usual_names, labels)):
+        rows = [Row(f"{path}, line {number}", {"0": sentence}) for number, sentence in sentences]
+        return Table(path, ["0"], False, rows, "a text on each line")
+    return _from_delimited(path, lines, header, usual_names, like)
 
 
-def _from_delimited(path: Path, lines: Lines, header: bool | None, like: Table | None) -> Table:
-    records, title = split_records(path, lines, _USUAL_NAMES)
-    if not records:
+def _from_delimited(
+    path: Path, lines: Lines, header: bool | None, usual_names: Collection[str], like: Table | None
+) -> Table:
+    found = split_records(path, lines, usual_names)
+    if not found.records:
         return Table(path, [], False, [])
-    has_header = bool(title) or (
-        _starts_with_header([cells for _, cells in records], like) if header is None else header
-    )
-    columns = [_name(cell) if has_header else str(number) for number, cell in enumerate(records[0][1])]
+    line, first = found.records[0]
+    if found.has_title:
+        header = True
+    if header is None:
+        header = is_header([cells for _, cells in found.records], usual_names)
+    if header is None and like is None:
+        shown = ", ".join(cell.strip()[:30] for cell in first[:5])
+        raise InputError(
+            f"{path}, line {line}: {shown!r} could name the columns or be a row; add --header or --no-header"
+        )
+
+    names = [column_name(cell) for cell in first]
+    columns = names if header else [str(number) for number in range(len(first))]
     if len(set(columns)) < len(columns):
-        raise InputError(f"{path}, line {records[0][0]}: two columns have the same name; rename one")
-    rows = [Row(f"{path}, line {n}", dict(zip(columns, cells, strict=True))) for n, cells in records[has_header:]]
-    form = f"line {records[0][0]} is a header{' under a title' * bool(title)}" if has_header else "no header"
-    return Table(path, columns, has_header, rows, form)
+        raise InputError(f"{path}, line {line}: two columns have the same name; rename one")
+    rows = [
+        Row(f"{path}, line {number}", dict(zip(columns, cells, strict=True)))
+        for number, cells in found.records
+        if not (header and [column_name(cell) for cell in cells] == names)  # joined files repeat it
+    ]
+    form = f"line {line} is a header" if header else "no header"
+    form += " under a title" if found.has_title else ""
+    return Table(path, columns, bool(header), rows, form, delimiter=found.delimiter)
 
 
 def _from_labelled_lines(path: Path, lines: Lines) -> Table | None:
@@ -144,13 +167,3 @@ def _from_labelled_lines(path: Path, lines: Lines) -> Table | None:
         )
     columns = list(rows[0].cells) if rows else []
     return Table(path, columns, True, rows, "a label begins each line", label_columns=columns[1:])
-
-
-def _starts_with_header(records: list[list[str]], like: Table | None) -> bool:
-    """None of a header's cells comes again in its column, and one is a known name or else all are single words."""
-    first = [_name(cell) for cell in records[0]]
-    if any(_name(cell) == name for cells in records[1:] for cell, name in zip(cells, first, strict=True) if name):
-        return False
-    if like is not None:
-        return not _USUAL_NAMES.union(like.columns if like.has_header else []).isdisjoint(filter(None, first))
-    return not _USUAL_NAMES.isdisjoint(first) or all(re.fullmatch(r"|[^\W\d][\w-]*", name) for name in first)

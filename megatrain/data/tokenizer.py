@@ -3,6 +3,7 @@
 import hashlib
 import json
 import operator
+import unicodedata
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
@@ -15,13 +16,38 @@ import sentencepiece
 
 from megatrain.errors import InputError, import_hf
 
+END_PIECE = "<|endoftext|>"  # how the byte and char tokenizers spell the end of a document
+
 
 class Tokenizer(ABC):
     kind: ClassVar[str]
     file_name: ClassVar[str]  # in a checkpoint's folder
     vocab_size: int
     eod: int | None  # the id that ends a document
-    opening: Sequence[int] = ()  # what its model expects at the start of a prompt
+    opening: Sequence[int] = ()  # the start token, if its model expects one
+    further_stops: Sequence[int] = ()  # at which its model's own settings end generation
+
+    @property
+    def stops(self) -> list[int]:
+        """The ids that end generation."""
+        return list(dict.fromkeys(id for id in [self.eod, *self.further_stops] if id is not None))
+
+    def opened(self, ids: Sequence[int]) -> list[int]:
+        """Put the start token before `ids`, unless the text has spelt it out."""
+        return list(ids) if list(ids[:1]) == list(self.opening) else [*self.opening, *ids]
+
+    def lacking(self, text: str) -> set[str]:
+        """Return the characters of `text` that have no token."""
+        return set()
+
+    @abstractmethod
+    def pieces(self) -> Sequence[str | None]:
+        """Return how each id is spelt, or None for a special token, which variants of one model rename."""
+
+    def agrees_with(self, other: "Tokenizer") -> bool:
+        """Whether each id that both tokenizers have stands for the same text."""
+        pairs = zip(self.pieces(), other.pieces(), strict=False)
+        return all(ours == theirs or None in (ours, theirs) for ours, theirs in pairs)
 
     @abstractmethod
     def encode(self, text: str) -> np.ndarray:
@@ -43,11 +69,6 @@ class Tokenizer(ABC):
     def decode_after(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
         """What `ids` add to a prompt. Decoded alone, they might lose a space at their start."""
         return self.decode([*prompt, *ids])[len(self.decode(prompt)) :]
-
-    @property
-    def end_text(self) -> str:
-        """How a chat template spells the end-of-document token."""
-        return ""
 
     @abstractmethod
     def content(self) -> bytes:
@@ -74,6 +95,9 @@ class ByteTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(id for id in ids if id != self.eod).decode(errors="replace")
 
+    def pieces(self) -> Sequence[str | None]:
+        return [*(f"<0x{byte:02X}>" for byte in range(256)), END_PIECE]
+
     def content(self) -> bytes:
         return b"{}"
 
@@ -83,37 +107,51 @@ class ByteTokenizer(Tokenizer):
 
 
 class CharTokenizer(Tokenizer):
-    """The characters of a corpus in code-point order, and one more id to end a document."""
+    """The characters of a corpus in code-point order, an id to end a document, and those that later data has added."""
 
     kind, file_name = "char", "tokenizer-char.json"
 
-    def __init__(self, characters: str) -> None:
+    def __init__(self, characters: str, added: str = "") -> None:
         self.characters = "".join(sorted(set(characters)))
-        self.vocab_size, self.eod = len(self.characters) + 1, len(self.characters)
+        self.added = added
+        self.eod = len(self.characters)
+        self._pieces = [*self.characters, END_PIECE, *added]
+        self.vocab_size = len(self._pieces)
         self._ids = np.full(0x110000, -1, np.int32)
-        self._ids[_code_points(self.characters)] = np.arange(len(self.characters))
+        self._ids[_code_points(self.characters + added)] = np.delete(np.arange(self.vocab_size), self.eod)
 
-    def knows(self, character: str) -> bool:
-        return character in self.characters
+    def extended(self, text: str) -> "CharTokenizer":
+        """Return a tokenizer with the same ids, and a new one for each character of `text` that this one lacks."""
+        return CharTokenizer(self.characters, self.added + "".join(sorted(self.lacking(text))))
+
+    def lacking(self, text: str) -> set[str]:
+        return {character for character in set(text) if self._ids[ord(character)] < 0}
 
     def encode(self, text: str) -> np.ndarray:
         ids = self._ids[_code_points(text)]
         if len(ids) and ids.min() < 0:
-            raise InputError(
-                f"{text[ids.argmin()]!r} is not among the {len(self.characters)} characters that this char tokenizer "
-                "was made from; remove it from the text, or pretrain with --tokenizer byte"
-            )
+            raise _no_token_for(text[ids.argmin()])
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return "".join(self.characters[id] for id in ids if id != self.eod)
+        return "".join(self._pieces[id] for id in ids if id != self.eod)
+
+    def pieces(self) -> Sequence[str | None]:
+        return self._pieces
 
     def content(self) -> bytes:
-        return json.dumps({"characters": self.characters}).encode()
+        return json.dumps({"characters": self.characters} | ({"added": self.added} if self.added else {})).encode()
 
     @classmethod
     def from_content(cls, content: bytes) -> Self:
-        return cls(json.loads(content)["characters"])
+        return cls(**json.loads(content))
+
+
+def _no_token_for(character: str) -> InputError:
+    return InputError(
+        f"the model's tokenizer has no token for the character {character!r}; remove it from the text, or start from "
+        "a model that was pretrained with --tokenizer byte"
+    )
 
 
 def _code_points(text: str) -> np.ndarray:
@@ -143,6 +181,9 @@ class SentencePieceTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return self._processor.decode(list(ids))
 
+    def pieces(self) -> Sequence[str | None]:
+        return self._processor.id_to_piece(list(range(self.vocab_size)))
+
     def content(self) -> bytes:
         return self._model
 
@@ -152,49 +193,81 @@ class SentencePieceTokenizer(Tokenizer):
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """A `tokenizers.Tokenizer`, with what its file lacks: the end token, and `details` such as a chat template."""
+    """A `tokenizers.Tokenizer`, with what its file lacks: the stop tokens, and `details` such as a chat template."""
 
     kind, file_name = "huggingface", "tokenizer-huggingface.json"
 
-    def __init__(self, backend: Any, eod: int | None, details: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, backend: Any, eod: int | None, details: dict[str, Any] | None = None, stops: Sequence[int] = ()
+    ) -> None:
         backend.no_truncation()
         backend.no_padding()
         self._backend, self.details = backend, details or {}
         self.vocab_size, self.eod = max(backend.get_vocab().values()) + 1, eod
+        self.further_stops = [id for id in stops if id != eod and 0 <= id < self.vocab_size]
         marked = backend.encode("a")
-        self.opening = marked.ids[:1] if marked.special_tokens_mask[:1] == [1] else []
+        self.opening = marked.ids[:1] if marked.special_tokens_mask[:1] == [1] and len(marked.ids) > 1 else []
+        self._has_token: set[str] = set()
+
+    def lacking(self, text: str) -> set[str]:
+        """BPE with no unknown token deletes such a character. Normalisers are meant to drop spaces and marks."""
+        new = set(text) - self._has_token
+        visible = (character for character in new if unicodedata.category(character)[0] not in "CMZ")
+        lacking = {each for each in visible if not self._backend.encode(each, add_special_tokens=False).ids}
+        self._has_token |= new - lacking
+        return lacking
 
     def encode(self, text: str) -> np.ndarray:
-        return np.array(self._backend.encode(text, add_special_tokens=False).ids, np.int32)
+        return np.array(self.encode_with_offsets(text)[0], np.int32)
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Return the ids, and the range of characters that each stands for."""
+        self._check(text)
+        encoded = self._backend.encode(text, add_special_tokens=False)
+        return encoded.ids, encoded.offsets
 
     def encode_all(self, texts: list[str]) -> tuple[np.ndarray, list[int]]:
+        self._check("".join(texts))
         return _end_to_end([each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)])
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([id for id in ids if id != self.eod], skip_special_tokens=False)
 
-    @property
-    def end_text(self) -> str:
-        return "" if self.eod is None else self._backend.id_to_token(self.eod)
+    def spelling(self, id: int) -> str:
+        return self._backend.id_to_token(id)
+
+    def pieces(self) -> Sequence[str | None]:
+        added = self._backend.get_added_tokens_decoder()
+        return [None if id in added else self.spelling(id) for id in range(self.vocab_size)]
 
     def content(self) -> bytes:
-        return json.dumps(
-            {"eod": self.eod, "details": self.details, "tokenizer": json.loads(self._backend.to_str())}, sort_keys=True
-        ).encode()
+        stored = {"eod": self.eod, "details": self.details, "tokenizer": json.loads(self._backend.to_str())}
+        if self.further_stops:
+            stored["stops"] = self.further_stops
+        return json.dumps(stored, sort_keys=True).encode()
 
     @classmethod
     def from_content(cls, content: bytes) -> Self:
         stored = json.loads(content)
-        return cls(
-            import_hf("tokenizers").Tokenizer.from_str(json.dumps(stored["tokenizer"])),
-            stored["eod"],
-            stored.get("details"),
-        )
+        backend = import_hf("tokenizers").Tokenizer.from_str(json.dumps(stored["tokenizer"]))
+        return cls(backend, stored["eod"], stored.get("details"), stored.get("stops", ()))
+
+    def _check(self, text: str) -> None:
+        if lacking := self.lacking(text):
+            raise _no_token_for(min(lacking))
+
+
+KINDS: dict[str, type[Tokenizer]] = {
+    "byte": ByteTokenizer,
+    "char": CharTokenizer,
+    "sentencepiece": SentencePieceTokenizer,
+    "huggingface": HuggingFaceTokenizer,
+}
 
 
 def stored_tokenizer(folder: Path) -> Tokenizer | None:
     """The tokenizer that was saved into a checkpoint's folder."""
-    for kind in (ByteTokenizer, CharTokenizer, SentencePieceTokenizer, HuggingFaceTokenizer):
+    for kind in KINDS.values():
         if (folder / kind.file_name).is_file():
             return kind.from_content((folder / kind.file_name).read_bytes())
     return None

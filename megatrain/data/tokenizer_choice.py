@@ -1,8 +1,11 @@
 """Opens the tokenizer that the flags name."""
 
+import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from megatrain.config.settings import TokenizerSettings
 from megatrain.data.tokenizer import (
@@ -21,16 +24,18 @@ _END_TOKENS = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"]
 def choose_tokenizer(
     settings: TokenizerSettings, stored: Tokenizer | None, characters: Callable[[], str]
 ) -> Tokenizer | None:
-    """As `open_tokenizer`, for weights trained with `stored`: the flags may leave it out, but not change it."""
+    """As `open_tokenizer`, for weights trained with `stored`: the flags may leave it out, but not change its ids."""
     if stored is None:
         return open_tokenizer(settings, characters)
-    named = open_tokenizer(settings, lambda: stored.characters if isinstance(stored, CharTokenizer) else "")
-    if named is not None and named.fingerprint != stored.fingerprint:
+    if settings.tokenizer == "char" and isinstance(stored, CharTokenizer):
+        return stored
+    named = open_tokenizer(settings, str)
+    if named is not None and not (named.vocab_size == stored.vocab_size and named.agrees_with(stored)):
         raise InputError(
             f"the tokenizer {settings.tokenizer or settings.vocab_file} is not the {stored.kind} tokenizer that the "
             "checkpoint was trained with; leave the flag out to use the checkpoint's, or start a new run"
         )
-    return stored
+    return named or stored
 
 
 def open_tokenizer(settings: TokenizerSettings, characters: Callable[[], str]) -> Tokenizer | None:
@@ -96,9 +101,20 @@ def _pretrained(name: str) -> Tokenizer:
     try:
         source = folder if folder.is_dir() else name
         pretrained = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        details = {name: getattr(pretrained, name) for name in ["bos_token", "unk_token", "pad_token", "chat_template"]}
-        details = {name: value for name, value in details.items() if value is not None}
-        return HuggingFaceTokenizer(pretrained.backend_tokenizer, pretrained.eos_token_id, details)
+        named = pretrained.special_tokens_map | {"chat_template": pretrained.chat_template}
+        details = {name: value for name, value in named.items() if value is not None and name != "eos_token"}
+        stops = _models_stops(transformers, source)
+        return HuggingFaceTokenizer(pretrained.backend_tokenizer, pretrained.eos_token_id, details, stops)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"--tokenizer {name} did not load from Hugging Face ({reason}); {_KINDS}") from None
+
+
+def _models_stops(transformers: Any, source: str | Path) -> list[int]:
+    """Return the ids at which the model beside a tokenizer stops, as `transformers` finds them."""
+    for name in ["generation_config.json", "config.json"]:
+        with suppress(OSError):  # there is no such file
+            if file := transformers.utils.cached_file(source, name):
+                ids = json.loads(Path(file).read_bytes()).get("eos_token_id")
+                return [ids] if isinstance(ids, int) else list(ids or [])
+    return []

@@ -22,4 +22,6 @@ class Windows(Sequence[Tokens]):
     def __getitem__(self, index: Any) -> Any:
         start = range(len(self))[index] * self._stride
         window, known = self._tokens[start : start + self._width].tolist(), self._width - self._stride if start else 1
+        if self._frame.prepend_bos:  # in a later window, it takes the place of a token that is only context
+            window[: len(self._frame.tokenizer.opening)] = self._frame.tokenizer.opening
         return self._frame.filler(window[:known], window[known:])

@@ -14,6 +14,8 @@ from megatrain.models.attention import KeyValueCache
 from megatrain.models.calling import positions_of
 from megatrain.models.transformer import Transformer
 
+_GREEDY = {"do_sample": False, "num_beams": 1}  # whatever the model's own settings say
+
 
 @dataclass(frozen=True)
 class Sampler:
@@ -30,19 +32,29 @@ class Sampler:
         return int(ids[torch.multinomial(probabilities, 1, generator=generator)])
 
 
+def sizes_of(model: Any) -> Any:
+    """Return the settings of the built-in model, or those of the text part of a model of `transformers`."""
+    return model.settings if isinstance(model, Transformer) else model.config.get_text_config()
+
+
 @torch.no_grad()
-def generate(model: nn.Module, prompt: Sequence[int], sampler: Sampler, seed: int, vocab_size: int) -> Iterator[int]:
-    """An endless continuation, among the first `vocab_size` ids. A full context drops its older half."""
-    sizes: Any = model.settings if isinstance(model, Transformer) else model.config
-    capacity = positions_of(sizes)
+def generate(
+    model: nn.Module, prompt: Sequence[int], sampler: Sampler, seed: int, vocab_size: int, kept: int = 0
+) -> Iterator[int]:
+    """An endless continuation, among the first `vocab_size` ids.
+
+    A full context drops its older half, but for the first `kept` tokens.
+    """
+    capacity = positions_of(sizes_of(model))
     generator = torch.Generator().manual_seed(seed % 2**63)
-    context = list(prompt)[-capacity:]
+    context = list(prompt)
+    del context[kept : kept + max(0, len(context) - capacity)]
     while True:
         next_logits = _cached_reader(model)
         while len(context) <= capacity:
             context.append(sampler.pick(next_logits(context)[:vocab_size], generator))
             yield context[-1]
-        context = context[-max(1, capacity // 2) :]
+        del context[kept : -max(1, capacity // 2)]
 
 
 def _cached_reader(model: nn.Module) -> Callable[[list[int]], Tensor]:
@@ -109,7 +121,9 @@ def complete_greedily(
         ending = {"max_new_tokens": most, "eos_token_id": list(stops) or None, "pad_token_id": [*stops, 0][0]}
         is_shared = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
         writer: Any = model
-        new = writer.generate(tokens, attention_mask=documents, use_cache=True, synced_gpus=is_shared, **ending)
+        new = writer.generate(
+            tokens, attention_mask=documents, use_cache=True, synced_gpus=is_shared, **ending, **_GREEDY
+        )
         return F.pad(new[:, tokens.shape[1] :], (0, most + tokens.shape[1] - new.shape[1]))
 
     stopping = torch.tensor(stops, device=tokens.device, dtype=torch.int64)

@@ -11,16 +11,17 @@ from torch import Tensor, nn
 from megatrain.config.settings import TableSettings
 from megatrain.contracts import Batch, Evaluation, Evaluator, Loss, Phase
 from megatrain.data.bins import pack
+from megatrain.data.columns import Columns, is_id
 from megatrain.data.framing import Encoder, Frame
-from megatrain.data.labelled import Columns, cell, number_of
+from megatrain.data.labels import cell, number_of
 from megatrain.data.packing import NO_LABEL
 from megatrain.data.patterns import Pattern
-from megatrain.data.tables import Table
+from megatrain.data.tables import Row, Table
 from megatrain.errors import InputError
 from megatrain.metrics.scores import classification_scores
 from megatrain.models.calling import is_transformers
 from megatrain.tasks.fillers import collate_fillers, filler_scores
-from megatrain.tasks.table_task import Example, TableTask, found_in
+from megatrain.tasks.table_task import Example, RowReader, TableTask, found_in
 
 
 class Choosing(TableTask):
@@ -51,19 +52,19 @@ class Classification(Choosing):
     def __init__(self, first: Table, columns: Columns, labels: list[str], frame: Frame) -> None:
         self._first, self._columns, self._labels, self.frame, self.head_labels = first, columns, labels, frame, labels
         self.settled = {"text_columns": tuple(columns.texts), "label_column": columns.label}
-        if frame.length < 2 * len(columns.texts):
+        if frame.length < 2 * len(columns.texts) + len(frame.tokenizer.opening):
             raise InputError(f"--seq-length {frame.length} has no room for the text; raise it")
 
-    def examples(self, table: Table, encode: Encoder, needs_label: bool) -> tuple[list[Example], list[str]]:
+    def reader(self, table: Table, needs_label: bool) -> tuple[RowReader, list[str]]:
         own = self._columns.within(table, self._first, needs_label)
-        examples = [
-            {
-                "label": number_of(row, own.label, self._labels),
-                "sequences": self._sequences([cell(row, name) for name in own.texts], encode, row.place),
-            }
-            for row in table.rows
-        ]
-        return examples, found_in(text=own.texts, label=own.label)
+
+        def read_row(row: Row, encode: Encoder) -> Example:
+            sequences = self._sequences([cell(row, name) for name in own.texts], encode, row.place)
+            return {"label": number_of(row, own.label, self._labels), "sequences": sequences}
+
+        unused = [name for name in table.columns if name not in (*own.texts, own.label) and not is_id(table, name)]
+        facts = found_in(text=own.texts, label=own.label)
+        return read_row, [*facts, f"not used: {' and '.join(unused)}"] if unused else facts
 
     def collate(self, examples: list[Example]) -> Batch:
         sequences = [example["sequences"][0] for example in examples]
@@ -81,7 +82,7 @@ class Classification(Choosing):
         is_text = torch.arange(tokens.numel(), device=tokens.device).view_as(tokens) <= inputs["ends"][:, None]
         return model(tokens.where(is_text, padding)).logits.float(), batch["answers"]
 
-    def evaluate(self, context: Evaluator, data: Any) -> Evaluation:
+    def score(self, context: Evaluator, data: Any) -> Evaluation:
         logits, labels = context.predict(data)
         predictions = predictions_of(logits, labels, self._labels)
         if (labels == NO_LABEL).any():
@@ -90,8 +91,15 @@ class Classification(Choosing):
         return Evaluation(scores | {"loss": F.cross_entropy(logits, labels).item()}, predictions)
 
     def _sequences(self, texts: list[str], encode: Encoder, place: str) -> list[Any]:
-        parts = encode.cut([encode(text) for text in texts], self.frame.length - len(texts))
-        return [{"tokens": np.array([id for part in parts for id in [*part, encode.tokenizer.eod or 0]], np.int64)}]
+        tokenizer = self.frame.tokenizer
+        opening = list(tokenizer.opening) if self.frame.prepend_bos else []
+        encoded = [encode(text) for text in texts]
+        if opening:
+            encoded[0] = tokenizer.opened(encoded[0])[len(opening) :]
+        parts = encode.cut(encoded, self.frame.length - len(texts) - len(opening))
+        return [
+            {"tokens": np.array([*opening, *(id for part in parts for id in [*part, tokenizer.eod or 0])], np.int64)}
+        ]
 
 
 class Cloze(Classification):

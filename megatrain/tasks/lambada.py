@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from megatrain.config.settings import TableSettings
 from megatrain.contracts import Batch, Evaluation, Evaluator
 from megatrain.data.framing import Encoder, Frame
-from megatrain.data.labelled import cell
-from megatrain.data.tables import Table
+from megatrain.data.labels import cell
+from megatrain.data.tables import Row, Table
 from megatrain.errors import InputError
 from megatrain.tasks.classification import Choosing
 from megatrain.tasks.fillers import collate_fillers, filler_scores
-from megatrain.tasks.table_task import Example, found_in
+from megatrain.tasks.table_task import Example, RowReader, found_in
 
 
 class Lambada(Choosing):
@@ -24,17 +24,21 @@ class Lambada(Choosing):
     def __init__(self, settings: TableSettings, frame: Frame) -> None:
         self.frame, self._column = frame, (*settings.text_columns, "text")[0]
 
-    def examples(self, table: Table, encode: Encoder, needs_label: bool) -> tuple[list[Example], list[str]]:
-        column, examples = table.column(self._column, "--text-columns"), []
-        for row in table.rows:
+    def reader(self, table: Table, needs_label: bool) -> tuple[RowReader, list[str]]:
+        column, frame = table.column(self._column, "--text-columns"), self.frame
+        kept = len(frame.tokenizer.opening)
+
+        def read_row(row: Row, encode: Encoder) -> Example:
             text = cell(row, column)
             start = text.rpartition(" ")[0].rstrip()
-            if not start or not (word := encode(text[len(start) :], start)[: self.frame.length - 1]):
+            if not start or not (word := encode(text[len(start) :], start)[: frame.length - 1]):
                 raise InputError(f"{row.place}: the passage has no last word to predict; mend or remove that row")
-            before, room = [*encode.tokenizer.opening, *encode(start)], self.frame.length - len(word)
-            encode.cut_rows += len(before) > room
-            examples.append({"sequences": [self.frame.filler(before[-room:], word)], "label": 0})
-        return examples, found_in(text=column)
+            before = frame.tokenizer.opened(encode(start))
+            encode.needed = len(before) + len(word)
+            del before[kept : kept + max(0, encode.needed - frame.length)]
+            return {"sequences": [frame.filler(before, word)], "label": 0}
+
+        return read_row, found_in(text=column)
 
     def collate(self, examples: list[Example]) -> Batch:
         return collate_fillers(examples, 1, self.frame.shares_rows)
@@ -42,7 +46,7 @@ class Lambada(Choosing):
     def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         return filler_scores(model, batch)
 
-    def evaluate(self, context: Evaluator, data: Any) -> Evaluation:
+    def score(self, context: Evaluator, data: Any) -> Evaluation:
         scores, right = (column[:, 0] for column in context.predict(data))
         rows = zip(right.tolist(), scores.tolist(), strict=True)
         return Evaluation(

@@ -8,37 +8,37 @@ from torch import Tensor, nn
 from megatrain.config.settings import TableSettings
 from megatrain.contracts import Batch, Evaluation, Evaluator
 from megatrain.data.framing import Encoder, Frame
-from megatrain.data.labelled import cell
+from megatrain.data.labels import cell
 from megatrain.data.packing import NO_LABEL
 from megatrain.data.patterns import Pattern, text_names
 from megatrain.data.questions import QuestionColumns
-from megatrain.data.tables import Table
+from megatrain.data.tables import Row, Table
 from megatrain.tasks.classification import Choosing, predictions_of
 from megatrain.tasks.fillers import collate_fillers, filler_scores
-from megatrain.tasks.table_task import Example, found_in
+from megatrain.tasks.table_task import Example, RowReader, found_in
 
 
 class MultipleChoice(Choosing):
     score_names = ("accuracy", "loss")
 
-    def __init__(self, first: Table, settings: TableSettings, frame: Frame) -> None:
-        self.frame, self._columns = frame, QuestionColumns.choose(first, settings)
+    def __init__(self, first: Table, settings: TableSettings, frame: Frame, needs_label: bool = True) -> None:
+        self.frame, self._columns = frame, QuestionColumns.choose(first, settings, needs_label)
         own, texts = self._columns, len(self._columns.texts)
         self.settled = {"text_columns": tuple(own.texts), "label_column": own.label}
         self.settled |= {"choice_columns": tuple(own.choices), "first_choice": own.first}
         self._pattern = Pattern(settings.pattern or " ".join([*text_names(texts), "[MASK]"]), texts, frame)
 
-    def examples(self, table: Table, encode: Encoder, needs_label: bool) -> tuple[list[Example], list[str]]:
+    def reader(self, table: Table, needs_label: bool) -> tuple[RowReader, list[str]]:
         own = self._columns.within(table, needs_label)
         most = max(len(own.offered(row)) for row in table.rows)
-        examples = []
-        for row in table.rows:
-            fillers = self._pattern.fillers(
-                [cell(row, name) for name in own.texts], own.offered(row), encode, row.place
-            )
-            examples.append({"sequences": fillers, "label": own.answer(row), "most": most})
+
+        def read_row(row: Row, encode: Encoder) -> Example:
+            texts = [cell(row, name) for name in own.texts]
+            fillers = self._pattern.fillers(texts, own.offered(row), encode, row.place)
+            return {"sequences": fillers, "label": own.answer(row), "most": most}
+
         labels = "given as a choice's text" if own.by_text else f"counted from {own.first}"
-        return examples, [*found_in(text=own.texts, choices=own.choices, label=own.label), labels]
+        return read_row, [*found_in(text=own.texts, choices=own.choices, label=own.label), labels]
 
     def collate(self, examples: list[Example]) -> Batch:
         return collate_fillers(examples, examples[0]["most"], self.frame.shares_rows)
@@ -46,7 +46,7 @@ class MultipleChoice(Choosing):
     def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         return filler_scores(model, batch)[0], batch["answers"]
 
-    def evaluate(self, context: Evaluator, data: Any) -> Evaluation:
+    def score(self, context: Evaluator, data: Any) -> Evaluation:
         logits, labels = context.predict(data)
         predictions = predictions_of(logits, labels, range(self._columns.first, self._columns.first + logits.shape[1]))
         if (labels == NO_LABEL).any():

@@ -1,6 +1,9 @@
 """Supervised finetuning: learn the responses to prompts, or the assistant's turns in a chat."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -10,42 +13,58 @@ from torch import Tensor, nn
 from megatrain.config.settings import TableSettings
 from megatrain.contracts import Batch, Evaluation, Evaluator, Phase
 from megatrain.data.bins import Tokens, align_right, pack_labelled
-from megatrain.data.dialogues import Dialogue, DialogueColumns, DialogueReader, with_instances
+from megatrain.data.chat_template import Reply, Transcript
+from megatrain.data.dialogues import DialogueColumns, is_to_learn, read_chat, with_instances
 from megatrain.data.framing import Encoder, Frame
 from megatrain.data.packing import NO_LABEL
-from megatrain.data.tables import Table
+from megatrain.data.tables import Row, Table
+from megatrain.data.transcripts import Transcriber
 from megatrain.errors import InputError
 from megatrain.metrics.scores import TEXT_SCORES, text_scores
 from megatrain.models.calling import logits_of
 from megatrain.models.generation import complete_greedily
 from megatrain.tasks.language_model import token_counts, token_losses
-from megatrain.tasks.table_task import Example, TableTask, found_in
+from megatrain.tasks.table_task import Example, LeftOut, RowReader, Rows, TableTask, TooLong, found_in
+
+_ROOM_TO_WRITE = 256  # tokens, after a prompt whose response is not known
 
 
 class Responding(TableTask):
-    def __init__(self, first: Table, settings: TableSettings, frame: Frame) -> None:
-        self.frame, self._settings, self._reader = frame, settings, DialogueReader(frame.tokenizer)
-        self._columns = DialogueColumns.choose(with_instances(first), settings, needs_response=True)
+    def __init__(self, first: Table, settings: TableSettings, frame: Frame, needs_label: bool = True) -> None:
+        self.frame = frame
+        self._settings = settings
+        self._transcriber = Transcriber(frame.tokenizer)
+        self._columns = DialogueColumns.choose(with_instances(first), settings, needs_label)
         self.settled = {"text_columns": tuple(self._columns.prompts), "label_column": self._columns.response}
         self.score_names = ("loss", *(() if settings.generated_rows == 0 else TEXT_SCORES))
         if frame.length < 4:
             raise InputError(f"--seq-length {frame.length} has no room for a prompt and a response; raise it")
 
-    def examples(self, table: Table, encode: Encoder, needs_label: bool) -> tuple[list[Example], list[str]]:
-        table, examples = with_instances(table), []
+    def read(self, table: Table, needs_label: bool) -> Rows:
+        rows = super().read(with_instances(table), needs_label)
+        longest_prompt = max(len(example["prompt"]) for example in rows)
+        room = self._settings.max_new_tokens or (_ROOM_TO_WRITE if rows[0]["response"] is None else 0)
+        return replace(rows, needed=max(rows.needed, longest_prompt + room))
+
+    def reader(self, table: Table, needs_label: bool) -> tuple[RowReader, list[str]]:
         columns = self._columns.within(table, self._settings, needs_label)
-        for row in table.rows:
-            dialogue = self._reader.read(row, columns)
-            if needs_label and not dialogue.is_answered:
-                raise InputError(f"{row.place}: no message is the assistant's; mend or remove that row")
-            examples.append(self._example(dialogue, encode, row.place))
-        unused = [f"not used: {' and '.join(names)}" for names in [columns.unused(table)] if names]
-        if not columns.is_chat:
-            return examples, found_in(prompt=columns.prompts, response=columns.response) + unused
-        style = (
-            "the tokenizer's chat template" if self._reader.template else "'Role: text' lines, for lack of a template"
-        )
-        return examples, [*found_in(messages=columns.prompts), f"written in {style}", *unused]
+        marks = columns.marks(table)
+        is_answered = bool(columns.response)
+        facts = found_in(prompt=columns.prompts, response=columns.response)
+        if columns.is_chat:
+            is_answered = needs_label or any(read_chat(row, columns)[-1].is_reply for row in table.rows)
+            facts = [*found_in(messages=columns.prompts), f"written in {self._transcriber.chat_style}"]
+        if unused := columns.unused(table):
+            facts.append(f"not used: {' and '.join(unused)}")
+
+        def read_row(row: Row, encode: Encoder) -> Example:
+            if not is_answered:
+                return self._unanswered(self._transcriber.prompt(row, columns, encode), encode)
+            if not is_to_learn(row, marks):
+                raise LeftOut("marked not to be learnt")
+            return self._answered(self._transcriber.transcript(row, columns, encode), encode, row.place)
+
+        return read_row, facts
 
     def collate(self, examples: list[Example]) -> Batch:
         if "sequences" not in examples[0]:
@@ -59,7 +78,7 @@ class Responding(TableTask):
         """For each token of the responses."""
         return logits_of(model, batch), batch["labels"]
 
-    def evaluate(self, context: Evaluator, data: Any) -> Evaluation:
+    def score(self, context: Evaluator, data: Any) -> Evaluation:
         is_answered = all(example["response"] is not None for example in data)
         scores = {"loss": context.loss(data)} if is_answered else {}
         if not (examples := list(data)[: self._settings.generated_rows]):
@@ -70,51 +89,68 @@ class Responding(TableTask):
         predictions = [{"prediction": text, "label": label} for text, label in zip(written, wanted, strict=True)]
         return Evaluation(scores | text_scores(written, wanted), predictions)
 
-    def _example(self, dialogue: Dialogue, encode: Encoder, place: str) -> Example:
-        tokenizer, markers, length = encode.tokenizer, self.frame.markers, self.frame.length
-        closing = encode(dialogue.closing) if dialogue.closing else [id for id in [tokenizer.eod] if id is not None]
-        ids = [] if dialogue.is_templated else list(tokenizer.opening)
-        learned: list[int] = []
-        for given, response in dialogue.turns:
-            ids += encode(given) or [tokenizer.eod or 0]
-            prompt = list(ids)
-            ids += encode(response, given) + closing
-            learned += range(len(prompt), len(ids))
-        answer = ids[len(prompt) : len(ids) - len(closing)]
-        if markers:  # a GLM has one blank to fill, and its own mark of the end
-            closing = [markers.end]
-            ids, learned = prompt + answer + closing, list(range(len(prompt), len(prompt) + len(answer) + 1))
-        if not learned:
+    def _answered(self, transcript: Transcript, encode: Encoder, place: str) -> Example:
+        if not (replies := [reply for reply in transcript.replies if reply.is_learnt]):
+            raise LeftOut("marked not to be learnt")
+        last = replies[-1]
+        ids = transcript.tokens[: last.end]
+        if markers := self.frame.markers:  # a GLM has one blank to fill, and its own mark of the end
+            ids = [*ids[: last.stop], markers.end]
+            replies = [replace(last, end=len(ids))]
+        if all(reply.end <= max(1, reply.start) for reply in replies):
             raise InputError(f"{place}: the response is empty; mend or remove that row")
+        self._check_fits(len(ids), encode)
+        prompt = ids[: last.start]
+        size = last.stop - last.start
+        return {"sequences": [self._sequence(ids, replies)], "prompt": prompt, "response": last.text, "size": size}
 
-        # The prompt loses its start, but is sure of half the room. Then the rest loses its end.
-        encode.cut_rows += len(ids) > length
-        first = max(0, min(len(ids) - length, learned[0] - length // 2))
+    def _unanswered(self, prompt: list[int], encode: Encoder) -> Example:
+        self._check_fits(len(prompt) + 1, encode)
+        return {"sequences": [self.frame.prompt(prompt[1 - self.frame.length :])], "prompt": prompt, "response": None}
+
+    def _check_fits(self, size: int, encode: Encoder) -> None:
+        encode.needed = size
+        if size > self.frame.length and not self._settings.cut_long_rows:
+            raise TooLong(f"longer than {self.frame.length:,} tokens")
+
+    def _sequence(self, ids: list[int], replies: Sequence[Reply]) -> Tokens:
+        """A row that is cut loses the start of its prompt, down to half of the length, and then its end."""
+        length = self.frame.length
+        first = max(0, min(len(ids) - length, replies[0].start - length // 2))
+        if self.frame.markers:
+            return self.frame.filler(ids[first : replies[0].start], ids[replies[0].start : first + length])
         tokens, labels = np.array(ids, np.int64), np.full(len(ids), NO_LABEL)
-        labels[learned] = tokens[learned]
-        sequence: Tokens = {"tokens": tokens[first:][:length][:-1], "labels": labels[first:][1:length]}
-        if markers:
-            sequence = self.frame.filler(prompt[first:], ids[len(prompt) : first + length])
-        return {
-            "sequences": [sequence],
-            "prompt": prompt,
-            "response": response.strip() if dialogue.is_answered else None,
-            "size": len(answer),
-            "stop": closing[-1:],
-        }
+        for reply in replies:
+            labels[reply.start : reply.end] = tokens[reply.start : reply.end]
+        return {"tokens": tokens[first:][:length][:-1], "labels": labels[first:][1:length]}
 
     def _write(self, context: Evaluator, examples: list[Example]) -> list[str]:
-        """Each row's last response, greedily. A prompt is sure of half of --seq-length, and a response of the rest."""
-        frame, tokenizer = self.frame, self.frame.tokenizer
-        longest = max(example["size"] + 1 if example["response"] is not None else frame.length for example in examples)
-        shortest_room = frame.length - min(frame.length // 2, max(len(example["prompt"]) for example in examples))
-        most = min(self._settings.max_new_tokens or longest, shortest_room)
-        prompts = [example["prompt"][most - frame.length :] for example in examples]
-        stops = list({id for example in examples for id in [*example["stop"], tokenizer.eod] if id is not None})
+        """Write each row's last response greedily, in the room that its whole prompt leaves."""
+        frame = self.frame
+        prompts = [example["prompt"] for example in examples]
+        if all(example["response"] is not None for example in examples):
+            longest = max(example["size"] for example in examples) + 1
+        else:
+            longest = max(frame.length - max(map(len, prompts)), _ROOM_TO_WRITE)
+        most = self._settings.max_new_tokens or longest
+        if self._settings.cut_long_rows:
+            prompts = [prompt[-max(frame.length - most, frame.length // 2) :] for prompt in prompts]
+        by_room = defaultdict(list)
+        for number, prompt in enumerate(prompts):
+            by_room[min(most, frame.length - len(prompt))].append(number)
 
-        def step(model: nn.Module, batch: Batch) -> Tensor:
-            return complete_greedily(model, batch, most, stops, tokenizer.vocab_size, context.on_any_rank)
-
-        rows = context.predict([frame.prompt(prompt) for prompt in prompts], step).tolist()
-        answers = (list(takewhile(lambda id: id not in stops, row)) for row in rows)
-        return [tokenizer.decode_after(prompt, new).strip() for prompt, new in zip(prompts, answers, strict=True)]
+        stops = [frame.markers.end, *frame.tokenizer.stops] if frame.markers else self._transcriber.stops
+        written = {}
+        for room, numbers in by_room.items():
+            step = partial(
+                complete_greedily,
+                most=room,
+                stops=stops,
+                vocab_size=frame.tokenizer.vocab_size,
+                on_any_rank=context.on_any_rank,
+            )
+            rows = context.predict([frame.prompt(prompts[number]) for number in numbers], step).tolist()
+            for number, row in zip(numbers, rows, strict=True):
+                new = list(takewhile(lambda id: id not in stops, row))
+                written[number] = self._transcriber.reply_in(frame.tokenizer.decode_after(prompts[number], new))
+        return [written[number] for number in range(len(prompts))]

@@ -7,9 +7,10 @@ from itertools import islice, takewhile
 from torch import nn
 
 from megatrain.data.tokenizer import Tokenizer
+from megatrain.data.transcripts import Transcriber
 from megatrain.errors import InputError
 from megatrain.markers import MASK_NAMES, Markers, markers_of
-from megatrain.models.generation import Sampler, fill, generate
+from megatrain.models.generation import Sampler, fill, generate, sizes_of
 from megatrain.models.transformer import Transformer
 
 
@@ -29,13 +30,15 @@ def write(model: nn.Module, tokenizer: Tokenizer, prompt: str, sampler: Sampler,
     try:
         if isinstance(model, Transformer) and (markers := markers_of(model.settings)):
             return _fill_in(model, markers, tokenizer, prompt, sampler, seed, most)
-        ids = [*tokenizer.opening, *tokenizer.encode(prompt).tolist()] or [tokenizer.eod or 0]
+        ids = tokenizer.opened(tokenizer.encode(prompt).tolist()) or [tokenizer.eod or 0]
     except (UnicodeError, TypeError):
         raise InputError("the prompt is not UTF-8 text; check the terminal's encoding") from None
-    if isinstance(model, Transformer) and max(ids) >= model.settings.vocab_size:
-        raise InputError(f"the prompt has id {max(ids)}, beyond the model's vocabulary; use the run's own tokenizer")
-    endless = generate(model, ids, sampler, seed, tokenizer.vocab_size)
-    new = list(takewhile(lambda id: id != tokenizer.eod, islice(endless, most)))
+    sizes = sizes_of(model)
+    if max(ids) >= sizes.vocab_size:
+        raise InputError(f"the prompt has the token {max(ids)}, and the model has only {sizes.vocab_size}; remove it")
+    stops = Transcriber(tokenizer).stops
+    endless = generate(model, ids, sampler, seed, tokenizer.vocab_size, kept=len(tokenizer.opening))
+    new = list(takewhile(lambda id: id not in stops, islice(endless, most)))
     completion = tokenizer.decode_after(ids, new)
     return Written(prompt + completion, completion, len(new))
 
@@ -47,7 +50,7 @@ def _fill_in(
     parts = re.split(rf" *({'|'.join(map(re.escape, MASK_NAMES))})", prompt)
     if len(parts) == 1:
         parts += [MASK_NAMES[-1], ""]
-    ids = tokenizer.encode(parts[0]).tolist()
+    ids = tokenizer.opened(tokenizer.encode(parts[0]).tolist())
     for mask, text in zip(parts[1::2], parts[2::2], strict=True):
         ids += [markers[MASK_NAMES.index(mask)], *tokenizer.encode_after("a", text)]
     if len(ids) > (room := model.settings.max_position_embeddings):

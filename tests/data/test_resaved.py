@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from megatrain import InputError, reading
 from megatrain.commands.main import main
-from megatrain.data.labelled import Columns, cell, find_labels, number_of
+from megatrain.data.columns import Columns
+from megatrain.data.labels import cell, find_labels, number_of
 from megatrain.data.numeric_tables import read_numbers
 from megatrain.data.tables import read_table
 from tests.helpers import finetune, records, train
@@ -40,7 +41,7 @@ def save(path, rows, delimiter=",", end="\n", encoding="utf-8", quoting=csv.QUOT
 
 
 @given(
-    st.sampled_from(",;\t"),
+    st.sampled_from(",;\t|"),
     ends,
     encodings,
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
@@ -72,7 +73,7 @@ def test_no_row_is_taken_for_a_title_nor_text_for_a_delimiter(tmp_path, name, te
     assert [list(row.cells.values()) for row in read_table(str(tmp_path / name)).rows] == rows
 
 
-@pytest.mark.parametrize("content", [b"ok\ncaf\xc3", b"d\xe9j\xe0 vu\ntr\xe8s bien\ncaf\xc3\xa9\n"])
+@pytest.mark.parametrize("content", [b"d\xc3\xa9j\xc3\xa0\ncaf\xc3", b"d\xe9j\xe0 vu\ntr\xe8s bien\ncaf\xc3\xa9\n"])
 def test_cut_or_mixed_utf8_is_no_code_page(tmp_path, content):
     (tmp_path / "c.txt").write_bytes(content)
     with pytest.raises(InputError, match="UTF-8"):
@@ -103,6 +104,10 @@ def test_a_corpus(tmp_path_factory, encoding, end):
     ("text", "encoding"),
     [
         ("Сегодня в городе была хорошая погода, и мы долго гуляли по старому парку.\n", "cp1251"),
+        ("Výborný film, vřele doporučuji. Obsluha byla velmi špatná.\n", "cp1250"),
+        ("Harika bir film, çok beğendim. Hızlı kargo, ürün kaliteli.\n", "cp1254"),  # noqa: RUF001
+        ("Kitűnő film, ajánlom. Gyors szállítás, jó minőség.\n", "cp1250"),
+        ("Odličan film, preporučujem. Više neću kupiti.\n", "cp1250"),
         ("今天天气很好，我们在公园里散步了很长时间，然后一起去吃了晚饭。\n", "gb18030"),  # noqa: RUF001
         ("今日はとても天気が良かったので、私たちは公園を長い間散歩しました。\n", "cp932"),
     ],
@@ -157,3 +162,30 @@ def test_real_tables_train_as_they_are(shared, tmp_path, training, validation, r
     data = {"train_data": shared / training, "valid_data": shared / validation}
     finetune(task="classify", global_batch_size=512, micro_batch_size=32, save=tmp_path, **sizes, **data)
     assert records(tmp_path, "epoch")[0]["scores"]["accuracy"] > 0.8 / labels
+
+
+def test_a_code_page_is_found_after_a_long_stretch_of_ascii(tmp_path):
+    (tmp_path / "c.txt").write_bytes(b"plain words\n" * 50_000 + ROWS[0][0].encode("cp1252"))
+    assert list(reading.read_lines(tmp_path / "c.txt"))[-1] == (50_001, ROWS[0][0])
+
+
+@pytest.mark.parametrize(
+    ("text", "prices"),
+    [
+        ("x;y\n1;250.000\n2;1.250.000\n", [250_000, 1_250_000]),
+        ("x;y\n1,5;250.000\n2;3.000\n", [250_000, 3000]),
+        ("x;y\n1.5;250.000\n2;3.000\n", [250, 3]),
+        ("x\ty\n1\t250,000\n2\t1,250,000\n", [250_000, 1_250_000]),
+        ("x;y\n1;250\xa0000\n2;3'000\n", [250_000, 3000]),
+        ("x,y\n1,250.000\n2,3.125\n", [250, 3.125]),
+        ("x;y\n1;250.000\n2;3.000\n", None),
+        ("x\ty\n1\t250.000\n2\t3\n", None),
+    ],
+)
+def test_thousands_are_read_where_the_table_shows_its_decimal_mark(tmp_path, text, prices):
+    (tmp_path / "n.csv").write_text(text)
+    if prices:
+        assert read_numbers(str(tmp_path / "n.csv"), None, (), None)[1][:, 1].tolist() == prices
+    else:
+        with pytest.raises(InputError, match=r"line 2: column y holds '250\.000', which could have thousands"):
+            read_numbers(str(tmp_path / "n.csv"), None, (), None)

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatrain import InputError
+from megatrain.data.columns import Columns
 from megatrain.data.framing import Frame
-from megatrain.data.labelled import Columns, find_labels
+from megatrain.data.labels import find_labels
 from megatrain.data.tables import read_table
 from megatrain.data.tokenizer import ByteTokenizer
 from megatrain.tasks.classification import Classification
@@ -90,9 +91,11 @@ def test_a_test_file_is_matched_to_the_training_file_or_refused(tmp_path, traini
             columns.within(test, training, needs_label=False)
 
 
-def test_a_flag_settles_the_header(tmp_path):
+def test_a_flag_settles_a_header_that_could_be_a_row(tmp_path):
     (tmp_path / "a.csv").write_text("good,pos\nbad,neg\n")
-    assert [len(read_table(str(tmp_path / "a.csv"), header).rows) for header in (None, False)] == [1, 2]
+    with pytest.raises(InputError, match="add --header or --no-header"):
+        read_table(str(tmp_path / "a.csv"))
+    assert [len(read_table(str(tmp_path / "a.csv"), header).rows) for header in (True, False)] == [1, 2]
 
 
 def examples_of(folder, text, length=99, texts=(), label=None):
@@ -111,7 +114,7 @@ def test_a_pair_is_cut_to_fit_from_its_longer_text_and_counted(tmp_path, first, 
     kept = tokens.count(ord("a")), tokens.count(ord("b"))
     assert kept == (first, second) or (excess > 0 and kept == (first - 1, second + 1) == (second, first))
     assert tokens == [*b"a" * kept[0], 256, *b"b" * kept[1], 256]
-    assert ("1 rows cut" in examples.facts[-1], examples[0]["label"]) == (excess > 0, 1)
+    assert ("1 row cut" in examples.facts[-1], examples[0]["label"]) == (excess > 0, 1)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +127,7 @@ def test_a_pair_is_cut_to_fit_from_its_longer_text_and_counted(tmp_path, first, 
         ("text\tlabel\na\t1\nb\t0\nc\tn/a\n", {}, "line 4: the label 'n/a' stands among numbers"),
         ("text\tlabel\na\t1\nb\t1\n", {}, "only one label"),
         ("text\tlabel\na\t1\n", {"label": "lable"}, "line 1: no column lable among text, label; did you mean label"),
-        ("a\tb\tc\tlabel\nx\ty\tz\t1\n", {}, "choose with --label-column and --text-columns"),
+        ("a\tb\tc\tlabel\nx\ty\tz\t1\n", {}, "name the model's inputs with --text-columns"),
     ],
 )
 def test_a_bad_table_is_refused_naming_the_file_and_line(tmp_path, text, keywords, message):
@@ -132,7 +135,7 @@ def test_a_bad_table_is_refused_naming_the_file_and_line(tmp_path, text, keyword
         examples_of(tmp_path, text, **keywords)
 
 
-def test_numbers_have_one_spelling_and_a_label_with_one_row_is_warned_of(tmp_path, capsys):
+def test_numbers_have_one_spelling_and_a_label_with_one_row_is_named(tmp_path, capsys):
     examples = examples_of(tmp_path, "a.\t1\t\nb.\t1.0\t\nc.\t1.00E+00\t\nd.\t0\t\n")
     assert [example["label"] for example in examples] == [1, 1, 1, 0]
     assert "line 4: no other row has the label '0'" in capsys.readouterr().out

@@ -1,11 +1,14 @@
 """Reading, tokenising and caching text."""
 
+import bz2
 import gzip
 import json
+import lzma
 import os
 from pydoc_data.topics import topics
 
 import pytest
+from backports import zstd
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,7 +21,6 @@ from megatrain.data.indexed import IndexedDataset
 from megatrain.data.preprocess import tokenise_files
 from megatrain.data.tokenizer import ByteTokenizer, CharTokenizer, stored_tokenizer
 from megatrain.data.tokenizer_choice import open_tokenizer
-from megatrain.reading import find_files, zstd
 from tests.helpers import flags, write_documents
 
 PROSE = "\n".join(list(topics.values())[:25])
@@ -27,6 +29,8 @@ FORMS = {
     "plain": str.encode,
     "gz": lambda text: gzip.compress(text.encode()),
     "zst": lambda text: zstd.compress(text.encode()[:5]) + zstd.compress(text.encode()[5:]),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "bz2": lambda text: bz2.compress(text.encode()),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf16": lambda text: text.encode("utf-16"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
@@ -63,11 +67,19 @@ def test_plain_text_can_be_cut_into_paragraphs_or_lines(tmp_path):
     assert texts_of(path, document_unit="line") == ["a", "b", "c"]
 
 
-def test_a_folder_means_its_text_files_in_order(tmp_path):
-    for name in ["b.txt", "a/z.jsonl.gz", ".git/c.txt", "d.png"]:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
-    assert find_files([tmp_path]) == [tmp_path / "a/z.jsonl.gz", tmp_path / "b.txt"]
+@given(st.lists(TEXT, max_size=6), st.sampled_from([None, 0, 2]), st.booleans(), st.integers(1, 20))
+def test_a_json_array_is_a_corpus_wherever_its_parts_are_cut(tmp_path, monkeypatch, texts, indent, is_bare, part):
+    monkeypatch.setattr("megatrain.data.json_records._PART", part)
+    records = texts if is_bare else [{"n": -1.25e-7, "text": text, "ok": True} for text in texts]
+    (tmp_path / "a.json").write_text("\n " + json.dumps(records, indent=indent) + "\n")
+    assert texts_of(tmp_path / "a.json") == texts
+
+
+@pytest.mark.parametrize("text", ['[\n"a"\n"b"]', '[\n"a",\n]', '["a"]\n\n["b"]', '[\n"a",\n{"text": "b'])
+def test_a_broken_array_is_refused_at_its_line(tmp_path, text):
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(InputError, match="line 3: not valid JSON"):
+        texts_of(tmp_path / "a.json")
 
 
 @pytest.mark.parametrize(
@@ -78,7 +90,7 @@ def test_a_folder_means_its_text_files_in_order(tmp_path):
         ("a.jsonl", b'{"body": "a"}', r'line 1: no "text" among the keys \["body"\]; choose one with --json-key'),
         ("a.jsonl", b'{"text": null}', "is null, not text"),
         ("a.jsonl", b'{"text": "\\ud800"}', "surrogate"),
-        ("a.json", b'[{"text": "a"}]', "not a JSON object"),
+        ("a.json", b'[{"text": "a"}, 7]', "item 2: not a JSON object"),
         ("a.txt", b"d\xc3\xa9j\ncaf\xe9", "line 2: not UTF-8"),
         ("a.txt", b"abc\0\0\0", "line 1: not text"),
         ("a.txt.gz", gzip.compress(PROSE.encode())[:-50], "is damaged"),
@@ -130,12 +142,13 @@ def test_a_tokenizer_gives_text_back_and_survives_storage(tokenizers, tmp_path, 
     assert stored.fingerprint == tokenizer.fingerprint
 
 
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_long_file_in_passages_on_workers_gives_the_tokens_of_the_whole(tokenizers, tmp_path, monkeypatch, kind):
+def test_a_long_document_in_passages_gives_the_tokens_of_the_whole(tokenizers, tmp_path, monkeypatch, kind, name):
     monkeypatch.setattr("megatrain.data.documents.PASSAGE_CHARACTERS", 4000)
     monkeypatch.setattr("megatrain.data.preprocess.PASSAGE_CHARACTERS", 4000)
     monkeypatch.setattr("megatrain.data.preprocess._BYTES_WORTH_A_PROCESS", 100)
-    (path := tmp_path / "a.txt").write_text(PROSE)
+    (path := tmp_path / name).write_text(PROSE if name == "a.txt" else json.dumps({"text": PROSE}))
     assert len(texts_of(path)) > 5
     tokenise_files([path], TextSettings(), tokenizers[kind], tmp_path / "d", append_eod=False, workers=2)
     assert IndexedDataset(tmp_path / "d")[0].tolist() == tokenizers[kind].encode(PROSE).tolist()

@@ -5,7 +5,6 @@ import math
 
 import pytest
 import torch
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,14 +13,12 @@ from megatrain import InputError
 from megatrain.commands.main import main
 from megatrain.config.settings import TableSettings
 from megatrain.convert.importing import open_hugging_face
-from megatrain.convert.tokenizers import as_transformers_tokenizer
 from megatrain.data.framing import Frame
 from megatrain.data.tables import read_table
-from megatrain.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer
+from megatrain.data.tokenizer import ByteTokenizer
 from megatrain.data.windows import Windows
 from megatrain.metrics.scores import text_scores
 from megatrain.tasks.multiple_choice import MultipleChoice
-from megatrain.tasks.responding import Responding
 from tests.convert.test_huggingface import CONFIGS, OTHERS, saved_with_tokenizer
 from tests.helpers import evaluate, finetune, flags, records, write_rows
 
@@ -113,41 +110,6 @@ def test_sft_learns_its_responses_under_zero3_on_uneven_ranks(public, tmp_path, 
     scores = records(tmp_path / "run", "epoch")[-1]["scores"]
     assert (scores["exact_match"], scores["rougeL"], scores["rouge2"]) == (1, 1, 0.4)
     assert lines_of(tmp_path / "run/test_predictions.jsonl") == [{"prediction": "cat"}]
-
-
-def shown(sequence, tokenizer):
-    """The tokens read, with those that are learned in capitals."""
-    ids = [*sequence["tokens"], sequence["labels"][-1]]
-    pieces = [tokenizer.decode([int(id)]) or "$" for id in ids]
-    return "".join(p.upper() if label >= 0 else p for p, label in zip(pieces, [-1, *sequence["labels"]], strict=True))
-
-
-def test_a_chat_follows_the_template_and_learns_the_assistants_turns(tmp_path):
-    template = "{% for m in messages %}<{{ m.role }}>{{ m.content | trim }}{{ eos_token }}\n{% endfor %}"
-    theirs = as_transformers_tokenizer(ByteTokenizer())
-    tokenizer = HuggingFaceTokenizer(theirs.backend_tokenizer, 256, {"chat_template": template})
-    turns = [("system", "be kind"), ("user", "hi"), ("assistant", "user "), ("user", "so?"), ("assistant", "bye")]
-    messages = [{"role": role, "content": content} for role, content in turns]
-    table = read_table(str(write_rows(tmp_path / "chat.jsonl", [{"messages": messages}])))
-
-    (sequence,) = Responding(table, TableSettings(), Frame(tokenizer, 99, None, True)).read(table, True)[0]["sequences"]
-    assert shown(sequence, tokenizer) == "<system>be kind$\n<user>hi$\n<assistant>USER$\n<user>so?$\n<assistant>BYE$"
-    rendered = transformers.PreTrainedTokenizerFast.apply_chat_template(theirs, messages, chat_template=template)
-    assert sequence["tokens"].tolist() == rendered["input_ids"][:-2]
-    (plain,) = Responding(table, TableSettings(), Frame(ByteTokenizer(), 99, None, True)).read(table, True)[0][
-        "sequences"
-    ]
-    assert shown(plain, ByteTokenizer()).endswith("User: hi\nAssistant: USER$\nUser: so?\nAssistant: BYE$")
-
-
-@given(st.text("ab", min_size=1, max_size=30), st.text("cd", max_size=30), st.integers(4, 40))
-def test_a_long_row_is_cut_and_counted_and_keeps_some_of_both_parts(tmp_path_factory, prompt, response, length):
-    path = write_rows(tmp_path_factory.getbasetemp() / "cut.jsonl", [{"question": prompt, "answer": response}])
-    table = read_table(str(path))
-    rows = Responding(table, TableSettings(), Frame(ByteTokenizer(), length, None, True)).read(table, True)
-    text, whole = shown(rows[0]["sequences"][0], ByteTokenizer()), f"{prompt}\n{response.upper()}$"
-    assert text in whole and len(text) == min(length, len(whole)) and "\n" in text[1:-1]
-    assert any("1 rows cut" in fact for fact in rows.facts) == (len(whole) > length)
 
 
 def test_text_scores_by_hand():

@@ -4,10 +4,9 @@ import pytest
 
 from megatrain import InputError
 from megatrain.config.settings import TableSettings
-from megatrain.data.dialogues import DialogueColumns, DialogueReader
+from megatrain.data.dialogues import DialogueColumns
 from megatrain.data.questions import QuestionColumns
 from megatrain.data.tables import read_table
-from megatrain.data.tokenizer import ByteTokenizer
 from tests.helpers import evaluate, finetune, write_rows
 
 
@@ -21,7 +20,8 @@ def table(tmp_path):
     [
         ({"label": 0, "choice2": "b", "choice1": "a"}, "a"),
         ({"choices": ["2", "3", "4", "5"], "answer": "2"}, "2"),
-        ({"choices": ["2", "3", "4", "5"], "answer": 2}, "4"),
+        ({"choices": ["2", "3", "4", "5"], "answer": 0}, "2"),
+        ({"choices": ["2", "3", "4", "5"], "answer": 4}, "5"),
         ({"choices": {"text": ["a", "b", "c"], "label": ["1", "2", "3"]}, "answerKey": "1"}, "a"),
     ],
 )
@@ -32,42 +32,23 @@ def test_the_right_choice(table, row, chosen):
 
 
 @pytest.mark.parametrize(
-    ("more", "message"), [({"idx": 0}, "no column is a label"), ({"x": "x", "why": "y", "label": 0}, "--text-columns")]
+    ("more", "message"),
+    [
+        ({"idx": 0}, "no column is a label"),
+        ({"x": "x", "why": "y", "label": 0}, "--text-columns"),
+        ({"explanation": "it is a", "label": 0}, "--text-columns"),
+        ({"label": 1}, "--first-choice"),
+    ],
 )
 def test_doubtful_questions_are_refused(table, more, message):
     with pytest.raises(InputError, match=message):
         QuestionColumns.choose(table({"question": "q", "choices": ["a", "b"]} | more), TableSettings())
 
 
-USER, ASSISTANT = ({"role": role, "content": role[0]} for role in ["user", "assistant"])
-
-
-@pytest.mark.parametrize(
-    ("row", "turn"),
-    [
-        ({"problem": "1+2", "topic": "sums", "result": 3}, ("1+2\n", "3")),
-        ({"system": "s", "ask": "q", "response": "r"}, ("s\nq\n", "r")),
-        ({"prompt": "def f():\n", "completion": "    return 1\n"}, ("def f():\n", "    return 1")),
-        ({"prompt": [USER], "completion": [ASSISTANT]}, ("User: u\nAssistant:", " a")),
-        ({"system": "s", "conversations": [USER, ASSISTANT]}, ("System: s\nUser: u\nAssistant:", " a")),
-    ],
-)
-def test_what_is_given_and_what_is_learned(table, row, turn):
-    rows = table(row)
-    columns = DialogueColumns.choose(rows, TableSettings(), needs_response=True)
-    assert DialogueReader(ByteTokenizer()).read(rows.rows[0], columns).turns == [turn]
-
-
 def test_a_validation_file_must_have_the_training_files_response(table):
     columns = DialogueColumns.choose(table({"question": "q", "answer": "a"}), TableSettings(), True)
     with pytest.raises(InputError, match="no column answer"):
         columns.within(table({"question": "q", "topic": "t"}), TableSettings(), True)
-
-
-def test_a_mark_that_ends_the_whole_chat_ends_no_turn():
-    reader = DialogueReader(ByteTokenizer())
-    reader.template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>\n{% endfor %}<eos>"
-    assert reader.end_of_turn() == "<end>"
 
 
 def test_evaluate_reads_a_file_as_the_run_read_its_own(base, tmp_path):

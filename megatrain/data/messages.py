@@ -1,0 +1,78 @@
+"""Reads a cell as the messages of a chat, and reads the marks that say what is not to be learnt."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from megatrain.data.labels import cell
+from megatrain.data.tables import Row
+from megatrain.errors import InputError, suggestion
+
+# As OpenAI, axolotl, ms-swift, LLaMA-Factory and TRL's KTO files spell them. False or 0 means "do not learn this".
+LEARN_MARKS = ["weight", "train", "training", "learn", "loss", "loss_mask", "kto_tag", "label"]
+
+_ROLES = {
+    **{role: role for role in ["system", "developer", "user", "assistant", "tool"]},
+    **{"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"},
+}
+_CALL_NAMES = ["tool_calls", "function_call", "observation", "function"]
+_TRUTH = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
+
+
+@dataclass(frozen=True)
+class Message:
+    fields: dict[str, Any]  # `role`, `content`, and whatever else the file gives, all of which the template sees
+    is_learnt: bool = False
+
+    @property
+    def is_reply(self) -> bool:
+        return self.fields["role"] == "assistant"
+
+
+def read_messages(row: Row, column: str, role_of_text: str | None = None) -> list[Message]:
+    """A cell holds a list of messages or one message. With `role_of_text`, it may also hold that role's text."""
+    value = row.cells.get(column)
+    if isinstance(value, str) and role_of_text:
+        value = {"role": role_of_text, "content": value}
+    return [_message(item, row.place, column) for item in (value if isinstance(value, list) and value else [value])]
+
+
+def truth_of(value: Any) -> bool | None:
+    """Return None for a value that says neither yes nor no."""
+    return _TRUTH.get(str(value).strip().lower())
+
+
+def is_marked_to_learn(fields: Mapping[str, Any], names: list[str], place: str) -> bool:
+    """Return False if one of the marks of these `names` says so."""
+    marks = {name: fields[name] for name in names if fields.get(name) not in (None, "")}
+    for name, value in marks.items():
+        if truth_of(value) is None:
+            raise InputError(
+                f"{place}: {name} is {value!r:.40}; sft takes only 1 or true to learn, and 0 or false not to"
+            )
+    return all(map(truth_of, marks.values()))
+
+
+def _message(item: Any, place: str, column: str) -> Message:
+    fields = {name: value for name, value in item.items() if value is not None} if isinstance(item, dict) else {}
+    role = fields.pop("role" if "role" in fields else "from", None)
+    content = fields.pop("content" if "content" in fields else "value", None)
+    role = role.strip().lower() if isinstance(role, str) else None
+    if call := next((name for name in _CALL_NAMES if fields.get(name) or role == name), None):
+        raise InputError(
+            f"{place}: a message has {call}, and sft does not read tool calls; write each call in the content of an "
+            "assistant's message, and each result in that of a tool's"
+        )
+    if role is None or not isinstance(content, str):
+        raise InputError(
+            f'{place}: {column} must list messages such as {{"role": "user", "content": "..."}}; mend that row'
+        )
+    if role not in _ROLES:
+        way_out = suggestion(role, _ROLES) or "; use system, user, assistant or tool"
+        raise InputError(f"{place}: the role {role!r} is not known{way_out}")
+    if fields.get("train_detail"):
+        raise InputError(f"{place}: train_detail marks parts of a message, and sft learns whole ones; remove it")
+    cell(Row(place, {column: content}), column)  # which refuses text that can't be encoded
+    is_learnt = _ROLES[role] == "assistant" and is_marked_to_learn(fields, LEARN_MARKS, place)
+    is_masked = truth_of(fields.get("masked"))  # torchtune's mark, whose sense is the opposite
+    return Message({"role": _ROLES[role], "content": content, **fields}, is_learnt and not is_masked)

@@ -1,0 +1,61 @@
+import pytest
+
+from megatrain import InputError
+from megatrain.data.clips import find_clips
+from megatrain.data.folders import find_files
+
+
+def folder_of(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text("text")
+    return root
+
+
+def found_in(root):
+    return [str(file.relative_to(root)) for file in find_files([root])]
+
+
+def test_every_text_file_is_read_once_whatever_its_name(tmp_path):
+    texts = ["a/z.jsonl.xz", "b.txt", "book.txt.1", "the-turing-test.md", "wiki_00"]
+    corpus = folder_of(tmp_path / "corpus", *texts, ".git/c.txt", "d.PNG", "out.bin", "out.tokenizer.json")
+    (corpus / "linked").symlink_to(folder_of(tmp_path / "elsewhere", "more"))
+    (corpus / "0-again").symlink_to(corpus / "a")
+    (corpus / "a/loop").symlink_to(corpus)
+    assert found_in(corpus) == sorted([*texts, "linked/more"])
+
+
+@pytest.mark.parametrize(
+    ("kept", "held_out"),
+    [
+        (["wiki.train.raw"], ["wiki.valid.raw", "wiki.test.raw"]),
+        (["README.md", "data/train-00000-of-00001.parquet"], ["data/validation-00000-of-00001.parquet"]),
+        (["c4-train.00001.json.gz"], ["c4-validation.00001.json.gz"]),
+        (["Train/a.txt", "Train/the_test.txt"], ["Test/a.txt", "dev/b.txt"]),
+        (["test/a.txt", "test/b.txt"], []),
+        (["dog-training.txt", "turing-test.txt"], []),
+    ],
+)
+def test_held_out_splits_are_left_out_and_named(tmp_path, capsys, kept, held_out):
+    assert found_in(folder_of(tmp_path, *kept, *held_out)) == kept
+    said = capsys.readouterr().err
+    assert all(name in said for name in held_out)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["corpus.txt", "test.txt"], r"named as held out \(test.txt\)"),
+        (["valid.txt", "test.txt"], "named as held out"),
+        (["a.txt", "index.csv"], r"holds tables \(index.csv\)"),
+        (["a.png"], "holds no text"),
+    ],
+)
+def test_a_doubtful_folder_is_refused(tmp_path, names, message):
+    with pytest.raises(InputError, match=message):
+        found_in(folder_of(tmp_path, *names))
+
+
+def test_a_folder_of_clips_has_all_its_formats_and_none_of_its_test_split(tmp_path):
+    folder_of(tmp_path, "train/a.wav", "train/b.mp3", "test/c.wav")
+    assert [clip.path.name for clip in find_clips(str(tmp_path))] == ["a.wav", "b.mp3"]
