@@ -33,13 +33,15 @@ from megatrain.config.settings import (
 )
 from megatrain.contracts import ScoredTask
 from megatrain.data.course import samples_in_run
+from megatrain.data.tables import is_table
 from megatrain.distributed import Ranks
 from megatrain.errors import InputError
 from megatrain.metrics.scores import of_several_sets
 from megatrain.models.foreign import build_foreign
 from megatrain.models.transformer import flops_per_token
-from megatrain.reading import suffix_of
 from megatrain.tasks.language_model import LanguageModelling
+
+_MOST_TOKENS_IN_A_PASS = 8192
 
 
 @dataclass(frozen=True)
@@ -148,8 +150,7 @@ def _with_lengths(request: Request, settings: Settings, data: RunData) -> Reques
             raise InputError(f"a model that is split as {layout} {why}")
     lengths: dict[str, Any] = {"lr_epoch_iters": per_epoch} if per_epoch else {}
     if data.seq_length:
-        fitted = Choice(data.seq_length, f"--seq-length {data.seq_length} (from the data)")
-        request = replace(request, choices=request.choices | {"seq_length": fitted})
+        request = _with_length_of_rows(request, settings, data)
     if request.by_epochs:
         lengths["train_iters"] = settings.finetuning.epochs * per_epoch
         if not (per_epoch or request.choices.keys() & {"train_iters", "lr_decay_iters"}):
@@ -157,9 +158,21 @@ def _with_lengths(request: Request, settings: Settings, data: RunData) -> Reques
     return with_defaults(request, "the data", **lengths)
 
 
+def _with_length_of_rows(request: Request, settings: Settings, data: RunData) -> Request:
+    """Where the rows have made the length large, the same global batch takes more and smaller passes."""
+    assert data.seq_length is not None
+    fitted = Choice(data.seq_length, f"--seq-length {data.seq_length} (from the data)")
+    request = replace(request, choices=request.choices | {"seq_length": fitted})
+    if not data.columns.get("fit_seq_length", settings.tables.fit_seq_length):
+        return request
+    micro_batch = min(request.usual_micro_batch, max(1, _MOST_TOKENS_IN_A_PASS // data.seq_length))
+    request = with_defaults(request, "the default", global_batch_size=settings.training.global_batch_size)
+    return replace(request, usual_micro_batch=micro_batch)
+
+
 def _check_task_is_named(request: Request) -> None:
     data = request.choices.get("train_data")
-    if data and "task" not in request.choices and suffix_of(Path(data.value)) in (".tsv", ".csv"):
+    if data and "task" not in request.choices and is_table(Path(data.value).expanduser()):
         raise InputError(f"{data} is a table; add --task classify, multiple-choice or sft, or lm for plain text")
 
 

@@ -150,6 +150,8 @@ def _checked(table: Table, texts: list[str], label: str | None) -> list[str]:
             f"{', '.join(texts) or 'none'}; separate them by tabs or commas, or choose with --label-column and "
             "--text-columns"
         )
+    if not any(any(_values(table, name)) for name in texts):
+        raise InputError(f"{table.path}: the column {texts[0]} is empty; check the file, or choose with --text-columns")
     return texts
 
 

@@ -45,7 +45,7 @@ def _by_its_words(
     first: list[str], columns: list[list[str]], usual_names: Collection[str], is_short: bool
 ) -> bool | None:
     """For a row of text, none of which comes again in its column."""
-    has_classes = any(len(cells) > 3 and min(Counter(cells).values()) > 1 for cells in columns)
+    has_classes = any(map(_are_classes, columns))
     has_usual_word = is_short and any(word in usual_names for name in first for word in re.findall(r"[^\W_]+", name))
     if all(map(_ONE_WORD.fullmatch, first)):
         has_phrases = any(2 * sum(not _ONE_WORD.fullmatch(cell) for cell in cells) > len(cells) for cells in columns)
@@ -53,6 +53,12 @@ def _by_its_words(
     if has_classes and has_usual_word:
         return True
     return None if has_classes or has_usual_word else False
+
+
+def _are_classes(cells: list[str]) -> bool:
+    """Whether a column has so few kinds of cell that one more would stand out. It may have a rare slip."""
+    lone = sum(count == 1 for count in Counter(cells).values())
+    return len(cells) > 3 and 10 * lone < len(cells)
 
 
 def _are_numbers(cells: list[str]) -> bool:

@@ -12,6 +12,8 @@ from megatrain.data.tables import Row, Table
 from megatrain.errors import InputError
 from megatrain.reading import with_decimal_point
 
+_TOTALS = ["total", "totals", "total:", "grand total", "sum", "summe", "gesamt", "average"]
+
 
 def cell(row: Row, column: str) -> str:
     value = row.cells.get(column)
@@ -28,7 +30,7 @@ def label_of(row: Row, column: str) -> str:
     """A whole number has one spelling, however a spreadsheet or a data frame wrote it."""
     if not (label := cell(row, column)):
         raise InputError(f"{row.place}: the label is empty; mend or remove that row")
-    if re.fullmatch(r"\d|-?\d+\.\d+([eE][+-]?\d+)?", number := with_decimal_point(label)):
+    if re.fullmatch(r"\d|-?\d+\.\d+([eE][+-]?\d+)?|-?\d[eE][+-]\d\d", number := with_decimal_point(label)):
         return str(int(float(number))) if float(number).is_integer() else number
     return label
 
@@ -57,12 +59,15 @@ def find_labels(table: Table, column: str, say: Callable[[str], None]) -> list[s
             f"{table.rows[labels.index('-1')].place}: the label -1 marks a row with no label in SNLI and GLUE; remove "
             "such rows, or give that class another name"
         )
-    if lone := [(row.place, label) for row, label in zip(table.rows, labels, strict=True) if counts[label] == 1]:
-        # Such as n/a or a row of totals.
-        for place, label in lone:
-            if label in words and len(numbers) >= 2 and all(counts[word] == 1 for word in words):
-                raise InputError(f"{place}: the label {label!r} stands among numbers; mend or remove that row")
-        say(f"note: {lone[0][0]}: no other row has the label {lone[0][1]!r}")
+    lone = [(row, label) for row, label in zip(table.rows, labels, strict=True) if counts[label] == 1]
+    is_numbered = len(numbers) >= 2 and all(counts[word] == 1 for word in words)
+    for row, label in lone:
+        if is_numbered and label in words:  # such as n/a
+            raise InputError(f"{row.place}: the label {label!r} stands among numbers; mend or remove that row")
+        if row is table.rows[-1] and any(str(each).strip().lower() in _TOTALS for each in row.cells.values()):
+            raise InputError(f"{row.place} looks like a row of totals; remove it")
+    if lone:
+        say(f"note: {lone[0][0].place}: no other row has the label {lone[0][1]!r}")
     return numbers + words
 
 

@@ -77,6 +77,14 @@ def read_table(
     return table
 
 
+def is_table(path: Path) -> bool:
+    """Whether a file is named as a table, or its first record has a label or a response."""
+    if not (path.is_file() and (is_parquet(path) or holds_json(path))):
+        return suffix_of(path) in (".tsv", ".csv")
+    first = next(read_parquet(path) if is_parquet(path) else (record for *_, record in read_records(path)), None)
+    return isinstance(first, dict) and any(column_name(key) in (*LABEL_NAMES, "response", "messages") for key in first)
+
+
 def _texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, list | dict):
         for item in value.values() if isinstance(value, dict) else value:

@@ -45,6 +45,11 @@ def test_doubtful_questions_are_refused(table, more, message):
         QuestionColumns.choose(table({"question": "q", "choices": ["a", "b"]} | more), TableSettings())
 
 
+def test_labelled_records_are_not_taken_for_plain_text(table):
+    with pytest.raises(InputError, match="is a table; add --task"):
+        finetune(train_data=table({"text": "a cat", "label": 1}).path)
+
+
 def test_a_validation_file_must_have_the_training_files_response(table):
     columns = DialogueColumns.choose(table({"question": "q", "answer": "a"}), TableSettings(), True)
     with pytest.raises(InputError, match="no column answer"):
