@@ -51,7 +51,8 @@ class Encoder:
         self.dropped_characters = 0
 
     def __call__(self, text: str, after: str = "") -> list[int]:
-        known = self._known(text)
+        """Return the ids of `text` where it follows `after`."""
+        known = self._known(text) if self._frame.drops_unknown_characters else text
         self.dropped_characters += len(text) - len(known)
         with self.naming_the_row():
             ids = self._frame.tokenizer.encode_after(self._known(after[-32:]), known)
@@ -84,6 +85,4 @@ class Encoder:
             raise InputError(f"{self._place}: {error}") from None
 
     def _known(self, text: str) -> str:
-        if not self._frame.drops_unknown_characters:
-            return text
         return text.translate(dict.fromkeys(map(ord, self._frame.tokenizer.lacking(text))))

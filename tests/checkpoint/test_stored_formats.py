@@ -28,6 +28,23 @@ def test_a_stored_dataset_and_run_resume_and_generate(version, tmp_path, monkeyp
     assert [step.loss for step in recorder.steps] == pytest.approx(CONTINUATIONS[version], abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("name", "train", "losses"),
+    [
+        # Muon at a scale factor of 0.5, on documents with no start token.
+        ("muon", megatrain.pretrain, [1.920202, 1.887223, 1.912628, 1.8661]),
+        # LoRA for sft, on rows that were cut and had lost the characters that the tokenizer lacks.
+        ("lora", megatrain.finetune, [2.367425, 2.371754, 2.372031, 2.371973]),
+    ],
+)
+def test_a_run_with_earlier_defaults_keeps_them_through_its_resumes(name, train, losses, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/v2-earlier-defaults", tmp_path / "runs", symlinks=True))
+    recorder = Recorder()
+    for stop in (6, None):
+        train(config=f"{name}.yaml", save=name, exit_interval=stop, callbacks=[recorder])
+    assert [step.loss for step in recorder.steps] == pytest.approx(losses, abs=2e-6)
+
+
 @pytest.mark.parametrize("version", CONTINUATIONS)
 def test_the_other_commands_open_a_stored_run(version):
     run = ROOT / "tests/stored" / version / "run"

@@ -122,7 +122,7 @@ def test_preprocessed_characters_train_as_the_raw_text_does(corpus, tmp_path):
         main(["preprocess", *flags(input=corpus, tokenizer="char", output_prefix=tmp_path / "p", append_eod=True)]) == 0
     )
     assert train(tmp_path / "p_text_document", tokenizer=None).steps == train(corpus).steps
-    with pytest.raises(InputError, match="was made with --tokenizer char"):
+    with pytest.raises(InputError, match="was made by a char tokenizer"):
         train(tmp_path / "p_text_document", tokenizer="byte")
 
 

@@ -28,7 +28,6 @@ def test_classify_learns_selects_and_writes_its_predictions(base, files, tmp_pat
     said = capsys.readouterr().out
     assert "new: score.weight; left out: head.weight" in said
     assert "rows cut to --seq-length 15" in said
-    assert "characters left out" in said
     results = json.loads((tmp_path / "test_results.json").read_text())
     assert (results["accuracy"], results["epoch"]) == (1, json.loads((tmp_path / "results.json").read_text())["epoch"])
     predictions = [json.loads(line) for line in (tmp_path / "test_predictions.jsonl").read_text().splitlines()]

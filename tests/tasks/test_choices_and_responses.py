@@ -68,7 +68,7 @@ def test_choices_are_scored_by_their_likelihood_and_learned_on_any_layout(public
     [
         ("a.csv", "id,Question,A,B,C,answer\n1,why,no,yes,,B\n2,how,so,no,up,c\n"),
         ("a.csv", "question,choice1,choice2,choice3,label\nwhy,no,yes,,2\nhow,so,no,up,3\n"),
-        ("a.tsv", "why\tno\tyes\t\t1\nhow\tso\tno\tup\t2\n"),
+        ("a.tsv", "why\tyes\tno\t\t0\nhow\tso\tno\tup\t2\n"),
         (
             "a.json",
             '[{"q": "why", "options": ["no", "yes"], "answer": "Yes"}, '
@@ -141,7 +141,7 @@ def test_windows_score_each_token_once(size, length, stride):
 @pytest.mark.parametrize(
     ("task", "rows", "message"),
     [
-        ("multiple-choice", [QUESTIONS[0], QUESTIONS[1] | {"label": 2}], "line 2: the label '2' is none of the 2"),
+        ("multiple-choice", [QUESTIONS[0], QUESTIONS[1] | {"label": 3}], "line 2: the label '3' is none of the 2"),
         ("multiple-choice", [QUESTIONS[0], QUESTIONS[1] | {"choices": ["a"]}], "line 2: there are fewer than two"),
         ("multiple-choice", PAIRS, "line 1: no choices among the columns prompt, response"),
         ("sft", [PAIRS[0], {"prompt": "a"}], "line 2: response is missing"),

@@ -165,11 +165,14 @@ def test_a_glm_learns_to_respond_and_to_classify_with_a_head(glm, files, tmp_pat
 
 
 def test_a_pattern_keeps_its_words_and_cuts_the_longer_text():
-    encode, frame = Encoder(ByteTokenizer()), Frame(ByteTokenizer(), 20, MARKERS, True)
+    frame = Frame(ByteTokenizer(), 20, MARKERS, True)
+    encode = Encoder(frame, "a row")
     pattern = Pattern("{text}? [MASK], {text2}", 2, frame)
     _, no = pattern.fillers(["{text2} is very long", "so"], ["yes", "no"], encode, "")
     assert (letters(no["tokens"]), letters(no["labels"]).lstrip("-")) == ("{text2} is ?M, soS n", " no")
-    assert encode.cut_rows == 1
+    assert encode.needed == len("{text2} is very long? yes, so")
+    with pytest.raises(InputError, match="two answers are the same"):
+        pattern.fillers(["a", "b"], ["a long answer that is right", "a long answer that is wrong"], encode, "")
 
 
 @pytest.mark.parametrize(

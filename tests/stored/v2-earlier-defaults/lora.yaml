@@ -1,0 +1,10 @@
+task: sft
+load_pretrained: base
+lora_rank: 2
+train_data: rows.jsonl
+epochs: 2
+lr: 0.01
+global_batch_size: 4
+precision: fp32
+log_interval: 1
+engine: ddp

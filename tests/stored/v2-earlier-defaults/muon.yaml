@@ -1,0 +1,17 @@
+model: llama
+num_layers: 1
+hidden_size: 8
+num_attention_heads: 2
+ffn_hidden_size: 8
+data_path: words.jsonl
+split: '1'
+train_iters: 8
+lr: 0.01
+tokenizer: tokenizer.json
+seq_length: 4
+optimizer: muon
+muon_extra_scale_factor: 0.5
+global_batch_size: 4
+precision: fp32
+log_interval: 1
+engine: ddp
