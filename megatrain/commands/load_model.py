@@ -15,6 +15,7 @@ from megatrain.convert.sources import open_weights
 from megatrain.data.tokenizer import Tokenizer
 from megatrain.data.tokenizer_choice import choose_tokenizer
 from megatrain.distributed import Ranks
+from megatrain.files import refuse_url
 from megatrain.tasks.recipe_parts import untrained_model
 
 
@@ -24,9 +25,10 @@ def load_model(path: str | os.PathLike[str], into: nn.Module | None = None, ema:
     The model is built on the CPU, in evaluation mode. Pass a model of your own as `into`. Where the run kept a
     moving average of the weights, that is loaded, unless `ema` is False.
     """
+    refuse_url(os.fspath(path), "the path of load_model")
     stored, damaged = open_weights(os.fspath(path), "load_model:", Ranks(), ema)
     for damage in damaged.values():
-        warnings.warn(f"{damage}; using {stored.name}", stacklevel=2)
+        warnings.warn(f"{damage}; using {stored.name}, which has the same weights", stacklevel=2)
     return model_of(stored, untrained_model(stored.recipe) if into is None and stored.recipe else into)
 
 

@@ -1,20 +1,20 @@
 """`megatrain logs`."""
 
+import io
 import os
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import TextIO
 
 import numpy as np
 
 from megatrain.config.options import Choices, build
-from megatrain.config.tools import LogsSettings
+from megatrain.config.tools import LogsSettings, OutputSettings
 from megatrain.errors import InputError
-from megatrain.files import replacing, writing_to
+from megatrain.files import write_output
 from megatrain.reports import exports, terminal
 from megatrain.reports.comparison import compare
 from megatrain.reports.report import Report
@@ -25,6 +25,7 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 def run(choices: Choices) -> None:
     settings = build(LogsSettings, choices)
+    overwrite = build(OutputSettings, choices).overwrite
     names = settings.logs or ["-"]
     if (not settings.logs and sys.stdin.isatty()) or names.count("-") > 1:
         raise InputError("name a run folder or a log file, or give - once for standard input")
@@ -35,12 +36,12 @@ def run(choices: Choices) -> None:
         _check_outputs(settings, sources)
         if settings.follow:
             with suppress(KeyboardInterrupt):
-                _follow(sources, settings)
+                _follow(sources, settings, overwrite)
         else:
-            _show([Report.of(source.read_all()) for source in sources], settings)
+            _show([Report.of(source.read_all()) for source in sources], settings, overwrite)
 
 
-def _follow(sources: Sequence[Source], settings: LogsSettings) -> None:
+def _follow(sources: Sequence[Source], settings: LogsSettings, overwrite: bool) -> None:
     """Until every run is complete, or its pipe is closed."""
     is_waiting = False
     while True:
@@ -51,7 +52,8 @@ def _follow(sources: Sequence[Source], settings: LogsSettings) -> None:
         reports = [Report.of(source.log) for source in sources if has_grown and (source.log.train or source.log.steps)]
         if len(reports) == len(sources):
             print(_CLEAR_SCREEN if sys.stdout.isatty() else "", end="")
-            _show(reports, settings)
+            _show(reports, settings, overwrite)
+            overwrite = True  # from here on the files are this command's own
         elif not is_waiting and not all(source.log.train or source.log.steps for source in sources):
             is_waiting = True
             print("waiting for the first training line", file=sys.stderr)
@@ -63,18 +65,18 @@ def _follow(sources: Sequence[Source], settings: LogsSettings) -> None:
         time.sleep(settings.interval)
 
 
-def _show(reports: list[Report], settings: LogsSettings) -> None:
+def _show(reports: list[Report], settings: LogsSettings, overwrite: bool) -> None:
     comparison = None
     if len(reports) > 1:
         comparison = compare([each.history for each in reports], [each.summary for each in reports], settings.tolerance)
     if settings.html:
         from megatrain.reports import page  # matplotlib takes longer to import than the rest takes to run
 
-        with _opened(settings.html, "--html") as output:
-            output.write(page.render(reports, comparison))
+        _write(settings.html, page.render(reports, comparison), "--html", overwrite)
     if settings.csv:
-        with _opened(settings.csv, "--csv") as output:
-            exports.write_csv(reports, output)
+        table = io.StringIO(newline="")
+        exports.write_csv(reports, table)
+        _write(settings.csv, table.getvalue(), "--csv", overwrite)
     if settings.json:
         exports.write_json(reports, comparison, sys.stdout)
     elif "-" not in (settings.csv, settings.html):
@@ -82,14 +84,11 @@ def _show(reports: list[Report], settings: LogsSettings) -> None:
         print(terminal.render(reports, comparison, width), end="\n\n" if settings.follow else "\n", flush=True)
 
 
-@contextmanager
-def _opened(name: str, flag: str) -> Iterator[TextIO]:
+def _write(name: str, text: str, flag: str, overwrite: bool) -> None:
     if name == "-":
-        yield sys.stdout
-        return
-    path = Path(name).expanduser()
-    with writing_to(path, flag), replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as output:
-        yield output
+        sys.stdout.write(text)
+    else:
+        write_output(Path(name).expanduser(), text.encode(), flag, overwrite)
 
 
 def _check_outputs(settings: LogsSettings, sources: Sequence[Source]) -> None:
