@@ -17,7 +17,7 @@ from megatrain.config.settings import ModelSettings
 from megatrain.contracts import WEIGHTS, tensors_of
 from megatrain.convert.families import config_of, idle_tensors, parts_of
 from megatrain.convert.loading import model_of
-from megatrain.convert.tokenizers import as_transformers_tokenizer
+from megatrain.convert.tokenizers import as_transformers_tokenizer, loads_unchanged
 from megatrain.data.tokenizer import Tokenizer
 from megatrain.data.transcripts import Transcriber
 from megatrain.errors import InputError
@@ -35,6 +35,7 @@ def export(model: StoredModel, tokenizer: Tokenizer | None, folder: Path) -> str
     config: dict[str, Any] = config_of(settings, model.name) if model.is_built_in else {}
     special: dict[str, Any] = dict.fromkeys(["bos_token_id", "eos_token_id"] if model.is_built_in else [])
     ends: list[int] = []  # of a chat's turn
+    converted = None
     if tokenizer is not None:
         converted = as_transformers_tokenizer(tokenizer, bool(model.labels), model.settings.get("prepend_bos", True))
         converted.save_pretrained(folder)
@@ -45,13 +46,22 @@ def export(model: StoredModel, tokenizer: Tokenizer | None, folder: Path) -> str
             special["pad_token_id"] = converted.pad_token_id
     rows = max(settings.vocab_size, (special.get("pad_token_id") or 0) + 1)
     if not model.is_built_in:
-        return _export_as_it_is(model_of(model), special, ends, rows, folder)
+        architecture = _export_as_it_is(model_of(model), special, ends, rows, folder)
+        _check_tokenizer(converted, folder)
+        return architecture
+
+    write_json(folder / "config.json", config)
+    if config["model_type"] == "qwen2" and converted is not None and not loads_unchanged(converted, folder):
+        # A Qwen2 always gets Qwen's own tokenizer. A Llama whose further biases are zero is the same model.
+        settings = replace(settings, disable_bias_linear=False)
+        config = config_of(settings, model.name)
 
     if labels := model.labels:
         family = re.sub("LMHeadModel|ForCausalLM", "", config["architectures"][0])
         config |= {"architectures": [f"{family}ForSequenceClassification"], "vocab_size": rows}
         config |= {"id2label": dict(enumerate(labels)), "label2id": {label: n for n, label in enumerate(labels)}}
     write_json(folder / "config.json", config | special)
+    _check_tokenizer(converted, folder)
     if ends:
         write_json(folder / "generation_config.json", special | {"eos_token_id": ends})
 
@@ -66,6 +76,14 @@ def export(model: StoredModel, tokenizer: Tokenizer | None, folder: Path) -> str
     else:
         write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": places})
     return config["architectures"][0]
+
+
+def _check_tokenizer(converted: Any, folder: Path) -> None:
+    if converted is not None and not loads_unchanged(converted, folder):
+        raise InputError(
+            "for this kind of model, AutoTokenizer would use rules of its own and give other ids than the tokenizer "
+            "of training; use megatrain.load_model"
+        )
 
 
 def _export_as_it_is(model: Any, special: dict[str, Any], ends: list[int], rows: int, folder: Path) -> str:
@@ -87,7 +105,7 @@ def _their_tensors(model: StoredModel, settings: ModelSettings) -> Iterator[tupl
     for name, like in wanted.items():
         if name == "head.weight" and not settings.untie_embeddings_and_output_weights:
             continue
-        values = torch.zeros(like.shape)  # for what we lack: GPT-2's biases, and a classifier's row for padding
+        values = torch.zeros(like.shape)  # for what we lack: their further biases, and a classifier's row for padding
         if name in stored:
             values.view(-1)[: math.prod(stored[name])] = model.read(WEIGHTS + name, 0, math.prod(stored[name]))
         parts = parts_of(name, settings)
