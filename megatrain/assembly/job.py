@@ -40,7 +40,7 @@ def open_job(save: str | None, engine: str, started: float, launchers: Sequence[
         with ranks.together():
             if save and ranks.is_first:
                 run = RunFolder(save)
-                lock = cleanup.enter_context(closing(RunLock(run.path, journal.say)))
+                lock = cleanup.enter_context(closing(RunLock(run.path)))
                 if run.has_begun():
                     lock.take()
         yield Job(ranks, cleanup.enter_context(closing(journal)), lock, started, launchers)

@@ -2,11 +2,11 @@
 
 import fcntl
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from megatrain.checkpoint.heartbeat import Heartbeat
 from megatrain.errors import InputError
 from megatrain.files import writing_to
 from megatrain.launchers import this_process
@@ -17,8 +17,9 @@ _PATIENCE_SECONDS = 3  # for a job that is on its way out
 class RunLock:
     """For the first rank. The file stays: removing it would let two jobs lock two files of one name."""
 
-    def __init__(self, folder: Path, say: Callable[[str], None]) -> None:
-        self._path, self._say = folder / "run.lock", say
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "run.lock"
+        self._heartbeat = Heartbeat(folder / "run.alive")
         self._file: BinaryIO | None = None
 
     @property
@@ -44,6 +45,7 @@ class RunLock:
         self._file.write(f"{this_process()}\n".encode())
 
     def close(self) -> None:
+        self._heartbeat.stop()
         if self._file is not None:
             with suppress(OSError):
                 fcntl.flock(self._file, fcntl.LOCK_UN)  # closing is not enough while a forked child has it open
@@ -55,6 +57,7 @@ class RunLock:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
-        except OSError as error:
-            self._say(f"warning: {self._path} can't be locked ({error.strerror}); nothing keeps a second job out")
+        except OSError:  # the filesystem has no locks
+            with writing_to(self._path, "--save"):
+                return self._heartbeat.start()
         return True
