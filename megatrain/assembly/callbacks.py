@@ -19,6 +19,7 @@ from megatrain.callbacks.memory_report import MemoryReport
 from megatrain.callbacks.profiling import Profiling
 from megatrain.callbacks.progress_bar import ProgressBar
 from megatrain.callbacks.rates import Plateau, StopAtZeroRate
+from megatrain.callbacks.records import Records
 from megatrain.callbacks.rollback import Rollback
 from megatrain.callbacks.sampling import Sampler, Sampling, continuing, own_sampler
 from megatrain.callbacks.saving import Saving
@@ -42,6 +43,7 @@ class Callbacks:
     def __init__(self, plan: Plan, machinery: Machinery, dealer: Dealer, archive: Archive | None, job: Job) -> None:
         settings, epochs = plan.settings, plan.settings.finetuning.save_epoch
         self._plan, self._dealer, self._archive, self._journal = plan, dealer, archive, job.journal
+        self._in_base = machinery.base.stored_names if machinery.base else set()
         self._bar, self._streak = ProgressBar(), SkipStreak(settings.guards)
         self._profiling = Profiling(settings.reports, settings.checkpoints.save, job.journal)
         self._exits = ExitConditions(settings.training, archive, job.started, job.launchers)
@@ -74,6 +76,8 @@ class Callbacks:
         yield from plan.own.callbacks
         yield from filter(None, [self._streak, self._exits, self._rollback, self._saving])
         yield self.test
+        if self._archive:
+            yield Records(self._archive, lambda: self.test.scores is not None)
 
     def check(self) -> None:
         """Raises what stopped the run, now that it has saved."""
@@ -122,7 +126,7 @@ class Callbacks:
         own, data, settings = self._plan.own, self._plan.data, self._plan.settings.finetuning
         selection = Selection(settings.validation_metric, settings.validation_mode)
         self.best = BestModel(self._archive, self._plan.origin.resumed_run, data.validation_fingerprint, selection)
-        self.test = BestTest(context, self.best, self._archive, self._journal)
+        self.test = BestTest(context, self.best, self._archive, self._in_base, self._journal)
         if own.end_of_epoch_callback is None and context.valid_data is None:
             return None
         scorer, patience = own.end_of_epoch_callback or _tasks_scores, settings.early_stopping_patience

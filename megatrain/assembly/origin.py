@@ -1,11 +1,13 @@
 """Where a run starts from, and whether it can."""
 
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatrain.checkpoint.finding import find_newest
+from megatrain.assembly.lineage import check_start, record_start, starts_of
+from megatrain.checkpoint.finding import find_newest, followed
 from megatrain.checkpoint.manifest import MANIFEST
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import FORMAT_VERSION, RunFolder
@@ -54,6 +56,23 @@ class Origin:
     @property
     def resumed_run(self) -> RunFolder | None:
         return RunFolder(self.checkpoint.folder.parent) if self.checkpoint else None
+
+    def is_resumed_in(self, save: str | None) -> bool:
+        """Whether the run goes on in the folder that its checkpoint lies in."""
+        return bool(save and self.resumed_run and RunFolder(save).path.resolve() == self.resumed_run.path.resolve())
+
+    def lineage(self, settings: CheckpointSettings) -> dict[str, Any]:
+        """The run's id, and the weights that it started from."""
+        starts = dict(starts_of(self.checkpoint)) if self.checkpoint else {}
+        run_id = None
+        if self.checkpoint and self.is_resumed_in(settings.save):
+            config = RunFolder(self.checkpoint.folder.parent).read_config()
+            run_id = (config or self.checkpoint.manifest.run).get("run_id")
+        elif self.checkpoint and self.weights and settings.load:
+            starts["load"] = record_start(settings.load, self.weights)
+        elif self.pretrained and settings.load_pretrained:
+            starts["load_pretrained"] = record_start(settings.load_pretrained, self.pretrained)
+        return {"run_id": run_id or uuid.uuid4().hex, "started_from": starts}
 
     def check_model(self, settings: ModelSettings, loading: CheckpointSettings) -> None:
         """For the built-in model, where two architectures may have the same shapes."""
@@ -118,10 +137,7 @@ class Origin:
 
     def _is_new(self, name: str, value: bool, save: str | None) -> bool:
         """A flag that acts on loading has done so once the run has saved with it, or every resume would repeat it."""
-        if not (self.checkpoint and self.resumed_run and save):
-            return True
-        is_own = RunFolder(save).path.resolve() == self.resumed_run.path.resolve()
-        return not (is_own and self.checkpoint.settings.get(name) == value)
+        return not (self.checkpoint and self.is_resumed_in(save) and self.checkpoint.settings.get(name) == value)
 
     @property
     def way_out(self) -> str:
@@ -178,7 +194,8 @@ class Origin:
 
     def changes(self, settings: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
         """The settings that differ from the resumed run's, each with its old and new value."""
-        before = self.checkpoint.settings if self.checkpoint else {}
+        stored = self.checkpoint.settings if self.checkpoint else {}
+        before = {name: value for name, value in stored.items() if name not in ("load", "load_pretrained")}
         return {name: (before[name], value) for name, value in settings.items() if before.get(name, value) != value}
 
 
@@ -191,7 +208,7 @@ def find_origin(settings: CheckpointSettings, ranks: Ranks) -> Origin:
     if settings.save and ranks.size > 1:
         check_written_by_all(settings.save, "--save", ranks)
     with ranks.together():
-        if own and ((own.path.exists() and not own.path.is_dir()) or (own.path / MANIFEST).exists()):
+        if own and ((own.path.exists() and not own.path.is_dir()) or (followed(own.path) / MANIFEST).exists()):
             raise InputError(f"--save {settings.save} is a file or a checkpoint, not a run folder; choose another")
         if own and (version := (own.read_config() or {}).get("format_version", 0)) not in range(FORMAT_VERSION + 1):
             raise InputError(
@@ -205,6 +222,8 @@ def find_origin(settings: CheckpointSettings, ranks: Ranks) -> Origin:
             )
     if own and ranks.share(own.has_saved()):
         found = find_newest(own.path, "--save", ranks)
+        if settings.load and not ranks.share(_names_this_run(settings.load, found.checkpoint)):
+            check_start(found.checkpoint, "load", settings.load, ranks)
     elif settings.load and not (own and RunFolder(settings.load).path.resolve() == own.path.resolve()):
         check_seen_by_all(settings.load, "--load", ranks)
         found = find_newest(settings.load, "--load", ranks)
@@ -214,4 +233,12 @@ def find_origin(settings: CheckpointSettings, ranks: Ranks) -> Origin:
         return Origin(weights=pretrained, damaged=damaged)
     else:
         return Origin()
+    if settings.load_pretrained:
+        check_start(found.checkpoint, "load_pretrained", settings.load_pretrained, ranks)
     return Origin(found.checkpoint, with_base(found.checkpoint, ranks, settings.load_pretrained), found.damaged)
+
+
+def _names_this_run(load: str, newest: Checkpoint) -> bool:
+    """Whether `--load` is the resumed run's folder, its newest checkpoint, or an earlier one that it went on from."""
+    path, run = followed(load).resolve(), newest.folder.parent.resolve()
+    return path in (run, Path(newest.location)) or (path.parent == run and load == newest.settings.get("load"))

@@ -20,7 +20,7 @@ from megatrain.callbacks.archive import Archive
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.ranges import parse_ranges
 from megatrain.config.settings import CheckpointSettings
-from megatrain.contracts import WEIGHTS
+from megatrain.convert.bases import keep_base
 from megatrain.data.batches import Dealer, TrainingBatches
 from megatrain.data.streams import StreamBatches
 from megatrain.distributed import Ranks, report_of
@@ -70,9 +70,10 @@ def train(plan: Plan, job: Job) -> Result:
             skipping=Skipping(guards.ignore_grad_norm or math.inf, parse_ranges(guards.skip_iterations)),
         )
         _restore(trainer, plan.origin, plan.settings.checkpoints)
-        _open_folder(plan, archive, trainer, job)
+        _open_folder(plan, machinery, archive, trainer, job)
         if trainer.is_complete:
-            journal.say(f"nothing is left to train; raise {'--epochs' if plan.by_epochs else '--train-iters'} to go on")
+            length = "--epochs" if plan.by_epochs else "--train-iters"
+            journal.say(f"nothing is left to train, so no new setting of training is used; raise {length} to go on")
         with closing(trainer.batches), closing(callbacks), stopping_on_signals(trainer.stop, ranks.is_first):
             _run(trainer, machinery.backend, archive, journal)
 
@@ -114,7 +115,7 @@ def _archive(plan: Plan, machinery: Machinery, ranks: Ranks, journal: Journal) -
     if not save:
         return None
     attachments = {tokenizer.file_name: tokenizer.content()} if tokenizer else {}
-    run, in_base = RunFolder(save), {WEIGHTS + name for name in machinery.base.tensors} if machinery.base else set()
+    run, in_base = RunFolder(save), machinery.base.stored_names if machinery.base else set()
     buffer_bytes = plan.settings.checkpoints.save_buffer_mb * 2**20
     return Archive(run, identity(plan, machinery, run.path, ranks), attachments, in_base, journal, buffer_bytes)
 
@@ -130,18 +131,24 @@ def _restore(trainer: Trainer, origin: Origin, settings: CheckpointSettings) -> 
         origin.weights.close()
 
 
-def _open_folder(plan: Plan, archive: Archive | None, trainer: Trainer, job: Job) -> None:
+def _open_folder(plan: Plan, machinery: Machinery, archive: Archive | None, trainer: Trainer, job: Job) -> None:
     origin, ranks, journal, iteration = plan.origin, job.ranks, job.journal, trainer.progress.iteration
     folder = archive.run.path if archive else None
     tensorboard = folder / "tensorboard" if folder else None
     if named := plan.settings.reports.tensorboard_dir:
         tensorboard = Path(named).expanduser()
+    if archive and origin.checkpoint and trainer.is_complete and not origin.is_resumed_in(str(folder)):
+        places = {name: archive.identity["settings"][name] for name in ("save", "load", "test_data")}
+        archive.identity["settings"] = origin.checkpoint.settings | places  # the weights are only copied
     with ranks.together():
         if ranks.is_first and archive:
             with writing_to(archive.run.path / "config.json", "--save"):
                 job.claim(archive.run)
-                archive.run.write_config(archive.identity)
+                if not (origin.is_resumed_in(plan.settings.checkpoints.save) and archive.run.read_config()):
+                    archive.run.write_config(archive.identity)
                 archive.run.clear_drafts()
+                if machinery.base:
+                    keep_base(machinery.base.model, archive.run)
                 for damaged in origin.damaged:
                     if origin.checkpoint and damaged.parent == folder:
                         journal.say(f"  it is set aside as {archive.run.set_aside(damaged, 'damaged')}")
@@ -151,7 +158,7 @@ def _open_folder(plan: Plan, archive: Archive | None, trainer: Trainer, job: Job
         if ranks.is_first and plan.settings.reports.wandb_project:
             journal.mirror = WandbMirror(plan.settings.reports, plan.settings.flat(), folder)
     if origin.checkpoint:
-        changed = origin.changes(plan.settings.flat())
+        changed = {} if trainer.is_complete else origin.changes(plan.settings.flat())
         journal.record(
             "resume", iteration=iteration, checkpoint=origin.checkpoint.name, ranks=ranks.size, changed=changed
         )

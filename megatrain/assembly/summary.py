@@ -28,8 +28,12 @@ def identity(plan: Plan, machinery: Machinery, run: Path, ranks: Ranks) -> dict[
     users = plan.deepspeed
     packages = ["torch", "numpy"] if plan.settings.engine.engine == "ddp" else ["torch", "deepspeed", "numpy"]
     versions = {name: version(name) for name in packages}
+    settings, lineage = plan.settings.flat(), plan.origin.lineage(plan.settings.checkpoints)
+    if pretrained := lineage["started_from"].get("load_pretrained"):
+        settings["load_pretrained"] = pretrained["name"]
     return {
-        "settings": plan.settings.flat(),
+        "settings": settings,
+        **lineage,
         "deepspeed": {**users.rest, **({"scheduler": users.scheduler} if users.scheduler else {})},
         "built_in_model": plan.own.model is None,
         "transformers_config": plan.origin.transformers_config if is_transformers(machinery.model) else None,
@@ -64,7 +68,7 @@ def summary(plan: Plan, machinery: Machinery, ranks: Ranks) -> list[str]:
         rows["trainable"] = _listed(
             f"{trainable:,} parameters",
             f"LoRA of rank {settings.freezing.lora_rank}" if settings.freezing.lora_rank else "",
-            f"checkpoints need {machinery.base.model.name} for the rest" if machinery.base else "",
+            f"the rest are those of {machinery.base.model.name}" if machinery.base else "",
         )
     if data.vocab_size:
         rows["vocabulary"] = f"{data.vocab_size:,} ids, {data.tokenizer.kind if data.tokenizer else 'no'} tokenizer"
@@ -152,9 +156,6 @@ def start_lines(plan: Plan) -> list[str]:
     lines.append(f"resuming {folder} at iteration {manifest.iteration}{fresh}")
     if origin.checkpoint.has_optimizer_state and not origin.moments(settings.checkpoints):
         lines.append("  the optimizer is fresh, as --no-load-optim asks")
-    load = settings.checkpoints.load
-    if load and Path(load).expanduser().resolve() not in (folder.resolve(), folder.parent.resolve()):
-        lines.append(f"  --load {load} is not used, because --save holds a checkpoint")
     changes = origin.changes(settings.flat()).items()
     return lines + [f"  changed: {flag_of(name)} {_shown(old)} -> {_shown(new)}" for name, (old, new) in changes]
 
@@ -175,7 +176,7 @@ def closing_line(trainer: Trainer, best: BestModel, saved: bool) -> str:
         skipped = f"{progress.skipped_iterations} iterations were skipped"
         parts.append(f"{skipped}, with the data of {ranges}" if ranges else skipped)
     if best.scores:
-        name = best.selection.name_in(best.scores)
+        name = next((name for name in best.scores if name == best.selection.metric), next(iter(best.scores)))
         epoch = "" if best.epoch is None else f" (epoch {best.epoch})"
         parts.append(f"the best validation {name} is {best.scores[name]:.4f}, at iteration {best.iteration}{epoch}")
     return "; ".join(parts)

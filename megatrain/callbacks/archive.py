@@ -52,7 +52,13 @@ class Archive:
         self._longest_save: float | None = None
 
     def save(
-        self, trainer: Trainer, folder: Path, then: Action, announcement: str, scores: dict[str, float] | None = None
+        self,
+        trainer: Trainer,
+        folder: Path,
+        then: Action,
+        announcement: str,
+        scores: dict[str, float] | None = None,
+        is_interim: bool = False,
     ) -> None:
         """The first rank does `then` once the folder is whole. With `scores`, it holds no optimizer state."""
         iteration, engine, ranks = trainer.progress.iteration, trainer.engine, trainer.ranks.in_background()
@@ -70,7 +76,8 @@ class Archive:
 
         def write(bundles: Iterator[Bundle]) -> None:
             self._on_first_rank(ranks, prepare)
-            write_checkpoint(folder, Snapshot(self.identity, state, scores, bundles, aliases, self._attachments), ranks)
+            snapshot = Snapshot(self.identity, state, scores, bundles, aliases, self._attachments, is_interim)
+            write_checkpoint(folder, snapshot, ranks)
             self._on_first_rank(ranks, then)
             save.duration = time.perf_counter() - save.started
 

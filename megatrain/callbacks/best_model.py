@@ -67,6 +67,7 @@ class BestModel(Callback):
         self.iteration: int | None = None
         self.epoch: int | None = None
         self.scores: dict[str, float] | None = None
+        self._outdated: str | None = None  # why the scores to come can't be compared with the best's
 
     def on_train_begin(self, trainer: Trainer) -> None:
         if self._archive is None:
@@ -74,27 +75,36 @@ class BestModel(Callback):
         own = self._archive.run
         source = self._resumed_from
         is_own = source is not None and source.path.resolve() == own.path.resolve()
-        if not is_own and trainer.ranks.share(own.best.exists()):
+        if not is_own and trainer.ranks.share(own.find_best()):
             self._drop(trainer, "superseded", "belongs to an attempt that saved no checkpoint")
-        if source is None or not trainer.ranks.share(source.best.exists()):
+        folder = trainer.ranks.share(source.find_best()) if source else None
+        if folder is None:
             return
         try:
-            manifest = Checkpoint(source.best, trainer.ranks).manifest
+            manifest = Checkpoint(folder, trainer.ranks).manifest
         except DamagedCheckpoint as damage:
             if is_own:
                 self._drop(trainer, "damaged", f"is damaged ({damage})")
+            else:
+                self._archive.journal.say(f"warning: {folder} is damaged ({damage}), so this run starts with no best")
             return
         stored = manifest.state["callbacks"]["megatrain.BestModel#0"]
         metric = self.selection.metric or stored.get("metric") or "loss"
-        if self.samples not in (None, stored["samples"]) or metric not in (manifest.scores or {}):
-            if is_own:
-                self._drop(trainer, "superseded", f"has no {metric} on the samples that are now scored")
-        elif is_own or manifest.iteration <= trainer.progress.iteration:
+        compares = self.samples in (None, stored["samples"]) and metric in (manifest.scores or {})
+        if not is_own and (not compares or manifest.iteration > trainer.progress.iteration):
+            return
+        if compares:
             self.selection = Selection(metric, self.selection.mode)
-            self.iteration, self.epoch, self.scores = manifest.iteration, stored.get("epoch"), manifest.scores
-            self._archive.change(trainer, lambda run: _adopt(run, source.best, manifest, self.epoch))
+        else:
+            self._outdated = f"has no {metric} on the samples that are now scored"
+        self.iteration, self.epoch, self.scores = manifest.iteration, stored.get("epoch"), manifest.scores
+        self._archive.change(trainer, lambda run: _adopt(run, folder, manifest, self.epoch))
+
+    def on_iteration_begin(self, trainer: Trainer) -> None:
+        self._drop_if_outdated(trainer)
 
     def on_validation_end(self, trainer: Trainer, scores: dict[str, float]) -> None:
+        self._drop_if_outdated(trainer)
         iteration, self.selection = trainer.progress.iteration, self.selection.settled(scores)
         # After a kill, the best's own iteration may come round again, on a layout that rounds differently.
         if iteration == self.iteration or not self.selection.beats(scores, self.scores):
@@ -108,15 +118,21 @@ class BestModel(Callback):
     def on_rollback(self, trainer: Trainer, repeated_to: int) -> None:
         if self.iteration is not None and self.iteration > repeated_to:
             self._drop(trainer, "rolled-back", f"is from iteration {self.iteration}, which is undone")
-            self.iteration = self.epoch = self.scores = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"samples": self.samples, "epoch": self.epoch, "metric": self.selection.metric}
+
+    def _drop_if_outdated(self, trainer: Trainer) -> None:
+        """This waits until the run goes on, so that a finished run keeps its best whatever it is started with."""
+        if self._outdated:
+            self._drop(trainer, "superseded", self._outdated)
+            self._outdated = None
 
     def _drop(self, trainer: Trainer, suffix: str, why: str) -> None:
         assert self._archive is not None
         self._archive.journal.say(f"warning: {self._archive.run.best} {why}; it is set aside as *.{suffix}")
         self._archive.change(trainer, lambda run: run.drop_best(suffix))
+        self.iteration = self.epoch = self.scores = None
 
 
 def _adopt(run: RunFolder, best: Path, manifest: Manifest, epoch: int | None) -> None:

@@ -1,14 +1,13 @@
 """The closing test of a finetuning run, on its best weights."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from megatrain.callbacks.archive import Archive
 from megatrain.callbacks.best_model import BestModel
+from megatrain.checkpoint.held import HeldWeights, copied_to_host
 from megatrain.checkpoint.reader import Checkpoint
-from megatrain.checkpoint.run_folder import RunFolder
-from megatrain.contracts import Evaluation
-from megatrain.files import finite, write_json, write_json_lines
+from megatrain.contracts import Piece
 from megatrain.metrics.journal import Journal
 from megatrain.metrics.lines import scores_line
 from megatrain.training.callback import Callback
@@ -17,11 +16,25 @@ from megatrain.training.trainer import Trainer
 
 
 class BestTest(Callback):
-    """Comes after the last save, from which the final weights are put back."""
+    """Comes after the last save, from which the final weights are put back.
 
-    def __init__(self, context: Context, best: BestModel, archive: Archive | None, journal: Journal) -> None:
+    A run with no folder holds its best weights in host memory, apart from the frozen ones `in_base`.
+    """
+
+    def __init__(
+        self, context: Context, best: BestModel, archive: Archive | None, in_base: Collection[str], journal: Journal
+    ) -> None:
         self._context, self._best, self._archive, self._journal = context, best, archive, journal
+        self._in_base = in_base
+        self._held: list[Piece] = []
         self.scores: dict[str, float] | None = None
+
+    def on_validation_end(self, trainer: Trainer, scores: dict[str, float]) -> None:
+        is_best = self._best.iteration == trainer.progress.iteration
+        if is_best and self._archive is None and self._context.test_data is not None:
+            self._held.clear()
+            if not trainer.is_complete:
+                self._held = self._copy(trainer)
 
     def on_train_end(self, trainer: Trainer) -> None:
         if self._context.test_data is None or not trainer.is_complete:
@@ -33,26 +46,30 @@ class BestTest(Callback):
         self._journal.record("test", **self.scores | {"iteration": iteration, "epoch": epoch})
         self._journal.plot("test", iteration, self.scores)
         if self._archive:
-            self._archive.change(trainer, lambda run: _write(run, evaluation, iteration, epoch))
+            results = {**self.scores, "type": "test", "epoch": epoch, "iteration": iteration} if self.scores else None
+            self._archive.change(trainer, lambda run: run.write_test(results, evaluation.predictions))
 
     @contextmanager
     def _best_weights(self, trainer: Trainer) -> Iterator[tuple[int, int | None]]:
         best, last = self._best, trainer.progress.iteration
-        if best.iteration is None or best.iteration == last or self._archive is None:
+        if best.iteration is None or best.iteration == last:
             if best.iteration is None:
                 self._journal.say("note: no score selected a best, so the final weights are tested")
-            elif best.iteration != last:
-                self._journal.say("note: without --save the best weights were not kept, so the final ones are tested")
             yield last, trainer.epoch
-            return
-        self._archive.load_weights(trainer, Checkpoint(self._archive.run.best, trainer.ranks))
-        yield best.iteration, best.epoch
-        self._archive.load_weights(trainer, Checkpoint(self._archive.run.step(last), trainer.ranks))
+        elif archive := self._archive:
+            archive.load_weights(trainer, Checkpoint(archive.run.best_step(best.iteration), trainer.ranks))
+            yield best.iteration, best.epoch
+            archive.load_weights(trainer, Checkpoint(archive.run.step(last), trainer.ranks))
+        else:
+            final = self._copy(trainer)
+            self._load(trainer, self._held)
+            yield best.iteration, best.epoch
+            self._load(trainer, final)
 
+    def _copy(self, trainer: Trainer) -> list[Piece]:
+        return copied_to_host(trainer.engine.owned_pieces(False, self._in_base))
 
-def _write(run: RunFolder, evaluation: Evaluation, iteration: int, epoch: int | None) -> None:
-    results = {**evaluation.scores, "type": "test", "epoch": epoch, "iteration": iteration}
-    if evaluation.scores:
-        write_json(run.path / "test_results.json", finite(results))
-    if evaluation.predictions:
-        write_json_lines(run.path / "test_predictions.jsonl", map(finite, evaluation.predictions))
+    def _load(self, trainer: Trainer, pieces: list[Piece]) -> None:
+        weights = HeldWeights(pieces, trainer.engine.aliases(), trainer.ranks)
+        trainer.engine.load_weights(weights, without=self._in_base)
+        trainer.engine.load_averages(weights, set(weights.pieces))

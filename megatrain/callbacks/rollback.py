@@ -8,7 +8,7 @@ from typing import Any
 from megatrain.callbacks.archive import Archive
 from megatrain.checkpoint.manifest import DamagedCheckpoint
 from megatrain.checkpoint.reader import Checkpoint
-from megatrain.checkpoint.run_folder import RunFolder, iteration_of
+from megatrain.checkpoint.run_folder import RunFolder, is_interim, iteration_of
 from megatrain.config.settings import GuardSettings
 from megatrain.engine.contract import StepResult
 from megatrain.errors import MegatrainError
@@ -88,7 +88,11 @@ class Rollback(Callback):
             manifest.write(checkpoint.folder)
             run.point_latest(manifest.iteration)
             for folder in reversed(run.steps()):
-                if iteration_of(folder) > manifest.iteration:
+                if iteration_of(folder) <= manifest.iteration:
+                    continue
+                if is_interim(folder):
+                    run.remove(folder)
+                else:
                     run.set_aside(folder, "rolled-back")
 
         self._archive.change(trainer, amend)

@@ -1,6 +1,7 @@
-"""Saves the run at an interval, and wherever it stops."""
+"""Saves the run at an interval and wherever it stops, and keeps one interim checkpoint between those."""
 
 import json
+import time
 from collections.abc import Callable
 
 from megatrain.callbacks.archive import Archive
@@ -11,6 +12,8 @@ from megatrain.engine.contract import StepResult
 from megatrain.errors import InputError
 from megatrain.training.callback import Callback
 from megatrain.training.trainer import Trainer
+
+INTERIM_SECONDS = 15 * 60
 
 
 class Saving(Callback):
@@ -24,6 +27,8 @@ class Saving(Callback):
     ) -> None:
         self._archive, self._settings, self._epochs, self._known_good = archive, settings, epochs, known_good
         self._saved_at: int | None = None
+        self._validated_at: int | None = None
+        self._last_save_time = time.monotonic()
 
     def on_train_begin(self, trainer: Trainer) -> None:
         try:
@@ -42,14 +47,23 @@ class Saving(Callback):
         elif self._known_good:
             self.save(trainer)
 
+    def on_validation_end(self, trainer: Trainer, scores: dict[str, float]) -> None:
+        self._validated_at = trainer.progress.iteration
+
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
         self._archive.poll(trainer)
-        if self._is_due(trainer) and not trainer.at_epoch_end:  # an epoch is scored first
+        if trainer.at_epoch_end:  # an epoch is scored first
+            return
+        if self._is_due(trainer):
             self.save(trainer)
+        else:
+            self._save_interim_if_due(trainer)
 
     def on_epoch_end(self, trainer: Trainer) -> None:
         if self._is_due(trainer) or trainer.batches.epochs_done % self._epochs == 0:
             self.save(trainer)
+        else:
+            self._save_interim_if_due(trainer)
 
     def on_rollback(self, trainer: Trainer, repeated_to: int) -> None:
         self._saved_at = trainer.progress.iteration
@@ -59,19 +73,31 @@ class Saving(Callback):
             self.save(trainer)
         self._archive.finish(trainer)
 
-    def save(self, trainer: Trainer) -> None:
-        if (iteration := trainer.progress.iteration) == self._saved_at:
-            return
-        self._saved_at, settings, folder = iteration, self._settings, self._archive.run.step(iteration)
+    def save(self, trainer: Trainer, is_interim: bool = False) -> None:
+        iteration, settings = trainer.progress.iteration, self._settings
         known_good = self._known_good(trainer) if self._known_good else None
+        keep_last = settings.keep_last or (1 if settings.keep_every else None)
 
         def tidy(run: RunFolder) -> None:
             run.point_latest(iteration)
-            if settings.keep_last or settings.keep_every:
-                run.prune(settings.keep_last or 1, settings.keep_every, known_good)
+            if not is_interim:
+                run.keep(iteration)
+            run.prune(keep_last, settings.keep_every, known_good)
 
+        if iteration == self._saved_at:
+            self._archive.change(trainer, tidy)
+            return
+        self._saved_at = iteration
+        folder = self._archive.run.step(iteration)
         line = f"  successfully saved checkpoint at iteration {iteration:7d} to {folder}"
-        self._archive.save(trainer, folder, tidy, line)
+        self._archive.save(trainer, folder, tidy, line, is_interim=is_interim)
+        self._last_save_time = time.monotonic()
+
+    def _save_interim_if_due(self, trainer: Trainer) -> None:
+        """The ranks' clocks differ, so the first to find the time up decides for all."""
+        is_late = time.monotonic() - self._last_save_time >= INTERIM_SECONDS
+        if self._validated_at == trainer.progress.iteration or trainer.ranks.any(is_late):
+            self.save(trainer, is_interim=True)
 
     def _is_due(self, trainer: Trainer) -> bool:
         return trainer.is_at(self._settings.save_interval) or trainer.is_at(self._settings.keep_every)

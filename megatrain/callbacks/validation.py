@@ -7,7 +7,6 @@ from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.checkpoint.writer import reporting_disk_errors
 from megatrain.contracts import MicroBatch
 from megatrain.engine.contract import StepResult
-from megatrain.files import finite, write_json
 from megatrain.metrics.journal import Journal
 from megatrain.metrics.lines import named_line, validation_lines
 from megatrain.metrics.scores import of_several_sets
@@ -38,10 +37,9 @@ class ClosingTest(Callback):
             return
         self.scores = _score(trainer, {"test": self._batches}, self._journal, "test")
         if self._run:
-            path = self._run.path / "test_results.json"
-            with trainer.ranks.together(), reporting_disk_errors(path):
+            with trainer.ranks.together(), reporting_disk_errors(self._run.path):
                 if trainer.ranks.is_first:
-                    write_json(path, finite({**self.scores, "type": "test", "iteration": trainer.progress.iteration}))
+                    self._run.write_test({**self.scores, "type": "test", "iteration": trainer.progress.iteration})
 
 
 def _score(trainer: Trainer, sets: Sets, journal: Journal, split: str) -> dict[str, float]:

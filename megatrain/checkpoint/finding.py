@@ -1,11 +1,13 @@
 """Decides which checkpoint a path means."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from megatrain.checkpoint.manifest import MANIFEST, DamagedCheckpoint
 from megatrain.checkpoint.reader import Checkpoint
-from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.checkpoint.run_folder import RunFolder, iteration_of
 from megatrain.distributed import Ranks
 from megatrain.errors import InputError
 
@@ -21,9 +23,17 @@ def is_checkpoint(folder: Path) -> bool:
     return (folder / MANIFEST).exists() or any(folder.glob("rank*.safetensors"))
 
 
+def followed(path: str | Path) -> Path:
+    """The path itself or, for a `RUN/best` whose link is missing, the folder that the link would lead to."""
+    path = Path(path).expanduser()
+    if path.name == "best" and not path.is_dir():
+        return RunFolder(path.parent).find_best() or path
+    return path
+
+
 def find_newest(path: str | Path, flag: str, ranks: Ranks) -> Found:
     """The checkpoint that `path` is, or else the newest whole one of the run that it is."""
-    run = RunFolder(path)
+    run = RunFolder(ranks.share(followed(path)))
     candidates = ranks.share([run.path] if is_checkpoint(run.path) else run.steps())
     if not candidates:
         if run.has_saved():
@@ -45,12 +55,27 @@ def find_newest(path: str | Path, flag: str, ranks: Ranks) -> Found:
 
 
 def find_weights(path: str | Path, flag: str, ranks: Ranks) -> Found:
-    """As `find_newest`, but a run means its best checkpoint if it has a whole one."""
-    best = RunFolder(path).best
-    if not ranks.share(best.exists()):
-        return find_newest(path, flag, ranks)
+    """The checkpoint that `path` is, or the best of the run that it is, or else that run's newest.
+
+    If that is damaged, only a checkpoint of the same iteration may stand in for it: any other has other weights.
+    """
+    run = RunFolder(path)
+    best = ranks.share(run.find_best())
+    if best is None:
+        found = find_newest(path, flag, ranks)
+        if found.damaged:
+            raise InputError(
+                f"the newest checkpoint of {path} is damaged: {next(iter(found.damaged.values()))}; restore it, or "
+                f"name an earlier one, such as {found.checkpoint.folder}"
+            )
+        return found
     try:
         return Found(Checkpoint(best, ranks), {})
     except DamagedCheckpoint as error:
-        newest = find_newest(path, flag, ranks)
-        return Found(newest.checkpoint, {best: str(error), **newest.damaged})
+        damage = str(error)
+    tagged, steps = ranks.share((best.resolve(), run.steps()))
+    if re.fullmatch(r"best_step\d+", tagged.name):
+        with suppress(DamagedCheckpoint):
+            return Found(Checkpoint(run.step(iteration_of(tagged)), ranks), {best: damage})
+    another = f", or name another checkpoint, such as {steps[0]}" if steps else ""
+    raise InputError(f"the best checkpoint of {path} is damaged: {damage}; restore it{another}")

@@ -10,7 +10,7 @@ from megatrain.config.migration import migrated
 from megatrain.errors import InputError
 from megatrain.files import json_digest, write_atomically
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 
 

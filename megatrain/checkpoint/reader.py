@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest, unreadable
+from megatrain.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, unreadable
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.contracts import AVERAGES, WEIGHTS
 from megatrain.data.tokenizer import Tokenizer, stored_tokenizer
@@ -63,6 +63,9 @@ class Checkpoint(StoredModel):
 
     def describe(self) -> str:
         return f"{self.name} (its iteration {self.manifest.iteration})"
+
+    def files(self) -> dict[str, Path]:
+        return {name: Path(self.location, name) for name in [*self.manifest.files, MANIFEST]}
 
     def tokenizer(self) -> Tokenizer | None:
         return stored_tokenizer(self.folder)

@@ -4,21 +4,28 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from megatrain.config.migration import migrated
-from megatrain.files import sync, write_atomically, write_json
+from megatrain.files import finite, sync, write_atomically, write_json
 
-FORMAT_VERSION = 1
-_BEST_NAMES = ["best", "best_checkpointed_iteration.txt", "results.json"]
+FORMAT_VERSION = 2
+BASE = "base_weights"  # the folder in which a run keeps the pretrained weights that its checkpoints leave out
+INTERIM = "interim"  # the file that marks a checkpoint which the next one replaces
+
+_BEST_POINTER = "best_checkpointed_iteration.txt"
+_BEST_NAMES = ["best", _BEST_POINTER, "results.json"]
+_TEST_SCORES, _TEST_PREDICTIONS = "test_results.json", "test_predictions.jsonl"
 _REPLACED_NAMES = [
     "config.json",
-    "test_results.json",
-    "test_predictions.jsonl",
+    _TEST_SCORES,
+    _TEST_PREDICTIONS,
     "latest_checkpointed_iteration.txt",
+    "learning_curve.png",
     *_BEST_NAMES,
 ]
 
@@ -37,6 +44,26 @@ class RunFolder:
     def steps(self) -> list[Path]:
         """The checkpoints, newest first. One gets its name only when whole, so the pointers need not be trusted."""
         return self._numbered("global_step")
+
+    def find_best(self) -> Path | None:
+        """The folder that was tagged as the best, which may be damaged or gone. A copy may have lost the link."""
+        if self.best.is_symlink() and self.best.is_dir():
+            return self.best
+        named = None
+        with suppress(OSError, ValueError):
+            named = self.best_step(int((self.path / _BEST_POINTER).read_text()))
+        if self.best.is_dir() and not (named and named.is_dir()):
+            return self.best
+        return named or next(iter(self._numbered("best_step")), None)
+
+    def writes(self, path: Path) -> bool:
+        """Whether a run in this folder may replace, remove or append to `path`."""
+        own, target = self.path.resolve(), path.resolve()
+        if own not in target.parents:
+            return False
+        name = target.relative_to(own).parts[0]
+        is_checkpoint = re.fullmatch(r"(global|best)_step\d+", name) is not None
+        return is_checkpoint or name in [*_REPLACED_NAMES, "latest", "train.log", "metrics.jsonl"]
 
     def asides(self) -> list[Path]:
         """The checkpoints that were set aside, and that nothing reads."""
@@ -61,43 +88,68 @@ class RunFolder:
         return None
 
     def write_config(self, run: dict[str, Any]) -> None:
-        write_json(self.path / "config.json", {"format_version": FORMAT_VERSION, **run})
+        write_json(self.path / "config.json", run | {"format_version": FORMAT_VERSION})
+
+    def write_test(self, results: Mapping[str, Any] | None, predictions: Sequence[Mapping[str, Any]] = ()) -> None:
+        """Make the two files those of this test alone. Those of another test are set aside."""
+        contents = {}
+        if results:
+            contents[_TEST_SCORES] = json.dumps(finite(results), indent=2) + "\n"
+        if predictions:
+            contents[_TEST_PREDICTIONS] = "".join(json.dumps(finite(row)) + "\n" for row in predictions)
+        earlier = {path.name: path.read_text(errors="replace") for path in self._test_files()}
+        if earlier != contents:
+            self.set_test_aside()
+            for name, content in contents.items():
+                write_atomically(self.path / name, content)
+
+    def set_test_aside(self) -> None:
+        for path in self._test_files():
+            self.set_aside(path, "superseded")
 
     def point_latest(self, iteration: int) -> None:
         write_atomically(self.path / "latest", self.step(iteration).name)
         write_atomically(self.path / "latest_checkpointed_iteration.txt", str(iteration))
 
     def point_best(self, iteration: int, epoch: int | None, scores: dict[str, float | None]) -> None:
-        """Swap the link, and only then remove what it pointed to."""
-        if self.best.is_dir() and not self.best.is_symlink():  # a copy of the run that followed the link
-            self.remove(self.best)
-        link = self.path / ".best.tmp"
-        link.unlink(missing_ok=True)
-        link.symlink_to(self.best_step(iteration).name)
-        os.replace(link, self.best)
-        sync(self.path)
-        write_atomically(self.path / "best_checkpointed_iteration.txt", str(iteration))
+        """Move the pointer and the link, and only then remove what they pointed to."""
+        write_atomically(self.path / _BEST_POINTER, str(iteration))
+        self._link_best(self.best_step(iteration))
         when = {"iteration": iteration} | ({} if epoch is None else {"epoch": epoch})
         write_json(self.path / "results.json", {**scores, "type": "validation", **when})
         for folder in self._numbered("best_step"):
             if folder != self.best_step(iteration):
                 self.remove(folder)
 
-    def drop_best(self, reason: str) -> Path | None:
-        """Leave the run with no best checkpoint. Its folder is set aside, and the new name returned."""
-        target = self.best.resolve()
-        aside = self.set_aside(target, reason) if target.is_dir() and target.parent == self.path.resolve() else None
+    def drop_best(self, reason: str) -> None:
+        """Leave the run with no best checkpoint. Its folder is set aside, and so is the test of its weights."""
+        self.set_test_aside()
+        if self.find_best() == self.best and not self.best.is_symlink():
+            self.set_aside(self.best, reason)
+        self._remove_copy_of_best()
+        for folder in self._numbered("best_step"):
+            self.set_aside(folder, reason)
         for name in _BEST_NAMES:
             (self.path / name).unlink(missing_ok=True)
-        return aside
 
-    def prune(self, last: int, every: int | None, as_of: int | None) -> None:
-        """Keep the `last` newest, the multiples of `every`, and the newest that is no later than `as_of`."""
-        iterations = [iteration_of(folder) for folder in self.steps()]
-        spared = max((iteration for iteration in iterations if as_of is not None and iteration <= as_of), default=None)
-        for iteration in iterations[last:]:
-            if iteration != spared and not (every and iteration and iteration % every == 0):
-                self.remove(self.step(iteration))
+    def keep(self, iteration: int) -> None:
+        """Make an interim checkpoint an ordinary one."""
+        (self.step(iteration) / INTERIM).unlink(missing_ok=True)
+
+    def prune(self, last: int | None, every: int | None, as_of: int | None) -> None:
+        """Remove each interim checkpoint that has a newer one and, given `last`, all but that many of the others.
+
+        The multiples of `every` stay, and so does the newest checkpoint that is no later than `as_of`.
+        """
+        steps = self.steps()
+        doomed = [folder for folder in steps[1:] if is_interim(folder)]
+        if last:
+            older = [folder for folder in steps if not is_interim(folder)][last:]
+            doomed += [folder for folder in older if not _is_multiple(iteration_of(folder), every)]
+        spared = next((folder for folder in steps if as_of is not None and iteration_of(folder) <= as_of), None)
+        for folder in doomed:
+            if folder != spared:
+                self.remove(folder)
 
     def remove(self, folder: Path) -> None:
         """Rename first, so that a kill never leaves half a checkpoint under a checkpoint's name."""
@@ -112,16 +164,44 @@ class RunFolder:
 
     def clear_drafts(self) -> None:
         """Remove what a kill left of unfinished saves and removals."""
-        for draft in self.path.glob(".*_step*.tmp"):
+        for draft in [*self.path.glob(".*_step*.tmp"), self.path / ".best.tmp", self.path / f".{BASE}.tmp"]:
             shutil.rmtree(draft, ignore_errors=True)
         for name in ["latest", *_REPLACED_NAMES]:
             for draft in self.path.glob(f".{name}.*tmp"):
                 draft.unlink(missing_ok=True)
+
+    def _test_files(self) -> list[Path]:
+        return [self.path / name for name in (_TEST_SCORES, _TEST_PREDICTIONS) if (self.path / name).is_file()]
+
+    def _link_best(self, target: Path) -> None:
+        self._remove_copy_of_best()
+        link = self.path / ".best.tmp"
+        link.unlink(missing_ok=True)
+        try:
+            link.symlink_to(target.name)
+        except OSError:  # the filesystem has no links, and the pointer beside it is enough
+            self.best.unlink(missing_ok=True)
+        else:
+            os.replace(link, self.best)
+        sync(self.path)
+
+    def _remove_copy_of_best(self) -> None:
+        """A copy of the run that followed the link has a second folder of the best."""
+        if self.best.is_dir() and not self.best.is_symlink():
+            self.remove(self.best)
 
     def _numbered(self, stem: str) -> list[Path]:
         found = [path for path in self.path.glob(f"{stem}*") if re.fullmatch(rf"{stem}\d+", path.name)]
         return sorted(found, key=iteration_of, reverse=True)
 
 
+def is_interim(checkpoint: Path) -> bool:
+    return (checkpoint / INTERIM).exists()
+
+
 def iteration_of(checkpoint: Path) -> int:
     return int(checkpoint.name.rpartition("_step")[2])
+
+
+def _is_multiple(iteration: int, every: int | None) -> bool:
+    return every is not None and iteration > 0 and iteration % every == 0

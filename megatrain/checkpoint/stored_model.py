@@ -1,20 +1,27 @@
 """What a run, `generate` or `load_model` needs of stored weights, whoever wrote them."""
 
+import hashlib
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from megatrain.contracts import WEIGHTS
 from megatrain.data.tokenizer import Tokenizer
 from megatrain.errors import InputError
 
 Shapes = Mapping[str, tuple[int, ...]]
 
+_PROBE = 256
+
 
 class StoredModel(ABC):
     name: str  # for messages
     location: str  # an absolute path, or a name on the hub, that opens these very weights again
+    revision: str | None = None  # the commit of a name on the hub
     settings: dict[str, Any]  # by name: the model's and the sequence length, or none if they are unknown
     is_built_in: bool = False
     transformers_config: dict[str, Any] | None = None  # of a model that trains as `transformers` builds it
@@ -37,6 +44,21 @@ class StoredModel(ABC):
 
     def describe(self) -> str:
         return self.name
+
+    def files(self) -> dict[str, Path]:
+        """The local files that hold it, by the names under which they would open in another folder."""
+        return {}
+
+    def fingerprint(self, names: Collection[str]) -> str | None:
+        """A digest of both ends of each of these tensors. It is None if one is absent."""
+        digest, shapes = hashlib.sha256(), self.shapes()
+        for name in sorted(names):
+            if name not in shapes:
+                return None
+            size = math.prod(shapes[name])
+            for start, stop in [(0, min(size, _PROBE)), (max(0, size - _PROBE), size)]:
+                digest.update(self.read(WEIGHTS + name, start, stop).float().numpy().tobytes())
+        return digest.hexdigest()
 
     def check_fits(self, shapes: Shapes, way_out: str) -> None:
         """Refuse a model, given as its tensors' names and shapes, that is not the one stored."""

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from megatrain.checkpoint.manifest import Manifest
+from megatrain.checkpoint.run_folder import INTERIM
 from megatrain.contracts import Piece
 from megatrain.distributed import Ranks
 from megatrain.errors import MegatrainError
@@ -27,6 +28,7 @@ class Snapshot:
     bundles: Iterable[list[Piece]]  # in host memory, one for each file
     aliases: dict[str, str]
     attachments: Mapping[str, bytes]  # further files, such as the tokenizer's
+    is_interim: bool = False
 
 
 def write_checkpoint(folder: Path, snapshot: Snapshot, ranks: Ranks) -> None:
@@ -109,6 +111,8 @@ def _write_manifest(draft: Path, snapshot: Snapshot, everyones: list[Written]) -
     for name, content in snapshot.attachments.items():
         write_atomically(draft / name, content)
         files[name] = _describe(draft / name)
+    if snapshot.is_interim:  # the manifest does not list it, so that removing it leaves the checkpoint whole
+        write_atomically(draft / INTERIM, "The run's next checkpoint replaces this one. Remove this file to keep it.\n")
     Manifest(snapshot.run, snapshot.state, snapshot.scores, tensors, snapshot.aliases, files).write(draft)
 
 

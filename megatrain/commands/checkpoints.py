@@ -2,14 +2,14 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
-from megatrain.checkpoint.finding import is_checkpoint
+from megatrain.checkpoint.finding import followed, is_checkpoint
 from megatrain.checkpoint.manifest import MANIFEST, DamagedCheckpoint
 from megatrain.checkpoint.reader import Checkpoint
-from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.checkpoint.run_folder import BASE, RunFolder, is_interim
 from megatrain.config.options import Choices, build
 from megatrain.config.tools import CheckpointsSettings
 from megatrain.distributed import Ranks
@@ -28,16 +28,19 @@ class Entry:
     saved: str | None = None
     layout: str | None = None
     scores: dict[str, float] | None = None
+    interim: bool = False
 
 
 def run(choices: Choices) -> None:
     settings = build(CheckpointsSettings, choices)
-    folder = RunFolder(settings.run)
+    folder = RunFolder(followed(settings.run))
     if not (is_checkpoint(folder.path) or folder.has_begun()):
         problem = "holds no run of megatrain" if folder.path.is_dir() else "is not a folder"
         raise InputError(f"{settings.run} {problem}; give the folder that was named with --save")
     steps = _checked([folder.path] if is_checkpoint(folder.path) else folder.steps()[::-1])
-    entries = steps + _checked([folder.best] if os.path.lexists(folder.best) else [])
+    entries = steps + _best(folder)
+    if is_checkpoint(folder.path / BASE):
+        entries += _checked([folder.path / BASE])
     resumes = next((entry.name for entry in reversed(steps) if entry.whole), None)
     asides = [path.name for path in folder.asides()]
     if settings.json:
@@ -50,6 +53,16 @@ def run(choices: Choices) -> None:
         raise MegatrainError(f"damaged in {settings.run}: {', '.join(damaged)}")
     if not steps and folder.has_saved():
         raise MegatrainError(f"{folder.path / 'latest'} names a checkpoint that is gone")
+
+
+def _best(run: RunFolder) -> list[Entry]:
+    if (folder := run.find_best()) is None:
+        return []
+    if entries := _checked([folder]):
+        return [replace(entries[0], name="best")]
+    if run.find_best() != folder:  # a live run has just replaced it
+        return _best(run)
+    return [Entry("best", False, f"{folder} is missing")]
 
 
 def _checked(folders: list[Path]) -> list[Entry]:
@@ -77,6 +90,7 @@ def _entry(folder: Path) -> Entry:
         saved=datetime.fromtimestamp((folder / MANIFEST).stat().st_mtime).isoformat(" ", "seconds"),
         layout=f"{counted(ranks, 'rank')}, ZeRO-{settings['zero_stage']}, {settings['precision']}",
         scores=manifest.scores,
+        interim=is_interim(folder),
     )
 
 
@@ -85,4 +99,5 @@ def _line(entry: Entry) -> str:
         return f"{entry.name:<20} damaged: {entry.damage}"
     facts = [f"iteration {entry.iteration:<7}", f"{(entry.bytes or 0) / 2**20:>9,.1f} MB", entry.saved, entry.layout]
     scores = [f"{name} {value:.4f}" for name, value in (entry.scores or {}).items()]
-    return "  ".join(filter(None, [f"{entry.name:<20} whole", *facts, *scores]))
+    fate = "interim: the next save replaces it" if entry.interim else None
+    return "  ".join(filter(None, [f"{entry.name:<20} whole", *facts, *scores, fate]))

@@ -34,12 +34,16 @@ def carry_out(request: Request, started: float, **own: Any) -> "Result":
     """In stages, so that a mistake is reported without waiting for torch, or then for DeepSpeed, to be imported."""
     launchers = find_launchers()
 
+    from megatrain.assembly.inputs import check_inputs
     from megatrain.assembly.job import open_job
     from megatrain.assembly.own_parts import OwnParts
     from megatrain.assembly.plan import make_plan
 
     save, engine = request.section(CheckpointSettings).save, request.section(EngineSettings).engine
     with open_job(save, engine, started, launchers) as job:
+        if save:
+            with job.ranks.together():
+                check_inputs(request.choices, save)
         plan = make_plan(request, OwnParts(**own), job.ranks, job.journal.say)
 
         from megatrain.assembly.run import train

@@ -1,10 +1,7 @@
 """Checkpoints that hold only what changed: their frozen tensors stay in a base, and LoRA's updates lie beside them."""
 
-import hashlib
-import math
 import os
-import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +13,7 @@ from megatrain.checkpoint.stored_model import Overlay, Shapes, StoredModel
 from megatrain.config.resolve import stored_values
 from megatrain.config.settings import FreezingSettings
 from megatrain.contracts import AVERAGES, WEIGHTS
-from megatrain.errors import InputError
 from megatrain.models.lora import LEFT, RIGHT
-
-_PROBE = 256
 
 
 @dataclass(frozen=True)
@@ -34,20 +28,14 @@ class Base:
         return {
             "name": location,
             "relative": relative,
-            "fingerprint": self.fingerprint(),
+            "revision": self.model.revision,
+            "fingerprint": self.model.fingerprint(self.tensors),
             "tensors": sorted(self.tensors),
         }
 
-    def fingerprint(self) -> str | None:
-        """Of both ends of each tensor. None if one is absent."""
-        digest, shapes = hashlib.sha256(), self.model.shapes()
-        for name in sorted(self.tensors):
-            if name not in shapes:
-                return None
-            size = math.prod(shapes[name])
-            for start, stop in [(0, min(size, _PROBE)), (max(0, size - _PROBE), size)]:
-                digest.update(self.model.read(WEIGHTS + name, start, stop).float().numpy().tobytes())
-        return digest.hexdigest()
+    @property
+    def stored_names(self) -> set[str]:
+        return {WEIGHTS + name for name in self.tensors}
 
 
 class OverBase(Overlay):
@@ -70,29 +58,6 @@ class OverBase(Overlay):
 
     def describe(self) -> str:
         return f"{super().describe()} over {self.base.model.name}"
-
-
-def over_base(checkpoint: Checkpoint, open_base: Callable[[str], StoredModel], hint: str | None) -> StoredModel:
-    """`hint` is a further place to look, where the user says that the base is."""
-    if not (record := checkpoint.manifest.run.get("base")):
-        return checkpoint
-    beside = record["relative"] and os.path.normpath(checkpoint.folder.resolve().parent / record["relative"])
-    problem = "is gone"
-    places = [*filter(None, [beside, record["name"], hint])]
-    # A run that goes on removes its earlier best, but may have kept the checkpoint of that iteration.
-    for place in dict.fromkeys(places + [re.sub(r"best_step(\d+)$", r"global_step\1", place) for place in places]):
-        try:
-            base = Base(open_base(place), set(record["tensors"]))
-        except InputError as error:
-            if not os.path.isabs(place) or os.path.exists(place):
-                problem = f"does not open ({error})"
-            continue
-        if base.fingerprint() == record["fingerprint"]:
-            return OverBase(checkpoint, base)
-        problem = "now holds other weights"
-    raise InputError(
-        f"{checkpoint.name} holds only what changed from {record['name']}, which {problem}; put it or a link there"
-    )
 
 
 class Merged(Overlay):

@@ -149,6 +149,17 @@ def settings_of(config: dict[str, Any]) -> ModelSettings | None:
     return ModelSettings(model="llama", **FAMILIES["llama"] | sizes | own | untied)
 
 
+def is_exactly_built_in(config: dict[str, Any]) -> bool:
+    """Whether a configuration that `settings_of` reads has none of the rarer fields that the built-in model lacks."""
+    rope = config.get("rope_parameters") or {}
+    return (
+        (config | rope).get("partial_rotary_factor") in (None, 1)
+        and set(config.get("layer_types") or []) <= {"full_attention"}
+        and config.get("embd_pdrop") == config.get("resid_pdrop")
+        and not config.get("add_cross_attention")
+    )
+
+
 def config_of(settings: ModelSettings, source: str) -> dict[str, Any]:
     """The content of config.json."""
     if settings.block_lm:

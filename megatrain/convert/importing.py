@@ -5,47 +5,99 @@ No code of its repository runs.
 
 import json
 import math
-from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megatrain.checkpoint.stored_model import Shapes, StoredModel
 from megatrain.config.settings import ModelSettings, TokenizerSettings
 from megatrain.contracts import WEIGHTS, tensors_of
-from megatrain.convert.families import Part, parts_of, settings_of
+from megatrain.convert.families import Part, is_exactly_built_in, parts_of, settings_of
+from megatrain.convert.weight_files import (
+    Theirs,
+    are_equal,
+    entry_names,
+    find_entry,
+    from_safetensors,
+    from_zero,
+    further_parts,
+    shard_names,
+)
 from megatrain.convert.zero_checkpoints import ZeroCheckpoint
 from megatrain.data.tokenizer import Tokenizer
 from megatrain.data.tokenizer_choice import open_tokenizer
 from megatrain.errors import InputError, import_hf
 from megatrain.models.calling import positions_of
+from megatrain.models.foreign import build_foreign
 from megatrain.models.transformer import Transformer
 
 _LONGEST_DEFAULT_SEQUENCE = 1024
+_ADAPTER = "adapter_config.json"
 
 
-def open_hugging_face(name: str, flag: str, zero: ZeroCheckpoint | None = None) -> StoredModel:
-    """`zero` is a DeepSpeed checkpoint in the folder, as the Trainer leaves one, for lack of safetensors."""
-    folder, config = _fetch(name, flag)
-    if files := sorted(folder.glob("model*.safetensors")):
+@dataclass(frozen=True)
+class _Source:
+    name: str
+    folder: Path
+    revision: str | None  # of a name on the hub
+    files: dict[str, Path]
+    theirs: Theirs
+    is_strict: bool
+
+
+def open_hugging_face(
+    name: str, flag: str, zero: ZeroCheckpoint | None = None, revision: str | None = None, is_strict: bool = True
+) -> StoredModel:
+    """`zero` is a DeepSpeed checkpoint in the folder, as the Trainer leaves one, for lack of safetensors.
+
+    Unless `is_strict`, it is read as the base of a checkpoint from before version 3 was: from every shard in the
+    folder, with the tensors that config.json implies, and as the built-in model wherever `settings_of` gives one.
+    """
+    folder, config, revision = _fetch(name, flag, revision)
+    if entry := find_entry(folder, config):
         zero = None
-    elif zero is None:
-        raise InputError(f"{flag} {name} has no model.safetensors; save it again with save_pretrained")
-    if settings := settings_of(config):
-        return AsBuiltIn(name, settings, _from_zero(zero) if zero else _from_safetensors(files))
-    return AsItIs(name, folder, config, zero)
+        shards = (
+            shard_names(folder, entry) if is_strict else sorted(path.name for path in folder.glob("model*.safetensors"))
+        )
+        theirs = from_safetensors((folder / shard for shard in shards), is_strict)
+        files = {file: folder / file for file in [entry, *shards]}
+    elif zero:
+        theirs, files = from_zero(zero), zero.files()
+    else:
+        raise InputError(f"{flag} {name} has no {entry_names(config)[0]}; save it again with save_pretrained")
+    if is_strict and (folder / _ADAPTER).exists():
+        raise InputError(
+            f"{flag} {name} holds a PEFT adapter beside its weights; merge it with merge_and_unload, or remove "
+            f"{_ADAPTER} to take the weights without it"
+        )
+    if is_strict and config.get("is_causal") is False:
+        raise InputError(f"{flag} {name} attends in both directions (is_causal is false); give a causal language model")
+    source = _Source(name, folder, revision, files | {"config.json": folder / "config.json"}, theirs, is_strict)
+    config.pop("transformers_weights", None)
+    settings = settings_of(config)
+    if settings and (is_exactly_built_in(config) or not is_strict):
+        return AsBuiltIn(source, settings)
+    return AsItIs(source, config, zero)
 
 
 class _HuggingFaceModel(StoredModel):
-    def __init__(self, name: str, settings: dict[str, Any]) -> None:
-        path = Path(name).expanduser()
-        self.name, self.location = name, str(path.resolve()) if path.is_dir() else name
+    def __init__(self, source: _Source, settings: dict[str, Any]) -> None:
+        self.name, self.revision, self._source = source.name, source.revision, source
+        self.location = source.name if source.revision else str(source.folder.resolve())
         self.settings = settings | {"seq_length": min(settings["max_position_embeddings"], _LONGEST_DEFAULT_SEQUENCE)}
+        self._further: list[str] = []  # the file's tensors that are no part of a language model
+
+    def describe(self) -> str:
+        if not self._further:
+            return self.name
+        return f"{self.name}, without {self._further[0]}" + (" and others" if len(self._further) > 1 else "")
+
+    def files(self) -> dict[str, Path]:
+        return {} if self.revision else self._source.files
 
     def tokenizer(self) -> Tokenizer | None:
         folder = Path(self.location)
@@ -54,23 +106,29 @@ class _HuggingFaceModel(StoredModel):
         return open_tokenizer(TokenizerSettings(tokenizer=self.location), str)
 
 
-Theirs = dict[str, tuple[list[int], Callable[[], Any]]]  # each tensor's shape, and what opens it for slicing
-
-
 class AsBuiltIn(_HuggingFaceModel):
     """It is read a run of one tensor at a time."""
 
     is_built_in = True
 
-    def __init__(self, name: str, settings: ModelSettings, theirs: Theirs) -> None:
-        super().__init__(name, asdict(settings))
+    def __init__(self, source: _Source, settings: ModelSettings) -> None:
         # A file saved from the bare backbone lacks the first part of each name.
-        self._theirs = {start + key: theirs[key] for start in ["transformer.", "model.", ""] for key in theirs}
+        keys = {start + key: key for start in ["transformer.", "model.", ""] for key in source.theirs}
+        embedding, head = (parts_of(name, settings)[0].name for name in ["embedding.tokens.weight", "head.weight"])
+        if head in keys and not settings.untie_embeddings_and_output_weights:
+            keys.setdefault(embedding, head)  # a tied pair may be stored under either name
+            if source.is_strict and not are_equal(source.theirs[keys[embedding]], source.theirs[head]):
+                settings = replace(settings, untie_embeddings_and_output_weights=True)
+        super().__init__(source, asdict(settings))
+        self._theirs = {name: source.theirs[key] for name, key in keys.items()}
         self._model = settings
         with torch.device("meta"):
             self._shapes = {name: tuple(tensor.shape) for name, tensor in tensors_of(Transformer(settings)).items()}
         for own in self._shapes:
             self._check(own)
+        if source.is_strict:
+            used = {head, *(keys[part.name] for own in self._shapes for part in self._parts(own))}
+            self._further = further_parts(self.name, source.theirs.keys() - used, used)
 
     def shapes(self) -> Shapes:
         return self._shapes
@@ -108,11 +166,11 @@ class AsBuiltIn(_HuggingFaceModel):
 class AsItIs(_HuggingFaceModel):
     """Each rank loads it whole, since `transformers` may rearrange a file's tensors on the way in."""
 
-    def __init__(self, name: str, folder: Path, config: dict[str, Any], zero: ZeroCheckpoint | None) -> None:
+    def __init__(self, source: _Source, config: dict[str, Any], zero: ZeroCheckpoint | None) -> None:
         sizes = import_hf("transformers").AutoConfig.for_model(**config).get_text_config()
-        positions = positions_of(sizes)
-        super().__init__(name, {"max_position_embeddings": positions, "vocab_size": sizes.vocab_size})
-        self.transformers_config, self._folder, self._zero = config, folder, zero
+        super().__init__(source, {"max_position_embeddings": positions_of(sizes), "vocab_size": sizes.vocab_size})
+        self._zero = zero
+        self.transformers_config = _untied(config) if self._has_own_head(config) else config
 
     def shapes(self) -> Shapes:
         return (
@@ -132,48 +190,52 @@ class AsItIs(_HuggingFaceModel):
         safely = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
         try:
             loader = import_hf("transformers").AutoModelForCausalLM
-            model, report = loader.from_pretrained(self._folder, dtype=torch.float32, **safely)
+            model, report = loader.from_pretrained(self._source.folder, dtype=torch.float32, **safely)
         except Exception as error:
             raise InputError(f"transformers can't load {self.name} ({_first_line(error)}); check its files") from None
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{self.name} lacks {missing[0]}, which a causal language model needs; choose another")
-        return tensors_of(model)
+        tensors = tensors_of(model)
+        if self._source.is_strict:
+            self._further = further_parts(self.name, report["unexpected_keys"], tensors)
+        return tensors
+
+    def _has_own_head(self, config: dict[str, Any]) -> bool:
+        """Whether config.json ties the output layer to the embedding, while the weights of the two differ."""
+        with torch.device("meta"):
+            model: Any = build_foreign(config, None)
+        embedding = model.get_input_embeddings().weight
+        names = [name for name, each in model.named_parameters(remove_duplicate=False) if each is embedding]
+        stored = [shape for shape, _ in self._source.theirs.values() if shape == list(embedding.shape)]
+        if len(names) < 2 or len(stored) < 2 or not set(names) <= self.shapes().keys():
+            return False
+        first, *others = (self.read(WEIGHTS + name, 0, embedding.numel()) for name in names)
+        return not all(torch.equal(first, other) for other in others)
 
 
-def _from_safetensors(files: list[Path]) -> Theirs:
-    def opener(path: Path, key: str) -> Callable[[], Any]:
-        return lambda: safe_open(path, framework="pt").get_slice(key)
-
-    theirs: Theirs = {}
-    for path in files:
-        try:
-            file = safe_open(path, framework="pt")
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"{path} is damaged ({error}); copy it again") from None
-        theirs |= {key: (file.get_slice(key).get_shape(), opener(path, key)) for key in file.keys()}  # noqa: SIM118
-    return theirs
+def _untied(config: dict[str, Any]) -> dict[str, Any]:
+    inner = {"text_config": _untied(config["text_config"])} if config.get("text_config") else {}
+    return config | inner | {"tie_word_embeddings": False}
 
 
-def _from_zero(zero: ZeroCheckpoint) -> Theirs:
-    def opener(key: str, shape: tuple[int, ...]) -> Callable[[], Any]:
-        return lambda: zero.read(key, 0, math.prod(shape)).view(shape)
-
-    return {key: (list(shape), opener(key, shape)) for key, shape in zero.shapes().items()}
-
-
-def _fetch(name: str, flag: str) -> tuple[Path, dict[str, Any]]:
-    """The folder of the weights, and the configuration. Weights that can't be used are not downloaded."""
+def _fetch(name: str, flag: str, revision: str | None) -> tuple[Path, dict[str, Any], str | None]:
+    """The folder of the weights, the configuration, and the hub's commit. Unusable weights are not downloaded."""
     transformers, folder = import_hf("transformers"), Path(name).expanduser()
+    commit = None
     try:
-        config = transformers.AutoConfig.from_pretrained(folder if folder.is_dir() else name, trust_remote_code=False)
+        if not folder.is_dir():
+            folder = Path(import_hf("huggingface_hub").hf_hub_download(name, "config.json", revision=revision)).parent
+            commit = folder.name
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
             config, "is_decoder", False
         )
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder
         is_usable = is_causal and not config.is_encoder_decoder and not hasattr(config, "quantization_config")
-        if is_usable and not folder.is_dir():
-            wanted = ["model*.safetensors", "model.safetensors.index.json", "config.json"]
-            folder = Path(import_hf("huggingface_hub").snapshot_download(name, allow_patterns=wanted))
+        content = json.loads(json.dumps(config.to_dict() | {"_name_or_path": ""}))
+        content["transformers_weights"] = getattr(config, "transformers_weights", None)
+        if is_usable and commit:
+            _download_weights(name, folder, content)
     except Exception as error:  # the hub's client and transformers raise many kinds
         raise InputError(
             f"{flag} {name} is not a run, and did not load from Hugging Face ({_first_line(error)}); "
@@ -182,7 +244,18 @@ def _fetch(name: str, flag: str) -> tuple[Path, dict[str, Any]]:
     if not is_usable:
         kind = "quantised" if hasattr(config, "quantization_config") else config.model_type
         raise InputError(f"{flag} {name} is a {kind} model; give a causal language model with plain weights")
-    return folder, json.loads(json.dumps(config.to_dict() | {"_name_or_path": ""}))
+    return folder, content, commit
+
+
+def _download_weights(name: str, snapshot: Path, config: dict[str, Any]) -> None:
+    """A snapshot's folder is named after its commit, so every file comes from that one."""
+    download = import_hf("huggingface_hub").snapshot_download
+    if find_entry(snapshot, config) is None:
+        download(name, revision=snapshot.name, allow_patterns=[*entry_names(config), _ADAPTER])
+    entry = find_entry(snapshot, config)
+    shards = shard_names(snapshot, entry) if entry else []
+    if missing := [shard for shard in shards if not (snapshot / shard).is_file()]:
+        download(name, revision=snapshot.name, allow_patterns=missing)
 
 
 def _first_line(error: Exception) -> str:

@@ -18,8 +18,14 @@ def model_of(stored: StoredModel, into: nn.Module | None = None) -> nn.Module:
     stored.check_fits(
         {name: tuple(tensor.shape) for name, tensor in tensors.items()}, "pass the model that was trained"
     )
+    first_names: dict[int, str] = {}
     for name, tensor in tensors.items():
-        tensor.copy_(stored.read(WEIGHTS + name, 0, tensor.numel()).view(tensor.shape))
+        values = stored.read(WEIGHTS + name, 0, tensor.numel()).view(tensor.shape)
+        first = first_names.setdefault(id(tensor), name)
+        if first == name:  # as in training, a tied tensor has the values of its first name
+            tensor.copy_(values)
+        elif into is not None and not torch.allclose(tensor, values.to(tensor), rtol=0, atol=0, equal_nan=True):
+            raise InputError(f"{stored.name} has different values for {first} and {name}; untie them in the model")
     stored.close()
     return model
 

@@ -73,6 +73,8 @@ def test_export_merges_and_a_base_that_moved_or_changed_is_noticed(foreign, corp
     assert not torch.allclose(model(TOKENS).logits, exported(home / "base", tmp_path / "plain")(TOKENS).logits)
 
     shutil.rmtree(home / "base")
+    assert torch.equal(exported(home / "run", tmp_path / "again")(TOKENS).logits, model(TOKENS).logits)
+    shutil.rmtree(home / "run/base_weights")
     with pytest.raises(InputError, match=r"holds only what changed from .*base.*, which is gone"):
         megatrain.load_model(home / "run")
     if not foreign:

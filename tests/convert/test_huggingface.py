@@ -73,7 +73,8 @@ def test_logits_survive_import_under_zero3_on_two_ranks_and_export(family, corpu
     torch.testing.assert_close(megatrain.load_model(tmp_path / "in")(TOKENS), expected, atol=1e-4, rtol=0)
     pair(start_from, tmp_path / "in", corpus, tmp_path / "run")
     model = exported(tmp_path / "run", tmp_path / "out")
-    assert model.config.model_type == CONFIGS[family]().model_type
+    kind = "llama" if family == "qwen2" else CONFIGS[family]().model_type  # a Qwen2 can't have the byte tokenizer
+    assert model.config.model_type == kind
     torch.testing.assert_close(model(TOKENS).logits, expected, atol=1e-4, rtol=0)
 
 
@@ -150,7 +151,7 @@ def test_what_cannot_be_imported_is_named(tmp_path):
     with pytest.raises(InputError, match=f"{first.name} is damaged"):
         megatrain.load_model(tmp_path)
     first.unlink()
-    with pytest.raises(InputError, match="lacks transformer"):
+    with pytest.raises(InputError, match=f"lacks {first.name}, which its index names"):
         megatrain.load_model(tmp_path)
 
 

@@ -127,7 +127,7 @@ def test_a_rollback_over_a_change_of_batch_size_keeps_it_through_a_crash(tmp_pat
     regression(run=tmp_path / "unbroken", **changed)
     with pytest.raises(ZeroDivisionError):
         regression(run=run, callbacks=[Crash()], **changed)
-    assert (run / "latest").read_text() == "global_step28"
+    assert (run / "latest").read_text() == "global_step30"  # the last validation before the spike
     with pytest.raises(InputError, match="--global-batch-size can't change before iteration 45"):
         regression(run=run, **changed | {"global_batch_size": 32})
     regression(run=run, **changed)

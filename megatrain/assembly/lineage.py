@@ -1,0 +1,97 @@
+"""Records the weights that a run started from, and refuses a resume that names others."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from megatrain.checkpoint.finding import find_newest, followed, is_checkpoint
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.checkpoint.stored_model import StoredModel
+from megatrain.config.options import flag_of
+from megatrain.convert.sources import is_on_the_hub, open_weights, with_base
+from megatrain.distributed import Ranks
+from megatrain.errors import InputError
+
+Start = dict[str, Any]  # what `load` or `load_pretrained` named when the run began
+
+
+def record_start(name: str, weights: StoredModel) -> Start:
+    run = _run_named_by(name)
+    return {
+        "name": name,
+        "location": weights.location,
+        "revision": weights.revision,
+        "fingerprint": weights.fingerprint(weights.shapes()),
+        "run": str(run.path.resolve()) if run else None,
+        "run_id": _id_of(run) if run else None,
+    }
+
+
+def starts_of(checkpoint: Checkpoint) -> dict[str, Start]:
+    """By setting. A checkpoint from before version 3 knows only the names."""
+    if "started_from" in checkpoint.manifest.run:
+        return checkpoint.manifest.run["started_from"]
+    names = {setting: checkpoint.settings.get(setting) for setting in ["load", "load_pretrained"]}
+    return {setting: {"name": name} for setting, name in names.items() if name}
+
+
+def check_start(checkpoint: Checkpoint, setting: str, name: str, ranks: Ranks) -> None:
+    """Raise unless `name` means the weights that the run began with, or the run that they came from."""
+    start, flag = starts_of(checkpoint).get(setting), flag_of(setting)
+    if start is None or not _is_same(start, setting, name, ranks):
+        began = f"from other weights, those of {start.get('location', start['name'])}" if start else "without it"
+        raise InputError(
+            f"{flag} {name} would not be used: {checkpoint.folder} is resumed, and its run began {began}; leave "
+            f"{flag} out to go on with that run, or choose another --save for a new one"
+        )
+
+
+def _is_same(start: Start, setting: str, name: str, ranks: Ranks) -> bool:
+    if ranks.share(_is_same_by_name(start, name)):
+        return True
+    now = _fingerprint(setting, name, ranks)
+    if now is None:  # the weights may be gone by now, and the same command still has to resume
+        return name == start["name"] or os.path.abspath(name) in (start.get("location"), start.get("run"))
+    if "fingerprint" in start:
+        return now == start["fingerprint"]
+    return _fingerprint(setting, start["name"], ranks) in (None, now)
+
+
+def _is_same_by_name(start: Start, name: str) -> bool:
+    """A name on the hub, a run and a run's best all move on to other weights, and stay the same choice."""
+    if "fingerprint" not in start:
+        return followed(name).resolve() == followed(start["name"]).resolve()
+    if name == start["location"] and is_on_the_hub(name):
+        return True
+    run = _run_named_by(name)
+    if run is None or start["run"] is None:
+        return False
+    return _id_of(run) == start["run_id"] if start["run_id"] else str(run.path.resolve()) == start["run"]
+
+
+def _fingerprint(setting: str, name: str, ranks: Ranks) -> str | None:
+    """It is None if there are no weights to open."""
+    try:
+        if setting == "load":
+            weights = with_base(find_newest(name, "--load", ranks).checkpoint, ranks)
+        else:
+            weights, _ = open_weights(name, "--load-pretrained", ranks)
+        with ranks.together():
+            fingerprint = weights.fingerprint(weights.shapes())
+    except InputError:
+        return None
+    weights.close()
+    return fingerprint
+
+
+def _run_named_by(name: str) -> RunFolder | None:
+    """The run, if `name` is its folder or its `best`, and not one fixed checkpoint."""
+    path = Path(name).expanduser()
+    if path.name == "best" and RunFolder(path.parent).find_best():
+        return RunFolder(path.parent)
+    return RunFolder(path) if not is_checkpoint(path) and RunFolder(path).read_config() else None
+
+
+def _id_of(run: RunFolder) -> str | None:
+    return (run.read_config() or {}).get("run_id")

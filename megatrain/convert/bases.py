@@ -1,0 +1,112 @@
+"""Keeps the base of a LoRA or frozen run in its run folder, and finds it again."""
+
+import filecmp
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from itertools import product
+from pathlib import Path
+
+from megatrain.checkpoint.manifest import MANIFEST
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.run_folder import BASE, RunFolder
+from megatrain.checkpoint.stored_model import Overlay, StoredModel
+from megatrain.convert.deltas import Base, OverBase
+from megatrain.errors import InputError
+from megatrain.files import sync
+
+OpenBase = Callable[[str, str | None, bool], StoredModel]  # takes a place, a revision, and whether to be strict
+
+
+def over_base(checkpoint: Checkpoint, open_base: OpenBase, hint: str | None) -> StoredModel:
+    """`hint` is a further place to look, where the user says that the base is.
+
+    The fingerprint decides, so a base that a strict import would refuse or read another way is tried both ways.
+    """
+    if not (record := checkpoint.manifest.run.get("base")):
+        return checkpoint
+    problem = "is gone"
+    for (place, revision), is_strict in product(dict.fromkeys(_places(checkpoint, hint)), [True, False]):
+        try:
+            model = open_base(place, revision, is_strict)
+            fingerprint = model.fingerprint(record["tensors"])
+        except InputError as error:
+            if not os.path.isabs(place) or os.path.exists(place):
+                problem = f"does not open ({error})"
+            continue
+        if fingerprint == record["fingerprint"]:
+            return OverBase(checkpoint, Base(model, set(record["tensors"])))
+        problem = "now holds other weights"
+    raise InputError(
+        f"{checkpoint.name} holds only what changed from {record['name']}, which {problem}; put it or a link there, "
+        f"or put the {BASE} folder of its run beside it"
+    )
+
+
+def _places(checkpoint: Checkpoint, hint: str | None) -> Iterator[tuple[str, str | None]]:
+    record, folder = checkpoint.manifest.run["base"], Path(checkpoint.location)
+    yield str(folder / BASE if folder.name == BASE else folder.parent / BASE), None
+    beside = record["relative"] and os.path.normpath(folder.parent / record["relative"])
+    for place in filter(None, [beside, record["name"], hint]):
+        if place == str(folder):  # a kept base may name the place where it now lies itself
+            continue
+        if place == record["name"]:
+            yield place, record.get("revision")
+        yield place, None
+        # A run that goes on removes its earlier best, but may have kept the checkpoint of that iteration.
+        yield re.sub(r"best_step(\d+)$", r"global_step\1", place), None
+
+
+def keep_base(model: StoredModel, run: RunFolder) -> None:
+    """Give the run its own hard links to the base's files, which cost no space while the base is there too."""
+    kept, draft = run.path / BASE, run.path / f".{BASE}.tmp"
+    if _holds(kept, model):
+        return
+    try:
+        if _fill(draft, model):
+            if kept.exists():  # it is damaged, or belongs to an attempt that saved no checkpoint
+                run.set_aside(kept, "superseded")
+            draft.rename(kept)
+            sync(run.path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _holds(folder: Path, model: StoredModel) -> bool:
+    while isinstance(model, Overlay):
+        model = model.inner
+    pairs = [(source, folder / name) for name, source in model.files().items()]
+    return all(kept.is_file() and (kept.samefile(source) or filecmp.cmp(source, kept, False)) for source, kept in pairs)
+
+
+def _fill(folder: Path, model: StoredModel) -> bool:
+    """Returns whether the folder now holds the model.
+
+    Where there are no hard links, a checkpoint is copied, since its run may remove it at any time. Other models stay
+    where they are: nothing of ours removes them, and a copy for each run would undo what LoRA saves.
+    """
+    folder.mkdir()
+    while isinstance(model, Overlay):
+        if isinstance(model, OverBase) and not _fill(folder / BASE, model.base.model):
+            shutil.rmtree(folder / BASE)
+        model = model.inner
+    files = model.files()
+    for name, source in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        is_rewritten_in_place = source.suffix == ".json"
+        if is_rewritten_in_place or not _link(source, folder / name):
+            if not is_rewritten_in_place and MANIFEST not in files:
+                return False
+            shutil.copy2(source, folder / name)
+            sync(folder / name)
+    sync(folder)
+    return bool(files)
+
+
+def _link(source: Path, target: Path) -> bool:
+    try:
+        os.link(source.resolve(), target)
+    except OSError:
+        return False
+    return True

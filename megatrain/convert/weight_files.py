@@ -1,0 +1,119 @@
+"""Which files of a Hugging Face folder hold its weights, and the tensors in them."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from megatrain.convert.zero_checkpoints import ZeroCheckpoint
+from megatrain.errors import InputError
+
+Theirs = dict[str, tuple[list[int], Callable[[], Any]]]  # each tensor's shape, and what opens it for slicing
+
+_USUAL_ENTRIES = ["model.safetensors", "model.safetensors.index.json"]
+_RECOMPUTED = r"(attn|attention)\.(bias|masked_bias|causal_mask)$|inv_freq$"  # masks and frequencies of older files
+_COMPARED_ROWS = 4096
+
+
+def entry_names(config: dict[str, Any]) -> list[str]:
+    """The files that may hold the weights or their index, in the order in which `transformers` looks for them."""
+    return [config["transformers_weights"]] if config.get("transformers_weights") else _USUAL_ENTRIES
+
+
+def has_safetensors(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _USUAL_ENTRIES)
+
+
+def find_entry(folder: Path, config: dict[str, Any]) -> str | None:
+    return next((name for name in entry_names(config) if (_inside(folder, name)).is_file()), None)
+
+
+def shard_names(folder: Path, entry: str) -> list[str]:
+    """The files that an index names, or else the entry itself. Any other file is left from an earlier save."""
+    if not entry.endswith(".json"):
+        return [entry]
+    try:
+        names = sorted(set(json.loads((folder / entry).read_bytes())["weight_map"].values()))
+        for name in names:
+            _inside(folder, name)
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{folder / entry} is damaged (it has no weight_map); copy it again") from None
+    return names
+
+
+def _inside(folder: Path, name: str) -> Path:
+    if os.path.isabs(name) or ".." in Path(name).parts:
+        raise InputError(f"{folder} names the file {name}, which lies outside it; save it again with save_pretrained")
+    return folder / name
+
+
+def from_safetensors(files: Iterable[Path], is_strict: bool) -> Theirs:
+    """Unless `is_strict`, the later of two files that hold a tensor decides."""
+
+    def opener(path: Path, key: str) -> Callable[[], Any]:
+        return lambda: safe_open(path, framework="pt").get_slice(key)
+
+    theirs: Theirs = {}
+    for path in files:
+        if not path.is_file():
+            raise InputError(f"{path.parent} lacks {path.name}, which its index names; copy it again")
+        try:
+            file = safe_open(path, framework="pt")
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{path} is damaged ({error}); copy it again") from None
+        for key in file.keys():  # noqa: SIM118
+            tensor = (file.get_slice(key).get_shape(), opener(path, key))
+            if is_strict and key in theirs and not are_equal(theirs[key], tensor):
+                raise InputError(
+                    f"{path} and another file of its index hold different values of {key}, so they are from two "
+                    "saves; copy or save the model again, into an empty folder"
+                )
+            theirs[key] = tensor
+    return theirs
+
+
+def from_zero(zero: ZeroCheckpoint) -> Theirs:
+    def opener(key: str, shape: tuple[int, ...]) -> Callable[[], Any]:
+        return lambda: zero.read(key, 0, math.prod(shape)).view(shape)
+
+    return {key: (list(shape), opener(key, shape)) for key, shape in zero.shapes().items()}
+
+
+def are_equal(one: tuple[list[int], Callable[[], Any]], other: tuple[list[int], Callable[[], Any]]) -> bool:
+    if one[0] != other[0]:
+        return False
+    left, right = one[1](), other[1]()
+    if not one[0]:
+        return torch.equal(left[...], right[...])
+    starts = range(0, one[0][0], _COMPARED_ROWS)
+    rows = (slice(start, min(start + _COMPARED_ROWS, one[0][0])) for start in starts)
+    return all(torch.equal(left[each].float(), right[each].float()) for each in rows)
+
+
+def further_parts(name: str, unused: Iterable[str], used: Collection[str]) -> list[str]:
+    """The `unused` tensors that belong to other parts, such as a classifier's head.
+
+    Raise for one that belongs to the language model's own layers: without it they compute something else.
+    """
+    layers = {_layer_of(key) for key in used}
+    further = sorted(key for key in unused if not re.search(_RECOMPUTED, key))
+    if dropped := [key for key in further if _layer_of(key) in layers]:
+        raise InputError(
+            f"{name} holds {dropped[0]}, for which its config.json has no place; correct config.json or, to drop such "
+            "tensors, load and save the model with transformers"
+        )
+    return further
+
+
+def _layer_of(key: str) -> str:
+    """The list of blocks that a tensor lies in, or else its module."""
+    in_blocks = re.match(r"(.*?)\.\d+\.", key)
+    return in_blocks[1] if in_blocks else key.rpartition(".")[0]
