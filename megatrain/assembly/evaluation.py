@@ -61,7 +61,7 @@ def open_exam(choices: Choices, stored: StoredModel, tokenizer: Tokenizer | None
         raise InputError(f"--seq-length {length} is longer than the {longest} positions of {stored.name}; lower it")
 
     kept = stored_values(TableSettings, stored.settings) if name == trained else {}
-    inherited = ["pattern", "label_words", "cut_long_rows", "drop_unknown_characters"]
+    inherited = ["pattern", "label_words", "cut_long_rows", "strip_messages", "drop_unknown_characters"]
     tables = build(
         TableSettings, choices, **{key: kept[key] for key in inherited if key in kept and key not in choices}
     )

@@ -170,6 +170,8 @@ class Origin:
                 if old["fingerprint"] != new["fingerprint"]
             ]
         if problems:
+            if "started_from" not in self.checkpoint.manifest.run:
+                problems.append("the release that stored it may have misread the same files (see CHANGELOG.md)")
             raise InputError(
                 f"{folder} can't be resumed, because its data has changed: {'; '.join(problems)}; repeat the data and "
                 f"flags that it was trained with, or start a new run with --load-pretrained {folder} and another --save"

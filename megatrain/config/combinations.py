@@ -74,6 +74,7 @@ def check_table_flags(task: str, asked: Choices) -> None:
         "generated_rows": ["sft"],
         "max_new_tokens": ["sft"],
         "cut_long_rows": ["sft"],
+        "strip_messages": ["sft"],
     }
     for name in options_of(TableSettings):
         if task not in (tasks := users.get(name, list(TABLE_TASKS))):

@@ -9,6 +9,7 @@ from typing import Any
 BEFORE_THEY_EXISTED: dict[str, Any] = {
     "prepend_bos": False,
     "cut_long_rows": True,
+    "strip_messages": True,
     "drop_unknown_characters": True,
 }
 

@@ -404,11 +404,13 @@ class CheckpointSettings:
     save: str | None = option(None, "The run folder. The same command again resumes it.", metavar="RUN")
     save_interval: int | None = option(
         None,
-        "Iterations between saves. The last iteration always saves. Default: one checkpoint is kept to resume from, "
-        "of the last validation or the last 15 minutes.",
+        "Iterations between saves that are kept. The last iteration always saves. Between those, one checkpoint is "
+        "kept to resume from, of the last validation or the last 15 minutes.",
         least=1,
     )
-    keep_last: int | None = option(None, "Checkpoints to keep, not counting the best. Default: all.", least=1)
+    keep_last: int | None = option(
+        None, "Checkpoints to keep, not counting the best or the interim one. Default: all.", least=1
+    )
     keep_every: int | None = option(
         None,
         "Save at each multiple of this iteration, and keep those for good. It makes --keep-last 1 the default.",
@@ -522,6 +524,7 @@ class TableSettings:
     cut_long_rows: bool = option(
         False, "Keep sft's rows that are too long, without the prompt's start and then without the response's end."
     )
+    strip_messages: bool = option(False, "Drop the space around each message before the chat template sees it.")
     drop_unknown_characters: bool = option(False, "Delete the characters that a char tokenizer lacks from the rows.")
 
 

@@ -205,15 +205,13 @@ class HuggingFaceTokenizer(Tokenizer):
         self._backend, self.details = backend, details or {}
         self.vocab_size, self.eod = max(backend.get_vocab().values()) + 1, eod
         self.further_stops = [id for id in stops if id != eod and 0 <= id < self.vocab_size]
-        marked = backend.encode("a")
-        self.opening = marked.ids[:1] if marked.special_tokens_mask[:1] == [1] and len(marked.ids) > 1 else []
         self._has_token: set[str] = set()
+        marked = backend.encode("" if self.lacking("a") else "a")
+        self.opening = marked.ids[:1] if marked.special_tokens_mask[:1] == [1] and len(marked.ids) > 1 else []
 
     def lacking(self, text: str) -> set[str]:
-        """BPE with no unknown token deletes such a character. Normalisers are meant to drop spaces and marks."""
         new = set(text) - self._has_token
-        visible = (character for character in new if unicodedata.category(character)[0] not in "CMZ")
-        lacking = {each for each in visible if not self._backend.encode(each, add_special_tokens=False).ids}
+        lacking = set(filter(self._lacks, new))
         self._has_token |= new - lacking
         return lacking
 
@@ -244,13 +242,24 @@ class HuggingFaceTokenizer(Tokenizer):
         stored = {"eod": self.eod, "details": self.details, "tokenizer": json.loads(self._backend.to_str())}
         if self.further_stops:
             stored["stops"] = self.further_stops
+        if self._backend.encode_special_tokens:
+            stored["split_special_tokens"] = True
         return json.dumps(stored, sort_keys=True).encode()
 
     @classmethod
     def from_content(cls, content: bytes) -> Self:
         stored = json.loads(content)
         backend = import_hf("tokenizers").Tokenizer.from_str(json.dumps(stored["tokenizer"]))
+        backend.encode_special_tokens = stored.get("split_special_tokens", False)
         return cls(backend, stored["eod"], stored.get("details"), stored.get("stops", ()))
+
+    def _lacks(self, character: str) -> bool:
+        """BPE with no unknown token deletes such a character. Normalisers are meant to drop spaces and marks."""
+        try:
+            ids = self._backend.encode(character, add_special_tokens=False).ids
+        except Exception:  # the unknown token is not in the vocabulary; tokenizers raises nothing narrower
+            return True
+        return not ids and unicodedata.category(character)[0] not in "CMZ"
 
     def _check(self, text: str) -> None:
         if lacking := self.lacking(text):

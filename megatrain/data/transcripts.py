@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from megatrain.data.chat_template import ChatTemplate, Reply, TemplateError, Transcript
 from megatrain.data.dialogues import DialogueColumns, read_chat, read_prompt, read_text, template_keywords
@@ -17,8 +18,9 @@ Turn = tuple[str, str, bool]  # what is given, the response to it, and whether t
 class Transcriber:
     """A chat follows the tokenizer's template. With none, and in plain rows, the end-of-document token ends a reply."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, strips_messages: bool = False) -> None:
         self._tokenizer = tokenizer
+        self._strips_messages = strips_messages
         self._template = ChatTemplate.of(tokenizer)
 
     @property
@@ -39,7 +41,7 @@ class Transcriber:
         if not columns.is_chat:
             assert columns.response is not None
             return self._joined([(read_prompt(row, columns), read_text(row, columns.response), True)], encode)
-        chat = read_chat(row, columns)
+        chat = self._chat(row, columns)
         if not any(message.is_reply for message in chat):
             raise InputError(f"{row.place}: no message is the assistant's; mend or remove that row")
         if self._template is None:
@@ -55,9 +57,9 @@ class Transcriber:
         if not columns.is_chat:
             whole = self._joined([(read_prompt(row, columns), "", True)], encode)
         elif self._template is None:
-            whole = self._joined(_as_lines([*read_chat(row, columns), _EMPTY_REPLY]), encode)
+            whole = self._joined(_as_lines([*self._chat(row, columns), _EMPTY_REPLY]), encode)
         else:
-            chat, keywords = read_chat(row, columns), template_keywords(row)
+            chat, keywords = self._chat(row, columns), template_keywords(row)
             with _naming(row, encode):
                 tokens = self._template.prompt(chat, keywords)
             return encode.checked(tokens)
@@ -66,6 +68,12 @@ class Transcriber:
     @property
     def _end_of_turn(self) -> str | None:
         return self._template.end_of_turn() if self._template else None
+
+    def _chat(self, row: Row, columns: DialogueColumns) -> list[Message]:
+        chat = read_chat(row, columns)
+        if not self._strips_messages:
+            return chat
+        return [replace(each, fields=each.fields | {"content": each.fields["content"].strip()}) for each in chat]
 
     def _joined(self, turns: Sequence[Turn], encode: Encoder) -> Transcript:
         eod = self._tokenizer.eod

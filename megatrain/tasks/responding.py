@@ -33,7 +33,7 @@ class Responding(TableTask):
     def __init__(self, first: Table, settings: TableSettings, frame: Frame, needs_label: bool = True) -> None:
         self.frame = frame
         self._settings = settings
-        self._transcriber = Transcriber(frame.tokenizer)
+        self._transcriber = Transcriber(frame.tokenizer, settings.strip_messages)
         self._columns = DialogueColumns.choose(with_instances(first), settings, needs_label)
         self.settled = {"text_columns": tuple(self._columns.prompts), "label_column": self._columns.response}
         self.score_names = ("loss", *(() if settings.generated_rows == 0 else TEXT_SCORES))

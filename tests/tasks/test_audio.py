@@ -52,7 +52,7 @@ def settings(clips, vqvae):
 
 
 def synthesized(run, *words, **keywords):
-    command("synthesize", *words, load=run, output=run / "made.wav", **keywords)
+    command("synthesize", *words, load=run, output=run / "made.wav", overwrite=True, **keywords)
     return soundfile.read(run / "made.wav")[0]
 
 

@@ -165,6 +165,13 @@ def test_the_template_gets_the_rows_tools_and_must_show_every_message(read):
         read({"system": "s", "messages": [user("a"), reply("b")]}, tokenizer=tokenizer)
 
 
+@pytest.mark.parametrize(("strips", "expected"), [(False, "<user> a<assistant>B\n$"), (True, "<user>a<assistant>B$")])
+def test_space_around_a_message_stays_unless_it_is_to_be_stripped(read, strips, expected):
+    tokenizer = chat_styles.ours("bytes", MARKED_BY_ROLE)
+    (example,) = read({"messages": [user(" a"), reply("b\n")]}, tokenizer=tokenizer, strip_messages=strips)
+    assert shown(example, tokenizer) == expected
+
+
 def test_a_chat_that_ends_with_a_question_is_a_prompt_to_answer(read):
     (example,) = read({"messages": CONTEXT}, needs_label=False)
     assert ByteTokenizer().decode(example["prompt"]) == "User: a\nAssistant: b\nUser: c\nAssistant:"
