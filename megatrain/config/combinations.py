@@ -5,6 +5,7 @@ from dataclasses import asdict
 from importlib.util import find_spec
 
 from megatrain.config.deepspeed_json import DeepSpeedJson
+from megatrain.config.deepspeed_keys import find
 from megatrain.config.options import Choices, options_of
 from megatrain.config.ranges import parse_ranges
 from megatrain.config.settings import (
@@ -62,6 +63,7 @@ def check_combinations(settings: Settings, asked: Choices, deepspeed: DeepSpeedJ
     _check_recipe(settings, asked)
     _check_experts(settings.model, asked)
     _check_engine(settings, asked, deepspeed)
+    _check_communication(settings, deepspeed)
     _check_reports(settings, asked)
 
 
@@ -158,10 +160,35 @@ def _check_engine(settings: Settings, asked: Choices, deepspeed: DeepSpeedJson) 
     refuse_any(asked, sharding, "needs DeepSpeed; remove either it or --engine ddp")
     if deepspeed.scheduler:
         raise InputError(f'"scheduler" in {deepspeed.name} needs DeepSpeed; use --lr-decay-style, or no --engine ddp')
+    for monitor in deepspeed.monitors:
+        raise InputError(f'"{monitor}" in {deepspeed.name} needs DeepSpeed; use --tensorboard-dir, or no --engine ddp')
+
+
+def _check_communication(settings: Settings, deepspeed: DeepSpeedJson) -> None:
+    engine, kind = settings.engine, deepspeed.rest.get("communication_data_type", "fp32")
+    if kind != "fp32" and (kind != engine.precision or engine.engine == "ddp"):
+        raise InputError(
+            f'"communication_data_type": "{kind}" in {deepspeed.name} would round the gradients by the layout; it is '
+            f"for --{kind} on DeepSpeed, so remove it"
+        )
+    size = find(deepspeed.rest, "zero_optimization.zero_hpz_partition_size")
+    if engine.zero_stage < 3 or not isinstance(size, int | float) or size <= 1:
+        return
+    key, ranks = f'"zero_hpz_partition_size": {size} in {deepspeed.name}', _ranks_of(settings)
+    if layout := settings.parallel.describe():
+        raise InputError(f"{key} does not combine with a model that is split as {layout}; remove one")
+    if ranks % min(size, ranks):
+        raise InputError(f"{key} does not divide the {ranks} ranks; give the ranks of one host, or remove it")
+
+
+def _ranks_of(settings: Settings) -> int:
+    training = settings.training
+    data_ranks = training.global_batch_size // (training.micro_batch_size * training.gradient_accumulation_steps)
+    return data_ranks * settings.parallel.ranks_for_a_sample
 
 
 def _check_reports(settings: Settings, asked: Choices) -> None:
-    reports, training = settings.reports, settings.training
+    reports = settings.reports
     if not reports.wandb_project:
         refuse_any(asked, ["wandb_exp_name", "wandb_entity", "wandb_save_dir"], "needs a project; add --wandb-project")
     elif find_spec("wandb") is None:
@@ -170,8 +197,7 @@ def _check_reports(settings: Settings, asked: Choices) -> None:
         refuse_any(asked, ["profile_ranks", "profile_dir"], "is for a trace; add --profile-iterations 10-12")
     elif not (reports.profile_dir or settings.checkpoints.save):
         raise InputError("--profile-iterations needs a place for its traces; add --save or --profile-dir")
-    ranks = training.global_batch_size // (training.micro_batch_size * training.gradient_accumulation_steps)
-    ranks *= settings.parallel.ranks_for_a_sample
+    ranks = _ranks_of(settings)
     if max(reports.profile_ranks, default=0) >= ranks:
         raise InputError(f"{asked['profile_ranks']} names a rank that the run lacks; its last is {ranks - 1}")
 

@@ -4,11 +4,22 @@ import copy
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import hjson
 
-from megatrain.config.deepspeed_keys import STYLE_OF_SCHEDULER, drop_idle_keys, find, refuse_unsupported
+from megatrain.config.deepspeed_keys import (
+    MONITORS,
+    PASSED_ON,
+    STYLE_OF_SCHEDULER,
+    find,
+    idle_keys,
+    modernise,
+    passed_on,
+    refuse_unsupported,
+)
+from megatrain.config.deepspeed_spelling import check_spelling
 from megatrain.config.keywords import agree, read_settings_file
 from megatrain.config.options import Choice, Choices, options_of
 from megatrain.config.settings import SECTIONS
@@ -35,6 +46,13 @@ _SETTING_OF_KEY = {
     "scheduler.params.total_num_steps": "lr_decay_iters",
 }
 _PRECISION_OF_KEY = {"fp16": "fp16", "bf16": "bf16", "bfloat16": "bf16"}
+_READ_HERE = [
+    *_SETTING_OF_KEY,
+    *(f"{key}.enabled" for key in _PRECISION_OF_KEY),
+    *("optimizer.type", "optimizer.params.lr", "optimizer.params.betas", "optimizer.params.adam_w_mode", "scheduler"),
+    *("fp16.initial_scale_power", "data_types.grad_accum_dtype", "compile.enabled", "compile.disable"),
+    *("wandb.enabled", "wandb.project", "wandb.team"),
+]
 
 
 @dataclass(frozen=True)
@@ -50,14 +68,23 @@ class DeepSpeedJson:
         """Whether "optimizer" or "param" is kept in host memory."""
         return find(self.rest, f"zero_optimization.offload_{what}.device") == "cpu"
 
+    @property
+    def monitors(self) -> dict[str, Any]:
+        """The sections of the monitors that are on."""
+        return {name: self.rest[name] for name in MONITORS if find(self.rest, f"{name}.enabled")}
+
 
 def read_deepspeed_json(source: str | Mapping[str, Any]) -> DeepSpeedJson:
     """Read a file, or the dictionary that a Python caller gives in its place."""
     name = source if isinstance(source, str) else "deepspeed_config"
-    config = _without_auto(_parse(source) if isinstance(source, str) else copy.deepcopy(dict(source)))
-    _modernise(config)
-    refuse_unsupported(config, name)
-    notices = drop_idle_keys(config, name)
+    written = _parse(source) if isinstance(source, str) else copy.deepcopy(dict(source))
+    config = _without_auto(written)
+    modernise(config)
+    refuse_unsupported(config, name)  # first, since another optimizer has other keys
+    check_spelling(written, name)
+    for section in ["optimizer", "scheduler"]:
+        if config.get(section) and "type" not in config[section]:
+            raise InputError(f'"{section}" in {name} has no "type"; add it, or remove the section')
 
     choices: Choices = {}
 
@@ -79,8 +106,9 @@ def read_deepspeed_json(source: str | Mapping[str, Any]) -> DeepSpeedJson:
                 choose(setting, "optimizer.params.betas", betas, beta)
     if config.get("optimizer"):
         choose("optimizer", "optimizer.type", config["optimizer"]["type"], "adam")
-    mode = find(config, "optimizer.params.adam_w_mode")
-    if mode is not None and str(find(config, "optimizer.type")).lower() != "adamw":
+    if str(find(config, "optimizer.type")).lower() == "adamw":
+        choose("decoupled_weight_decay", "optimizer.type", config["optimizer"]["type"], True)
+    elif (mode := find(config, "optimizer.params.adam_w_mode")) is not None:
         choose("decoupled_weight_decay", "optimizer.params.adam_w_mode", mode)
     if (power := find(config, "fp16.initial_scale_power")) is not None:
         if power not in range(128):
@@ -91,6 +119,10 @@ def read_deepspeed_json(source: str | Mapping[str, Any]) -> DeepSpeedJson:
             choose("compile", key, given, given == means_on)
     if scheduler := config.get("scheduler") or None:
         choose("lr_decay_style", "scheduler.type", scheduler["type"], STYLE_OF_SCHEDULER[scheduler["type"]])
+    if find(config, "wandb.enabled"):
+        choose("wandb_project", "wandb.project", config["wandb"].get("project", "deepspeed"))
+        if "team" in config["wandb"]:
+            choose("wandb_entity", "wandb.team", config["wandb"]["team"])
 
     disabled = {}
     for key, precision in _PRECISION_OF_KEY.items():
@@ -102,9 +134,9 @@ def read_deepspeed_json(source: str | Mapping[str, Any]) -> DeepSpeedJson:
         elif enabled is False:
             disabled[precision] = f'"{key}.enabled": false in {name}'
 
-    consumed = {*_SETTING_OF_KEY, *_PRECISION_OF_KEY, "optimizer", "scheduler", "compile"}
-    rest = {key: value for key, value in config.items() if key not in consumed}
-    return DeepSpeedJson(name, choices, disabled, scheduler, rest, notices)
+    idle = sorted(idle_keys(config, [*_READ_HERE, *PASSED_ON]))
+    notices = [f"note: these keys of {name} have no effect here: {', '.join(idle)}"] if idle else []
+    return DeepSpeedJson(name, choices, disabled, scheduler, passed_on(config), notices)
 
 
 def _parse(path: str) -> dict[str, Any]:
@@ -112,14 +144,14 @@ def _parse(path: str) -> dict[str, Any]:
     text = read_settings_file(path, "--deepspeed_config", "ds_configs")
     try:
         try:
-            config = json.loads(text)
+            config = json.loads(text, object_pairs_hook=partial(_with_each_key_once, path))
         except json.JSONDecodeError:
             if path.endswith((".yml", ".yaml")):
                 raise InputError(
                     f"{path} is YAML, in which GPT-NeoX mixes its flags with DeepSpeed's keys; put the flags in a run "
                     "file for --config, and the keys in a JSON file"
                 ) from None
-            config = hjson.loads(text, object_pairs_hook=dict)
+            config = hjson.loads(text, object_pairs_hook=partial(_with_each_key_once, path))
     except hjson.HjsonDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}); mend that line") from None
     except (RecursionError, IndexError):
@@ -130,6 +162,14 @@ def _parse(path: str) -> dict[str, Any]:
     return config
 
 
+def _with_each_key_once(path: str, pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    section: dict[str, Any] = {}
+    for key, value in pairs:
+        if section.setdefault(key, value) is not value and section[key] != value:
+            raise InputError(f'"{key}" stands twice in one section of {path}; remove one')
+    return section
+
+
 def _without_auto(config: Mapping[str, Any]) -> dict[str, Any]:
     """A key that is "auto" is left to the run's settings, exactly as an absent key is."""
     return {
@@ -137,17 +177,3 @@ def _without_auto(config: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in config.items()
         if value not in ("auto", "Auto", "AUTO", ["auto", "auto"], None)
     }
-
-
-def _modernise(config: dict[str, Any]) -> None:
-    zero = config.get("zero_optimization")
-    if isinstance(zero, bool):
-        config["zero_optimization"] = {"stage": int(zero)}
-    elif isinstance(zero, dict):
-        for old, what in [
-            ("cpu_offload", "optimizer"),
-            ("cpu_offload_params", "param"),
-            ("cpu_offload_param", "param"),
-        ]:
-            if zero.pop(old, False):
-                zero.setdefault(f"offload_{what}", {"device": "cpu"})

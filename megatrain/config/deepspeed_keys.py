@@ -1,68 +1,84 @@
-"""The keys of a DeepSpeed config that are refused, have no effect here, or are not DeepSpeed's at all."""
+"""The keys of a DeepSpeed config that go to DeepSpeed, are refused, or have no effect here."""
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from megatrain.errors import InputError, suggestion
+from megatrain.config.deepspeed_spelling import KEYS
+from megatrain.errors import InputError
+from megatrain.files import refuse_url
 
 STYLE_OF_SCHEDULER = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+MONITORS = ("tensorboard", "csv_monitor")
+
+_STAGE3_TUNING = [
+    *("prefetch_bucket_size", "param_persistence_threshold", "model_persistence_threshold", "max_live_parameters"),
+    *("max_reuse_distance", "module_granularity_threshold", "use_all_reduce_for_fetch_params", "allgather_sequential"),
+]
+_ZERO_TUNING = [
+    *("contiguous_gradients", "reduce_scatter", "reduce_bucket_size", "use_multi_rank_bucket_allreduce"),
+    *("allgather_partitions", "allgather_bucket_size", "overlap_comm", "round_robin_gradients", "sub_group_size"),
+    *("parameter_alignment", "zero_hpz_partition_size", "memory_efficient_linear"),
+    *(f"stage3_{name}" for name in _STAGE3_TUNING),
+    *(f"offload_{what}.{name}" for what in ("optimizer", "param") for name in ("device", "pin_memory")),
+    *(f"leaf_module.{name}" for name in KEYS["zero_optimization.leaf_module"]),
+]
+# A test shows of each that it works. No other key reaches DeepSpeed.
+PASSED_ON = [
+    "communication_data_type",
+    *(f"zero_optimization.{name}" for name in _ZERO_TUNING),
+    *(f"{monitor}.{name}" for monitor in MONITORS for name in KEYS[monitor]),
+]
 
 _OWN_PRECISION = "megatrain keeps fp32 masters and moments; remove it, and use --bf16 or --fp16"
 _OWN_BATCHES = "it would change the batches, which megatrain makes itself; remove it"
 _BY_LAYOUT = "its rounding would make the curve depend on the layout; remove it"
 _OWN_STEP = "it would step the optimizer outside megatrain's guards; remove it"
+_LACKED = "megatrain lacks it; remove it"
+# Unless they are off.
 _REFUSED = {
     **dict.fromkeys(["amp.enabled", "torch_autocast.enabled", "fp16.fp16_master_weights_and_grads"], _OWN_PRECISION),
     **dict.fromkeys(["bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states"], _OWN_PRECISION),
-    **dict.fromkeys(["curriculum_learning.enabled", "data_efficiency.enabled"], _OWN_BATCHES),
-    **dict.fromkeys(["zero_optimization.zenflow", "zero_optimization.offload_optimizer.super_offload"], _OWN_STEP),
     **dict.fromkeys(["bfloat16.bf16_master_weights_and_grads", "bfloat16.bf16_optimizer_states"], _OWN_PRECISION),
-    **dict.fromkeys(["progressive_layer_drop.enabled", "quantize_training.enabled"], "megatrain lacks it; remove it"),
-    **{f"zero_optimization.zero_quantized_{what}": _BY_LAYOUT for what in ("weights", "gradients")},
-    "tensor_parallel.autotp_size": "use --tensor-model-parallel-size",
+    **{f"data_types.{name}": _OWN_PRECISION for name in ("param_dtype", "buffer_dtype", "keep_in_fp32_modules")},
+    **dict.fromkeys(["curriculum_learning.enabled", "data_efficiency.enabled", "dataloader_drop_last"], _OWN_BATCHES),
+    **{f"zero_optimization.{name}": _OWN_STEP for name in ("zenflow", "reflow", "offload_optimizer.super_offload")},
+    **dict.fromkeys(["progressive_layer_drop.enabled", "quantize_training.enabled", "eigenvalue.enabled"], _LACKED),
+    **dict.fromkeys(["sparse_attention", "compression_training", "weight_quantization", "deterministic_mode"], _LACKED),
+    **dict.fromkeys(["hybrid_engine.enabled", "elasticity.enabled", "zero_optimization.zeropp_loco_param"], _LACKED),
+    **{
+        f"zero_optimization.zero_quantized_{what}": _BY_LAYOUT
+        for what in ("weights", "nontrainable_weights", "gradients")
+    },
+    "fp16.consecutive_hysteresis": "the loss scale follows Megatron's rule, which counts every overflow; remove it",
+    "expert_parallel": "use --expert-parallel-size",
+    "flops_profiler.enabled": "it would miss most passes; the log has the FLOPs, and --profile-iterations a trace",
+    "comms_logger.enabled": "nothing would print it; the log has a communication timer, and --profile-iterations more",
+    "comet.enabled": 'use "tensorboard", "csv_monitor" or --wandb-project',
 }
-
-# megatrain logs, recomputes and saves by its own flags, and picks its own kernels.
-_IDLE = {
-    *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "activation_checkpointing"),
-    *("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "sparse_attention", "aio", "checkpoint"),
-    *("pipeline", "autotuning", "nebula", "compile.backend", "compile.deepcompile", "optimizer.legacy_fusion"),
-    *("fp16.auto_cast", "fp16.consecutive_hysteresis", "bf16.immediate_grad_update", "bf16.check_grad_overflow"),
-    *("optimizer.params.torch_adam", "optimizer.params.fp32_optimizer_states", "optimizer.params.set_grad_none"),
-    *(
-        f"zero_optimization.{old}gather_{bits}_weights_on_model_save"
-        for old in ("", "stage3_")
-        for bits in ("16bit", "fp16")
-    ),
+# Unless they have one of these values.
+_ONLY = {
+    "optimizer.params.bias_correction": ([True], "remove it"),
+    "optimizer.params.amsgrad": ([False], "remove it"),
+    "scheduler.params.warmup_type": (["log", "linear"], 'use "log" or "linear"'),
+    "scheduler.params.last_batch_iteration": ([-1], "a resume keeps its place in the schedule itself; remove it"),
+    "data_types.grad_accum_dtype": (["fp32"], _BY_LAYOUT),
+    "communication_data_type": (["fp32", "bf16", "fp16"], 'use "fp32", or remove it'),
+    "gradient_allreduce_op": (["mean"], "a sum would make the curve depend on the number of ranks; remove it"),
+    "zero_optimization.offload_optimizer.ratio": ([1], "remove it, to offload the whole optimizer"),
+    "zero_optimization.mics_shard_size": ([-1, 0], 'DeepSpeed has dropped MiCS; use "zero_hpz_partition_size"'),
+    "tensor_parallel.autotp_size": ([0, 1], "use --tensor-model-parallel-size"),
+    "sequence_parallel_size": ([1], "use --sequence-parallel-size"),
+    "pipeline.stages": ([1], "use --pipeline-model-parallel-size"),
+    **{f"{monitor}.enabled": ([True, False], "use true or false") for monitor in [*MONITORS, "wandb"]},
 }
-_LOSS_SCALE = ["loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "min_loss_scale"]
-# Those that are read here or go to DeepSpeed. It checks the keys in "zero_optimization" itself.
-_KNOWN = {
-    "": [
-        *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"),
-        *("zero_optimization", "optimizer", "scheduler", "fp16", "bf16", "bfloat16", "compile", "data_types", "timers"),
-        *("communication_data_type", "prescale_gradients", "gradient_predivide_factor", "sparse_gradients"),
-        *("disable_allgather", "flops_profiler", "comms_logger", "tensorboard", "wandb", "csv_monitor", "comet"),
-        *("amp", "torch_autocast", "curriculum_learning", "data_efficiency", "tensor_parallel"),
-    ],
-    "fp16": ["enabled", "fp16_master_weights_and_grads", *_LOSS_SCALE],
-    "bf16": ["enabled", "bf16_master_weights_and_grads", "bf16_optimizer_states"],
-    "compile": ["enabled", "disable"],
-    "optimizer": ["type", "params"],
-    "optimizer.params": [
-        "lr",
-        "betas",
-        "eps",
-        "weight_decay",
-        "adam_w_mode",
-        "max_grad_norm",
-        "bias_correction",
-        "amsgrad",
-    ],
-    "scheduler": ["type", "params"],
+_NOT_FOR_SCHEDULER = {
+    "WarmupLR": ["total_num_steps", "warmup_min_ratio", "cos_min_ratio"],
+    "WarmupDecayLR": ["warmup_min_ratio", "cos_min_ratio"],
+    "WarmupCosineLR": ["warmup_min_lr", "warmup_max_lr"],
 }
+_PRECISION_OF_NAME = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 
 
 def find(config: Any, key: str) -> Any:
@@ -71,43 +87,73 @@ def find(config: Any, key: str) -> Any:
     return config
 
 
-def drop_idle_keys(config: dict[str, Any], name: str) -> list[str]:
-    """Returns what to tell the user. An unknown key stays, since DeepSpeed passes over those too."""
-    idle = [key for key in sorted(_IDLE) if find(config, key) is not None]
-    for section, _, key in (key.rpartition(".") for key in idle):
-        del find(config, section)[key]
-    notices = [f"note: these keys of {name} have no effect here: {', '.join(idle)}"] if idle else []
-    for section, known in _KNOWN.items():
-        if not isinstance(keys := find(config, section), dict):
+def modernise(config: dict[str, Any]) -> None:
+    """Give one spelling to each key and value that has several."""
+    zero = config.get("zero_optimization")
+    if isinstance(zero, bool):
+        config["zero_optimization"] = {"stage": int(zero)}
+    elif isinstance(zero, dict):
+        for old, what in [
+            ("cpu_offload", "optimizer"),
+            ("cpu_offload_params", "param"),
+            ("cpu_offload_param", "param"),
+        ]:
+            if zero.pop(old, False):
+                zero.setdefault(f"offload_{what}", {"device": "cpu"})
+        for short in zero.keys() & _STAGE3_TUNING:
+            zero.setdefault(f"stage3_{short}", zero.pop(short))
+    for section, key in [("", "communication_data_type"), ("data_types", "grad_accum_dtype")]:
+        if isinstance(kind := find(config, f"{section}.{key}"), str):
+            find(config, section)[key] = _PRECISION_OF_NAME.get(kind := kind.removeprefix("torch."), kind)
+
+
+def passed_on(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the part of a config that goes to DeepSpeed."""
+    passed: dict[str, Any] = {}
+    for key in PASSED_ON:
+        if (value := find(config, key)) is not None:
+            *sections, last = key.split(".")
+            place = passed
+            for section in sections:
+                place = place.setdefault(section, {})
+            place[last] = value
+    return passed
+
+
+def idle_keys(config: Mapping[str, Any], used: Collection[str], section: str = "") -> Iterator[str]:
+    """Yield the keys that are not `used`. A section of which nothing is used stands for all its keys."""
+    for key, value in config.items():
+        whole = f"{section}.{key}" if section else key
+        if whole in used:
             continue
-        spellings = [*known, *(key.rpartition(".")[2] for key in sorted(_IDLE) if key.rpartition(".")[0] == section)]
-        for key in keys:
-            if key not in known:
-                whole = ".".join(filter(None, [section, str(key)]))
-                notices.append(
-                    f'warning: "{whole}" in {name} is not known to have an effect{suggestion(str(key), spellings)}'
-                )
-    return notices
+        if isinstance(value, dict) and any(each.startswith(f"{whole}.") for each in used):
+            yield from idle_keys(value, used, whole)
+        else:
+            yield whole
 
 
 def refuse_unsupported(config: Mapping[str, Any], name: str) -> None:
     def refuse(key: str, way_out: str) -> None:
         raise InputError(f'"{key}": {json.dumps(find(config, key), default=str)} in {name} is not supported; {way_out}')
 
-    for key in ["zero_optimization", "optimizer", "optimizer.params", "scheduler", "scheduler.params", "fp16", "bf16"]:
+    for key in KEYS:
         if not isinstance(find(config, key), dict | None):
             refuse(key, "it must be a JSON object")
     for key, way_out in _REFUSED.items():
         if find(config, key):
             refuse(key, way_out)
-    kind = str(find(config, "optimizer.type")).lower()
-    if config.get("optimizer") and kind not in ("adam", "adamw", "fusedadam"):
-        refuse("optimizer.type", _instead_of_optimizer(kind))
-    for key, usual in [("optimizer.params.bias_correction", True), ("optimizer.params.amsgrad", False)]:
-        if find(config, key) not in (None, usual):
-            refuse(key, "remove it")
-    if config.get("scheduler") and str(find(config, "scheduler.type")) not in STYLE_OF_SCHEDULER:
+    kind = find(config, "optimizer.type")
+    if kind is not None and str(kind).lower() not in ("adam", "adamw", "fusedadam"):
+        refuse("optimizer.type", _instead_of_optimizer(str(kind).lower()))
+    kind = find(config, "scheduler.type")
+    if kind is not None and str(kind) not in STYLE_OF_SCHEDULER:
         refuse("scheduler.type", f"use one of {', '.join(STYLE_OF_SCHEDULER)}, or --lr-decay-style")
+    for key in (f"scheduler.params.{each}" for each in _NOT_FOR_SCHEDULER.get(str(kind), [])):
+        if find(config, key) is not None:
+            refuse(key, f"{kind} does not take it; remove it")
+    for key, (values, way_out) in _ONLY.items():
+        if find(config, key) not in [None, *values]:
+            refuse(key, way_out)
     for what in ["zero_optimization.offload_optimizer", "zero_optimization.offload_param"]:
         if find(config, f"{what}.device") == "nvme":
             disk = str(find(config, f"{what}.nvme_path"))
@@ -117,8 +163,8 @@ def refuse_unsupported(config: Mapping[str, Any], name: str) -> None:
             )
         if find(config, f"{what}.device") not in (None, "none", "cpu"):
             refuse(f"{what}.device", 'use "cpu"')
-    if find(config, "zero_optimization.offload_optimizer.ratio") not in (None, 1):
-        refuse("zero_optimization.offload_optimizer.ratio", "remove it, to offload the whole optimizer")
+    for key in (f"{monitor}.output_path" for monitor in MONITORS):
+        refuse_url(str(find(config, key)), f'"{key}" in {name}')
 
 
 def _instead_of_optimizer(kind: str) -> str:
