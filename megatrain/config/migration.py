@@ -11,6 +11,7 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "cut_long_rows": True,
     "strip_messages": True,
     "drop_unknown_characters": True,
+    "router_aux_loss_coef": 0.0,
 }
 
 

@@ -7,7 +7,7 @@ from megatrain.config.options import option
 # They pick a kernel or a way to communicate, or ask for what is always done here.
 WITHOUT_EFFECT = frozenset(
     """
-    accumulate_allreduce_grads_in_fp32 attention_softmax_in_fp32 checkpoint_in_cpu checkpoint_num_layers
+    attention_softmax_in_fp32 checkpoint_in_cpu checkpoint_num_layers
     contigious_checkpointing cpu_torch_adam ddp_impl deepspeed_activation_checkpointing distribute_saved_activations
     distributed_backend ds_fused_adam eval_batch_size local_rank log_batch_size_to_tensorboard
     log_memory_to_tensorboard log_throughput log_timers_to_tensorboard log_validation_ppl_to_tensorboard
@@ -70,6 +70,7 @@ class BorrowedSettings:
     cloze_eval: bool = option(False, "Checks that the task fills a blank: multiple-choice, or one with a --pattern.")
     pattern_id: int | None = option(None, "GLM's own patterns are not here, so it needs a --pattern.", least=0)
     pipeline_parallel: bool = option(True, "--no-pipeline-parallel is one stage.")
+    accumulate_allreduce_grads_in_fp32: bool = option(False, "Also reduce gradients in fp32. They always add up in it.")
     use_distributed_optimizer: bool = option(False, "--zero-stage 1.")
     recompute_activations: bool = option(False, "--recompute-granularity selective.")
     position_embedding_type: str | None = option(None, "Rotary or not.", choices=["learned_absolute", "rope"])

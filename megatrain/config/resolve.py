@@ -56,6 +56,8 @@ def gather(
     deepspeed = DeepSpeedJson() if source is None else read_deepspeed_json(source)
     for name, choice in deepspeed.choices.items():
         agree(choices, name, choice)
+    if build(BorrowedSettings, choices).accumulate_allreduce_grads_in_fp32:
+        deepspeed = _reducing_in_fp32(deepspeed, choices["accumulate_allreduce_grads_in_fp32"])
     if (precision := choices.get("precision")) and precision.value in deepspeed.disabled_precisions:
         disabled = deepspeed.disabled_precisions[precision.value]
         raise InputError(f'{precision} contradicts {disabled}; remove one, or set the key to "auto"')
@@ -65,6 +67,12 @@ def gather(
     check_command(choices, by_epochs)
     notices = [f"note: these have no effect here: {', '.join(idle)}"] if idle else []
     return Request(choices, deepspeed, by_epochs, (*notices, *deepspeed.notices))
+
+
+def _reducing_in_fp32(deepspeed: DeepSpeedJson, flag: Choice) -> DeepSpeedJson:
+    if (kind := deepspeed.rest.get("communication_data_type", "fp32")) != "fp32":
+        raise InputError(f'{flag} contradicts "communication_data_type": "{kind}" in {deepspeed.name}; remove one')
+    return dataclasses.replace(deepspeed, rest={**deepspeed.rest, "communication_data_type": "fp32"})
 
 
 def overridden(choices: Choices, by: Choices) -> Choices:
@@ -102,6 +110,8 @@ def resolve(
         inherited |= _implied({"lr": _LORA_RATE if has_lora else _FINETUNING_RATE}, "the default for finetuning")
     if "clip_grad_value" in asked:
         settled |= _implied({"clip_grad": 0.0}, "--clip-grad-value")
+    if "moe_loss_coeff" in asked and not asked["moe_loss_coeff"].value:
+        inherited |= _implied({"router_aux_loss_coef": 0.0}, "--moe-loss-coeff 0")
     choices = inherited | _family(preset | asked) | preset | settled | asked
 
     fallback = preset.get("global_batch_size")

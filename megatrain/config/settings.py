@@ -225,6 +225,11 @@ class TrainingSettings:
         "Settings of the optimizer, rate or loss scale for one phase of the task, such as discriminator.lr=4e-4.",
         metavar="PHASE.FLAG=X",
     )
+    router_aux_loss_coef: float | None = option(
+        None,
+        "Weight of the balancing loss of a mixture that transformers builds; 0 is off. Default: that of its config.",
+        least=0,
+    )
     seed: int = option(1234, "Decides the initial weights, the data order and dropout.", least=0)
     exit_interval: int | None = option(None, "Save and exit at each multiple of this iteration.", least=1)
     exit_duration_in_mins: float | None = option(None, "Be saved and gone within this many minutes.", above=0)

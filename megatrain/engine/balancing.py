@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from megatrain.contracts import Batch
 from megatrain.models.experts import Mixture, Routing
 from megatrain.models.transformer import Backbone
 from megatrain.parallel.mesh import Mesh
@@ -40,7 +41,7 @@ class Balancing:
         self._sums = torch.zeros(shape, device=self._mesh.world.device)
 
     @contextmanager
-    def watching(self, share: float) -> Iterator[None]:
+    def watching(self, batch: Batch, share: float) -> Iterator[None]:
         """A pass, which has this `share` of the iteration's examples."""
         routings: dict[int, list[Routing]] = {row: [] for row in self._mixtures}
         for row, mixture in self._mixtures.items():

@@ -23,6 +23,7 @@ _ADDED_NAMES = {
     "applied_pre_backward_ref_cnt",
     "_external_params",
     "_original_parameters",
+    "_output_capturing_hooks_installed",  # by transformers, which must install them again once they are dropped
 }
 
 

@@ -28,6 +28,7 @@ from megatrain.parallel.placement import Placement
 class DdpBackend:
     def __init__(self, settings: Settings, ranks: Ranks) -> None:
         self.mesh, self.dtype, self._precision = Mesh.unsplit(ranks), torch.float32, settings.engine.precision
+        self._router_loss_weight = settings.training.router_aux_loss_coef
 
     def sharding(self) -> AbstractContextManager[Callable[[nn.Parameter], object]]:
         return nullcontext(lambda parameter: None)
@@ -39,15 +40,22 @@ class DdpBackend:
         return torchs_adam(settings, self.mesh.world.device)
 
     def stepper(self, assignment: Assignment, placement: Placement, timers: Timers) -> Stepper:
-        return DdpStepper(assignment, placement, timers, hardware.DTYPES[self._precision])
+        return DdpStepper(assignment, placement, timers, self._router_loss_weight, hardware.DTYPES[self._precision])
 
     def timing_collectives(self, timers: Timers) -> AbstractContextManager[None]:
         return nullcontext()  # DDP's run beside the backward pass, and are part of its time
 
 
 class DdpStepper(Stepper):
-    def __init__(self, assignment: Assignment, placement: Placement, timers: Timers, dtype: torch.dtype) -> None:
-        super().__init__(assignment, placement, timers)
+    def __init__(
+        self,
+        assignment: Assignment,
+        placement: Placement,
+        timers: Timers,
+        router_loss_weight: float | None,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(assignment, placement, timers, router_loss_weight)
         self._dtype = dtype
         self._ddp: DistributedDataParallel | None = None
         if self._mesh.world.size > 1:

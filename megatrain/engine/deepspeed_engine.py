@@ -15,10 +15,13 @@ from megatrain.config.deepspeed_json import DeepSpeedJson
 from megatrain.config.settings import OptimizerSettings, ScheduleSettings, Settings
 from megatrain.contracts import MicroBatch
 from megatrain.distributed import Ranks
+from megatrain.engine.accumulation import accumulating_in_fp32
 from megatrain.engine.adam import Adam
 from megatrain.engine.collectives import timing_collectives
+from megatrain.engine.contract import StepResult
 from megatrain.engine.ds_config import build_config, scheduler_of
 from megatrain.engine.guard import Turn
+from megatrain.engine.monitors import Monitors
 from megatrain.engine.norms import condense_zeros_norm, measure_each_part_once, norm_of
 from megatrain.engine.operators import fastest_adam
 from megatrain.engine.pipelining import add_tied_gradients, run_stage
@@ -39,7 +42,7 @@ class DeepSpeedBackend:
         self.mesh = build_mesh(settings.parallel, ranks)
         self.dtype: torch.dtype = hardware.DTYPES[settings.engine.precision]
         self._config = build_config(users, settings.engine, settings.training.micro_batch_size, self.mesh)
-        self._users, self._say = users, say
+        self._users, self._say, self._training = users, say, settings.training
 
     def sharding(self) -> AbstractContextManager[Callable[[nn.Parameter], object]]:
         return sharding(self._config, self.mesh)
@@ -51,16 +54,29 @@ class DeepSpeedBackend:
         return fastest_adam(settings, self._users.offloads("optimizer"), self.mesh.world, self._say)
 
     def stepper(self, assignment: Assignment, placement: Placement, timers: Timers) -> Stepper:
-        return DeepSpeedStepper(assignment, placement, timers, deepcopy(self._config))
+        monitors = None
+        if self._users.monitors:
+            prefix = "" if assignment.is_alone else f"{assignment.phase.name}/"
+            monitors = Monitors(self._users, prefix, self._training.global_batch_size, self.mesh.world)
+        weight = self._training.router_aux_loss_coef
+        return DeepSpeedStepper(assignment, placement, timers, weight, deepcopy(self._config), monitors)
 
     def timing_collectives(self, timers: Timers) -> AbstractContextManager[None]:
         return timing_collectives(timers, self.mesh.world)
 
 
 class DeepSpeedStepper(Stepper):
-    def __init__(self, assignment: Assignment, placement: Placement, timers: Timers, config: dict[str, Any]) -> None:
-        super().__init__(assignment, placement, timers)
-        self._stage = config["zero_optimization"]["stage"]
+    def __init__(
+        self,
+        assignment: Assignment,
+        placement: Placement,
+        timers: Timers,
+        router_loss_weight: float | None,
+        config: dict[str, Any],
+        monitors: Monitors | None,
+    ) -> None:
+        super().__init__(assignment, placement, timers, router_loss_weight)
+        self._stage, self._monitors = config["zero_optimization"]["stage"], monitors
         self._hooks += gather_blocks_whole(self.phase.module) if self._stage == 3 else []
         self._cleanup = ExitStack()
         self._cleanup.enter_context(showing_parts(self.objective, self.phase.module, placement))
@@ -83,23 +99,36 @@ class DeepSpeedStepper(Stepper):
     def refresh(self) -> None:
         refresh_working_copies(self._deepspeed.optimizer, self._stage)
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | (self._monitors.state_dict() if self._monitors else {})
+
+    def load_state_dict(self, state: dict[str, Any], with_moments: bool) -> None:
+        super().load_state_dict(state, with_moments)
+        if self._monitors:
+            self._monitors.load_state_dict(state)
+
     def close(self) -> None:
         super().close()
+        if self._monitors:
+            self._monitors.close()
         self._deepspeed.destroy()
         self._cleanup.close()
         restore_torch()
 
     def _passes(self, micro_batches: Sequence[MicroBatch]) -> None:
-        if stage := self._placement.stage:
-            self._deepspeed.set_gradient_accumulation_boundary(False)
-            run_stage(stage, micro_batches, self._forward, self._backward)
-            self._deepspeed.set_gradient_accumulation_boundary(True)
+        stage, needs_sums = self._placement.stage, self._stage == 0 and len(micro_batches) > 1
+        with accumulating_in_fp32(self.trainable if needs_sums else ()):
+            if stage:
+                self._deepspeed.set_gradient_accumulation_boundary(False)
+                run_stage(stage, micro_batches, self._forward, self._backward)
+                self._deepspeed.set_gradient_accumulation_boundary(True)
+            else:
+                for batch in micro_batches:
+                    self._deepspeed.set_gradient_accumulation_boundary(batch is micro_batches[-1])
+                    self._backward(self._forward(batch))
+        if stage:
             with self._timers("all-reduce"):
                 add_tied_gradients(stage, self._mesh)
-        else:
-            for batch in micro_batches:
-                self._deepspeed.set_gradient_accumulation_boundary(batch is micro_batches[-1])
-                self._backward(self._forward(batch))
         # Stages 2 and 3 reduce during the backward pass. Stage 1 also cuts its partition here, even on one rank.
         if self._stage == 1 or (self._stage == 0 and self._mesh.replicas.size > 1):
             with self._timers("all-reduce"):
@@ -107,6 +136,12 @@ class DeepSpeedStepper(Stepper):
 
     def _backpropagate(self, objective: Tensor) -> None:
         self._deepspeed.backward(objective, scale_wrt_gas=False)
+
+    def _step(self, accept: Callable[[float], bool]) -> StepResult:
+        result = super()._step(accept)
+        if self._monitors:
+            self._monitors.write(result, self.objective.examples, has_loss_scale=self._loss_scale is not None)
+        return result
 
     def _apply(self, turn: Turn) -> None:
         self._deepspeed.step()

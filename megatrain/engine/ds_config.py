@@ -8,15 +8,17 @@ import torch
 from pydantic import ValidationError
 
 from megatrain.config.deepspeed_json import CPU_BUCKET, DeepSpeedJson
+from megatrain.config.deepspeed_keys import MONITORS
 from megatrain.config.settings import EngineSettings, ScheduleSettings
 from megatrain.engine import thrift
 from megatrain.engine.startup import deepspeed
-from megatrain.errors import InputError, suggestion
+from megatrain.errors import InputError
 from megatrain.parallel.mesh import Mesh
 
 
 def build_config(users: DeepSpeedJson, settings: EngineSettings, micro_batch: int, mesh: Mesh) -> dict:
-    config, ranks = copy.deepcopy(dict(users.rest)), mesh.replicas
+    config = {key: copy.deepcopy(value) for key, value in users.rest.items() if key not in MONITORS}
+    ranks = mesh.replicas
     zero = config.setdefault("zero_optimization", {})
     zero["stage"] = settings.zero_stage
     thrift.configure(zero, settings.precision, ranks.device, ranks.size)
@@ -30,12 +32,10 @@ def build_config(users: DeepSpeedJson, settings: EngineSettings, micro_batch: in
         zero |= {"contiguous_gradients": True, "reduce_scatter": True}  # its other paths do not know of experts
     if settings.recomputation == "selective":
         zero["memory_efficient_linear"] = False  # it adds the bias in place, to the product that is kept
-    if settings.zero_stage and settings.precision != "fp32":
-        config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
-    else:
-        config.get("data_types", {}).pop("grad_accum_dtype", None)  # stage 0 accumulates in the model's type only
-    config.setdefault("timers", {"throughput": {"enabled": False}})  # it synchronises the GPU at every pass
+    if settings.zero_stage and settings.precision != "fp32":  # stage 0 refuses it, so `accumulation.py` does it there
+        config["data_types"] = {"grad_accum_dtype": "fp32"}
     config |= {
+        "timers": {"throughput": {"enabled": False}},  # it synchronises the GPU at every pass
         "train_micro_batch_size_per_gpu": micro_batch,
         # The engine marks the last pass, scales the loss and clips. Left out, the clipping would default to 1.
         "gradient_accumulation_steps": 1,
@@ -48,7 +48,7 @@ def build_config(users: DeepSpeedJson, settings: EngineSettings, micro_batch: in
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
     }
-    _check(config, users.name)
+    _check(config | users.monitors, users.name)
     return config
 
 
@@ -58,10 +58,7 @@ def _check(config: dict[str, Any], name: str) -> None:
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
-        fields = deepspeed.runtime.zero.config.DeepSpeedZeroConfig.model_fields
-        known = [field.alias or name for name, field in fields.items()]
-        way_out = (problem["type"] == "extra_forbidden" and suggestion(key, known)) or "; mend or remove it"
-        raise InputError(f'DeepSpeed refuses "{key}" in {name} ({problem["msg"]}){way_out}') from None
+        raise InputError(f'DeepSpeed refuses "{key}" in {name} ({problem["msg"]}); mend or remove it') from None
     except Exception as error:  # its other checks raise anything from assertions to bare exceptions
         raise InputError(f"DeepSpeed refuses {name} ({error}); mend or remove that key") from None
 

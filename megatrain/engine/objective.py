@@ -4,7 +4,6 @@ The loss is a global sum over a global count. A mean of micro-batches' means wou
 """
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from megatrain.contracts import Batch, Gathered, Loss, Metric, MicroBatch, Phase
 from megatrain.data.batches import in_dealt_order
 from megatrain.engine.balancing import Balancing
+from megatrain.engine.foreign_balancing import ForeignBalancing
 from megatrain.errors import InputError
 from megatrain.models.loss import expecting_gradient
 from megatrain.parallel.placement import Placement
@@ -52,11 +52,13 @@ def by_name(everyones: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
 class Objective(nn.Module):
     """The module that DeepSpeed or DDP wraps. The task runs inside its forward pass, and is handed the bare model."""
 
-    def __init__(self, phase: Phase, placement: Placement) -> None:
+    def __init__(self, phase: Phase, placement: Placement, router_loss_weight: float | None = 0.0) -> None:
         super().__init__()
         self.model = phase.module
         self._phase, self._mesh, self._stage = phase, placement.mesh, placement.stage
-        self.balancing = Balancing.of(self.model, self._mesh)
+        self.balancing: Balancing | ForeignBalancing | None = Balancing.of(self.model, self._mesh)
+        if foreign := ForeignBalancing.of(self.model, self._mesh, router_loss_weight):
+            self.balancing = foreign
         self.begin()
 
     def begin(self, micro_batches: Sequence[MicroBatch] = (), loss_scale: float = 1.0) -> None:
@@ -76,7 +78,7 @@ class Objective(nn.Module):
         own = [count for count, batch in zip(counts, micro_batches, strict=True) if batch.examples]
         examples = sum(batch.examples for batch in micro_batches)
         # With no counts the examples stand in, and `finish` gives the correction.
-        self._examples, *totals = self._mesh.data.sum(
+        self.examples, *totals = self._mesh.data.sum(
             [examples, *(sum(int(count[name]) for count in own) for name in names)]
         )
         self._planned = dict(zip(names, totals, strict=True))
@@ -87,7 +89,8 @@ class Objective(nn.Module):
         if not self.training:
             self._add(batch)
             return None
-        watching = self.balancing.watching(batch.examples / self._examples) if self.balancing else nullcontext()
+        share = batch.examples / self.examples
+        watching = self.balancing.watching(batch.data, share) if self.balancing else nullcontext()
         with expecting_gradient(self._weight(next(iter(self._planned), ""), batch)), watching:
             terms = self._add(batch)
         self._check(terms)
@@ -119,7 +122,7 @@ class Objective(nn.Module):
         loss = sum(self._phase.weights.get(name, 1.0) * means[name] for name in sorted(means))
         counts = {name: count for name, (_, count) in terms.items()}
         if self.training and self._phase.counts is None:
-            return Means(loss, means, measured, self._examples / max(counts.values()))
+            return Means(loss, means, measured, self.examples / max(counts.values()))
         if self.training and counts != self._planned:
             raise InputError(
                 f"phase {self._phase.name} promised the counts {self._planned}, but its losses have {counts}"
@@ -141,15 +144,18 @@ class Objective(nn.Module):
         if phase.counts is not None and terms.keys() != self._planned.keys():
             raise InputError(f"phase {phase.name} counts {list(self._planned)}, but its losses are {list(terms)}")
         constant = [name for name, term in terms.items() if not term.total.requires_grad]
-        if phase.counts is None and 0 < len(constant) < len(terms):
-            warnings.warn(
-                f"{constant} have no gradient, yet count in the loss; return a score as a Metric", stacklevel=1
-            )
+        if phase.counts is None and len(constant) < len(terms):
+            # A constant 0 is a term that this batch lacks. Any other would move the loss that selects the best.
+            for name in (name for name in constant if name not in phase.weights and terms[name].total != 0):
+                raise InputError(
+                    f"{name} has no gradient, yet would count in the loss; return a score as a megatrain.Metric, "
+                    "or give the term a weight in its Phase if it is meant to count"
+                )
         if unknown := phase.weights.keys() - terms.keys():
             raise InputError(f"phase {phase.name} weights {sorted(unknown)}, but its losses are {list(terms)}")
 
     def _weight(self, name: str, batch: MicroBatch) -> float:
-        count = self._examples if self._phase.counts is None else self._planned.get(name, 0)
+        count = self.examples if self._phase.counts is None else self._planned.get(name, 0)
         return self._phase.weights.get(name, 1.0) * self._scale / count if count and batch.examples else 0.0
 
     def _add(self, batch: MicroBatch) -> Mapping[str, Loss]:

@@ -85,6 +85,8 @@ def refresh_working_copies(optimizer: Any, stage: int) -> None:
     """Bring the weights that the passes use in line with the masters, as the end of a step does."""
     if stage == 3:
         optimizer._partition_all_parameters()
+        for parameter in optimizer.module.parameters():  # hpZ's copies, which DeepSpeed never drops for frozen weights
+            parameter.ds_secondary_tensor = None
         for group in range(len(optimizer.fp16_groups)):
             optimizer._reassign_or_swap_out_partitioned_parameters(group)
         if persistent := optimizer.persistent_parameters:

@@ -41,9 +41,11 @@ class Assignment:
 class Stepper(ABC):
     """A subclass wraps `objective`, and then says which shards it holds."""
 
-    def __init__(self, assignment: Assignment, placement: Placement, timers: Timers) -> None:
+    def __init__(
+        self, assignment: Assignment, placement: Placement, timers: Timers, router_loss_weight: float | None
+    ) -> None:
         self.phase, self.schedule, self.parameters = assignment.phase, assignment.schedule, assignment.parameters
-        self.objective = Objective(self.phase, placement)
+        self.objective = Objective(self.phase, placement, router_loss_weight)
         self.trainable = {parameter: name for name, parameter in self.parameters.items() if parameter.requires_grad}
         self._assignment, self._loss_scale, self._timers = assignment, assignment.loss_scale, timers
         self._placement, self._mesh = placement, placement.mesh

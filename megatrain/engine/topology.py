@@ -104,6 +104,7 @@ def showing_parts(wrapped: nn.Module, model: nn.Module, placement: Placement) ->
         yield
     finally:
         groups.mpu = None
+        groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
         groups._EXPERT_PARALLEL_GROUP.clear()
         groups._EXPERT_DATA_PARALLEL_GROUP.clear()
 

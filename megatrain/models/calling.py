@@ -32,6 +32,21 @@ def _layout(batch: Mapping[str, Tensor]) -> dict[str, Any]:
     return {name: batch[name] for name in ("positions", "documents", "spans") if name in batch}
 
 
+def text_mask(batch: Any) -> Tensor | None:
+    """Which tokens (B, S) are not padding, in a batch with one text in each row. It is None for any other batch."""
+    inputs = batch.get("inputs", batch) if isinstance(batch, Mapping) else None
+    if not isinstance(inputs, Mapping) or "tokens" not in inputs or not inputs.keys() & {"picks", "ends", "labels"}:
+        return None
+    tokens, scored = inputs["tokens"], inputs.get("picks", inputs.get("ends"))
+    if scored is None and inputs["labels"].shape != tokens.shape:
+        return None
+    if scored is None:
+        is_scored = inputs["labels"] >= 0
+    else:
+        is_scored = tokens.new_zeros(tokens.numel()).index_fill(0, scored, 1).view(tokens.shape)
+    return is_scored.flip(1).cumsum(1).flip(1) > 0  # the padding is what follows the last token that is scored
+
+
 def positions_of(config: Any) -> int:
     """The longest sequence that a model's settings allow. MPT has its own name for it, and some models no limit."""
     return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 2**31
