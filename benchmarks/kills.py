@@ -20,6 +20,7 @@ from pathlib import Path
 
 from megatrain.checkpoint.manifest import Manifest
 from megatrain.checkpoint.run_folder import RunFolder, iteration_of
+from megatrain.verifying.comparison import largest
 
 ROOT = Path(__file__).parent.parent
 FLAGS = (
@@ -128,7 +129,7 @@ def measure(text: Path, kills: int, change_layouts: bool, seed: int, folder: Pat
         "iterations": len(expected),
         "every_iteration_logged": losses_in(records(broken)).keys() == expected.keys(),
         "losses_compared": len(differences),
-        "largest_loss_difference": max(differences),
+        "largest_loss_difference": largest(differences),
         "final_tensors_identical": files[0] == files[1],
         "same_best": broken.best.resolve().name == unbroken.best.resolve().name,
     }

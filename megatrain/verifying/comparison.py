@@ -1,7 +1,7 @@
 """How far two curves differ, and whether that passes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from megatrain.engine.contract import StepResult
@@ -23,13 +23,20 @@ def compare(name: str, steps: Sequence[StepResult], reference: Sequence[StepResu
     if len(steps) != len(reference):
         return Comparison(name, math.inf, math.inf, False, f"it took {len(steps)} iterations, not {len(reference)}")
     pairs = list(zip(steps, reference, strict=True))
-    loss = max(_difference(own.loss, other.loss) for own, other in pairs)
-    norm = max(_difference(own.grad_norm, other.grad_norm) for own, other in pairs)
+    if any(own.skipped != other.skipped for own, other in pairs):
+        return Comparison(name, math.inf, math.inf, False, "it skipped other iterations")
+    # An iteration that both skipped may have no numbers, as after an overflow in fp16.
+    applied = [(own, other) for own, other in pairs if not own.skipped]
+    loss = largest(_difference(own.loss, other.loss) for own, other in applied)
+    norm = largest(_difference(own.grad_norm, other.grad_norm) for own, other in applied)
     return Comparison(name, loss, norm, loss <= tolerance and norm <= _NORM_LEEWAY * tolerance)
+
+
+def largest(gaps: Iterable[float]) -> float:
+    """The largest gap, which is infinite if one is NaN or there is none. Python's `max` passes over NaN."""
+    return max((math.inf if math.isnan(gap) else gap for gap in gaps), default=math.inf)
 
 
 def _difference(own: float, other: float) -> float:
     """Absolute, and relative for numbers above 1."""
-    if math.isfinite(own) and math.isfinite(other):
-        return abs(own - other) / max(1.0, abs(other))
-    return math.inf if math.isfinite(own) or math.isfinite(other) else 0.0
+    return abs(own - other) / max(1.0, abs(other))

@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field, replace
 
 from megatrain.config.batch_sizes import DEFAULT_MICRO_BATCH
+from megatrain.config.deepspeed_keys import MONITORS
 from megatrain.config.layouts import highest_stage
 from megatrain.config.options import Choice, Choices, flag_of, options_of
 from megatrain.config.presets import PRESETS
@@ -93,6 +94,7 @@ class Trials:
             "global_batch_size": self.global_batch_size,
             **asdict(layout.split),
             "precision": self.precision,
+            "router_aux_loss_coef": 0.0,  # it follows the passes, and would hide any other difference
             "compile": bool(self._asked("compile")),
             **({} if request.by_epochs else {"eval_iters": 0}),
             **({"save": save} if save else {}),
@@ -102,10 +104,11 @@ class Trials:
         if self._request.section(ScheduleSettings).lr_decay_style == "plateau":  # a trial has no validation to follow
             choices = {name: choice for name, choice in choices.items() if name not in ("lr_gamma", "lr_patience")}
             choices["lr_decay_style"] = Choice("constant", "--lr-decay-style constant (from verify)")
-        deepspeed = request.deepspeed
+        left_out = set(MONITORS)  # a trial must not add to the run's own curves
         if layout.zero_stage != (self._asked("zero_stage") or 0):  # offload and the like belong to one stage
-            deepspeed = replace(deepspeed, rest={k: v for k, v in deepspeed.rest.items() if k != "zero_optimization"})
-        return replace(request, choices=choices, deepspeed=deepspeed)
+            left_out.add("zero_optimization")
+        rest = {key: value for key, value in request.deepspeed.rest.items() if key not in left_out}
+        return replace(request, choices=choices, deepspeed=replace(request.deepspeed, rest=rest))
 
     @property
     def balances_experts(self) -> bool:

@@ -9,6 +9,7 @@ import torch
 import megatrain
 from megatrain import InputError
 from megatrain.errors import MegatrainError
+from tests.comparing import assert_close, largest_gap
 from tests.helpers import LAYOUTS, contents, records, stored_tensors, train
 
 DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1, "train_iters": 20}
@@ -60,9 +61,8 @@ def test_one_run_moves_through_every_layout(corpus, tmp_path, on):
             train, corpus, config, save=tmp_path, exit_interval=2, micro_batch_size=2 ** (number % 3), **run
         )
         steps += part.steps
-    gaps = [max(abs(a.loss - b.loss), abs(a.grad_norm - b.grad_norm)) for a, b in zip(steps, whole.steps, strict=True)]
-    print(f"largest gap: {max(gaps):.1e}")
-    assert max(gaps) < 1e-5
+    assert_close([step.loss for step in steps], whole.losses, 1e-5)
+    assert_close([step.grad_norm for step in steps], whole.norms, 1e-5)
     assert [entry["lr"] for entry in records(tmp_path, "train")] == [step.lr for step in whole.steps]
     assert part.result.test_scores == pytest.approx(whole.result.test_scores, abs=1e-5)
 
@@ -109,7 +109,8 @@ def test_a_log_line_reads_the_same_across_a_resume(corpus, tmp_path):
     lines = (tmp_path / "parts/metrics.jsonl").read_text().splitlines()
     lines.remove('{"event": "tr')
     losses = {entry["iteration"]: entry["loss"] for entry in map(json.loads, lines) if entry["event"] == "train"}
-    assert all(losses[entry["iteration"]] == entry["loss"] for entry in records(tmp_path / "whole", "train"))
+    whole = records(tmp_path / "whole", "train")
+    assert largest_gap([losses[entry["iteration"]] for entry in whole], [entry["loss"] for entry in whole]) == 0
 
 
 def test_a_finished_run_trains_nothing_more(corpus, tmp_path, capsys):

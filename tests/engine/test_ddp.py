@@ -8,6 +8,7 @@ import torch
 
 import megatrain
 from megatrain.distributed import pick_device
+from tests.comparing import largest_gap
 from tests.helpers import TINY, flags, records, train
 from tests.parallel.layouts import assert_close, numbers
 
@@ -24,7 +25,7 @@ def test_it_gives_deepspeeds_curve(corpus, on, ranks, model):
 def test_autocast_stays_near(corpus, pair, precision, tolerance):
     low, exact = pair(train, corpus, **DDP, precision=precision, initial_loss_scale=1024), train(corpus)
     assert_close(numbers(low), numbers(exact), tolerance)
-    assert max(abs(one - other) for one, other in zip(low.losses, exact.losses, strict=True)) > 2e-6
+    assert largest_gap(low.losses, exact.losses) > 2e-6
 
 
 def test_a_run_moves_from_ddp_to_zero3_and_back(corpus, tmp_path, pair):

@@ -9,6 +9,7 @@ from torch.utils.data import default_collate
 
 from megatrain import InputError
 from megatrain.optim.muon import orthogonalised
+from tests.comparing import assert_close
 from tests.engine.test_parity import assert_follows
 from tests.helpers import LAYOUTS, layout, stored_tensors, train
 from tests.reference import gpt_logits
@@ -87,7 +88,8 @@ def test_the_modern_recipe_resumes_exactly_and_through_layouts(corpus, pair, tmp
     assert [*same[0][:3], same[0][4], *same[1]] == whole[:3] + whole[4:]
     moved = [pair(train, corpus, config, save=tmp_path, exit_interval=4, **run) for config in ("zero3", "zero1")]
     moved.append(train(corpus, "zero0", save=tmp_path, **run | {"micro_batch_size": 4}))
-    assert [loss for curve in moved for loss in curve.losses] == pytest.approx(whole, abs=1e-4, nan_ok=True)
+    losses = [loss for curve in moved for loss in curve.losses]
+    assert_close(losses[:3] + losses[4:], whole[:3] + whole[4:])
     names = stored_tensors(tmp_path / "global_step10")
     assert "optimizer/momentum/blocks.0.attention.qkv.weight" in names
     assert "optimizer/exp_avg/blocks.0.attention.qkv.weight" not in names

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.data import default_collate
 
+from tests.comparing import assert_close, largest_gap
 from tests.helpers import LAYOUTS, stored_tensors, train
 from tests.reference import gpt_logits, plain_loop
 
@@ -37,14 +38,9 @@ def reference(corpus, tmp_path_factory):
     return losses, norms
 
 
-def distance(ours, theirs):
-    return max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
-
-
 def assert_follows(curve, reference, tolerance=1e-5):
-    gaps = distance(curve.losses, reference[0]), distance(curve.norms, reference[1])
-    print("largest gaps in loss and norm: {:.1e} {:.1e}".format(*gaps))
-    assert max(gaps) < tolerance
+    assert_close(curve.losses, reference[0], tolerance)
+    assert_close(curve.norms, reference[1], tolerance)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -99,7 +95,7 @@ def test_dropout_follows_the_micro_batch_and_not_the_rank(corpus, pair):
     if torch.cuda.is_available():
         pytest.skip("shown on the CPU's generator")
     one, two = train(corpus, hidden_dropout=0.3), pair(train, corpus, "zero2", hidden_dropout=0.3)
-    assert distance(one.losses, two.losses) < 1e-5 < distance(one.losses, train(corpus).losses)
+    assert largest_gap(one.losses, two.losses) < 1e-5 < largest_gap(one.losses, train(corpus).losses)
 
 
 @pytest.mark.gpu

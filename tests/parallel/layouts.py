@@ -1,5 +1,7 @@
 import pytest
 
+from tests.comparing import assert_close as assert_close
+
 TENSOR, PIPELINE = {"tensor_model_parallel_size": 2}, {"pipeline_model_parallel_size": 2}
 SEQUENCE, EXPERT = {"sequence_parallel_size": 2}, {"expert_parallel_size": 2}
 KINDS = [pytest.param(kind, id=next(iter(kind)).partition("_")[0]) for kind in (TENSOR, PIPELINE, SEQUENCE)]
@@ -12,9 +14,3 @@ MIXTURE = GPT | {"num_experts": 4, "topk": 2, "moe_loss_coeff": 0}
 
 def numbers(curve):
     return curve.losses + curve.norms + curve.validations
-
-
-def assert_close(ours, theirs, tolerance=1e-4):
-    gap = max(abs(one - other) for one, other in zip(ours, theirs, strict=True))
-    print(f"largest gap: {gap:.1e}")
-    assert gap < tolerance, gap
