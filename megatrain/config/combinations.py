@@ -140,6 +140,7 @@ def check_schedules(phases: Sequence[Settings], asked: Choices) -> None:
     styles_used = {settings.schedule.lr_decay_style for settings in phases}
     users = {
         "lr_cycle_iters": ["cyclic"],
+        "lr_wsd_decay_style": ["wsd"],
         "lr_gamma": ["exponential", "step", "plateau"],
         "lr_step_epochs": ["step"],
         "lr_patience": ["plateau"],

@@ -14,7 +14,7 @@ MONITORS = ("tensorboard", "csv_monitor")
 
 _STAGE3_TUNING = [
     *("prefetch_bucket_size", "param_persistence_threshold", "model_persistence_threshold", "max_live_parameters"),
-    *("max_reuse_distance", "module_granularity_threshold", "use_all_reduce_for_fetch_params", "allgather_sequential"),
+    *("max_reuse_distance", "use_all_reduce_for_fetch_params", "allgather_sequential"),
 ]
 _ZERO_TUNING = [
     *("contiguous_gradients", "reduce_scatter", "reduce_bucket_size", "use_multi_rank_bucket_allreduce"),

@@ -1,6 +1,7 @@
 """Reads names and values, from Python keywords, parsed flags or a run file, into choices."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ def read_keywords(values: Mapping[str, Any], options: Mapping[str, Option], labe
             name, choice = SHORT_FORMS[key][0], Choice(SHORT_FORMS[key][1], label(key))
         elif key in names:
             name = names[key]
-            value = options[name].read(given, label(key))
+            value = options[name].read(_window(given, label(key)) if name == "window_size" else given, label(key))
             choice = Choice(value, f"{label(key)} {' '.join(map(str, value)) if isinstance(value, tuple) else value}")
         elif key.startswith("no_") and (name := names.get(key[3:], "")) and options[name].kind is bool:
             choice = Choice(not options[name].read(given, label(key)), label(key))
@@ -43,6 +44,14 @@ def read_keywords(values: Mapping[str, Any], options: Mapping[str, Option], labe
             raise InputError(f"{label(key)} is not a setting{suggestion(key, names)}")
         agree(choices, name, choice)
     return choices
+
+
+def _window(given: Any, label: str) -> Any:
+    """Megatron gives the tokens to the left and to the right, and does not count the token itself."""
+    sides = re.fullmatch(r"[(\[]?\s*(\d{1,18})\s*,\s*(-?\d+)\s*[)\]]?", str(given).strip())
+    if sides and sides[2] != "0":
+        raise InputError(f"{label} {given} must end in 0, since no token sees a later one; try {sides[1]},0")
+    return int(sides[1]) + 1 if sides else given
 
 
 def agree(choices: Choices, name: str, choice: Choice) -> None:

@@ -12,6 +12,8 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "strip_messages": True,
     "drop_unknown_characters": True,
     "router_aux_loss_coef": 0.0,
+    "muon_scale_mode": "match_rms_adamw",
+    "gentle_start": False,
 }
 
 

@@ -7,18 +7,18 @@ from megatrain.config.options import option
 # They pick a kernel or a way to communicate, or ask for what is always done here.
 WITHOUT_EFFECT = frozenset(
     """
-    attention_softmax_in_fp32 checkpoint_in_cpu checkpoint_num_layers
-    contigious_checkpointing cpu_torch_adam ddp_impl deepspeed_activation_checkpointing distribute_saved_activations
-    distributed_backend ds_fused_adam eval_batch_size local_rank log_batch_size_to_tensorboard
-    log_memory_to_tensorboard log_throughput log_timers_to_tensorboard log_validation_ppl_to_tensorboard
-    make_vocab_size_divisible_by mmap_warmup no_async_tensor_model_parallel_allreduce no_bias_dropout_fusion
-    no_bias_gelu_fusion no_bias_swiglu_fusion no_gradient_accumulation_fusion no_lazy_loader no_load_rng
-    no_masked_softmax_fusion no_persist_layer_norm no_query_key_layer_scaling no_rope_fusion no_save_rng
-    no_scatter_gather_tensors_in_pipeline overlap_grad_reduce overlap_param_gather override_lr_scheduler
-    override_opt_param_scheduler overwrite partition_activations recompute_method recompute_num_layers
-    resume_dataloader sequence_parallel synchronize_each_layer tensorboard_log_interval tensorboard_queue_size
-    timing_log_level timing_log_option transformer_impl use_cpu_initialization use_flash_attn use_flash_attn_builder
-    use_flash_attn_triton use_flash_attn_v1 use_flash_attn_v2 use_mcore_models use_pin_memory use_tutel
+    attention_softmax_in_fp32 checkpoint_in_cpu checkpoint_num_layers contigious_checkpointing cpu_torch_adam ddp_impl
+    deepspeed_activation_checkpointing distribute_saved_activations distributed_backend ds_fused_adam eval_batch_size
+    local_rank log_batch_size_to_tensorboard log_memory_to_tensorboard log_throughput log_timers_to_tensorboard
+    log_validation_ppl_to_tensorboard make_vocab_size_divisible_by mmap_warmup muon_nesterov muon_no_split_qkv
+    muon_use_nesterov no_async_tensor_model_parallel_allreduce no_bias_dropout_fusion no_bias_gelu_fusion
+    no_bias_swiglu_fusion no_gradient_accumulation_fusion no_lazy_loader no_load_rng no_masked_softmax_fusion
+    no_persist_layer_norm no_query_key_layer_scaling no_rope_fusion no_save_rng no_scatter_gather_tensors_in_pipeline
+    openai_gelu overlap_grad_reduce overlap_param_gather override_lr_scheduler override_opt_param_scheduler overwrite
+    partition_activations recompute_method recompute_num_layers resume_dataloader sequence_parallel
+    synchronize_each_layer tensorboard_log_interval tensorboard_queue_size timing_log_level timing_log_option
+    transformer_impl use_cpu_initialization use_flash_attn use_flash_attn_builder use_flash_attn_triton
+    use_flash_attn_v1 use_flash_attn_v2 use_mcore_models use_pin_memory use_tutel
     """.split()  # noqa: SIM905 (a list would take a line for each)
 )
 
@@ -26,7 +26,7 @@ WITHOUT_EFFECT = frozenset(
 LACKED = {
     **dict.fromkeys(
         [
-            *("apply_residual_connection_post_layernorm", "apply_layernorm_1p", "embed_layernorm", "openai_gelu"),
+            *("apply_residual_connection_post_layernorm", "apply_layernorm_1p", "embed_layernorm"),
             *("fp32_residual_connection", "init_method_xavier_uniform", "sandwich_ln", "encoder_decoder"),
         ],
         "remove it, or bring a model of your own with --model FILE.py:NAME",
@@ -74,6 +74,7 @@ class BorrowedSettings:
     use_distributed_optimizer: bool = option(False, "--zero-stage 1.")
     recompute_activations: bool = option(False, "--recompute-granularity selective.")
     position_embedding_type: str | None = option(None, "Rotary or not.", choices=["learned_absolute", "rope"])
+    use_rope_scaling: bool = option(False, "Slow the low rotary frequencies, as Llama 3.1 does.")
     rotary_percent: float = option(1.0, "Only whole heads are rotated.", choices=[1.0])
     group_query_attention: bool = option(False, "Use --num-query-groups.")
     num_query_groups: int = option(1, "--num-key-value-heads, with that flag.", least=1)

@@ -8,7 +8,7 @@ from megatrain.config.options import Choices, options_of
 from megatrain.config.settings import LossScaleSettings, OptimizerSettings, ScheduleSettings
 from megatrain.errors import InputError, suggestion
 
-_OF_THE_WHOLE_RUN = ("reset_lr_schedule", "lr_schedule_start", "stop_at_zero_lr")
+_OF_THE_WHOLE_RUN = ("reset_lr_schedule", "lr_schedule_start", "stop_at_zero_lr", "gentle_start")
 _OPTIONS = {
     name: option
     for name, option in options_of(OptimizerSettings, ScheduleSettings, LossScaleSettings).items()

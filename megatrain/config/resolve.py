@@ -16,15 +16,18 @@ from megatrain.config.options import Choice, Choices, build, flag_of, options_of
 from megatrain.config.other_trainers import BorrowedSettings
 from megatrain.config.presets import FAMILIES, PRESETS
 from megatrain.config.settings import SECTIONS, ModelSettings, ScheduleSettings, Settings
-from megatrain.config.translation import LENGTHS, lengths_in_iterations, translated
+from megatrain.config.translation import LENGTHS, lengths_in_iterations, refuse_other_meanings, translated
 from megatrain.errors import InputError, suggestion
 
 OPTIONS = options_of(*SECTIONS, BorrowedSettings)
 
 # Two ways to say one thing. The second is a fraction, which presets use.
 _RIVALS = [("min_lr", "lr_decay_ratio"), ("lr_warmup_iters", "lr_warmup_fraction")]
-_FINETUNING_RATE, _LORA_RATE = 5e-5, 5e-4
-_KEPT_BY_A_RESUME = ["precision", "compile", *BEFORE_THEY_EXISTED]
+_PRETRAINED_RATE = 5e-5
+_LORA_RATE = 5e-4
+_PRETRAINED_WARMUP = 0.05
+# Muon's factor means nothing without its mode, so the two stay together.
+_KEPT_BY_A_RESUME = ["precision", "compile", "muon_extra_scale_factor", *BEFORE_THEY_EXISTED]
 
 
 @dataclass(frozen=True)
@@ -93,21 +96,26 @@ def resolve(
     `resumed` holds the settings of the run that goes on, and `base` those of a model that gives the architecture.
     """
     asked = request.choices
+    refuse_other_meanings(asked, resumed or base or {})
     preset = _implied(PRESETS[asked["preset"].value], asked["preset"].origin) if "preset" in asked else {}
-    for absolute, fraction in _RIVALS:
-        if absolute in asked or request.deepspeed.scheduler:
-            preset.pop(fraction, None)
     inherited = _implied(_architecture_of(base), "the pretrained model") if base else {}
-    settled = _implied({name: resumed[name] for name in _KEPT_BY_A_RESUME}, "the run") if resumed else {}
+    kept = {name: resumed[name] for name in _KEPT_BY_A_RESUME if resumed and resumed.get(name) is not None}
+    settled = _implied(kept, "the run")
     if resumed and resumed["precision"] in request.deepspeed.disabled_precisions:
         del settled["precision"]
     if resumed and resumed["load_pretrained"]:
         settled |= _implied({"load_pretrained": resumed["load_pretrained"]}, "the run")
     if resumed:
         settled |= _implied(stored_values(sections.FreezingSettings, resumed), "the run")
-    if base is not None and request.by_epochs:
-        has_lora = build(sections.FreezingSettings, settled | asked).lora_rank
-        inherited |= _implied({"lr": _LORA_RATE if has_lora else _FINETUNING_RATE}, "the default for finetuning")
+    if base is not None:
+        inherited |= _pretrained_schedule(settled | asked, request.by_epochs)
+    for absolute, fraction in _RIVALS:
+        if absolute in asked or request.deepspeed.scheduler:
+            preset.pop(fraction, None)
+        if absolute in asked:
+            inherited.pop(fraction, None)
+    if "muon_extra_scale_factor" in asked:  # Megatron's flag, and so Megatron's scale
+        inherited |= _implied({"muon_scale_mode": "spectral"}, "--muon-extra-scale-factor")
     if "clip_grad_value" in asked:
         settled |= _implied({"clip_grad": 0.0}, "--clip-grad-value")
     if "moe_loss_coeff" in asked and not asked["moe_loss_coeff"].value:
@@ -175,6 +183,16 @@ def _architecture_of(stored: Mapping[str, Any]) -> dict[str, Any]:
     family = {"model": model.model} if model.model in FAMILIES else {}
     dropout = {"hidden_dropout": model.hidden_dropout, "attention_dropout": model.attention_dropout}
     return family | model.architecture() | dropout | {"seq_length": stored["seq_length"]}
+
+
+def _pretrained_schedule(choices: Choices, by_epochs: bool) -> Choices:
+    """The rate for new weights would undo what trained ones have learnt, most of all while Adam's moments are new."""
+    rate = _LORA_RATE if build(sections.FreezingSettings, choices).lora_rank else _PRETRAINED_RATE
+    if by_epochs:
+        return _implied({"lr": rate}, "the default for finetuning")
+    if not build(ScheduleSettings, choices).gentle_start:
+        return {}
+    return _implied({"lr": rate, "lr_warmup_fraction": _PRETRAINED_WARMUP}, "the default for pretrained weights")
 
 
 def _implied(values: Mapping[str, Any], source: str) -> Choices:

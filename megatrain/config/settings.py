@@ -90,7 +90,9 @@ class ModelSettings:
         None, "Key and value heads, for grouped-query attention. Default: as many as query heads.", least=1
     )
     kv_channels: int | None = option(None, "Width of a head. Default: the hidden size over the heads.", least=1)
-    window_size: int | None = option(None, "Attend to this many latest tokens only, as Mistral does.", least=1)
+    window_size: int | None = option(
+        None, "Attend to this many latest tokens only, as Mistral does. Megatron's LEFT,0 is LEFT + 1.", least=1
+    )
     ffn_hidden_size: int = option(
         None, "Width of the feed-forward layer. Default: 4 x the hidden size, or 8/3 x with --swiglu.", least=1
     )
@@ -100,7 +102,9 @@ class ModelSettings:
     )
     use_rotary_position_embeddings: bool = option(False, "Rotary positions instead of learned ones.")
     rope_theta: float = option(10000.0, "Base of the rotary frequencies.", above=0, aliases=["rotary_base"])
-    rope_scaling_factor: float | None = option(None, "Slow the low rotary frequencies, as Llama 3.1 does.", least=1)
+    rope_scaling_factor: float | None = option(
+        None, "With --use-rope-scaling, how much the low rotary frequencies slow down. Default: 8.", least=1
+    )
     rope_original_context: int = option(8192, "The context before that scaling.", least=1)
     normalization: str = option("layernorm", "The kind of norm.", choices=["layernorm", "rmsnorm"])
     layernorm_epsilon: float = option(1e-5, "Epsilon of either norm.", above=0, aliases=["norm_epsilon"])
@@ -257,28 +261,42 @@ class OptimizerSettings:
     adam_eps: float = option(1e-8, "Adam's epsilon.", above=0)
     muon_momentum: float = option(0.95, "Decay of Muon's momentum.", least=0, below=1)
     muon_num_ns_steps: int = option(5, "Newton-Schulz steps that orthogonalise an update.", least=1)
-    muon_extra_scale_factor: float = option(1.0, "Scales Muon's updates, which at 1 are as large as Adam's.", above=0)
+    muon_scale_mode: str | None = option(
+        None,
+        "Scales an orthogonal update by the root of: the longer side (spectral), rows over columns (unit_rms_norm), "
+        "or that and at least 1 (shape_scaling). match_rms_adamw is 0.2 x spectral, as large as Adam's updates. "
+        "Default: that, or spectral if the next flag is given.",
+        choices=["match_rms_adamw", "spectral", "unit_rms_norm", "shape_scaling"],
+    )
+    muon_extra_scale_factor: float = option(1.0, "Multiplies that scale; 0.2 gives spectral Adam's size.", above=0)
 
 
 @dataclass(frozen=True)
 class ScheduleSettings:
     """Learning rate"""
 
-    lr: float = option(1e-3, "The peak rate. Finetuning from --load-pretrained has 5e-5, and 5e-4 with LoRA.", least=0)
+    lr: float = option(1e-3, "The peak rate. A run from --load-pretrained has 5e-5, and 5e-4 with LoRA.", least=0)
     min_lr: float = option(None, "The final rate. Default: 0.", least=0)
     lr_decay_ratio: float | None = option(None, "The final rate as a fraction of the peak.", least=0)
     lr_decay_style: str = option(
         "linear",
-        "The shape after the warm-up. wsd holds the peak and then decays linearly; cyclic falls to the final rate and "
+        "The shape after the warm-up. wsd holds the peak and then decays; cyclic falls to the final rate and "
         "rises again; exponential, step and plateau multiply by --lr-gamma.",
         choices=["constant", "linear", "cosine", "wsd", "cyclic", "exponential", "step", "plateau"],
     )
     lr_decay_iters: int = option(None, "The step that reaches the final rate. Default: --train-iters.", least=1)
-    lr_warmup_iters: int = option(None, "Steps of linear warm-up. Default: 0.", least=0)
+    lr_warmup_iters: int = option(
+        None, "Steps of linear warm-up. Default: 0, or a twentieth when pretraining from --load-pretrained.", least=0
+    )
     lr_warmup_fraction: float | None = option(
         None, "The warm-up as a fraction of --lr-decay-iters.", least=0, below=1, aliases=["warmup"]
     )
     lr_wsd_decay_iters: int = option(None, "Steps of wsd's decay. Default: a fifth of --lr-decay-iters.", least=1)
+    lr_wsd_decay_style: str = option(
+        "linear",
+        "The shape of that decay (Megatron: exponential).",
+        choices=["linear", "cosine", "exponential", "minus_sqrt"],
+    )
     lr_cycle_iters: int | None = option(None, "Steps from one peak of cyclic to the next. Default: 2 epochs.", least=2)
     lr_gamma: float | None = option(
         None, "The factor of each fall. Default: 0.9 for exponential, else 0.1.", above=0, below=1
@@ -290,6 +308,7 @@ class ScheduleSettings:
     lr_patience: int = option(10, "Validations with no better score that plateau allows before it falls.", least=0)
     reset_lr_schedule: bool = option(False, "Start the schedule afresh, once, at the checkpoint that is resumed.")
     lr_schedule_start: int = option(0, "Steps before the schedule starts. Default: 0, or where it was reset.", least=0)
+    gentle_start: bool = option(True, "Give pretraining from --load-pretrained its lower default rate and its warm-up.")
     stop_at_zero_lr: bool = option(False, "End the run once the rate has reached 0.")
 
 

@@ -1,7 +1,7 @@
 """Turns other trainers' flags into megatrain's."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ Meaning = Callable[[str, str, Any], None]  # says that a flag of theirs gives a 
 
 _SPLIT_STEMS = {"train_data": ["train"], "valid_data": ["dev", "val", "valid", "validation"], "test_data": ["test"]}
 LENGTHS = [(f"{each}_iters", f"{each}_samples", f"{each}_tokens") for each in ("train", "lr_decay", "lr_warmup")]
+_LLAMA3_ROPE_SCALING = 8.0
 _NEEDS_A_MODEL = "--tokenizer-model FILE, or --tokenizer-model-type NAME"
 _TOKENIZERS = {
     **dict.fromkeys(["GPTSentencePieceTokenizer", "SentencePieceTokenizer", "Llama2Tokenizer"], _NEEDS_A_MODEL),
@@ -86,8 +87,23 @@ def _translate_model(theirs: BorrowedSettings, choices: Choices, mean: Meaning) 
         mean("recompute_activations", "recompute_granularity", "selective")
     if theirs.position_embedding_type:
         mean("position_embedding_type", "use_rotary_position_embeddings", theirs.position_embedding_type == "rope")
+    if theirs.use_rope_scaling and "rope_scaling_factor" not in choices:
+        mean("use_rope_scaling", "rope_scaling_factor", _LLAMA3_ROPE_SCALING)
     if theirs.group_query_attention and ("num_query_groups" in choices or "num_key_value_heads" not in choices):
         mean("group_query_attention", "num_key_value_heads", theirs.num_query_groups)
+
+
+def refuse_other_meanings(asked: Choices, earlier: Mapping[str, Any]) -> None:
+    """Refuse flags that would do something else in Megatron, unless the `earlier` run or model has settled them."""
+    theirs, factor = build(BorrowedSettings, asked), asked.get("rope_scaling_factor")
+    if factor and not theirs.use_rope_scaling and factor.value != earlier.get("rope_scaling_factor"):
+        raise InputError(f"{factor} has no effect without --use-rope-scaling; add that, or remove it")
+    files = list(asked["valid_data"].value) if theirs.valid_data_path else []
+    if len(files) > 1 and files != earlier.get("valid_data"):
+        raise InputError(
+            f"{asked['valid_data_path']} would be scored as one blend, which megatrain lacks; give the files to "
+            "--valid-data, which scores each and selects the best by the first"
+        )
 
 
 def lengths_in_iterations(asked: Choices, samples: int, tokens: int) -> Choices:

@@ -60,7 +60,8 @@ class Muon:
 
     def _orthogonalised(self, flat: Tensor, shape: tuple[int, ...]) -> Tensor:
         matrix = flat.to(self._ranks.device).view(shape)  # an offloaded one is multiplied on the GPU
-        return orthogonalised(matrix, self._settings.muon_num_ns_steps, self._dtype).reshape(-1)
+        settings = self._settings
+        return orthogonalised(matrix, settings.muon_num_ns_steps, self._dtype, settings.muon_scale_mode).reshape(-1)
 
     def _shards_in(self, masters: list[Tensor]) -> list[Shard]:
         among = set(masters)

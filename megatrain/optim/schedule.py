@@ -8,6 +8,13 @@ from typing import Any
 from megatrain.config.settings import ScheduleSettings
 
 _LEAST_GAIN = 1e-4  # of the best score, as in torch's ReduceLROnPlateau
+# Each falls from 1 to 0 as its progress goes from 0 to 1.
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "exponential": lambda progress: 2 ** (1 - progress) - 1,
+    "minus_sqrt": lambda progress: 1 - math.sqrt(progress),
+}
 
 
 def learning_rate(settings: ScheduleSettings, step: int, falls: int = 0) -> float:
@@ -28,7 +35,7 @@ def learning_rate(settings: ScheduleSettings, step: int, falls: int = 0) -> floa
     else:
         start = max(warmup, end - settings.lr_wsd_decay_iters) if style == "wsd" else warmup
         progress = max(0, step - start) / (end - start)
-        left = (1 + math.cos(math.pi * progress)) / 2 if style == "cosine" else 1 - progress
+        left = _DECAYS[settings.lr_wsd_decay_style if style == "wsd" else style](progress)
     return settings.min_lr + left * (settings.lr - settings.min_lr)
 
 

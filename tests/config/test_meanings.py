@@ -1,0 +1,134 @@
+"""Megatron's flags have Megatron's meanings, and a stored run keeps the ones that it began with."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from megatrain import InputError
+from megatrain.assembly.phases import settings_of_phases
+from megatrain.config.keywords import read_keywords
+from megatrain.config.migration import BEFORE_THEY_EXISTED, migrated
+from megatrain.config.options import flag_of
+from megatrain.config.resolve import OPTIONS, gather, resolve
+from megatrain.optim.muon import orthogonalised
+from megatrain.optim.schedule import learning_rate
+from tests.helpers import settings_of
+
+
+def from_an_older_release(settings):
+    return migrated({"settings": {k: v for k, v in settings.flat().items() if k not in BEFORE_THEY_EXISTED}})[
+        "settings"
+    ]
+
+
+def muons_scale(settings, shape=(8, 2)):
+    """What an orthogonal update is multiplied by."""
+    update, own = torch.eye(*shape), settings.optimizer
+    scaled = orthogonalised(update, 0, torch.float32, own.muon_scale_mode) * own.muon_extra_scale_factor
+    return (scaled[0, 0] * update.norm()).item()
+
+
+@pytest.mark.parametrize(
+    ("flags", "tall", "wide"),
+    [
+        ({}, 0.2 * 8**0.5, 0.2 * 8**0.5),
+        ({"muon_extra_scale_factor": 0.2}, 0.2 * 8**0.5, 0.2 * 8**0.5),
+        ({"muon_extra_scale_factor": 1}, 8**0.5, 8**0.5),
+        ({"muon_scale_mode": "spectral"}, 8**0.5, 8**0.5),
+        ({"muon_scale_mode": "unit_rms_norm", "muon_extra_scale_factor": 3}, 6, 1.5),
+        ({"muon_scale_mode": "shape_scaling"}, 2, 1),
+    ],
+)
+def test_muons_scale(flags, tall, wide):
+    settings = settings_of(optimizer="muon", **flags)
+    assert [muons_scale(settings), muons_scale(settings, (2, 8))] == pytest.approx([tall, wide])
+
+
+def of_a_phase(resumed, **flags):
+    """The run's settings, and those of its one phase."""
+    request = gather(read_keywords(flags, OPTIONS, flag_of))
+    run = resolve(request, 1, resumed)
+    plan = SimpleNamespace(settings=run, request=request, resolver=lambda own: resolve(own, 1, resumed))
+    plan.data = SimpleNamespace(held_out=[True])
+    return run, settings_of_phases(plan, [SimpleNamespace(name="model", settings={})])[0]
+
+
+@pytest.mark.parametrize(
+    "flag", [{"muon_extra_scale_factor": 0.5}, {"phase_settings": "model.muon_extra_scale_factor=0.5"}]
+)
+@pytest.mark.parametrize(("is_older", "expected"), [(True, 0.1), (False, 0.5)])
+def test_muons_scale_stays_through_resumes(flag, is_older, expected):
+    run, _ = of_a_phase(None, optimizer="muon", **flag)
+    stored = from_an_older_release(run) if is_older else run.flat()
+    for _ in range(2):
+        run, phase = of_a_phase(stored, optimizer="muon", **flag)
+        assert muons_scale(phase) == pytest.approx(expected * 8**0.5)
+        stored = run.flat()
+
+
+def test_a_resume_without_muons_factor_keeps_it():
+    first = settings_of(optimizer="muon", muon_extra_scale_factor=0.2)
+    assert settings_of(resumed=first.flat(), optimizer="muon").optimizer == first.optimizer
+
+
+def continued(resumed=None, deepspeed=None, **flags):
+    choices = read_keywords({"load_pretrained": "base", "train_iters": 200} | flags, OPTIONS, flag_of)
+    return resolve(gather(choices, deepspeed), 1, resumed, base={})
+
+
+@pytest.mark.parametrize(
+    ("flags", "rate", "warmup"),
+    [
+        ({}, 5e-5, 10),
+        ({"lora_rank": 4}, 5e-4, 10),
+        ({"lr": 0.01}, 0.01, 10),
+        ({"lr_warmup_iters": 0}, 5e-5, 0),
+        ({"lr_warmup_samples": 0}, 5e-5, 0),
+        ({"preset": "tiny"}, 3e-3, 4),
+        ({"deepspeed": {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 7}}}}, 5e-5, 7),
+        ({"deepspeed": {"scheduler": {"type": "WarmupLR"}}}, 5e-5, 10),
+    ],
+)
+def test_pretraining_from_weights_starts_gently_unless_told_otherwise(flags, rate, warmup):
+    schedule = continued(**flags).schedule
+    assert (schedule.lr, schedule.lr_warmup_iters) == (rate, warmup)
+
+
+def test_a_resume_keeps_the_default_rate_that_the_run_began_with():
+    assert continued(continued().flat()).schedule == continued().schedule
+    stored = from_an_older_release(continued())
+    for _ in range(2):
+        stored = continued(stored).flat()
+        assert (stored["lr"], stored["lr_warmup_iters"]) == (1e-3, 0)
+
+
+@pytest.mark.parametrize(
+    ("style", "left"), [(None, 0.75), ("cosine", 0.853553), ("exponential", 0.681793), ("minus_sqrt", 0.5)]
+)
+def test_the_shapes_of_wsds_decay(style, left):
+    run = {"lr": 1, "train_iters": 10, "lr_decay_style": "WSD", "lr_wsd_decay_iters": 4, "lr_wsd_decay_style": style}
+    schedule = settings_of(**run).schedule
+    assert [learning_rate(schedule, step) for step in (6, 7, 10)] == pytest.approx([1, left, 0], abs=1e-6)
+
+
+def test_megatrons_window_does_not_count_the_token_itself():
+    assert [settings_of(window_size=each).model.window_size for each in ("127,0", "(127, 0)", [127, 0], 128)] == [
+        128
+    ] * 4
+    with pytest.raises(InputError, match="must end in 0"):
+        settings_of(window_size="127,4")
+
+
+def test_the_rope_scaling_factor_needs_its_switch_except_in_a_run_that_has_it():
+    assert settings_of(use_rope_scaling=True).model.rope_scaling_factor == 8
+    stored = settings_of(use_rope_scaling=True, rope_scaling_factor=4).flat()
+    assert settings_of(resumed=stored, rope_scaling_factor=4).model.rope_scaling_factor == 4
+    with pytest.raises(InputError, match="without --use-rope-scaling"):
+        settings_of(rope_scaling_factor=4)
+
+
+def test_a_blend_of_validation_data_is_not_taken_for_separate_sets():
+    assert settings_of(valid_data_path=["1.0", "a"]).reports.valid_data == ("a",)
+    with pytest.raises(InputError, match="one blend"):
+        settings_of(valid_data_path=["0.1", "a", "0.9", "b"])
