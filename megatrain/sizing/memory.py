@@ -17,7 +17,12 @@ _RUNTIME = {"cpu": 400 * _MB, "cuda": 1500 * _MB}
 _COMPILER = {"cpu": 100 * _MB, "cuda": 0}
 _UNUSED = {"cpu": 0.3, "cuda": 0.1}  # for each byte that comes and goes, what the allocator holds in gaps
 
-_DEFAULTS = {"reduce_bucket_size": 5e8, "stage3_max_reuse_distance": 1e9, "stage3_prefetch_bucket_size": 5e7}
+_DEFAULTS = {
+    "reduce_bucket_size": 5e8,
+    "stage3_max_reuse_distance": 1e9,
+    "stage3_prefetch_bucket_size": 5e7,
+    "zero_hpz_partition_size": 1,
+}
 
 
 @dataclass(frozen=True)
@@ -174,7 +179,9 @@ def _weights(work: Workload, census: Census) -> tuple[float, float]:
     # The last blocks stay for the backward pass, if it will be back to them within the reuse distance.
     lingering = work.tunable("stage3_max_reuse_distance") / 2
     in_use = work.tunable("stage3_prefetch_bucket_size") + 2 * max(census.largest_block, census.largest_tensor)
-    return size * census.parameters / work.replicas, size * min(census.parameters, lingering + in_use)
+    host = min(work.tunable("zero_hpz_partition_size"), work.replicas)  # hpZ divides a second copy among these
+    share = 1 / work.replicas + (1 / host if host > 1 else 0)
+    return size * census.parameters * share, size * min(census.parameters, lingering + in_use)
 
 
 def _gradients(work: Workload, census: Census) -> tuple[float, float]:
@@ -186,7 +193,11 @@ def _gradients(work: Workload, census: Census) -> tuple[float, float]:
     if work.offloads("optimizer"):
         return (size * count if stage == 1 else 0) + bucket, 0
     if stage == 0:
-        return size * count, max(4 * count * (not is_fp32), size * min(count, 5e8) * (ranks > 1))
+        in_bucket = min(count, 5e8) * (ranks > 1)
+        if not is_fp32 and settings.training.gradient_accumulation_steps > 1:
+            # The sums are in fp32. DeepSpeed measures a narrow copy, and reduces a narrow copy of its bucket.
+            return 4 * count, max(size * count, (4 + size) * in_bucket)
+        return size * count, max(4 * count * (not is_fp32), size * in_bucket)
     if stage == 1:
         return (4 * count, share * (1 + (ranks > 1))) if is_fp32 else (6 * count, 0)
     if stage == 2:

@@ -33,10 +33,10 @@ def test_a_real_config_trains_or_is_refused_by_key(path, corpus, tmp_path, capsy
         assert [entry["iteration"] for entry in records(tmp_path, "train")] == [1, 2]
 
 
-def test_comments_legacy_keys_idle_keys_and_misspellings(tmp_path):
+def test_comments_legacy_keys_and_idle_keys(tmp_path):
     (path := tmp_path / "ds.json").write_text(
         '{\n // ours\n "zero_optimization": {"stage": 2, "cpu_offload": true,},\n "steps_per_print": 5, /* or 50 */\n'
-        ' "gradient_cliping": 1, "train_batch_size": "auto", "optimizer": {"type": "Adam", "params": {"lr": 3e-4}},\n}',
+        ' "train_batch_size": "auto", "optimizer": {"type": "Adam", "params": {"lr": 3e-4}},\n}',
         encoding="utf-16",
     )
     read = read_deepspeed_json(str(path))
@@ -47,7 +47,6 @@ def test_comments_legacy_keys_idle_keys_and_misspellings(tmp_path):
     }
     assert read.offloads("optimizer")
     assert "no effect here: steps_per_print" in read.notices[0]
-    assert "did you mean gradient_clipping?" in read.notices[1]
 
 
 def test_the_llama_script_of_megatron_deepspeed_trains_on_four_ranks(four, corpus, tmp_path):

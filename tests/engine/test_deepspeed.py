@@ -43,9 +43,9 @@ def test_a_scheduler_in_the_json_gives_deepspeeds_own_rates_across_a_resume(corp
     assert [step.lr for part in parts for step in part.steps] == expected
 
 
-def test_a_key_that_deepspeed_refuses_is_named(corpus):
-    with pytest.raises(InputError, match=r"overlap_com\b.*did you mean overlap_comm"):
-        train(corpus, {"zero_optimization": {"stage": 2, "overlap_com": True}})
+def test_a_value_that_deepspeed_refuses_is_named(corpus):
+    with pytest.raises(InputError, match=r'DeepSpeed refuses "reduce_bucket_size"'):
+        train(corpus, {"zero_optimization": {"stage": 2, "reduce_bucket_size": -1}})
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])

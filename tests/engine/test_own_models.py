@@ -323,3 +323,17 @@ def test_mistakes_are_named(keywords, message):
 def test_what_is_for_the_built_in_model_is_refused(corpus, keywords):
     with pytest.raises(InputError, match="is for the built-in model"):
         train(corpus, model=nn.Embedding(99, 99), **keywords)
+
+
+def test_a_score_that_is_returned_as_a_loss_is_refused_but_a_term_of_zero_is_not():
+    def with_constant(value):
+        return record(
+            model=torch.nn.Linear(2, 1),
+            forward_step=lambda model, batch: {"error": model(batch).mean(), "accuracy": torch.tensor(value)},
+            train_data=[torch.ones(2)] * 8,
+            train_iters=1,
+        )
+
+    assert with_constant(0.0).steps[0].terms["accuracy"] == 0
+    with pytest.raises(megatrain.InputError, match="accuracy has no gradient"):
+        with_constant(0.5)
