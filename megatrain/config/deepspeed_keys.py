@@ -58,7 +58,7 @@ _REFUSED = {
     "comet.enabled": 'use "tensorboard", "csv_monitor" or --wandb-project',
 }
 # Unless they have one of these values.
-_ONLY = {
+_ONLY: dict[str, tuple[list[Any], str]] = {
     "optimizer.params.bias_correction": ([True], "remove it"),
     "optimizer.params.amsgrad": ([False], "remove it"),
     "scheduler.params.warmup_type": (["log", "linear"], 'use "log" or "linear"'),
@@ -139,9 +139,6 @@ def refuse_unsupported(config: Mapping[str, Any], name: str) -> None:
     for key in KEYS:
         if not isinstance(find(config, key), dict | None):
             refuse(key, "it must be a JSON object")
-    for key, way_out in _REFUSED.items():
-        if find(config, key):
-            refuse(key, way_out)
     kind = find(config, "optimizer.type")
     if kind is not None and str(kind).lower() not in ("adam", "adamw", "fusedadam"):
         refuse("optimizer.type", _instead_of_optimizer(str(kind).lower()))
@@ -151,6 +148,9 @@ def refuse_unsupported(config: Mapping[str, Any], name: str) -> None:
     for key in (f"scheduler.params.{each}" for each in _NOT_FOR_SCHEDULER.get(str(kind), [])):
         if find(config, key) is not None:
             refuse(key, f"{kind} does not take it; remove it")
+    for key, way_out in _REFUSED.items():
+        if find(config, key):
+            refuse(key, way_out)
     for key, (values, way_out) in _ONLY.items():
         if find(config, key) not in [None, *values]:
             refuse(key, way_out)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from megatrain.contracts import MicroBatch
 from megatrain.distributed import Ranks
 from megatrain.engine.accumulation import accumulating_in_fp32
 from megatrain.engine.adam import Adam
+from megatrain.engine.branches import fill_missing_gradients, refusing_other_orders
 from megatrain.engine.collectives import timing_collectives
 from megatrain.engine.contract import StepResult
 from megatrain.engine.ds_config import build_config, scheduler_of
@@ -30,8 +31,15 @@ from megatrain.engine.startup import deepspeed, start_deepspeed
 from megatrain.engine.stepper import Assignment, Stepper
 from megatrain.engine.thrift import spare_copies
 from megatrain.engine.topology import build_mesh, showing_parts, unit_of
-from megatrain.engine.zero3 import gather_blocks_whole, reducing_by_parameter, restore_torch, sharding
+from megatrain.engine.zero3 import (
+    gather_blocks_whole,
+    is_reduced_with_block,
+    reducing_by_parameter,
+    restore_torch,
+    sharding,
+)
 from megatrain.metrics.timers import Timers
+from megatrain.models.transformer import Backbone
 from megatrain.optim.schedule import Schedule
 from megatrain.parallel.placement import Placement
 
@@ -78,6 +86,7 @@ class DeepSpeedStepper(Stepper):
         super().__init__(assignment, placement, timers, router_loss_weight)
         self._stage, self._monitors = config["zero_optimization"]["stage"], monitors
         self._hooks += gather_blocks_whole(self.phase.module) if self._stage == 3 else []
+        self._may_branch = self._mesh.replicas.size > 1 and not isinstance(self.phase.module, Backbone)
         self._cleanup = ExitStack()
         self._cleanup.enter_context(showing_parts(self.objective, self.phase.module, placement))
         with reducing_by_parameter():
@@ -117,7 +126,7 @@ class DeepSpeedStepper(Stepper):
 
     def _passes(self, micro_batches: Sequence[MicroBatch]) -> None:
         stage, needs_sums = self._placement.stage, self._stage == 0 and len(micro_batches) > 1
-        with accumulating_in_fp32(self.trainable if needs_sums else ()):
+        with accumulating_in_fp32(self.trainable if needs_sums else ()), self._checking_order():
             if stage:
                 self._deepspeed.set_gradient_accumulation_boundary(False)
                 run_stage(stage, micro_batches, self._forward, self._backward)
@@ -129,10 +138,18 @@ class DeepSpeedStepper(Stepper):
         if stage:
             with self._timers("all-reduce"):
                 add_tied_gradients(stage, self._mesh)
+        if self._stage == 1 and self._may_branch:
+            fill_missing_gradients(self._deepspeed.optimizer, self.trainable)
         # Stages 2 and 3 reduce during the backward pass. Stage 1 also cuts its partition here, even on one rank.
         if self._stage == 1 or (self._stage == 0 and self._mesh.replicas.size > 1):
             with self._timers("all-reduce"):
                 self._deepspeed.allreduce_gradients()
+
+    def _checking_order(self) -> AbstractContextManager[None]:
+        if self._stage < 2 or not self._may_branch:
+            return nullcontext()
+        names = {parameter: name for parameter, name in self.trainable.items() if not is_reduced_with_block(parameter)}
+        return refusing_other_orders(names, self._mesh.replicas)
 
     def _backpropagate(self, objective: Tensor) -> None:
         self._deepspeed.backward(objective, scale_wrt_gas=False)

@@ -46,15 +46,17 @@ def reducing_by_parameter() -> Iterator[None]:
     a pass calls the model twice. The blocks that it chose itself, for their idle experts, stay as they are."""
     stage3 = deepspeed.runtime.zero.stage3
     is_in_leaf = stage3.z3_leaf_parameter
-
-    def is_in_its_own_leaf(parameter: Any) -> bool:
-        return is_in_leaf(parameter) and _with_gradient not in parameter.ds_z3_leaf_module._forward_pre_hooks.values()
-
-    stage3.z3_leaf_parameter = is_in_its_own_leaf
+    stage3.z3_leaf_parameter = is_reduced_with_block
     try:
         yield
     finally:
         stage3.z3_leaf_parameter = is_in_leaf
+
+
+def is_reduced_with_block(parameter: Any) -> bool:
+    """Whether it lies in a block that DeepSpeed or its config chose to gather whole, where it may be idle."""
+    block = getattr(parameter, "ds_z3_leaf_module", None)
+    return block is not None and _with_gradient not in block._forward_pre_hooks.values()
 
 
 def _with_gradient(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
