@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from megatrain.contracts import MicroBatch
 from megatrain.distributed import Ranks
 from megatrain.engine.accumulation import accumulating_in_fp32
 from megatrain.engine.adam import Adam
-from megatrain.engine.branches import fill_missing_gradients, refusing_other_orders
+from megatrain.engine.branches import ReductionOrder, fill_missing_gradients
 from megatrain.engine.collectives import timing_collectives
 from megatrain.engine.contract import StepResult
 from megatrain.engine.ds_config import build_config, scheduler_of
@@ -97,6 +97,10 @@ class DeepSpeedStepper(Stepper):
         condense_zeros_norm(self._deepspeed.optimizer)
         measure_each_part_once(self._deepspeed.optimizer)
         spare_copies(self._deepspeed.optimizer, self._mesh.replicas.size)
+        self._order = None
+        if self._stage >= 2 and self._may_branch:
+            names = {each: name for each, name in self.trainable.items() if not is_reduced_with_block(each)}
+            self._order = ReductionOrder(self._deepspeed.optimizer, self.phase.module, names, self._mesh.replicas)
         self._shards = find_shards(self.parameters, self._deepspeed.optimizer, self._stage, self._mesh.replicas)
         self._hold(self._shards)
         if placement.stage:
@@ -126,7 +130,7 @@ class DeepSpeedStepper(Stepper):
 
     def _passes(self, micro_batches: Sequence[MicroBatch]) -> None:
         stage, needs_sums = self._placement.stage, self._stage == 0 and len(micro_batches) > 1
-        with accumulating_in_fp32(self.trainable if needs_sums else ()), self._checking_order():
+        with accumulating_in_fp32(self.trainable if needs_sums else ()):
             if stage:
                 self._deepspeed.set_gradient_accumulation_boundary(False)
                 run_stage(stage, micro_batches, self._forward, self._backward)
@@ -138,18 +142,14 @@ class DeepSpeedStepper(Stepper):
         if stage:
             with self._timers("all-reduce"):
                 add_tied_gradients(stage, self._mesh)
+        if self._order:
+            self._order.check()
         if self._stage == 1 and self._may_branch:
             fill_missing_gradients(self._deepspeed.optimizer, self.trainable)
         # Stages 2 and 3 reduce during the backward pass. Stage 1 also cuts its partition here, even on one rank.
         if self._stage == 1 or (self._stage == 0 and self._mesh.replicas.size > 1):
             with self._timers("all-reduce"):
                 self._deepspeed.allreduce_gradients()
-
-    def _checking_order(self) -> AbstractContextManager[None]:
-        if self._stage < 2 or not self._may_branch:
-            return nullcontext()
-        names = {parameter: name for parameter, name in self.trainable.items() if not is_reduced_with_block(parameter)}
-        return refusing_other_orders(names, self._mesh.replicas)
 
     def _backpropagate(self, objective: Tensor) -> None:
         self._deepspeed.backward(objective, scale_wrt_gas=False)

@@ -27,14 +27,31 @@ class Forked(nn.Module):
         return self.fork(x + 0.01 * self.first(x))
 
 
+class Swapping(nn.Module):
+    """The data decides which gradient comes first, as in an LSTM over packed sequences."""
+
+    def __init__(self, has_idle):
+        super().__init__()
+        self.one, self.other = nn.Parameter(torch.randn(8)), nn.Parameter(torch.randn(8))
+        self.idle = nn.Parameter(torch.randn(8), requires_grad=has_idle)
+
+    def forward(self, x):
+        first, second = (self.one, self.other) if x[0, 0] > 0 else (self.other, self.one)
+        return (x * first).tanh() + second
+
+
+def swapping():
+    return nn.Sequential(Swapping(has_idle=False), Swapping(has_idle=True))
+
+
 def size_of_output(model, batch):
     return model(batch).square().mean()
 
 
-def numbers(zero, precision="fp32"):
+def numbers(zero, precision="fp32", model=Forked):
     data = list(torch.randn(8, 8, generator=torch.Generator().manual_seed(1)))
     run = {"train_iters": 4, "micro_batch_size": 1, "global_batch_size": 2, "precision": precision, "loss_scale": 64}
-    curve = record({"zero_optimization": zero}, model=Forked, forward_step=size_of_output, train_data=data, **run)
+    curve = record({"zero_optimization": zero}, model=model, forward_step=size_of_output, train_data=data, **run)
     return curve.losses + curve.norms
 
 
@@ -57,3 +74,10 @@ def test_the_stages_that_would_mix_the_branches_up_refuse_them(pair, stage):
     for outcome in pair.each(numbers, {"stage": stage}):
         assert isinstance(outcome, InputError)
         assert "use --zero-stage 1" in str(outcome)
+
+
+@pytest.mark.parametrize(
+    "zero", [{"stage": 2}, {"stage": 3, "reduce_scatter": False, "stage3_param_persistence_threshold": 0}], ids=str
+)
+def test_a_layers_gradients_may_come_in_any_order(pair, zero):
+    assert_close(pair(numbers, zero, model=swapping), numbers({"stage": 0}, model=swapping), 1e-5)
