@@ -18,6 +18,7 @@ from megatrain.config.resolve import stored_model_settings, stored_values
 from megatrain.config.settings import CheckpointSettings, FreezingSettings, ModelSettings
 from megatrain.convert.sources import open_weights, with_base
 from megatrain.data.course import Leg
+from megatrain.data.probes import probes_differ
 from megatrain.distributed import Ranks
 from megatrain.errors import InputError
 
@@ -167,7 +168,7 @@ class Origin:
             problems += [
                 f"{new['name']} ({new['size']}) differs from its {old['name']} ({old['size']})"
                 for old, new in zip(before, fingerprints, strict=False)
-                if old["fingerprint"] != new["fingerprint"]
+                if old["fingerprint"] != new["fingerprint"] or probes_differ(old.get("probe", []), new.get("probe", []))
             ]
         if problems:
             if "started_from" not in self.checkpoint.manifest.run:

@@ -33,6 +33,7 @@ from megatrain.config.settings import (
 )
 from megatrain.contracts import ScoredTask
 from megatrain.data.course import samples_in_run
+from megatrain.data.probes import probe
 from megatrain.data.tables import is_table
 from megatrain.distributed import Ranks
 from megatrain.errors import InputError
@@ -206,7 +207,10 @@ def _open(settings: Settings, request: Request, own: OwnParts, origin: Origin, s
     growth = Growth.of(settings, request.choices, origin, is_own_model=own.model is not None)
     if request.by_epochs and not has_datasets:
         return open_files(settings, tokenizer, own.model is None and not origin.transformers_config, growth, say)
-    return open_data(settings, own.datasets, tokenizer, growth, say)
+    data = open_data(settings, own.datasets, tokenizer, growth, say)
+    if has_datasets and not (data.stream or own.recipe):  # a recipe has a fingerprint of its own
+        return replace(data, fingerprints=[data.fingerprints[0] | {"probe": probe(own.train_data)}])
+    return data
 
 
 def _check_selection(settings: FinetuningSettings, own: OwnParts, data: RunData) -> None:

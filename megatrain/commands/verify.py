@@ -1,6 +1,7 @@
 """`megatrain verify`."""
 
 import json
+import math
 import os
 import shutil
 import sys
@@ -101,6 +102,8 @@ def _compared(trial: Trial, trials: Trials, curves: dict[Trial, Curve], toleranc
         # Some of a GPU's kernels add in no fixed order, so there even a repeat may round differently.
         return compare(str(trial), steps, curves[Trial(trial.layout)].steps, tolerance * torch.cuda.is_available())
     comparison = compare(str(trial), steps, curves[reference].steps, tolerance)
+    if math.isinf(comparison.loss_difference):  # noise does not explain a NaN, or other iterations
+        return comparison
     layouts = [trial.layout, trial.saved_on or trial.layout, reference.layout]
     has_other_passes = len({(each.micro_batch_size, each.split.sequence_parallel_size) for each in layouts}) > 1
     has_other_parts = len({replace(each.split, expert_parallel_size=1) for each in layouts}) > 1

@@ -61,9 +61,24 @@ def agree(choices: Choices, name: str, choice: Choice) -> None:
         raise InputError(f"{earlier} contradicts {choice}; remove one, or make them agree")
 
 
+class _RunFileLoader(yaml.SafeLoader):
+    """Leaves numbers as text, to be read as a flag's are. YAML takes 010 for 8, and a key's last value."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen: dict[str, str] = {}
+        for key, value in node.value:
+            if isinstance(value, yaml.ScalarNode) and seen.setdefault(str(key.value), value.value) != value.value:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} gives {key.value} a second value; remove one")
+        return super().construct_mapping(node, deep)
+
+
+for _kind in ("int", "float"):
+    _RunFileLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda loader, node: node.value)
+
+
 def read_run_file(name: str, options: Mapping[str, Option]) -> Choices:
     try:
-        values = yaml.safe_load(read_settings_file(name, "--config", "recipes"))
+        values = yaml.load(read_settings_file(name, "--config", "recipes"), _RunFileLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict | None):

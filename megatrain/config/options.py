@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from megatrain.errors import InputError, suggestion
 from megatrain.files import refuse_url
-from megatrain.reading import with_decimal_point
+from megatrain.reading import could_have_thousands, with_decimal_point
 
 Section = TypeVar("Section")
 
@@ -121,6 +121,8 @@ def _convert(value: Any, kind: type) -> Any:
         return None
     if kind is str:
         return str(value) if isinstance(value, str | os.PathLike | int | float) else None
+    if kind is int and isinstance(value, str) and could_have_thousands(value, "."):
+        return None  # 10.000 is not 10
     try:
         number = float(with_decimal_point(value) if isinstance(value, str) and kind is float else value)
     except (TypeError, ValueError, OverflowError):

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from megatrain.contracts import MicroBatch
 from megatrain.data.batches import Dealer
+from megatrain.data.probes import checksums
 from megatrain.data.samples import seed_host_generators
 from megatrain.errors import InputError
 from megatrain.seeds import derive_seed
@@ -148,6 +149,8 @@ class StreamBatches:
             self._lockstep = Lockstep(own, self._dealer)
         if not (batches := self._lockstep.take(self._passes)):
             raise InputError(f"{self._stream.name} is empty in epoch {self.epoch}; give one that can be read again")
+        if not self.consumed:
+            self._check_is_divided(batches)
         for rank, examples in enumerate(self._lockstep.examples):
             self._taken[rank] += len(examples) if self._stream.is_batched else sum(examples)
         self.global_batch_size = sum(map(sum, self._lockstep.examples))
@@ -156,6 +159,14 @@ class StreamBatches:
 
     def pass_over(self) -> None:
         next(self)
+
+    def _check_is_divided(self, batches: list[MicroBatch]) -> None:
+        everyones = self._dealer.ranks.gather(checksums([batch.data for batch in batches if batch.examples]))
+        if len(everyones) > 1 and everyones[0] and all(own == everyones[0] for own in everyones):
+            raise InputError(
+                f"{self._stream.name} gives every rank the same first examples; each rank reads its own stream, so "
+                "divide the data by rank, or pass a Dataset that has a length"
+            )
 
     @property
     def epochs_done(self) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import uuid
 
 import pytest
 import torch
@@ -119,3 +120,26 @@ def test_a_run_never_changes_its_own_inputs(corpus, files, tmp_path):
         train(tmp_path, save=tmp_path / "inside", **DDP)
     assert train(tmp_path / corpus.name, save=tmp_path, train_iters=1, **DDP).result.iteration == 1
     assert command("checkpoints", tmp_path)["resumes_from"] == "global_step1"
+
+
+class Noisy:
+    """Its noise is not from a generator that a run seeds."""
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return torch.rand(2, generator=torch.Generator().manual_seed(uuid.uuid4().int % 2**63))
+
+
+def test_a_resume_notices_other_examples_of_the_same_number_but_not_rounding_or_noise(tmp_path):
+    def start(name, data, stop):
+        run = {"model": torch.nn.Linear(2, 1), "forward_step": lambda model, batch: model(batch).mean()}
+        return megatrain.pretrain(**run, train_data=data, engine="ddp", exit_interval=stop, save=tmp_path / name)
+
+    examples = torch.arange(32.0).view(16, 2)
+    start("plain", list(examples), 1)
+    with pytest.raises(InputError, match="its data has changed"):
+        start("plain", list(examples.flip(0)), 2)
+    assert start("plain", list(examples * (1 + 1e-6)), 2).iteration == 2
+    assert [start("noisy", Noisy(), stop).iteration for stop in (1, 2)] == [1, 2]

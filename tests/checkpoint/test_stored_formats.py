@@ -11,10 +11,11 @@ from megatrain.checkpoint import manifest, run_folder
 from megatrain.commands.main import main
 from tests.helpers import ROOT, Recorder, command, contents
 
-# How each run went on when it was not stopped. It was saved at iteration 4, on 2 ranks.
+# How each run went on when it was not stopped. It was saved at iteration 4, the first two on 2 ranks.
 CONTINUATIONS = {
     "v1": [2.393008, 2.431104, 2.425744, 2.404237],  # under ZeRO-2
     "v2": [2.395033, 2.433206, 2.427399, 2.407026],  # split by tensors, with experts and a moving average
+    "v3": [2.421195, 2.405473, 2.422143, 2.39783],  # on a dataset that records its tokenizer
 }
 
 

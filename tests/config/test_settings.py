@@ -204,3 +204,22 @@ def test_any_json_resolves_or_is_refused_cleanly(tmp_path, value):
         assert parsed(f"--deepspeed_config {tmp_path}/ds.json").engine.zero_stage in range(4)
     except InputError as error:
         assert "ds.json" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("text", "outcome"),
+    [
+        ("train_iters: 010", 10),
+        ("train_iters: 1_000", 1000),
+        ("train_iters: 1e3", 1000),
+        ("train_iters: 10.000", "must be a whole number, not '10.000'"),
+        ("train_iters: 5\ntrain_iters: 6", "line 2 gives train_iters a second value"),
+    ],
+)
+def test_a_run_files_numbers_are_read_as_they_look_or_refused(tmp_path, text, outcome):
+    (tmp_path / "run.yaml").write_text(text)
+    if isinstance(outcome, int):
+        assert settings_of(config=tmp_path / "run.yaml").training.train_iters == outcome
+    else:
+        with pytest.raises(InputError, match=outcome):
+            settings_of(config=tmp_path / "run.yaml")

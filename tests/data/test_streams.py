@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import megatrain
 from megatrain import Gathered, InputError, Phase
+from tests.comparing import assert_close
 from tests.helpers import Recorder, layout
-from tests.parallel.layouts import assert_close
 from tests.reference import plain_loop
 
 
@@ -118,3 +118,13 @@ def test_the_ranks_may_change_only_between_epochs(pair, tmp_path):
 def test_mistakes_are_named(data, keywords, message):
     with pytest.raises(InputError, match=message):
         run("ddp", data, **keywords)
+
+
+def undivided():
+    examples = iter([torch.tensor([float(number), 1.0]) for number in range(8)])
+    return megatrain.pretrain(model=build, forward_step=mean_loss, train_data=examples, engine="ddp")
+
+
+def test_a_stream_that_is_not_divided_among_the_ranks_is_refused(pair):
+    with pytest.raises(InputError, match="gives every rank the same first examples"):
+        pair(undivided)

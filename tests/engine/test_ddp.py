@@ -8,9 +8,9 @@ import torch
 
 import megatrain
 from megatrain.distributed import pick_device
-from tests.comparing import largest_gap
+from tests.comparing import assert_close, largest_gap
 from tests.helpers import TINY, flags, records, train
-from tests.parallel.layouts import assert_close, numbers
+from tests.parallel.layouts import numbers
 
 DDP = {"config": None, "engine": "ddp"}
 

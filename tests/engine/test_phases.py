@@ -10,8 +10,8 @@ from torch import nn
 
 import megatrain
 from megatrain import Gathered, InputError, Loss, Metric, Phase
+from tests.comparing import assert_close
 from tests.helpers import record, records, stored_tensors
-from tests.parallel.layouts import assert_close
 
 DATA = torch.randn(64, 5, generator=torch.Generator().manual_seed(0))  # two columns of real points, and three of noise
 ENGINES = ["ddp", "zero0", "zero1", "zero2", "zero3", "zero3_offload"]

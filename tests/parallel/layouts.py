@@ -1,7 +1,5 @@
 import pytest
 
-from tests.comparing import assert_close as assert_close
-
 TENSOR, PIPELINE = {"tensor_model_parallel_size": 2}, {"pipeline_model_parallel_size": 2}
 SEQUENCE, EXPERT = {"sequence_parallel_size": 2}, {"expert_parallel_size": 2}
 KINDS = [pytest.param(kind, id=next(iter(kind)).partition("_")[0]) for kind in (TENSOR, PIPELINE, SEQUENCE)]

@@ -6,8 +6,9 @@ import json
 import pytest
 import torch
 
+from tests.comparing import assert_close
 from tests.helpers import records, stored_tensors, train
-from tests.parallel.layouts import EXPERT, GPT, KINDS, LLAMA, MIXTURE, PIPELINE, SEQUENCE, TENSOR, assert_close, numbers
+from tests.parallel.layouts import EXPERT, GPT, KINDS, LLAMA, MIXTURE, PIPELINE, SEQUENCE, TENSOR, numbers
 
 MODELS = {
     "gpt": GPT,

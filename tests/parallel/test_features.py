@@ -10,9 +10,10 @@ import megatrain
 from megatrain import InputError
 from megatrain.commands.main import main
 from megatrain.tasks.language_model import LanguageModelling
+from tests.comparing import assert_close
 from tests.convert.test_huggingface import TOKENS, exported
 from tests.helpers import TINY, command, finetune, flags, records, stored_tensors, train, write_rows
-from tests.parallel.layouts import EXPERT, GPT, KINDS, LLAMA, MIXTURE, PIPELINE, TENSOR, assert_close
+from tests.parallel.layouts import EXPERT, GPT, KINDS, LLAMA, MIXTURE, PIPELINE, TENSOR
 from tests.tasks.test_choices_and_responses import PAIRS, QUESTIONS
 
 ALL_KINDS = [*KINDS, pytest.param(EXPERT, id="expert")]

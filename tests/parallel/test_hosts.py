@@ -9,9 +9,10 @@ import time
 import pytest
 
 from megatrain import InputError
+from tests.comparing import assert_close
 from tests.faults.processes import FAULTY, PATIENCE_SECONDS, wait_until
 from tests.helpers import ROOT, TINY, flags, records, train
-from tests.parallel.layouts import PIPELINE, assert_close
+from tests.parallel.layouts import PIPELINE
 
 ADDRESSES = ["192.0.2.1", "192.0.2.2"]  # reserved for examples, and known only inside the namespaces
 TIMEOUT_SECONDS = 12

@@ -14,9 +14,9 @@ from megatrain.config.options import options_of
 from megatrain.config.recipes import RECIPES
 from megatrain.tasks.recipe_parts import load_recipe, module_of
 from megatrain.tasks.voice_conversion.generator import Generator
+from tests.comparing import assert_close
 from tests.data.test_clips import tone
 from tests.helpers import command, records, stored_tensors
-from tests.parallel.layouts import assert_close
 from tests.tasks.test_recipes import recipe
 
 RUN = {"split": "8,2", "global_batch_size": 4, "micro_batch_size": 2, "epochs": 2, "log_interval": 1}

@@ -16,8 +16,8 @@ from megatrain.config.recipes import MemoryGanSettings
 from megatrain.data.images import read_images
 from megatrain.data.numeric_tables import read_numbers
 from megatrain.tasks.memory_gan.memory import SlotMemory
+from tests.comparing import assert_close
 from tests.helpers import flags, records, stored_tensors
-from tests.parallel.layouts import assert_close
 
 PIXELS = np.random.default_rng(0).integers(256, size=(20, 8, 8), dtype=np.uint8)
 SMALL = {"image_size": 8, "channels": 2, "memory_size": 24, "key_size": 4, "nearest_slots": 3, "log_interval": 1}
