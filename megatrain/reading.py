@@ -111,7 +111,7 @@ def _encoding_of(path: Path, changed: int, size: int) -> str:
     known = [*_UNICODE, *_ONE_BYTE_PAGES, *_ASIAN_PAGES]
     found = chardet.detect(sample, max_bytes=len(sample), compat_names=False, include_encodings=known)
     encoding = found["encoding"] or "utf-8"
-    if encoding not in _UNICODE:
+    if encoding not in _UNICODE and not sample.isascii():
         lines = sample.decode(encoding, "replace").splitlines()
         shown = next((line for line in lines if not line.isascii()), "")
         print_note(f"{path} is not UTF-8, and is read as {encoding}: {shown[:60]!r}")
