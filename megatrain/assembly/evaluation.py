@@ -1,6 +1,6 @@
 """Opens the file that `evaluate` scores, for the task that it is scored by."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,6 +35,7 @@ from megatrain.tasks.language_model import LanguageModelling
 from megatrain.tasks.multiple_choice import MultipleChoice
 from megatrain.tasks.responding import Responding
 from megatrain.tasks.table_task import TableTask
+from megatrain.wording import counted
 
 _TASKS = ["perplexity", "lambada", "lm", *TABLE_TASKS]
 
@@ -93,6 +94,8 @@ def open_exam(choices: Choices, stored: StoredModel, tokenizer: Tokenizer | None
     if fits:
         frame = replace(frame, length=max(length, longest))
     task = _table_task(name, table, _with_trained_columns(tables, kept, table), frame, labels)
+    if name == "classify" and not (tables.text_columns or tables.pattern):
+        _check_as_many_texts(table, task.settled["text_columns"], kept.get("text_columns", ()))
     rows = task.read(table, needs_label=False)
     task.shorten_to_fit([rows], least=length)
     say(f"{table.path}: {', '.join(rows.facts)}")
@@ -111,6 +114,14 @@ def _table_task(name: str, table: Table, settings: TableSettings, frame: Frame, 
     if settings.pattern or settings.label_words:
         return Cloze(table, columns, settings, frame)
     return Classification(table, columns, labels, frame)
+
+
+def _check_as_many_texts(table: Table, found: Sequence[str], trained: Sequence[str]) -> None:
+    if trained and len(found) != len(trained):
+        raise InputError(
+            f"{table.path} has {counted(len(found), 'text')} in each row ({', '.join(found)}), and the model learnt "
+            f"from {len(trained)}; choose with --text-columns, or put a text that holds commas in double quotes"
+        )
 
 
 def _with_trained_columns(asked: TableSettings, trained: dict[str, Any], table: Table) -> TableSettings:

@@ -27,6 +27,7 @@ from megatrain.tasks.infilling import BlankedRows, WithInfilling
 from megatrain.tasks.multiple_choice import MultipleChoice
 from megatrain.tasks.responding import Responding
 from megatrain.tasks.table_task import TableTask
+from megatrain.wording import counted
 
 
 def open_files(
@@ -92,7 +93,10 @@ def _tables(
     if isinstance(tokenizer, CharTokenizer) and growth.adds_characters:
         own_text = "".join(table.text() for table in tables if table) + (options.pattern or "")
         around_it = {"sft": " \n:UserAssistantSystem", "multiple-choice": " "}.get(settings.training.task, "")
+        size_before = tokenizer.vocab_size
         tokenizer = tokenizer.extended(own_text + "".join(options.label_words) + around_it)
+        if stored and (gained := tokenizer.vocab_size - size_before):
+            say(f"the tokenizer and the embedding gain {counted(gained, 'character')} that they lacked")
     vocab_size = vocab_size_of(settings, tokenizer, [])
     assert vocab_size is not None
     markers = markers_of(replace(settings.model, vocab_size=vocab_size))

@@ -19,6 +19,7 @@ from megatrain.errors import InputError, import_hf
 
 _MARKER = re.compile("\ufdd0([0-9]+)\ufdd1")  # Unicode keeps these two for a program's own use
 _REASONING_FIELDS = ["reasoning_content", "thinking", "reasoning"]
+_TAG = r"<[^<>]*>"
 _TRIAL = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}] * 2
 
 Fields = Sequence[Mapping[str, Any]]
@@ -106,11 +107,23 @@ class ChatTemplate:
         for closing in (last, re.sub(r"(?s)(\S)\s.*", r"\1", last)):
             if closing and inside.startswith(closing):
                 return [closing]
+        if (tag := re.match(rf"\s*{_TAG}", inside)) and last.startswith(tag[0]) and not self._up_to_a_stop(inside):
+            return [tag[0]]
         return list(filter(None, [self._up_to_a_stop(inside), self._up_to_a_stop(last) or last]))
 
     def end_of_turn(self) -> str | None:
         """Return the text that ends a reply, if the template has one."""
         return self._closings[0].strip() if self._closings else None
+
+    @cached_property
+    def start_of_answer(self) -> str | None:
+        """The tag that ends what the template writes into a reply before its content, such as `</think>`."""
+        try:
+            trial = self.transcript([Message(fields) for fields in _TRIAL], {})
+        except TemplateError:
+            return None
+        tags = re.findall(_TAG, trial.replies[-1].text.rpartition(_TRIAL[-1]["content"])[0])
+        return tags[-1] if tags else None
 
     def _up_to_a_stop(self, text: str) -> str:
         stops = [self._tokenizer.spelling(id) for id in self._tokenizer.stops]

@@ -10,13 +10,16 @@ from megatrain.data.tables import LABEL_NAMES, TEXT_NAMES, Table
 from megatrain.errors import InputError
 
 _ID = re.compile(r"|id|idx|index|guid|uid|uuid|qid\d*|.*[_ ]id|unnamed: \d+")
+_CODE = re.compile(r"[a-z_-]*\d[a-z\d_-]*")  # as ids are written
 _OTHER_LABEL_NAMES = ["target", "class", "category", "sentiment", "gold_label", "intent", "polarity", "emotion"]
 # Each of these may stand beside another as a part of the input. Any other column might give the answer away.
 _INPUT_NAMES = {
     *TEXT_NAMES,
     *("premise", "hypothesis", "question", "query", "context", "ctx", "passage", "paragraph", "article", "story"),
     *("title", "headline", "description", "abstract", "claim", "evidence", "sent", "prompt", "goal"),
+    *("subject", "message"),
 }
+_JUDGED_PAIRS = [{"question", "answer"}, {"prompt", "response"}]  # whose label says how good the second is
 _FEWEST_ROWS_TO_JUDGE = 8
 
 
@@ -40,8 +43,8 @@ class Columns:
         known = {each.casefold() for each in labels}
         has_label = any(
             name in (*LABEL_NAMES, *_OTHER_LABEL_NAMES)
-            or _holds_classes(table, name)
-            or 2 * sum(value in known for value in _values(table, name)) > len(table.rows)
+            or (not table.has_header and _holds_classes(table, name))
+            or 2 * sum(value in known for value in values_of(table, name)) > len(table.rows)
             for name in others
         )
         if label or (has_label and len(others) + len(chosen) > 1):
@@ -76,7 +79,7 @@ class Columns:
 
     def unless_withheld(self, table: Table) -> Self:
         """GLUE's test sets put -1 for a label that is withheld, and others leave it empty."""
-        is_withheld = self.label is not None and set(_values(table, self.label)) <= {"-1", ""}
+        is_withheld = self.label is not None and set(values_of(table, self.label)) <= {"-1", ""}
         return type(self)(self.texts, None) if is_withheld else self
 
     def _has_ids_instead(self, table: Table) -> bool:
@@ -101,18 +104,22 @@ def is_input_name(name: str) -> bool:
 
 
 def is_id(table: Table, name: str) -> bool:
-    return (table.has_header and is_id_name(name)) or all(map(str.isdecimal, _values(table, name)))
+    """Whether a column holds ids or other numbers, and so no text."""
+    is_named = table.has_header and is_id_name(name)
+    return is_named or _counts_rows(table, name) or all(map(str.isdecimal, values_of(table, name)))
 
 
 def id_columns(table: Table) -> list[str]:
-    return [name for name in table.columns if is_id_name(name) or (name == "0" and _counts_rows(table, name))]
+    return [name for name in table.columns if is_id_name(name) or _counts_rows(table, name)]
 
 
-def check_inputs(table: Table, texts: Sequence[str]) -> None:
-    """Refuse to guess that several columns are all inputs, if one of them looks like a remark on the others."""
-    is_usual = [is_input_name(name) for name in texts]
-    has_classes = not all(is_usual) and any(_holds_classes(table, name) for name in texts)
-    if len(texts) > 2 or (len(texts) == 2 and (is_usual[0] != is_usual[1] or has_classes)):
+def check_inputs(table: Table, texts: Sequence[str], has_choices: bool = False) -> None:
+    """Refuse to guess that several columns are all inputs, unless they are named as a pair."""
+    if len(texts) < 2 or (len(texts) == 2 and all(map(is_input_name, texts))):
+        return
+    is_numbered = len({re.sub(r"\d|[_ ][ab]$", "", name) for name in texts}) == 1
+    is_pair = len(texts) == 2 and (is_numbered or (set(texts) in _JUDGED_PAIRS and not has_choices))
+    if not is_pair or any(_holds_classes(table, name) for name in texts):
         raise InputError(
             f"{table.path} has the columns {', '.join(texts)}, and one of them might give the label away; name the "
             "model's inputs with --text-columns"
@@ -122,12 +129,16 @@ def check_inputs(table: Table, texts: Sequence[str]) -> None:
 def _label_of(table: Table, texts: Sequence[str]) -> str:
     if named := named_label(table):
         return named
-    others = [name for name in table.columns if name not in texts and not is_id_name(name)] or table.columns
+    others = [name for name in table.columns if name not in texts and not is_id_name(name)]
+    if not others or len(others) + len(texts) < 2:  # the label is named like an id, as `label_id` is
+        others = table.columns
     usual = [name for name in others if name in _OTHER_LABEL_NAMES]
     with_classes = [name for name in others if name not in TEXT_NAMES and _holds_classes(table, name)]
     if not usual and with_classes == others and len(others) == 2:  # the texts repeat too
-        return min(reversed(others), key=lambda name: len(set(_values(table, name))))
-    if len(candidates := usual or with_classes) > 1:
+        return min(reversed(others), key=lambda name: len(set(values_of(table, name))))
+    rivals = [name for name in with_classes if name not in usual and not is_input_name(name)]
+    rivals = [name for name in rivals if not any(_repeats(table, name, label) for label in usual)]
+    if len(candidates := usual + (rivals if len(others) + len(texts) > 2 or not usual else [])) > 1:
         raise InputError(
             f"{table.path}: each of the columns {' and '.join(candidates)} could be the label; name it with "
             "--label-column"
@@ -150,28 +161,31 @@ def _checked(table: Table, texts: list[str], label: str | None) -> list[str]:
             f"{', '.join(texts) or 'none'}; separate them by tabs or commas, or choose with --label-column and "
             "--text-columns"
         )
-    if not any(any(_values(table, name)) for name in texts):
+    if not any(any(values_of(table, name)) for name in texts):
         raise InputError(f"{table.path}: the column {texts[0]} is empty; check the file, or choose with --text-columns")
     return texts
 
 
-def _values(table: Table, name: str) -> list[str]:
+def values_of(table: Table, name: str) -> list[str]:
     cells = (row.cells.get(name) for row in table.rows)
     return ["" if cell is None else str(cell).strip().casefold() for cell in cells]
 
 
 def _holds_classes(table: Table, name: str) -> bool:
     """Whether a column has so few different values that it can't be running text."""
-    rows, different = len(table.rows), len(set(_values(table, name)))
+    rows, different = len(table.rows), len(set(values_of(table, name)))
     return rows >= _FEWEST_ROWS_TO_JUDGE and different <= min(rows / 2, 2 * math.sqrt(rows))
 
 
 def _repeats(table: Table, name: str, label: str) -> bool:
     """Whether a column spells the label another way, as `label_text` does."""
-    own, labels = _values(table, name), _values(table, label)
+    own, labels = values_of(table, name), values_of(table, label)
     return len(set(zip(own, labels, strict=True))) == len(set(own)) == len(set(labels)) < len(labels)
 
 
 def _counts_rows(table: Table, name: str) -> bool:
-    values = _values(table, name)
-    return len(table.columns) > 1 and all(map(str.isdecimal, values)) and len(set(values)) == len(values) > 2
+    """Whether a column such as `PhraseId`, or the first with no header, gives each row a code of its own."""
+    if len(table.columns) < 2 or not (name.endswith("id") if table.has_header else name == "0"):
+        return False
+    values = values_of(table, name)
+    return all(map(_CODE.fullmatch, values)) and len(set(values)) == len(values) > 2

@@ -14,9 +14,10 @@ _NEVER_TEXT = (
     *(".wav", ".flac", ".mp3", ".ogg", ".mp4", ".bin", ".idx", ".model", ".pyc", "thumbs.db", "desktop.ini"),
     *(".characters.json", ".tokenizer.json"),
 )
+_WORD = "t10k|[a-z]+"
 _SPLIT_OF_WORD = {
     **dict.fromkeys(["train", "training"], "training"),
-    **dict.fromkeys(["valid", "validation", "val", "dev", "eval"], "validation"),
+    **dict.fromkeys(["valid", "validation", "val", "dev", "devtest", "eval", "evaluation"], "validation"),
     **dict.fromkeys(["test", "testing", "t10k", "heldout", "holdout"], "test"),
 }
 
@@ -62,11 +63,14 @@ def without_held_out(files: list[Path], folder: Path) -> list[Path]:
     before_training = {start for splits in named.values() for start, split in splits if split == "training"}
     if not before_training:
         return files
+    whole_names = {file: _split_of(file.relative_to(folder)) for file in files}
+    is_set_apart = "training" in whole_names.values()  # so that `wiki_test.txt` beside `train.txt` is no part of it
     held_out = {
         file: None
         for file, splits in named.items()
         if any(split != "training" and start in before_training for start, split in splits)
-        or _split_of(file.relative_to(folder)) not in (None, "training")
+        or whole_names[file] not in (None, "training")
+        or (is_set_apart and splits and all(split != "training" for _, split in splits))
     }
     if held_out:
         print_note(f"{folder} has a training split, so its held-out files are left out: {_few([*held_out], folder)}")
@@ -85,7 +89,9 @@ def _corpus_in(folder: Path) -> list[Path]:
         )
     splits = {file: _split_of(file.relative_to(folder)) for file in files}
     held_out = [file for file in files if splits[file] not in (None, "training")]
-    if held_out and len(set(splits.values())) > 1:
+    if len(set(splits.values())) == 1:
+        held_out = _named_after_another(files)
+    if held_out:
         raise InputError(
             f"{folder} holds files that are named as held out ({_few(held_out, folder)}), and none that is named as "
             "the training split; move them away, or name the files themselves"
@@ -93,10 +99,22 @@ def _corpus_in(folder: Path) -> list[Path]:
     return files
 
 
+def _named_after_another(files: list[Path]) -> list[Path]:
+    """Return the files such as `corpus_test.txt` beside `corpus.txt`."""
+    words = {file: re.findall(_WORD, file.name.lower()) for file in files}
+    names = {(file.parent, *own) for file, own in words.items()}
+    kept = {file: [word for word in own if _split_named(word) in (None, "training")] for file, own in words.items()}
+    return [file for file in files if kept[file] != words[file] and (file.parent, *kept[file]) in names]
+
+
+def _split_named(word: str) -> str | None:
+    return _SPLIT_OF_WORD.get(re.sub(r"[-_ ]?(set|data|split)$", "", word))
+
+
 def _split_of(file: Path) -> str | None:
     """Return the split that a whole part of a path names, as in `test/a.txt`, `wiki.test.raw` or `test-001.json`."""
     names = [re.sub(r"[-_]?\d.*", "", name) for name in re.split("[./]", file.as_posix().lower())]
-    return next((_SPLIT_OF_WORD[name] for name in reversed(names) if name in _SPLIT_OF_WORD), None)
+    return next(filter(None, map(_split_named, reversed(names))), None)
 
 
 def _splits_in(file: Path) -> list[tuple[str, str]]:
@@ -105,8 +123,7 @@ def _splits_in(file: Path) -> list[tuple[str, str]]:
     That text tells `c4-test.json` beside `c4-train.json` from `turing-test.txt` beside `dog-training.txt`.
     """
     path = file.as_posix().lower()
-    words = re.finditer("t10k|[a-z]+", path)
-    return [(path[: word.start()], _SPLIT_OF_WORD[word[0]]) for word in words if word[0] in _SPLIT_OF_WORD]
+    return [(path[: word.start()], split) for word in re.finditer(_WORD, path) if (split := _split_named(word[0]))]
 
 
 def _few(files: list[Path], folder: Path) -> str:

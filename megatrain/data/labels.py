@@ -12,6 +12,7 @@ from megatrain.data.tables import Row, Table
 from megatrain.errors import InputError
 from megatrain.reading import with_decimal_point
 
+_NO_VALUE = ["n/a", "#n/a", "na", "nan", "null", "-", "--", "?"]
 _TOTALS = ["total", "totals", "total:", "grand total", "sum", "summe", "gesamt", "average"]
 
 
@@ -64,6 +65,8 @@ def find_labels(table: Table, column: str, say: Callable[[str], None]) -> list[s
     for row, label in lone:
         if is_numbered and label in words:  # such as n/a
             raise InputError(f"{row.place}: the label {label!r} stands among numbers; mend or remove that row")
+        if label.lower() in _NO_VALUE:
+            raise InputError(f"{row.place}: the label {label!r} stands for none; mend or remove that row")
         if row is table.rows[-1] and any(str(each).strip().lower() in _TOTALS for each in row.cells.values()):
             raise InputError(f"{row.place} looks like a row of totals; remove it")
     if lone:

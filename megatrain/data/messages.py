@@ -9,14 +9,20 @@ from megatrain.data.tables import Row
 from megatrain.errors import InputError, suggestion
 
 # As OpenAI, axolotl, ms-swift, LLaMA-Factory and TRL's KTO files spell them. False or 0 means "do not learn this".
-LEARN_MARKS = ["weight", "train", "training", "learn", "loss", "loss_mask", "kto_tag", "label"]
+LEARN_MARKS = [
+    *("weight", "train", "training", "trainable", "learn", "kto_tag", "label"),
+    *("loss", "loss_mask", "loss_weight", "loss_scale"),
+]
 
 _ROLES = {
     **{role: role for role in ["system", "developer", "user", "assistant", "tool"]},
     **{"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"},
 }
 _CALL_NAMES = ["tool_calls", "function_call", "observation", "function"]
-_TRUTH = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
+_TRUTH = {
+    **dict.fromkeys(["true", "1", "1.0", "yes", "good", "chosen", "accepted", "desirable"], True),
+    **dict.fromkeys(["false", "0", "0.0", "-1", "no", "bad", "rejected", "undesirable"], False),
+}
 
 
 @dataclass(frozen=True)
@@ -25,8 +31,12 @@ class Message:
     is_learnt: bool = False
 
     @property
+    def role(self) -> str:
+        return self.fields["role"]
+
+    @property
     def is_reply(self) -> bool:
-        return self.fields["role"] == "assistant"
+        return self.role == "assistant"
 
 
 def read_messages(row: Row, column: str, role_of_text: str | None = None) -> list[Message]:
@@ -48,7 +58,8 @@ def is_marked_to_learn(fields: Mapping[str, Any], names: list[str], place: str) 
     for name, value in marks.items():
         if truth_of(value) is None:
             raise InputError(
-                f"{place}: {name} is {value!r:.40}; sft takes only 1 or true to learn, and 0 or false not to"
+                f"{place}: {name} is {value!r:.40}, and sft takes only 1 or true to learn, and 0 or false not to; mend "
+                "it, or rename it if it is no such mark"
             )
     return all(map(truth_of, marks.values()))
 
@@ -73,6 +84,13 @@ def _message(item: Any, place: str, column: str) -> Message:
     if fields.get("train_detail"):
         raise InputError(f"{place}: train_detail marks parts of a message, and sft learns whole ones; remove it")
     cell(Row(place, {column: content}), column)  # which refuses text that can't be encoded
-    is_learnt = _ROLES[role] == "assistant" and is_marked_to_learn(fields, LEARN_MARKS, place)
-    is_masked = truth_of(fields.get("masked"))  # torchtune's mark, whose sense is the opposite
-    return Message({"role": _ROLES[role], "content": content, **fields}, is_learnt and not is_masked)
+    is_learnt = _ROLES[role] == "assistant" and _is_turn_to_learn(fields, place)
+    return Message({"role": _ROLES[role], "content": content, **fields}, is_learnt)
+
+
+def _is_turn_to_learn(fields: Mapping[str, Any], place: str) -> bool:
+    marks = {name.strip().lower(): value for name, value in fields.items()}
+    if "mask" in marks:
+        raise InputError(f"{place}: a reply's mask could mean either to learn it or not to; write train instead")
+    is_masked = truth_of(marks.get("masked"))  # torchtune's mark, whose sense is the opposite
+    return is_marked_to_learn(marks, LEARN_MARKS, place) and not is_masked

@@ -43,7 +43,7 @@ class QuestionColumns:
                 f"{', '.join(table.columns)}; name them with --text-columns and --choice-columns"
             )
         if not settings.text_columns:
-            check_inputs(table, texts)
+            check_inputs(table, texts, has_choices=True)
         columns = cls(texts, choices, label)
         first = settings.first_choice
         return replace(columns, first=columns.within(table, needs_label)._first(table) if first is None else first)

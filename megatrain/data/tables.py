@@ -11,7 +11,7 @@ from megatrain.data.delimited import Lines, split_records
 from megatrain.data.folders import find_files
 from megatrain.data.headers import column_name, is_header
 from megatrain.data.json_records import read_records
-from megatrain.data.sentence_lists import sentences_in
+from megatrain.data.sentence_lists import is_sentence_list, read_sentences
 from megatrain.errors import InputError, suggestion
 from megatrain.reading import check_nesting, holds_json, is_parquet, read_lines, read_parquet, suffix_of
 
@@ -41,6 +41,7 @@ class Table:
     form: str = ""  # how it was read, if that had to be guessed
     label_columns: Sequence[str] = ()  # which are never the text by default
     delimiter: str = ""
+    lines: Sequence[int] = ()  # of a list's sentences, if blank lines lie between them
 
     def text(self) -> str:
         """All the text in its cells, however they are nested."""
@@ -124,9 +125,12 @@ def _from_lines(
     if suffix_of(path) not in (".csv", ".tsv") and (table := _from_labelled_lines(path, lines)):
         return table
     usual_names = _USUAL_NAMES | (set(filter(None, like.columns)) if like and like.has_header else set())
-    if labels is not None and not header and (sentences := sentences_in(lines, usual_names, labels)):
+    if labels is not None and is_sentence_list(path, lines, usual_names, labels):
+        sentences = read_sentences(path, lines, usual_names, header)
         rows = [Row(f"{path}, line {number}", {"0": sentence}) for number, sentence in sentences]
-        return Table(path, ["0"], False, rows, "a text on each line")
+        numbers = [number for number, _ in sentences]
+        has_gaps = bool(numbers) and numbers[-1] - numbers[0] >= len(numbers)
+        return Table(path, ["0"], False, rows, "a text on each line", lines=numbers if has_gaps else ())
     return _from_delimited(path, lines, header, usual_names, like)
 
 
@@ -137,6 +141,8 @@ def _from_delimited(
     if not found.records:
         return Table(path, [], False, [])
     line, first = found.records[0]
+    if _has_only_a_title([cells for _, cells in found.records]):
+        raise InputError(f"{path}, line {line} looks like a title; remove it, or fill its other cells")
     if found.has_title:
         header = True
     if header is None:
@@ -159,6 +165,12 @@ def _from_delimited(
     form = f"line {line} is a header" if header else "no header"
     form += " under a title" if found.has_title else ""
     return Table(path, columns, bool(header), rows, form, delimiter=found.delimiter)
+
+
+def _has_only_a_title(rows: list[list[str]]) -> bool:
+    """Whether the first row, alone of several, has nothing after its first cell."""
+    are_bare = [not "".join(cells[1:]).strip() for cells in rows]
+    return len(rows) > 4 and are_bare[0] and not any(are_bare[1:])
 
 
 def _from_labelled_lines(path: Path, lines: Lines) -> Table | None:

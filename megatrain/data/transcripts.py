@@ -33,9 +33,11 @@ class Transcriber:
         closing = self._tokenizer.encode(self._end_of_turn).tolist() if self._end_of_turn else []
         return list(dict.fromkeys(self._tokenizer.stops + (closing if len(closing) == 1 else [])))
 
-    def reply_in(self, written: str) -> str:
-        """Return what the model wrote before the end of its turn, which may take several tokens."""
-        return (written.partition(self._end_of_turn)[0] if self._end_of_turn else written).strip()
+    def answer_in(self, reply: str) -> str:
+        """Return a reply without the template's own text or reasoning before it, and without the end of its turn."""
+        if self._template and self._template.start_of_answer:
+            reply = reply.split(self._template.start_of_answer, maxsplit=1)[-1]
+        return (reply.partition(self._end_of_turn)[0] if self._end_of_turn else reply).strip()
 
     def transcript(self, row: Row, columns: DialogueColumns, encode: Encoder) -> Transcript:
         if not columns.is_chat:
@@ -96,7 +98,7 @@ def _as_lines(chat: Sequence[Message]) -> list[Turn]:
     """A reply takes the space before it, as tokenizers expect."""
     turns, given = [], ""
     for message in chat:
-        role, content = message.fields["role"].capitalize(), message.fields["content"].strip()
+        role, content = message.role.capitalize(), message.fields["content"].strip()
         if message.is_reply:
             turns.append((f"{given}{role}:", f" {content}", message.is_learnt))
             given = "\n"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from megatrain.config.settings import TableSettings
 from megatrain.contracts import Batch, Evaluation, Evaluator, Loss, Phase
 from megatrain.data.bins import pack
-from megatrain.data.columns import Columns, is_id
+from megatrain.data.columns import Columns, id_columns
 from megatrain.data.framing import Encoder, Frame
 from megatrain.data.labels import cell, number_of
 from megatrain.data.packing import NO_LABEL
@@ -62,7 +62,8 @@ class Classification(Choosing):
             sequences = self._sequences([cell(row, name) for name in own.texts], encode, row.place)
             return {"label": number_of(row, own.label, self._labels), "sequences": sequences}
 
-        unused = [name for name in table.columns if name not in (*own.texts, own.label) and not is_id(table, name)]
+        used = [*own.texts, own.label, *id_columns(table)]
+        unused = [name for name in table.columns if name not in used]
         facts = found_in(text=own.texts, label=own.label)
         return read_row, [*facts, f"not used: {' and '.join(unused)}"] if unused else facts
 

@@ -52,7 +52,7 @@ class Responding(TableTask):
         is_answered = bool(columns.response)
         facts = found_in(prompt=columns.prompts, response=columns.response)
         if columns.is_chat:
-            is_answered = needs_label or any(read_chat(row, columns)[-1].is_reply for row in table.rows)
+            is_answered = needs_label or _are_answered(table, columns)
             facts = [*found_in(messages=columns.prompts), f"written in {self._transcriber.chat_style}"]
         if unused := columns.unused(table):
             facts.append(f"not used: {' and '.join(unused)}")
@@ -102,7 +102,8 @@ class Responding(TableTask):
         self._check_fits(len(ids), encode)
         prompt = ids[: last.start]
         size = last.stop - last.start
-        return {"sequences": [self._sequence(ids, replies)], "prompt": prompt, "response": last.text, "size": size}
+        response = self._transcriber.answer_in(last.text)
+        return {"sequences": [self._sequence(ids, replies)], "prompt": prompt, "response": response, "size": size}
 
     def _unanswered(self, prompt: list[int], encode: Encoder) -> Example:
         self._check_fits(len(prompt) + 1, encode)
@@ -152,5 +153,16 @@ class Responding(TableTask):
             rows = context.predict([frame.prompt(prompts[number]) for number in numbers], step).tolist()
             for number, row in zip(numbers, rows, strict=True):
                 new = list(takewhile(lambda id: id not in stops, row))
-                written[number] = self._transcriber.reply_in(frame.tokenizer.decode_after(prompts[number], new))
+                written[number] = self._transcriber.answer_in(frame.tokenizer.decode_after(prompts[number], new))
         return [written[number] for number in range(len(prompts))]
+
+
+def _are_answered(table: Table, columns: DialogueColumns) -> bool:
+    """Whether the chats end with replies to score, and not with questions to answer."""
+    questions = [row for row in table.rows if not read_chat(row, columns)[-1].is_reply]
+    if 0 < len(questions) < len(table.rows):
+        raise InputError(
+            f"{questions[0].place}: this chat ends with a question to answer, and others with a reply to score; "
+            "remove its last message, or put such chats in a file of their own"
+        )
+    return not questions

@@ -104,6 +104,7 @@ class TableTask(ScoredTask):
         ids = id_columns(table)
         for number, example in kept.items():
             example["ids"] = {"row": number} if left_out else {}
+            example["ids"] |= {"line": table.lines[number]} if table.lines else {}
             example["ids"] |= {name if name.strip("0") else "id": table.rows[number].cells.get(name) for name in ids}
         facts = [counted(len(kept), "row"), *filter(None, [table.form]), *found]
         facts += [f"{count:,} left out as {why}" for why, count in Counter(map(str, left_out.values())).items()]
@@ -125,8 +126,8 @@ class TableTask(ScoredTask):
         if len(too_long) > max(1, _MOST_TOO_LONG * wanted) or (too_long and is_empty):
             raise InputError(
                 f"{too_long[0].place}: {len(too_long):,} of the file's {wanted:,} rows are longer than "
-                f"{self.frame.length:,} tokens, and the longest has {needed:,}; raise --seq-length (and for rotary "
-                "positions --max-position-embeddings), use a model with a longer context, or remove those rows"
+                f"{self.frame.length:,} tokens, and the longest has {needed:,}; remove those rows, or raise "
+                "--seq-length if the model's context allows (--max-position-embeddings extends rotary positions)"
             )
         if is_empty:
             raise InputError(f"{table.path}: every row is left out as {left_out[0]}; check the file")

@@ -32,6 +32,8 @@ def test_every_text_file_is_read_once_whatever_its_name(tmp_path):
         (["README.md", "data/train-00000-of-00001.parquet"], ["data/validation-00000-of-00001.parquet"]),
         (["c4-train.00001.json.gz"], ["c4-validation.00001.json.gz"]),
         (["Train/a.txt", "Train/the_test.txt"], ["Test/a.txt", "dev/b.txt"]),
+        (["TrainData.txt", "trainset.txt"], ["TestData.txt", "testset.txt"]),
+        (["train.txt"], ["wiki_test.txt", "evaluation.txt", "devtest.txt"]),
         (["test/a.txt", "test/b.txt"], []),
         (["dog-training.txt", "turing-test.txt"], []),
     ],
@@ -46,6 +48,7 @@ def test_held_out_splits_are_left_out_and_named(tmp_path, capsys, kept, held_out
     ("names", "message"),
     [
         (["corpus.txt", "test.txt"], r"named as held out \(test.txt\)"),
+        (["corpus.txt", "corpus_test.txt"], r"named as held out \(corpus_test.txt\)"),
         (["valid.txt", "test.txt"], "named as held out"),
         (["a.txt", "index.csv"], r"holds tables \(index.csv\)"),
         (["a.png"], "holds no text"),

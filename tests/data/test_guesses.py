@@ -18,6 +18,8 @@ CELLS = {
     "class": ["pos", "neg"] * 6,
     "number": ["1", "0"] * 6,
     "other classes": ["en", "fr", "de"] * 4,
+    "stars": ["1", "2", "3"] * 4,
+    "code": [f"s{number}x" for number in range(12)],
     "count": list(map(str, range(12))),
 }
 
@@ -46,6 +48,12 @@ def table(tmp_path):
         ("sentiment,text\n", ["class", "text"], ["text"], "sentiment"),
         ("opinion,mood,id\n", ["text", "class", "count"], ["opinion"], "mood"),
         ("title,text,label\n", ["text", "more", "class"], ["title", "text"], "label"),
+        ("subject,body,label\n", ["text", "more", "class"], ["subject", "body"], "label"),
+        ("question,answer,label\n", ["text", "more", "class"], ["question", "answer"], "label"),
+        ("s1,s2,label\n", ["text", "more", "class"], ["s1", "s2"], "label"),
+        ("text,label_id\n", ["text", "number"], ["text"], "label_id"),
+        ("text,category,code\n", ["text", "class", "number"], ["text"], "category"),
+        ("", ["code", "text", "class"], ["1"], "2"),
         ("", ["class", "text"], ["1"], "0"),
         ("", ["number", "text", "more"], ["1", "2"], "0"),
     ],
@@ -63,6 +71,11 @@ def test_one_reading(table, top, kinds, texts, label):
         ("opinion,language,label\n", ["text", "other classes", "class"], "opinion, language.*--text-columns"),
         ("opinion,mood,language\n", ["text", "class", "other classes"], "mood and language.*--label-column"),
         ("What did you think of it?,Overall mood\n", ["text", "class"], "--header or --no-header"),
+        ("post,explanation,label\n", ["text", "more", "class"], "post, explanation.*--text-columns"),
+        ("review,rating,category\n", ["text", "stars", "class"], "category and rating.*--label-column"),
+        ("English phrase,German phrase\n", ["text", "more"], "--header or --no-header"),
+        ("My phrases,\nEnglish phrase,German phrase\n", ["text", "more"], "line 1 looks like a title"),
+        ("2019,2020,2021\n", ["count", "number", "stars"], "--header or --no-header"),
         ("text,pos\n", ["text", "class"], "--header or --no-header"),
     ],
 )
@@ -94,6 +107,9 @@ def test_the_mark_of_a_row_with_no_label_is_no_class(tmp_path):
         ("a.txt", 'Wow\n"Fine", he said, twice\n', 1, "Wow"),
         ("a.csv", 'text\n"Fine, really."\nDull\n', 1, "Fine, really."),
         ("a.json", '["Fine, really.", "Dull"]', 1, "Fine, really."),
+        ("a.txt", "It cost $1,200 in all\nAdd 2,000 to it\n", 1, "It cost $1,200 in all"),
+        ("a.txt", "很好,真的\n不好,太慢,太长\n", 1, "很好,真的"),
+        ("a.txt", "My reviews\n\ntext\nFine, really.\nDull\n", 1, "Fine, really."),
         ("a.txt", "a fine film, pos\na dull one, neg\n", 2, "a fine film"),
         ("a.txt", "a fine film,yes\na dull one,yes\n", 2, "a fine film"),
     ],
@@ -102,3 +118,23 @@ def test_a_list_of_sentences_is_not_cut_at_its_commas(tmp_path, name, text, colu
     (tmp_path / name).write_text(text)
     found = read_table(str(tmp_path / name), labels=["pos", "neg"])
     assert (len(found.columns), len(found.rows), found.rows[0].cells[found.columns[0]]) == (columns, 2, first)
+
+
+@pytest.mark.parametrize("line", ["{text}, {mood}", "{number}, {text}"])
+def test_lines_with_other_labels_or_ids_are_no_list_of_sentences(tmp_path, line):
+    lines = (line.format(text=text, mood=CELLS["class"][number], number=number) for number, text in enumerate(TEXTS))
+    (tmp_path / "a.txt").write_text("\n".join(lines))
+    assert read_table(str(tmp_path / "a.txt"), labels=["yes", "no"]).columns == ["0", "1"]
+
+
+def test_one_word_above_sentences_could_be_a_header(tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(["Phrase", *TEXTS]))
+    with pytest.raises(InputError, match="'Phrase' could name the column"):
+        read_table(str(tmp_path / "a.txt"), labels=[])
+    assert len(read_table(str(tmp_path / "a.txt"), header=True, labels=[]).rows) == len(TEXTS)
+
+
+def test_a_footer_is_no_class(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\n" + "a b,pos\nc d,neg\n" * 2 + "Exported today,n/a\n")
+    with pytest.raises(InputError, match="line 6: the label 'n/a' stands for none"):
+        find_labels(read_table(str(tmp_path / "a.csv")), "label", print)

@@ -107,7 +107,7 @@ def examples_of(folder, text, length=99, texts=(), label=None):
 
 @given(st.integers(0, 12), st.integers(0, 12), st.integers(4, 20))
 def test_a_pair_is_cut_to_fit_from_its_longer_text_and_counted(tmp_path, first, second, length):
-    examples = examples_of(tmp_path, f"p\tq\tlabel\n{'a' * first}\t{'b' * second}\t10\nc\td\t9\n", length)
+    examples = examples_of(tmp_path, f"s1\ts2\tlabel\n{'a' * first}\t{'b' * second}\t10\nc\td\t9\n", length)
     tokens, excess = examples[0]["sequences"][0]["tokens"].tolist(), first + second + 2 - length
     for _ in range(excess):
         first, second = (first - 1, second) if first > second else (first, second - 1)

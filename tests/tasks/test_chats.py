@@ -99,9 +99,18 @@ ONLY_THE_LAST = "User: a\nAssistant: b$\nUser: c\nAssistant: D$"
         ({"prompt": CONTEXT, "chosen": "d", "rejected": "e"}, ONLY_THE_LAST),
         ({"conversations": CONTEXT, "chosen": {"from": "gpt", "value": "d"}, "rejected": reply("e")}, ONLY_THE_LAST),
         ({"prompt": "a", "chosen": [*CONTEXT, reply("d")], "rejected": [*CONTEXT, reply("e")]}, ONLY_THE_LAST),
+        ({"question": "q", "answer": "r", "accepted": True}, "q\nR$"),
+        ({"instruction": "q", "output": "r", "text": "Task: q Answer: r"}, "q\nR$"),
+        ({"prompt": CONTEXT, "response": "d"}, ONLY_THE_LAST),
+        ({"messages": CONTEXT, "response": "d"}, ONLY_THE_LAST),
+        ({"messages": [user("a"), reply("b")], "solution": "c", "answer": "d"}, "User: a\nAssistant: B$"),
+        ({"context": CONTEXT, "chosen": reply("d"), "rejected": reply("e")}, ONLY_THE_LAST),
+        ({"prompt": CONTEXT, "completion": [*CONTEXT, reply("d")]}, ONLY_THE_LAST),
+        ({"prompt": CONTEXT[:2], "completion": [user("c"), reply("d")]}, ONLY_THE_LAST),
+        ({"instruction": "a", "input": "b", "chosen": [reply("c")]}, "User: a\nb\nAssistant: C$"),
         *(
             ({"messages": [user("a"), reply("b", **mark), user("c"), reply("d")]}, ONLY_THE_LAST)
-            for mark in [{"weight": 0}, {"weight": "0"}, {"train": False}, {"loss": False}, {"masked": True}]
+            for mark in [{"weight": 0}, {"Weight": "0"}, {"train": False}, {"loss_scale": 0}, {"masked": True}]
         ),
     ],
 )
@@ -110,7 +119,17 @@ def test_what_is_given_and_what_is_learnt(read, row, expected):
 
 
 @pytest.mark.parametrize(
-    ("mark", "good", "bad"), [("label", True, False), ("label", "TRUE", "False"), ("kto_tag", 1, 0), ("weight", 1.0, 0)]
+    ("mark", "good", "bad"),
+    [
+        ("label", True, False),
+        ("label", "TRUE", "False"),
+        ("label", "chosen", "rejected"),
+        ("kto_tag", 1, 0),
+        ("weight", 1.0, 0),
+        ("chosen", True, False),
+        ("accepted", "yes", "no"),
+        ("rejected", False, True),
+    ],
 )
 def test_a_row_that_is_marked_bad_is_left_out_and_counted(read, mark, good, bad):
     rows = read({"prompt": "q", "completion": "no", mark: bad}, {"prompt": "q", "completion": "yes", mark: good})
@@ -133,6 +152,9 @@ def test_only_the_good_replies_of_a_real_file_are_learnt(shared, read):
         ({"messages": [user("a"), reply("b", weight=0.5)]}, "weight is 0.5"),
         ({"messages": [user("a"), reply("b", weight=0)]}, "every row is left out"),
         ({"prompt": "q", "completion": "r", "label": 1}, "could hold classes, or mark the rows"),
+        ({"prompt": "q", "completion": "r", "label": "bad"}, "could hold classes, or mark the rows"),
+        ({"messages": [user("a"), reply("b", mask=True)]}, "mask could mean either"),
+        ({"question": "q", "passage": "r is it", "answer": "r"}, "passage may or may not belong in the prompt"),
         ({"problem": "q", "solution": "r", "answer": "s"}, "answer, solution could be the response"),
         ({"prompt": "q", "good": "r", "bad": "s"}, "good, bad could be the response; choose with --label-column"),
         ({"topic": "t", "ask": "q", "response": "r"}, "topic, ask could be the prompt; choose with --text-columns"),
@@ -156,6 +178,21 @@ def test_a_template_with_no_end_of_turn_gets_no_token_between_turns(read, stops,
     assert shown(example, tokenizer).startswith(expected)
 
 
+@pytest.mark.parametrize("ending", ["{{ eos_token }}", "<turn>assistant"])
+def test_an_end_of_turn_that_is_no_stop_token_is_learnt(read, ending):
+    turns = "{% for m in messages %}{{ '<turn>' + m.role + m.content + '<over>' }}{% endfor %}"
+    tokenizer = chat_styles.ours("bytes", turns + ending)
+    (example,) = read({"messages": [*CONTEXT, reply("d")]}, tokenizer=tokenizer)
+    assert shown(example, tokenizer) == "<turn>usera<over><turn>assistantB<OVER><turn>userc<over><turn>assistantD<OVER>"
+
+
+@pytest.mark.parametrize("style", [style for style in chat_styles.STYLES if "thought" in style])
+def test_text_scores_leave_out_what_the_template_writes_before_an_answer(read, style):
+    tokenizer = chat_styles.ours("bytes", chat_styles.plain(style))
+    rows = [{"messages": [user("a"), reply("yes", **more)]} for more in [{}, {"reasoning_content": "hm"}]]
+    assert [example["response"] for example in read(*rows, tokenizer=tokenizer)] == ["yes", "yes"]
+
+
 def test_the_template_gets_the_rows_tools_and_must_show_every_message(read):
     tokenizer = chat_styles.ours("bytes", "{{ tools[0].name }}{{ mood }}" + MARKED_BY_ROLE)
     row = {"messages": [user("a"), reply("b")], "tools": '[{"name": "add"}]', "chat_template_kwargs": {"mood": "!"}}
@@ -176,6 +213,8 @@ def test_a_chat_that_ends_with_a_question_is_a_prompt_to_answer(read):
     (example,) = read({"messages": CONTEXT}, needs_label=False)
     assert ByteTokenizer().decode(example["prompt"]) == "User: a\nAssistant: b\nUser: c\nAssistant:"
     assert example["response"] is None
+    with pytest.raises(InputError, match="line 2: this chat ends with a question"):
+        read({"messages": CONTEXT[:2]}, {"messages": CONTEXT}, needs_label=False)
 
 
 @pytest.mark.parametrize("prompt", ["q", "<bos>q"])
@@ -189,7 +228,7 @@ def test_a_few_long_rows_are_left_out_and_many_are_refused(read):
     rows = read(*[short] * 38, long, long, length=16)
     assert ({shown(example) for example in rows}, len(rows)) == ({"q\nR$"}, 38)
     assert "2 left out as longer than 16 tokens" in rows.facts
-    with pytest.raises(InputError, match=r"line 38: 3 of the file's 40 rows .* the longest has 33; raise --seq-length"):
+    with pytest.raises(InputError, match=r"line 38: 3 of the file's 40 rows .* the longest has 33; .* --seq-length"):
         read(*[short] * 37, long, long, long, length=16)
 
 

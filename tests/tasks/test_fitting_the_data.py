@@ -61,7 +61,7 @@ def test_a_pretrained_model_reads_rows_up_to_its_context(tmp_path):
     assert finetune(**run, global_batch_size=None, save=tmp_path / "run") == pytest.approx([expected], abs=1e-4)
     assert [settings_of(tmp_path / "run")[f"{kind}_batch_size"] for kind in ["global", "micro"]] == [8, 4]
     assert evaluate(load=tmp_path / "model", task="sft", data=data)["loss"] == pytest.approx(expected, abs=1e-4)
-    with pytest.raises(InputError, match="the longest has 1,104; raise --seq-length"):
+    with pytest.raises(InputError, match=r"the longest has 1,104; .* raise --seq-length"):
         finetune(**run, seq_length=1024)
 
 

@@ -28,6 +28,7 @@ def classifier(files, tmp_path_factory):
         ("a.csv", "Text\n", '"{text}"', None),
         ("a.csv", "id;text\n", "{id};{text}", "id"),
         ("a.tsv", "index\tsentence\n", "{id}\t{text}", "index"),
+        ("a.tsv", "PhraseId\tSentence\n", "{id}\t{text}", "phraseid"),
         ("a.tsv", "", "{id}\t{text}", "id"),
         ("a.tsv", "idx\ttext\tlabel\n", "{id}\t{text}\t-1", "idx"),
         ("a.jsonl", "", '{{"review_id": "{id}", "text": "{text}", "label": null}}', "review_id"),
@@ -40,6 +41,20 @@ def test_a_file_with_no_labels_gets_predictions_with_its_ids(classifier, files, 
     assert evaluate(load=run, data=data) == {"total": 3, "predictions": expected}
     finetune(task="classify", train_data=files["train_data"], test_data=data, save=tmp_path / "run", **SMALL)
     assert list(map(json.loads, (tmp_path / "run/test_predictions.jsonl").read_text().splitlines())) == expected
+
+
+def test_a_classifier_of_one_text_is_given_no_pair_and_no_other_column(classifier, tmp_path, capsys):
+    run, predictions = classifier
+    pairs = write_rows(tmp_path / "a.jsonl", [{"premise": "a cat", "hypothesis": "a dog", "label": "cats"}])
+    assert main(["evaluate", *flags(load=run, data=pairs)]) == 2
+    assert "has 2 texts in each row" in capsys.readouterr().err
+    sourced = write_rows(tmp_path / "b.jsonl", [{"text": text, "source": "web"} for text in TEXTS * 3])
+    assert evaluate(load=run, data=sourced)["predictions"] == list(map(pytest.approx, predictions * 3))
+
+
+def test_predictions_for_a_list_with_blank_lines_have_their_line(classifier, tmp_path):
+    (tmp_path / "a.txt").write_text("a cat\n\na dog\n")
+    assert [row["line"] for row in evaluate(load=classifier[0], data=tmp_path / "a.txt")["predictions"]] == [1, 3]
 
 
 def test_questions_and_prompts_with_no_answers_get_predictions(base, tmp_path):
