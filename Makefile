@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test lint docs
+.PHONY: setup demo test test-all lint docs
 
 setup: $(READY)
 
@@ -15,6 +15,9 @@ demo: $(READY)
 	$(BIN)/python launch/demo.py
 
 test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not slow' --numprocesses 2 --dist loadfile
+
+test-all: lint
 	$(BIN)/pytest
 
 lint: $(READY)

@@ -1,5 +1,6 @@
 import os
 import random
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -15,10 +16,26 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(items):
+    crossings = [item for item in items if item.get_closest_marker("crossing")]
+    for _, cases in groupby(crossings, lambda item: item.function):
+        for item in cases_with_no_new_value(list(cases)):
+            item.add_marker(pytest.mark.slow)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def cases_with_no_new_value(cases):
+    """What is left after picking, one by one, the case whose values have been used least, until all are used."""
+    values = {case: [(name, repr(value)) for name, value in case.callspec.params.items()] for case in cases}
+    uses = {value: 0 for own in values.values() for value in own}
+    while not all(uses.values()):
+        useful = [case for case in reversed(values) if any(uses[value] == 0 for value in values[case])]
+        for value in values.pop(min(useful, key=lambda case: sum(uses[value] for value in values[case]))):
+            uses[value] += 1
+    return list(values)
 
 
 @pytest.fixture(scope="session", autouse=True)

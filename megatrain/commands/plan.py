@@ -3,7 +3,6 @@
 import json
 import sys
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -26,7 +25,10 @@ from megatrain.sizing.advice import advice_for, readable, suggest
 from megatrain.sizing.memory import Workload, footprint_of
 
 _GIVE_A_VOCABULARY = {"vocab_size", "tokenizer", "vocab_file", "load_pretrained", "load"}
-_say = partial(print, file=sys.stderr)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)
 
 
 def run(choices: Choices) -> None:

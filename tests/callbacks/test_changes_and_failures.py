@@ -28,7 +28,7 @@ def test_a_run_saves_before_it_reports_a_failed_sample(tmp_path, corpus):
     with pytest.raises(InputError, match="Image"):
         steps(save=tmp_path / "own", epochs=3, global_batch_size=24, samples=lambda *_: {"a": torch.zeros(3)})
     assert (tmp_path / "own/latest").read_text().strip() == "global_step2"
-    with pytest.raises(InputError, match="'é' is not among"):
+    with pytest.raises(InputError, match="no token for the character 'é'"):
         train(corpus, save=tmp_path / "text", sample_prompts=["é"])
     assert not (tmp_path / "text/metrics.jsonl").exists()
 

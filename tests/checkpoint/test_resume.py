@@ -24,6 +24,7 @@ def state_of(folder):
     [(config, ranks, "fp32") for config in LAYOUTS for ranks in (1, 2)]
     + [(f"zero{stage}", 2, precision) for stage in range(4) for precision in ("bf16", "fp16")],
 )
+@pytest.mark.crossing
 def test_20_iterations_equal_10_and_10_bit_for_bit(corpus, tmp_path, on, config, ranks, precision):
     run = {
         **DROPOUT,

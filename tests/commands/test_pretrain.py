@@ -56,6 +56,7 @@ def test_bad_input_under_the_launcher_exits_2_with_one_message(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_an_error_on_the_second_rank_alone_is_shown(corpus, tmp_path):
     (tmp_path / "own.py").write_text(
         "import os, megatrain\n"

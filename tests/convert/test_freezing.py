@@ -17,7 +17,7 @@ from tests.reference import plain_loop
 
 @pytest.mark.parametrize("way", [{"lora_rank": 3}, {"freeze": ["embedding", "blocks.0"], "unfreeze": "*_norm"}])
 def test_the_curve_survives_any_layout_and_a_resume_and_only_changes_are_stored(way, base, files, pair, tmp_path):
-    run = {"task": "classify", "epochs": 2, **files}
+    run = {"task": "classify", "epochs": 2, "drop_unknown_characters": True, **files}  # so the embedding does not grow
     whole = finetune(load_pretrained=base, **run, **way)
     first = pair(finetune, "zero3", load_pretrained=base, save=tmp_path, exit_interval=5, **run, **way)
     assert first + pair(finetune, "zero2", save=tmp_path, **run) == pytest.approx(whole, abs=2e-5)

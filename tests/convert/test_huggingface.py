@@ -4,6 +4,7 @@ import json
 
 import pytest
 import sentencepiece
+import tokenizers
 import torch
 import transformers
 from hypothesis import given
@@ -199,6 +200,10 @@ def test_any_other_causal_model_trains_as_it_is_resumes_and_exports(kind, corpus
 @pytest.mark.parametrize("config", [CONFIGS["gpt2"], CONFIGS["qwen2"], OTHERS["gpt_neox"]])
 def test_an_exported_classifier_predicts_the_same_from_padded_text(config, files, tmp_path):
     saved_with_tokenizer(config(), tmp_path / "in")
+    if config is CONFIGS["qwen2"]:  # AutoTokenizer reads any tokenizer of a Qwen2 as byte-level BPE
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        vocabulary = {piece: id for id, piece in enumerate([*alphabet, "<|endoftext|>"])}
+        transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(tmp_path / "in")
     finetune(task="classify", load_pretrained=tmp_path / "in", lr=1e-4, lora_rank=2, save=tmp_path / "run", **files)
     evaluate(load=tmp_path / "run", data=files["test_data"], predictions=tmp_path / "ours.jsonl")
     command("export", load=tmp_path / "run", output=tmp_path / "out")

@@ -57,6 +57,7 @@ def train_network(config, data=None, step=mean_step, **keywords):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("config", LAYOUTS)
+@pytest.mark.crossing
 def test_the_model_comes_back_plain_and_trained_as_by_a_plain_loop(on, config, ranks):
     expected = Network()
     losses, norms = whole_batch_loop(expected, mean_step, examples(8), weight_decay=0.5)
@@ -240,6 +241,7 @@ def train_with_fault(config, fault, precision="fp32"):
     ("config", "precision"),
     [(config, "fp32") for config in LAYOUTS] + [(f"zero{n}", p) for n in range(4) for p in ("bf16", "fp16")],
 )
+@pytest.mark.crossing
 def test_a_bad_iteration_on_one_rank_is_skipped_by_all_and_leaves_no_trace(pair, config, precision, fault):
     clean, _ = pair(train_with_fault, config, None, precision)
     for curve, _ in pair.each(train_with_fault, config, fault, precision):

@@ -52,6 +52,7 @@ def test_fp32_follows_a_plain_loop(corpus, reference, on, config, ranks):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("config", LAYOUTS)
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.05), ("fp16", 0.005)])
+@pytest.mark.crossing
 def test_low_precision_stays_near_a_plain_loop(corpus, reference, on, config, ranks, precision, tolerance):
     curve = on(ranks)(train, corpus, config, precision=precision, initial_loss_scale=1024, **MASKED)
     assert_follows(curve, reference, tolerance)
@@ -66,6 +67,7 @@ def test_no_accumulation_gives_the_same_curve(corpus, reference, config):
 @pytest.mark.parametrize(("config", "ranks"), [("zero2", 1), ("zero3", 2)])
 @pytest.mark.parametrize("recomputation", [None, "selective", "full"])
 @pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.crossing
 def test_tuning_leaves_the_curve_alone(corpus, reference, on, config, ranks, compile, recomputation):
     tuning = {"compile": compile, "recompute_granularity": recomputation}
     assert_follows(on(ranks)(train, corpus, config, **tuning, **MASKED), reference)

@@ -105,6 +105,7 @@ def plain_gan(batches, order):
 @pytest.mark.parametrize(
     ("engine", "order"), [*((each, "dg") for each in ENGINES), ("ddp", "gd"), ("zero2", "gd"), ("zero3", "gd")]
 )
+@pytest.mark.crossing
 def test_a_gan_follows_a_plain_loop(on, ranks, engine, order, tmp_path):
     curve, batches, calls, weights = on(ranks)(gan, engine, order, ema_decay=0.8, save=tmp_path)
     assert sorted(torch.cat(batches).tolist()) == sorted(DATA.tolist())

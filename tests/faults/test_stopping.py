@@ -119,6 +119,7 @@ def launched(launcher, options, corpus, run, fault, **keywords):
 
 
 @pytest.mark.usefixtures("pair")
+@pytest.mark.slow
 def test_ranks_whose_launcher_has_died_save_and_leave(corpus, run):
     launcher = launched("deepspeed", ["--num_gpus", "2"], corpus, run, "slow 0 1", **ENDLESS)
     assert any("iteration        2/" in line for line in launcher.stdout)
@@ -135,6 +136,7 @@ def test_ranks_whose_launcher_has_died_save_and_leave(corpus, run):
     assert saved_at(run) == records(run, "train")[-1]["iteration"]
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_run_on_the_same_curve(corpus, run, pair):
     options = ["--nproc-per-node", "2", "--max-restarts", "1"]
     launcher = launched("torchrun", options, corpus, run, "die_once 1 8", save_interval=2)

@@ -125,6 +125,7 @@ def test_attention_in_strips_is_causal_attention(length, key_heads):
 
 
 @pytest.mark.parametrize("recomputation", ["none", "full"])
+@pytest.mark.slow
 def test_compiled_strips_in_bf16_stay_near_fp32(monkeypatch, recomputation):
     monkeypatch.setattr(hardware, "has_slow_bf16_attention", lambda: True)
     tokens, outcomes = TOKENS.repeat(1, 22), []

@@ -54,12 +54,14 @@ def test_each_kind_on_two_ranks(corpus, pair, kind, model):
     ],
     ids=lambda value: "-".join(name[:6] for name in value if name not in GPT) if isinstance(value, dict) else None,
 )
+@pytest.mark.crossing
 def test_kinds_combine_with_each_other_and_with_zero(corpus, on, ranks, config, split, model):
     assert_close(numbers(on(ranks)(train, corpus, config, **model, **split)), alone(corpus, model))
 
 
 @pytest.mark.parametrize("kind", [*KINDS, EXPERT])
 @pytest.mark.parametrize(("precision", "config"), [("bf16", "zero0"), ("bf16", "zero1"), ("fp16", "zero1")])
+@pytest.mark.crossing
 def test_low_precision_stays_near(corpus, pair, kind, precision, config):
     model = MIXTURE | {"train_iters": 3, "num_experts": 2} if kind == EXPERT else GPT | {"train_iters": 3}
     curve = pair(train, corpus, config, precision=precision, initial_loss_scale=1024, **model, **kind)
@@ -68,11 +70,13 @@ def test_low_precision_stays_near(corpus, pair, kind, precision, config):
 
 @pytest.mark.parametrize("kind", [*KINDS, EXPERT])
 @pytest.mark.parametrize("recomputation", ["full", "selective"])
+@pytest.mark.crossing
 def test_recomputation_repeats_the_collectives(corpus, pair, kind, recomputation):
     curve = pair(train, corpus, recompute_granularity=recomputation, **MIXTURE, **kind)
     assert_close(numbers(curve), alone(corpus, MIXTURE))
 
 
+@pytest.mark.slow
 def test_compiled_blocks_leave_the_collectives_outside(corpus, pair):
     assert_close(numbers(pair(train, corpus, compile=True, **GPT, **TENSOR)), alone(corpus, GPT))
 

@@ -28,6 +28,7 @@ def mixture(corpus, tmp_path_factory):
 
 @pytest.mark.parametrize("kind", ALL_KINDS)
 @pytest.mark.parametrize("task", ["classify", "lora", "sft", "multiple-choice"])
+@pytest.mark.crossing
 def test_finetuning_scores_selects_and_tests_as_on_one_rank(mixture, files, tmp_path, pair, kind, task):
     rows = write_rows(tmp_path / "rows.jsonl", PAIRS if task == "sft" else QUESTIONS)
     run = {"task": task, "train_data": rows, "valid_data": rows, "test_data": rows, "epochs": 2}
@@ -124,6 +125,7 @@ def test_a_gpt_with_experts_has_no_class_to_export_to(mixture, tmp_path, capsys)
     assert "has experts, which transformers has only" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_verify_compares_the_split_model_with_one_rank(corpus, pair):
     report = command("verify", data_path=corpus, **TINY | GPT | PIPELINE | {"zero_stages": 1})
     assert report["passed"]

@@ -76,6 +76,7 @@ def torchrun(host):
     return ["torch.distributed.run", "--nnodes=2", f"--node-rank={host}", f"--master-addr={ADDRESSES[0]}"]
 
 
+@pytest.mark.slow
 def test_a_cut_link_ends_both_hosts_in_time_and_the_same_command_resumes_the_curve(hosts, corpus, tmp_path):
     run, settings = tmp_path / "run", TINY | {"train_iters": 30}
     guards = {"save_interval": 3, "distributed_timeout_minutes": TIMEOUT_SECONDS / 60}

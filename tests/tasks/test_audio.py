@@ -138,6 +138,7 @@ def test_tacotron_follows_given_alignments_and_starts_warm(settings, clips, tmp_
 @pytest.mark.parametrize(
     ("name", "least", "most"), [("vqvae", 2e6, 8e6), ("tacotron", 25e6, 32e6), ("voice-conversion", 50e6, 90e6)]
 )
+@pytest.mark.slow
 def test_a_paper_preset_takes_a_step(name, least, most, clips, tmp_path):
     short = {} if name == "tacotron" else {"clip_seconds": 0.1}
     run = {"global_batch_size": 1, "train_iters": 1, "eval_iters": 0, "engine": "ddp", "log_interval": 1} | short

@@ -101,6 +101,7 @@ def test_sft_has_loss_on_the_response_alone_and_writes_what_transformers_does(pu
         }
 
 
+@pytest.mark.slow
 def test_sft_learns_its_responses_under_zero3_on_uneven_ranks(public, tmp_path, pair):
     data = write_rows(tmp_path / "rows.jsonl", PAIRS)
     unanswered = write_rows(tmp_path / "test.jsonl", [{"prompt": "Say cat"}])
