@@ -27,4 +27,4 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 docs: $(READY)
-	$(BIN)/python -m megatrain.config.reference > docs/flags.md
+	$(BIN)/python -m megatrain.commands.reference > docs/flags.md

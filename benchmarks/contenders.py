@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from turns import DEVICE, PRECISION, TakeTurns, end_turn, trainers_turns
 
-from megatrain import hardware
 from megatrain.config.keywords import read_keywords
 from megatrain.config.resolve import OPTIONS, gather, resolve
 from megatrain.config.settings import Settings
 from megatrain.convert.families import config_of
 from megatrain.models.transformer import flops_per_token
+from megatrain.utils import hardware
 
 RATE, DECAY, CLIP = 1e-4, 0.1, 1.0
 PEAK_SIZE = 8192 if DEVICE.type == "cuda" else 4096
@@ -68,7 +68,7 @@ CASES = {
 def run_megatrain(case: Case, steps: int, folder: Path, zero_stage: int = 2, **changes: Any) -> None:
     """With the defaults for a run of real length, stopped early. It logs at every step."""
     import megatrain
-    from megatrain.data.indexed import IndexedWriter
+    from megatrain.data.text.indexed import IndexedWriter
 
     with IndexedWriter(folder / "tokens", np.uint16) as writer:
         writer.add_document(case.tokens(steps).ravel())

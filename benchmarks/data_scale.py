@@ -23,9 +23,9 @@ from statistics import median
 import numpy as np
 
 from megatrain.config.settings import TextSettings, TokenizerSettings
-from megatrain.data.indexed import index_header
-from megatrain.data.preprocess import tokenise_files
-from megatrain.data.tokenizer_choice import open_tokenizer
+from megatrain.data.text.indexed import index_header
+from megatrain.data.text.preprocess import tokenise_files
+from megatrain.data.tokenizers.choice import open_tokenizer
 
 DOCUMENTS, TOKENS, BATCH, CONTEXT, PASSES = 10**7, 10**10, 512, 2048, 10
 
@@ -47,15 +47,15 @@ def first_batch(prefix: str, iteration: int) -> None:
     from megatrain.assembly.growth import Growth
     from megatrain.config.keywords import read_keywords
     from megatrain.config.resolve import OPTIONS, gather, resolve
-    from megatrain.data.batches import Dealer, TrainingBatches
-    from megatrain.distributed import Ranks
+    from megatrain.data.batches import BatchSharder, TrainingBatches
+    from megatrain.distributed.ranks import Ranks
 
     keywords = {"data_path": prefix, "vocab_size": 50_257, "seq_length": CONTEXT, "global_batch_size": BATCH}
     settings = resolve(gather(read_keywords(keywords, OPTIONS, str)), ranks=1)
-    course = open_data(settings, [None] * 3, None, Growth(), lambda line: None).course(
+    data_schedule = open_data(settings, [None] * 3, None, Growth(), lambda line: None).data_schedule(
         settings.training, by_epochs=False
     )
-    batches = TrainingBatches(course, Dealer(Ranks(), 8, default_collate), settings.training.seed)
+    batches = TrainingBatches(data_schedule, BatchSharder(Ranks(), 8, default_collate), settings.training.seed)
     batches.load_state_dict(batches.state_dict() | {"cursors": [iteration * BATCH]}, iteration)
     assert sum(batch.examples for batch in next(batches)) == BATCH
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from turns import DEVICE, PRECISION, TakeTurns, run_sides, trainers_turns
 
 import megatrain
-from megatrain import hardware
+from megatrain.utils import hardware
 
 BATCH, RATE = 32, 5e-5
 

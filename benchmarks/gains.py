@@ -20,7 +20,8 @@ from contenders import CASES, Case, run_megatrain
 from speed import WARM_UP_STEPS, spread
 from turns import run_sides
 
-from megatrain.engine import deepspeed_engine, thrift
+from megatrain.engine.deepspeed import engine as deepspeed_engine
+from megatrain.engine.deepspeed import patches
 
 
 def whole_loss(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, *unused: Any) -> torch.Tensor:
@@ -28,7 +29,7 @@ def whole_loss(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor,
 
 
 def with_deepspeeds_copies() -> AbstractContextManager[Any]:
-    patch.object(thrift, "configure").start()
+    patch.object(patches, "configure").start()
     return patch.object(deepspeed_engine, "spare_copies")
 
 
@@ -36,8 +37,8 @@ SIDES: dict[str, tuple[Callable[[], AbstractContextManager[Any]], dict[str, Any]
     "as it is": (nullcontext, {}),
     "no compiling": (nullcontext, {"compile": False}),
     "the loss from whole logits": (lambda: patch("megatrain.models.transformer.chunked_cross_entropy", whole_loss), {}),
-    "flash attention": (lambda: patch("megatrain.hardware.has_slow_bf16_attention", lambda: False), {}),
-    "freed memory returned": (lambda: patch("megatrain.hardware.keep_freed_memory"), {}),
+    "flash attention": (lambda: patch("megatrain.utils.hardware.has_slow_bf16_attention", lambda: False), {}),
+    "freed memory returned": (lambda: patch("megatrain.utils.hardware.keep_freed_memory"), {}),
     "DeepSpeed's copies": (with_deepspeeds_copies, {}),
     "selective recomputation": (nullcontext, {"recompute_granularity": "selective"}),
     "full recomputation": (nullcontext, {"recompute_granularity": "full"}),

@@ -12,10 +12,10 @@ import torch
 
 import megatrain
 from megatrain.commands.main import main
-from megatrain.data.bins import Tokens, pack_labelled
-from megatrain.data.infilling import blank_out
-from megatrain.data.tokenizer import SentencePieceTokenizer
-from megatrain.markers import markers_of
+from megatrain.config.glm_markers import markers_of
+from megatrain.data.collate import Tokens, pack_labelled
+from megatrain.data.text.infilling import blank_out
+from megatrain.data.tokenizers.kinds import SentencePieceTokenizer
 from megatrain.models.transformer import Transformer
 
 LENGTH, BLANKS = 64, 2000

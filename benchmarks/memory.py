@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatrain.data.indexed import IndexedWriter
+from megatrain.data.text.indexed import IndexedWriter
 
 ROOT = Path(__file__).parent.parent
 COMMON = "--vocab-size 32000 --split 1 --train-iters 4 --log-interval 1 --no-compile"
@@ -88,8 +88,8 @@ def compare(ranks: int, config: str, flags: str, folder: Path) -> tuple[float, f
 
 def train(words: list[str]) -> None:
     from megatrain.commands.main import main
-    from megatrain.distributed import join
-    from megatrain.metrics.memory import memory_mb
+    from megatrain.distributed.ranks import join
+    from megatrain.monitor.memory import memory_mb
 
     if code := main(["pretrain", *words]):
         sys.exit(code)

@@ -18,9 +18,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import megatrain
-from megatrain.config.recipes import MemoryGanSettings
-from megatrain.data.images import read_idx
-from megatrain.tasks.memory_gan.networks import MemoryGan
+from megatrain.recipes.memory_gan.config import MemoryGanSettings
+from megatrain.recipes.memory_gan.images import read_idx
+from megatrain.recipes.memory_gan.networks import MemoryGan
 
 SAMPLES, CONFIDENT = 10_000, 0.9
 

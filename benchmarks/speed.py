@@ -27,7 +27,7 @@ from contenders import (
 )
 from turns import DEVICE, PRECISION, run_sides
 
-from megatrain import hardware
+from megatrain.utils import hardware
 
 WARM_UP_STEPS = 2
 TRAINERS: dict[str, Callable[..., None]] = {

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatrain.data.clips import Recordings, find_clips, random_cut
-from megatrain.models.spectra import Spectra
-from megatrain.tasks.recipe_parts import load_recipe
+from megatrain.recipes.audio.clips import Recordings, find_clips, random_cut
+from megatrain.recipes.audio.spectra import Spectra
+from megatrain.recipes.loading import load_recipe
 
 RATE = 8000
 TEST_INDEXES = range(5)

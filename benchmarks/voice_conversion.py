@@ -8,8 +8,8 @@ import time
 import torch
 from spoken_digits import RATE, Digits, Judge, digits_of
 
-from megatrain.models.spectra import Spectra, cepstral_distortion
-from megatrain.tasks.voice_conversion.pairs import Pairs
+from megatrain.recipes.audio.spectra import Spectra, cepstral_distortion
+from megatrain.recipes.voice_conversion.pairs import Pairs
 
 TARGET = "jackson"
 

@@ -8,7 +8,7 @@ import math
 import torch
 from spoken_digits import RATE, Digits, Judge, digits_of
 
-from megatrain.tasks.prior.task import Sequences
+from megatrain.recipes.prior.task import Sequences
 
 
 def main() -> None:

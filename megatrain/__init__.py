@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from megatrain.commands.pretrain import pretrain
     from megatrain.contracts import Audio, Gathered, Image, Loss, Metric, Phase, Task
     from megatrain.errors import InputError
-    from megatrain.metrics.timers import timer
+    from megatrain.monitor.timers import timer
     from megatrain.training.callback import Callback
 
 __version__ = "0.1.0"

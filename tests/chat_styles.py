@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 import tokenizers as hf
 import transformers
 
-from megatrain.data.tokenizer import HuggingFaceTokenizer
+from megatrain.data.tokenizers.kinds import HuggingFaceTokenizer
 
 MARKS = ["<bos>", "<eos>", "<turn>", "<over>", "<think>", "</think>", "<user>", "<assistant>"]
 

@@ -2,7 +2,7 @@
 
 import math
 
-from megatrain.verifying.comparison import largest
+from megatrain.verify.comparison import largest
 
 
 def largest_gap(ours, theirs):

@@ -11,7 +11,7 @@ from megatrain.checkpoint.reader import Checkpoint
 from megatrain.commands.main import main
 from megatrain.config.keywords import read_keywords
 from megatrain.config.resolve import OPTIONS, gather, resolve
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"

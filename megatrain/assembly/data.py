@@ -5,26 +5,26 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatrain.assembly.growth import Growth
+from megatrain.config.glm_markers import markers_of
 from megatrain.config.named_files import named_files
 from megatrain.config.settings import Settings, TrainingSettings
 from megatrain.contracts import Task
 from megatrain.data.blend import Blend
-from megatrain.data.cache import TokenCache
-from megatrain.data.corpus import Corpus, Source, parse_data_path
-from megatrain.data.course import Course
-from megatrain.data.infilling import Blanker, InfillingSamples, segments_of
-from megatrain.data.packing import PackedSamples
 from megatrain.data.samples import Collate, Examples, Samples, check_dataset
-from megatrain.data.splits import SPLIT_NAMES, Split, parse_split, split_corpus
+from megatrain.data.schedule import DataSchedule
 from megatrain.data.streams import Stream, is_stream
-from megatrain.data.tables import Row
-from megatrain.data.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer
-from megatrain.data.tokenizer_choice import choose_tokenizer
+from megatrain.data.tables.table import Row
+from megatrain.data.text.cache import TokenCache
+from megatrain.data.text.corpus import Corpus, Source, parse_data_path
+from megatrain.data.text.infilling import Blanker, InfillingSamples, segments_of
+from megatrain.data.text.packing import PackedSamples
+from megatrain.data.text.splits import SPLIT_NAMES, Split, parse_split, split_corpus
+from megatrain.data.tokenizers.choice import choose_tokenizer
+from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, Tokenizer
 from megatrain.errors import InputError
-from megatrain.markers import markers_of
-from megatrain.metrics.scores import selecting_set
-from megatrain.seeds import derive_seed
+from megatrain.monitor.scores import selecting_set
 from megatrain.tasks.infilling import Infilling
+from megatrain.utils.seeds import derive_seed
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,9 @@ class RunData:
     seq_length: int | None = None  # that fits the tables' rows
     rows: Sequence[Row] = ()  # of a table: the one behind each training example
 
-    def course(self, training: TrainingSettings, by_epochs: bool) -> Course:
+    def data_schedule(self, training: TrainingSettings, by_epochs: bool) -> DataSchedule:
         epoch_size = len(self.training.sources[0]) if by_epochs else None
-        return Course.straight(self.training, training.global_batch_size, epoch_size, training.rampup_batch_size)
+        return DataSchedule.straight(self.training, training.global_batch_size, epoch_size, training.rampup_batch_size)
 
     def iterations_in_an_epoch(self, global_batch_size: int) -> int:
         """0 for a stream, which does not tell."""

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from megatrain import hardware
 from megatrain.assembly.freezing import add_lora, freeze, thawing_afterwards
 from megatrain.assembly.phases import settings_of_phases
 from megatrain.assembly.plan import Plan
@@ -16,40 +15,41 @@ from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.contracts import Phase, TensorSource
 from megatrain.convert.deltas import Base, OverBase
 from megatrain.convert.vocabulary import GrownVocabulary
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from megatrain.engine.backends import Backend, start_backend
-from megatrain.engine.borrowing import BorrowedModel
 from megatrain.engine.contract import Engine
+from megatrain.engine.param_groups import ParamGroups
 from megatrain.engine.phased import PhasedEngine
-from megatrain.engine.rules import Rules
-from megatrain.engine.stepper import Assignment
+from megatrain.engine.stepper import PhaseSpec
 from megatrain.engine.tensors import shapes_of
+from megatrain.engine.user_model import UserModel
 from megatrain.errors import InputError
-from megatrain.metrics.timers import Timers
+from megatrain.memory.param_counts import ParamCounts, count_parameters
 from megatrain.models.classifier import built_in_model
+from megatrain.models.compile import tune
 from megatrain.models.initial import InitialWeights
 from megatrain.models.lora import InitialUpdates, merge_updates
-from megatrain.models.tuning import tune
+from megatrain.monitor.timers import Timers
 from megatrain.optim.loss_scale import LossScale
 from megatrain.parallel.placement import Placement, allocate, place
-from megatrain.sizing.census import Census, census_of
+from megatrain.utils import hardware
 
 
 @dataclass(frozen=True)
-class Machinery:
+class ModelBundle:
     model: nn.Module  # this rank's part
-    whole: Census
+    whole: ParamCounts
     engine: Engine
     backend: Backend
-    assignments: Sequence[Assignment]
+    assignments: Sequence[PhaseSpec]
     timers: Timers
     base: Base | None  # which keeps the frozen tensors, so that checkpoints need not
 
 
 @contextmanager
-def running_engine(plan: Plan, ranks: Ranks, say: Callable[[str], None]) -> Iterator[Machinery]:
+def running_engine(plan: Plan, ranks: Ranks, say: Callable[[str], None]) -> Iterator[ModelBundle]:
     """When the block ends, a user's own model holds the trained weights and is a plain module again."""
-    settings, own, origin = plan.settings, plan.own, plan.origin
+    settings, own, start_point = plan.settings, plan.own, plan.start_point
     backend, timers = start_backend(settings, plan.deepspeed, ranks, say), Timers(ranks.device)
     with ExitStack() as cleanup:
         cleanup.enter_context(hardware.using_tf32(settings.engine.tf32))
@@ -57,10 +57,10 @@ def running_engine(plan: Plan, ranks: Ranks, say: Callable[[str], None]) -> Iter
         model, loaded = _build(plan, weights, ranks, say, cleanup)
         base = _freeze(model, plan, loaded - weights.grown if isinstance(weights, GrownVocabulary) else loaded)
         updates = InitialUpdates(model, shapes_of(model), settings.training.seed)
-        if origin.checkpoint and origin.weights:
-            origin.weights.check_fits(shapes_of(model), origin.way_out)
+        if start_point.checkpoint and start_point.weights:
+            start_point.weights.check_fits(shapes_of(model), start_point.way_out)
             loaded |= updates.names
-        whole, placement = census_of(model, settings.optimizer.optimizer), place(model, backend.mesh)
+        whole, placement = count_parameters(model, settings.optimizer.optimizer), place(model, backend.mesh)
         with ranks.together():
             if not any(parameter.requires_grad for parameter in model.parameters()):
                 raise InputError(f"--freeze leaves stage {backend.mesh.pipeline.rank} nothing to train; use fewer")
@@ -72,40 +72,40 @@ def running_engine(plan: Plan, ranks: Ranks, say: Callable[[str], None]) -> Iter
         assignments = _assign(phases, model, plan, backend, placement)
 
         modules = [phase.module for phase in phases]
-        borrowed = None if own.model is None else BorrowedModel(model, modules, backend.dtype, ranks)
+        user_model = None if own.model is None else UserModel(model, modules, backend.dtype, ranks)
         closing, steppers = cleanup.enter_context(ExitStack()), []
-        for module, assignment in zip(modules, assignments, strict=True):
+        for module, spec in zip(modules, assignments, strict=True):
             tuning = (bool(settings.engine.compile), settings.engine.recomputation, _has_fixed_shapes(plan))
             tune(module, *tuning, on_gpu=ranks.device.type == "cuda")
-            steppers.append(backend.stepper(assignment, placement, timers))
+            steppers.append(backend.stepper(spec, placement, timers))
             closing.callback(steppers[-1].close)
         engine = PhasedEngine(model, steppers, placement)
 
-        initial: TensorSource = borrowed or InitialWeights(settings.model, settings.training.seed)
+        initial: TensorSource = user_model or InitialWeights(settings.model, settings.training.seed)
         initial = WarmStart(updates, initial, updates.names)
         engine.load_weights(WarmStart(weights, initial, loaded) if weights else initial)
-        if borrowed:
-            borrowed.forget_initial_weights()
+        if user_model:
+            user_model.forget_initial_weights()
         can_gather = ranks.size == 1  # after an error, the other ranks may not be there to gather from
         try:
-            yield Machinery(model, whole, engine, backend, assignments, timers, base)
+            yield ModelBundle(model, whole, engine, backend, assignments, timers, base)
             can_gather = True
         finally:
-            if borrowed and can_gather:
+            if user_model and can_gather:
                 trained = list(engine.whole_weights())
                 closing.close()
-                borrowed.give_back(trained)
+                user_model.give_back(trained)
                 merge_updates(model)
             if settings.engine.compile:
                 torch.compiler.reset()  # torch would stop compiling after the eighth model of one process
 
 
 def _starting_weights(plan: Plan) -> StoredModel | None:
-    pretrained, model = plan.origin.pretrained, plan.settings.model
+    pretrained, model = plan.start_point.pretrained, plan.settings.model
     is_built_in = plan.own.model is None and pretrained is not None and pretrained.is_built_in
     if pretrained and is_built_in and model.vocab_size > pretrained.settings["vocab_size"]:
         return GrownVocabulary(pretrained, model, plan.settings.training.seed)
-    return plan.origin.weights
+    return plan.start_point.weights
 
 
 def _build(
@@ -121,7 +121,7 @@ def _build(
             model = plan.own.build_model(settings.model, settings.training.seed)
         cleanup.enter_context(thawing_afterwards(model))
     loaded = set(plain := shapes_of(model))
-    if weights and plan.origin.pretrained:
+    if weights and plan.start_point.pretrained:
         loaded = choose_tensors(weights, plain, plan.data.labels, settings.checkpoints, say)
     with torch.device("meta" if plan.own.model is None else "cpu"):
         add_lora(model, settings.freezing)
@@ -130,15 +130,15 @@ def _build(
 
 def _assign(
     phases: Sequence[Phase], model: nn.Module, plan: Plan, backend: Backend, placement: Placement
-) -> list[Assignment]:
+) -> list[PhaseSpec]:
     assignments, precision = [], plan.settings.engine.precision
     for phase, settings in zip(phases, settings_of_phases(plan, phases), strict=True):
         own, optimizer = set(phase.module.parameters()), settings.optimizer
         parameters = {name: parameter for name, parameter in model.named_parameters() if parameter in own}
-        rules = Rules(phase.module, parameters, optimizer, backend.adam(optimizer), precision, placement)
+        rules = ParamGroups(phase.module, parameters, optimizer, backend.adam(optimizer), precision, placement)
         loss_scale = LossScale(settings.loss_scale) if precision == "fp16" else None
         schedule = backend.schedule(settings.schedule)
-        assignments.append(Assignment(phase, parameters, optimizer, rules, schedule, loss_scale, len(phases) == 1))
+        assignments.append(PhaseSpec(phase, parameters, optimizer, rules, schedule, loss_scale, len(phases) == 1))
     return assignments
 
 
@@ -149,9 +149,9 @@ def _has_fixed_shapes(plan: Plan) -> bool:
 
 
 def _freeze(model: nn.Module, plan: Plan, loaded: set[str]) -> Base | None:
-    weights = plan.origin.weights
-    if isinstance(weights, OverBase) and plan.origin.checkpoint:
+    weights = plan.start_point.weights
+    if isinstance(weights, OverBase) and plan.start_point.checkpoint:
         freeze(model, plan.settings.freezing, weights.base.tensors)
         return weights.base
     frozen = freeze(model, plan.settings.freezing, loaded) & loaded
-    return Base(plan.origin.pretrained, frozen) if plan.origin.pretrained and frozen else None
+    return Base(plan.start_point.pretrained, frozen) if plan.start_point.pretrained and frozen else None

@@ -8,47 +8,49 @@ import numpy as np
 from torch.utils.data import default_collate
 
 from megatrain.assembly.data import text_samples
-from megatrain.assembly.own_parts import OwnParts, import_named
+from megatrain.assembly.user_code import UserCode, import_named
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.combinations import check_table_flags, refuse_any
+from megatrain.config.glm_markers import markers_of
 from megatrain.config.options import Choices, build
 from megatrain.config.resolve import stored_model_settings, stored_settings, stored_values
 from megatrain.config.settings import TABLE_TASKS, DataSettings, TableSettings, TextSettings
 from megatrain.config.tools import EvaluateSettings
 from megatrain.contracts import Task
-from megatrain.data.bins import pack_labelled
-from megatrain.data.cache import TokenCache
-from megatrain.data.columns import Columns
-from megatrain.data.corpus import Corpus, parse_data_path
-from megatrain.data.framing import Frame
+from megatrain.data.collate import pack_labelled
 from megatrain.data.samples import Collate, Once
-from megatrain.data.splits import split_corpus
-from megatrain.data.tables import Table, read_table
-from megatrain.data.tokenizer import ByteTokenizer, Tokenizer
-from megatrain.data.windows import Windows
+from megatrain.data.tables.columns import Columns
+from megatrain.data.tables.framing import Frame
+from megatrain.data.tables.table import Table, read_table
+from megatrain.data.text.cache import TokenCache
+from megatrain.data.text.corpus import Corpus, parse_data_path
+from megatrain.data.text.splits import split_corpus
+from megatrain.data.text.windows import Windows
+from megatrain.data.tokenizers.kinds import ByteTokenizer, Tokenizer
 from megatrain.errors import InputError, suggestion
-from megatrain.markers import markers_of
-from megatrain.tasks.classification import Classification, Cloze
+from megatrain.tasks.classify import Classification, Cloze
 from megatrain.tasks.infilling import Infilling
 from megatrain.tasks.lambada import Lambada
-from megatrain.tasks.language_model import LanguageModelling
+from megatrain.tasks.lm import LanguageModelling
 from megatrain.tasks.multiple_choice import MultipleChoice
-from megatrain.tasks.responding import Responding
+from megatrain.tasks.sft import SFTTask
 from megatrain.tasks.table_task import TableTask
-from megatrain.wording import counted
+from megatrain.utils.wording import counted
 
 _TASKS = ["perplexity", "lambada", "lm", *TABLE_TASKS]
 
 
 @dataclass(frozen=True)
-class Exam:
+class EvalSet:
     task: Task
     data: Any
     collate: Collate
     total: int  # rows, or tokens of text
 
 
-def open_exam(choices: Choices, stored: StoredModel, tokenizer: Tokenizer | None, say: Callable[[str], None]) -> Exam:
+def open_eval_set(
+    choices: Choices, stored: StoredModel, tokenizer: Tokenizer | None, say: Callable[[str], None]
+) -> EvalSet:
     settings, model = build(EvaluateSettings, choices), stored_model_settings(stored.settings)
     trained = stored.settings.get("task")
     name = settings.task or (trained if trained in TABLE_TASKS else "perplexity")
@@ -83,7 +85,7 @@ def open_exam(choices: Choices, stored: StoredModel, tokenizer: Tokenizer | None
             raise InputError(f"{stored.name} is a classifier; score it with --task classify and no --pattern")
         raise InputError(f"{stored.name} is not a classifier; finetune it, or give a --pattern and --label-words")
     if name not in ("lambada", *TABLE_TASKS):
-        return _text_exam(name, settings, text, stored, tokenizer, frame, say)
+        return _text_eval_set(name, settings, text, stored, tokenizer, frame, say)
     if tokenizer is None:
         raise InputError(f"{stored.name} has no tokenizer; name the one that it used, with --tokenizer")
     labels = stored.labels or [entry.partition("=")[0].strip() for entry in tables.label_words]
@@ -99,7 +101,7 @@ def open_exam(choices: Choices, stored: StoredModel, tokenizer: Tokenizer | None
     rows = task.read(table, needs_label=False)
     task.shorten_to_fit([rows], least=length)
     say(f"{table.path}: {', '.join(rows.facts)}")
-    return Exam(task, rows, task.collate, len(rows))
+    return EvalSet(task, rows, task.collate, len(rows))
 
 
 def _table_task(name: str, table: Table, settings: TableSettings, frame: Frame, labels: list[str]) -> TableTask:
@@ -107,7 +109,7 @@ def _table_task(name: str, table: Table, settings: TableSettings, frame: Frame, 
     if name == "lambada":
         return Lambada(settings, frame)
     if name == "sft":
-        return Responding(table, settings, frame, needs_label=False)
+        return SFTTask(table, settings, frame, needs_label=False)
     if name == "multiple-choice":
         return MultipleChoice(table, settings, frame, needs_label=False)
     columns = Columns.of_rows_to_predict(table, settings.text_columns, settings.label_column, labels)
@@ -136,7 +138,7 @@ def _with_trained_columns(asked: TableSettings, trained: dict[str, Any], table: 
     return replace(asked, **{key: trained[key] for key in keys if key in trained and getattr(asked, key) in (None, ())})
 
 
-def _text_exam(
+def _text_eval_set(
     name: str,
     settings: EvaluateSettings,
     text: TextSettings,
@@ -144,7 +146,7 @@ def _text_exam(
     tokenizer: Tokenizer | None,
     frame: Frame,
     say: Callable[[str], None],
-) -> Exam:
+) -> EvalSet:
     (source,) = parse_data_path([settings.data])
     if source.files and tokenizer is None:
         raise InputError(f"{stored.name} has no tokenizer; name the one that it used, with --tokenizer")
@@ -161,7 +163,9 @@ def _text_exam(
                 problem if len(tokens) > 1 else f"{settings.data} has fewer than two tokens; check the file"
             )
         windows = Windows(tokens, frame, stride)
-        return Exam(LanguageModelling(), windows, lambda rows: pack_labelled(rows, frame.shares_rows), len(tokens) - 1)
+        return EvalSet(
+            LanguageModelling(), windows, lambda rows: pack_labelled(rows, frame.shares_rows), len(tokens) - 1
+        )
 
     # As finetuning scores its validation file.
     whole = split_corpus(corpus, "1")[0]
@@ -170,10 +174,10 @@ def _text_exam(
     trained = replace(trained, data=replace(trained.data, seq_length=frame.length))
     samples = Once(text_samples(whole, trained, vocab_size, tokenizer, seed=None))
     if frame.markers:
-        return Exam(filling := Infilling(trained.infilling.mem_length), samples, filling.collate, total)
-    task = OwnParts(task=import_named(name, "--task") if name != "lm" else None).with_task().task
+        return EvalSet(filling := Infilling(trained.infilling.mem_length), samples, filling.collate, total)
+    task = UserCode(task=import_named(name, "--task") if name != "lm" else None).with_task().task
     assert task is not None
-    return Exam(task, samples, default_collate, total)
+    return EvalSet(task, samples, default_collate, total)
 
 
 def _stream(corpus: Corpus) -> np.ndarray:

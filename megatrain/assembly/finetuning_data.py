@@ -6,28 +6,28 @@ from typing import Any
 
 from megatrain.assembly.data import RunData, tokenizer_for, vocab_size_of, whole_samples, with_text_task
 from megatrain.assembly.growth import Growth
+from megatrain.config.glm_markers import markers_of
 from megatrain.config.named_files import named_files
 from megatrain.config.settings import TABLE_TASKS, Settings, TableSettings
 from megatrain.data.blend import Blend
-from megatrain.data.cache import TokenCache
-from megatrain.data.columns import Columns
-from megatrain.data.corpus import parse_data_path
-from megatrain.data.framing import Frame
-from megatrain.data.infilling import Blanker
-from megatrain.data.labels import find_labels
 from megatrain.data.samples import Examples, Once, Samples
-from megatrain.data.tables import Table, read_table
-from megatrain.data.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer
-from megatrain.data.tokenizer_choice import choose_tokenizer
+from megatrain.data.tables.columns import Columns
+from megatrain.data.tables.framing import Frame
+from megatrain.data.tables.labels import find_labels
+from megatrain.data.tables.table import Table, read_table
+from megatrain.data.text.cache import TokenCache
+from megatrain.data.text.corpus import parse_data_path
+from megatrain.data.text.infilling import Blanker
+from megatrain.data.tokenizers.choice import choose_tokenizer
+from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, Tokenizer
 from megatrain.errors import InputError
-from megatrain.markers import markers_of
-from megatrain.metrics.scores import selecting_set
-from megatrain.tasks.classification import Classification, Cloze
+from megatrain.monitor.scores import selecting_set
+from megatrain.tasks.classify import Classification, Cloze
 from megatrain.tasks.infilling import BlankedRows, WithInfilling
 from megatrain.tasks.multiple_choice import MultipleChoice
-from megatrain.tasks.responding import Responding
+from megatrain.tasks.sft import SFTTask
 from megatrain.tasks.table_task import TableTask
-from megatrain.wording import counted
+from megatrain.utils.wording import counted
 
 
 def open_files(
@@ -48,7 +48,7 @@ def open_files(
 
 def table_task(name: str, first: Table, settings: TableSettings, frame: Frame, say: Callable[[str], None]) -> TableTask:
     if name == "sft":
-        return Responding(first, settings, frame)
+        return SFTTask(first, settings, frame)
     if name == "multiple-choice":
         return MultipleChoice(first, settings, frame)
     columns = Columns.choose(first, settings.text_columns, settings.label_column)

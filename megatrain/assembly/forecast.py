@@ -6,23 +6,23 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from megatrain import hardware
 from megatrain.assembly.freezing import add_lora, freeze
 from megatrain.assembly.plan import Plan
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from megatrain.errors import MegatrainError
+from megatrain.memory.advice import advice_for, readable
+from megatrain.memory.footprint import Part, Workload, footprint_of
+from megatrain.memory.param_counts import count_parameters
 from megatrain.models.classifier import built_in_model
 from megatrain.parallel.mesh import Mesh
-from megatrain.sizing.advice import advice_for, readable
-from megatrain.sizing.census import census_of
-from megatrain.sizing.memory import Part, Workload, footprint_of
+from megatrain.utils import hardware
 
 _LESS_THAN_WHAT_FAILED = 0.8
 
 
 def workload_of(plan: Plan, ranks: int, device: str) -> Workload:
     settings, data, optimizer = plan.settings, plan.data, plan.settings.optimizer.optimizer
-    whole = census_of(_outline(plan), optimizer)
+    whole = count_parameters(_outline(plan), optimizer)
     parts = [Part(whole, 0, range(settings.model.num_layers))]
     if settings.parallel.describe():
         # These import torch's compiler, which takes longer than the forecast.
@@ -33,7 +33,7 @@ def workload_of(plan: Plan, ranks: int, device: str) -> Workload:
         parts = []
         for stage in sorted({0, stages.index(max(stages, key=len)), len(stages) - 1}):
             place(model := _outline(plan), Mesh.imagined(settings.parallel, ranks, stage))
-            parts.append(Part(census_of(model, optimizer), stage, stages[stage]))
+            parts.append(Part(count_parameters(model, optimizer), stage, stages[stage]))
     validates = bool((data.validation or data.test) and settings.reports.eval_iters) or any(
         each is not None for each in data.held_out
     )

@@ -9,8 +9,8 @@ from megatrain.assembly.warm_start import matching
 from megatrain.config.settings import FreezingSettings
 from megatrain.engine.shards import shape_of
 from megatrain.errors import InputError
+from megatrain.models.compile import blocks_of
 from megatrain.models.lora import add_update, is_linear, remove_updates
-from megatrain.models.tuning import blocks_of
 
 
 def add_lora(model: nn.Module, settings: FreezingSettings) -> None:

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 
 import psutil
 
-from megatrain import distributed, hardware
 from megatrain.checkpoint.lock import RunLock
 from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.distributed.ranks import Ranks, join
 from megatrain.errors import InputError
-from megatrain.metrics.journal import Journal
+from megatrain.monitor.run_logger import RunLogger
+from megatrain.utils import hardware
 
 
 @dataclass(frozen=True)
 class Job:
-    ranks: distributed.Ranks
-    journal: Journal
+    ranks: Ranks
+    logger: RunLogger
     lock: RunLock | None  # the first rank's
     started: float
     launchers: Sequence[psutil.Process]
@@ -33,14 +34,14 @@ class Job:
 
 @contextmanager
 def open_job(save: str | None, engine: str, started: float, launchers: Sequence[psutil.Process]) -> Iterator[Job]:
-    ranks = distributed.join(any_device=True) if engine == "ddp" else distributed.join()
+    ranks = join(any_device=True) if engine == "ddp" else join()
     hardware.share_cores(ranks.local_size)
     with ExitStack() as cleanup:
-        journal, lock = Journal(ranks.is_first), None
+        logger, lock = RunLogger(ranks.is_first), None
         with ranks.together():
             if save and ranks.is_first:
                 run = RunFolder(save)
                 lock = cleanup.enter_context(closing(RunLock(run.path)))
                 if run.has_begun():
                     lock.take()
-        yield Job(ranks, cleanup.enter_context(closing(journal)), lock, started, launchers)
+        yield Job(ranks, cleanup.enter_context(closing(logger)), lock, started, launchers)

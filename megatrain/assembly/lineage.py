@@ -10,7 +10,7 @@ from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.options import flag_of
 from megatrain.convert.sources import is_on_the_hub, open_weights, with_base
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 
 Start = dict[str, Any]  # what `load` or `load_pretrained` named when the run began

@@ -18,13 +18,13 @@ from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.resolve import stored_settings
 from megatrain.config.settings import Settings, TokenizerSettings
 from megatrain.data.blend import Blend, Draw
-from megatrain.data.course import Course, Leg, Position
-from megatrain.data.infilling import InfillingSamples
-from megatrain.data.packing import PackedSamples
 from megatrain.data.samples import Examples
-from megatrain.data.tokenizer import stored_tokenizer
+from megatrain.data.schedule import DataSchedule, Position, Segment
+from megatrain.data.text.infilling import InfillingSamples
+from megatrain.data.text.packing import PackedSamples
+from megatrain.data.tokenizers.kinds import stored_tokenizer
 from megatrain.errors import InputError
-from megatrain.files import file_digest
+from megatrain.utils.files import file_digest
 
 
 @dataclass(frozen=True)
@@ -58,20 +58,25 @@ class PastRun:
         return any(first <= iteration <= last for state in states for first, last in state["skipped_ranges"])
 
     def samples(self, iteration: int) -> list[Sample]:
-        course = self._course()
+        data_schedule = self._data_schedule()
         # From the nearest checkpoint, since a blend can only be followed sample by sample.
         start = next((each for each in map(_position, self._manifests.values()) if each.iteration < iteration), None)
         start = start or Position(0, [])
-        draws, _ = next(islice(course.walk(start), iteration - start.iteration - 1, None))
+        draws, _ = next(islice(data_schedule.walk(start), iteration - start.iteration - 1, None))
         return [self._sample(draw) for draw in draws]
 
-    def _course(self) -> Course:
+    def _data_schedule(self) -> DataSchedule:
         """As a resume with the settings of the last start would set it."""
-        course = self._data.course(self.settings.training, self._by_epochs)
-        course = replace(course, legs=[replace(course.legs[0], shares=[source["share"] for source in self._sources])])
+        data_schedule = self._data.data_schedule(self.settings.training, self._by_epochs)
+        data_schedule = replace(
+            data_schedule,
+            segments=[replace(data_schedule.segments[0], shares=[source["share"] for source in self._sources])],
+        )
         if newest := next(iter(self._manifests.values()), None):
-            return course.following([Leg(**leg) for leg in newest.state["data"]["legs"]], _position(newest))
-        return course
+            return data_schedule.following(
+                [Segment(**segment) for segment in newest.state["data"]["legs"]], _position(newest)
+            )
+        return data_schedule
 
     def _open(self, identity: dict[str, Any], checkpoint: Path | None) -> RunData:
         settings, tokenizer = self.settings, stored_tokenizer(checkpoint) if checkpoint else None

@@ -11,12 +11,12 @@ from torch.utils.data import DataLoader
 from megatrain.assembly.data import RunData, open_data
 from megatrain.assembly.finetuning_data import open_files
 from megatrain.assembly.growth import Growth
-from megatrain.assembly.origin import Origin, find_origin
-from megatrain.assembly.own_parts import OwnParts
 from megatrain.assembly.speed import settle_speed
+from megatrain.assembly.start_point import StartPoint, find_start_point
+from megatrain.assembly.user_code import UserCode
 from megatrain.callbacks.best_model import Selection
 from megatrain.config.combinations import refuse_any
-from megatrain.config.deepspeed_json import DeepSpeedJson
+from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.keywords import agree
 from megatrain.config.options import Choice, options_of
 from megatrain.config.resolve import Request, resolve, with_defaults
@@ -32,15 +32,15 @@ from megatrain.config.settings import (
     TrainingSettings,
 )
 from megatrain.contracts import ScoredTask
-from megatrain.data.course import samples_in_run
 from megatrain.data.probes import probe
-from megatrain.data.tables import is_table
-from megatrain.distributed import Ranks
+from megatrain.data.schedule import samples_in_run
+from megatrain.data.tables.table import is_table
+from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
-from megatrain.metrics.scores import of_several_sets
 from megatrain.models.foreign import build_foreign
 from megatrain.models.transformer import flops_per_token
-from megatrain.tasks.language_model import LanguageModelling
+from megatrain.monitor.scores import of_several_sets
+from megatrain.tasks.lm import LanguageModelling
 
 _MOST_TOKENS_IN_A_PASS = 8192
 
@@ -50,8 +50,8 @@ class Plan:
     settings: Settings
     deepspeed: DeepSpeedJson
     by_epochs: bool
-    own: OwnParts
-    origin: Origin
+    own: UserCode
+    start_point: StartPoint
     data: RunData
     flops_per_token: int | None  # known for the built-in model on token data
     request: Request
@@ -70,48 +70,48 @@ class Plan:
         return replace(self, settings=replace(self.settings, engine=engine))
 
 
-def make_plan(request: Request, own: OwnParts, ranks: Ranks, say: Callable[[str], None]) -> Plan:
+def make_plan(request: Request, own: UserCode, ranks: Ranks, say: Callable[[str], None]) -> Plan:
     plan = draft_plan(request, own, ranks, ranks.size, say)
     return plan.with_engine(settle_speed(plan.settings.engine, plan.flops / ranks.size, plan.allows_bf16, ranks, say))
 
 
-def draft_plan(request: Request, own: OwnParts, ranks: Ranks, size: int, say: Callable[[str], None]) -> Plan:
+def draft_plan(request: Request, own: UserCode, ranks: Ranks, size: int, say: Callable[[str], None]) -> Plan:
     """For `size` ranks, with the choices that depend on the hardware still open."""
     for notice in request.notices:
         say(notice)
     checkpoints = request.section(CheckpointSettings)
-    origin = find_origin(checkpoints, ranks)
+    start_point = find_start_point(checkpoints, ranks)
     with ranks.together():
         own = own.completed(request)
         request = _with_loaders_batches(request, own.datasets[0])
-        resumed = origin.checkpoint.settings if origin.checkpoint else None
+        resumed = start_point.checkpoint.settings if start_point.checkpoint else None
         # A run that began from pretrained weights keeps what it took from them, with or without the flag.
         base = resumed if resumed and resumed["load_pretrained"] else None
-        if origin.weights and checkpoints.load_pretrained:
-            base = origin.weights.settings
+        if start_point.weights and checkpoints.load_pretrained:
+            base = start_point.weights.settings
         resolver = partial(resolve, ranks=size, resumed=resumed, base=base)
-        if start := origin.schedule_start(request.section(ScheduleSettings).reset_lr_schedule, checkpoints.save):
+        if start := start_point.schedule_start(request.section(ScheduleSettings).reset_lr_schedule, checkpoints.save):
             request = with_defaults(request, "the reset", lr_schedule_start=start)
         if resumed and request.section(TrainingSettings).task in TABLE_TASKS:  # the rows may have decided its length
             kept = {name: resumed.get(name) for name in ["seq_length", "fit_seq_length"]}
             request = with_defaults(request, "the run", **kept)
         settings = resolver(request)
         _check_task_is_named(request)
-        data = _open(settings, request, own, origin, say)
+        data = _open(settings, request, own, start_point, say)
         if data.task and type(own.task) is LanguageModelling:
             own = replace(own, task=data.task)
-        if own.model is None and origin.transformers_config:
+        if own.model is None and start_point.transformers_config:
             fixed = [name for name in options_of(ModelSettings) if name != "vocab_size"]
-            if origin.weights and data.vocab_size != origin.weights.settings["vocab_size"]:
+            if start_point.weights and data.vocab_size != start_point.weights.settings["vocab_size"]:
                 fixed.append("vocab_size")
-            why = f"is for the built-in model, not for a {origin.transformers_config['model_type']}; remove it"
+            why = f"is for the built-in model, not for a {start_point.transformers_config['model_type']}; remove it"
             refuse_any(request.choices, [*fixed, "reset_attention_mask", "reset_position_ids"], why)
-            own = replace(own, model=partial(build_foreign, origin.transformers_config, data.labels))
-        if settings.freezing.lora_rank and own.model is None and origin.weights is None:
+            own = replace(own, model=partial(build_foreign, start_point.transformers_config, data.labels))
+        if settings.freezing.lora_rank and own.model is None and start_point.weights is None:
             raise InputError("LoRA updates a trained model; give one with --load-pretrained")
-        origin.check_freezing(settings.freezing)
-        origin.check_optimizer(settings.optimizer.optimizer, settings.training.phase_settings)
-        origin.check_recipe(own.recipe)
+        start_point.check_freezing(settings.freezing)
+        start_point.check_optimizer(settings.optimizer.optimizer, settings.training.phase_settings)
+        start_point.check_recipe(own.recipe)
         _check_needs_built_in(settings, own, data)
         settings = resolver(request := _with_lengths(request, settings, data))
         if request.by_epochs:
@@ -121,16 +121,16 @@ def draft_plan(request: Request, own: OwnParts, ranks: Ranks, size: int, say: Ca
             settings = replace(settings, model=replace(settings.model, vocab_size=data.vocab_size))
         elif own.model is None:
             raise InputError("the built-in model needs a vocabulary; pass vocab_size, or a model of your own")
-        origin.check_data(data.fingerprints, settings.flat(), request.by_epochs)
+        start_point.check_data(data.fingerprints, settings.flat(), request.by_epochs)
         if own.model is None:
-            origin.check_model(settings.model, checkpoints)
+            start_point.check_model(settings.model, checkpoints)
     if len(set(ranks.gather(tuple(source["fingerprint"] for source in data.fingerprints)))) > 1:
         raise InputError("the ranks see different data under the same name; give every host the same files")
 
     flops = None
     if own.model is None and data.tokens_per_sample:
         flops = flops_per_token(settings.model, data.tokens_per_sample)
-    return Plan(settings, request.deepspeed, request.by_epochs, own, origin, data, flops, request, resolver)
+    return Plan(settings, request.deepspeed, request.by_epochs, own, start_point, data, flops, request, resolver)
 
 
 def _with_loaders_batches(request: Request, data: Any) -> Request:
@@ -177,7 +177,7 @@ def _check_task_is_named(request: Request) -> None:
         raise InputError(f"{data} is a table; add --task classify, multiple-choice or sft, or lm for plain text")
 
 
-def _check_needs_built_in(settings: Settings, own: OwnParts, data: RunData) -> None:
+def _check_needs_built_in(settings: Settings, own: UserCode, data: RunData) -> None:
     if settings.engine.recomputation == "selective" and own.model is not None:
         # torch does not notice every change in place to a product that it keeps, and the gradient is then wrong.
         raise InputError("selective recomputation is for the built-in model; use --recompute-granularity full")
@@ -189,11 +189,18 @@ def _check_needs_built_in(settings: Settings, own: OwnParts, data: RunData) -> N
         raise InputError("--z-loss is for the built-in model's loss on tokens; remove it, or set it to 0")
 
 
-def _open(settings: Settings, request: Request, own: OwnParts, origin: Origin, say: Callable[[str], None]) -> RunData:
-    tokenizer = origin.weights.tokenizer() if origin.weights else None
+def _open(
+    settings: Settings, request: Request, own: UserCode, start_point: StartPoint, say: Callable[[str], None]
+) -> RunData:
+    tokenizer = start_point.weights.tokenizer() if start_point.weights else None
     task = settings.training.task
-    if origin.pretrained and tokenizer is None and task in TABLE_TASKS and settings.tokenizer == TokenizerSettings():
-        raise InputError(f"{origin.pretrained.name} has no tokenizer; name the one that it used, with --tokenizer")
+    if (
+        start_point.pretrained
+        and tokenizer is None
+        and task in TABLE_TASKS
+        and settings.tokenizer == TokenizerSettings()
+    ):
+        raise InputError(f"{start_point.pretrained.name} has no tokenizer; name the one that it used, with --tokenizer")
     files, has_datasets = settings.finetuning, any(dataset is not None for dataset in own.datasets)
     if has_datasets and (files.train_data or settings.reports.valid_data or files.test_data):
         raise InputError("train_data, valid_data and test_data mix files with datasets; pass one kind")
@@ -204,16 +211,16 @@ def _open(settings: Settings, request: Request, own: OwnParts, origin: Origin, s
         )
     if settings.model.block_lm and own.model:
         raise InputError("blank infilling is for the built-in model; leave out your own, or --block-lm")
-    growth = Growth.of(settings, request.choices, origin, is_own_model=own.model is not None)
+    growth = Growth.of(settings, request.choices, start_point, is_own_model=own.model is not None)
     if request.by_epochs and not has_datasets:
-        return open_files(settings, tokenizer, own.model is None and not origin.transformers_config, growth, say)
+        return open_files(settings, tokenizer, own.model is None and not start_point.transformers_config, growth, say)
     data = open_data(settings, own.datasets, tokenizer, growth, say)
     if has_datasets and not (data.stream or own.recipe):  # a recipe has a fingerprint of its own
         return replace(data, fingerprints=[data.fingerprints[0] | {"probe": probe(own.train_data)}])
     return data
 
 
-def _check_selection(settings: FinetuningSettings, own: OwnParts, data: RunData) -> None:
+def _check_selection(settings: FinetuningSettings, own: UserCode, data: RunData) -> None:
     """Now, where possible, what would otherwise be found only after an epoch."""
     selection = Selection(settings.validation_metric, settings.validation_mode)
     if own.end_of_epoch_callback is None:

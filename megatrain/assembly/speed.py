@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from megatrain import hardware
 from megatrain.config.settings import EngineSettings
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
+from megatrain.utils import hardware
 
 # The work of one rank over which compiling, which takes about half a minute, pays for itself.
 _FLOPS_WORTH_COMPILING = {"cpu": 3e13, "cuda": 2e16}

@@ -6,29 +6,29 @@ from pathlib import Path
 from typing import Any
 
 import megatrain
-from megatrain import hardware
-from megatrain.assembly.engine import Machinery
+from megatrain.assembly.engine import ModelBundle
 from megatrain.assembly.plan import Plan
 from megatrain.callbacks.best_model import BestModel
 from megatrain.config.batch_sizes import describe_batch
-from megatrain.config.deepspeed_json import DeepSpeedJson
+from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.options import flag_of
 from megatrain.config.settings import ScheduleSettings
-from megatrain.data.course import samples_in_run
-from megatrain.distributed import Ranks
-from megatrain.engine.stepper import Assignment
+from megatrain.data.schedule import samples_in_run
+from megatrain.distributed.ranks import Ranks
+from megatrain.engine.stepper import PhaseSpec
 from megatrain.models.calling import is_transformers
 from megatrain.models.transformer import Backbone
 from megatrain.parallel.pipeline import layers_by_stage
 from megatrain.training.trainer import Trainer
+from megatrain.utils import hardware
 
 
-def identity(plan: Plan, machinery: Machinery, run: Path, ranks: Ranks) -> dict[str, Any]:
+def identity(plan: Plan, bundle: ModelBundle, run: Path, ranks: Ranks) -> dict[str, Any]:
     """The content of config.json, which each checkpoint repeats."""
     users = plan.deepspeed
     packages = ["torch", "numpy"] if plan.settings.engine.engine == "ddp" else ["torch", "deepspeed", "numpy"]
     versions = {name: version(name) for name in packages}
-    settings, lineage = plan.settings.flat(), plan.origin.lineage(plan.settings.checkpoints)
+    settings, lineage = plan.settings.flat(), plan.start_point.lineage(plan.settings.checkpoints)
     if pretrained := lineage["started_from"].get("load_pretrained"):
         settings["load_pretrained"] = pretrained["name"]
     return {
@@ -36,8 +36,8 @@ def identity(plan: Plan, machinery: Machinery, run: Path, ranks: Ranks) -> dict[
         **lineage,
         "deepspeed": {**users.rest, **({"scheduler": users.scheduler} if users.scheduler else {})},
         "built_in_model": plan.own.model is None,
-        "transformers_config": plan.origin.transformers_config if is_transformers(machinery.model) else None,
-        "base": machinery.base.record(run) if machinery.base else None,
+        "transformers_config": plan.start_point.transformers_config if is_transformers(bundle.model) else None,
+        "base": bundle.base.record(run) if bundle.base else None,
         "by_epochs": plan.by_epochs,
         "labels": plan.data.labels,
         **({"recipe": plan.own.recipe} if plan.own.recipe else {}),
@@ -47,13 +47,13 @@ def identity(plan: Plan, machinery: Machinery, run: Path, ranks: Ranks) -> dict[
     }
 
 
-def summary(plan: Plan, machinery: Machinery, ranks: Ranks) -> list[str]:
+def summary(plan: Plan, bundle: ModelBundle, ranks: Ranks) -> list[str]:
     settings, users, data = plan.settings, plan.deepspeed, plan.data
     model, training, engine = settings.model, settings.training, settings.engine
-    rows = {"model": f"{type(machinery.model).__name__}, {machinery.whole.parameters:,} parameters"}
-    if isinstance(machinery.model, Backbone):
+    rows = {"model": f"{type(bundle.model).__name__}, {bundle.whole.parameters:,} parameters"}
+    if isinstance(bundle.model, Backbone):
         rows["model"] = (
-            f"{model.model}, {machinery.whole.parameters:,} parameters: {model.num_layers} layers, width "
+            f"{model.model}, {bundle.whole.parameters:,} parameters: {model.num_layers} layers, width "
             f"{model.hidden_size}, {model.num_attention_heads} heads, context {model.max_position_embeddings}"
         )
         if model.expert_layers:
@@ -64,11 +64,11 @@ def summary(plan: Plan, machinery: Machinery, ranks: Ranks) -> list[str]:
             )
         rows["dropout"] = f"hidden {model.hidden_dropout:g}, attention {model.attention_dropout:g}"
         rows["dropout"] += " (Megatron's default is 0.1 for both)"
-    if (trainable := machinery.whole.trainable) < machinery.whole.parameters:
+    if (trainable := bundle.whole.trainable) < bundle.whole.parameters:
         rows["trainable"] = _listed(
             f"{trainable:,} parameters",
             f"LoRA of rank {settings.freezing.lora_rank}" if settings.freezing.lora_rank else "",
-            f"the rest are those of {machinery.base.model.name}" if machinery.base else "",
+            f"the rest are those of {bundle.base.model.name}" if bundle.base else "",
         )
     if data.vocab_size:
         rows["vocabulary"] = f"{data.vocab_size:,} ids, {data.tokenizer.kind if data.tokenizer else 'no'} tokenizer"
@@ -94,7 +94,7 @@ def summary(plan: Plan, machinery: Machinery, ranks: Ranks) -> list[str]:
         layers = ", ".join(str(len(own)) for own in layers_by_stage(model, stages, has_head=not data.labels))
         idle = (stages - 1) / (training.gradient_accumulation_steps + stages - 1)
         rows["stages"] = f"of {layers} layers, each idle for at least {idle:.0%} of the passes"
-    for number, each in enumerate(machinery.assignments, 1):
+    for number, each in enumerate(bundle.assignments, 1):
         optimizer, rate = _optimizer(each), _rate(each.schedule.settings, users)
         rows |= (
             {"optimizer": optimizer, "rate": rate}
@@ -120,10 +120,10 @@ def _length(plan: Plan) -> str:
     return f"{training.train_iters:,} iterations, {amount}, {most}{max(data.passes(samples)):,.2f} passes over the data"
 
 
-def _optimizer(assignment: Assignment) -> str:
-    settings = assignment.settings
+def _optimizer(spec: PhaseSpec) -> str:
+    settings = spec.settings
     return _listed(
-        assignment.rules.name,
+        spec.rules.name,
         f"weight decay {settings.weight_decay:g}",
         f"clipping at {settings.clip_grad:g}" if settings.clip_grad else "",
         f"elements clipped at {settings.clip_grad_value:g}" if settings.clip_grad_value else "",
@@ -145,18 +145,20 @@ def _listed(*items: str) -> str:
 
 
 def start_lines(plan: Plan) -> list[str]:
-    origin, settings = plan.origin, plan.settings
-    lines = [f"warning: passing over a damaged checkpoint: {damage}" for damage in origin.damaged.values()]
-    if origin.pretrained:
-        lines.append(f"starting from the weights of {origin.pretrained.describe()}; the optimizer is fresh")
-    if origin.checkpoint is None:
+    start_point, settings = plan.start_point, plan.settings
+    lines = [f"warning: passing over a damaged checkpoint: {damage}" for damage in start_point.damaged.values()]
+    if start_point.pretrained:
+        lines.append(f"starting from the weights of {start_point.pretrained.describe()}; the optimizer is fresh")
+    if start_point.checkpoint is None:
         return lines
-    folder, manifest = origin.checkpoint.folder, origin.checkpoint.manifest
-    fresh = "" if origin.checkpoint.has_optimizer_state else "; it holds no optimizer state, so the optimizer is fresh"
+    folder, manifest = start_point.checkpoint.folder, start_point.checkpoint.manifest
+    fresh = (
+        "" if start_point.checkpoint.has_optimizer_state else "; it holds no optimizer state, so the optimizer is fresh"
+    )
     lines.append(f"resuming {folder} at iteration {manifest.iteration}{fresh}")
-    if origin.checkpoint.has_optimizer_state and not origin.moments(settings.checkpoints):
+    if start_point.checkpoint.has_optimizer_state and not start_point.moments(settings.checkpoints):
         lines.append("  the optimizer is fresh, as --no-load-optim asks")
-    changes = origin.changes(settings.flat()).items()
+    changes = start_point.changes(settings.flat()).items()
     return lines + [f"  changed: {flag_of(name)} {_shown(old)} -> {_shown(new)}" for name, (old, new) in changes]
 
 

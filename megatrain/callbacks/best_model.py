@@ -8,15 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from megatrain.callbacks.archive import Archive
+from megatrain.callbacks.checkpoint_manager import CheckpointManager
 from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.errors import InputError
-from megatrain.files import finite
-from megatrain.metrics.scores import direction_of
+from megatrain.monitor.scores import direction_of
 from megatrain.training.callback import Callback
 from megatrain.training.trainer import Trainer
+from megatrain.utils.files import finite
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,13 @@ class BestModel(Callback):
     """
 
     def __init__(
-        self, archive: Archive | None, resumed_from: RunFolder | None, samples: int | str | None, selection: Selection
+        self,
+        checkpoints: CheckpointManager | None,
+        resumed_from: RunFolder | None,
+        samples: int | str | None,
+        selection: Selection,
     ) -> None:
-        self._archive, self._resumed_from, self.samples = archive, resumed_from, samples
+        self._checkpoints, self._resumed_from, self.samples = checkpoints, resumed_from, samples
         self.selection = selection
         self.iteration: int | None = None
         self.epoch: int | None = None
@@ -70,9 +74,9 @@ class BestModel(Callback):
         self._outdated: str | None = None  # why the scores to come can't be compared with the best's
 
     def on_train_begin(self, trainer: Trainer) -> None:
-        if self._archive is None:
+        if self._checkpoints is None:
             return
-        own = self._archive.run
+        own = self._checkpoints.run
         source = self._resumed_from
         is_own = source is not None and source.path.resolve() == own.path.resolve()
         if not is_own and trainer.ranks.share(own.find_best()):
@@ -86,7 +90,9 @@ class BestModel(Callback):
             if is_own:
                 self._drop(trainer, "damaged", f"is damaged ({damage})")
             else:
-                self._archive.journal.say(f"warning: {folder} is damaged ({damage}), so this run starts with no best")
+                self._checkpoints.logger.say(
+                    f"warning: {folder} is damaged ({damage}), so this run starts with no best"
+                )
             return
         stored = manifest.state["callbacks"]["megatrain.BestModel#0"]
         metric = self.selection.metric or stored.get("metric") or "loss"
@@ -98,7 +104,7 @@ class BestModel(Callback):
         else:
             self._outdated = f"has no {metric} on the samples that are now scored"
         self.iteration, self.epoch, self.scores = manifest.iteration, stored.get("epoch"), manifest.scores
-        self._archive.change(trainer, lambda run: _adopt(run, folder, manifest, self.epoch))
+        self._checkpoints.change(trainer, lambda run: _adopt(run, folder, manifest, self.epoch))
 
     def on_iteration_begin(self, trainer: Trainer) -> None:
         self._drop_if_outdated(trainer)
@@ -110,10 +116,10 @@ class BestModel(Callback):
         if iteration == self.iteration or not self.selection.beats(scores, self.scores):
             return
         self.iteration, self.epoch, self.scores = iteration, trainer.epoch, scores
-        if archive := self._archive:
+        if checkpoints := self._checkpoints:
             tag = partial(RunFolder.point_best, iteration=iteration, epoch=self.epoch, scores=finite(scores))
-            line = f"  tagged iteration {iteration} as the best so far, in {archive.run.best}"
-            archive.save(trainer, archive.run.best_step(iteration), tag, line, scores)
+            line = f"  tagged iteration {iteration} as the best so far, in {checkpoints.run.best}"
+            checkpoints.save(trainer, checkpoints.run.best_step(iteration), tag, line, scores)
 
     def on_rollback(self, trainer: Trainer, repeated_to: int) -> None:
         if self.iteration is not None and self.iteration > repeated_to:
@@ -129,9 +135,9 @@ class BestModel(Callback):
             self._outdated = None
 
     def _drop(self, trainer: Trainer, suffix: str, why: str) -> None:
-        assert self._archive is not None
-        self._archive.journal.say(f"warning: {self._archive.run.best} {why}; it is set aside as *.{suffix}")
-        self._archive.change(trainer, lambda run: run.drop_best(suffix))
+        assert self._checkpoints is not None
+        self._checkpoints.logger.say(f"warning: {self._checkpoints.run.best} {why}; it is set aside as *.{suffix}")
+        self._checkpoints.change(trainer, lambda run: run.drop_best(suffix))
         self.iteration = self.epoch = self.scores = None
 
 

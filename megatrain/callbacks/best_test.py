@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from megatrain.callbacks.archive import Archive
 from megatrain.callbacks.best_model import BestModel
+from megatrain.callbacks.checkpoint_manager import CheckpointManager
 from megatrain.checkpoint.held import HeldWeights, copied_to_host
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.contracts import Piece
-from megatrain.metrics.journal import Journal
-from megatrain.metrics.lines import scores_line
+from megatrain.monitor.lines import scores_line
+from megatrain.monitor.run_logger import RunLogger
 from megatrain.training.callback import Callback
 from megatrain.training.context import Context
 from megatrain.training.trainer import Trainer
@@ -22,16 +22,21 @@ class BestTest(Callback):
     """
 
     def __init__(
-        self, context: Context, best: BestModel, archive: Archive | None, in_base: Collection[str], journal: Journal
+        self,
+        context: Context,
+        best: BestModel,
+        checkpoints: CheckpointManager | None,
+        in_base: Collection[str],
+        logger: RunLogger,
     ) -> None:
-        self._context, self._best, self._archive, self._journal = context, best, archive, journal
+        self._context, self._best, self._checkpoints, self._logger = context, best, checkpoints, logger
         self._in_base = in_base
         self._held: list[Piece] = []
         self.scores: dict[str, float] | None = None
 
     def on_validation_end(self, trainer: Trainer, scores: dict[str, float]) -> None:
         is_best = self._best.iteration == trainer.progress.iteration
-        if is_best and self._archive is None and self._context.test_data is not None:
+        if is_best and self._checkpoints is None and self._context.test_data is not None:
             self._held.clear()
             if not trainer.is_complete:
                 self._held = self._copy(trainer)
@@ -42,24 +47,24 @@ class BestTest(Callback):
         with self._best_weights(trainer) as (iteration, epoch), trainer.engine.evaluating():
             evaluation = self._context.evaluate(self._context.test_data)
         self.scores = evaluation.scores
-        self._journal.say(scores_line(f"test, with the weights of epoch: {epoch}", self.scores))
-        self._journal.record("test", **self.scores | {"iteration": iteration, "epoch": epoch})
-        self._journal.plot("test", iteration, self.scores)
-        if self._archive:
+        self._logger.say(scores_line(f"test, with the weights of epoch: {epoch}", self.scores))
+        self._logger.record("test", **self.scores | {"iteration": iteration, "epoch": epoch})
+        self._logger.plot("test", iteration, self.scores)
+        if self._checkpoints:
             results = {**self.scores, "type": "test", "epoch": epoch, "iteration": iteration} if self.scores else None
-            self._archive.change(trainer, lambda run: run.write_test(results, evaluation.predictions))
+            self._checkpoints.change(trainer, lambda run: run.write_test(results, evaluation.predictions))
 
     @contextmanager
     def _best_weights(self, trainer: Trainer) -> Iterator[tuple[int, int | None]]:
         best, last = self._best, trainer.progress.iteration
         if best.iteration is None or best.iteration == last:
             if best.iteration is None:
-                self._journal.say("note: no score selected a best, so the final weights are tested")
+                self._logger.say("note: no score selected a best, so the final weights are tested")
             yield last, trainer.epoch
-        elif archive := self._archive:
-            archive.load_weights(trainer, Checkpoint(archive.run.best_step(best.iteration), trainer.ranks))
+        elif checkpoints := self._checkpoints:
+            checkpoints.load_weights(trainer, Checkpoint(checkpoints.run.best_step(best.iteration), trainer.ranks))
             yield best.iteration, best.epoch
-            archive.load_weights(trainer, Checkpoint(archive.run.step(last), trainer.ranks))
+            checkpoints.load_weights(trainer, Checkpoint(checkpoints.run.step(last), trainer.ranks))
         else:
             final = self._copy(trainer)
             self._load(trainer, self._held)

@@ -7,11 +7,11 @@ from typing import Any
 
 from megatrain.callbacks.best_model import BestModel
 from megatrain.callbacks.saving import Saving
-from megatrain.distributed import is_shared
+from megatrain.distributed.ranks import is_shared
 from megatrain.engine.contract import StepResult
 from megatrain.errors import InputError
-from megatrain.metrics.journal import Journal
-from megatrain.metrics.lines import scores_line
+from megatrain.monitor.lines import scores_line
+from megatrain.monitor.run_logger import RunLogger
 from megatrain.training.callback import Callback
 from megatrain.training.context import Context
 from megatrain.training.trainer import Trainer
@@ -46,13 +46,13 @@ class EpochScores(Callback):
         scorer: Scorer,
         context: Context,
         best: BestModel,
-        journal: Journal,
+        logger: RunLogger,
         interval: int,
         patience: int | None,
         saving: Saving | None,
         iterations: int | None,
     ) -> None:
-        self._scorer, self._context, self._best, self._journal = scorer, context, best, journal
+        self._scorer, self._context, self._best, self._logger = scorer, context, best, logger
         self._interval, self._patience, self._saving = interval, patience, saving
         self._iterations = iterations  # between further scores, inside the epochs
         self._since_best = 0
@@ -84,7 +84,7 @@ class EpochScores(Callback):
     def _score(self, trainer: Trainer) -> None:
         self._is_owed = False
         iteration, epoch, started = trainer.progress.iteration, trainer.epoch, time.perf_counter()
-        offered = {"summary_writer": self._journal.summaries, "context": self._context}
+        offered = {"summary_writer": self._logger.summaries, "context": self._context}
         with trainer.timers("evaluation", on_host=True), trainer.engine.evaluating(), trainer.ranks.around_users_code():
             returned = self._scorer(
                 trainer.model, epoch, **{name: offered[name] for name in scorer_keywords(self._scorer)}
@@ -96,15 +96,15 @@ class EpochScores(Callback):
             return
 
         duration = round(1000 * (time.perf_counter() - started), 3)
-        self._journal.say(scores_line(f"epoch: {epoch}", scores))
-        self._journal.record("epoch", iteration=iteration, epoch=epoch, scores=scores, duration_ms=duration)
-        self._journal.plot("validation", iteration, scores)
+        self._logger.say(scores_line(f"epoch: {epoch}", scores))
+        self._logger.record("epoch", iteration=iteration, epoch=epoch, scores=scores, duration_ms=duration)
+        self._logger.plot("validation", iteration, scores)
         trainer.notify("on_validation_end", scores)
         self._since_best = 0 if self._best.iteration == iteration else self._since_best + 1
 
     def _check_patience(self, trainer: Trainer) -> None:
         if self._patience and self._since_best >= self._patience and not trainer.is_complete:
-            self._journal.say(f"stopping early: no new best within --early-stopping-patience {self._patience}")
+            self._logger.say(f"stopping early: no new best within --early-stopping-patience {self._patience}")
             trainer.end_here()
 
     def state_dict(self) -> dict[str, Any]:

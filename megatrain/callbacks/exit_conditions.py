@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import psutil
 
-from megatrain.callbacks.archive import Archive
+from megatrain.callbacks.checkpoint_manager import CheckpointManager
 from megatrain.config.settings import TrainingSettings
+from megatrain.distributed.launch import is_alive
 from megatrain.engine.contract import StepResult
-from megatrain.launchers import is_alive
 from megatrain.training.callback import Callback
 from megatrain.training.trainer import Trainer
 
@@ -17,9 +17,13 @@ _LEAVING_SECONDS = 2
 
 class ExitConditions(Callback):
     def __init__(
-        self, settings: TrainingSettings, archive: Archive | None, started: float, launchers: Sequence[psutil.Process]
+        self,
+        settings: TrainingSettings,
+        checkpoints: CheckpointManager | None,
+        started: float,
+        launchers: Sequence[psutil.Process],
     ) -> None:
-        self._settings, self._archive, self._started, self._launchers = settings, archive, started, launchers
+        self._settings, self._checkpoints, self._started, self._launchers = settings, checkpoints, started, launchers
         self._last_end: float | None = None
         self._longest_iteration = 0.0  # with its validation; the first, which compiles, does not count
 
@@ -36,5 +40,5 @@ class ExitConditions(Callback):
         """Since the start, if the run went on for one more iteration and then saved."""
         now = time.monotonic()
         self._longest_iteration, self._last_end = max(self._longest_iteration, now - (self._last_end or now)), now
-        saving = self._archive.seconds_to_leave(trainer) if self._archive else 0
+        saving = self._checkpoints.seconds_to_leave(trainer) if self._checkpoints else 0
         return now - self._started + self._longest_iteration + saving + _LEAVING_SECONDS

@@ -8,9 +8,9 @@ import numpy as np
 
 from megatrain.callbacks.tally import Tally
 from megatrain.engine.contract import StepResult
-from megatrain.metrics.journal import Journal
-from megatrain.metrics.lines import detail_lines, iteration_line, timer_lines
-from megatrain.reports.nesting import MEGATRAINS_TIMERS
+from megatrain.logs.nesting import MEGATRAINS_TIMERS
+from megatrain.monitor.lines import detail_lines, iteration_line, timer_lines
+from megatrain.monitor.run_logger import RunLogger
 from megatrain.training.callback import Callback
 from megatrain.training.trainer import Trainer
 
@@ -30,8 +30,10 @@ _PLOTTED = [
 
 
 class IntervalLog(Callback):
-    def __init__(self, journal: Journal, interval: int, flops_per_token: int | None, peak_tflops: float | None) -> None:
-        self._journal, self._interval, self._flops_per_token = journal, interval, flops_per_token
+    def __init__(
+        self, logger: RunLogger, interval: int, flops_per_token: int | None, peak_tflops: float | None
+    ) -> None:
+        self._logger, self._interval, self._flops_per_token = logger, interval, flops_per_token
         self._peak_tflops, self._tally = peak_tflops, Tally()
         self._parents: dict[str, str] = {}
 
@@ -48,7 +50,7 @@ class IntervalLog(Callback):
         for phase, own in (result.phases if result.phases and not result.left_out else {"": result}).items():
             if own.skipped:
                 numbers = {"loss": own.loss, "grad_norm": own.grad_norm} | ({"phase": phase} if phase else {})
-                self._journal.record("skip", iteration=progress.iteration, reason=_why_skipped(own), **numbers)
+                self._logger.record("skip", iteration=progress.iteration, reason=_why_skipped(own), **numbers)
         if not (trainer.is_at(self._interval) or trainer.at_epoch_end):
             return
 
@@ -66,20 +68,20 @@ class IntervalLog(Callback):
             **tally.details(result),
             **self._speed(trainer),
         }
-        self._journal.say(
+        self._logger.say(
             iteration_line(record, trainer.train_iters), *timer_lines(record, trainer.ranks.size), *detail_lines(record)
         )
         if trainer.timers.parents != self._parents:
             self._parents = dict(trainer.timers.parents)
-            self._journal.record("timers", iteration=progress.iteration, parents=self._parents)
-        self._journal.record("train", **record)
-        self._journal.plot("train", progress.iteration, {name: record[name] for name in _PLOTTED if name in record})
+            self._logger.record("timers", iteration=progress.iteration, parents=self._parents)
+        self._logger.record("train", **record)
+        self._logger.plot("train", progress.iteration, {name: record[name] for name in _PLOTTED if name in record})
         for group in ("timers_ms", "losses", "metrics"):
-            self._journal.plot(group, progress.iteration, record.get(group, {}))
+            self._logger.plot(group, progress.iteration, record.get(group, {}))
         for phase, numbers in record.get("phases", {}).items():
-            self._journal.plot(f"phases/{phase}", progress.iteration, numbers)
+            self._logger.plot(f"phases/{phase}", progress.iteration, numbers)
         for layer, shares in enumerate(record.get("expert_load", [])):
-            self._journal.plot(f"expert_load/{layer}", progress.iteration, {str(n): x for n, x in enumerate(shares)})
+            self._logger.plot(f"expert_load/{layer}", progress.iteration, {str(n): x for n, x in enumerate(shares)})
         if progress.iteration % self._interval == 0:
             self._tally = Tally()
 

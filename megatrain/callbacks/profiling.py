@@ -8,17 +8,17 @@ from torch.profiler import profile
 from megatrain.config.ranges import parse_ranges
 from megatrain.config.settings import ReportSettings
 from megatrain.engine.contract import StepResult
-from megatrain.files import writing_to
-from megatrain.metrics.journal import Journal
+from megatrain.monitor.run_logger import RunLogger
 from megatrain.training.callback import Callback
 from megatrain.training.trainer import Trainer
+from megatrain.utils.files import writing_to
 
 
 class Profiling(Callback):
-    def __init__(self, settings: ReportSettings, run_folder: str | None, journal: Journal) -> None:
+    def __init__(self, settings: ReportSettings, run_folder: str | None, logger: RunLogger) -> None:
         self._ranges, self._ranks = parse_ranges(settings.profile_iterations), settings.profile_ranks or (0,)
         self._folder = Path(settings.profile_dir or Path(run_folder or "", "profile")).expanduser()
-        self._journal, self._first = journal, 0
+        self._logger, self._first = logger, 0
         self._profiler: profile | None = None
 
     def on_train_begin(self, trainer: Trainer) -> None:
@@ -26,7 +26,7 @@ class Profiling(Callback):
             pass  # a folder that can't be made is reported now
         final = trainer.train_iters or math.inf
         if not any(first <= final and last > trainer.progress.iteration for first, last in self._ranges):
-            self._journal.say("warning: none of --profile-iterations is still to come, so there will be no trace")
+            self._logger.say("warning: none of --profile-iterations is still to come, so there will be no trace")
 
     def on_iteration_begin(self, trainer: Trainer) -> None:
         coming = trainer.progress.iteration + 1
@@ -45,9 +45,9 @@ class Profiling(Callback):
             try:
                 profiler.export_chrome_trace(str(path))
             except (OSError, RuntimeError) as error:
-                self._journal.say(f"warning: could not write {path}: {error}")
+                self._logger.say(f"warning: could not write {path}: {error}")
             else:
-                self._journal.say(f"  wrote a trace to {path}; open it in Perfetto or chrome://tracing")
+                self._logger.say(f"  wrote a trace to {path}; open it in Perfetto or chrome://tracing")
 
     def close(self) -> None:
         if self._profiler:

@@ -4,7 +4,7 @@ from typing import Any
 
 from megatrain.callbacks.best_model import BestModel
 from megatrain.engine.contract import StepResult
-from megatrain.metrics.journal import Journal
+from megatrain.monitor.run_logger import RunLogger
 from megatrain.training.callback import Callback
 from megatrain.training.trainer import Trainer
 
@@ -36,12 +36,12 @@ class Plateau(Callback):
 class StopAtZeroRate(Callback):
     """Comes first, so that the others treat this iteration as the last."""
 
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, logger: RunLogger) -> None:
+        self._logger = logger
 
     def on_train_begin(self, trainer: Trainer) -> None:
         if trainer.progress.iteration and not trainer.is_complete and not any(trainer.engine.last_rates()):
-            self._journal.say("ending the run: the rate has reached 0")
+            self._logger.say("ending the run: the rate has reached 0")
             trainer.end_here()
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:

@@ -5,14 +5,14 @@ from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any
 
-from megatrain.callbacks.archive import Archive
+from megatrain.callbacks.checkpoint_manager import CheckpointManager
 from megatrain.checkpoint.manifest import DamagedCheckpoint
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import RunFolder, is_interim, iteration_of
 from megatrain.config.settings import GuardSettings
 from megatrain.engine.contract import StepResult
 from megatrain.errors import MegatrainError
-from megatrain.metrics.spikes import Spike
+from megatrain.monitor.spikes import Spike
 from megatrain.training.callback import Callback
 from megatrain.training.trainer import Trainer
 
@@ -20,8 +20,8 @@ _LEAD = 5  # iterations: the step that does the harm comes before the loss that 
 
 
 class Rollback(Callback):
-    def __init__(self, archive: Archive, settings: GuardSettings) -> None:
-        self._archive, self._settings = archive, settings
+    def __init__(self, checkpoints: CheckpointManager, settings: GuardSettings) -> None:
+        self._checkpoints, self._settings = checkpoints, settings
         self._spike, self._taken = Spike(), 0
 
     def known_good(self, trainer: Trainer) -> int:
@@ -59,13 +59,13 @@ class Rollback(Callback):
         self._report(trainer, spike, now, first, last)
 
     def _newest_before(self, trainer: Trainer, iteration: int, spike: str) -> Checkpoint:
-        self._archive.finish(trainer)
-        for folder in trainer.ranks.share(self._archive.run.steps()):
+        self._checkpoints.finish(trainer)
+        for folder in trainer.ranks.share(self._checkpoints.run.steps()):
             try:
                 if iteration_of(folder) < iteration:
                     return Checkpoint(folder, trainer.ranks)
             except DamagedCheckpoint as damage:
-                self._archive.journal.say(f"warning: passing over a damaged checkpoint: {damage}")
+                self._checkpoints.logger.say(f"warning: passing over a damaged checkpoint: {damage}")
         raise MegatrainError(
             f"{spike}; there is no whole checkpoint from before iteration {iteration} to roll back to, so restore "
             "one, or go on with --max-rollbacks 0"
@@ -73,16 +73,16 @@ class Rollback(Callback):
 
     def _go_back(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
         state = checkpoint.manifest.state
-        self._archive.load_weights(trainer, checkpoint)
+        self._checkpoints.load_weights(trainer, checkpoint)
         trainer.engine.load_optimizer(checkpoint, state["phases"])
-        # The legs stay, so that each iteration draws the samples that it drew before.
+        # The data schedule's segments stay, so that each iteration draws the samples that it drew before.
         data = state["data"] | {"legs": trainer.batches.state_dict().get("legs")}
         self._spike = Spike()
         trainer.load_state_dict(state | {"data": data})
 
     def _make_newest(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
         """Its manifest takes the ranges first, and the newest goes last: a kill between brings the same rollback."""
-        manifest = replace(checkpoint.manifest, run=self._archive.identity, state=trainer.state_dict())
+        manifest = replace(checkpoint.manifest, run=self._checkpoints.identity, state=trainer.state_dict())
 
         def amend(run: RunFolder) -> None:
             manifest.write(checkpoint.folder)
@@ -95,16 +95,16 @@ class Rollback(Callback):
                 else:
                     run.set_aside(folder, "rolled-back")
 
-        self._archive.change(trainer, amend)
+        self._checkpoints.change(trainer, amend)
 
     def _report(self, trainer: Trainer, spike: str, now: int, first: int, last: int) -> None:
-        journal, iteration = self._archive.journal, trainer.progress.iteration
-        journal.say(
+        logger, iteration = self._checkpoints.logger, trainer.progress.iteration
+        logger.say(
             f"warning: {spike}; rolling back to iteration {iteration}, and leaving out the data of iterations "
             f"{first} to {last} (rollback {self._taken} of {self._settings.max_rollbacks})"
         )
-        journal.record("rollback", iteration=iteration, from_iteration=now, skipped_range=[first, last])
-        journal.hide_curves_from(iteration + 1)
+        logger.record("rollback", iteration=iteration, from_iteration=now, skipped_range=[first, last])
+        logger.hide_curves_from(iteration + 1)
 
     def state_dict(self) -> dict[str, Any]:
         return {"taken": self._taken, "spike": asdict(self._spike)}

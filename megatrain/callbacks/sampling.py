@@ -10,15 +10,15 @@ from torch import nn
 from megatrain.config.settings import ReportSettings
 from megatrain.contracts import Task
 from megatrain.data.samples import seed_generators
-from megatrain.distributed import is_shared
+from megatrain.distributed.ranks import is_shared
 from megatrain.engine.contract import StepResult
 from megatrain.errors import InputError
-from megatrain.metrics.journal import Journal
-from megatrain.metrics.media import Sample, check_sample, show_sample, write_sample
-from megatrain.seeds import derive_seed
+from megatrain.monitor.media import Sample, check_sample, show_sample, write_sample
+from megatrain.monitor.run_logger import RunLogger
 from megatrain.training.callback import Callback
 from megatrain.training.context import Context
 from megatrain.training.trainer import Trainer
+from megatrain.utils.seeds import derive_seed
 
 Sampler = Callable[[nn.Module, Context], Mapping[str, Sample]]
 
@@ -36,10 +36,10 @@ class Sampling(Callback):
         epochs: int,
         seed: int,
         run: Path | None,
-        journal: Journal,
+        logger: RunLogger,
     ) -> None:
         self._samplers, self._context, self._settings, self._epochs = samplers, context, settings, epochs
-        self._seed, self._run, self._journal = derive_seed(seed, "samples"), run, journal
+        self._seed, self._run, self._logger = derive_seed(seed, "samples"), run, logger
         self._error: Exception | None = None
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
@@ -80,16 +80,16 @@ class Sampling(Callback):
         return samples
 
     def _keep(self, samples: Mapping[str, Sample], iteration: int) -> None:
-        journal = self._journal
+        logger = self._logger
         for name, sample in samples.items():
             if self._run:
-                with journal.writing(str(self._run / "samples")):
+                with logger.writing(str(self._run / "samples")):
                     write_sample(self._run / "samples", name, iteration, sample)
             elif isinstance(sample, str):
-                journal.say(f"  sample {name}: {sample!r}")
-            if journal.summaries:
-                with journal.writing("TensorBoard's files"):
-                    show_sample(journal.summaries, name, iteration, sample)
+                logger.say(f"  sample {name}: {sample!r}")
+            if logger.summaries:
+                with logger.writing("TensorBoard's files"):
+                    show_sample(logger.summaries, name, iteration, sample)
 
 
 def own_sampler(task: Task) -> Sampler | None:

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Callable
 
-from megatrain.callbacks.archive import Archive
+from megatrain.callbacks.checkpoint_manager import CheckpointManager
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.checkpoint.writer import check_room
 from megatrain.config.settings import CheckpointSettings
@@ -23,9 +23,13 @@ class Saving(Callback):
     """
 
     def __init__(
-        self, archive: Archive, settings: CheckpointSettings, epochs: int, known_good: Callable[[Trainer], int] | None
+        self,
+        checkpoints: CheckpointManager,
+        settings: CheckpointSettings,
+        epochs: int,
+        known_good: Callable[[Trainer], int] | None,
     ) -> None:
-        self._archive, self._settings, self._epochs, self._known_good = archive, settings, epochs, known_good
+        self._checkpoints, self._settings, self._epochs, self._known_good = checkpoints, settings, epochs, known_good
         self._saved_at: int | None = None
         self._validated_at: int | None = None
         self._last_save_time = time.monotonic()
@@ -37,13 +41,13 @@ class Saving(Callback):
             raise InputError(
                 f"a callback's state can't be saved ({error}); use numbers, text, lists and dicts"
             ) from None
-        archive, iteration = self._archive, trainer.progress.iteration
+        checkpoints, iteration = self._checkpoints, trainer.progress.iteration
         if not trainer.is_complete:
-            size = archive.size(trainer)
-            archive.change(trainer, lambda run: check_room(run.path, size))
-        if trainer.ranks.share(archive.run.step(iteration).exists()):
+            size = checkpoints.size(trainer)
+            checkpoints.change(trainer, lambda run: check_room(run.path, size))
+        if trainer.ranks.share(checkpoints.run.step(iteration).exists()):
             self._saved_at = iteration
-            archive.change(trainer, lambda run: run.point_latest(iteration))  # a kill may have come before this
+            checkpoints.change(trainer, lambda run: run.point_latest(iteration))  # a kill may have come before this
         elif self._known_good:
             self.save(trainer)
 
@@ -51,7 +55,7 @@ class Saving(Callback):
         self._validated_at = trainer.progress.iteration
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
-        self._archive.poll(trainer)
+        self._checkpoints.poll(trainer)
         if trainer.at_epoch_end:  # an epoch is scored first
             return
         if self._is_due(trainer):
@@ -71,7 +75,7 @@ class Saving(Callback):
     def on_train_end(self, trainer: Trainer) -> None:
         if trainer.progress.iteration:
             self.save(trainer)
-        self._archive.finish(trainer)
+        self._checkpoints.finish(trainer)
 
     def save(self, trainer: Trainer, is_interim: bool = False) -> None:
         iteration, settings = trainer.progress.iteration, self._settings
@@ -85,12 +89,12 @@ class Saving(Callback):
             run.prune(keep_last, settings.keep_every, known_good)
 
         if iteration == self._saved_at:
-            self._archive.change(trainer, tidy)
+            self._checkpoints.change(trainer, tidy)
             return
         self._saved_at = iteration
-        folder = self._archive.run.step(iteration)
+        folder = self._checkpoints.run.step(iteration)
         line = f"  successfully saved checkpoint at iteration {iteration:7d} to {folder}"
-        self._archive.save(trainer, folder, tidy, line, is_interim=is_interim)
+        self._checkpoints.save(trainer, folder, tidy, line, is_interim=is_interim)
         self._last_save_time = time.monotonic()
 
     def _save_interim_if_due(self, trainer: Trainer) -> None:

@@ -10,7 +10,7 @@ from queue import SimpleQueue
 import torch
 
 from megatrain.contracts import Piece
-from megatrain.files import file_sized
+from megatrain.utils.files import file_sized
 
 FILE_BYTES = 2**30
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from megatrain.checkpoint.manifest import MANIFEST, DamagedCheckpoint
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import RunFolder, iteration_of
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 
 

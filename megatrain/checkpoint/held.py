@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megatrain.contracts import Piece
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 
 
 def copied_to_host(pieces: Iterable[Piece]) -> list[Piece]:

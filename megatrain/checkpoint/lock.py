@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from megatrain.checkpoint.heartbeat import Heartbeat
+from megatrain.distributed.launch import this_process
 from megatrain.errors import InputError
-from megatrain.files import writing_to
-from megatrain.launchers import this_process
+from megatrain.utils.files import writing_to
 
 _PATIENCE_SECONDS = 3  # for a job that is on its way out
 

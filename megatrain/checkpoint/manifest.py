@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from megatrain.config.migration import migrated
 from megatrain.errors import InputError
-from megatrain.files import json_digest, write_atomically
+from megatrain.utils.files import json_digest, write_atomically
 
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
@@ -62,12 +62,12 @@ class Manifest:
         if version is None or body.pop("sha256", None) != json_digest(body):
             raise DamagedCheckpoint(f"{path} does not match its checksum")
         body["run"] = migrated(body["run"])
-        body["state"]["data"] = _plain_course(body["run"]) | body["state"]["data"]
+        body["state"]["data"] = _plain_data_schedule(body["run"]) | body["state"]["data"]
         return cls(**{name: body[name] for name in cls.__dataclass_fields__})
 
 
-def _plain_course(run: dict[str, Any]) -> dict[str, Any]:
+def _plain_data_schedule(run: dict[str, Any]) -> dict[str, Any]:
     """What a data state with only its cursors means: one batch size and blend throughout, and nothing left out."""
     shares, size = [source["share"] for source in run["data"]], run["settings"]["global_batch_size"]
-    leg = {"after": 0, "global_batch_size": size, "shares": shares, "blended_from": [0] * len(shares)}
-    return {"legs": [leg], "skipped_ranges": []}
+    segment = {"after": 0, "global_batch_size": size, "shares": shares, "blended_from": [0] * len(shares)}
+    return {"legs": [segment], "skipped_ranges": []}

@@ -11,9 +11,9 @@ from torch import Tensor
 from megatrain.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, unreadable
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.contracts import AVERAGES, WEIGHTS
-from megatrain.data.tokenizer import Tokenizer, stored_tokenizer
-from megatrain.distributed import Ranks
-from megatrain.files import file_digest
+from megatrain.data.tokenizers.kinds import Tokenizer, stored_tokenizer
+from megatrain.distributed.ranks import Ranks
+from megatrain.utils.files import file_digest
 
 _MOST_MAPPED_BYTES = 2**25  # what has been read of a mapped file counts as the process's memory
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from megatrain.config.migration import migrated
-from megatrain.files import finite, sync, write_atomically, write_json
+from megatrain.utils.files import finite, sync, write_atomically, write_json
 
 FORMAT_VERSION = 2
 BASE = "base_weights"  # the folder in which a run keeps the pretrained weights that its checkpoints leave out

@@ -6,9 +6,9 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from megatrain.distributed import Ranks
+from megatrain.distributed.launch import this_process
+from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
-from megatrain.launchers import this_process
 
 _PATIENCE_SECONDS = 5  # a network filesystem may show a new file late
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from megatrain.contracts import WEIGHTS
-from megatrain.data.tokenizer import Tokenizer
+from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.errors import InputError
 
 Shapes = Mapping[str, tuple[int, ...]]

@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 from megatrain.checkpoint.manifest import Manifest
 from megatrain.checkpoint.run_folder import INTERIM
 from megatrain.contracts import Piece
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from megatrain.errors import MegatrainError
-from megatrain.files import file_digest, sync, write_atomically
+from megatrain.utils.files import file_digest, sync, write_atomically
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import BASE, RunFolder, is_interim
 from megatrain.config.options import Choices, build
 from megatrain.config.tools import CheckpointsSettings
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError, MegatrainError
-from megatrain.files import finite
-from megatrain.wording import counted
+from megatrain.utils.files import finite
+from megatrain.utils.wording import counted
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from importlib.metadata import PackageNotFoundError, version
 import torch
 
 import megatrain
-from megatrain import hardware
 from megatrain.config.options import Choices, build
 from megatrain.config.tools import DoctorSettings
-from megatrain.distributed import pick_device
+from megatrain.distributed.ranks import pick_device
+from megatrain.utils import hardware
 
 _EXTRAS = {
     "hf": ["transformers", "tokenizers"],
@@ -69,7 +69,7 @@ def _hardware() -> Iterator[Check]:
 
 def _deepspeed(builds: bool) -> Iterator[Check]:
     try:
-        from megatrain.engine.operators import build_operator
+        from megatrain.engine.deepspeed.operators import build_operator
     except (ImportError, OSError) as error:
         yield Check("deepspeed", f"can't be imported ({error})", "pip install deepspeed, or train with --engine ddp")
         return

@@ -8,25 +8,26 @@ from pathlib import Path
 from torch import nn
 from tqdm import tqdm
 
-from megatrain import distributed, hardware
-from megatrain.assembly.evaluation import open_exam
-from megatrain.assembly.own_parts import OwnParts, import_named
+from megatrain.assembly.evaluation import open_eval_set
+from megatrain.assembly.user_code import UserCode, import_named
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.commands.load_model import open_for_command
 from megatrain.config.options import Choices, build
 from megatrain.config.resolve import stored_model_settings
 from megatrain.config.tools import EvaluateSettings, OutputSettings
 from megatrain.convert.loading import model_of
-from megatrain.data.batches import Dealer
-from megatrain.engine.borrowing import cast_at_the_borders
+from megatrain.data.batches import BatchSharder
+from megatrain.distributed.ranks import join
 from megatrain.engine.replicas import Replicas
+from megatrain.engine.user_model import cast_at_the_borders
 from megatrain.errors import InputError
-from megatrain.files import check_output, finite, write_output
 from megatrain.training.context import Context
+from megatrain.utils import hardware
+from megatrain.utils.files import check_output, finite, write_output
 
 
 def run(choices: Choices) -> None:
-    settings, ranks = build(EvaluateSettings, choices), distributed.join()
+    settings, ranks = build(EvaluateSettings, choices), join()
     hardware.share_cores(ranks.local_size)
     hardware.keep_freed_memory()
 
@@ -40,16 +41,16 @@ def run(choices: Choices) -> None:
     with redirect_stdout(sys.stderr):  # whatever the user's code prints
         stored, tokenizer = open_for_command(settings.load, choices, ranks)
         with ranks.together():
-            exam = open_exam(choices, stored, tokenizer, say)
+            eval_set = open_eval_set(choices, stored, tokenizer, say)
             model = _model(stored, settings).to(ranks.device).eval()
-        passes = -(-len(exam.data) // (settings.micro_batch_size * ranks.size))
+        passes = -(-len(eval_set.data) // (settings.micro_batch_size * ranks.size))
         with tqdm(total=passes, disable=None if ranks.is_first else True, leave=False) as bar:
-            engine = Replicas(model, OwnParts(task=exam.task).phases_of(model), ranks, bar.update)
-            dealer = Dealer(ranks, settings.micro_batch_size, exam.collate)
-            evaluation = Context(tokenizer, None, None, model, exam.task, engine, dealer).evaluate(exam.data)
+            engine = Replicas(model, UserCode(task=eval_set.task).phases_of(model), ranks, bar.update)
+            sharder = BatchSharder(ranks, settings.micro_batch_size, eval_set.collate)
+            evaluation = Context(tokenizer, None, None, model, eval_set.task, engine, sharder).evaluate(eval_set.data)
     if not ranks.is_first:
         return
-    results = {**evaluation.scores, "total": exam.total}
+    results = {**evaluation.scores, "total": eval_set.total}
     lines = (f"{name}: {value:,}" if name == "total" else f"{name}: {value:.4f}" for name, value in results.items())
     predictions = [finite(prediction) for prediction in evaluation.predictions]
     as_lines = "".join(json.dumps(prediction) + "\n" for prediction in predictions)
@@ -66,7 +67,7 @@ def run(choices: Choices) -> None:
 def _model(stored: StoredModel, settings: EvaluateSettings) -> nn.Module:
     own = None
     if settings.model:
-        own = OwnParts(model=import_named(settings.model, "--model")).build_model(
+        own = UserCode(model=import_named(settings.model, "--model")).build_model(
             stored_model_settings(stored.settings), 0
         )
     elif not stored.is_built_in and not stored.transformers_config:

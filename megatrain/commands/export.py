@@ -9,9 +9,9 @@ from megatrain.commands.load_model import open_for_command
 from megatrain.config.options import Choices, build
 from megatrain.config.tools import ExportSettings
 from megatrain.convert.exporting import export
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
-from megatrain.files import writing_to
+from megatrain.utils.files import writing_to
 
 
 def run(choices: Choices) -> None:

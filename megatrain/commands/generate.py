@@ -7,7 +7,7 @@ from megatrain.commands.load_model import open_for_command
 from megatrain.config.options import Choices, build
 from megatrain.config.tools import GenerateSettings
 from megatrain.convert.loading import model_of
-from megatrain.distributed import Ranks, pick_device
+from megatrain.distributed.ranks import Ranks, pick_device
 from megatrain.errors import InputError
 from megatrain.models.generation import Sampler
 from megatrain.tasks.writing import write

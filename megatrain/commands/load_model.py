@@ -12,11 +12,11 @@ from megatrain.config.settings import TokenizerSettings
 from megatrain.config.tools import WeightsSettings
 from megatrain.convert.loading import model_of
 from megatrain.convert.sources import open_weights
-from megatrain.data.tokenizer import Tokenizer
-from megatrain.data.tokenizer_choice import choose_tokenizer
-from megatrain.distributed import Ranks
-from megatrain.files import refuse_url
-from megatrain.tasks.recipe_parts import untrained_model
+from megatrain.data.tokenizers.choice import choose_tokenizer
+from megatrain.data.tokenizers.kinds import Tokenizer
+from megatrain.distributed.ranks import Ranks
+from megatrain.recipes.loading import untrained_model
+from megatrain.utils.files import refuse_url
 
 
 def load_model(path: str | os.PathLike[str], into: nn.Module | None = None, ema: bool = True) -> nn.Module:

@@ -14,11 +14,11 @@ import numpy as np
 from megatrain.config.options import Choices, build
 from megatrain.config.tools import LogsSettings, OutputSettings
 from megatrain.errors import InputError
-from megatrain.files import write_output
-from megatrain.reports import exports, terminal
-from megatrain.reports.comparison import compare
-from megatrain.reports.report import Report
-from megatrain.reports.sources import Source
+from megatrain.logs import exports, terminal
+from megatrain.logs.comparison import compare
+from megatrain.logs.report import Report
+from megatrain.logs.sources import Source
+from megatrain.utils.files import write_output
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
@@ -70,7 +70,7 @@ def _show(reports: list[Report], settings: LogsSettings, overwrite: bool) -> Non
     if len(reports) > 1:
         comparison = compare([each.history for each in reports], [each.summary for each in reports], settings.tolerance)
     if settings.html:
-        from megatrain.reports import page  # matplotlib takes longer to import than the rest takes to run
+        from megatrain.logs import page  # matplotlib takes longer to import than the rest takes to run
 
         _write(settings.html, page.render(reports, comparison), "--html", overwrite)
     if settings.csv:

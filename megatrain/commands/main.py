@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from importlib import import_module
 
 import megatrain
-from megatrain.config.commands import COMMANDS
-from megatrain.config.flags import parse_flags
-from megatrain.config.recipes import RECIPES
+from megatrain.commands.flags import parse_flags
+from megatrain.commands.table import COMMANDS
 from megatrain.errors import InputError, MegatrainError, suggestion
-from megatrain.files import discard_standard_output
+from megatrain.recipes.table import RECIPES
+from megatrain.utils.files import discard_standard_output
 
 _GRACE_SECONDS = 10
 

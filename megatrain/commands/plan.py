@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from megatrain.assembly.forecast import workload_of
-from megatrain.assembly.own_parts import OwnParts
 from megatrain.assembly.plan import Plan, draft_plan
 from megatrain.assembly.speed import settle_speed, speed_elsewhere
+from megatrain.assembly.user_code import UserCode
 from megatrain.config.batch_sizes import describe_batch
 from megatrain.config.options import Choice, Choices, build, options_of
 from megatrain.config.presets import published_vocabulary
@@ -18,11 +18,11 @@ from megatrain.config.resolve import Request, gather
 from megatrain.config.settings import ParallelSettings
 from megatrain.config.sizes import parse_size
 from megatrain.config.tools import PlanSettings
-from megatrain.data.course import samples_in_run
-from megatrain.distributed import Ranks, pick_device
+from megatrain.data.schedule import samples_in_run
+from megatrain.distributed.ranks import Ranks, pick_device
+from megatrain.memory.advice import advice_for, readable, suggest
+from megatrain.memory.footprint import Workload, footprint_of
 from megatrain.models.transformer import flops_per_token
-from megatrain.sizing.advice import advice_for, readable, suggest
-from megatrain.sizing.memory import Workload, footprint_of
 
 _GIVE_A_VOCABULARY = {"vocab_size", "tokenizer", "vocab_file", "load_pretrained", "load"}
 
@@ -57,12 +57,12 @@ def run(choices: Choices) -> None:
 def _draft(request: Request, ranks: int) -> tuple[Plan, bool]:
     """The plan, and whether it has data. Without any, its samples are taken to be packed text."""
     if request.choices.keys() & {"data_path", "train_data"}:
-        return draft_plan(request, OwnParts(), Ranks(), ranks, _say), True
+        return draft_plan(request, UserCode(), Ranks(), ranks, _say), True
     if not request.choices.keys() & _GIVE_A_VOCABULARY:
         size = published_vocabulary(request.choices["preset"].value if "preset" in request.choices else "")
         _say(f"note: with no data or tokenizer, this assumes --vocab-size {size}")
         request = replace(request, choices=request.choices | {"vocab_size": Choice(size, "the assumed vocabulary")})
-    plan = draft_plan(request, OwnParts(train_data=[None]), Ranks(), ranks, _say)
+    plan = draft_plan(request, UserCode(train_data=[None]), Ranks(), ranks, _say)
     length = plan.settings.data.seq_length
     flops = flops_per_token(plan.settings.model, length) if plan.own.model is None else None
     return replace(plan, data=replace(plan.data, tokens_per_sample=length), flops_per_token=flops), False
@@ -77,8 +77,8 @@ def _facts(plan: Plan, work: Workload, has_data: bool) -> dict[str, Any]:
         samples = epochs * size + rest * training.global_batch_size
     corpora = zip(data.fingerprints, data.passes(samples), strict=False) if has_data else []
     return {
-        "parameters": work.census.parameters,
-        "trainable_parameters": work.census.trainable,
+        "parameters": work.counts.parameters,
+        "trainable_parameters": work.counts.trainable,
         "ranks": work.ranks,
         "data_parallel_ranks": work.data_ranks,
         "device": work.device,

@@ -8,13 +8,13 @@ from megatrain.config.options import Choices, build
 from megatrain.config.settings import TextSettings, TokenizerSettings
 from megatrain.config.tools import OutputSettings, PreprocessSettings
 from megatrain.data.folders import find_files
-from megatrain.data.indexed import pair_of
-from megatrain.data.preprocess import characters_of, tokenise_files
-from megatrain.data.tokenizer import ByteTokenizer
-from megatrain.data.tokenizer_choice import open_tokenizer
-from megatrain.data.tokenizer_record import record_path, record_tokenizer, recorded_tokenizer
+from megatrain.data.text.indexed import pair_of
+from megatrain.data.text.preprocess import characters_of, tokenise_files
+from megatrain.data.tokenizers.choice import open_tokenizer
+from megatrain.data.tokenizers.kinds import ByteTokenizer
+from megatrain.data.tokenizers.record import record_path, record_tokenizer, recorded_tokenizer
 from megatrain.errors import InputError
-from megatrain.files import check_output, would_replace, writing_to
+from megatrain.utils.files import check_output, would_replace, writing_to
 
 
 def run(choices: Choices) -> None:

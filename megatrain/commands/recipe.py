@@ -5,13 +5,12 @@ import time
 from dataclasses import asdict, replace
 from typing import Any
 
+from megatrain.commands.flags import flags_by_section
 from megatrain.commands.training import carry_out
 from megatrain.config.combinations import refuse_any
-from megatrain.config.flags import flags_by_section
 from megatrain.config.keywords import read_run_file
 from megatrain.config.named_files import named_files
 from megatrain.config.options import Choice, Choices, build, options_of
-from megatrain.config.recipes import RECIPES, RecipeSettings
 from megatrain.config.resolve import Request, gather, overridden, with_defaults
 from megatrain.config.settings import (
     CheckpointSettings,
@@ -22,6 +21,8 @@ from megatrain.config.settings import (
     TrainingSettings,
 )
 from megatrain.errors import InputError
+from megatrain.recipes.base import RecipeSettings
+from megatrain.recipes.table import RECIPES
 
 _MICRO_BATCH = 256
 _NOT_FOR_RECIPES = [
@@ -35,23 +36,21 @@ def run(name: str, flags: Choices) -> None:
     if "config" in flags:
         options = {each.name: each for own in flags_by_section(f"recipe {name}").values() for each in own}
         flags = overridden(read_run_file(flags.pop("config").value, options), flags)
-    common, own_names = build(RecipeSettings, flags), options_of(RecipeSettings, recipe.section)
+    common, own_names = build(RecipeSettings, flags), options_of(RecipeSettings, recipe.settings)
     if common.data_path is None:
         raise InputError(f"there is no data to train on; give --data-path, or see `megatrain recipe {name} --help`")
     training = {key: choice for key, choice in flags.items() if key not in own_names}
     refuse_any(training, _NOT_FOR_RECIPES, f"is for language models, and not for {name}; remove it")
 
     is_paper = common.preset == "paper"
-    preset = {**recipe.small, **(recipe.paper if is_paper else {})}
+    preset = recipe.training_defaults(common.preset)
     published = {
-        key: each.paper for key, each in options_of(recipe.section).items() if is_paper and each.paper is not None
+        key: each.paper for key, each in options_of(recipe.settings).items() if is_paper and each.paper is not None
     }
-    own: Any = build(recipe.section, flags, **{key: value for key, value in published.items() if key not in flags})
+    own: Any = build(recipe.settings, flags, **{key: value for key, value in published.items() if key not in flags})
     request = _with_preset(gather(training, by_epochs=True), dict(preset))
 
-    from megatrain.tasks.recipe_parts import module_of
-
-    parts = module_of(name).prepare(own, common.data_path, common.split)
+    parts = recipe.code().prepare(own, common.data_path, common.split)
     batch = request.section(TrainingSettings).global_batch_size or preset["global_batch_size"]
     most = None if common.eval_iters is None else common.eval_iters * batch
     keywords = parts.keywords(named_files(common.valid_data, "--valid-data"), most)
@@ -66,7 +65,9 @@ def run(name: str, flags: Choices) -> None:
 def _with_preset(request: Request, values: dict[str, Any]) -> Request:
     if "micro_batch_size" in request.choices:
         del values["global_batch_size"]
-    own_rates = values.pop("phase_settings", ()) * ("lr" not in request.choices)
+    own_rates = values.pop("phase_settings", ())
+    if "lr" in request.choices:
+        own_rates = ()
     flagged = Choice((*own_rates, *request.section(TrainingSettings).phase_settings), "--phase-settings")
     request = replace(request, choices=request.choices | {"phase_settings": flagged}, usual_micro_batch=_MICRO_BATCH)
     return with_defaults(request, "the recipe", **values)

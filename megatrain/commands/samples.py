@@ -8,7 +8,7 @@ from megatrain.assembly.past_samples import PastRun, Sample
 from megatrain.config.options import Choices, build
 from megatrain.config.tools import SamplesSettings
 from megatrain.errors import InputError
-from megatrain.wording import printable
+from megatrain.utils.wording import printable
 
 
 def run(choices: Choices) -> None:

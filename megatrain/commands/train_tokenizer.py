@@ -7,10 +7,10 @@ from megatrain.config.options import Choices, build
 from megatrain.config.settings import TextSettings
 from megatrain.config.tools import OutputSettings, TrainTokenizerSettings
 from megatrain.data.folders import find_files
-from megatrain.data.tokenizer import SentencePieceTokenizer
-from megatrain.data.tokenizer_training import train_sentencepiece
+from megatrain.data.tokenizers.kinds import SentencePieceTokenizer
+from megatrain.data.tokenizers.training import train_sentencepiece
 from megatrain.errors import InputError
-from megatrain.files import check_output, would_replace, write_output, writing_to
+from megatrain.utils.files import check_output, would_replace, write_output, writing_to
 
 
 def run(choices: Choices) -> None:

@@ -9,7 +9,7 @@ from megatrain.config.keywords import read_keywords
 from megatrain.config.options import Choices
 from megatrain.config.resolve import OPTIONS, Request, gather
 from megatrain.config.settings import CheckpointSettings, EngineSettings
-from megatrain.launchers import find_launchers
+from megatrain.distributed.launch import find_launchers
 
 if TYPE_CHECKING:
     from megatrain.assembly.run import Result
@@ -36,15 +36,15 @@ def carry_out(request: Request, started: float, **own: Any) -> "Result":
 
     from megatrain.assembly.inputs import check_inputs
     from megatrain.assembly.job import open_job
-    from megatrain.assembly.own_parts import OwnParts
     from megatrain.assembly.plan import make_plan
+    from megatrain.assembly.user_code import UserCode
 
     save, engine = request.section(CheckpointSettings).save, request.section(EngineSettings).engine
     with open_job(save, engine, started, launchers) as job:
         if save:
             with job.ranks.together():
                 check_inputs(request.choices, save)
-        plan = make_plan(request, OwnParts(**own), job.ranks, job.journal.say)
+        plan = make_plan(request, UserCode(**own), job.ranks, job.logger.say)
 
         from megatrain.assembly.run import train
 

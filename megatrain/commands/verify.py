@@ -20,10 +20,10 @@ from megatrain.config.resolve import gather
 from megatrain.config.settings import EngineSettings, ParallelSettings
 from megatrain.config.tools import VerifySettings
 from megatrain.errors import InputError, MegatrainError
-from megatrain.files import finite
-from megatrain.verifying.comparison import TOLERANCES, Comparison, compare
-from megatrain.verifying.crew import Crew, Curve
-from megatrain.verifying.trials import Trial, Trials
+from megatrain.utils.files import finite
+from megatrain.verify.comparison import TOLERANCES, Comparison, compare
+from megatrain.verify.trials import Trial, Trials
+from megatrain.verify.worker_pool import Curve, WorkerPool
 
 
 def run(choices: Choices) -> None:
@@ -77,11 +77,11 @@ def _train(trials: Trials, iterations: int, folder: Path) -> Iterator[tuple[Tria
     for ranks, group in groupby(
         sorted(trials.all, key=lambda each: -each.layout.ranks), lambda each: each.layout.ranks
     ):
-        with closing(Crew(ranks, carry_out, folder / "ranks.log")) as crew:
+        with closing(WorkerPool(ranks, carry_out, folder / "ranks.log")) as pool:
             for trial in group:
                 print(f"training: {trial}", file=sys.stderr, flush=True)
                 if trial.saved_on is None:
-                    curve = crew.run(trials.request_for(trial.layout, None), iterations)
+                    curve = pool.run(trials.request_for(trial.layout, None), iterations)
                     if all(step.skipped for step in curve.steps):
                         raise MegatrainError(f"every iteration was skipped on {trial}, so there is nothing to compare")
                     if (length := len(curve.steps)) < 2:
@@ -89,9 +89,9 @@ def _train(trials: Trials, iterations: int, folder: Path) -> Iterator[tuple[Tria
                     yield trial, curve
                     continue
                 saved, copy = folder / "first-half", folder / "second-half"
-                first_half = first_half or crew.run(trials.request_for(trial.saved_on, str(saved)), length // 2)
+                first_half = first_half or pool.run(trials.request_for(trial.saved_on, str(saved)), length // 2)
                 shutil.copytree(saved, copy, symlinks=True)
-                second_half = crew.run(trials.request_for(trial.layout, str(copy)), iterations)
+                second_half = pool.run(trials.request_for(trial.layout, str(copy)), iterations)
                 shutil.rmtree(copy)
                 yield trial, replace(second_half, steps=first_half.steps + second_half.steps)
 

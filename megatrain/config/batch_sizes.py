@@ -3,7 +3,7 @@
 from megatrain.config.options import Choice, Choices
 from megatrain.config.settings import ParallelSettings, TrainingSettings
 from megatrain.errors import InputError
-from megatrain.wording import counted
+from megatrain.utils.wording import counted
 
 DEFAULT_MICRO_BATCH = 8
 

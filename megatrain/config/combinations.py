@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from importlib.util import find_spec
 
-from megatrain.config.deepspeed_json import DeepSpeedJson
-from megatrain.config.deepspeed_keys import find
+from megatrain.config.compat.deepspeed_json import DeepSpeedJson
+from megatrain.config.compat.deepspeed_keys import find
 from megatrain.config.options import Choices, options_of
 from megatrain.config.ranges import parse_ranges
 from megatrain.config.settings import (

@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
+from megatrain.config.compat.other_trainers import LACKED, WITHOUT_EFFECT
 from megatrain.config.options import Choice, Choices, Option
-from megatrain.config.other_trainers import LACKED, WITHOUT_EFFECT
 from megatrain.errors import InputError, suggestion
-from megatrain.reading import check_nesting, read_lines
+from megatrain.utils.reading import check_nesting, read_lines
 
 SHORT_FORMS = {"bf16": ("precision", "bf16"), "fp16": ("precision", "fp16")}
 _SHIPPED = Path(__file__).parent.parent / "shipped"

@@ -10,8 +10,8 @@ from functools import cache
 from typing import Any, TypeVar
 
 from megatrain.errors import InputError, suggestion
-from megatrain.files import refuse_url
-from megatrain.reading import could_have_thousands, with_decimal_point
+from megatrain.utils.files import refuse_url
+from megatrain.utils.reading import could_have_thousands, with_decimal_point
 
 Section = TypeVar("Section")
 

@@ -8,18 +8,18 @@ from typing import Any
 from megatrain.config import settings as sections
 from megatrain.config.batch_sizes import DEFAULT_MICRO_BATCH, settle_batch_sizes
 from megatrain.config.combinations import check_combinations, check_command
-from megatrain.config.deepspeed_json import DeepSpeedJson, read_deepspeed_json
+from megatrain.config.compat.deepspeed_json import DeepSpeedJson, read_deepspeed_json
+from megatrain.config.compat.other_trainers import OtherTrainersSettings
+from megatrain.config.compat.translation import LENGTHS, lengths_in_iterations, refuse_other_meanings, translated
 from megatrain.config.keywords import agree, read_run_file
 from megatrain.config.layouts import check_layout
 from megatrain.config.migration import BEFORE_THEY_EXISTED
 from megatrain.config.options import Choice, Choices, build, flag_of, options_of
-from megatrain.config.other_trainers import BorrowedSettings
 from megatrain.config.presets import FAMILIES, PRESETS
 from megatrain.config.settings import SECTIONS, ModelSettings, ScheduleSettings, Settings
-from megatrain.config.translation import LENGTHS, lengths_in_iterations, refuse_other_meanings, translated
 from megatrain.errors import InputError, suggestion
 
-OPTIONS = options_of(*SECTIONS, BorrowedSettings)
+OPTIONS = options_of(*SECTIONS, OtherTrainersSettings)
 
 # Two ways to say one thing. The second is a fraction, which presets use.
 _RIVALS = [("min_lr", "lr_decay_ratio"), ("lr_warmup_iters", "lr_warmup_fraction")]
@@ -59,7 +59,7 @@ def gather(
     deepspeed = DeepSpeedJson() if source is None else read_deepspeed_json(source)
     for name, choice in deepspeed.choices.items():
         agree(choices, name, choice)
-    if build(BorrowedSettings, choices).accumulate_allreduce_grads_in_fp32:
+    if build(OtherTrainersSettings, choices).accumulate_allreduce_grads_in_fp32:
         deepspeed = _reducing_in_fp32(deepspeed, choices["accumulate_allreduce_grads_in_fp32"])
     if (precision := choices.get("precision")) and precision.value in deepspeed.disabled_precisions:
         disabled = deepspeed.disabled_precisions[precision.value]
@@ -135,7 +135,7 @@ def resolve(
     )
     total = sizes["global_batch_size"]
     choices = overridden(choices, lengths_in_iterations(asked, total, total * data.seq_length))
-    if resumed and build(BorrowedSettings, asked).use_checkpoint_opt_param_scheduler:
+    if resumed and build(OtherTrainersSettings, asked).use_checkpoint_opt_param_scheduler:
         choices |= _implied(stored_values(ScheduleSettings, resumed), "the checkpoint")
     training = build(sections.TrainingSettings, choices, **sizes)
     settings = Settings(

@@ -14,7 +14,7 @@ from megatrain.checkpoint.run_folder import BASE, RunFolder
 from megatrain.checkpoint.stored_model import Overlay, StoredModel
 from megatrain.convert.deltas import Base, OverBase
 from megatrain.errors import InputError
-from megatrain.files import sync
+from megatrain.utils.files import sync
 
 OpenBase = Callable[[str, str | None, bool], StoredModel]  # takes a place, a revision, and whether to be strict
 

@@ -18,11 +18,11 @@ from megatrain.contracts import WEIGHTS, tensors_of
 from megatrain.convert.families import config_of, idle_tensors, parts_of
 from megatrain.convert.loading import model_of
 from megatrain.convert.tokenizers import as_transformers_tokenizer, loads_unchanged
-from megatrain.data.tokenizer import Tokenizer
-from megatrain.data.transcripts import Transcriber
+from megatrain.data.chats.transcripts import Transcriber
+from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.errors import InputError
-from megatrain.files import file_sized, write_json
 from megatrain.models.classifier import built_in_model
+from megatrain.utils.files import file_sized, write_json
 
 FILE_BYTES = 2**32  # also bounds the memory that an export takes
 

@@ -12,7 +12,7 @@ from megatrain.convert.deltas import Averaged, Merged
 from megatrain.convert.importing import open_hugging_face
 from megatrain.convert.weight_files import has_safetensors
 from megatrain.convert.zero_checkpoints import ZeroCheckpoint, find_tag
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 
 
 def open_weights(

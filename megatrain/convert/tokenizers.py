@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from megatrain.data.tokenizer import ByteTokenizer, CharTokenizer, HuggingFaceTokenizer, Tokenizer
+from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, HuggingFaceTokenizer, Tokenizer
 from megatrain.errors import InputError, import_hf
 
 _END = "<|endoftext|>"

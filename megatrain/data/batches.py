@@ -1,4 +1,4 @@
-"""Deals each global batch to the ranks as micro-batches. What a global batch holds never depends on the layout."""
+"""Divides each global batch among the ranks as micro-batches. What a global batch holds never depends on the layout."""
 
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
@@ -12,15 +12,15 @@ from torch.utils import _pytree as pytree
 
 from megatrain.contracts import MicroBatch
 from megatrain.data.blend import Blend, Draw
-from megatrain.data.course import Course, Leg, Position
-from megatrain.data.parallel import map_ahead
+from megatrain.data.prefetch import map_ahead
 from megatrain.data.samples import Collate
-from megatrain.distributed import Ranks
-from megatrain.seeds import derive_seed
+from megatrain.data.schedule import DataSchedule, Position, Segment
+from megatrain.distributed.ranks import Ranks
+from megatrain.utils.seeds import derive_seed
 
 
 @dataclass(frozen=True)
-class Dealer:
+class BatchSharder:
     ranks: Ranks
     micro_batch_size: int
     collate: Collate
@@ -30,7 +30,7 @@ class Dealer:
     def takers(self) -> Ranks:
         return self.data_ranks or self.ranks
 
-    def deal(self, blend: Blend, draws: Sequence[Draw], seed: int, first: int = 0) -> Iterator[MicroBatch]:
+    def shard(self, blend: Blend, draws: Sequence[Draw], seed: int, first: int = 0) -> Iterator[MicroBatch]:
         """This rank's micro-batches of `draws`, which stand at position `first` of the data. All ranks get as many."""
         size = self.micro_batch_size
         for turn in range(0, len(draws), size * self.takers.size):
@@ -40,7 +40,7 @@ class Dealer:
             yield MicroBatch(data, data, len(own), derive_seed(seed, "pass", first + start))
 
 
-def in_dealt_order(everyones: Sequence[Sequence[Any]]) -> list[Any]:
+def in_global_order(everyones: Sequence[Sequence[Any]]) -> list[Any]:
     """What each rank made of each of its micro-batches, in the order of the data."""
     return [own[turn] for turn in range(max(map(len, everyones))) for own in everyones if turn < len(own)]
 
@@ -75,18 +75,27 @@ class TrainingBatches:
     """
 
     def __init__(
-        self, course: Course, dealer: Dealer, seed: int, processes: int = 0, thread_safe: bool = False
+        self,
+        data_schedule: DataSchedule,
+        sharder: BatchSharder,
+        seed: int,
+        processes: int = 0,
+        thread_safe: bool = False,
     ) -> None:
-        self.epoch_size, self.by_epochs, self.is_over = course.epoch_size, course.epoch_size is not None, False
-        self._course, self._dealer, self._seed = course, dealer, seed
+        self.epoch_size, self.by_epochs, self.is_over = (
+            data_schedule.epoch_size,
+            data_schedule.epoch_size is not None,
+            False,
+        )
+        self._data_schedule, self._sharder, self._seed = data_schedule, sharder, seed
         self._processes, self._loads_ahead = processes, processes > 0 or thread_safe
-        self._position = Position(0, course.padded([]))
+        self._position = Position(0, data_schedule.padded([]))
         self._began_at = 0  # the samples before the last iteration
         self._loaded: Generator[tuple[list[MicroBatch], Position], None, None] | None = None
 
     def __next__(self) -> list[MicroBatch]:
         if self._loaded is None:
-            plans = self._course.walk(self._position)
+            plans = self._data_schedule.walk(self._position)
             on_demand = (self._load(plan) for plan in plans)
             self._loaded = map_ahead(self._load, plans, self._processes) if self._loads_ahead else on_demand
         self._began_at = self.consumed
@@ -97,16 +106,16 @@ class TrainingBatches:
         """Use up an iteration's samples without loading them."""
         self.close()
         self._began_at = self.consumed
-        _, self._position = next(self._course.walk(self._position))
+        _, self._position = next(self._data_schedule.walk(self._position))
 
     @property
     def global_batch_size(self) -> int:
-        return self._course.leg_of(self._position.iteration).batch_size(self._began_at)
+        return self._data_schedule.segment_of(self._position.iteration).batch_size(self._began_at)
 
     @property
     def has_just_changed(self) -> bool:
         """Whether the last iteration was the first with its batch size and blend."""
-        return self._course.leg_of(self._position.iteration).after == self._position.iteration - 1
+        return self._data_schedule.segment_of(self._position.iteration).after == self._position.iteration - 1
 
     @property
     def consumed(self) -> int:
@@ -126,12 +135,17 @@ class TrainingBatches:
         return self.epoch_size is not None and self.consumed % self.epoch_size == 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"cursors": self._position.cursors, "legs": [asdict(leg) for leg in self._course.legs]}
+        return {
+            "cursors": self._position.cursors,
+            "legs": [asdict(segment) for segment in self._data_schedule.segments],
+        }
 
     def load_state_dict(self, state: dict[str, Any], iteration: int) -> None:
         self.close()
         self._position = Position(iteration, state["cursors"])
-        self._course = self._course.following([Leg(**leg) for leg in state["legs"]], self._position)
+        self._data_schedule = self._data_schedule.following(
+            [Segment(**segment) for segment in state["legs"]], self._position
+        )
 
     def close(self) -> None:
         if self._loaded is not None:
@@ -142,8 +156,8 @@ class TrainingBatches:
         draws, end = plan
         if self._processes:
             torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-        batches = list(self._dealer.deal(self._course.blend, draws, self._seed, sum(end.cursors) - len(draws)))
-        if (device := self._dealer.ranks.device).type == "cuda" and not self._processes:  # a fork can't use CUDA
+        batches = list(self._sharder.shard(self._data_schedule.blend, draws, self._seed, sum(end.cursors) - len(draws)))
+        if (device := self._sharder.ranks.device).type == "cuda" and not self._processes:  # a fork can't use CUDA
             with torch.cuda.device(device):
                 batches = [replace(batch, data=pytree.tree_map(_pinned, batch.data)) for batch in batches]
         return batches, end
@@ -152,8 +166,8 @@ class TrainingBatches:
 class EvaluationBatches:
     """The same samples at every pass, each once."""
 
-    def __init__(self, blend: Blend, dealer: Dealer, most_samples: int) -> None:
-        self._blend, self._dealer, self._draws = blend, dealer, blend.draw_once(most_samples)
+    def __init__(self, blend: Blend, sharder: BatchSharder, most_samples: int) -> None:
+        self._blend, self._sharder, self._draws = blend, sharder, blend.draw_once(most_samples)
 
     def __len__(self) -> int:
         """In samples, over all ranks."""
@@ -166,9 +180,9 @@ class EvaluationBatches:
         return len(self) if list(counts) == [0] else str(sorted(counts.items()))
 
     def __iter__(self) -> Iterator[MicroBatch]:
-        batches = self._dealer.deal(self._blend, self._draws, seed=0)
+        batches = self._sharder.shard(self._blend, self._draws, seed=0)
         while True:
-            with self._dealer.ranks.together():
+            with self._sharder.ranks.together():
                 batch = next(batches, None)
             if batch is None:
                 return

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from megatrain.errors import InputError
-from megatrain.reading import print_note, suffix_of
+from megatrain.utils.reading import print_note, suffix_of
 
 # Any other file of a corpus is read, and refused if it turns out not to be text.
 _NEVER_TEXT = (

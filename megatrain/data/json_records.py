@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatrain.errors import InputError
-from megatrain.reading import LONGEST_LINE, read_lines
+from megatrain.utils.reading import LONGEST_LINE, read_lines
 
 Record = tuple[str, int, Any]  # "line" or "item", its number from 1, and its value
 

@@ -7,7 +7,7 @@ it, so its values must never change; numpy promises no such thing of its own shu
 import numpy as np
 from numpy.typing import ArrayLike
 
-from megatrain.seeds import derive_seed
+from megatrain.utils.seeds import derive_seed
 
 _ROUNDS = 6
 _LEAST_HALF_BITS = 3  # a narrower network reaches too few orders

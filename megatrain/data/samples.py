@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 from megatrain.data.permutation import permute
 from megatrain.errors import InputError
-from megatrain.seeds import derive_seed
+from megatrain.utils.seeds import derive_seed
 
 _BLOCK = 1024
 

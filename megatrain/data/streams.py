@@ -11,11 +11,11 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, IterableDataset
 
 from megatrain.contracts import MicroBatch
-from megatrain.data.batches import Dealer
+from megatrain.data.batches import BatchSharder
 from megatrain.data.probes import checksums
 from megatrain.data.samples import seed_host_generators
 from megatrain.errors import InputError
-from megatrain.seeds import derive_seed
+from megatrain.utils.seeds import derive_seed
 
 _END = object()
 
@@ -44,17 +44,17 @@ class Stream:
         if isinstance(self.source, Iterator):
             raise InputError(f"{self.name} is an iterator, which can be read only once; give an IterableDataset")
 
-    def micro_batches(self, dealer: Dealer, seed: int, epoch: int = 0, skipped: int = 0) -> Iterator[MicroBatch]:
+    def micro_batches(self, sharder: BatchSharder, seed: int, epoch: int = 0, skipped: int = 0) -> Iterator[MicroBatch]:
         """This rank's, after so many items."""
-        seed = derive_seed(seed, "stream", epoch, dealer.ranks.rank)
+        seed = derive_seed(seed, "stream", epoch, sharder.ranks.rank)
         items = self._items(seed, epoch)
         if sum(1 for _ in islice(items, skipped)) < skipped:
             raise InputError(f"{self.name} ends before the {skipped:,} items that the run had read; give the same data")
-        size = 1 if self.is_batched else dealer.micro_batch_size
+        size = 1 if self.is_batched else sharder.micro_batch_size
         for first in count(skipped, size):
             if not (own := list(islice(items, size))):
                 return
-            data = own[0] if self.is_batched else dealer.collate(own)
+            data = own[0] if self.is_batched else sharder.collate(own)
             yield MicroBatch(data, data, self._rows(data) if self.is_batched else len(own), derive_seed(seed, first))
 
     def _items(self, seed: int, epoch: int) -> Iterator[Any]:
@@ -82,8 +82,8 @@ class Stream:
 class Lockstep:
     """Gives all ranks as many passes. One whose stream has ended runs an earlier batch again, for nothing."""
 
-    def __init__(self, own: Iterator[MicroBatch], dealer: Dealer) -> None:
-        self._own, self._ranks = own, dealer.ranks
+    def __init__(self, own: Iterator[MicroBatch], sharder: BatchSharder) -> None:
+        self._own, self._ranks = own, sharder.ranks
         self._ahead: list[MicroBatch] = []
         self._last: MicroBatch | None = None
         self.examples: list[list[int]] = []  # in each rank's batches of the last turn
@@ -111,13 +111,13 @@ class StreamEvaluation:
 
     fingerprint = "a stream"
 
-    def __init__(self, stream: Stream, dealer: Dealer, most_samples: int | None = None) -> None:
+    def __init__(self, stream: Stream, sharder: BatchSharder, most_samples: int | None = None) -> None:
         stream.check_repeats()
-        self._stream, self._dealer = stream, dealer
-        self._most = most_samples and -(-most_samples // (dealer.micro_batch_size * dealer.ranks.size))
+        self._stream, self._sharder = stream, sharder
+        self._most = most_samples and -(-most_samples // (sharder.micro_batch_size * sharder.ranks.size))
 
     def __iter__(self) -> Iterator[MicroBatch]:
-        lockstep = Lockstep(islice(self._stream.micro_batches(self._dealer, seed=0), self._most), self._dealer)
+        lockstep = Lockstep(islice(self._stream.micro_batches(self._sharder, seed=0), self._most), self._sharder)
         if not (first := lockstep.take(1)):
             raise InputError(f"{self._stream.name} is empty; give at least one example")
         yield from first
@@ -131,22 +131,24 @@ class StreamBatches:
     has_just_changed = False
 
     def __init__(
-        self, stream: Stream, dealer: Dealer, seed: int, passes: int, epochs: int | None, by_epochs: bool
+        self, stream: Stream, sharder: BatchSharder, seed: int, passes: int, epochs: int | None, by_epochs: bool
     ) -> None:
         if epochs != 1:
             stream.check_repeats()
-        self._stream, self._dealer, self._seed, self._passes, self._epochs = stream, dealer, seed, passes, epochs
+        self._stream, self._sharder, self._seed, self._passes, self._epochs = stream, sharder, seed, passes, epochs
         self.by_epochs, self.consumed, self.global_batch_size = by_epochs, 0, 0
         self.epoch, self.at_epoch_end = 0, False
-        self._taken = [0] * dealer.ranks.size  # items of this epoch
+        self._taken = [0] * sharder.ranks.size  # items of this epoch
         self._lockstep: Lockstep | None = None
 
     def __next__(self) -> list[MicroBatch]:
         if self.at_epoch_end:
-            self.epoch, self._taken, self._lockstep = self.epoch + 1, [0] * self._dealer.ranks.size, None
+            self.epoch, self._taken, self._lockstep = self.epoch + 1, [0] * self._sharder.ranks.size, None
         if self._lockstep is None:
-            own = self._stream.micro_batches(self._dealer, self._seed, self.epoch, self._taken[self._dealer.ranks.rank])
-            self._lockstep = Lockstep(own, self._dealer)
+            own = self._stream.micro_batches(
+                self._sharder, self._seed, self.epoch, self._taken[self._sharder.ranks.rank]
+            )
+            self._lockstep = Lockstep(own, self._sharder)
         if not (batches := self._lockstep.take(self._passes)):
             raise InputError(f"{self._stream.name} is empty in epoch {self.epoch}; give one that can be read again")
         if not self.consumed:
@@ -161,7 +163,7 @@ class StreamBatches:
         next(self)
 
     def _check_is_divided(self, batches: list[MicroBatch]) -> None:
-        everyones = self._dealer.ranks.gather(checksums([batch.data for batch in batches if batch.examples]))
+        everyones = self._sharder.ranks.gather(checksums([batch.data for batch in batches if batch.examples]))
         if len(everyones) > 1 and everyones[0] and all(own == everyones[0] for own in everyones):
             raise InputError(
                 f"{self._stream.name} gives every rank the same first examples; each rank reads its own stream, so "
@@ -181,7 +183,7 @@ class StreamBatches:
         return {"cursors": [self.consumed], "stream": place}
 
     def load_state_dict(self, state: dict[str, Any], iteration: int) -> None:
-        place, ranks = state["stream"], self._dealer.ranks.size
+        place, ranks = state["stream"], self._sharder.ranks.size
         if len(place["taken"]) != ranks and any(place["taken"]) and not place["has_ended"]:
             raise InputError(
                 f"inside an epoch, a stream resumes only on the {len(place['taken'])} ranks that were reading it, and "

@@ -7,14 +7,14 @@ from typing import Protocol
 import torch
 from torch import nn
 
-from megatrain.config.deepspeed_json import DeepSpeedJson
+from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.settings import OptimizerSettings, ScheduleSettings, Settings
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from megatrain.engine.adam import Adam
-from megatrain.engine.ddp_engine import DdpBackend
-from megatrain.engine.stepper import Assignment, Stepper
+from megatrain.engine.ddp import DdpBackend
+from megatrain.engine.stepper import PhaseSpec, Stepper
 from megatrain.errors import InputError
-from megatrain.metrics.timers import Timers
+from megatrain.monitor.timers import Timers
 from megatrain.optim.schedule import Schedule
 from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.placement import Placement
@@ -31,7 +31,7 @@ class Backend(Protocol):
 
     def adam(self, settings: OptimizerSettings) -> Adam: ...
 
-    def stepper(self, assignment: Assignment, placement: Placement, timers: Timers) -> Stepper: ...
+    def stepper(self, spec: PhaseSpec, placement: Placement, timers: Timers) -> Stepper: ...
 
     def timing_collectives(self, timers: Timers) -> AbstractContextManager[None]: ...
 
@@ -40,7 +40,7 @@ def start_backend(settings: Settings, users: DeepSpeedJson, ranks: Ranks, say: C
     if settings.engine.engine == "ddp":
         return DdpBackend(settings, ranks)
     try:
-        from megatrain.engine.deepspeed_engine import DeepSpeedBackend
+        from megatrain.engine.deepspeed.engine import DeepSpeedBackend
     except (ImportError, OSError) as error:
         raise InputError(f"DeepSpeed can't be imported ({error}); install it, or use --engine ddp") from None
     return DeepSpeedBackend(settings, users, ranks, say)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatrain.contracts import WEIGHTS, Piece, TensorSource, tensors_of
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from megatrain.engine.shards import shape_of
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from megatrain.config.settings import OptimizerSettings
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from megatrain.engine.shards import Shard
 from megatrain.optim.muon import orthogonalised
 from megatrain.parallel.collectives import exchanged

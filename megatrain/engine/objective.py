@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.contracts import Batch, Gathered, Loss, Metric, MicroBatch, Phase
-from megatrain.data.batches import in_dealt_order
+from megatrain.data.batches import in_global_order
 from megatrain.engine.balancing import Balancing
 from megatrain.engine.foreign_balancing import ForeignBalancing
 from megatrain.errors import InputError
@@ -133,7 +133,7 @@ class Objective(nn.Module):
         """Since `begin`, in the order of the data."""
         everyones = self._mesh.data.gather({name: [rows.cpu() for rows in own] for name, own in self._gathered.items()})
         return {
-            name: torch.cat(in_dealt_order([own[name] for own in everyones])).to(self._mesh.world.device)
+            name: torch.cat(in_global_order([own[name] for own in everyones])).to(self._mesh.world.device)
             for name in self._gathered
         }
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from megatrain.contracts import Batch, MicroBatch, Phase
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from megatrain.engine.objective import Objective, scores_of
 from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.placement import place

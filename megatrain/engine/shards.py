@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 
 
 @dataclass(frozen=True)

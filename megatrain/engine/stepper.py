@@ -14,25 +14,25 @@ from megatrain.config.settings import OptimizerSettings
 from megatrain.contracts import MicroBatch, Phase
 from megatrain.data.samples import seed_generators
 from megatrain.engine.contract import StepResult
-from megatrain.engine.guard import Guard, Turn
+from megatrain.engine.guarded_optimizer import GuardedOptimizer, StepArgs
 from megatrain.engine.objective import Objective
-from megatrain.engine.rules import Rules
+from megatrain.engine.param_groups import ParamGroups
 from megatrain.engine.shards import Shard
 from megatrain.engine.tensors import NamedTensors
-from megatrain.metrics.timers import Timers
+from megatrain.monitor.timers import Timers
 from megatrain.optim.loss_scale import LossScale
 from megatrain.optim.schedule import Schedule
 from megatrain.parallel.placement import Placement
 
 
 @dataclass(frozen=True)
-class Assignment:
+class PhaseSpec:
     """A phase, with all that its steps depend on."""
 
     phase: Phase
     parameters: Mapping[str, nn.Parameter]  # its module's, by their names in the whole model
     settings: OptimizerSettings
-    rules: Rules
+    rules: ParamGroups
     schedule: Schedule
     loss_scale: LossScale | None
     is_alone: bool  # in its task
@@ -41,21 +41,19 @@ class Assignment:
 class Stepper(ABC):
     """A subclass wraps `objective`, and then says which shards it holds."""
 
-    def __init__(
-        self, assignment: Assignment, placement: Placement, timers: Timers, router_loss_weight: float | None
-    ) -> None:
-        self.phase, self.schedule, self.parameters = assignment.phase, assignment.schedule, assignment.parameters
+    def __init__(self, spec: PhaseSpec, placement: Placement, timers: Timers, router_loss_weight: float | None) -> None:
+        self.phase, self.schedule, self.parameters = spec.phase, spec.schedule, spec.parameters
         self.objective = Objective(self.phase, placement, router_loss_weight)
         self.trainable = {parameter: name for name, parameter in self.parameters.items() if parameter.requires_grad}
-        self._assignment, self._loss_scale, self._timers = assignment, assignment.loss_scale, timers
+        self._spec, self._loss_scale, self._timers = spec, spec.loss_scale, timers
         self._placement, self._mesh = placement, placement.mesh
-        self._guard = Guard(assignment.rules, assignment.settings)
+        self._guard = GuardedOptimizer(spec.rules, spec.settings)
         self._reached: set[Tensor] = set()
         self._hooks: list[Any] = []
         self._around_backward: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def _hold(self, shards: list[Shard]) -> None:
-        own = self._assignment
+        own = self._spec
         own.rules.adopt(shards)
         self.tensors = NamedTensors(shards, self._placement, own.rules, keeps_averages=own.settings.ema_decay > 0)
         self._hooks += [parameter.register_post_accumulate_grad_hook(self._reached.add) for parameter in self.trainable]
@@ -76,8 +74,8 @@ class Stepper(ABC):
     def _backpropagate(self, objective: Tensor) -> None: ...
 
     @abstractmethod
-    def _apply(self, turn: Turn) -> None:
-        """Step the guard, so that `turn` has its norm, and clear the gradients."""
+    def _apply(self, step_args: StepArgs) -> None:
+        """Step the guard, so that `step_args` has its norm, and clear the gradients."""
 
     @abstractmethod
     def _gradient_norm(self) -> float: ...
@@ -132,35 +130,42 @@ class Stepper(ABC):
     def _timing(self, name: str) -> Iterator[None]:
         with (
             self._timers(name),
-            nullcontext() if self._assignment.is_alone else self._timers(f"{self.phase.name} {name}"),
+            nullcontext() if self._spec.is_alone else self._timers(f"{self.phase.name} {name}"),
         ):
             yield
 
     def _step(self, accept: Callable[[float], bool]) -> StepResult:
         means, lr, scale, idle = self.objective.finish(), self.schedule.rate(), self.scale, self._idle_parameters()
-        turn = Turn(
+        step_args = StepArgs(
             lr, means.correction / scale, lambda norm: math.isfinite(means.loss) and accept(norm), self._gradient_norm
         )
-        self._guard.turn = turn
+        self._guard.step_args = step_args
         with self.tensors.sparing(idle):
-            self._apply(turn)
-        self._guard.turn = None
+            self._apply(step_args)
+        self._guard.step_args = None
         if idle:
             self.refresh()
 
-        assert turn.norm is not None
+        assert step_args.norm is not None
         if self._loss_scale:
-            self._loss_scale.update(overflowed=math.isinf(turn.norm))
-        if turn.accepted:
+            self._loss_scale.update(overflowed=math.isinf(step_args.norm))
+        if step_args.accepted:
             self._guard.steps_taken += 1
             self.schedule.steps += 1
-            settings, steps = self._assignment.settings, self.schedule.steps
+            settings, steps = self._spec.settings, self.schedule.steps
             self.tensors.update_averages(
                 min(settings.ema_decay, (1 + steps) / (10 + steps) if settings.ema_warmup else 1)
             )
         load = self.objective.balancing.finish() if self.objective.balancing else None
         return StepResult(
-            means.loss, turn.norm, lr, scale, not turn.accepted, experts=load, terms=means.terms, metrics=means.metrics
+            means.loss,
+            step_args.norm,
+            lr,
+            scale,
+            not step_args.accepted,
+            experts=load,
+            terms=means.terms,
+            metrics=means.metrics,
         )
 
     def _idle_parameters(self) -> set[str]:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatrain.contracts import AVERAGES, WEIGHTS, Piece, TensorSource, tensors_of
-from megatrain.engine.rules import Rules
+from megatrain.engine.param_groups import ParamGroups
 from megatrain.engine.shards import Shard, shape_of
 from megatrain.parallel.placement import Placement
 
@@ -21,7 +21,7 @@ class NamedTensors:
     """The averages follow the fp32 masters, so they are sharded as those are."""
 
     def __init__(
-        self, shards: list[Shard], placement: Placement, rules: Rules | None = None, keeps_averages: bool = False
+        self, shards: list[Shard], placement: Placement, rules: ParamGroups | None = None, keeps_averages: bool = False
     ) -> None:
         self._shards, self._placement, self._rules = {shard.name: shard for shard in shards}, placement, rules
         self._averages = {shard.name: shard.values.clone() for shard in shards if shard.trainable and keeps_averages}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from megatrain.config.settings import ModelSettings
-from megatrain.models import strips
+from megatrain.models import chunked_attention
 from megatrain.models.layers import Linear, make_norm
 from megatrain.models.masks import Mask
 
@@ -86,7 +86,7 @@ class Attention(nn.Module):
         self.heads = [settings.num_attention_heads, settings.num_key_value_heads, settings.num_key_value_heads]
         self.head_size = settings.head_size
         self.dropout = settings.attention_dropout
-        self.prefers_strips = False  # set from outside, for compiled blocks on some processors
+        self.prefers_chunked_attention = False  # set from outside, for compiled blocks on some processors
         # All the queries' rows, then the keys', then the values'.
         self.qkv = Linear(width, sum(self.heads) * self.head_size, bias or settings.add_qkv_bias)
         self.out = Linear(self.heads[0] * self.head_size, width, bias)
@@ -108,13 +108,21 @@ class Attention(nn.Module):
             queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
         if cache is not None:
             keys, values = cache.extend(keys, values)
-        if self.prefers_strips and self.training and mask is None and not self.dropout and _suit_strips(queries):
-            return strips.attend_in_strips(queries, keys, values)
+        if (
+            self.prefers_chunked_attention
+            and self.training
+            and mask is None
+            and not self.dropout
+            and _suit_chunks(queries)
+        ):
+            return chunked_attention.attend_in_chunks(queries, keys, values)
         return _attend(queries, keys, values, mask, self.dropout if self.training else 0.0)
 
 
-def _suit_strips(queries: Tensor) -> bool:
-    return queries.dtype == torch.bfloat16 and strips.SHORTEST <= queries.shape[2] <= strips.LONGEST
+def _suit_chunks(queries: Tensor) -> bool:
+    return (
+        queries.dtype == torch.bfloat16 and chunked_attention.SHORTEST <= queries.shape[2] <= chunked_attention.LONGEST
+    )
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, dropout: float) -> Tensor:

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatrain.config.glm_markers import markers_of
 from megatrain.errors import InputError
-from megatrain.markers import markers_of
 from megatrain.models.attention import KeyValueCache
 from megatrain.models.calling import positions_of
 from megatrain.models.transformer import Transformer

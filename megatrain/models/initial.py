@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megatrain.config.settings import ModelSettings
-from megatrain.seeds import derive_seed
+from megatrain.utils.seeds import derive_seed
 
 _BLOCK = 2**16  # elements drawn from one seed; a rank draws only the blocks that it holds
 

@@ -14,7 +14,7 @@ class Linear(nn.Linear):
         pass
 
 
-class Table(nn.Embedding):
+class EmbeddingTable(nn.Embedding):
     def reset_parameters(self) -> None:
         pass
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from megatrain.config.settings import FreezingSettings
 from megatrain.contracts import WEIGHTS
-from megatrain.seeds import derive_seed
+from megatrain.utils.seeds import derive_seed
 
 # An update is `left @ right`, in the shape of its layer's weight.
 LEFT, RIGHT = ".lora.left", ".lora.right"

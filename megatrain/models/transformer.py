@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatrain.config.glm_markers import embedding_rows
 from megatrain.config.settings import ModelSettings
-from megatrain.markers import embedding_rows
 from megatrain.models.attention import Attention, Cache, Rotation, rotation_at
 from megatrain.models.experts import Mixture
-from megatrain.models.layers import FeedForward, Table, make_norm
+from megatrain.models.layers import EmbeddingTable, FeedForward, make_norm
 from megatrain.models.loss import Kernel, chunked_cross_entropy, exponentiate_eagerly
 from megatrain.models.masks import Mask, MaskMaker, dense, mask_for
 
@@ -22,10 +22,12 @@ class Embedding(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         learned = not settings.use_rotary_position_embeddings
-        self.tokens = Table(embedding_rows(settings), settings.hidden_size)
-        self.positions = Table(settings.max_position_embeddings, settings.hidden_size) if learned else None
+        self.tokens = EmbeddingTable(embedding_rows(settings), settings.hidden_size)
+        self.positions = EmbeddingTable(settings.max_position_embeddings, settings.hidden_size) if learned else None
         # GLM's second position: 0 in the text, and from 1 at the start of a piece.
-        self.spans = Table(settings.max_position_embeddings + 2, settings.hidden_size) if settings.block_lm else None
+        self.spans = (
+            EmbeddingTable(settings.max_position_embeddings + 2, settings.hidden_size) if settings.block_lm else None
+        )
         self.dropout = nn.Dropout(settings.hidden_dropout)
 
     def forward(self, tokens: Tensor, positions: Tensor, spans: Tensor | None) -> Tensor:

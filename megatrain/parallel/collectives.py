@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatrain.distributed import Ranks
-from megatrain.seeds import derive_seed
+from megatrain.distributed.ranks import Ranks
+from megatrain.utils.seeds import derive_seed
 
 
 def all_reduced(x: Tensor, ranks: Ranks, op: Any = dist.ReduceOp.SUM) -> Tensor:

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from megatrain.models.experts import Mixture
 from megatrain.parallel.collectives import exchanged
 from megatrain.parallel.mesh import spans

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from megatrain.config.settings import ParallelSettings
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 
 
 @dataclass(frozen=True)

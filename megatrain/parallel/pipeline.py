@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatrain.config.settings import ModelSettings
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from megatrain.models.attention import Cache
 from megatrain.models.transformer import Backbone, Transformer, flops_per_token
 from megatrain.parallel.collectives import own_noise

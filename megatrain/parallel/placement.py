@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.contracts import WEIGHTS, Piece, TensorSource
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from megatrain.models.transformer import Backbone
 from megatrain.parallel.collectives import all_reduced
 from megatrain.parallel.cuts import Cut

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from megatrain.models.attention import Attention, Cache, Rotation
 from megatrain.models.masks import Mask
 from megatrain.models.transformer import Backbone, Transformer

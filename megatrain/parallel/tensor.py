@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from megatrain.models.attention import Attention
 from megatrain.models.layers import FeedForward
 from megatrain.models.transformer import Backbone, Transformer

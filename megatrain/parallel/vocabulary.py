@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from megatrain.models.loss import expected_gradient, rows_in_a_chunk
 from megatrain.models.transformer import Head
 from megatrain.parallel.collectives import all_reduced, summed

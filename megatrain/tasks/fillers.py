@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.contracts import Batch
-from megatrain.data.bins import pack, picked
-from megatrain.data.packing import NO_LABEL
+from megatrain.data.collate import pack, picked
+from megatrain.data.text.packing import NO_LABEL
 from megatrain.models.calling import logits_of
 
 

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from megatrain.config.glm_markers import Markers
 from megatrain.contracts import Batch, Evaluation, Evaluator, Loss, Phase, ScoredTask
-from megatrain.data.bins import Tokens, align_right, pack_labelled, picked
-from megatrain.data.infilling import Blanker
-from megatrain.data.packing import NO_LABEL
-from megatrain.markers import Markers
+from megatrain.data.collate import Tokens, align_right, pack_labelled, picked
+from megatrain.data.text.infilling import Blanker
+from megatrain.data.text.packing import NO_LABEL
 from megatrain.models.attention import Memory
 from megatrain.models.calling import logits_of, summed_loss
 from megatrain.models.transformer import Transformer
-from megatrain.tasks.language_model import LanguageModelling
+from megatrain.tasks.lm import LanguageModelling
 from megatrain.tasks.table_task import Example, Rows, TableTask
 
 

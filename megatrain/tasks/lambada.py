@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from megatrain.config.settings import TableSettings
 from megatrain.contracts import Batch, Evaluation, Evaluator
-from megatrain.data.framing import Encoder, Frame
-from megatrain.data.labels import cell
-from megatrain.data.tables import Row, Table
+from megatrain.data.tables.framing import Encoder, Frame
+from megatrain.data.tables.labels import cell
+from megatrain.data.tables.table import Row, Table
 from megatrain.errors import InputError
-from megatrain.tasks.classification import Choosing
+from megatrain.tasks.classify import Choosing
 from megatrain.tasks.fillers import collate_fillers, filler_scores
 from megatrain.tasks.table_task import Example, RowReader, found_in
 

@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from megatrain.config.settings import TableSettings
 from megatrain.contracts import Batch, Evaluation, Evaluator
-from megatrain.data.framing import Encoder, Frame
-from megatrain.data.labels import cell
-from megatrain.data.packing import NO_LABEL
-from megatrain.data.patterns import Pattern, text_names
-from megatrain.data.questions import QuestionColumns
-from megatrain.data.tables import Row, Table
-from megatrain.tasks.classification import Choosing, predictions_of
+from megatrain.data.tables.framing import Encoder, Frame
+from megatrain.data.tables.labels import cell
+from megatrain.data.tables.patterns import Pattern, text_names
+from megatrain.data.tables.questions import QuestionColumns
+from megatrain.data.tables.table import Row, Table
+from megatrain.data.text.packing import NO_LABEL
+from megatrain.tasks.classify import Choosing, predictions_of
 from megatrain.tasks.fillers import collate_fillers, filler_scores
 from megatrain.tasks.table_task import Example, RowReader, found_in
 

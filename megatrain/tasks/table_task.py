@@ -11,11 +11,11 @@ import numpy as np
 from torch.utils import _pytree as pytree
 
 from megatrain.contracts import Batch, Evaluation, Evaluator, ScoredTask
-from megatrain.data.columns import id_columns
-from megatrain.data.framing import Encoder, Frame
-from megatrain.data.tables import Row, Table
+from megatrain.data.tables.columns import id_columns
+from megatrain.data.tables.framing import Encoder, Frame
+from megatrain.data.tables.table import Row, Table
 from megatrain.errors import InputError
-from megatrain.wording import counted
+from megatrain.utils.wording import counted
 
 Example = dict[str, Any]
 RowReader = Callable[[Row, Encoder], Example]

@@ -6,10 +6,10 @@ from itertools import islice, takewhile
 
 from torch import nn
 
-from megatrain.data.tokenizer import Tokenizer
-from megatrain.data.transcripts import Transcriber
+from megatrain.config.glm_markers import MASK_NAMES, Markers, markers_of
+from megatrain.data.chats.transcripts import Transcriber
+from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.errors import InputError
-from megatrain.markers import MASK_NAMES, Markers, markers_of
 from megatrain.models.generation import Sampler, fill, generate, sizes_of
 from megatrain.models.transformer import Transformer
 

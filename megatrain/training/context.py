@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from megatrain.contracts import Batch, Evaluation, MicroBatch, ScoredTask, Task
-from megatrain.data.batches import Dealer, EvaluationBatches, in_dealt_order, to_device
+from megatrain.data.batches import BatchSharder, EvaluationBatches, in_global_order, to_device
 from megatrain.data.blend import Blend
 from megatrain.data.samples import InOrder, check_dataset
 from megatrain.data.streams import Stream, StreamEvaluation, is_stream
-from megatrain.data.tokenizer import Tokenizer
+from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.engine.contract import Inference
 from megatrain.errors import InputError
 from megatrain.models.generation import Sampler
@@ -32,15 +32,15 @@ class Context:
     _model: nn.Module
     _task: Task
     _engine: Inference
-    _dealer: Dealer
+    _sharder: BatchSharder
 
     @property
     def rank(self) -> int:
-        return self._dealer.ranks.rank
+        return self._sharder.ranks.rank
 
     @property
     def device(self) -> torch.device:
-        return self._dealer.ranks.device
+        return self._sharder.ranks.device
 
     def loss(self, data: Any) -> float:
         """The task's loss over all of `data`."""
@@ -61,26 +61,26 @@ class Context:
             output = self._engine.infer(step, batch)
             if batch.examples:
                 own.append(pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), output))
-        return pytree.tree_map(_joined, *in_dealt_order(self._dealer.takers.gather(own)))
+        return pytree.tree_map(_joined, *in_global_order(self._sharder.takers.gather(own)))
 
     def generate(self, prompt: str, max_new_tokens: int = 50, temperature: float = 0.0, seed: int = 0) -> str:
         """The continuation of a prompt or, from a GLM, what fills its blanks."""
-        self._dealer.ranks.roll_call()
+        self._sharder.ranks.roll_call()
         if self.tokenizer is None:
             raise InputError("context.generate needs a tokenizer; pass one, or call your model itself")
         return write(self._model, self.tokenizer, prompt, Sampler(temperature), seed, max_new_tokens).completion
 
     def on_any_rank(self, flag: bool) -> bool:
-        return self._dealer.ranks.any(flag)
+        return self._sharder.ranks.any(flag)
 
     def _batches(self, data: Any) -> Iterable[MicroBatch]:
-        self._dealer.ranks.roll_call()
+        self._sharder.ranks.roll_call()
         batches: Iterable[MicroBatch]
         if is_stream(data):
-            batches = StreamEvaluation(Stream(data, "the data to score"), self._dealer)
+            batches = StreamEvaluation(Stream(data, "the data to score"), self._sharder)
         else:
             check_dataset(data, "the data to score")
-            batches = EvaluationBatches(Blend([InOrder(data)], [1]), self._dealer, len(data))
+            batches = EvaluationBatches(Blend([InOrder(data)], [1]), self._sharder, len(data))
         return (to_device(batch, self.device) for batch in batches)
 
     def _watch_forward_step(self, model: nn.Module, batch: Batch) -> tuple[Any, Any]:

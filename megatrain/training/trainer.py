@@ -11,9 +11,9 @@ from torch import nn
 from megatrain.contracts import MicroBatch
 from megatrain.data.batches import TrainingBatches, to_device
 from megatrain.data.streams import StreamBatches
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from megatrain.engine.contract import Engine, StepResult
-from megatrain.metrics.timers import Timers
+from megatrain.monitor.timers import Timers
 from megatrain.training.callback import Callback
 from megatrain.training.progress import Progress
 from megatrain.training.skipping import Skipping

@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from megatrain import InputError
 from megatrain.commands.main import main
 from megatrain.data.blend import Blend
-from megatrain.data.course import Course, Position
+from megatrain.data.schedule import DataSchedule, Position
 from tests.helpers import command, finetune, records, train, write_documents
 
 WEIGHTS = st.lists(st.integers(0, 4), min_size=3, max_size=3).filter(any)
@@ -19,17 +19,20 @@ WEIGHTS = st.lists(st.integers(0, 4), min_size=3, max_size=3).filter(any)
 
 @given(st.lists(st.tuples(WEIGHTS, st.integers(1, 7), st.integers(0, 6)), min_size=1, max_size=5))
 def test_through_any_changes_no_sample_is_repeated_or_lost_and_the_past_can_be_retraced(changes):
-    position, course, drawn = Position(0, [0, 0, 0]), None, []
+    position, data_schedule, drawn = Position(0, [0, 0, 0]), None, []
     for weights, size, iterations in changes:
-        wanted = Course.straight(Blend([None] * 3, weights), size)
-        course, before = wanted.following(course.legs, position) if course else wanted, position.cursors
-        steps = list(islice(course.walk(position), iterations))
+        wanted = DataSchedule.straight(Blend([None] * 3, weights), size)
+        data_schedule, before = (
+            wanted.following(data_schedule.legs, position) if data_schedule else wanted,
+            position.cursors,
+        )
+        steps = list(islice(data_schedule.walk(position), iterations))
         drawn, position = drawn + [draws for draws, _ in steps], steps[-1][1] if steps else position
         for weight, first, last in zip(weights, before, position.cursors, strict=True):
             assert abs(last - first - size * iterations * weight / sum(weights)) <= (3 if weight else 0)
     for source, cursor in enumerate(position.cursors):
         assert [place for draws in drawn for each, place in draws if each == source] == list(range(cursor))
-    assert [draws for draws, _ in islice(course.walk(Position(0, [])), len(drawn))] == drawn
+    assert [draws for draws, _ in islice(data_schedule.walk(Position(0, [])), len(drawn))] == drawn
 
 
 @pytest.fixture
@@ -111,13 +114,13 @@ def test_samples_says_where_in_a_long_document_the_text_lies(tmp_path):
 @given(st.integers(1, 5), st.integers(1, 4), st.integers(0, 5), st.integers(1, 90))
 def test_a_ramp_has_megatrons_sizes_and_draws_the_same_samples(start, increment, rises, samples):
     final = start + increment * rises
-    course = Course.straight(Blend([None], [1]), final, ramp=[start, increment, samples])
+    data_schedule = DataSchedule.straight(Blend([None], [1]), final, ramp=[start, increment, samples])
     drawn = []
-    for draws, _ in islice(course.walk(Position(0, [0])), 30):
+    for draws, _ in islice(data_schedule.walk(Position(0, [0])), 30):
         stretches = int(Fraction(len(drawn) * rises, samples))
         assert len(draws) == min(final, start + increment * stretches)
         drawn += draws
-    assert drawn == [(0, place) for place in range(course.legs[0].samples_in(30))]
+    assert drawn == [(0, place) for place in range(data_schedule.legs[0].samples_in(30))]
 
 
 def test_the_log_and_samples_follow_a_ramp(corpus, tmp_path):

@@ -11,7 +11,7 @@ import megatrain
 from megatrain import InputError
 from megatrain.checkpoint.held import HeldWeights
 from megatrain.contracts import Piece
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from tests.checkpoint.test_keeping import DDP
 from tests.helpers import command, contents, finetune, layout, train
 

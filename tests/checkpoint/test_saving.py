@@ -94,7 +94,7 @@ def test_free_space_is_checked_before_training_and_before_each_save(corpus, tmp_
 
 def test_a_log_that_cannot_be_written_does_not_stop_the_run(corpus, tmp_path, capsys, monkeypatch):
     full = open("/dev/full", "w", buffering=1)  # noqa: SIM115 (the journal closes it)
-    monkeypatch.setattr("megatrain.metrics.journal._append_to", lambda path: full)
+    monkeypatch.setattr("megatrain.monitor.run_logger._append_to", lambda path: full)
     assert train(corpus, save=tmp_path).result.iteration == 10
     assert capsys.readouterr().err.count("could not write /dev/full: No space left") == 1
 

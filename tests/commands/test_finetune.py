@@ -10,7 +10,8 @@ import torch
 from torch.utils.data import default_collate
 
 import megatrain
-from megatrain import InputError, distributed
+from megatrain import InputError
+from megatrain.distributed.ranks import join
 from megatrain.errors import MegatrainError
 from tests.engine.test_own_models import Network, examples, mean_step
 from tests.helpers import Curve, Recorder, contents, layout, records, stored_tensors
@@ -146,7 +147,7 @@ def test_the_selecting_name_is_fixed_by_the_first_score(tmp_path):
 
 
 def fail_while_the_other_is_stuck():
-    ranks = distributed.join()
+    ranks = join()
     with ranks.together(patience=timedelta(seconds=0.2)):
         if ranks.rank == 1:
             raise MegatrainError("alone")

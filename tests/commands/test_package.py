@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from megatrain import hardware
+from megatrain.utils import hardware
 from tests.helpers import ROOT, command
 
 JOB = [

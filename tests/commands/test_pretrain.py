@@ -14,7 +14,7 @@ import torch
 import megatrain
 from megatrain import InputError
 from megatrain.commands.main import main
-from megatrain.distributed import join
+from megatrain.distributed.ranks import join
 from tests.data.test_indexed import write
 from tests.helpers import ROOT, TINY, flags, records, train, write_documents
 from tests.pair import free_port
@@ -174,7 +174,7 @@ def test_a_file_that_one_rank_lacks_or_has_changed_stops_both(corpus, tmp_path, 
 
 
 def train_unscanned(prefix):
-    from megatrain.data import corpus
+    from megatrain.data.text import corpus
 
     before = corpus.SCAN_LIMIT_BYTES, corpus._PROBES, corpus._PROBE_TOKENS
     corpus.SCAN_LIMIT_BYTES, corpus._PROBES, corpus._PROBE_TOKENS = 0, 2, 1
@@ -221,7 +221,7 @@ def test_bad_input_exits_2_before_the_run_folder_exists(corpus, tmp_path, capsys
 
 
 def test_low_precision_on_hardware_without_it_is_warned_of(corpus, capsys, monkeypatch):
-    monkeypatch.setattr("megatrain.hardware.computes_natively", lambda precision, device: precision == "fp32")
+    monkeypatch.setattr("megatrain.utils.hardware.computes_natively", lambda precision, device: precision == "fp32")
     train(corpus, precision="auto", train_iters=1)
     assert ", fp32, " in capsys.readouterr().out
     train(corpus, precision="bf16", train_iters=1)
@@ -229,7 +229,7 @@ def test_low_precision_on_hardware_without_it_is_warned_of(corpus, capsys, monke
 
 
 def test_auto_precision_is_bf16_where_the_hardware_has_it_and_the_json_allows(corpus, capsys, monkeypatch):
-    monkeypatch.setattr("megatrain.hardware.computes_natively", lambda precision, device: True)
+    monkeypatch.setattr("megatrain.utils.hardware.computes_natively", lambda precision, device: True)
     train(corpus, precision="auto", train_iters=1)
     assert "bf16 with fp32 masters" in capsys.readouterr().out
     train(corpus, {"bf16": {"enabled": False}}, precision="auto", train_iters=1)

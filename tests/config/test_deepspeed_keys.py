@@ -6,8 +6,8 @@ import pytest
 
 from megatrain import InputError
 from megatrain.commands.main import main
-from megatrain.config.deepspeed_json import read_deepspeed_json
-from megatrain.config.deepspeed_spelling import KEYS
+from megatrain.config.compat.deepspeed_json import read_deepspeed_json
+from megatrain.config.compat.deepspeed_spelling import KEYS
 from tests.helpers import settings_of
 
 
@@ -34,7 +34,7 @@ def test_a_misspelt_key_is_refused_without_deepspeed(command, corpus, tmp_path, 
 
 
 def test_every_key_of_deepspeeds_own_sections_is_known():
-    from megatrain.engine.startup import deepspeed
+    from megatrain.engine.deepspeed.startup import deepspeed
 
     zero, precision, monitor = deepspeed.runtime.zero, deepspeed.runtime.precision_config, deepspeed.monitor.config
     models = {

@@ -6,7 +6,7 @@ import pytest
 
 from megatrain import InputError
 from megatrain.commands.main import main
-from megatrain.config.deepspeed_json import read_deepspeed_json
+from megatrain.config.compat.deepspeed_json import read_deepspeed_json
 from tests.helpers import SHARED, records, settings_of
 
 SIZES = "--num-layers 2 --hidden-size 16 --num-attention-heads 2 --seq-length 8"

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatrain import InputError
-from megatrain.config.flags import parse_flags
+from megatrain.commands.flags import parse_flags
+from megatrain.commands.reference import reference_page
 from megatrain.config.presets import PRESETS
-from megatrain.config.reference import reference_page
 from megatrain.config.resolve import OPTIONS, gather, resolve
 from tests.helpers import LAYOUTS, ROOT, settings_of
 

@@ -18,7 +18,7 @@ from megatrain.commands.main import main
 from megatrain.convert import sources
 from megatrain.convert.importing import open_hugging_face
 from megatrain.convert.tokenizers import as_transformers_tokenizer
-from megatrain.data.tokenizer import ByteTokenizer, CharTokenizer, HuggingFaceTokenizer
+from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, HuggingFaceTokenizer
 from tests.convert.test_huggingface import (
     CONFIGS,
     GROUPED,

@@ -9,9 +9,10 @@ import torch
 import transformers
 
 import megatrain
-from megatrain import InputError, distributed
-from megatrain.engine.startup import deepspeed, start_deepspeed
-from megatrain.engine.zero3 import restore_torch
+from megatrain import InputError
+from megatrain.distributed.ranks import join
+from megatrain.engine.deepspeed.startup import deepspeed, start_deepspeed
+from megatrain.engine.deepspeed.zero3 import restore_torch
 from tests.convert.test_huggingface import CONFIGS, OTHERS, TOKENS
 from tests.helpers import finetune
 
@@ -32,7 +33,7 @@ def trainers_model(kind):
 
 def save_with_deepspeed(folder, stage, precision, kind=None):
     """Returns the fp32 weights, by DeepSpeed's own account."""
-    ranks = distributed.join()
+    ranks = join()
     start_deepspeed()
     model = trainers_model(kind) if kind else own_model()
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]

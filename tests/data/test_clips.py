@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from megatrain import InputError
-from megatrain.data.clips import Recordings, find_clips, read_audio
-from megatrain.models.spectra import Spectra, cepstral_distortion
-from megatrain.tasks.recipe_parts import shuffled_splits
-from megatrain.tasks.voice_conversion.warping import perturbed, warped, warping_path
+from megatrain.recipes.audio.clips import Recordings, find_clips, read_audio
+from megatrain.recipes.audio.spectra import Spectra, cepstral_distortion
+from megatrain.recipes.parts import shuffled_splits
+from megatrain.recipes.voice_conversion.warping import perturbed, warped, warping_path
 
 
 def tone(pitch, rate=8000, seconds=0.25):

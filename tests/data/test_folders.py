@@ -1,8 +1,8 @@
 import pytest
 
 from megatrain import InputError
-from megatrain.data.clips import find_clips
 from megatrain.data.folders import find_files
+from megatrain.recipes.audio.clips import find_clips
 
 
 def folder_of(root, *names):

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatrain import InputError
-from megatrain.data.corpus import Corpus
-from megatrain.data.indexed import IndexedDataset, IndexedWriter, index_header, pair_of
+from megatrain.data.text.corpus import Corpus
+from megatrain.data.text.indexed import IndexedDataset, IndexedWriter, index_header, pair_of
 
 
 def write(prefix, documents, dtype=np.uint16):
@@ -63,7 +63,7 @@ def test_offsets_past_2_to_the_31_bytes_are_exact_and_the_corpus_is_only_probed(
 
 
 def test_a_sequence_that_outgrows_the_index_goes_on_in_the_next(tmp_path, monkeypatch):
-    monkeypatch.setattr("megatrain.data.indexed.LONGEST_SEQUENCE", 4)
+    monkeypatch.setattr("megatrain.data.text.indexed.LONGEST_SEQUENCE", 4)
     with IndexedWriter(tmp_path / "d", np.uint16) as writer:
         for _ in range(3):
             writer.extend([1, 2])
@@ -122,7 +122,7 @@ def test_an_index_is_the_same_however_many_entries_are_handled_at_once(tmp_path_
     folder = tmp_path_factory.mktemp("parts")
     for name, size in [("whole", 2**16), ("parts", at_once)]:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("megatrain.data.indexed._AT_ONCE", size)
+            patch.setattr("megatrain.data.text.indexed._AT_ONCE", size)
             with IndexedWriter(folder / name, np.uint16) as writer:
                 for lengths in documents:
                     writer.add_document(*map(np.arange, lengths))

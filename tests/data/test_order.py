@@ -12,17 +12,17 @@ from hypothesis import strategies as st
 from megatrain import InputError
 from megatrain.config.settings import DataSettings
 from megatrain.contracts import Loss, MicroBatch
-from megatrain.data.batches import Dealer, TrainingBatches, to_device
+from megatrain.data.batches import BatchSharder, TrainingBatches, to_device
 from megatrain.data.blend import Blend
-from megatrain.data.corpus import Corpus, parse_data_path
-from megatrain.data.course import Course
-from megatrain.data.indexed import IndexedDataset
-from megatrain.data.packing import PackedSamples
 from megatrain.data.permutation import permute
 from megatrain.data.samples import Examples
-from megatrain.data.splits import boundaries, parse_split, split_corpus
-from megatrain.distributed import Ranks
-from megatrain.seeds import derive_seed
+from megatrain.data.schedule import DataSchedule
+from megatrain.data.text.corpus import Corpus, parse_data_path
+from megatrain.data.text.indexed import IndexedDataset
+from megatrain.data.text.packing import PackedSamples
+from megatrain.data.text.splits import boundaries, parse_split, split_corpus
+from megatrain.distributed.ranks import Ranks
+from megatrain.utils.seeds import derive_seed
 from tests.data.test_indexed import write
 
 
@@ -135,7 +135,9 @@ def test_a_blend_follows_megatrons_rule_from_any_cursor(weights, stop):
 
 def batches(rank=0, size=1, micro=12, prefetch=False):
     blend = Blend([Examples(range(17), 1), Examples(range(100, 105), 1)], [2, 1])
-    return TrainingBatches(Course.straight(blend, 12), Dealer(Ranks(rank, size), micro, list), 1, thread_safe=prefetch)
+    return TrainingBatches(
+        DataSchedule.straight(blend, 12), BatchSharder(Ranks(rank, size), micro, list), 1, thread_safe=prefetch
+    )
 
 
 @given(st.sampled_from([(1, 3), (2, 1), (2, 6), (3, 2), (4, 3)]), st.integers(0, 5), st.booleans())

@@ -4,9 +4,9 @@ import pytest
 
 from megatrain import InputError
 from megatrain.commands.main import main
-from megatrain.data.indexed import IndexedDataset, IndexedWriter
-from megatrain.data.tokenizer import ByteTokenizer, stored_tokenizer
-from megatrain.data.tokenizer_record import recorded_tokenizer
+from megatrain.data.text.indexed import IndexedDataset, IndexedWriter
+from megatrain.data.tokenizers.kinds import ByteTokenizer, stored_tokenizer
+from megatrain.data.tokenizers.record import recorded_tokenizer
 from tests import chat_styles
 from tests.helpers import command, contents, flags, train, write_documents
 
@@ -53,7 +53,7 @@ def test_an_earlier_dataset_is_replaced_only_on_request(preprocess, tmp_path, ca
 
 @pytest.mark.parametrize("prepends", [True, False])
 def test_each_document_has_one_start_token(preprocess, tmp_path, monkeypatch, prepends):
-    monkeypatch.setattr("megatrain.data.documents.PASSAGE_CHARACTERS", 10)
+    monkeypatch.setattr("megatrain.data.text.documents.PASSAGE_CHARACTERS", 10)
     (tokenizer := chat_styles.theirs("bpe")).save_pretrained(tmp_path / "bpe")
     texts = ["a long document that comes in several parts", "<bos>spelt", "", "short"]
     assert preprocess(texts, tokenizer=tmp_path / "bpe", **{} if prepends else {"no_prepend_bos": True}) == 0

@@ -9,12 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatrain import InputError, reading
+from megatrain import InputError
 from megatrain.commands.main import main
-from megatrain.data.columns import Columns
-from megatrain.data.labels import cell, find_labels, number_of
-from megatrain.data.numeric_tables import read_numbers
-from megatrain.data.tables import read_table
+from megatrain.data.tables.columns import Columns
+from megatrain.data.tables.labels import cell, find_labels, number_of
+from megatrain.data.tables.numeric import read_numbers
+from megatrain.data.tables.table import read_table
+from megatrain.utils import reading
 from tests.helpers import finetune, records, train
 
 ROWS = [

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatrain import InputError
-from megatrain.data.columns import Columns
-from megatrain.data.framing import Frame
-from megatrain.data.labels import find_labels
-from megatrain.data.tables import read_table
-from megatrain.data.tokenizer import ByteTokenizer
-from megatrain.tasks.classification import Classification
+from megatrain.data.tables.columns import Columns
+from megatrain.data.tables.framing import Frame
+from megatrain.data.tables.labels import find_labels
+from megatrain.data.tables.table import read_table
+from megatrain.data.tokenizers.kinds import ByteTokenizer
+from megatrain.tasks.classify import Classification
 
 
 def table_of(folder, text, name="a.tsv"):

@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from megatrain import InputError
 from megatrain.commands.main import main
 from megatrain.config.settings import TextSettings, TokenizerSettings
-from megatrain.data.cache import TokenCache
-from megatrain.data.documents import read_passages
-from megatrain.data.indexed import IndexedDataset
-from megatrain.data.preprocess import tokenise_files
-from megatrain.data.tokenizer import ByteTokenizer, CharTokenizer, stored_tokenizer
-from megatrain.data.tokenizer_choice import open_tokenizer
+from megatrain.data.text.cache import TokenCache
+from megatrain.data.text.documents import read_passages
+from megatrain.data.text.indexed import IndexedDataset
+from megatrain.data.text.preprocess import tokenise_files
+from megatrain.data.tokenizers.choice import open_tokenizer
+from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, stored_tokenizer
 from tests.helpers import flags, write_documents
 
 PROSE = "\n".join(list(topics.values())[:25])
@@ -145,9 +145,9 @@ def test_a_tokenizer_gives_text_back_and_survives_storage(tokenizers, tmp_path, 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_long_document_in_passages_gives_the_tokens_of_the_whole(tokenizers, tmp_path, monkeypatch, kind, name):
-    monkeypatch.setattr("megatrain.data.documents.PASSAGE_CHARACTERS", 4000)
-    monkeypatch.setattr("megatrain.data.preprocess.PASSAGE_CHARACTERS", 4000)
-    monkeypatch.setattr("megatrain.data.preprocess._BYTES_WORTH_A_PROCESS", 100)
+    monkeypatch.setattr("megatrain.data.text.documents.PASSAGE_CHARACTERS", 4000)
+    monkeypatch.setattr("megatrain.data.text.preprocess.PASSAGE_CHARACTERS", 4000)
+    monkeypatch.setattr("megatrain.data.text.preprocess._BYTES_WORTH_A_PROCESS", 100)
     (path := tmp_path / name).write_text(PROSE if name == "a.txt" else json.dumps({"text": PROSE}))
     assert len(texts_of(path)) > 5
     tokenise_files([path], TextSettings(), tokenizers[kind], tmp_path / "d", append_eod=False, workers=2)
@@ -192,7 +192,7 @@ def test_a_vocabulary_that_the_text_cannot_give_is_refused_with_one_that_it_can(
 
 @pytest.mark.parametrize("hash_limit", [2**28, 0])
 def test_the_cache_tokenises_once_and_notices_changed_content(tmp_path, monkeypatch, hash_limit):
-    monkeypatch.setattr("megatrain.data.cache._ALWAYS_HASH_BYTES", hash_limit)
+    monkeypatch.setattr("megatrain.data.text.cache._ALWAYS_HASH_BYTES", hash_limit)
     said, path = [], tmp_path / "a.txt"
     cache = TokenCache(str(tmp_path / "cache"), TextSettings(), said.append)
 

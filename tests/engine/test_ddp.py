@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import megatrain
-from megatrain.distributed import pick_device
+from megatrain.distributed.ranks import pick_device
 from tests.comparing import assert_close, largest_gap
 from tests.helpers import TINY, flags, records, train
 from tests.parallel.layouts import numbers

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import transformers
 
 from megatrain import InputError
-from megatrain.data.bins import pack_labelled
+from megatrain.data.collate import pack_labelled
 from megatrain.models.calling import text_mask
 from tests.comparing import assert_close
 from tests.helpers import finetune, record, train

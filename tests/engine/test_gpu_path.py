@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import megatrain
-from megatrain.metrics.cards import peak_tflops
-from megatrain.metrics.lines import iteration_line
+from megatrain.monitor.cards import peak_tflops
+from megatrain.monitor.lines import iteration_line
 from tests.helpers import records, train
 
 WIDE = {"model": "llama", "hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "seq_length": 128}
@@ -27,7 +27,7 @@ def test_known_cards_have_a_peak(card, precision, tf32, peak):
 
 
 def test_the_log_of_a_known_card_has_its_mfu(corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr("megatrain.hardware.describe", lambda device: "Tesla T4")
+    monkeypatch.setattr("megatrain.utils.hardware.describe", lambda device: "Tesla T4")
     monkeypatch.setattr("megatrain.assembly.plan.flops_per_token", lambda *sizes: 10**9)
     train(corpus, save=tmp_path, train_iters=1)
     (record,) = records(tmp_path, "train")

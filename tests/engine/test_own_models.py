@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 
 import megatrain
 from megatrain import InputError, Loss, Phase, Task
-from megatrain.distributed import join
+from megatrain.distributed.ranks import join
 from tests.helpers import LAYOUTS, record, stored_tensors, train
 from tests.reference import plain_loop
 

@@ -8,7 +8,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import megatrain
-from megatrain.config.deepspeed_keys import MONITORS, PASSED_ON, find
+from megatrain.config.compat.deepspeed_keys import MONITORS, PASSED_ON, find
 from tests.comparing import assert_close
 from tests.helpers import LAYOUTS, layout, record, train
 from tests.parallel.layouts import EXPERT, MIXTURE, PIPELINE, TENSOR, numbers
@@ -74,7 +74,7 @@ def test_gradients_add_up_in_fp32(config, precision, tolerance):
 
 def types_of_gradients(corpus, **run):
     """As DeepSpeed is handed them."""
-    from megatrain.engine.startup import deepspeed
+    from megatrain.engine.deepspeed.startup import deepspeed
 
     seen, step = set(), deepspeed.DeepSpeedEngine.step
 

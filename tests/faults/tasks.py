@@ -10,7 +10,7 @@ from pathlib import Path
 
 from megatrain import Loss
 from megatrain.checkpoint import writer
-from megatrain.tasks.language_model import LanguageModelling
+from megatrain.tasks.lm import LanguageModelling
 
 
 class Faulty(LanguageModelling):

@@ -15,7 +15,7 @@ import megatrain
 from megatrain import InputError
 from megatrain.config.ranges import parse_ranges
 from megatrain.errors import MegatrainError
-from megatrain.metrics.spikes import Spike
+from megatrain.monitor.spikes import Spike
 from megatrain.training.skipping import Skipping
 from tests.helpers import command, record, records, stored_tensors, train
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatrain import InputError
-from megatrain.launchers import first_host, from_slurm, tasks_per_node
+from megatrain.distributed.launch import first_host, from_slurm, tasks_per_node
 from tests.helpers import ROOT
 
 TASK = {

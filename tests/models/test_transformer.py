@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatrain import hardware
-from megatrain.models import loss, masks, strips
+from megatrain.models import chunked_attention, loss, masks
 from megatrain.models.attention import KeyValueCache
+from megatrain.models.compile import tune
 from megatrain.models.generation import Sampler, generate
 from megatrain.models.initial import InitialWeights
 from megatrain.models.transformer import Transformer, flops_per_token
-from megatrain.models.tuning import tune
+from megatrain.utils import hardware
 from tests.helpers import settings_of
 
 SIZES = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "seq_length": 12, "vocab_size": 50}
@@ -117,7 +117,7 @@ def test_checkpointing_saves_less_and_changes_no_gradient_under_dropout():
 def test_attention_in_strips_is_causal_attention(length, key_heads):
     torch.manual_seed(0)
     inputs = [torch.randn(2, heads, length, 4, requires_grad=True) for heads in (4, key_heads, key_heads)]
-    ours = strips.attend_in_strips(*inputs)
+    ours = chunked_attention.attend_in_chunks(*inputs)
     theirs = F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
     torch.testing.assert_close(ours, theirs)
     gradients = [torch.autograd.grad(each, inputs, theirs.detach()) for each in (ours, theirs)]

@@ -9,7 +9,7 @@ import torch
 import megatrain
 from megatrain import InputError
 from megatrain.commands.main import main
-from megatrain.tasks.language_model import LanguageModelling
+from megatrain.tasks.lm import LanguageModelling
 from tests.comparing import assert_close
 from tests.convert.test_huggingface import TOKENS, exported
 from tests.helpers import TINY, command, finetune, flags, records, stored_tensors, train, write_rows

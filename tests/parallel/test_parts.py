@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from megatrain import InputError
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.writer import Snapshot, write_checkpoint
-from megatrain.distributed import Ranks
+from megatrain.distributed.ranks import Ranks
 from megatrain.models.experts import Mixture
 from megatrain.parallel.cuts import Columns, Rows
 from megatrain.parallel.mesh import spans

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from megatrain import InputError, load_model
 from megatrain.commands.main import main
-from megatrain.config.audio import VoiceConversionSettings
 from megatrain.config.options import options_of
-from megatrain.config.recipes import RECIPES
-from megatrain.tasks.recipe_parts import load_recipe, module_of
-from megatrain.tasks.voice_conversion.generator import Generator
+from megatrain.recipes.loading import load_recipe
+from megatrain.recipes.table import RECIPES
+from megatrain.recipes.voice_conversion.config import VoiceConversionSettings
+from megatrain.recipes.voice_conversion.generator import Generator
 from tests.comparing import assert_close
 from tests.data.test_clips import tone
 from tests.helpers import command, records, stored_tensors
@@ -148,9 +148,9 @@ def test_a_paper_preset_takes_a_step(name, least, most, clips, tmp_path):
 
 
 def test_the_paper_prior_is_built_on_the_meta_device(vqvae, clips):
-    section = RECIPES["prior"].section
+    section = RECIPES["prior"].settings
     sizes = {name: each.paper for name, each in options_of(section).items() if each.paper is not None}
-    parts = module_of("prior").prepare(section(vqvae=str(vqvae), **sizes), str(clips), "9,1")
+    parts = RECIPES["prior"].code().prepare(section(vqvae=str(vqvae), **sizes), str(clips), "9,1")
     with torch.device("meta"):
         assert sum(each.numel() for each in parts.model().parameters()) > 5e9
 
@@ -169,4 +169,4 @@ def test_a_stream_in_any_chunks_equals_the_whole(lengths):
 @pytest.mark.parametrize(("flag", "cause"), [({"speech_weight": 2}, "--speech-model"), ({"align": True}, "no pairs")])
 def test_a_conversion_flag_that_would_do_nothing_is_refused(flag, cause, clips):
     with pytest.raises(InputError, match=cause):
-        module_of("voice-conversion").prepare(VoiceConversionSettings(**flag), str(clips), "8,2")
+        RECIPES["voice-conversion"].code().prepare(VoiceConversionSettings(**flag), str(clips), "8,2")

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 import megatrain
 from megatrain import InputError
 from megatrain.commands.main import main
-from megatrain.data.bins import pack
-from megatrain.metrics.scores import classification_scores
+from megatrain.data.collate import pack
 from megatrain.models.classifier import Classifier
+from megatrain.monitor.scores import classification_scores
 from tests.helpers import evaluate, finetune, flags, layout, records, settings_of, stored_tensors
 
 

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from megatrain import InputError
 from megatrain.config.settings import TableSettings
-from megatrain.data.chat_template import ChatTemplate
-from megatrain.data.framing import Frame
-from megatrain.data.messages import read_messages
-from megatrain.data.tables import Row, read_table
-from megatrain.data.tokenizer import ByteTokenizer
-from megatrain.tasks.responding import Responding
+from megatrain.data.chats.messages import read_messages
+from megatrain.data.chats.template import ChatTemplate
+from megatrain.data.tables.framing import Frame
+from megatrain.data.tables.table import Row, read_table
+from megatrain.data.tokenizers.kinds import ByteTokenizer
+from megatrain.tasks.sft import SFTTask
 from tests import chat_styles
 from tests.helpers import write_rows
 
@@ -58,7 +58,7 @@ def read(tmp_path):
     def read_rows(*rows, tokenizer=None, length=999, needs_label=True, **flags):
         table = read_table(str(write_rows(tmp_path / "rows.jsonl", rows)))
         frame = Frame(tokenizer or ByteTokenizer(), length, None, True)
-        return Responding(table, TableSettings(**flags), frame, needs_label).read(table, needs_label)
+        return SFTTask(table, TableSettings(**flags), frame, needs_label).read(table, needs_label)
 
     return read_rows
 

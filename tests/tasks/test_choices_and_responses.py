@@ -13,11 +13,11 @@ from megatrain import InputError
 from megatrain.commands.main import main
 from megatrain.config.settings import TableSettings
 from megatrain.convert.importing import open_hugging_face
-from megatrain.data.framing import Frame
-from megatrain.data.tables import read_table
-from megatrain.data.tokenizer import ByteTokenizer
-from megatrain.data.windows import Windows
-from megatrain.metrics.scores import text_scores
+from megatrain.data.tables.framing import Frame
+from megatrain.data.tables.table import read_table
+from megatrain.data.text.windows import Windows
+from megatrain.data.tokenizers.kinds import ByteTokenizer
+from megatrain.monitor.scores import text_scores
 from megatrain.tasks.multiple_choice import MultipleChoice
 from tests.convert.test_huggingface import CONFIGS, OTHERS, saved_with_tokenizer
 from tests.helpers import evaluate, finetune, flags, records, write_rows

@@ -4,9 +4,9 @@ import pytest
 
 from megatrain import InputError
 from megatrain.config.settings import TableSettings
-from megatrain.data.dialogues import DialogueColumns
-from megatrain.data.questions import QuestionColumns
-from megatrain.data.tables import read_table
+from megatrain.data.chats.dialogues import DialogueColumns
+from megatrain.data.tables.questions import QuestionColumns
+from megatrain.data.tables.table import read_table
 from tests.helpers import evaluate, finetune, write_rows
 
 

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 import megatrain
 from megatrain import InputError
+from megatrain.config.glm_markers import Markers, markers_of
 from megatrain.config.settings import InfillingSettings
-from megatrain.data.bins import pack, pack_labelled
-from megatrain.data.framing import Encoder, Frame
-from megatrain.data.infilling import Blanker, blank_out
-from megatrain.data.patterns import Pattern
-from megatrain.data.tokenizer import ByteTokenizer
-from megatrain.markers import Markers, markers_of
+from megatrain.data.collate import pack, pack_labelled
+from megatrain.data.tables.framing import Encoder, Frame
+from megatrain.data.tables.patterns import Pattern
+from megatrain.data.text.infilling import Blanker, blank_out
+from megatrain.data.tokenizers.kinds import ByteTokenizer
 from megatrain.models.generation import Sampler, fill
 from megatrain.models.transformer import Transformer
 from megatrain.tasks.infilling import Infilling

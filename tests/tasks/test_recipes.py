@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from megatrain import InputError, load_model
 from megatrain.commands.main import main
-from megatrain.config.recipes import MemoryGanSettings
-from megatrain.data.images import read_images
-from megatrain.data.numeric_tables import read_numbers
-from megatrain.tasks.memory_gan.memory import SlotMemory
+from megatrain.data.tables.numeric import read_numbers
+from megatrain.recipes.memory_gan.config import MemoryGanSettings
+from megatrain.recipes.memory_gan.images import read_images
+from megatrain.recipes.memory_gan.memory import SlotMemory
 from tests.comparing import assert_close
 from tests.helpers import flags, records, stored_tensors
 

@@ -1,0 +1,143 @@
+"""A run folder as callbacks use it: saves that go on in the background, and changes that wait for them."""
+
+import json
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatrain.checkpoint.background import BackgroundWriter, Bundle
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.checkpoint.writer import Snapshot, check_room, reporting_disk_errors, write_checkpoint
+from megatrain.distributed.ranks import Ranks
+from megatrain.monitor.run_logger import RunLogger
+from megatrain.training.trainer import Trainer
+
+Action = Callable[[RunFolder], Any]
+
+_SLOW_DISK_BYTES_PER_SECOND = 100e6
+
+
+@dataclass
+class _Save:
+    iteration: int
+    folder: Path
+    is_best: bool
+    announcement: str
+    started: float
+    stall: float = 0.0  # seconds for which training waited
+    duration: float = 0.0
+
+
+class CheckpointManager:
+    """Every rank must make the same calls. `in_base` are the frozen tensors, left to the pretrained weights."""
+
+    def __init__(
+        self,
+        run: RunFolder,
+        identity: dict[str, Any],
+        attachments: Mapping[str, bytes],
+        in_base: Collection[str],
+        logger: RunLogger,
+        buffer_bytes: int,
+    ) -> None:
+        self.run, self.identity, self.logger = run, identity, logger
+        self._attachments, self._in_base = attachments, in_base
+        self._writer, self._is_background = BackgroundWriter(buffer_bytes), buffer_bytes > 0
+        self._pending: list[tuple[_Save, Future[None]]] = []
+        self._sizes: dict[bool, int] = {}
+        self._longest_save: float | None = None
+
+    def save(
+        self,
+        trainer: Trainer,
+        folder: Path,
+        then: Action,
+        announcement: str,
+        scores: dict[str, float] | None = None,
+        is_interim: bool = False,
+    ) -> None:
+        """The first rank does `then` once the folder is whole. With `scores`, it holds no optimizer state."""
+        iteration, engine, ranks = trainer.progress.iteration, trainer.engine, trainer.ranks.in_background()
+        asked = time.perf_counter()
+        if self._pending and self._pending[0][0].iteration != iteration:
+            self.finish(trainer)  # so that a slow disk never lets saves pile up
+        save = _Save(iteration, folder, scores is not None, announcement, time.perf_counter())
+        state, size = json.loads(json.dumps(trainer.state_dict())), self.size(trainer, not save.is_best)
+        aliases = {alias: name for alias, name in engine.aliases().items() if name not in self._in_base}
+
+        def prepare(run: RunFolder) -> None:
+            check_room(run.path, size)
+            if save.is_best:  # a kill may have left one that was never tagged
+                run.remove(folder)
+
+        def write(bundles: Iterator[Bundle]) -> None:
+            self._on_first_rank(ranks, prepare)
+            snapshot = Snapshot(self.identity, state, scores, bundles, aliases, self._attachments, is_interim)
+            write_checkpoint(folder, snapshot, ranks)
+            self._on_first_rank(ranks, then)
+            save.duration = time.perf_counter() - save.started
+
+        with trainer.timers("saving", on_host=True):
+            outcome = self._writer.submit(engine.owned_pieces(not save.is_best, self._in_base), write)
+            if not self._is_background:
+                wait([outcome])
+        save.stall = time.perf_counter() - asked
+        self._pending.append((save, outcome))
+        if not self._is_background:
+            self.finish(trainer)
+
+    def poll(self, trainer: Trainer) -> None:
+        """Announce the saves that have ended on every rank, or raise what went wrong in one."""
+        while self._pending and not trainer.ranks.any(not self._pending[0][1].done()):
+            self._announce()
+
+    def finish(self, trainer: Trainer) -> None:
+        """Wait for all saves."""
+        while self._pending:
+            with trainer.timers("saving", on_host=True):
+                wait([self._pending[0][1]])
+            self._announce()
+
+    def let_writes_end(self) -> None:
+        """After an error: a save that was begun is still good."""
+        wait([outcome for _, outcome in self._pending])
+
+    def size(self, trainer: Trainer, with_optimizer: bool = True) -> int:
+        """Of a checkpoint, in bytes."""
+        if with_optimizer not in self._sizes:
+            own = sum(piece.values.nbytes for piece in trainer.engine.owned_pieces(with_optimizer, self._in_base))
+            self._sizes[with_optimizer] = int(trainer.ranks.sum([own])[0]) + sum(map(len, self._attachments.values()))
+        return self._sizes[with_optimizer]
+
+    def seconds_to_leave(self, trainer: Trainer) -> float:
+        """A cautious guess at how long one more save would take, after those under way."""
+        each = self._longest_save or self.size(trainer) / _SLOW_DISK_BYTES_PER_SECOND
+        return 1.5 * each * (1 + len(self._pending))
+
+    def load_weights(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
+        """Put one of this run's own checkpoints into the engine."""
+        trainer.engine.load_weights(checkpoint, without=self._in_base)
+        trainer.engine.load_averages(checkpoint, checkpoint.manifest.tensors)
+
+    def change(self, trainer: Trainer, action: Action) -> None:
+        """Have the first rank act on the folder, while the others wait to hear how it went."""
+        self.finish(trainer)
+        self._on_first_rank(trainer.ranks, action)
+
+    def _on_first_rank(self, ranks: Ranks, action: Action) -> None:
+        with ranks.together(), reporting_disk_errors(self.run.path):
+            if ranks.is_first:
+                action(self.run)
+
+    def _announce(self) -> None:
+        save, outcome = self._pending.pop(0)
+        outcome.result()
+        if not save.is_best:
+            self._longest_save = max(save.duration, self._longest_save or 0)
+        times = {"duration_ms": round(1000 * save.duration, 3), "stall_ms": round(1000 * save.stall, 3)}
+        self.logger.record("checkpoint", iteration=save.iteration, name=save.folder.name, best=save.is_best, **times)
+        self.logger.say(save.announcement)

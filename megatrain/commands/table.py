@@ -1,0 +1,66 @@
+"""The commands, and the sections of settings that each takes."""
+
+from dataclasses import dataclass
+
+from megatrain.config.compat.other_trainers import OtherTrainersSettings
+from megatrain.config.settings import SECTIONS, TableSettings, TextSettings, TokenizerSettings
+from megatrain.config.tools import (
+    CheckpointsSettings,
+    DoctorSettings,
+    EvaluateSettings,
+    ExportSettings,
+    GenerateSettings,
+    LogsSettings,
+    OutputSettings,
+    PlanSettings,
+    PreprocessSettings,
+    SamplesSettings,
+    TrainTokenizerSettings,
+    VerifySettings,
+    WeightsSettings,
+)
+from megatrain.recipes.audio.config import SynthesizeSettings
+from megatrain.recipes.base import RecipeSettings
+from megatrain.recipes.table import RECIPES
+
+TRAINING = (*SECTIONS, OtherTrainersSettings)
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    sections: tuple[type, ...]
+
+
+COMMANDS = {
+    "pretrain": Command("Train a model for a number of iterations, or resume its run.", TRAINING),
+    "finetune": Command("Train a model for a number of epochs, and keep the best.", TRAINING),
+    **{
+        f"recipe {name}": Command(each.summary, (*TRAINING, RecipeSettings, each.settings))
+        for name, each in RECIPES.items()
+    },
+    "plan": Command("Predict a run's memory and work on any ranks, without training.", (PlanSettings, *TRAINING)),
+    "verify": Command("Check that layouts and a resume agree on your model and data.", (VerifySettings, *TRAINING)),
+    "logs": Command("Read timer logs: is the run healthy, and where does its time go?", (LogsSettings, OutputSettings)),
+    "doctor": Command("Report what this machine has for training, and how to mend what it lacks.", (DoctorSettings,)),
+    "checkpoints": Command("List a run's checkpoints, and check every byte of them.", (CheckpointsSettings,)),
+    "samples": Command("Print the text that an iteration trained on, and its sources.", (SamplesSettings,)),
+    "evaluate": Command(
+        "Score a model on a file.",
+        (EvaluateSettings, WeightsSettings, TableSettings, TokenizerSettings, TextSettings, OutputSettings),
+    ),
+    "generate": Command(
+        "Continue a prompt, or fill its blanks.", (GenerateSettings, WeightsSettings, TokenizerSettings)
+    ),
+    "synthesize": Command(
+        "Turn a checkpoint of an audio recipe into a WAV file.", (SynthesizeSettings, WeightsSettings, OutputSettings)
+    ),
+    "export": Command("Write a folder that transformers loads.", (ExportSettings, WeightsSettings, TokenizerSettings)),
+    "train-tokenizer": Command(
+        "Train a SentencePiece tokenizer.", (TrainTokenizerSettings, TextSettings, OutputSettings)
+    ),
+    "preprocess": Command(
+        "Tokenise text into Megatron's .bin and .idx files.",
+        (PreprocessSettings, TokenizerSettings, TextSettings, OutputSettings),
+    ),
+}

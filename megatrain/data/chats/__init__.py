@@ -1,0 +1,1 @@
+"""Prompts, responses and chats, as tokens with the replies marked."""

@@ -1,0 +1,257 @@
+"""Finds the prompts and responses, or the chats, in the rows of a table for supervised finetuning."""
+
+import json
+import re
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from megatrain.config.settings import TableSettings
+from megatrain.data.chats.messages import LEARN_MARKS, Message, is_marked_to_learn, read_messages, truth_of
+from megatrain.data.tables.columns import is_id, is_id_name, values_of
+from megatrain.data.tables.labels import cell
+from megatrain.data.tables.table import TEXT_NAMES, Row, Table
+from megatrain.errors import InputError
+
+_CHAT_NAMES = ["messages", "conversations", "conversation"]
+_SYSTEM_NAMES = ["system", "system_prompt"]
+_PROMPT_NAMES = [*_SYSTEM_NAMES, "instruction", "prompt", "context", "question", "query", "problem", "input"]
+_ASK_NOTHING = {*_SYSTEM_NAMES, "context"}
+_RESPONSE_NAMES = ["response", "completion", "output", "answer", "solution", "target", "summary"]
+_PASSAGE_NAMES = [*TEXT_NAMES, "passage", "paragraph", "article", "story", "dialogue"]
+_TEMPLATE_NAMES = ["tools", "documents", "chat_template_kwargs"]  # columns that `apply_chat_template` takes too
+_REPLY = "(response|answer|completion|output|text)"
+_CHOSEN = re.compile(rf"({_REPLY}[_ ])?(chosen|preferred|accepted)([_ ]{_REPLY})?")
+_REJECTED = re.compile(r"(.*[_ ])?(rejected|dispreferred)([_ ].*)?")
+_VERDICT = re.compile(r"(is_)?(chosen|preferred|accepted|rejected)")
+_NEVER_CLASSES = {"true", "false", "chosen", "accepted", "rejected", "desirable", "undesirable"}
+
+
+@dataclass(frozen=True)
+class DialogueColumns:
+    prompts: list[str]  # or the columns of a chat, whose last has the replies to learn
+    response: str | None
+    is_chat: bool = False
+
+    @classmethod
+    def choose(cls, table: Table, settings: TableSettings, needs_response: bool) -> Self:
+        prompts = [table.column(name, "--text-columns") for name in settings.text_columns]
+        response = None
+        if settings.label_column and (needs_response or settings.label_column.lower() in table.columns):
+            response = table.column(settings.label_column, "--label-column")
+        if chat := _chat_columns(table, prompts, response):
+            return cls(chat, None, is_chat=True)
+
+        response = response or _named_response(table, prompts)
+        named = prompts or [name for name in _PROMPT_NAMES if name in table.columns and name != response]
+        needs_question = not (prompts or set(named) - _ASK_NOTHING)
+        others = [name for name in table.columns if name not in (*named, response) and _could_be_text(table, name)]
+        questions = [name for name in others if not is_id(table, name)]  # a response may be a number, but no prompt is
+        if response is None and (needs_response or len(questions) > int(needs_question)):
+            response = _only_response(table, questions[:1] if needs_question else [], others)
+        questions = [name for name in questions if name != response] if needs_question else []
+        if len(questions) > 1:
+            raise _ambiguous(table, questions, "the prompt", "--text-columns")
+        if not named + questions:
+            raise InputError(
+                f"{table.path}, line 1: no prompt among the columns {', '.join(table.columns)}; give a prompt and a "
+                "response, or messages"
+            )
+        columns = cls(named + questions, response)
+        if not prompts:
+            columns._check_no_passage_is_left_out(table)
+        return columns
+
+    def _check_no_passage_is_left_out(self, table: Table) -> None:
+        """Alpaca's `text` is no passage: it only repeats the prompt and the response."""
+        first = {name: str(value).strip() for name, value in table.rows[0].cells.items()}
+        parts = [first.get(name, "") for name in (*self.prompts, self.response or "")]
+        for name in self.unused(table):
+            if name in _PASSAGE_NAMES and not all(part in first.get(name, "") for part in parts):
+                raise InputError(
+                    f"{table.path}: the column {name} may or may not belong in the prompt, beside "
+                    f"{' and '.join(self.prompts)}; name the prompt's columns with --text-columns"
+                )
+
+    def within(self, table: Table, settings: TableSettings, needs_response: bool) -> Self:
+        """These columns of the training table, in another. One with none of their names is read by its own."""
+        prompts = [name for name in self.prompts if name in table.columns]
+        if self.is_chat or not table.has_header or not prompts:
+            return self.choose(table, settings, needs_response)
+        has_responses = any(row.cells.get(self.response or "") not in (None, "") for row in table.rows)
+        if not (has_responses or needs_response):
+            return type(self)(prompts, None)
+        return type(self)(prompts, table.column(self.response or "response", "--label-column"))
+
+    def marks(self, table: Table) -> list[str]:
+        """Return the columns that say whether a row is to be learnt."""
+        named = [*(name for name in LEARN_MARKS if name in table.columns), *_verdicts(table)]
+        marks = [name for name in named if name not in (*self.prompts, self.response)]
+        if "label" in marks:
+            labels = set(values_of(table, "label")) - {""}
+            if not labels & {"true", "false"} and any(truth_of(label) is None for label in labels):
+                marks.remove("label")  # it holds classes
+            elif labels - _NEVER_CLASSES:
+                raise InputError(
+                    f"{table.path}: the column label could hold classes, or mark the rows to learn; write true and "
+                    "false for marks, or rename it"
+                )
+        return marks
+
+    def unused(self, table: Table) -> list[str]:
+        used = [*self.prompts, self.response, *self.marks(table), "instances"]
+        used += [*_SYSTEM_NAMES, *_TEMPLATE_NAMES] if self.is_chat else []
+        return [name for name in table.columns if name not in used and not is_id_name(name)]
+
+
+def with_instances(table: Table) -> Table:
+    """Self-Instruct lists an instruction's inputs and outputs under it. Each becomes a row."""
+    lists: list[Any] = [row.cells.get("instances") for row in table.rows]
+    if not all(own and isinstance(own, list) and all(isinstance(one, dict) for one in own) for own in lists):
+        return table
+    rows = [Row(row.place, row.cells | one) for row, own in zip(table.rows, lists, strict=True) for one in own]
+    return Table(table.path, list(dict.fromkeys(name for row in rows for name in row.cells)), True, rows)
+
+
+def read_prompt(row: Row, columns: DialogueColumns) -> str:
+    """Return the prompt's parts, on a line each."""
+    if not (parts := [read_text(row, name) for name in columns.prompts if row.cells.get(name) is not None]):
+        raise InputError(f"{row.place}: {columns.prompts[0]} is missing; mend that row")
+    return "\n".join(filter(None, parts)) + "\n"
+
+
+def read_text(row: Row, column: str) -> str:
+    """Lines keep their indentation, as code needs."""
+    text, raw = cell(row, column), row.cells[column]
+    return raw.rstrip().lstrip("\r\n") if isinstance(raw, str) and "\n" in raw else text
+
+
+def read_chat(row: Row, columns: DialogueColumns) -> list[Message]:
+    """Replies in the columns before the last are context. Of a chosen chat, only the last reply was chosen."""
+    *earlier, last = columns.prompts
+    chat = read_messages(row, last, role_of_text="assistant" if earlier else None)
+    if _CHOSEN.fullmatch(last) and not chat[0].is_reply:
+        chat[:-1] = _as_context(chat[:-1])
+    if earlier:
+        chat = _after_prompt(row, earlier, chat)
+    system = next((name for name in _SYSTEM_NAMES if row.cells.get(name)), None)
+    if system and chat[0].role != "system":
+        chat[:0] = read_messages(row, system, role_of_text="system")
+    return chat
+
+
+def template_keywords(row: Row) -> dict[str, Any]:
+    """Return what the row gives the chat template beside its messages."""
+    found = {name: row.cells[name] for name in _TEMPLATE_NAMES if row.cells.get(name)}
+    try:
+        found = {name: json.loads(value) if isinstance(value, str) else value for name, value in found.items()}
+        keywords = dict(found.pop("chat_template_kwargs", {}))
+    except (ValueError, TypeError, RecursionError):
+        raise InputError(f"{row.place}: {' or '.join(found)} is not valid JSON; mend that row") from None
+    return keywords | {name: value for name, value in found.items() if value}
+
+
+def is_to_learn(row: Row, marks: list[str]) -> bool:
+    is_rejected = any(truth_of(row.cells.get(name)) for name in marks if _REJECTED.fullmatch(name))
+    others = [name for name in marks if not _REJECTED.fullmatch(name)]
+    return is_marked_to_learn(row.cells, others, row.place) and not is_rejected
+
+
+def _after_prompt(row: Row, prompt_columns: list[str], messages: list[Message]) -> list[Message]:
+    """Return the whole chat. The `messages` either continue the prompt, or begin by repeating it."""
+    if not any(_holds_messages(row.cells.get(name)) for name in prompt_columns):
+        if messages[0].role in ("system", "user"):
+            return messages
+        texts = [row.cells[name] for name in prompt_columns if row.cells.get(name) not in (None, "")]
+        joined = Row(row.place, {prompt_columns[0]: "\n".join(map(str, texts)) if texts else None})
+        return [*read_messages(joined, prompt_columns[0], role_of_text="user"), *messages]
+
+    prompt = _as_context([message for name in prompt_columns for message in read_messages(row, name, "user")])
+    given, again = ([_gist(each) for each in chat if each.role != "system"] for chat in (prompt, messages))
+    if not given or given[:1] != again[:1]:
+        return [*prompt, *messages]
+    system = prompt[:1] if prompt[0].role == "system" and messages[0].role != "system" else []
+    repeated = min(len(messages) - len(again) + len(given), len(messages) - 1)
+    return [*system, *_as_context(messages[:repeated]), *messages[repeated:]]
+
+
+def _gist(message: Message) -> tuple[str, str]:
+    return message.role, message.fields["content"].strip()
+
+
+def _as_context(messages: list[Message]) -> list[Message]:
+    return [replace(message, is_learnt=False) for message in messages]
+
+
+def _chat_columns(table: Table, prompts: list[str], response: str | None) -> list[str]:
+    """Return nothing for a table of plain text."""
+    first = table.rows[0].cells
+    start = prompts or [name for name in _CHAT_NAMES if name in table.columns][:1]
+    if not start:
+        named = [name for name in _PROMPT_NAMES if name in table.columns and name not in (*_SYSTEM_NAMES, response)]
+        start = [name for name in named if _holds_messages(first.get(name))][:1] or named
+    end = response or _chosen(table)
+    if not (end or _is_whole_chat(table, start)):
+        end = _named_response(table, start)
+    names = list(dict.fromkeys(name for name in [*start, end] if name in table.columns))
+    return names if any(_holds_messages(first.get(name)) for name in names) else []
+
+
+def _is_whole_chat(table: Table, columns: list[str]) -> bool:
+    """Whether these columns hold the replies too, so that an `answer` beside them is only a remark."""
+    if not columns or columns == ["prompt"] or not _holds_messages(table.rows[0].cells.get(columns[-1])):
+        return False
+    return any(read_messages(row, columns[-1], "assistant")[-1].is_reply for row in table.rows)
+
+
+def _holds_messages(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, dict) and bool(value.keys() & {"role", "from"}))
+
+
+def _verdicts(table: Table) -> list[str]:
+    """Return the columns such as `accepted` that say yes or no of a row, unless they are a pair of replies."""
+    verdicts = [
+        name
+        for name in filter(_VERDICT.fullmatch, table.columns)
+        if all(truth_of(value) is not None for value in values_of(table, name) if value)
+    ]
+    has_response = any(name in table.columns for name in (*_RESPONSE_NAMES, *_CHAT_NAMES[:1]))
+    is_pair = {"chosen", "rejected"} <= set(table.columns) and not has_response
+    return [] if is_pair else verdicts
+
+
+def _chosen(table: Table) -> str | None:
+    chosen = [name for name in table.columns if _CHOSEN.fullmatch(name) and name not in _verdicts(table)]
+    if "chosen" in chosen:
+        return "chosen"
+    if len(chosen) > 1:
+        raise _ambiguous(table, chosen, "the response", "--label-column")
+    return chosen[0] if chosen else None
+
+
+def _named_response(table: Table, prompts: list[str]) -> str | None:
+    if chosen := _chosen(table):
+        return chosen
+    named = [name for name in _RESPONSE_NAMES if name in table.columns and name not in prompts]
+    if len(named) > 1:
+        raise _ambiguous(table, named, "the response", "--label-column")
+    return named[0] if named else None
+
+
+def _only_response(table: Table, question: list[str], others: list[str]) -> str | None:
+    """Return the one column that is left. One of numbers counts only if there is no other."""
+    left = [name for name in others if name not in question]
+    left = [name for name in left if not is_id(table, name)] or left
+    if len(left) > 1:
+        raise _ambiguous(table, left, "the response", "--label-column")
+    if question and not left:
+        return question[0]
+    return left[0] if left else table.column("response", "--label-column")
+
+
+def _could_be_text(table: Table, name: str) -> bool:
+    is_mark = (name in LEARN_MARKS and name != "label") or name in _verdicts(table)
+    return not (is_id_name(name) or is_mark or _REJECTED.fullmatch(name))
+
+
+def _ambiguous(table: Table, columns: list[str], what: str, flag: str) -> InputError:
+    return InputError(f"{table.path}: each of the columns {', '.join(columns)} could be {what}; choose with {flag}")

@@ -1,0 +1,96 @@
+"""Reads a cell as the messages of a chat, and reads the marks that say what is not to be learnt."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from megatrain.data.tables.labels import cell
+from megatrain.data.tables.table import Row
+from megatrain.errors import InputError, suggestion
+
+# As OpenAI, axolotl, ms-swift, LLaMA-Factory and TRL's KTO files spell them. False or 0 means "do not learn this".
+LEARN_MARKS = [
+    *("weight", "train", "training", "trainable", "learn", "kto_tag", "label"),
+    *("loss", "loss_mask", "loss_weight", "loss_scale"),
+]
+
+_ROLES = {
+    **{role: role for role in ["system", "developer", "user", "assistant", "tool"]},
+    **{"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"},
+}
+_CALL_NAMES = ["tool_calls", "function_call", "observation", "function"]
+_TRUTH = {
+    **dict.fromkeys(["true", "1", "1.0", "yes", "good", "chosen", "accepted", "desirable"], True),
+    **dict.fromkeys(["false", "0", "0.0", "-1", "no", "bad", "rejected", "undesirable"], False),
+}
+
+
+@dataclass(frozen=True)
+class Message:
+    fields: dict[str, Any]  # `role`, `content`, and whatever else the file gives, all of which the template sees
+    is_learnt: bool = False
+
+    @property
+    def role(self) -> str:
+        return self.fields["role"]
+
+    @property
+    def is_reply(self) -> bool:
+        return self.role == "assistant"
+
+
+def read_messages(row: Row, column: str, role_of_text: str | None = None) -> list[Message]:
+    """A cell holds a list of messages or one message. With `role_of_text`, it may also hold that role's text."""
+    value = row.cells.get(column)
+    if isinstance(value, str) and role_of_text:
+        value = {"role": role_of_text, "content": value}
+    return [_message(item, row.place, column) for item in (value if isinstance(value, list) and value else [value])]
+
+
+def truth_of(value: Any) -> bool | None:
+    """Return None for a value that says neither yes nor no."""
+    return _TRUTH.get(str(value).strip().lower())
+
+
+def is_marked_to_learn(fields: Mapping[str, Any], names: list[str], place: str) -> bool:
+    """Return False if one of the marks of these `names` says so."""
+    marks = {name: fields[name] for name in names if fields.get(name) not in (None, "")}
+    for name, value in marks.items():
+        if truth_of(value) is None:
+            raise InputError(
+                f"{place}: {name} is {value!r:.40}, and sft takes only 1 or true to learn, and 0 or false not to; mend "
+                "it, or rename it if it is no such mark"
+            )
+    return all(map(truth_of, marks.values()))
+
+
+def _message(item: Any, place: str, column: str) -> Message:
+    fields = {name: value for name, value in item.items() if value is not None} if isinstance(item, dict) else {}
+    role = fields.pop("role" if "role" in fields else "from", None)
+    content = fields.pop("content" if "content" in fields else "value", None)
+    role = role.strip().lower() if isinstance(role, str) else None
+    if call := next((name for name in _CALL_NAMES if fields.get(name) or role == name), None):
+        raise InputError(
+            f"{place}: a message has {call}, and sft does not read tool calls; write each call in the content of an "
+            "assistant's message, and each result in that of a tool's"
+        )
+    if role is None or not isinstance(content, str):
+        raise InputError(
+            f'{place}: {column} must list messages such as {{"role": "user", "content": "..."}}; mend that row'
+        )
+    if role not in _ROLES:
+        way_out = suggestion(role, _ROLES) or "; use system, user, assistant or tool"
+        raise InputError(f"{place}: the role {role!r} is not known{way_out}")
+    if fields.get("train_detail"):
+        raise InputError(f"{place}: train_detail marks parts of a message, and sft learns whole ones; remove it")
+    cell(Row(place, {column: content}), column)  # which refuses text that can't be encoded
+    is_learnt = _ROLES[role] == "assistant" and _is_turn_to_learn(fields, place)
+    return Message({"role": _ROLES[role], "content": content, **fields}, is_learnt)
+
+
+def _is_turn_to_learn(fields: Mapping[str, Any], place: str) -> bool:
+    marks = {name.strip().lower(): value for name, value in fields.items()}
+    if "mask" in marks:
+        raise InputError(f"{place}: a reply's mask could mean either to learn it or not to; write train instead")
+    is_masked = truth_of(marks.get("masked"))  # torchtune's mark, whose sense is the opposite
+    return is_marked_to_learn(marks, LEARN_MARKS, place) and not is_masked

@@ -1,0 +1,223 @@
+"""Tokenises a chat exactly as `apply_chat_template` does, and finds the assistant's replies among those tokens.
+
+A template may trim a reply, rewrite it or add to it, so a reply can't be found by searching for its text. The chat is
+rendered twice more instead. With a marker after each message, the text shows where each ends. With nothing but that
+marker in each reply, it shows the header that comes before one. Templates treat white space in many ways, so the three
+texts are compared without it.
+"""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from megatrain.data.chats.messages import Message
+from megatrain.data.tokenizers.kinds import HuggingFaceTokenizer, Tokenizer
+from megatrain.errors import InputError, import_hf
+
+_MARKER = re.compile("\ufdd0([0-9]+)\ufdd1")  # Unicode keeps these two for a program's own use
+_REASONING_FIELDS = ["reasoning_content", "thinking", "reasoning"]
+_TAG = r"<[^<>]*>"
+_TRIAL = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}] * 2
+
+Fields = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Tokens `start` to `stop` are a reply, and those from there to `end` close it."""
+
+    start: int
+    stop: int
+    end: int
+    text: str
+    is_learnt: bool = True
+
+
+@dataclass(frozen=True)
+class Transcript:
+    tokens: list[int]
+    replies: list[Reply]
+
+
+class TemplateError(Exception):
+    """The template can't write a chat. The message follows the words "the tokenizer's chat template"."""
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: HuggingFaceTokenizer, template: str | Mapping[str, str]) -> None:
+        self._tokenizer = tokenizer
+        self._templates = {"default": template} if isinstance(template, str) else template
+        self._special_tokens = {name: value for name, value in tokenizer.details.items() if name.endswith("_token")}
+        if tokenizer.eod is not None:
+            self._special_tokens["eos_token"] = tokenizer.spelling(tokenizer.eod)
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> "ChatTemplate | None":
+        if isinstance(tokenizer, HuggingFaceTokenizer) and (template := tokenizer.details.get("chat_template")):
+            return cls(tokenizer, template)
+        return None
+
+    def transcript(self, messages: Sequence[Message], keywords: Mapping[str, Any]) -> Transcript:
+        """If the template has no token to end the last reply, the end-of-document token is added."""
+        chat = [message.fields for message in messages]
+        text = _Squeezed(self._render(chat, keywords))
+        ends = self._ends_of_messages(chat, keywords, text)
+        headers = self._headers(chat, keywords)
+        cue = self._generation_prompt(chat, keywords)
+        tokens, offsets = self._tokenizer.encode_with_offsets(text.whole)
+        starts, stops = zip(*offsets, strict=True)
+
+        replies = []
+        for number, message in enumerate(messages):
+            if not message.is_reply:
+                continue
+            first = _start_of_reply(text, ends.get(number - 1, 0), ends[number], headers[number], cue)
+            last = max(first, text.position_after(ends[number]))
+            closings = [each for each in self._closings if text.visible.startswith(_squeeze(each), ends[number])]
+            closed = text.position_after(ends[number] + len(_squeeze(closings[0]))) if closings else last
+            start, stop, end = bisect_right(stops, first), bisect_left(starts, last), bisect_left(starts, closed)
+            if not closings and not set(tokens[end : end + 1]).isdisjoint(self._tokenizer.stops):
+                end += 1
+            elif not closings and number == len(messages) - 1 and self._tokenizer.eod is not None:
+                tokens.append(self._tokenizer.eod)
+                end = len(tokens)
+            replies.append(Reply(start, max(start, stop), end, text.whole[first:last].strip(), message.is_learnt))
+        return Transcript(tokens, replies)
+
+    def prompt(self, messages: Sequence[Message], keywords: Mapping[str, Any]) -> list[int]:
+        """Return the tokens after which the model writes the next reply."""
+        chat = [message.fields for message in messages]
+        if (text := self._render(chat, keywords, add_generation_prompt=True)) != self._render(chat, keywords):
+            return self._tokenizer.encode(text).tolist()
+        whole = self.transcript([*messages, Message({"role": "assistant", "content": "a"})], keywords)
+        return whole.tokens[: whole.replies[-1].start]
+
+    @cached_property
+    def _closings(self) -> list[str]:
+        """The texts that end a reply, inside a chat and at its end. Those that end only the chat are left out."""
+        try:
+            following = _MARKER.split(self._render(_with_markers(_TRIAL, keep_content=False), {}))
+        except TemplateError:
+            return []
+        after = {int(number): text.rstrip() for number, text in zip(following[1::2], following[2::2], strict=True)}
+        inside, last = after.get(1, ""), after.get(3, "")
+        for closing in (last, re.sub(r"(?s)(\S)\s.*", r"\1", last)):
+            if closing and inside.startswith(closing):
+                return [closing]
+        if (tag := re.match(rf"\s*{_TAG}", inside)) and last.startswith(tag[0]) and not self._up_to_a_stop(inside):
+            return [tag[0]]
+        return list(filter(None, [self._up_to_a_stop(inside), self._up_to_a_stop(last) or last]))
+
+    def end_of_turn(self) -> str | None:
+        """Return the text that ends a reply, if the template has one."""
+        return self._closings[0].strip() if self._closings else None
+
+    @cached_property
+    def start_of_answer(self) -> str | None:
+        """The tag that ends what the template writes into a reply before its content, such as `</think>`."""
+        try:
+            trial = self.transcript([Message(fields) for fields in _TRIAL], {})
+        except TemplateError:
+            return None
+        tags = re.findall(_TAG, trial.replies[-1].text.rpartition(_TRIAL[-1]["content"])[0])
+        return tags[-1] if tags else None
+
+    def _up_to_a_stop(self, text: str) -> str:
+        stops = [self._tokenizer.spelling(id) for id in self._tokenizer.stops]
+        return text[: min((text.index(stop) + len(stop) for stop in stops if stop in text), default=0)]
+
+    def _ends_of_messages(self, chat: Fields, keywords: Mapping[str, Any], text: "_Squeezed") -> dict[int, int]:
+        """Return where each message's content ends, among the visible characters of `text`."""
+        parts = _MARKER.split(_squeeze(self._render(_with_markers(chat, keep_content=True), keywords)))
+        ends: dict[int, int] = {}
+        position = 0
+        for before, number in zip(parts[::2], map(int, parts[1::2]), strict=False):
+            position += len(before)
+            if number in ends and chat[number]["role"] == "assistant":
+                raise TemplateError("writes a reply twice")
+            ends[number] = position
+        for number, message in enumerate(chat):
+            if number not in ends and (message["content"].strip() or message["role"] == "assistant"):
+                raise TemplateError(f"leaves out message {number + 1}, of the role {message['role']}")
+        if "".join(parts[::2]) != text.visible:
+            raise TemplateError("rewrites a message so that its end can't be found")
+        return ends
+
+    def _headers(self, chat: Fields, keywords: Mapping[str, Any]) -> dict[int, str]:
+        """Return what the template writes between each message and the one before, when the replies are empty."""
+        emptied = [
+            {name: value for name, value in message.items() if name not in _REASONING_FIELDS} | {"content": ""}
+            if message["role"] == "assistant"
+            else message
+            for message in chat
+        ]
+        parts = _MARKER.split(self._render(_with_markers(emptied, keep_content=True), keywords))
+        return dict(zip(map(int, parts[1::2]), parts[::2], strict=False))
+
+    def _generation_prompt(self, chat: Fields, keywords: Mapping[str, Any]) -> str:
+        """Return what `add_generation_prompt` adds before the chat's first reply."""
+        opening = chat[: next((n for n, message in enumerate(chat) if message["role"] == "assistant"), len(chat))]
+        if not opening:
+            return ""
+        prompted = self._render(opening, keywords, add_generation_prompt=True)
+        return prompted.removeprefix(_shared_start(prompted, self._render(opening, keywords)))
+
+    def _render(self, chat: Fields, keywords: Mapping[str, Any], add_generation_prompt: bool = False) -> str:
+        render = import_hf("transformers.utils.chat_template_utils").render_jinja_template  # in Jinja's sandbox
+        name = "tool_use" if "tools" in keywords and "tool_use" in self._templates else "default"
+        if name not in self._templates:
+            raise InputError(f"the tokenizer has several chat templates, and none is named {name}; rename one")
+        settings = {**self._special_tokens, **keywords, "add_generation_prompt": add_generation_prompt}
+        try:
+            return render([list(chat)], **settings | {"chat_template": self._templates[name]})[0][0]
+        except Exception as error:  # templates raise their own
+            raise TemplateError(f"refuses it ({error})") from None
+
+
+class _Squeezed:
+    """A text, and its visible characters: all but the white space."""
+
+    def __init__(self, whole: str) -> None:
+        self.whole = whole
+        self.visible = _squeeze(whole)
+        self._positions = [position for position, character in enumerate(whole) if not character.isspace()]
+
+    def position_after(self, count: int) -> int:
+        """Return the position in the whole text that follows this many visible characters."""
+        return self._positions[count - 1] + 1 if count else 0
+
+
+def _squeeze(text: str) -> str:
+    return "".join(text.split())
+
+
+def _shared_start(one: str, other: str) -> str:
+    differences = (place for place, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
+    return one[: next(differences, len(other))]
+
+
+def _with_markers(chat: Fields, keep_content: bool) -> Fields:
+    """An empty system message stays empty, since templates test for that."""
+    marked = []
+    for number, message in enumerate(chat):
+        content = message["content"] if keep_content else ""
+        is_left_empty = keep_content and not content.strip() and message["role"] not in ("user", "assistant")
+        marked.append({**message, "content": content if is_left_empty else f"{content}\ufdd0{number}\ufdd1"})
+    return marked
+
+
+def _start_of_reply(text: _Squeezed, previous_end: int, end: int, header: str, cue: str) -> int:
+    """Return the position at which the model takes over: after the generation prompt, or else after the header."""
+    shared = _shared_start(text.visible[previous_end:end], _squeeze(header))
+    if cue.strip() and (found := shared.rfind(_squeeze(cue))) >= 0:
+        count = found + len(_squeeze(cue))
+        space = cue[len(cue.rstrip()) :]
+    else:
+        count = len(shared)
+        rest = header[_Squeezed(header).position_after(count) :]
+        space = rest[: len(rest) - len(rest.lstrip())].rstrip(" ")  # a last space goes with the word that follows it
+    position = text.position_after(previous_end + count)
+    return position + len(_shared_start(space, text.whole[position : position + len(space)]))

@@ -1,0 +1,64 @@
+"""Packs a batch's sequences into rows as long as its longest, so that little is spent on padding."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatrain.data.text.packing import NO_LABEL
+
+Tokens = Mapping[str, np.ndarray]  # one sequence: `tokens`, and perhaps `labels`, `positions` and `spans`
+
+
+def pack(sequences: Sequence[Tokens], share_rows: bool = True) -> tuple[dict[str, Tensor], np.ndarray]:
+    """The model's inputs, and the flat index at which each sequence starts.
+
+    Only the built-in model can `share_rows`, for which `positions` and `documents` keep the sequences apart.
+    """
+    sizes = [len(sequence["tokens"]) for sequence in sequences]
+    width, starts = max(sizes), np.zeros(len(sizes), np.int64)
+    used: list[int] = []
+    for number in sorted(range(len(sizes)), key=lambda number: -sizes[number] * share_rows):
+        roomy = (row for row, taken in enumerate(used) if share_rows and taken + sizes[number] <= width)
+        if (row := next(roomy, len(used))) == len(used):
+            used.append(0)
+        starts[number], used[row] = row * width + used[row], used[row] + sizes[number]
+    batch = _laid_out(sequences, starts, len(used), width, numbers=range(1, len(sizes) + 1))
+    if len(used) == len(sizes) and "spans" not in batch:  # plainly causal, and the padding comes last
+        return {"tokens": batch["tokens"]}, starts
+    return batch, starts
+
+
+def pack_labelled(sequences: Sequence[Tokens], share_rows: bool = True) -> dict[str, Tensor]:
+    """The inputs, with `picks`, the flat indices that have a label, and those `labels`."""
+    batch, starts = pack(sequences, share_rows)
+    return batch | picked(sequences, starts)
+
+
+def picked(sequences: Sequence[Tokens], starts: Sequence[int] | np.ndarray) -> dict[str, Tensor]:
+    places = [np.flatnonzero(sequence["labels"] != NO_LABEL) for sequence in sequences]
+    picks = [start + own for start, own in zip(starts, places, strict=True)]
+    labels = [sequence["labels"][own] for sequence, own in zip(sequences, places, strict=True)]
+    return {"picks": torch.from_numpy(np.concatenate(picks)), "labels": torch.from_numpy(np.concatenate(labels))}
+
+
+def align_right(sequences: Sequence[Tokens]) -> tuple[dict[str, Tensor], np.ndarray]:
+    """As `pack`, but a row for each, padded on the left so that more can follow. `documents` is 0 on the padding."""
+    sizes = np.array([len(sequence["tokens"]) for sequence in sequences])
+    starts = sizes.max() * np.arange(1, len(sizes) + 1) - sizes
+    return _laid_out(sequences, starts, len(sizes), sizes.max(), numbers=[1] * len(sizes)), starts
+
+
+def _laid_out(
+    sequences: Sequence[Tokens], starts: np.ndarray, rows: int, width: int, numbers: Sequence[int]
+) -> dict[str, Tensor]:
+    names = ["tokens", "positions", "documents", *(["spans"] if "spans" in sequences[0] else [])]
+    flat = {name: np.zeros(rows * width, np.int64) for name in names}
+    for sequence, start, number in zip(sequences, starts, numbers, strict=True):
+        size = len(sequence["tokens"])
+        parts: dict[str, Any] = {"positions": np.arange(size), "documents": number, **sequence}
+        for name in names:
+            flat[name][start : start + size] = parts[name]
+    return {name: torch.from_numpy(values).view(rows, width) for name, values in flat.items()}

@@ -1,0 +1,101 @@
+"""Which samples each iteration of a run draws, through every change of its batch size or blend."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from megatrain.config.settings import TrainingSettings
+from megatrain.data.blend import Blend, Draw
+
+
+@dataclass(frozen=True)
+class Position:
+    iteration: int
+    cursors: list[int]  # how many samples each source has supplied
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A stretch of the run with one batch size, or one ramp, and one blend."""
+
+    after: int  # the iteration before its first
+    global_batch_size: int
+    shares: list[float]
+    blended_from: list[int]  # the cursors when these shares were set: what came before is not made up for
+    ramp: list[int] = field(default_factory=list)  # Megatron's three: a start, an increment, and samples to grow over
+
+    def batch_size(self, consumed: int) -> int:
+        """Of the iteration that follows this many samples."""
+        if not self.ramp:
+            return self.global_batch_size
+        start, increment, samples = self.ramp
+        rises = (self.global_batch_size - start) // increment
+        return start + increment * min(rises, consumed * rises // samples)
+
+    def samples_in(self, iterations: int) -> int:
+        """If the run had no other segment."""
+        consumed = 0
+        while iterations and (size := self.batch_size(consumed)) < self.global_batch_size:
+            consumed, iterations = consumed + size, iterations - 1
+        return consumed + iterations * self.global_batch_size
+
+    def has_sizes(self, global_batch_size: int, ramp: Sequence[int]) -> bool:
+        return (self.global_batch_size, self.ramp) == (global_batch_size, list(ramp))
+
+    def has_shares(self, shares: Sequence[float]) -> bool:
+        pairs = zip(self.shares, shares, strict=False)
+        return len(self.shares) == len(shares) and all(abs(own - other) <= 1e-9 for own, other in pairs)
+
+
+@dataclass(frozen=True)
+class DataSchedule:
+    """Each source is read on from its cursor whatever changes, so no sample is repeated or lost.
+
+    With an `epoch_size`, no batch crosses the end of an epoch, so the last of each may be short.
+    """
+
+    blend: Blend
+    segments: Sequence[Segment]
+    epoch_size: int | None
+
+    @classmethod
+    def straight(
+        cls, blend: Blend, global_batch_size: int, epoch_size: int | None = None, ramp: Sequence[int] = ()
+    ) -> "DataSchedule":
+        segment = Segment(0, global_batch_size, blend.shares.tolist(), [0] * len(blend.sources), list(ramp))
+        return cls(blend, [segment], epoch_size)
+
+    def following(self, earlier: Sequence[Segment], position: Position) -> "DataSchedule":
+        """The `earlier` segments of the run, and from `position` on, this schedule's batch size and blend."""
+        wanted = self.segments[-1]
+        if earlier[-1].has_sizes(wanted.global_batch_size, wanted.ramp) and earlier[-1].has_shares(wanted.shares):
+            return replace(self, segments=earlier)
+        past = [segment for segment in earlier if segment.after < position.iteration]
+        start = past[-1].blended_from if past and past[-1].has_shares(wanted.shares) else position.cursors
+        return replace(
+            self, segments=[*past, replace(wanted, after=position.iteration, blended_from=self.padded(start))]
+        )
+
+    def segment_of(self, iteration: int) -> Segment:
+        return next((segment for segment in reversed(self.segments) if segment.after < iteration), self.segments[0])
+
+    def padded(self, cursors: Sequence[int]) -> list[int]:
+        """With a 0 for each source that was added later."""
+        return [*cursors, *[0] * (len(self.blend.sources) - len(cursors))]
+
+    def walk(self, position: Position) -> Iterator[tuple[list[Draw], Position]]:
+        """The draws of each iteration after `position`, and where it ends."""
+        while True:
+            segment, cursors = self.segment_of(position.iteration + 1), self.padded(position.cursors)
+            count, known = segment.batch_size(sum(cursors)), len(segment.shares)
+            if self.epoch_size:
+                count = min(count, self.epoch_size - sum(cursors) % self.epoch_size)
+            blend = Blend(self.blend.sources[:known], segment.shares)
+            draws, ends = blend.draw(cursors[:known], count, segment.blended_from)
+            position = Position(position.iteration + 1, self.padded(ends))
+            yield draws, position
+
+
+def samples_in_run(training: TrainingSettings) -> int:
+    return Segment(0, training.global_batch_size, [], [], list(training.rampup_batch_size)).samples_in(
+        training.train_iters
+    )

@@ -1,0 +1,1 @@
+"""Tables for finetuning: their formats, headers, columns and labels."""

@@ -1,0 +1,87 @@
+"""Reads a table's cells as text, and as the classes that they name."""
+
+import json
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable
+
+from megatrain.data.tables.table import Row, Table
+from megatrain.data.text.packing import NO_LABEL
+from megatrain.errors import InputError
+from megatrain.utils.reading import with_decimal_point
+
+_NO_VALUE = ["n/a", "#n/a", "na", "nan", "null", "-", "--", "?"]
+_TOTALS = ["total", "totals", "total:", "grand total", "sum", "summe", "gesamt", "average"]
+
+
+def cell(row: Row, column: str) -> str:
+    value = row.cells.get(column)
+    if isinstance(value, float) and math.isnan(value):  # as pandas writes an empty cell
+        value = None
+    if value is None or isinstance(value, list | dict):
+        raise InputError(f"{row.place}: {column} is {'missing' if value is None else 'not text'}; mend that row")
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+        raise InputError(f"{row.place}: {column} holds half of a surrogate pair; mend that row")
+    return (value if isinstance(value, str) else json.dumps(value)).strip()
+
+
+def label_of(row: Row, column: str) -> str:
+    """A whole number has one spelling, however a spreadsheet or a data frame wrote it."""
+    if not (label := cell(row, column)):
+        raise InputError(f"{row.place}: the label is empty; mend or remove that row")
+    if re.fullmatch(r"\d|-?\d+\.\d+([eE][+-]?\d+)?|-?\d[eE][+-]\d\d", number := with_decimal_point(label)):
+        return str(int(float(number))) if float(number).is_integer() else number
+    return label
+
+
+def folded(label: str) -> str:
+    """Return a label without its Unicode form, spacing and case. Case tells only single letters apart."""
+    label = "".join(each for each in unicodedata.normalize("NFKC", label) if unicodedata.category(each) != "Cf")
+    return " ".join(label.casefold().split()) if len(label) > 1 else label
+
+
+def find_labels(table: Table, column: str, say: Callable[[str], None]) -> list[str]:
+    """Numbers in their order, then words in theirs."""
+    spellings = Counter(label_of(row, column) for row in table.rows)
+    usual = {folded(label): label for label, _ in reversed(spellings.most_common())}
+    labels = [usual[folded(label_of(row, column))] for row in table.rows]
+    counts = Counter(labels)
+    for label in sorted(spellings.keys() - counts.keys())[:5]:
+        say(f"note: {table.path}: the label {label!r} is read as {usual[folded(label)]!r}")
+    if len(counts) < 2 or (len(counts) == len(table.rows) > 20):
+        problem = "only one label" if len(counts) < 2 else "a different label in each row"
+        raise InputError(f"column {column} of {table.path} has {problem}; choose another with --label-column")
+    numbers = sorted((label for label in counts if re.fullmatch(r"-?\d{1,18}", label)), key=int)
+    words = sorted(counts.keys() - numbers)
+    if "-1" in counts and "2" in counts and "-2" not in counts and "0" in counts:
+        raise InputError(
+            f"{table.rows[labels.index('-1')].place}: the label -1 marks a row with no label in SNLI and GLUE; remove "
+            "such rows, or give that class another name"
+        )
+    lone = [(row, label) for row, label in zip(table.rows, labels, strict=True) if counts[label] == 1]
+    is_numbered = len(numbers) >= 2 and all(counts[word] == 1 for word in words)
+    for row, label in lone:
+        if is_numbered and label in words:  # such as n/a
+            raise InputError(f"{row.place}: the label {label!r} stands among numbers; mend or remove that row")
+        if label.lower() in _NO_VALUE:
+            raise InputError(f"{row.place}: the label {label!r} stands for none; mend or remove that row")
+        if row is table.rows[-1] and any(str(each).strip().lower() in _TOTALS for each in row.cells.values()):
+            raise InputError(f"{row.place} looks like a row of totals; remove it")
+    if lone:
+        say(f"note: {lone[0][0].place}: no other row has the label {lone[0][1]!r}")
+    return numbers + words
+
+
+def number_of(row: Row, column: str | None, labels: list[str]) -> int:
+    if column is None:
+        return NO_LABEL
+    if (label := label_of(row, column)) in labels:
+        return labels.index(label)
+    for number, other in enumerate(labels):
+        if folded(other).casefold() == folded(label).casefold():
+            return number
+    raise InputError(
+        f"{row.place}: the label {label!r} is not among the training labels {', '.join(labels[:20])}; mend that row"
+    )

@@ -1,0 +1,90 @@
+"""Lays a split's documents end to end and cuts them into samples of one length."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from megatrain.config.settings import DataSettings
+from megatrain.data.permutation import permute
+from megatrain.data.samples import shuffled_index
+from megatrain.data.text.splits import Split
+from megatrain.errors import InputError
+from megatrain.utils.seeds import derive_seed
+
+NO_LABEL = -100  # torch's ignore_index
+_DOCUMENTS_AT_ONCE = 2**16  # the shuffle's working arrays then stay in the cache
+
+
+class PackedSamples:
+    """Samples of `tokens` and `labels`, with `positions` and `documents` if the settings ask for them.
+
+    For training, each epoch shuffles the documents, cuts whole samples from them and shuffles those. With no seed, for
+    validation, the documents keep their order and the last sample is padded, so that every token counts once.
+    """
+
+    def __init__(self, split: Split, settings: DataSettings, vocab_size: int, seed: int | None) -> None:
+        self._split, self._settings, self._vocab_size, self._seed = split, settings, vocab_size, seed
+        self._labels = split.token_count - 1
+        self._count, self._spare = divmod(self._labels, settings.seq_length)
+        if seed is None:
+            self._count += self._spare > 0
+        elif not self._count:
+            raise InputError(
+                f"the training split of {split.corpus.name} has {split.token_count:,} tokens, too few for one sample "
+                f"of --seq-length {settings.seq_length}; use {self._labels} or less, or more data"
+            )
+        self._layout = lru_cache(maxsize=1)(self._lay_out)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def sample(self, position: int) -> dict[str, np.ndarray]:
+        return self._pack([tokens for *_, tokens in self._parts(position)])
+
+    def excerpts(self, position: int) -> list[tuple[int, int, np.ndarray]]:
+        """A sample's tokens, in parts, each after the number of its document and its offset in the corpus."""
+        return [(self._split.document_of(run), first, tokens) for run, first, tokens in self._parts(position)]
+
+    def _parts(self, position: int) -> Iterator[tuple[int, int, np.ndarray]]:
+        epoch, index = shuffled_index(position, self._count, self._seed or 0)
+        order, ends, shift = self._layout(epoch)
+        start = shift + index * self._settings.seq_length
+        stop = min(start + self._settings.seq_length, self._labels) + 1
+        while start < stop:
+            place = int(np.searchsorted(ends, start, side="right"))
+            run, end = int(order[place]), min(int(ends[place]), stop)
+            first = self._split.start_of(run) + int(self._split.lengths[run]) - (int(ends[place]) - start)
+            yield run, first, self._split.corpus.dataset.tokens[first : first + end - start]
+            start = end
+
+    def _lay_out(self, epoch: int) -> tuple[np.ndarray, np.ndarray, int]:
+        """The order of the documents, where each ends, and where the first sample starts."""
+        count, shift = len(self._split.lengths), 0
+        order, ends = np.arange(count, dtype=np.min_scalar_type(count)), np.empty(count, np.int64)
+        for first in range(0, count, _DOCUMENTS_AT_ONCE):
+            part = slice(first, first + _DOCUMENTS_AT_ONCE)
+            if self._seed is not None:
+                order[part] = permute(order[part], count, derive_seed(self._seed, "documents", epoch))
+            ends[part] = self._split.lengths[order[part]]
+        if self._seed is not None:
+            shift = derive_seed(self._seed, "shift", epoch) % (self._spare + 1)
+        return order, np.cumsum(ends, out=ends), shift
+
+    def _pack(self, parts: list[np.ndarray]) -> dict[str, np.ndarray]:
+        settings, sizes = self._settings, [len(part) for part in parts]
+        ids = np.concatenate(parts, dtype=np.int64)
+        self._split.corpus.check_ids(ids, self._vocab_size)
+        documents = np.repeat(np.arange(len(parts)), sizes)
+
+        sample = {"tokens": ids[:-1], "labels": ids[1:].copy()}
+        if settings.eod_mask_loss:
+            sample["labels"][documents[:-1] != documents[1:]] = NO_LABEL
+        if settings.reset_position_ids:
+            sample["positions"] = np.concatenate([np.arange(size) for size in sizes])[:-1]
+        if settings.reset_attention_mask:
+            sample["documents"] = documents[:-1]
+        if missing := settings.seq_length - len(sample["tokens"]):
+            for name, values in sample.items():
+                sample[name] = np.pad(values, (0, missing), constant_values=NO_LABEL if name == "labels" else 0)
+        return sample

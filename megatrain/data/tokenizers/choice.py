@@ -1,0 +1,120 @@
+"""Opens the tokenizer that the flags name."""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from megatrain.config.settings import TokenizerSettings
+from megatrain.data.tokenizers.kinds import (
+    ByteTokenizer,
+    CharTokenizer,
+    HuggingFaceTokenizer,
+    SentencePieceTokenizer,
+    Tokenizer,
+)
+from megatrain.errors import InputError, import_hf
+
+_KINDS = "give char, byte, a SentencePiece .model file, or a Hugging Face name or folder"
+_END_TOKENS = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"]
+
+
+def choose_tokenizer(
+    settings: TokenizerSettings, stored: Tokenizer | None, characters: Callable[[], str]
+) -> Tokenizer | None:
+    """As `open_tokenizer`, for weights trained with `stored`: the flags may leave it out, but not change its ids."""
+    if stored is None:
+        return open_tokenizer(settings, characters)
+    if settings.tokenizer == "char" and isinstance(stored, CharTokenizer):
+        return stored
+    named = open_tokenizer(settings, str)
+    if named is not None and not (named.vocab_size == stored.vocab_size and named.agrees_with(stored)):
+        raise InputError(
+            f"the tokenizer {settings.tokenizer or settings.vocab_file} is not the {stored.kind} tokenizer that the "
+            "checkpoint was trained with; leave the flag out to use the checkpoint's, or start a new run"
+        )
+    return named or stored
+
+
+def open_tokenizer(settings: TokenizerSettings, characters: Callable[[], str]) -> Tokenizer | None:
+    """None if the flags name none. `characters` finds those of the data, and is called for `char` alone."""
+    name = settings.tokenizer
+    if settings.vocab_file or settings.merge_file:
+        if name or not (settings.vocab_file and settings.merge_file):
+            raise InputError("give --vocab-file together with --merge-file, or --tokenizer alone")
+        return _gpt2(_existing(settings.vocab_file, "--vocab-file"), _existing(settings.merge_file, "--merge-file"))
+    if name is None:
+        return None
+    if name == "byte":
+        return ByteTokenizer()
+    if name == "char":
+        return CharTokenizer(characters())
+    if name.endswith(".json"):
+        return _tokenizer_json(_existing(name, "--tokenizer"))
+    if name.endswith(".model") or Path(name).is_file():
+        return _sentencepiece(_existing(name, "--tokenizer"))
+    return _pretrained(name)
+
+
+def _existing(name: str, flag: str) -> Path:
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise InputError(f"{flag} {name} is not a file; check the path")
+    return path
+
+
+def _sentencepiece(path: Path) -> Tokenizer:
+    try:
+        return SentencePieceTokenizer(path.read_bytes())
+    except (OSError, RuntimeError, ValueError):
+        raise InputError(f"--tokenizer {path} is not a whole SentencePiece model; {_KINDS}") from None
+
+
+def _gpt2(vocabulary: Path, merges: Path) -> Tokenizer:
+    tokenizers = import_hf("tokenizers")
+    try:
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(vocabulary), str(merges)))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise InputError(f"{vocabulary} and {merges} are not a GPT-2 tokenizer ({error}); check both files") from None
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return HuggingFaceTokenizer(backend, backend.token_to_id("<|endoftext|>"))
+
+
+def _tokenizer_json(path: Path) -> Tokenizer:
+    tokenizers = import_hf("tokenizers")
+    try:
+        backend = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:
+        raise InputError(f"--tokenizer {path} is not a tokenizer.json ({error}); {_KINDS}") from None
+    ends = (backend.token_to_id(token) for token in _END_TOKENS)
+    return HuggingFaceTokenizer(backend, next((id for id in ends if id is not None), None))
+
+
+def _pretrained(name: str) -> Tokenizer:
+    folder = Path(name).expanduser()
+    if not folder.is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise InputError(f"--tokenizer {name} does not exist; {_KINDS}")
+    transformers = import_hf("transformers")
+    try:
+        source = folder if folder.is_dir() else name
+        pretrained = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        named = pretrained.special_tokens_map | {"chat_template": pretrained.chat_template}
+        details = {name: value for name, value in named.items() if value is not None and name != "eos_token"}
+        stops = _models_stops(transformers, source)
+        return HuggingFaceTokenizer(pretrained.backend_tokenizer, pretrained.eos_token_id, details, stops)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"--tokenizer {name} did not load from Hugging Face ({reason}); {_KINDS}") from None
+
+
+def _models_stops(transformers: Any, source: str | Path) -> list[int]:
+    """Return the ids at which the model beside a tokenizer stops, as `transformers` finds them."""
+    for name in ["generation_config.json", "config.json"]:
+        with suppress(OSError):  # there is no such file
+            if file := transformers.utils.cached_file(source, name):
+                ids = json.loads(Path(file).read_bytes()).get("eos_token_id")
+                return [ids] if isinstance(ids, int) else list(ids or [])
+    return []

@@ -1,0 +1,196 @@
+"""Ranks, and the collectives by which they reach the same numbers and the same decisions."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from megatrain.distributed.launch import from_slurm
+from megatrain.distributed.rendezvous import meet
+from megatrain.errors import InputError, MegatrainError
+
+Value = TypeVar("Value")
+
+USERS_CODE_PATIENCE = timedelta(seconds=30)
+_BACKENDS = {"cuda": "nccl", "xpu": "xccl"}
+
+
+def _untimed(on_host: bool = True) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+@cache
+def _own_group(parts: tuple[tuple[int, ...], ...], backend: str | None) -> Any:
+    return dist.new_subgroups_by_enumeration([list(part) for part in parts], backend=backend)[0]
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    local_size: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (a device is immutable)
+    host_group: Any = None  # gloo, so that small numbers travel without stalling a GPU
+    background_group: Any = None  # another, for the thread that saves
+    meetings: list[int] = field(default_factory=lambda: [0])  # a sign of life, even from a lone rank
+    waiting: list[Callable[..., AbstractContextManager[Any]]] = field(default_factory=lambda: [_untimed])
+    """The last of these is entered around each collective, to time it. One on the device passes `on_host=False`."""
+    group: Any = None  # for tensors on the device. None is torch's default, of all the run's ranks
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def in_background(self) -> "Ranks":
+        """The same ranks for a second thread, whose collectives must not mingle with the first's."""
+        return replace(self, host_group=self.background_group, meetings=[0], waiting=[_untimed])
+
+    def divided(self, parts: Sequence[Sequence[int]]) -> "Ranks":
+        """The part that this rank is in, numbered from 0. All the run's ranks must call it with the same parts."""
+        if len(parts) == 1:
+            return self
+        own, everyones = next(part for part in parts if self.rank in part), tuple(map(tuple, parts))
+        group = _own_group(everyones, None)
+        host = group if self.device.type == "cpu" or len(own) == 1 else _own_group(everyones, "gloo")
+        return replace(self, rank=own.index(self.rank), size=len(own), group=group, host_group=host)
+
+    @contextmanager
+    def timed(self, timer: Callable[..., AbstractContextManager[Any]]) -> Iterator[None]:
+        self.waiting.append(timer)
+        try:
+            yield
+        finally:
+            self.waiting.pop()
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        totals = torch.tensor(values, dtype=torch.float64)
+        with self.waiting[-1]():
+            dist.all_reduce(totals, group=self.host_group)
+        return totals.tolist()
+
+    def any(self, flag: bool) -> bool:
+        return self.sum([flag])[0] > 0
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            with self.waiting[-1]():
+                dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def share(self, value: Value) -> Value:
+        """The first rank's value, on every rank."""
+        box = [value]
+        if self.size > 1:
+            with self.waiting[-1]():
+                dist.broadcast_object_list(box, group=self.host_group, group_src=0)
+        return box[0]
+
+    @contextmanager
+    def together(self, patience: timedelta | None = None) -> Iterator[None]:
+        """Run a block. If it fails on any rank, it fails on all, and none is left waiting.
+
+        The block must hold no collective, apart from nested blocks like itself. With `patience` it may: a rank that
+        fails then waits only so long for the others, which may be stuck in one, before it raises alone.
+        """
+        try:
+            yield
+        except Exception as error:
+            if not is_shared(error):
+                self._meet(error, patience=patience)
+            raise
+        self._meet(None)
+
+    def around_users_code(self) -> AbstractContextManager[None]:
+        return self.together(patience=USERS_CODE_PATIENCE)
+
+    def roll_call(self) -> None:
+        """Before collectives that users' code sets off: raise on all ranks if some have left that code instead."""
+        self._meet(None, is_roll_call=True)
+
+    def _meet(self, failure: Exception | None, patience: timedelta | None = None, is_roll_call: bool = False) -> None:
+        """Raise on every rank if any has failed."""
+        self.meetings[0] += 1
+        counts = torch.tensor([failure is not None, is_roll_call], dtype=torch.int64)
+        if self.size > 1:
+            options = dist.AllreduceOptions()
+            if patience:
+                options.timeout = patience
+            try:
+                with self.waiting[-1]():
+                    self.host_group.allreduce([counts], options).wait()
+            except RuntimeError:
+                if failure is None:
+                    raise
+                return
+        failures, callers = counts.tolist()
+        if failures:
+            reports = self.gather(None if failure is None else report_of(failure))
+            rank, (kind, message) = next((rank, report) for rank, report in enumerate(reports) if report)
+            failure = failure or kind(f"on rank {rank}: {message}")
+        elif 0 < callers < self.size:
+            failure = InputError(
+                "only some ranks called a method of `context`; call it on all, outside any test of the rank"
+            )
+        if failure is not None:
+            vars(failure)["is_on_all_ranks"] = True
+            raise failure
+
+
+def is_shared(error: BaseException) -> bool:
+    """Whether every rank is raising this error, so that they can still act together."""
+    return getattr(error, "is_on_all_ranks", False)
+
+
+def report_of(error: Exception) -> tuple[type[MegatrainError], str]:
+    kind = InputError if isinstance(error, InputError) else MegatrainError
+    return kind, str(error) if isinstance(error, MegatrainError) else repr(error)
+
+
+@cache
+def join(any_device: bool = False) -> Ranks:
+    """Join the ranks that a launcher started, or be the only one. A process joins once, for all its runs.
+
+    They compute on CUDA or the CPU or, with `any_device`, also on MPS or XPU.
+    """
+    if not dist.is_initialized():
+        os.environ.update(from_slurm(os.environ))
+    size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))  # DeepSpeed requires it
+    device = pick_device(local_rank, size, any_device)
+    if device.index is not None:
+        if local_rank >= (count := torch.get_device_module(device).device_count()):
+            raise InputError(f"this host has {count} GPUs for more ranks; start one rank for each")
+        torch.get_device_module(device).set_device(device)
+    if not dist.is_initialized():
+        store, rank = meet(size)
+        dist.init_process_group(_BACKENDS.get(device.type, "gloo"), store=store, rank=rank, world_size=size)
+        atexit.register(_leave)
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+    host, background = (dist.new_group(backend="gloo") if size > 1 else None for _ in range(2))
+    return Ranks(dist.get_rank(), size, local_size, device, host, background)
+
+
+def pick_device(local_rank: int = 0, ranks: int = 1, any_device: bool = False) -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", local_rank)
+    if any_device and torch.xpu.is_available():
+        return torch.device("xpu", local_rank)
+    if any_device and ranks == 1 and torch.mps.is_available():  # MPS has no collectives
+        return torch.device("mps")
+    return torch.device("cpu")
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,95 @@
+"""Phases on torch's DistributedDataParallel: fp32 weights, autocast, and the run's own loss scale."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from megatrain.config.settings import OptimizerSettings, ScheduleSettings, Settings
+from megatrain.contracts import MicroBatch
+from megatrain.distributed.ranks import Ranks
+from megatrain.engine.adam import Adam, torchs_adam
+from megatrain.engine.guarded_optimizer import StepArgs
+from megatrain.engine.norms import norm_of
+from megatrain.engine.shards import whole_shards
+from megatrain.engine.stepper import PhaseSpec, Stepper
+from megatrain.models.transformer import Backbone
+from megatrain.monitor.timers import Timers
+from megatrain.optim.schedule import Schedule
+from megatrain.parallel.mesh import Mesh
+from megatrain.parallel.placement import Placement
+from megatrain.utils import hardware
+
+
+class DdpBackend:
+    def __init__(self, settings: Settings, ranks: Ranks) -> None:
+        self.mesh, self.dtype, self._precision = Mesh.unsplit(ranks), torch.float32, settings.engine.precision
+        self._router_loss_weight = settings.training.router_aux_loss_coef
+
+    def sharding(self) -> AbstractContextManager[Callable[[nn.Parameter], object]]:
+        return nullcontext(lambda parameter: None)
+
+    def schedule(self, settings: ScheduleSettings) -> Schedule:
+        return Schedule(settings)
+
+    def adam(self, settings: OptimizerSettings) -> Adam:
+        return torchs_adam(settings, self.mesh.world.device)
+
+    def stepper(self, spec: PhaseSpec, placement: Placement, timers: Timers) -> Stepper:
+        return DdpStepper(spec, placement, timers, self._router_loss_weight, hardware.DTYPES[self._precision])
+
+    def timing_collectives(self, timers: Timers) -> AbstractContextManager[None]:
+        return nullcontext()  # DDP's run beside the backward pass, and are part of its time
+
+
+class DdpStepper(Stepper):
+    def __init__(
+        self,
+        spec: PhaseSpec,
+        placement: Placement,
+        timers: Timers,
+        router_loss_weight: float | None,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(spec, placement, timers, router_loss_weight)
+        self._dtype = dtype
+        self._ddp: DistributedDataParallel | None = None
+        if self._mesh.world.size > 1:
+            is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+            own_buffers: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+            self._ddp = DistributedDataParallel(
+                self.objective,
+                **own_buffers,
+                init_sync=False,  # every rank loads the same weights
+                find_unused_parameters=not isinstance(self.phase.module, Backbone),
+                gradient_as_bucket_view=True,
+            )
+        self._hold(whole_shards(self.parameters))
+
+    def call(self, batch: MicroBatch, instead: Callable[..., Any] | None = None) -> Any:
+        """Predictions are made in fp32, as users' code expects them."""
+        is_low = self._dtype != torch.float32 and instead is None
+        with torch.autocast(self._mesh.world.device.type, self._dtype) if is_low else nullcontext():
+            return (self._ddp if self._ddp and self.objective.training else self.objective)(batch, instead)
+
+    def refresh(self) -> None:
+        """The weights are their own masters."""
+
+    def _passes(self, micro_batches: Sequence[MicroBatch]) -> None:
+        for batch in micro_batches:
+            with self._ddp.no_sync() if self._ddp and batch is not micro_batches[-1] else nullcontext():
+                self._backward(self._forward(batch))
+
+    def _backpropagate(self, objective: Tensor) -> None:
+        objective.backward()
+
+    def _apply(self, step_args: StepArgs) -> None:
+        self._guard.step()
+        self._guard.zero_grad()
+
+    def _gradient_norm(self) -> float:
+        return norm_of(self._guard.gradients())

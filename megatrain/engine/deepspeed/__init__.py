@@ -1,0 +1,1 @@
+"""The engine on DeepSpeed. No other package imports DeepSpeed."""

@@ -1,0 +1,190 @@
+"""Phases on DeepSpeed, at any ZeRO stage and precision."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatrain.config.compat.deepspeed_json import DeepSpeedJson
+from megatrain.config.settings import OptimizerSettings, ScheduleSettings, Settings
+from megatrain.contracts import MicroBatch
+from megatrain.distributed.ranks import Ranks
+from megatrain.engine.adam import Adam
+from megatrain.engine.contract import StepResult
+from megatrain.engine.deepspeed.accumulation import accumulating_in_fp32
+from megatrain.engine.deepspeed.branches import ReductionOrder, fill_missing_gradients
+from megatrain.engine.deepspeed.collectives import timing_collectives
+from megatrain.engine.deepspeed.config import build_config, scheduler_of
+from megatrain.engine.deepspeed.monitors import Monitors
+from megatrain.engine.deepspeed.operators import fastest_adam
+from megatrain.engine.deepspeed.patches import spare_copies
+from megatrain.engine.deepspeed.pipelining import add_tied_gradients, run_stage
+from megatrain.engine.deepspeed.startup import deepspeed, start_deepspeed
+from megatrain.engine.deepspeed.topology import build_mesh, showing_parts, unit_of
+from megatrain.engine.deepspeed.zero3 import (
+    gather_blocks_whole,
+    is_reduced_with_block,
+    reducing_by_parameter,
+    restore_torch,
+    sharding,
+)
+from megatrain.engine.guarded_optimizer import StepArgs
+from megatrain.engine.norms import condense_zeros_norm, measure_each_part_once, norm_of
+from megatrain.engine.shards import find_shards, refresh_working_copies
+from megatrain.engine.stepper import PhaseSpec, Stepper
+from megatrain.models.transformer import Backbone
+from megatrain.monitor.timers import Timers
+from megatrain.optim.schedule import Schedule
+from megatrain.parallel.placement import Placement
+from megatrain.utils import hardware
+
+
+class DeepSpeedBackend:
+    def __init__(self, settings: Settings, users: DeepSpeedJson, ranks: Ranks, say: Callable[[str], None]) -> None:
+        start_deepspeed()
+        self.mesh = build_mesh(settings.parallel, ranks)
+        self.dtype: torch.dtype = hardware.DTYPES[settings.engine.precision]
+        self._config = build_config(users, settings.engine, settings.training.micro_batch_size, self.mesh)
+        self._users, self._say, self._training = users, say, settings.training
+
+    def sharding(self) -> AbstractContextManager[Callable[[nn.Parameter], object]]:
+        return sharding(self._config, self.mesh)
+
+    def schedule(self, settings: ScheduleSettings) -> Schedule:
+        return Schedule(settings, scheduler_of(self._users, settings) if self._users.scheduler else None)
+
+    def adam(self, settings: OptimizerSettings) -> Adam:
+        return fastest_adam(settings, self._users.offloads("optimizer"), self.mesh.world, self._say)
+
+    def stepper(self, spec: PhaseSpec, placement: Placement, timers: Timers) -> Stepper:
+        monitors = None
+        if self._users.monitors:
+            prefix = "" if spec.is_alone else f"{spec.phase.name}/"
+            monitors = Monitors(self._users, prefix, self._training.global_batch_size, self.mesh.world)
+        weight = self._training.router_aux_loss_coef
+        return DeepSpeedStepper(spec, placement, timers, weight, deepcopy(self._config), monitors)
+
+    def timing_collectives(self, timers: Timers) -> AbstractContextManager[None]:
+        return timing_collectives(timers, self.mesh.world)
+
+
+class DeepSpeedStepper(Stepper):
+    def __init__(
+        self,
+        spec: PhaseSpec,
+        placement: Placement,
+        timers: Timers,
+        router_loss_weight: float | None,
+        config: dict[str, Any],
+        monitors: Monitors | None,
+    ) -> None:
+        super().__init__(spec, placement, timers, router_loss_weight)
+        self._stage, self._monitors = config["zero_optimization"]["stage"], monitors
+        self._hooks += gather_blocks_whole(self.phase.module) if self._stage == 3 else []
+        self._may_branch = self._mesh.replicas.size > 1 and not isinstance(self.phase.module, Backbone)
+        self._cleanup = ExitStack()
+        self._cleanup.enter_context(showing_parts(self.objective, self.phase.module, placement))
+        with reducing_by_parameter():
+            self._deepspeed, *_ = deepspeed.initialize(
+                model=self.objective, optimizer=self._guard, config=config, mpu=unit_of(self._mesh)
+            )
+        self._deepspeed.enable_backward_allreduce = self._stage >= 2
+        condense_zeros_norm(self._deepspeed.optimizer)
+        measure_each_part_once(self._deepspeed.optimizer)
+        spare_copies(self._deepspeed.optimizer, self._mesh.replicas.size)
+        self._order = None
+        if self._stage >= 2 and self._may_branch:
+            names = {each: name for each, name in self.trainable.items() if not is_reduced_with_block(each)}
+            self._order = ReductionOrder(self._deepspeed.optimizer, self.phase.module, names, self._mesh.replicas)
+        self._shards = find_shards(self.parameters, self._deepspeed.optimizer, self._stage, self._mesh.replicas)
+        self._hold(self._shards)
+        if placement.stage:
+            placement.stage.waiting = partial(timers, "pipeline bubble")
+
+    def call(self, batch: MicroBatch, instead: Callable[..., Any] | None = None) -> Any:
+        return self._deepspeed(batch, instead)
+
+    def refresh(self) -> None:
+        refresh_working_copies(self._deepspeed.optimizer, self._stage)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | (self._monitors.state_dict() if self._monitors else {})
+
+    def load_state_dict(self, state: dict[str, Any], with_moments: bool) -> None:
+        super().load_state_dict(state, with_moments)
+        if self._monitors:
+            self._monitors.load_state_dict(state)
+
+    def close(self) -> None:
+        super().close()
+        if self._monitors:
+            self._monitors.close()
+        self._deepspeed.destroy()
+        self._cleanup.close()
+        restore_torch()
+
+    def _passes(self, micro_batches: Sequence[MicroBatch]) -> None:
+        stage, needs_sums = self._placement.stage, self._stage == 0 and len(micro_batches) > 1
+        with accumulating_in_fp32(self.trainable if needs_sums else ()):
+            if stage:
+                self._deepspeed.set_gradient_accumulation_boundary(False)
+                run_stage(stage, micro_batches, self._forward, self._backward)
+                self._deepspeed.set_gradient_accumulation_boundary(True)
+            else:
+                for batch in micro_batches:
+                    self._deepspeed.set_gradient_accumulation_boundary(batch is micro_batches[-1])
+                    self._backward(self._forward(batch))
+        if stage:
+            with self._timers("all-reduce"):
+                add_tied_gradients(stage, self._mesh)
+        if self._order:
+            self._order.check()
+        if self._stage == 1 and self._may_branch:
+            fill_missing_gradients(self._deepspeed.optimizer, self.trainable)
+        # Stages 2 and 3 reduce during the backward pass. Stage 1 also cuts its partition here, even on one rank.
+        if self._stage == 1 or (self._stage == 0 and self._mesh.replicas.size > 1):
+            with self._timers("all-reduce"):
+                self._deepspeed.allreduce_gradients()
+
+    def _backpropagate(self, objective: Tensor) -> None:
+        self._deepspeed.backward(objective, scale_wrt_gas=False)
+
+    def _step(self, accept: Callable[[float], bool]) -> StepResult:
+        result = super()._step(accept)
+        if self._monitors:
+            self._monitors.write(result, self.objective.examples, has_loss_scale=self._loss_scale is not None)
+        return result
+
+    def _apply(self, step_args: StepArgs) -> None:
+        self._deepspeed.step()
+        if (
+            step_args.norm is None
+        ):  # DeepSpeed met an overflow, and never called the guard. The other parts wait to hear.
+            step_args.norm = self._over_all_parts(math.inf, True)
+
+    def _gradient_norm(self) -> float:
+        optimizer, placement = self._deepspeed.optimizer, self._placement
+        if hasattr(optimizer, "get_grad_norm_direct"):  # ZeRO has measured it, over the replicas
+            return self._over_all_parts(float(optimizer._global_grad_norm), self._mesh.replicas.is_first)
+        # The others measure nothing in fp32, or count experts wrongly. They step all their masters in one call.
+        gradients = self._guard.gradients()
+        if not self._mesh.is_split:
+            return float(optimizer._global_grad_norm) if self._stage else norm_of(gradients)
+        own = [
+            shard.within(shard.gradient)
+            for shard in self._shards
+            if shard.trainable and shard.name not in placement.copies
+            if placement.holders(shard.name).is_first or not shard.replicated
+        ]
+        return self._over_all_parts(norm_of(own) if own else 0.0, True)
+
+    def _over_all_parts(self, norm: float, counts: bool) -> float:
+        if not self._mesh.is_split:
+            return norm
+        square = norm**2 if norm >= 0 else math.inf  # NaN, or the -1 that DeepSpeed puts for it
+        return math.sqrt(self._mesh.world.sum([square if counts else 0.0])[0])

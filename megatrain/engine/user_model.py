@@ -1,0 +1,118 @@
+"""Trains a user's own module in place, and gives it back as a plain fp32 module."""
+
+import copy
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.utils import _pytree as pytree
+
+from megatrain.contracts import WEIGHTS, tensors_of
+from megatrain.distributed.ranks import Ranks
+
+# Attributes that tuning and ZeRO-3 put on a module.
+_ADDED_NAMES = {
+    "forward",
+    "all_parameters",
+    "pre_bwd_fn",
+    "post_bwd_fn",
+    "applied_pre_backward_ref_cnt",
+    "_external_params",
+    "_original_parameters",
+    "_output_capturing_hooks_installed",  # by transformers, which must install them again once they are dropped
+}
+
+
+class UserModel:
+    """Also the source of its own initial weights: the first rank's, before any rounding to low precision."""
+
+    def __init__(self, model: nn.Module, parts: Iterable[nn.Module], dtype: torch.dtype, ranks: Ranks) -> None:
+        """`parts` are the phases' modules."""
+        self._model, self._dtype = model, dtype
+        self._device = next(model.parameters()).device
+        self._before = {module: _structure(module) for module in model.modules()}
+        self._initial = {}
+        for name, tensor in tensors_of(model).items():
+            tensor.data = (tensor.data.float() if isinstance(tensor, nn.Parameter) else tensor.data).contiguous()
+            values = tensor.detach().to("cpu", copy=True)
+            if ranks.size > 1:
+                dist.broadcast(values, 0, group=ranks.host_group)
+            self._initial[WEIGHTS + name] = values.view(-1)
+        model.to(ranks.device)
+        if not model.training:  # as loaders leave it. Parts that the user alone set to evaluation stay so.
+            model.train()
+        if dtype != torch.float32:
+            cast_at_the_borders(model, dtype, parts)
+            for parameter in (each for each in model.parameters() if not each.requires_grad):  # some are in no phase
+                parameter.data = parameter.data.to(dtype)
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        return self._initial[name][start:stop]
+
+    def forget_initial_weights(self) -> None:
+        """But for the frozen ones, which have no fp32 master to come back from."""
+        frozen = [WEIGHTS + name for name, parameter in self._model.named_parameters() if not parameter.requires_grad]
+        self._initial = {name: self._initial[name] for name in frozen}
+
+    def give_back(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Make new parameters of `weights`, and drop every hook and attribute that training added."""
+        old, new = dict(self._model.named_parameters()), {}
+        for name, values in weights:
+            unrounded = self._initial.get(WEIGHTS + name)
+            if unrounded is not None and torch.equal(unrounded.to(self._dtype).float(), values.cpu().view(-1)):
+                values = unrounded.view(values.shape)
+            new[old[name]] = nn.Parameter(values.to(self._device), old[name].requires_grad)
+        for module, before in self._before.items():
+            attributes = vars(module)
+            for name in attributes.keys() - before.keys():
+                if _is_added_by_training(name):
+                    del attributes[name]
+            attributes.update({name: value for name, value in before.items() if _is_structure(name)})
+            module._parameters = {name: new.get(value) for name, value in before["_parameters"].items()}
+        self._model.to(self._device)
+
+
+def _is_structure(name: str) -> bool:
+    return name in ("forward", "training", "_parameters") or (name.startswith("_") and "hook" in name)
+
+
+def _is_added_by_training(name: str) -> bool:
+    return name in _ADDED_NAMES or name.startswith(("ds_", "_z3_"))
+
+
+def _structure(module: nn.Module) -> dict[str, Any]:
+    return {
+        name: copy.copy(value) if isinstance(value, dict) and _is_structure(name) else value
+        for name, value in vars(module).items()
+    }
+
+
+def cast_at_the_borders(model: nn.Module, dtype: torch.dtype, parts: Iterable[nn.Module] = ()) -> None:
+    """Let code written for fp32 run: each layer's inputs take its weights' type, and the model's outputs are fp32."""
+
+    def cast(values: Any, to: torch.dtype) -> Any:
+        return pytree.tree_map_only(Tensor, lambda x: x.to(to) if x.is_floating_point() else x, values)
+
+    outermost = {model, *parts}
+    for module in model.modules():
+        if isinstance(module, _NormBase) and module.track_running_stats:
+            module.forward = partial(_normalise_in_fp32, module, module.forward)
+        if module in outermost or next(module.parameters(recurse=False), None) is not None:
+            module.register_forward_pre_hook(lambda _, *inputs: cast(inputs, dtype), with_kwargs=True)
+        if module in outermost:
+            module.register_forward_hook(lambda _, inputs, output: cast(output, torch.float32))
+
+
+def _normalise_in_fp32(norm: _NormBase, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Running statistics stall in low precision, and torch wants a batch norm's weights in the same type as they."""
+    widened = {name: value.float() for name, value in norm.named_parameters(recurse=False)}
+    vars(norm).update(widened)  # an instance's attribute hides a parameter of the same name
+    try:
+        return forward(x.float()).to(x.dtype)
+    finally:
+        for name in widened:
+            del vars(norm)[name]

@@ -1,0 +1,175 @@
+"""A log as one run: which records stand after its restarts, what each covers, and which are its warm-up."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from megatrain.logs.column_store import ColumnStore
+from megatrain.logs.log import Log
+from megatrain.logs.nesting import PAUSES, parents_of
+
+_WARM_UP_FACTOR = 1.5
+_ROWS_AT_ONCE = 2**13
+_COUNTS = {"iteration", "epoch", "consumed_samples", "consumed_tokens", "global_batch_size", "skipped", "nan"}
+_COUNTS |= {"slowest_rank", "rank"}
+_NOT_OF_A_RECORD = {"train_iters", "skipped_so_far", "allocated_mb", "max_allocated_mb"}
+
+
+class History:
+    """Arrays have an entry for each record, undone or not. `standing` and `steady` choose among them.
+
+    In a log of 1 GB an array may take 100 MB, so those who use them hold at most two of their own at once.
+    """
+
+    def __init__(self, log: Log) -> None:
+        self.log, self.table = log, log.train or log.steps
+        self.dialect = log.dialect or "deepspeed"
+        self.iteration = self.table.column("iteration")
+        self.standing = standing_of(self.iteration)
+        announced = {start.row: start.iteration for start in log.starts if start.row < len(log.train)}
+        # The first record of each start.
+        self.firsts = np.union1d(np.flatnonzero(np.diff(self.iteration) <= 0) + 1, [0, *announced]).astype(int)
+        self.span = self._spans(announced)
+
+        has_own_timers = any(name.startswith("timers_") for name in self.table.columns())
+        self._timed = self.table if has_own_timers else log.steps
+        named = (name.partition(".") for name in self._timed.columns())
+        self.timers = list(dict.fromkeys(name for group, _, name in named if group.startswith("timers_") and name))
+        self.parents = parents_of(self.timers, log.parents, self.dialect)
+        self.iteration_ms = self._iteration_ms()
+        self.warm_up = self._warm_up()
+        self.steady = self.standing & ~self.warm_up
+        if not self.steady.any():
+            self.steady = self.standing
+
+    def column(self, name: str) -> np.ndarray:
+        if name == "skipped" and "skipped_so_far" in self.table:
+            counts = np.fmax.accumulate(np.nan_to_num(self.table.column("skipped_so_far")))
+            return np.diff(counts, prepend=0)
+        if name == "iteration_ms":
+            return self.iteration_ms
+        if name.startswith("timers_ms."):
+            return self.timer(name.removeprefix("timers_ms."))
+        return self.table.column(name)
+
+    def timer(self, name: str) -> np.ndarray:
+        """Milliseconds in an iteration. Where only the ranks' extremes are logged, the longest."""
+        key = f"timers_ms.{name}" if f"timers_ms.{name}" in self._timed else f"timers_max_ms.{name}"
+        if self._timed is self.table:
+            return self.table.column(key)
+        # DeepSpeed's, from each step, averaged over the trainer's intervals.
+        steps = self._timed.column("iteration")
+        kept = standing_of(steps) & np.isfinite(values := self._timed.column(key))
+        ends = [np.searchsorted(steps[kept], edge, "right") for edge in (self.iteration - self.span, self.iteration)]
+        totals = np.concatenate([[0], np.cumsum(values[kept])])
+        return (totals[ends[1]] - totals[ends[0]]) / np.where(ends[1] > ends[0], ends[1] - ends[0], np.nan)
+
+    def mean(self, values: np.ndarray, among: np.ndarray | None = None) -> float:
+        """Over the steady iterations that have a value. NaN if none has."""
+        chosen = (self.steady if among is None else among) & np.isfinite(values)
+        return self._over_spans(values, chosen) / float(np.sum(self.span, where=chosen)) if chosen.any() else np.nan
+
+    def seconds(self, ms_an_iteration: np.ndarray, among: np.ndarray | None = None) -> float:
+        chosen = (self.steady if among is None else among) & np.isfinite(ms_an_iteration)
+        return self._over_spans(ms_an_iteration, chosen) / 1000
+
+    def memory(self) -> ColumnStore:
+        return self.log.memory or self.log.steps
+
+    def record_keys(self) -> list[str]:
+        names = [name for name in self.table.columns() if name not in _NOT_OF_A_RECORD]
+        if "skipped_so_far" in self.table:
+            names.append("skipped")
+        if self.timers:
+            names.append("iteration_ms")
+        return list(dict.fromkeys([*names, *(f"timers_ms.{name}" for name in self.timers)]))
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """Those that stand, as the `train` records of metrics.jsonl."""
+        readers: dict[str, Callable[[int, int], np.ndarray]] = {}
+        for name in self.record_keys():
+            stored = name if name in self.table else name.replace("timers_ms.", "timers_max_ms.")
+            is_stored = stored in self.table
+            readers[name] = partial(self.table.column, stored) if is_stored else partial(_part, self.column(name))
+        return ({"event": "train", **record} for record in _records(readers, self.standing))
+
+    def _over_spans(self, values: np.ndarray, chosen: np.ndarray) -> float:
+        """The sum over the chosen records' iterations, by parts, to make no further array."""
+        parts = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(values), _ROWS_AT_ONCE))
+        return float(sum(np.sum(values[part] * self.span[part], where=chosen[part]) for part in parts))
+
+    def _spans(self, announced: dict[int, int]) -> np.ndarray:
+        """How many iterations each record covers. A first one is taken to be like the next, unless the log says."""
+        if self.dialect == "deepspeed" and any(name.startswith("timers_") for name in self.table.columns()):
+            return np.broadcast_to(1.0, len(self.table))
+        span = np.diff(self.iteration, prepend=0)
+        nexts = np.append(span, 0)[self.firsts + 1]
+        usual = np.median(span[span > 0]) if (span > 0).any() else 1
+        span[self.firsts] = np.minimum(self.iteration[self.firsts], np.where(nexts > 0, nexts, usual))
+        if 0 not in announced and self.dialect == "megatrain" and "time" in self.table:
+            span[0] = self.iteration[0]  # metrics.jsonl holds the whole run
+        for row, iteration in announced.items():
+            span[row] = self.iteration[row] - iteration
+        return np.maximum(span, 1)
+
+    def _iteration_ms(self) -> np.ndarray:
+        if "iteration_ms" in self.table or not self.timers:
+            return self.table.column("iteration_ms")
+        total = np.zeros(len(self.table))
+        for name in self.timers:
+            if name not in self.parents and name not in PAUSES:
+                times = self.timer(name)
+                np.add(total, times, out=total, where=np.isfinite(times))
+        total[total <= 0] = np.nan
+        return total
+
+    def _warm_up(self) -> np.ndarray:
+        """The records at each start that are far slower than the rest: compiling, and filling caches and pools."""
+        warm_up, later = np.zeros(len(self.iteration), bool), np.isfinite(self.iteration_ms)
+        later[self.firsts] = False
+        if later.any():
+            median, usual_most = np.percentile(self.iteration_ms[later], [50, 90], overwrite_input=True)
+            is_slow = self.iteration_ms > max(_WARM_UP_FACTOR * median, usual_most)
+            rows = self.firsts
+            for _ in range(3):
+                rows = rows[rows < len(warm_up)]
+                rows = rows[is_slow[rows]]
+                warm_up[rows] = True
+                rows = rows + 1
+        return warm_up
+
+
+def standing_of(iteration: np.ndarray) -> np.ndarray:
+    """A record is undone by any later one that is no further on."""
+    least_later = np.minimum.accumulate(iteration[::-1])[::-1][1:]
+    return np.append(iteration[:-1] < least_later, iteration[-1:] < np.inf)
+
+
+def latest_records(table: ColumnStore) -> list[dict[str, Any]]:
+    """For each iteration, the last."""
+    readers = {name: partial(table.column, name) for name in table.columns()}
+    return list(_records(readers, standing_of(table.column("iteration"))))
+
+
+def _part(values: np.ndarray, start: int, stop: int) -> np.ndarray:
+    return values[start:stop]
+
+
+def _records(readers: Mapping[str, Callable[[int, int], np.ndarray]], chosen: np.ndarray) -> Iterator[dict[str, Any]]:
+    """Rows as JSON holds them. A missing or endless number is null, or left out of a nested object."""
+    groups = {name.partition(".")[0] for name in readers if "." in name}
+    names = [name for name in readers if name not in groups]
+    places = [(*name.partition(".")[::2], name in _COUNTS) for name in names]
+    for start in range(0, len(chosen), _ROWS_AT_ONCE):
+        among = chosen[start : start + _ROWS_AT_ONCE]
+        block = np.column_stack([readers[name](start, start + len(among))[among] for name in names])
+        for row in np.where(np.isfinite(block), block, None).tolist():  # type: ignore[call-overload]
+            record: dict[str, Any] = {}
+            for (key, inner, is_count), value in zip(places, row, strict=True):
+                if not inner:
+                    record[key] = int(value) if is_count and value is not None else value
+                elif value is not None:
+                    record.setdefault(key, {})[inner] = value
+            yield record

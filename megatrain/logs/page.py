@@ -1,0 +1,86 @@
+"""Reports as one HTML page that needs no script and no network."""
+
+import base64
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+
+import jinja2
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from megatrain.logs import sections
+from megatrain.logs.comparison import Comparison
+from megatrain.logs.report import Curve, Report
+from megatrain.utils.wording import duration, printable
+
+_POINTS = 600
+# Okabe and Ito's, which the colour-blind can tell apart.
+_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"]
+_STYLE = {"font.size": 9, "axes.spines.top": False, "axes.spines.right": False, "svg.hashsalt": "megatrain"}
+_CHARTED = {
+    "iteration_ms": "Time of an iteration, ms",
+    "allocated_mb": "Allocated memory, MB",
+    "lr": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "loss_scale": "Loss scale",
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    """The legend is the page's, so that no name from a log passes through matplotlib's markup."""
+
+    title: str
+    image: str
+    legend: list[tuple[str, str]]  # names and colours
+
+
+def render(reports: Sequence[Report], comparison: Comparison | None) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("megatrain.logs", "."), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"duration": duration, "printable": printable}
+    with rc_context(_STYLE):  # type: ignore[arg-type]
+        charts = list(_charts(reports))
+    return environment.get_template("page.html").render(
+        reports=sections.lettered(reports), comparison=comparison, charts=charts, sections=sections
+    )
+
+
+def _charts(reports: Sequence[Report]) -> Iterator[Chart]:
+    def of_each(name: str) -> dict[str, Curve]:
+        return {letter: report.curve(name, _POINTS) for letter, report in sections.lettered(reports)}
+
+    charted = {"Training loss": of_each("loss"), "Validation loss": of_each("validation")}
+    if len(reports) == 1:
+        (report,) = reports
+        outermost = [timer.name for timer in report.summary.timers if timer.parent is None][: len(_COLOURS)]
+        charted = {
+            "Loss": {"training": report.curve("loss", _POINTS), "validation": report.curve("validation", _POINTS)},
+            "Timers, ms": {name: report.curve(f"timers_ms.{name}", _POINTS) for name in outermost},
+        }
+    for title, curves in (charted | {title: of_each(name) for name, title in _CHARTED.items()}).items():
+        is_unscaled = title == _CHARTED["loss_scale"] and all((values == 1).all() for _, values in curves.values())
+        if any(len(values) for _, values in curves.values()) and not is_unscaled:
+            yield _chart(title, curves)
+
+
+def _chart(title: str, curves: dict[str, Curve]) -> Chart:
+    figure, legend = Figure((4.6, 2.5)), []
+    axes = figure.add_axes((0.14, 0.17, 0.82, 0.76))
+    for (name, (iterations, values)), colour in zip(curves.items(), cycle(_COLOURS)):
+        if len(values):
+            axes.plot(iterations, values, color=colour, linewidth=1.2, marker="." if len(values) < 30 else "")
+            legend.append((name, colour))
+    if title == _CHARTED["loss_scale"]:
+        axes.set_yscale("log", base=2)
+    elif title.endswith(("ms", "MB")):
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+    axes.xaxis.set(major_locator=MaxNLocator(5, integer=True), major_formatter=EngFormatter(sep=""))
+    axes.set_xlabel("iteration")
+    axes.grid(color="#e8e8e8")
+    figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+    return Chart(title, base64.b64encode(image.getvalue()).decode(), legend if list(curves) != ["A"] else [])

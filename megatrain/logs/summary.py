@@ -1,0 +1,184 @@
+"""The figures of one run: its progress and speed, its timers, and where its wall time went."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatrain.logs.history import History, standing_of
+from megatrain.logs.nesting import ANYWHERE, PAUSES
+
+_RATES = ["samples_per_second", "tokens_per_second", "tokens_per_second_per_rank", "tflops_per_rank", "mfu"]
+_RECENT = 20  # records, whose speed predicts the time left
+
+
+@dataclass(frozen=True)
+class Timer:
+    """Milliseconds in an iteration, with the warm-up left out."""
+
+    name: str
+    parent: str | None  # None at the top; ANYWHERE if it is spread over others
+    depth: int
+    mean: float
+    median: float
+    p95: float
+    share: float
+
+
+@dataclass(frozen=True)
+class WallTime:
+    """Seconds. Without a clock in the log, the total is only what its lines add up to."""
+
+    total: float
+    has_clock: bool
+    training: float
+    warm_up: float  # beyond what those iterations usually take
+    evaluation: float
+    saving: float
+    repeated: float  # iterations that a restart or a rollback undid
+    stopped: float  # between one start's last record and the next start's training
+
+    @property
+    def parts(self) -> dict[str, float]:
+        named = {"training": self.training, "warm-up": self.warm_up, "evaluation": self.evaluation}
+        named |= {"saving": self.saving, "repeated": self.repeated, "stopped": self.stopped}
+        return named | {"other": max(0.0, self.total - sum(named.values()))}
+
+
+@dataclass(frozen=True)
+class Summary:
+    """NaN stands for what the log does not say."""
+
+    iteration: int
+    train_iters: int | None
+    seconds_left: float
+    loss: float
+    best_validation: tuple[int, float] | None
+    iteration_ms: float
+    rates: dict[str, float]
+    memory_mb: dict[str, float]
+    skipped: int
+    nan: int
+    restarts: int
+    rollbacks: int
+    timers: list[Timer]
+    untimed_share: float  # of an iteration
+    timed_share: float  # of the wall time between the first and the last record of each start
+    wall: WallTime
+    training_share: float
+
+
+def summarise(history: History) -> Summary:
+    log, standing = history.log, history.standing
+    iteration, wall, timers = int(history.iteration[-1]), _wall_time(history), list(_timers(history))
+    train_iters = _last(history.table.column("train_iters")) if "train_iters" in history.table else None
+    if train_iters is None and isinstance(stored := log.settings.get("train_iters"), int):
+        train_iters = stored
+    if log.ended_at is not None and log.ended_at >= iteration:
+        iteration = train_iters = int(log.ended_at)
+    rollbacks = sum(start.is_rollback for start in log.starts)
+    announced = {start.row for start in log.starts}
+    memory = {name: _finite(history.memory().column(f"{name}_mb")) for name in ("allocated", "max_allocated")}
+    return Summary(
+        iteration=iteration,
+        train_iters=int(train_iters) if train_iters else None,
+        seconds_left=_seconds_for(train_iters - iteration, history, wall) if train_iters else np.nan,
+        loss=float(history.column("loss")[-1]),
+        best_validation=_best_validation(history),
+        iteration_ms=history.mean(history.iteration_ms),
+        rates={name: history.mean(history.column(name)) for name in _RATES if name in history.table},
+        memory_mb={"allocated": memory["allocated"][-1], "peak": memory["max_allocated"].max()}
+        if all(map(len, memory.values()))
+        else {},
+        skipped=int(_finite(history.column("skipped")[standing]).sum()),
+        nan=int(_finite(history.column("nan")[standing]).sum()),
+        restarts=len(log.starts) - rollbacks + sum(row not in announced for row in history.firsts[1:].tolist()),
+        rollbacks=rollbacks,
+        timers=timers,
+        untimed_share=1 - sum(timer.share for timer in timers if timer.parent is None) if timers else np.nan,
+        timed_share=_timed_share(history),
+        wall=wall,
+        training_share=wall.training / wall.total if wall.total else np.nan,
+    )
+
+
+def pauses_of(history: History, kind: str) -> np.ndarray:
+    """The seconds of each evaluation or save. megatrain's text gives them only as a timer of the next interval."""
+    if kind in history.log.pauses:
+        return _finite(history.log.pauses.column(kind)) / 1000
+    return _finite(history.timer(kind) * history.span) / 1000 if kind in history.timers else np.empty(0)
+
+
+def _seconds_for(iterations: float, history: History, wall: WallTime) -> float:
+    """At the recent speed, with the run's share of pauses."""
+    if iterations <= 0:
+        return 0.0
+    recent = history.iteration_ms[history.steady & np.isfinite(history.iteration_ms)][-_RECENT:]
+    with_pauses = 1 + (wall.evaluation + wall.saving) / (wall.training or np.inf)
+    return iterations * float(recent.mean()) * with_pauses / 1000 if len(recent) else np.nan
+
+
+def _timers(history: History, parent: str | None = None, depth: int = 0) -> Iterator[Timer]:
+    """Each after its parent. Those that are spread over others come last."""
+    for name in history.timers:
+        if name in PAUSES or history.parents.get(name) != parent:
+            continue
+        values = history.timer(name)
+        among = history.steady & np.isfinite(values)
+        if among.any():
+            mean = history.mean(values)
+            # A timer of the user's is logged only in the intervals in which it ran.
+            whole = history.seconds(history.iteration_ms, history.steady if history.dialect == "megatrain" else among)
+            share = history.seconds(values) / whole if whole else np.nan
+            values[~among] = np.nan
+            median, p95 = np.nanpercentile(values, [50, 95], overwrite_input=True)
+            del values
+            yield Timer(name, parent, depth, mean, float(median), float(p95), share)
+        yield from _timers(history, name, depth + 1)
+    if parent is None:
+        yield from _timers(history, ANYWHERE, 1)
+
+
+def _wall_time(history: History) -> WallTime:
+    times, usual = history.iteration_ms, history.mean(history.iteration_ms)
+    evaluation, saving = (float(pauses_of(history, kind).sum()) for kind in PAUSES)
+    warm_up = max(0.0, history.seconds(times - usual, history.standing & history.warm_up))
+    everything = history.seconds(times, np.ones_like(history.standing))
+    repeated = history.seconds(times, ~history.standing)
+    total, stopped = everything + evaluation + saving, 0.0
+    clock = history.table.column("time")
+    if has_clock := bool(np.isfinite(clock).all() and (np.diff(clock) >= 0).all()):
+        firsts = history.firsts
+        begins = clock[firsts] - np.nan_to_num(times[firsts] * history.span[firsts]) / 1000
+        end = np.max(_finite(history.log.pauses.column("time")), initial=clock[-1])
+        unexplained = max(0.0, float(end - begins[0]) - total)
+        stopped = min(unexplained, float(np.maximum(0, begins[1:] - clock[firsts[1:] - 1]).sum()))
+        total += unexplained
+    return WallTime(total, has_clock, everything - repeated - warm_up, warm_up, evaluation, saving, repeated, stopped)
+
+
+def _timed_share(history: History) -> float:
+    if "time" not in history.table:
+        return np.nan
+    later = np.ones_like(history.standing)
+    later[history.firsts] = False
+    wall = float(np.sum(np.diff(history.table.column("time"), prepend=0), where=later))
+    timed = sum(history.seconds(history.timer(name), later) for name in history.timers if name not in history.parents)
+    return timed / wall if wall > 0 and history.timers else np.nan
+
+
+def _best_validation(history: History) -> tuple[int, float] | None:
+    iterations, losses = (history.log.validations.column(name) for name in ("iteration", "loss"))
+    among = np.flatnonzero(standing_of(iterations) & np.isfinite(losses) & np.isfinite(iterations))
+    if not len(among):
+        return None
+    best = among[losses[among].argmin()]
+    return int(iterations[best]), float(losses[best])
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return values[np.isfinite(values)]
+
+
+def _last(values: np.ndarray) -> float | None:
+    return float(known[-1]) if len(known := _finite(values)) else None

@@ -1,0 +1,108 @@
+"""Named timers. On a GPU they record events, and wait for none of them until they are read."""
+
+import re
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megatrain.errors import InputError
+from megatrain.logs.nesting import ANYWHERE, MEGATRAINS_TIMERS, PAUSES
+
+_running: "ContextVar[Timers | None]" = ContextVar("timers", default=None)  # other threads start without it
+
+
+@dataclass
+class _Open:
+    name: str
+    started: float
+
+
+class Timers:
+    """`with timers("forward"): ...` adds to that name's total, and names that stretch of a profiler's trace.
+
+    Evaluation and saving are no part of an iteration: no timer runs inside them, and those around them stand still.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.parents: dict[str, str] = {}  # of the timers that have run inside others
+        self._on_gpu = device.type == "cuda"
+        self._totals_ms: defaultdict[str, float] = defaultdict(float)
+        self._in_flight: deque[tuple[str, Any, Any]] = deque()
+        self._open: list[_Open] = []
+
+    @contextmanager
+    def __call__(self, name: str, on_host: bool = False) -> Iterator[None]:
+        """`on_host` is for work that the GPU's queue does not see, such as reading and writing files."""
+        if any(each.name == name or each.name in PAUSES for each in self._open):
+            yield
+            return
+        if self._open and name not in PAUSES:
+            parent = self._open[-1].name
+            self.parents[name] = parent if self.parents.get(name, parent) == parent else ANYWHERE
+        self._open.append(own := _Open(name, time.perf_counter()))
+        first = _record_event() if self._on_gpu and not on_host else None
+        try:
+            with torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else nullcontext():
+                yield
+        finally:
+            self._open.pop()
+        if first is not None:
+            self._in_flight.append((name, first, _record_event()))
+            self._collect(wait=False)
+            return
+        seconds = time.perf_counter() - own.started
+        self._totals_ms[name] += 1000 * seconds
+        if name in PAUSES:
+            for around in self._open:
+                around.started += seconds
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """While the loop runs: `timer` adds to these, and what start-up has left in them is dropped."""
+        self.take()
+        token = _running.set(self)
+        try:
+            yield
+        finally:
+            _running.reset(token)
+
+    def take(self) -> dict[str, float]:
+        """Each total in milliseconds since the last call."""
+        self._collect(wait=True)
+        totals = dict(self._totals_ms)
+        self._totals_ms.clear()
+        return totals
+
+    def _collect(self, wait: bool) -> None:
+        while self._in_flight and (wait or self._in_flight[0][2].query()):
+            name, start, stop = self._in_flight.popleft()
+            stop.synchronize()
+            self._totals_ms[name] += start.elapsed_time(stop)
+
+
+@contextmanager
+def timer(name: str) -> Iterator[None]:
+    """Time a part of a forward step or a callback, under this name in the log. It also decorates functions.
+
+    It does nothing outside a run's own thread, in evaluation, or inside compiled code.
+    """
+    timers = None if torch.compiler.is_compiling() else _running.get()
+    if timers is not None and (name in MEGATRAINS_TIMERS or not re.fullmatch(r"\w([\w ./-]{0,44}\w)?", str(name))):
+        raise InputError(
+            f"{name!r} can't name a timer; use up to 46 letters, digits, spaces, dots, slashes and hyphens, and none "
+            f"of {', '.join(MEGATRAINS_TIMERS)}"
+        )
+    with nullcontext() if timers is None else timers(str(name)):
+        yield
+
+
+def _record_event() -> Any:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event

@@ -1,0 +1,39 @@
+"""The contract of a recipe that makes audio, and the flags of `megatrain synthesize`."""
+
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from megatrain.config.options import option
+from megatrain.recipes.base import Recipe, RecipeCode
+
+if TYPE_CHECKING:
+    from megatrain.contracts import Audio
+
+
+@dataclass(frozen=True)
+class SynthesizeSettings:
+    """Making audio"""
+
+    load: str = option(MISSING, "A run or checkpoint of an audio recipe.", metavar="RUN")
+    output: str = option(MISSING, "The WAV file to write.", metavar="F")
+    input: str | None = option(None, "The clip to reconstruct, to convert, or to prime a prior with.", metavar="F")
+    text: str | None = option(None, "What Tacotron says, or a prior's lyrics.", metavar="S", free_text=True)
+    label: tuple[str, ...] = option((), "Tacotron's speaker, or a prior's labels.", metavar="NAME", aliases=["speaker"])
+    level: int | None = option(None, "The VQ-VAE's level to reconstruct from. Default: 0.", least=0)
+    above: tuple[str, ...] = option((), "For a lower prior, those of the levels above it, in any order.", metavar="RUN")
+    seconds: float = option(10.0, "The most that Tacotron or a prior adds, if it does not stop by itself.", above=0)
+    temperature: float = option(0.98, "Of a prior's sampling.", least=0)
+    chunk_ms: float | None = option(None, "Convert as a stream, in chunks of this length.", above=0)
+    seed: int = option(1234, "The same seed gives the same audio.", least=0)
+    json: bool = option(False, "Print one JSON object and nothing else.")
+
+
+class AudioRecipeCode(RecipeCode, Protocol):
+    def synthesize(self, model: Any, request: SynthesizeSettings) -> "Audio": ...
+
+
+@dataclass(frozen=True)
+class AudioRecipe(Recipe):
+    code: Callable[[], AudioRecipeCode]
+    synthesize_flags: tuple[str, ...]  # those of `megatrain synthesize` that it uses

@@ -1,0 +1,119 @@
+"""The two phases, and their data."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatrain.contracts import Batch, Gathered, Image, Metric, Phase, Task, Term
+from megatrain.errors import InputError
+from megatrain.recipes.memory_gan.config import MemoryGanSettings
+from megatrain.recipes.memory_gan.images import read_images
+from megatrain.recipes.memory_gan.networks import MemoryGan
+from megatrain.recipes.parts import RecipeParts, shuffled_splits
+
+_GRID = 100
+
+
+class NoisyImages:
+    """Each image comes with all the noise of its pass, which then follows the example and not the layout."""
+
+    def __init__(self, pixels: np.ndarray, settings: MemoryGanSettings) -> None:
+        self._pixels, self._settings = torch.from_numpy(pixels), settings
+
+    def __len__(self) -> int:
+        return len(self._pixels)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        real, noise = self._pixels[index] / 255, torch.randn(self._settings.noise_size)
+        on_real, on_fake = self._settings.instance_noise * torch.randn(2, *real.shape)
+        return {"real": real, "noise": noise, "chance": torch.rand(()), "on_real": on_real, "on_fake": on_fake}
+
+
+class Adversaries(Task):
+    """The generator runs once, in the discriminator's turn."""
+
+    def __init__(self, information_weight: float) -> None:
+        self._information_weight = information_weight
+
+    def phases(self, model: nn.Module) -> Sequence[Phase]:
+        assert isinstance(model, MemoryGan)
+        remember = _remember if model.discriminator.memory else None
+        return [
+            Phase("discriminator", model.discriminator, None, partial(self._judge, model), after_step=remember),
+            Phase("generator", model.generator, None, partial(self._forge, model)),
+        ]
+
+    def samples(self, model: nn.Module, context: Any) -> Mapping[str, Image]:
+        assert isinstance(model, MemoryGan)
+        return {"grid": Image(model.draw(_GRID))}
+
+    def _judge(self, model: MemoryGan, discriminator: nn.Module, batch: Batch) -> Mapping[str, Term]:
+        batch["keys"] = model.keys_for(batch["chance"])
+        batch["fake"] = model.generator(batch["noise"], batch["keys"])
+        odds, queries = discriminator(
+            torch.cat([batch["real"] + batch["on_real"], batch["fake"].detach() + batch["on_fake"]])
+        )
+        (real, fake), (real_queries, fake_queries) = odds.chunk(2), queries.chunk(2)
+        terms: dict[str, Term] = {
+            "real_accuracy": Metric((real > 0).sum(), len(real)),
+            "fake_accuracy": Metric((fake < 0).sum(), len(fake)),
+        }
+        if not discriminator.training:  # an adversary's loss does not say which checkpoint is best
+            return terms
+        if memory := model.discriminator.memory:
+            terms |= {name: Metric(value, 1) for name, value in memory.statistics().items()}
+            terms |= {"real": Gathered(real_queries), "fake": Gathered(fake_queries)}
+        terms["adversarial"] = (F.softplus(-real) + F.softplus(fake)).mean()
+        return terms | self._information(batch, fake_queries)
+
+    def _forge(self, model: MemoryGan, generator: nn.Module, batch: Batch) -> Mapping[str, Term]:
+        if not generator.training:
+            return {"distance": energy_distance(batch["real"], batch["fake"])}
+        odds, queries = model.discriminator(batch["fake"] + batch["on_fake"])
+        return {"adversarial": F.softplus(-odds).mean()} | self._information(batch, queries)
+
+    def _information(self, batch: Batch, queries: Tensor) -> dict[str, Term]:
+        """A fake's query should point where its key did."""
+        if batch["keys"] is None:
+            return {}
+        return {"information": self._information_weight * (1 - (queries * batch["keys"]).sum(-1)).mean()}
+
+
+def _remember(discriminator: nn.Module, queries: Mapping[str, Tensor]) -> None:
+    real, fake = queries["real"], queries["fake"]
+    memory: Any = discriminator.memory
+    memory.write(torch.cat([real, fake]), torch.cat([real.new_ones(len(real)), fake.new_zeros(len(fake))]))
+
+
+def energy_distance(real: Tensor, fake: Tensor) -> Tensor:
+    """Between two samples of images. Its expectation, whatever their size, is 0 only for the same distribution."""
+
+    def apart(some: Tensor, others: Tensor) -> Tensor:
+        distances = torch.cdist(some.flatten(1).float(), others.flatten(1).float()).fill_diagonal_(0)
+        return distances.sum() / max(1, distances.numel() - len(distances))
+
+    return 2 * apart(real, fake) - apart(real, real) - apart(fake, fake)
+
+
+def prepare(settings: MemoryGanSettings, path: str, split: str) -> RecipeParts:
+    if settings.image_size % 4:
+        raise InputError(f"--image-size {settings.image_size} is no multiple of 4; try {settings.image_size // 4 * 4}")
+    pixels = read_images(path, settings.image_size)
+    return RecipeParts(
+        model=partial(MemoryGan, settings, pixels.shape[1], float(pixels.mean()) / 255),
+        task=Adversaries(settings.information_weight),
+        examples=NoisyImages(pixels, settings),
+        splits=shuffled_splits(len(pixels), split, path),
+        fingerprint=hashlib.sha256(pixels.tobytes() + split.encode()).hexdigest(),
+        facts={"colours": pixels.shape[1]},
+    )
+
+
+def restore(settings: MemoryGanSettings, facts: Mapping[str, Any]) -> MemoryGan:
+    return MemoryGan(settings, facts["colours"])

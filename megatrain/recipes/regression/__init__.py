@@ -1,0 +1,1 @@
+"""A small network fitted to a table by mean squared error. It is the shortest recipe."""

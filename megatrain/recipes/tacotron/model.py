@@ -1,0 +1,104 @@
+"""The encoder, the decoder and the post-net. Padding changes no output, so no clip depends on its batch.
+
+Shapes: B clips, N characters, S steps, T frames, M mel bands.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from megatrain.errors import InputError, suggestion
+from megatrain.recipes.audio.spectra import Spectra
+from megatrain.recipes.tacotron.config import TacotronSettings
+from megatrain.recipes.tacotron.decoder import Decoder
+
+_CENTRE, _SPREAD = -6.0, 2.0  # of log-mel values
+_END = 1  # 0 pads a text, and is CTC's blank
+
+
+class Speech(NamedTuple):
+    coarse: Tensor  # (B, T, M)
+    fine: Tensor  # after the post-net
+    stops: Tensor  # (B, S)
+    alignments: Tensor  # (B, S, N)
+
+
+class _Convolutions(nn.Module):
+    """Over (B, length, channels). With `ends_plain`, the last has no norm or activation."""
+
+    def __init__(
+        self, widths: Sequence[int], activation: Callable[[Tensor], Tensor], dropout: float, ends_plain: bool
+    ) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Conv1d(*pair, 5, padding=2) for pair in pairwise(widths))
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for width in widths[1 : len(widths) - ends_plain])
+        self._activation, self._dropout = activation, dropout
+
+    def forward(self, x: Tensor, is_real: Tensor) -> Tensor:
+        for place, layer in enumerate(self.layers):
+            x = layer((x * is_real[..., None]).mT).mT
+            if place < len(self.norms):
+                x = F.dropout(self._activation(self.norms[place](x)), self._dropout, self.training)
+        return x
+
+
+class Tacotron(nn.Module):
+    def __init__(self, settings: TacotronSettings, characters: str, speakers: Sequence[str]) -> None:
+        super().__init__()
+        self.settings, self.characters, self.speakers = settings, characters, speakers
+        self.spectra = Spectra.every(settings.hop_ms, settings.sample_rate, settings.mel_bands)
+        width, bands, symbols = settings.channels, settings.mel_bands, len(characters) + 2
+        dropout = 0.5 if width >= 256 else 0.1  # the paper's rate would starve a narrow layer
+        self.embedding, self.encoder = nn.Embedding(symbols, width), _Convolutions([width] * 4, F.relu, dropout, False)
+        self.lstm = nn.LSTM(width, width // 2, batch_first=True, bidirectional=True)
+        self.speaker_embedding = nn.Embedding(len(speakers), width) if len(speakers) > 1 else None
+        self.decoder = Decoder(settings)
+        self.postnet = _Convolutions([bands, *[width] * 4, bands], torch.tanh, dropout, True)
+        if settings.mutual_information:
+            self.recogniser = _Convolutions([bands, width, width, symbols], F.relu, dropout, True)
+            self.adaptive_factor = nn.Buffer(torch.tensor(settings.largest_adaptive_factor))
+
+    def forward(
+        self, text: Tensor, speakers: Tensor, frames: Tensor | None, is_frame: Tensor | None, most_steps: int = 0
+    ) -> Speech:
+        """Given the true `frames`, each step is fed the one before it."""
+        is_text, every = text > 0, self.settings.reduction_factor
+        x = self.encoder(self.embedding(text), is_text)
+        x = pad_packed_sequence(self.lstm(pack_padded_sequence(x, is_text.sum(1).cpu(), True, False))[0], True)[0]
+        if self.speaker_embedding:
+            x = x + 0.3 * self.speaker_embedding(speakers)[:, None]
+        previous = None if frames is None else F.pad(frames, (0, 0, 1, -1))[:, ::every]
+        coarse, stops, alignments = self.decoder(x, is_text, previous, most_steps)
+        coarse = coarse.unflatten(2, (every, -1)).flatten(1, 2)
+        is_frame = torch.ones_like(coarse[..., 0], dtype=torch.bool) if is_frame is None else is_frame
+        return Speech(coarse, coarse + self.postnet(coarse, is_frame), stops, alignments)
+
+    def speak(self, text: str, speaker: str | None, seconds: float) -> Speech:
+        if unknown := set(text.lower()) - set(self.characters):
+            raise InputError(f"this Tacotron was not trained on {''.join(sorted(unknown))!r}; spell the text without")
+        if speaker is not None and speaker not in self.speakers:
+            hint = suggestion(speaker, self.speakers) or f"; it has {', '.join(self.speakers[:20]) or 'only one'}"
+            raise InputError(f"this Tacotron has no speaker {speaker}{hint}")
+        device, number = next(self.parameters()).device, 0 if speaker is None else self.speakers.index(speaker)
+        steps = max(1, round(1000 * seconds / self.settings.hop_ms / self.settings.reduction_factor))
+        return self(
+            encode(text, self.characters)[None].to(device), torch.tensor([number], device=device), None, None, steps
+        )
+
+    def waveform_of(self, frames: Tensor) -> Tensor:
+        return self.spectra.invert(F.pad(frames.T * _SPREAD + _CENTRE, (0, 1), value=-20))
+
+
+def encode(text: str, characters: str) -> Tensor:
+    return torch.tensor([*(characters.index(each) + 2 for each in text.lower()), _END])
+
+
+def frames_of(waveform: Tensor, spectra: Spectra, multiple: int) -> Tensor:
+    """(T, M), with silence up to a multiple of frames."""
+    missing = -(len(waveform) // spectra.hop + 1) % multiple
+    return (spectra.log_mel(F.pad(waveform, (0, missing * spectra.hop))).T - _CENTRE) / _SPREAD

@@ -1,0 +1,1 @@
+"""Low-latency voice conversion, after LLVC (Sadov and others, 2023)."""

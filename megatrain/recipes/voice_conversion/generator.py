@@ -1,0 +1,116 @@
+"""A causal generator: frames of the waveform are encoded, masked by what came before them, and decoded.
+
+Every layer takes its past from a `History`, so a stream and a whole clip are the same computation.
+Shapes: B clips, T frames, W channels.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatrain.recipes.voice_conversion.config import VoiceConversionSettings
+
+_HEADS = 4
+_ATTENDED_FRAMES = 13
+_BASIS_RATE = 0.01  # how far the bases move from Fourier's, for a step of the other weights
+
+
+class History:
+    """The last frames that each layer saw. Before the first come zeros."""
+
+    def __init__(self) -> None:
+        self._frames: dict[nn.Module, Tensor] = {}
+
+    def before(self, layer: nn.Module, x: Tensor, count: int) -> Tensor:
+        """(B, T, W) with `count` earlier frames in front."""
+        both = torch.cat([self._frames[layer], x], dim=1) if layer in self._frames else F.pad(x, (0, 0, count, 0))
+        self._frames[layer] = both[:, -count:]
+        return both
+
+
+class _Basis(nn.Module):
+    """A linear map of each two neighbouring frames, which starts as a given one."""
+
+    def __init__(self, start: Tensor) -> None:
+        super().__init__()
+        self.start, self.change = nn.Buffer(start, persistent=False), nn.Parameter(torch.zeros_like(start))
+
+    def forward(self, x: Tensor, history: History) -> Tensor:
+        both = history.before(self, x, 1)
+        return torch.cat([both[:, :-1], both[:, 1:]], dim=-1) @ (self.start + _BASIS_RATE * self.change).to(x.dtype)
+
+
+class _DilatedBlock(nn.Module):
+    def __init__(self, width: int, dilation: int) -> None:
+        super().__init__()
+        self.dilation, self.norm = dilation, nn.LayerNorm(width)
+        self.taps, self.out = nn.Linear(3 * width, width), nn.Linear(width, width)
+
+    def forward(self, x: Tensor, history: History) -> Tensor:
+        both, length = history.before(self, self.norm(x), 2 * self.dilation), x.shape[1]
+        taps = [both[:, start : start + length] for start in (0, self.dilation, 2 * self.dilation)]
+        return x + self.out(F.gelu(self.taps(torch.cat(taps, dim=-1))))
+
+
+class _RecentAttention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.qkv, self.out = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.distances = nn.Parameter(torch.zeros(_HEADS, _ATTENDED_FRAMES))
+
+    def forward(self, x: Tensor, history: History) -> Tensor:
+        queries, rest = self.qkv(self.norm(x)).tensor_split([x.shape[-1]], dim=-1)
+        recent = history.before(self, rest, _ATTENDED_FRAMES - 1).unfold(1, _ATTENDED_FRAMES, 1)
+        keys, values = recent.unflatten(2, (2, _HEADS, -1)).unbind(2)  # (B, T, heads, features, frames)
+        scores = (queries.unflatten(-1, (_HEADS, -1, 1)) * keys).sum(-2) / math.sqrt(keys.shape[-2]) + self.distances
+        return x + self.out((scores.softmax(-1)[..., None, :] * values).sum(-1).flatten(2))
+
+
+class Generator(nn.Module):
+    """It starts as the identity."""
+
+    def __init__(self, settings: VoiceConversionSettings) -> None:
+        super().__init__()
+        self.hop, width, bins = settings.hop, settings.channels, settings.hop + 1
+        window = torch.hann_window(2 * self.hop).sqrt()
+        forwards = torch.view_as_real(torch.fft.rfft(window.diag(), norm="ortho")).flatten(1)
+        units = torch.view_as_complex(torch.eye(2 * bins).view(-1, bins, 2))
+        first_half, second_half = (torch.fft.irfft(units, norm="ortho") * window).chunk(2, dim=1)
+        self.analysis, self.synthesis = _Basis(forwards), _Basis(torch.cat([second_half, first_half]))
+        self.inward, self.norm, self.outward = nn.Linear(bins, width), nn.LayerNorm(width), nn.Linear(width, 3 * bins)
+        dilated = [_DilatedBlock(width, 2**layer) for layer in range(settings.num_layers)]
+        self.blocks = nn.ModuleList([*dilated, _RecentAttention(width)])
+        for parameter in self.outward.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, waveforms: Tensor, history: History | None = None) -> Tensor:
+        """A whole clip or, with a `history`, some hops of a stream, whose output is one hop late."""
+        if history is None:
+            length = waveforms.shape[1]
+            late = self.forward(F.pad(waveforms, (0, -length % self.hop + self.hop)), History())
+            return late[:, self.hop : self.hop + length]
+        latents = self.analysis(waveforms.unflatten(1, (-1, self.hop)), history).unflatten(-1, (-1, 2)).float()
+        powers = latents.square().sum(-1) + 1e-7
+        x = self.inward((powers.log() + 8) / 4)
+        for block in self.blocks:
+            x = block(x, history)
+        outputs = self.outward(self.norm(x)).float().unflatten(-1, (-1, 3))
+        # A mask can't make what the source lacks, so the network adds to it too, as loudly as the frame is.
+        added = 0.01 * outputs[..., 1:] * powers.mean(-1).sqrt()[..., None, None]
+        return self.synthesis(
+            (latents * (5 * torch.tanh(outputs[..., :1] / 5)).exp() + added).flatten(2), history
+        ).flatten(1)
+
+    def stream(self, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Chunks of any lengths in, and as many samples out in all, as soon as they are known."""
+        history, waiting, owed, late = History(), self.synthesis.start.new_zeros(0), 0, self.hop
+        for chunk in chunks:
+            waiting, owed = torch.cat([waiting, chunk]), owed + len(chunk)
+            if ready := len(waiting) // self.hop * self.hop:
+                output, waiting, late = self(waiting[None, :ready], history)[0, late:], waiting[ready:], 0
+                owed -= len(output)
+                yield output
+        yield self(F.pad(waiting, (0, 2 * self.hop - len(waiting)))[None], history)[0, late:][:owed]

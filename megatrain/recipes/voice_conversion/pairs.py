@@ -1,0 +1,93 @@
+"""Finds which clip is whose source."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatrain.errors import InputError, suggestion
+from megatrain.recipes.audio.clips import Clip, Recordings, find_clips, random_cut
+from megatrain.recipes.voice_conversion.config import VoiceConversionSettings
+from megatrain.recipes.voice_conversion.warping import perturbed, warped
+
+_KEPT_PAIRS = 4096
+
+
+class Pairs:
+    """Whole pairs, as they are scored. With no source, one is made from the target."""
+
+    def __init__(self, path: str, settings: VoiceConversionSettings) -> None:
+        clips, speaker = find_clips(path), settings.target_speaker
+        self.numbers = (
+            _by_text(clips, speaker, path) if speaker else _by_name(clips) or [(None, n) for n in range(len(clips))]
+        )
+        self.recordings, self._is_warped = Recordings(clips, settings.sample_rate), settings.align or bool(speaker)
+        self._given = lru_cache(_KEPT_PAIRS)(self._fitted)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        source, target = self.numbers[index]
+        waveform = self.recordings[target]
+        made = perturbed(waveform, self.recordings.rate) if source is None else self._given(source, target)
+        return {"source": made, "target": waveform, "length": torch.tensor(len(waveform))}
+
+    def _fitted(self, source: int, target: int) -> Tensor:
+        ours, theirs = self.recordings[source], self.recordings[target]
+        return (
+            warped(ours, theirs, self.recordings.rate) if self._is_warped else F.pad(ours, (0, len(theirs) - len(ours)))
+        )
+
+
+class Excerpts:
+    """A random cut of each pair, and the places of the samples that the discriminators see."""
+
+    def __init__(self, pairs: Pairs, settings: VoiceConversionSettings) -> None:
+        self._pairs, self._length = pairs, max(1, round(settings.clip_seconds * settings.sample_rate))
+        self._slice = min(self._length, max(1, round(settings.slice_seconds * settings.sample_rate)))
+
+    def __len__(self) -> int:
+        return len(self._pairs)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        pair = self._pairs[index]
+        source, target = random_cut(torch.stack([pair["source"], pair["target"]]), self._length)
+        places = random_cut(torch.arange(self._length), self._slice)
+        return {"source": source, "target": target, "length": torch.tensor(self._length), "slice": places}
+
+
+def _by_name(clips: Sequence[Clip]) -> list[tuple[int | None, int]]:
+    """source/NAME and target/NAME, or NAME_original and NAME_converted. Nothing, if no clip is named so."""
+    sides: defaultdict[tuple[str, ...], dict[str, int]] = defaultdict(dict)
+    for number, clip in enumerate(clips):
+        parts, (stem, _, ending) = clip.path.with_suffix("").parts, clip.path.stem.rpartition("_")
+        if side := next((label for label in clip.labels if label in ("source", "target")), None):
+            sides[tuple(part for part in parts if part not in ("source", "target"))][side] = number
+        elif ending in ("original", "converted"):
+            sides[(*parts[:-1], stem)]["source" if ending == "original" else "target"] = number
+    paired = {number for pair in sides.values() if len(pair) == 2 for number in pair.values()}
+    if sides and len(paired) < len(clips):
+        lone = next(clip for number, clip in enumerate(clips) if number not in paired)
+        raise InputError(f"{lone.path} has no partner, and other clips are named as pairs; add it, or remove this one")
+    return [(pair["source"], pair["target"]) for pair in sides.values()]
+
+
+def _by_text(clips: Sequence[Clip], speaker: str, path: str) -> list[tuple[int | None, int]]:
+    """The others' clips of a text take turns at the speaker's."""
+    targets: defaultdict[str, list[int]] = defaultdict(list)
+    for number, clip in enumerate(clips):
+        if clip.speaker == speaker and clip.text:
+            targets[clip.text].append(number)
+    sources = [
+        (number, targets[clip.text])
+        for number, clip in enumerate(clips)
+        if clip.speaker != speaker and targets[clip.text]
+    ]
+    if not sources:
+        hint = suggestion(speaker, {clip.speaker for clip in clips} - {speaker}) or "; check --target-speaker"
+        raise InputError(f"{path} has no clips of {speaker} and of another speaker with the same transcript{hint}")
+    return [(number, own[turn % len(own)]) for turn, (number, own) in enumerate(sources)]

@@ -1,0 +1,1 @@
+"""The VQ-VAE of Jukebox (Dhariwal and others, 2020)."""

@@ -1,5 +1,0 @@
-"""The prior of Jukebox (Dhariwal and others, 2020): the built-in transformer over a VQ-VAE's codes."""
-
-from megatrain.tasks.prior.task import prepare, restore, synthesize
-
-__all__ = ["prepare", "restore", "synthesize"]

@@ -1,0 +1,105 @@
+"""What this machine can do, and the process settings that get the most from it."""
+
+import ctypes
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+import torch
+
+from megatrain.utils.wording import counted
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def computes_natively(precision: str, device: torch.device) -> bool:
+    """Whether the device has instructions for this precision. Emulated products are slower than fp32's."""
+    if precision == "fp32":
+        return True
+    if device.type == "cuda":
+        return precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type != "cpu":
+        return precision == "fp16" or (device.type == "xpu" and torch.xpu.is_bf16_supported(including_emulation=False))
+    if precision == "fp16":
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def has_slow_bf16_attention() -> bool:
+    """Whether the processor has bf16 instructions, but not AMX, for which torch's flash kernel packs its products."""
+    return torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+
+
+def kind_of(device: torch.device) -> str:
+    """For estimates, in which any GPU counts as CUDA's."""
+    return "cpu" if device.type == "cpu" else "cuda"
+
+
+def find_compiler() -> str | None:
+    return shutil.which(os.environ.get("CXX", "c++"))
+
+
+def can_compile_models(device: torch.device) -> bool:
+    return find_compiler() is not None and (device.type == "cpu" or find_spec("triton") is not None)
+
+
+def describe(device: torch.device) -> str:
+    if device.type != "cpu":
+        return "MPS" if device.type == "mps" else torch.get_device_module(device).get_device_name(device)
+    return f"CPU, {counted(torch.get_num_threads(), 'thread')}"
+
+
+def memory_for_a_rank(device: torch.device, local_ranks: int) -> int:
+    """The card's, or a share of the host's or its container's."""
+    if device.type in ("cuda", "xpu"):
+        return torch.get_device_module(device).get_device_properties(device).total_memory
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits) // local_ranks
+
+
+def share_cores(local_ranks: int) -> None:
+    """Divide the host's cores among its ranks, unless the user or the launcher has."""
+    if local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // local_ranks)))
+
+
+@contextmanager
+def using_tf32(wanted: bool) -> Iterator[None]:
+    before = torch.backends.cuda.matmul.allow_tf32 if wanted else None
+    if wanted:
+        torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        if wanted:
+            torch.backends.cuda.matmul.allow_tf32 = before
+
+
+def gives_memory_back(device: str, zero_stage: int, ranks: int) -> bool:
+    """Whether a run is better served by `return_freed_memory` than by `keep_freed_memory`."""
+    return device == "cpu" and zero_stage == 3 and ranks > 1
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning large blocks to the kernel, which would zero and fault them in again each step."""
+    _tune_glibc(mmap_max=0, trim_threshold=-1)
+
+
+def return_freed_memory() -> None:
+    """The opposite, for ZeRO-3: the weights that it gathers would leave gaps of several times the model's size."""
+    _tune_glibc(mmap_max=2**16, mmap_threshold=2**20)
+
+
+def _tune_glibc(**settings: int) -> None:
+    numbers = {"trim_threshold": -1, "mmap_threshold": -3, "mmap_max": -4}  # of mallopt's parameters
+    if platform.libc_ver()[0] == "glibc":
+        for name, value in settings.items():
+            ctypes.CDLL(None).mallopt(numbers[name], value)

@@ -1,0 +1,127 @@
+"""The short runs that `verify` makes, and what each is compared with."""
+
+import math
+from dataclasses import asdict, dataclass, field, replace
+
+from megatrain.config.batch_sizes import DEFAULT_MICRO_BATCH
+from megatrain.config.compat.deepspeed_keys import MONITORS
+from megatrain.config.layouts import highest_stage
+from megatrain.config.options import Choice, Choices, flag_of, options_of
+from megatrain.config.presets import PRESETS
+from megatrain.config.resolve import Request
+from megatrain.config.settings import ModelSettings, ParallelSettings, ReportSettings, ScheduleSettings
+from megatrain.errors import InputError
+from megatrain.utils.wording import counted
+
+# These would end a trial early, touch the user's folders, or make it long.
+_IGNORED = {
+    *("save", "load", "save_interval", "keep_last", "keep_every", "tensorboard_dir"),
+    *(name for name in options_of(ReportSettings) if name.startswith(("wandb_", "profile_"))),
+    *("exit_interval", "exit_duration_in_mins", "max_rollbacks", "spike_threshold", "spike_patience"),
+    *("gradient_accumulation_steps", "valid_data", "test_data", "end_of_epoch_callback"),
+    *("validation_metric", "validation_mode", "early_stopping_patience", "sample_interval", "sample_prompts"),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: int
+    zero_stage: int
+    micro_batch_size: int
+    split: ParallelSettings = field(default_factory=ParallelSettings)
+
+    def __str__(self) -> str:
+        ranks = " as ".join(filter(None, [counted(self.ranks, "rank"), self.split.describe()]))
+        return f"{ranks}, ZeRO-{self.zero_stage}, micro-batch {self.micro_batch_size}"
+
+
+@dataclass(frozen=True)
+class Trial:
+    layout: Layout
+    saved_on: Layout | None = None  # for a resume: where the first half ran
+
+    def __str__(self) -> str:
+        if self.saved_on is None:
+            return str(self.layout)
+        return f"resumed on the same {self.layout}" if self.is_exact else f"resumed from there on {self.layout}"
+
+    @property
+    def is_exact(self) -> bool:
+        return self.saved_on == self.layout
+
+
+class Trials:
+    """The first is the reference. All have the same global batch and, but for one, the same micro-batch.
+
+    The model is split as the request asks on each rank count that allows it.
+    """
+
+    def __init__(self, request: Request, rank_counts: list[int], stages: list[int]) -> None:
+        self._request = request
+        micro = self._asked("micro_batch_size") or DEFAULT_MICRO_BATCH
+        asked: ParallelSettings = request.section(ParallelSettings)
+        splits = {ranks: ParallelSettings() if ranks % asked.fewest_ranks else asked for ranks in rank_counts}
+        passes = self._asked("gradient_accumulation_steps") or 1
+        unit = math.lcm(*(ranks // split.ranks_for_a_sample for ranks, split in splits.items()))
+        self.global_batch_size = self._asked("global_batch_size") or micro * passes * unit
+        if self.global_batch_size % unit:
+            raise InputError(
+                f"a global batch of {self.global_batch_size} can't be divided among {unit} ranks; "
+                "give other --ranks, or another --global-batch-size"
+            )
+        sizes = [size for size in range(1, micro + 1) if self.global_batch_size // unit % size == 0]
+        layouts = [
+            Layout(ranks, stage, sizes[-1], split)
+            for ranks, split in splits.items()
+            for stage in stages
+            if stage <= highest_stage(split)
+        ]
+        if all(layout.split != asked for layout in layouts):
+            raise InputError(
+                f"{asked.describe()} needs a multiple of {asked.fewest_ranks} ranks, and ZeRO stage "
+                f"{highest_stage(asked)} or lower; give other --ranks or --zero-stages"
+            )
+        first, last = layouts[0], layouts[-1]
+        smaller = [replace(first, micro_batch_size=size) for size in sizes[-2:-1]]
+        resumes = [Trial(layout, last) for layout in dict.fromkeys([last, first])]
+        self.all = [*map(Trial, layouts + smaller), *resumes]
+
+    def request_for(self, layout: Layout, save: str | None) -> Request:
+        request = self._request
+        values = {
+            "zero_stage": layout.zero_stage,
+            "micro_batch_size": layout.micro_batch_size,
+            "global_batch_size": self.global_batch_size,
+            **asdict(layout.split),
+            "precision": self.precision,
+            "router_aux_loss_coef": 0.0,  # it follows the passes, and would hide any other difference
+            "compile": bool(self._asked("compile")),
+            **({} if request.by_epochs else {"eval_iters": 0}),
+            **({"save": save} if save else {}),
+        }
+        choices: Choices = {name: choice for name, choice in request.choices.items() if name not in _IGNORED}
+        choices |= {name: Choice(value, f"{flag_of(name)} {value} (from verify)") for name, value in values.items()}
+        if self._request.section(ScheduleSettings).lr_decay_style == "plateau":  # a trial has no validation to follow
+            choices = {name: choice for name, choice in choices.items() if name not in ("lr_gamma", "lr_patience")}
+            choices["lr_decay_style"] = Choice("constant", "--lr-decay-style constant (from verify)")
+        left_out = set(MONITORS)  # a trial must not add to the run's own curves
+        if layout.zero_stage != (self._asked("zero_stage") or 0):  # offload and the like belong to one stage
+            left_out.add("zero_optimization")
+        rest = {key: value for key, value in request.deepspeed.rest.items() if key not in left_out}
+        return replace(request, choices=choices, deepspeed=replace(request.deepspeed, rest=rest))
+
+    @property
+    def balances_experts(self) -> bool:
+        model: ModelSettings = self._request.section(ModelSettings)
+        return model.num_experts > 1 and bool(model.moe_loss_coeff or model.expert_capacity)
+
+    @property
+    def precision(self) -> str:
+        """fp32 unless another is asked for, since rounding would hide a small fault."""
+        choice = self._request.choices.get("precision")
+        return choice.value if choice else "fp32"
+
+    def _asked(self, name: str) -> int | None:
+        choices = self._request.choices
+        preset = PRESETS[choices["preset"].value] if "preset" in choices else {}
+        return choices[name].value if name in choices else preset.get(name)
