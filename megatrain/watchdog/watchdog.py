@@ -22,7 +22,7 @@ _ANSWER_SECONDS = 5  # for the other ranks' watchdogs, and for the main thread t
 
 
 class Watchdog:
-    """Two threads on each rank. One talks to the status store. The other keeps time, since the status store too may hang."""
+    """Two threads on each rank: one talks to the status store, and one keeps time, since that store may hang too."""
 
     def __init__(self, ranks: Ranks, minutes: float | None, note: Callable[[str], None]) -> None:
         self._ranks, self._note, self._status = ranks, note, StatusStore(ranks)
