@@ -15,7 +15,7 @@ from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.resolve import stored_model_settings
 from megatrain.config.settings import ModelSettings
 from megatrain.contracts import WEIGHTS, tensors_of
-from megatrain.convert.families import config_of, idle_tensors, parts_of
+from megatrain.convert.families import config_of, family_to_export, parts_of
 from megatrain.convert.loading import model_of
 from megatrain.convert.tokenizers import as_transformers_tokenizer, loads_unchanged
 from megatrain.data.chats.transcripts import Transcriber
@@ -51,14 +51,14 @@ def export(model: StoredModel, tokenizer: Tokenizer | None, folder: Path) -> str
         return architecture
 
     write_json(folder / "config.json", config)
-    if config["model_type"] == "qwen2" and converted is not None and not loads_unchanged(converted, folder):
-        # A Qwen2 always gets Qwen's own tokenizer. A Llama whose further biases are zero is the same model.
-        settings = replace(settings, disable_bias_linear=False)
+    fallback = family_to_export(settings, model.name).tokenizer_fallback(settings)
+    if fallback and converted is not None and not loads_unchanged(converted, folder):
+        settings = fallback
         config = config_of(settings, model.name)
 
     if labels := model.labels:
-        family = re.sub("LMHeadModel|ForCausalLM", "", config["architectures"][0])
-        config |= {"architectures": [f"{family}ForSequenceClassification"], "vocab_size": rows}
+        prefix = re.sub("LMHeadModel|ForCausalLM", "", config["architectures"][0])
+        config |= {"architectures": [f"{prefix}ForSequenceClassification"], "vocab_size": rows}
         config |= {"id2label": dict(enumerate(labels)), "label2id": {label: n for n, label in enumerate(labels)}}
     write_json(folder / "config.json", config | special)
     _check_tokenizer(converted, folder)
@@ -98,17 +98,17 @@ def _export_as_it_is(model: Any, special: dict[str, Any], ends: list[int], rows:
 
 
 def _their_tensors(model: StoredModel, settings: ModelSettings) -> Iterator[tuple[str, Tensor]]:
-    is_gpt2, stored = not settings.use_rotary_position_embeddings, model.shapes()
+    family = family_to_export(settings, model.name)
+    stored = model.shapes()
     with torch.device("meta"):
-        theirs = replace(settings, disable_bias_linear=False) if is_gpt2 else settings
-        wanted = tensors_of(built_in_model(theirs, model.labels))
+        wanted = tensors_of(built_in_model(family.exported_settings(settings), model.labels))
     for name, like in wanted.items():
         if name == "head.weight" and not settings.untie_embeddings_and_output_weights:
             continue
         values = torch.zeros(like.shape)  # for what we lack: their further biases, and a classifier's row for padding
         if name in stored:
             values.view(-1)[: math.prod(stored[name])] = model.read(WEIGHTS + name, 0, math.prod(stored[name]))
-        parts = parts_of(name, settings)
+        parts = parts_of(family, name, settings)
         for part, rows in zip(parts, values.split([part.rows or len(values) for part in parts]), strict=True):
             yield part.name, (rows.T if part.transposed else rows).clone(memory_format=torch.contiguous_format)
-    yield from ((name, torch.zeros(shape)) for name, shape in idle_tensors(settings).items())
+    yield from ((name, torch.zeros(shape)) for name, shape in family.zero_tensors(settings).items())

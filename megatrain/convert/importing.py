@@ -16,7 +16,8 @@ from torch import Tensor
 from megatrain.checkpoint.stored_model import Shapes, StoredModel
 from megatrain.config.settings import ModelSettings, TokenizerSettings
 from megatrain.contracts import WEIGHTS, tensors_of
-from megatrain.convert.families import Part, is_exactly_built_in, parts_of, settings_of
+from megatrain.convert.families import family_to_import, is_exactly_built_in, parts_of
+from megatrain.convert.families.base import Family, Part
 from megatrain.convert.weight_files import (
     Theirs,
     are_equal,
@@ -55,7 +56,7 @@ def open_hugging_face(
     """`zero` is a DeepSpeed checkpoint in the folder, as the Trainer leaves one, for lack of safetensors.
 
     Unless `is_strict`, it is read as the base of a checkpoint from before version 3 was: from every shard in the
-    folder, with the tensors that config.json implies, and as the built-in model wherever `settings_of` gives one.
+    folder, with the tensors that config.json implies, and as the built-in model wherever a family reads its config.
     """
     folder, config, revision = _fetch(name, flag, revision)
     if entry := find_entry(folder, config):
@@ -78,9 +79,9 @@ def open_hugging_face(
         raise InputError(f"{flag} {name} attends in both directions (is_causal is false); give a causal language model")
     source = _Source(name, folder, revision, files | {"config.json": folder / "config.json"}, theirs, is_strict)
     config.pop("transformers_weights", None)
-    settings = settings_of(config)
-    if settings and (is_exactly_built_in(config) or not is_strict):
-        return AsBuiltIn(source, settings)
+    family = family_to_import(config)
+    if family and (is_exactly_built_in(config) or not is_strict):
+        return AsBuiltIn(source, family, family.read_config(config))
     return AsItIs(source, config, zero)
 
 
@@ -111,16 +112,18 @@ class AsBuiltIn(_HuggingFaceModel):
 
     is_built_in = True
 
-    def __init__(self, source: _Source, settings: ModelSettings) -> None:
+    def __init__(self, source: _Source, family: Family, settings: ModelSettings) -> None:
         # A file saved from the bare backbone lacks the first part of each name.
-        keys = {start + key: key for start in ["transformer.", "model.", ""] for key in source.theirs}
-        embedding, head = (parts_of(name, settings)[0].name for name in ["embedding.tokens.weight", "head.weight"])
+        keys = {start + key: key for start in [f"{family.backbone}.", ""] for key in source.theirs}
+        embedding = parts_of(family, "embedding.tokens.weight", settings)[0].name
+        head = parts_of(family, "head.weight", settings)[0].name
         if head in keys and not settings.untie_embeddings_and_output_weights:
             keys.setdefault(embedding, head)  # a tied pair may be stored under either name
             if source.is_strict and not are_equal(source.theirs[keys[embedding]], source.theirs[head]):
                 settings = replace(settings, untie_embeddings_and_output_weights=True)
         super().__init__(source, asdict(settings))
         self._theirs = {name: source.theirs[key] for name, key in keys.items()}
+        self._family = family
         self._model = settings
         with torch.device("meta"):
             self._shapes = {name: tuple(tensor.shape) for name, tensor in tensors_of(Transformer(settings)).items()}
@@ -151,7 +154,7 @@ class AsBuiltIn(_HuggingFaceModel):
 
     def _parts(self, name: str) -> list[Part]:
         is_tied = name == "head.weight" and not self._model.untie_embeddings_and_output_weights
-        return parts_of("embedding.tokens.weight" if is_tied else name, self._model)
+        return parts_of(self._family, "embedding.tokens.weight" if is_tied else name, self._model)
 
     def _check(self, name: str) -> None:
         rows, *rest = self._shapes[name]
