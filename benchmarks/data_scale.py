@@ -43,12 +43,11 @@ def write_sparse(prefix: Path) -> None:
 def first_batch(prefix: str, iteration: int) -> None:
     from torch.utils.data import default_collate
 
-    from megatrain.assembly.data import open_data
-    from megatrain.assembly.growth import Growth
     from megatrain.config.keywords import read_keywords
     from megatrain.config.resolve import OPTIONS, gather, resolve
     from megatrain.data.batches import BatchSharder, TrainingBatches
     from megatrain.distributed.ranks import Ranks
+    from megatrain.tasks.datasets import Growth, open_data
 
     keywords = {"data_path": prefix, "vocab_size": 50_257, "seq_length": CONTEXT, "global_batch_size": BATCH}
     settings = resolve(gather(read_keywords(keywords, OPTIONS, str)), ranks=1)

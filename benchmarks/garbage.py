@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import megatrain
-from megatrain.assembly.past_samples import PastRun
+from megatrain.training.past_samples import PastRun
 
 RUN: dict[str, Any] = {"preset": "tiny", "model": "llama", "micro_batch_size": 12, "train_iters": 1000}
 RUN |= {"split": "90,10,0", "precision": "fp32", "compile": False, "save_interval": 100, "eval_iters": 200}

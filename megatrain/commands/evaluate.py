@@ -8,8 +8,6 @@ from pathlib import Path
 from torch import nn
 from tqdm import tqdm
 
-from megatrain.assembly.evaluation import open_eval_set
-from megatrain.assembly.user_code import UserCode, import_named
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.commands.load_model import open_for_command
 from megatrain.config.options import Choices, build
@@ -21,7 +19,10 @@ from megatrain.distributed.ranks import join
 from megatrain.engine.replicas import Replicas
 from megatrain.engine.user_model import cast_at_the_borders
 from megatrain.errors import InputError
+from megatrain.tasks.evaluation import open_eval_set
+from megatrain.tasks.user_task import import_named
 from megatrain.training.context import Context
+from megatrain.training.user_code import UserCode
 from megatrain.utils import hardware
 from megatrain.utils.files import check_output, finite, write_output
 

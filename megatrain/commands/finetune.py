@@ -6,7 +6,7 @@ from megatrain.commands.training import start, start_from_python
 from megatrain.config.options import Choices
 
 if TYPE_CHECKING:
-    from megatrain.assembly.run import Result
+    from megatrain.training.run import Result
 
 _PARTS = [
     "model",

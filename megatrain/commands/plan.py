@@ -1,4 +1,4 @@
-"""`megatrain plan`."""
+"""`megatrain run_spec`."""
 
 import json
 import sys
@@ -7,10 +7,6 @@ from typing import Any
 
 import torch
 
-from megatrain.assembly.forecast import workload_of
-from megatrain.assembly.plan import Plan, draft_plan
-from megatrain.assembly.speed import settle_speed, speed_elsewhere
-from megatrain.assembly.user_code import UserCode
 from megatrain.config.batch_sizes import describe_batch
 from megatrain.config.options import Choice, Choices, build, options_of
 from megatrain.config.presets import published_vocabulary
@@ -22,7 +18,10 @@ from megatrain.data.schedule import samples_in_run
 from megatrain.distributed.ranks import Ranks, pick_device
 from megatrain.memory.advice import advice_for, readable, suggest
 from megatrain.memory.footprint import Workload, footprint_of
-from megatrain.models.transformer import flops_per_token
+from megatrain.training.forecast import workload_of
+from megatrain.training.prepare import RunSpec, prepare_run
+from megatrain.training.speed import assume_speed, settle_speed
+from megatrain.training.user_code import UserCode
 
 _GIVE_A_VOCABULARY = {"vocab_size", "tokenizer", "vocab_file", "load_pretrained", "load"}
 
@@ -40,38 +39,39 @@ def run(choices: Choices) -> None:
         {name: choice for name, choice in choices.items() if name not in options_of(PlanSettings)}, by_epochs=None
     )
     ranks = settings.ranks or request.section(ParallelSettings).fewest_ranks
-    plan, has_data = _draft(request, ranks)
-    speed = (plan.settings.engine, plan.flops / ranks, plan.allows_bf16)
-    engine = settle_speed(*speed, Ranks(device=torch.device(here)), _say) if device == here else None
-    plan = plan.with_engine(engine or speed_elsewhere(*speed, device))
+    run_spec, has_data = _draft(request, ranks)
+    if device == here:
+        run_spec = settle_speed(run_spec, ranks, Ranks(device=torch.device(here)), _say)
+    else:
+        run_spec = assume_speed(run_spec, ranks, device)
 
-    work = workload_of(plan, ranks, device)
-    facts = _facts(plan, work, has_data)
+    work = workload_of(run_spec, ranks, device)
+    facts = _facts(run_spec, work, has_data)
     if budget:
         suggestion = suggest(work, budget) if work.is_built_in else None
         facts |= {"memory_budget_bytes": budget, "fits": facts["peak_memory_bytes"] <= budget}
         facts["suggestion"] = asdict(suggestion) if suggestion else None
-    print(json.dumps(facts | {"settings": plan.settings.flat()}) if settings.json else "\n".join(_lines(facts, work)))
+    print(
+        json.dumps(facts | {"settings": run_spec.settings.flat()}) if settings.json else "\n".join(_lines(facts, work))
+    )
 
 
-def _draft(request: Request, ranks: int) -> tuple[Plan, bool]:
-    """The plan, and whether it has data. Without any, its samples are taken to be packed text."""
+def _draft(request: Request, ranks: int) -> tuple[RunSpec, bool]:
+    """Return the run, and whether it has data. Without any, its samples are taken to be packed text."""
     if request.choices.keys() & {"data_path", "train_data"}:
-        return draft_plan(request, UserCode(), Ranks(), ranks, _say), True
+        return prepare_run(request, UserCode(), Ranks(), ranks, _say), True
     if not request.choices.keys() & _GIVE_A_VOCABULARY:
         size = published_vocabulary(request.choices["preset"].value if "preset" in request.choices else "")
         _say(f"note: with no data or tokenizer, this assumes --vocab-size {size}")
         request = replace(request, choices=request.choices | {"vocab_size": Choice(size, "the assumed vocabulary")})
-    plan = draft_plan(request, UserCode(train_data=[None]), Ranks(), ranks, _say)
-    length = plan.settings.data.seq_length
-    flops = flops_per_token(plan.settings.model, length) if plan.own.model is None else None
-    return replace(plan, data=replace(plan.data, tokens_per_sample=length), flops_per_token=flops), False
+    run_spec = prepare_run(request, UserCode(train_data=[None]), Ranks(), ranks, _say)
+    return replace(run_spec, data=replace(run_spec.data, tokens_per_sample=run_spec.settings.data.seq_length)), False
 
 
-def _facts(plan: Plan, work: Workload, has_data: bool) -> dict[str, Any]:
-    data, training, memory = plan.data, plan.settings.training, asdict(footprint_of(work))
+def _facts(run_spec: RunSpec, work: Workload, has_data: bool) -> dict[str, Any]:
+    data, training, memory = run_spec.data, run_spec.settings.training, asdict(footprint_of(work))
     samples = samples_in_run(training)
-    if plan.by_epochs:  # the last batch of each epoch may be short
+    if run_spec.by_epochs:  # the last batch of each epoch may be short
         size = len(data.training.sources[0])
         epochs, rest = divmod(training.train_iters, data.iterations_in_an_epoch(training.global_batch_size))
         samples = epochs * size + rest * training.global_batch_size
@@ -85,8 +85,8 @@ def _facts(plan: Plan, work: Workload, has_data: bool) -> dict[str, Any]:
         "iterations": training.train_iters,
         "samples": samples,
         "tokens": samples * data.tokens_per_sample or None,
-        "flops_per_token": plan.flops_per_token,
-        "flops": plan.flops or None,
+        "flops_per_token": run_spec.flops_per_token,
+        "flops": run_spec.flops or None,
         "peak_memory_bytes": memory.pop("peak"),
         "host_memory_bytes": memory.pop("on_host"),
         "memory_bytes": memory | ({} if work.is_built_in else {"activations": None}),

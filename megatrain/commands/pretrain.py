@@ -10,12 +10,12 @@ from megatrain.config.options import Choices
 if TYPE_CHECKING:
     from torch import nn
 
-    from megatrain.assembly.run import Result
-    from megatrain.callbacks.sampling import Sampler
     from megatrain.contracts import Task
     from megatrain.data.samples import Collate
-    from megatrain.tasks.forward_step import ForwardStep
+    from megatrain.tasks.user_task import ForwardStep
     from megatrain.training.callback import Callback
+    from megatrain.training.callbacks.sampling import Sampler
+    from megatrain.training.run import Result
 
 
 def run(choices: Choices) -> None:

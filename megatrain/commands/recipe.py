@@ -13,6 +13,7 @@ from megatrain.config.named_files import named_files
 from megatrain.config.options import Choice, Choices, build, options_of
 from megatrain.config.resolve import Request, gather, overridden, with_defaults
 from megatrain.config.settings import (
+    TASK_SECTIONS,
     CheckpointSettings,
     InfillingSettings,
     ModelSettings,
@@ -21,12 +22,12 @@ from megatrain.config.settings import (
     TrainingSettings,
 )
 from megatrain.errors import InputError
-from megatrain.recipes.base import RecipeSettings
+from megatrain.recipes.contract import RecipeSettings
 from megatrain.recipes.table import RECIPES
 
 _MICRO_BATCH = 256
 _NOT_FOR_RECIPES = [
-    *options_of(ModelSettings, InfillingSettings, TableSettings, TokenizerSettings),
+    *options_of(ModelSettings, InfillingSettings, TableSettings, *TASK_SECTIONS, TokenizerSettings),
     *("task", "train_data", "test_data", "seq_length"),
 ]
 

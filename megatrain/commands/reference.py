@@ -7,7 +7,7 @@ from megatrain.config.options import Option, flag_of, options_of
 _INTRODUCTION = """\
 # Flags
 
-`make docs` writes this page from the settings in `megatrain/config/`.
+`make docs` writes this page from the settings' classes.
 
 `-` and `_` are interchangeable in a flag, and abbreviations are refused. A flag that takes no value has a `--no-` form.
 Each flag of `pretrain` is also a key of the `--config` run file and a keyword in Python."""

@@ -4,10 +4,10 @@ import json
 import textwrap
 from dataclasses import asdict
 
-from megatrain.assembly.past_samples import PastRun, Sample
 from megatrain.config.options import Choices, build
 from megatrain.config.tools import SamplesSettings
 from megatrain.errors import InputError
+from megatrain.training.past_samples import PastRun, Sample
 from megatrain.utils.wording import printable
 
 

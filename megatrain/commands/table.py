@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megatrain.config.compat.other_trainers import OtherTrainersSettings
-from megatrain.config.settings import SECTIONS, TableSettings, TextSettings, TokenizerSettings
+from megatrain.config.settings import SECTIONS, TASK_SECTIONS, TableSettings, TextSettings, TokenizerSettings
 from megatrain.config.tools import (
     CheckpointsSettings,
     DoctorSettings,
@@ -20,7 +20,7 @@ from megatrain.config.tools import (
     WeightsSettings,
 )
 from megatrain.recipes.audio.config import SynthesizeSettings
-from megatrain.recipes.base import RecipeSettings
+from megatrain.recipes.contract import RecipeSettings
 from megatrain.recipes.table import RECIPES
 
 TRAINING = (*SECTIONS, OtherTrainersSettings)
@@ -47,7 +47,15 @@ COMMANDS = {
     "samples": Command("Print the text that an iteration trained on, and its sources.", (SamplesSettings,)),
     "evaluate": Command(
         "Score a model on a file.",
-        (EvaluateSettings, WeightsSettings, TableSettings, TokenizerSettings, TextSettings, OutputSettings),
+        (
+            EvaluateSettings,
+            WeightsSettings,
+            TableSettings,
+            *TASK_SECTIONS,
+            TokenizerSettings,
+            TextSettings,
+            OutputSettings,
+        ),
     ),
     "generate": Command(
         "Continue a prompt, or fill its blanks.", (GenerateSettings, WeightsSettings, TokenizerSettings)

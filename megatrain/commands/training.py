@@ -12,7 +12,7 @@ from megatrain.config.settings import CheckpointSettings, EngineSettings
 from megatrain.distributed.launch import find_launchers
 
 if TYPE_CHECKING:
-    from megatrain.assembly.run import Result
+    from megatrain.training.run import Result
 
 
 def start_from_python(parts: Mapping[str, Any], settings: Mapping[str, Any], by_epochs: bool) -> "Result":
@@ -34,18 +34,20 @@ def carry_out(request: Request, started: float, **own: Any) -> "Result":
     """In stages, so that a mistake is reported without waiting for torch, or then for DeepSpeed, to be imported."""
     launchers = find_launchers()
 
-    from megatrain.assembly.inputs import check_inputs
-    from megatrain.assembly.job import open_job
-    from megatrain.assembly.plan import make_plan
-    from megatrain.assembly.user_code import UserCode
+    from megatrain.checkpoint.inputs import check_inputs
+    from megatrain.training.job import open_job
+    from megatrain.training.prepare import prepare_run
+    from megatrain.training.speed import settle_speed
+    from megatrain.training.user_code import UserCode
 
     save, engine = request.section(CheckpointSettings).save, request.section(EngineSettings).engine
     with open_job(save, engine, started, launchers) as job:
         if save:
             with job.ranks.together():
                 check_inputs(request.choices, save)
-        plan = make_plan(request, UserCode(**own), job.ranks, job.logger.say)
+        run_spec = prepare_run(request, UserCode(**own), job.ranks, job.ranks.size, job.logger.say)
+        run_spec = settle_speed(run_spec, job.ranks.size, job.ranks, job.logger.say)
 
-        from megatrain.assembly.run import train
+        from megatrain.training.run import train
 
-        return train(plan, job)
+        return train(run_spec, job)

@@ -9,7 +9,7 @@ from megatrain.config.compat.deepspeed_keys import find
 from megatrain.config.options import Choices, options_of
 from megatrain.config.ranges import parse_ranges
 from megatrain.config.settings import (
-    TABLE_TASKS,
+    TASK_SECTIONS,
     FinetuningSettings,
     InfillingSettings,
     ModelSettings,
@@ -17,6 +17,8 @@ from megatrain.config.settings import (
     TableSettings,
 )
 from megatrain.errors import InputError
+from megatrain.optim.table import OPTIMIZERS
+from megatrain.tasks.table import TABLE_TASKS
 
 _PRETRAINING_ONLY = {
     "data_path": "--train-data",
@@ -28,7 +30,9 @@ BETWEEN_DOCUMENTS = ["reset_attention_mask", "reset_position_ids", "eod_mask_los
 
 def check_command(choices: Choices, by_epochs: bool) -> None:
     if not by_epochs:
-        asked = [choices[name] for name in options_of(FinetuningSettings, TableSettings) if name in choices]
+        asked = [
+            choices[name] for name in options_of(FinetuningSettings, TableSettings, *TASK_SECTIONS) if name in choices
+        ]
         asked += [task for task in [choices.get("task")] if task and task.value in TABLE_TASKS]
         if asked:
             raise InputError(
@@ -68,19 +72,10 @@ def check_combinations(settings: Settings, asked: Choices, deepspeed: DeepSpeedJ
 
 
 def check_table_flags(task: str, asked: Choices) -> None:
-    users = {
-        "choice_columns": ["multiple-choice"],
-        "first_choice": ["multiple-choice"],
-        "pattern": ["classify", "multiple-choice"],
-        "label_words": ["classify"],
-        "generated_rows": ["sft"],
-        "max_new_tokens": ["sft"],
-        "cut_long_rows": ["sft"],
-        "strip_messages": ["sft"],
-    }
-    for name in options_of(TableSettings):
-        if task not in (tasks := users.get(name, list(TABLE_TASKS))):
-            refuse_any(asked, [name], f"has no effect on the {task} task; add --task {' or '.join(tasks)}")
+    for name in options_of(TableSettings, *TASK_SECTIONS):
+        users = [user for user, kind in TABLE_TASKS.items() if kind.takes(name)]
+        if task not in users:
+            refuse_any(asked, [name], f"has no effect on the {task} task; add --task {' or '.join(users)}")
 
 
 def _check_infilling(settings: Settings, asked: Choices) -> None:
@@ -97,7 +92,7 @@ def _check_infilling(settings: Settings, asked: Choices) -> None:
         raise InputError(f"--seq-length {settings.data.seq_length} holds only one segment; lower --segment-length")
     if task != "lm":
         refuse_any(asked, ["mem_length"], "is for running text, which the lm task reads; remove it")
-    if task not in TABLE_TASKS or (task == "classify" and not settings.tables.pattern):
+    if task not in TABLE_TASKS or TABLE_TASKS[task].needs_output_layer(settings.tables.pattern):
         why = "is for finetuning with sft, multiple-choice, or classify with a --pattern; remove it"
         refuse_any(asked, ["block_lm_ratio"], why)
 
@@ -113,9 +108,10 @@ def _check_guards(settings: Settings, asked: Choices) -> None:
 def _check_recipe(settings: Settings, asked: Choices) -> None:
     if settings.model.swiglu and settings.model.squared_relu:
         raise InputError("SwiGLU and the squared ReLU are both on; add --no-swiglu or --no-squared-relu")
-    if settings.optimizer.optimizer != "muon":
-        muons = [name for name in asked if name.startswith("muon_")]
-        refuse_any(asked, muons, "is for Muon; add --optimizer muon")
+    for name, optimizer in OPTIMIZERS.items():
+        if optimizer.settings and name != settings.optimizer.optimizer:
+            why = f"is for {optimizer.settings.__doc__}; add --optimizer {name}"
+            refuse_any(asked, options_of(optimizer.settings), why)
     if settings.engine.recompute_granularity == "selective":
         refuse_any(asked, ["checkpoint_activations"], "recomputes all, and contradicts selective; remove one")
     if ramp := settings.training.rampup_batch_size:

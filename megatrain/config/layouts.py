@@ -7,6 +7,7 @@ from itertools import product
 from megatrain.config.options import Choices, flag_of
 from megatrain.config.settings import ModelSettings, ParallelSettings
 from megatrain.errors import InputError
+from megatrain.optim.table import OPTIMIZERS
 
 _HIGHEST_STAGE = {"pipeline": 1, "expert": 2}
 _CLASHES = [("tensor", "sequence"), ("pipeline", "sequence"), ("pipeline", "expert"), ("sequence", "expert")]
@@ -51,8 +52,8 @@ def _obstacle(parallel: ParallelSettings, stage: int, ranks: int, model: ModelSe
     for kind, highest in _HIGHEST_STAGE.items():
         if kind in flags and stage > highest:
             return f"{flags[kind]} does not combine with ZeRO stage {stage}"
-    if "tensor" in flags and optimizer == "muon":
-        return f"{flags['tensor']} does not combine with --optimizer muon, which needs whole matrices"
+    if "tensor" in flags and OPTIMIZERS[optimizer].takes_whole_matrices:
+        return f"{flags['tensor']} does not combine with --optimizer {optimizer}, which needs whole matrices"
     most = [
         ("tensor", "num_attention_heads"),
         ("tensor", "ffn_hidden_size"),

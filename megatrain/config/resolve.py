@@ -16,7 +16,14 @@ from megatrain.config.layouts import check_layout
 from megatrain.config.migration import BEFORE_THEY_EXISTED
 from megatrain.config.options import Choice, Choices, build, flag_of, options_of
 from megatrain.config.presets import FAMILIES, PRESETS
-from megatrain.config.settings import SECTIONS, ModelSettings, ScheduleSettings, Settings
+from megatrain.config.settings import (
+    CORE_SECTIONS,
+    FEATURE_SECTIONS,
+    SECTIONS,
+    ModelSettings,
+    ScheduleSettings,
+    Settings,
+)
 from megatrain.errors import InputError, suggestion
 
 OPTIONS = options_of(*SECTIONS, OtherTrainersSettings)
@@ -85,28 +92,26 @@ def overridden(choices: Choices, by: Choices) -> Choices:
 
 def with_defaults(request: Request, source: str, **values: Any) -> Request:
     """For values that are known only once the data or the checkpoint is. The user's own stand."""
-    return dataclasses.replace(request, choices=overridden(_implied(values, source), request.choices))
+    return dataclasses.replace(request, choices=overridden(implied(values, source), request.choices))
 
 
 def resolve(
-    request: Request, ranks: int, resumed: Mapping[str, Any] | None = None, base: Mapping[str, Any] | None = None
+    request: Request,
+    ranks: int,
+    resumed: Mapping[str, Any] | None = None,
+    base: Mapping[str, Any] | None = None,
+    found: Mapping[str, Any] | None = None,
 ) -> Settings:
-    """The run's settings, but for those that need the data or the hardware: vocabulary, precision and compiling.
+    """Return the run's settings, apart from the precision and compiling, which may depend on the hardware.
 
-    `resumed` holds the settings of the run that goes on, and `base` those of a model that gives the architecture.
+    `resumed` holds the settings of the run that goes on, `base` those of a model that gives the architecture, and
+    `found` those that the data has decided.
     """
     asked = request.choices
     refuse_other_meanings(asked, resumed or base or {})
-    preset = _implied(PRESETS[asked["preset"].value], asked["preset"].origin) if "preset" in asked else {}
-    inherited = _implied(_architecture_of(base), "the pretrained model") if base else {}
-    kept = {name: resumed[name] for name in _KEPT_BY_A_RESUME if resumed and resumed.get(name) is not None}
-    settled = _implied(kept, "the run")
-    if resumed and resumed["precision"] in request.deepspeed.disabled_precisions:
-        del settled["precision"]
-    if resumed and resumed["load_pretrained"]:
-        settled |= _implied({"load_pretrained": resumed["load_pretrained"]}, "the run")
-    if resumed:
-        settled |= _implied(stored_values(sections.FreezingSettings, resumed), "the run")
+    preset = implied(PRESETS[asked["preset"].value], asked["preset"].origin) if "preset" in asked else {}
+    settled = _kept_by_a_resume(resumed, request.deepspeed) if resumed else {}
+    inherited = implied(_architecture_of(base), "the pretrained model") if base else {}
     if base is not None:
         inherited |= _pretrained_schedule(settled | asked, request.by_epochs)
     for absolute, fraction in _RIVALS:
@@ -115,19 +120,22 @@ def resolve(
         if absolute in asked:
             inherited.pop(fraction, None)
     if "muon_extra_scale_factor" in asked:  # Megatron's flag, and so Megatron's scale
-        inherited |= _implied({"muon_scale_mode": "spectral"}, "--muon-extra-scale-factor")
+        inherited |= implied({"muon_scale_mode": "spectral"}, "--muon-extra-scale-factor")
     if "clip_grad_value" in asked:
-        settled |= _implied({"clip_grad": 0.0}, "--clip-grad-value")
+        settled |= implied({"clip_grad": 0.0}, "--clip-grad-value")
     if "moe_loss_coeff" in asked and not asked["moe_loss_coeff"].value:
-        inherited |= _implied({"router_aux_loss_coef": 0.0}, "--moe-loss-coeff 0")
-    choices = inherited | _family(preset | asked) | preset | settled | asked
+        inherited |= implied({"router_aux_loss_coef": 0.0}, "--moe-loss-coeff 0")
+    # Each source overrides those before it.
+    choices = inherited | _family(preset | asked) | preset | settled | asked | implied(found or {}, "the data")
 
     fallback = preset.get("global_batch_size")
     if resumed:
         total = resumed["global_batch_size"]
         fallback = Choice(total, f"the resumed run's global batch of {total}")
-    data, engine = build(sections.DataSettings, choices), build(sections.EngineSettings, choices)
-    model, optimizer = _model(choices, data.seq_length), build(sections.OptimizerSettings, choices)
+    data = build(sections.DataSettings, choices)
+    engine = build(sections.EngineSettings, choices)
+    model = _model(choices, data.seq_length)
+    optimizer = build(sections.OptimizerSettings, choices)
     parallel = build(sections.ParallelSettings, choices)
     check_layout(parallel, engine.zero_stage, ranks, model, optimizer.optimizer, asked)
     sizes = settle_batch_sizes(
@@ -136,30 +144,28 @@ def resolve(
     total = sizes["global_batch_size"]
     choices = overridden(choices, lengths_in_iterations(asked, total, total * data.seq_length))
     if resumed and build(OtherTrainersSettings, asked).use_checkpoint_opt_param_scheduler:
-        choices |= _implied(stored_values(ScheduleSettings, resumed), "the checkpoint")
+        choices |= implied(stored_values(ScheduleSettings, resumed), "the checkpoint")
     training = build(sections.TrainingSettings, choices, **sizes)
-    settings = Settings(
-        sources=build(sections.SourceSettings, choices),
-        data=data,
-        text=build(sections.TextSettings, choices),
-        tokenizer=build(sections.TokenizerSettings, choices),
-        model=model,
-        infilling=build(sections.InfillingSettings, choices),
-        training=training,
-        optimizer=optimizer,
-        schedule=_schedule(choices, training.train_iters),
-        engine=engine,
-        parallel=parallel,
-        loss_scale=build(sections.LossScaleSettings, choices),
-        reports=build(sections.ReportSettings, choices),
-        checkpoints=build(sections.CheckpointSettings, choices),
-        guards=build(sections.GuardSettings, choices),
-        freezing=build(sections.FreezingSettings, choices),
-        finetuning=build(sections.FinetuningSettings, choices),
-        tables=build(sections.TableSettings, choices),
-    )
+    derived: dict[str, Any] = {
+        "model": model,
+        "training": training,
+        "schedule": _schedule(choices, training.train_iters),
+    }
+    core: dict[str, Any] = {
+        name: derived.get(name) or build(section, choices) for name, section in CORE_SECTIONS.items()
+    }
+    settings = Settings(**core, features=tuple(build(section, choices) for section in FEATURE_SECTIONS))
     check_combinations(settings, asked, request.deepspeed)
     return settings
+
+
+def _kept_by_a_resume(resumed: Mapping[str, Any], deepspeed: DeepSpeedJson) -> Choices:
+    kept = {name: resumed[name] for name in _KEPT_BY_A_RESUME if resumed.get(name) is not None}
+    if resumed["precision"] in deepspeed.disabled_precisions:
+        del kept["precision"]
+    if resumed["load_pretrained"]:
+        kept["load_pretrained"] = resumed["load_pretrained"]
+    return implied(kept | stored_values(sections.FreezingSettings, resumed), "the run")
 
 
 def stored_values(section: type, stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -171,7 +177,8 @@ def stored_values(section: type, stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def stored_settings(stored: Mapping[str, Any]) -> Settings:
-    return Settings(*(section(**stored_values(section, stored)) for section in SECTIONS))
+    core = {name: section(**stored_values(section, stored)) for name, section in CORE_SECTIONS.items()}
+    return Settings(**core, features=tuple(section(**stored_values(section, stored)) for section in FEATURE_SECTIONS))
 
 
 def stored_model_settings(stored: Mapping[str, Any]) -> ModelSettings:
@@ -189,13 +196,13 @@ def _pretrained_schedule(choices: Choices, by_epochs: bool) -> Choices:
     """The rate for new weights would undo what trained ones have learnt, most of all while Adam's moments are new."""
     rate = _LORA_RATE if build(sections.FreezingSettings, choices).lora_rank else _PRETRAINED_RATE
     if by_epochs:
-        return _implied({"lr": rate}, "the default for finetuning")
+        return implied({"lr": rate}, "the default for finetuning")
     if not build(ScheduleSettings, choices).gentle_start:
         return {}
-    return _implied({"lr": rate, "lr_warmup_fraction": _PRETRAINED_WARMUP}, "the default for pretrained weights")
+    return implied({"lr": rate, "lr_warmup_fraction": _PRETRAINED_WARMUP}, "the default for pretrained weights")
 
 
-def _implied(values: Mapping[str, Any], source: str) -> Choices:
+def implied(values: Mapping[str, Any], source: str) -> Choices:
     return {name: Choice(value, f"{flag_of(name)} {value} (from {source})") for name, value in values.items()}
 
 
@@ -205,7 +212,7 @@ def _family(choices: Choices) -> Choices:
         return {}
     if model.value not in FAMILIES:
         raise InputError(f"{model} is not gpt, llama, glm or FILE.py:NAME{suggestion(model.value, FAMILIES)}")
-    return _implied(FAMILIES[model.value], f"--model {model.value}")
+    return implied(FAMILIES[model.value], f"--model {model.value}")
 
 
 def _named(choices: Choices, name: str) -> str:

@@ -5,12 +5,14 @@ A default of None means that the value is worked out from others, as its help sa
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from megatrain.config.options import option
 from megatrain.config.presets import PRESETS
+from megatrain.optim.table import OPTIMIZERS
+from megatrain.tasks.table import TABLE_TASKS
 
-TABLE_TASKS = ("classify", "multiple-choice", "sft")
+Section = TypeVar("Section")
 
 
 @dataclass(frozen=True)
@@ -148,12 +150,12 @@ class ModelSettings:
 
     @property
     def query_size(self) -> int:
-        """Of all heads together."""
+        """The width of all query heads together."""
         return self.num_attention_heads * self.head_size
 
     @property
     def key_size(self) -> int:
-        """Of all heads together. The values' is the same."""
+        """The width of all key heads together, which is also that of the value heads."""
         return self.num_key_value_heads * self.head_size
 
     @property
@@ -163,14 +165,15 @@ class ModelSettings:
     @property
     def expert_layers(self) -> range:
         """The blocks that have experts, counted from 0."""
-        return range(self.expert_interval - 1, self.num_layers * (self.num_experts > 1), self.expert_interval)
+        stop = self.num_layers if self.num_experts > 1 else 0
+        return range(self.expert_interval - 1, stop, self.expert_interval)
 
     @property
     def expert_capacity(self) -> float | None:
         return None if self.disable_moe_token_dropping else self.moe_train_capacity_factor
 
     def architecture(self) -> dict[str, Any]:
-        """The settings that give stored weights their meaning."""
+        """Return the settings that give stored weights their meaning."""
         free = {"model", "hidden_dropout", "attention_dropout", "init_method_std", "zero_init_projections", "z_loss"}
         free |= {"moe_loss_coeff", "moe_train_capacity_factor", "disable_moe_token_dropping"}
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in free}
@@ -198,7 +201,7 @@ class TrainingSettings:
 
     task: str = option(
         "lm",
-        "lm, or FILE.py:NAME of a megatrain.Task. Finetuning also has classify, multiple-choice and sft.",
+        f"lm, or FILE.py:NAME of a megatrain.Task. Finetuning also has {', '.join(TABLE_TASKS)}.",
         metavar="T",
     )
     train_iters: int = option(
@@ -244,7 +247,7 @@ class OptimizerSettings:
     """Optimizer"""
 
     optimizer: str = option(
-        "adam", "muon trains the blocks' matrices with Muon, and the rest with Adam.", choices=["adam", "muon"]
+        "adam", "muon trains the blocks' matrices with Muon, and the rest with Adam.", choices=[*OPTIMIZERS]
     )
     weight_decay: float = option(0.01, "Decay of matrices and embeddings; biases and norms get none.", least=0)
     decoupled_weight_decay: bool = option(True, "Decay as AdamW does, rather than through the gradient.")
@@ -259,16 +262,6 @@ class OptimizerSettings:
     adam_beta1: float = option(0.9, "Decay of Adam's first moment.", least=0, below=1)
     adam_beta2: float = option(0.999, "Decay of Adam's second moment.", least=0, below=1)
     adam_eps: float = option(1e-8, "Adam's epsilon.", above=0)
-    muon_momentum: float = option(0.95, "Decay of Muon's momentum.", least=0, below=1)
-    muon_num_ns_steps: int = option(5, "Newton-Schulz steps that orthogonalise an update.", least=1)
-    muon_scale_mode: str | None = option(
-        None,
-        "Scales an orthogonal update by the root of: the longer side (spectral), rows over columns (unit_rms_norm), "
-        "or that and at least 1 (shape_scaling). match_rms_adamw is 0.2 x spectral, as large as Adam's updates. "
-        "Default: that, or spectral if the next flag is given.",
-        choices=["match_rms_adamw", "spectral", "unit_rms_norm", "shape_scaling"],
-    )
-    muon_extra_scale_factor: float = option(1.0, "Multiplies that scale; 0.2 gives spectral Adam's size.", above=0)
 
 
 @dataclass(frozen=True)
@@ -381,7 +374,7 @@ class ParallelSettings:
         return self.ranks_for_a_sample * self.expert_parallel_size
 
     def describe(self) -> str:
-        """Nothing, for a model that is not split."""
+        """Return words such as `tensor 2 x pipeline 4`, or nothing if the model is not split."""
         sizes = dataclasses.asdict(self).items()
         return " x ".join(f"{name.partition('_')[0]} {size}" for name, size in sizes if size > 1)
 
@@ -506,7 +499,7 @@ class FreezingSettings:
 
 @dataclass(frozen=True)
 class TableSettings:
-    """Tables, for classify, multiple-choice and sft"""
+    """Tables, for finetuning"""
 
     text_columns: tuple[str, ...] = option(
         (),
@@ -520,14 +513,6 @@ class TableSettings:
         metavar="C",
         aliases=["response_column"],
     )
-    choice_columns: tuple[str, ...] = option(
-        (), "One list, or a column for each choice. Default: choices, or choice1, choice2 and so on.", metavar="C"
-    )
-    first_choice: int | None = option(
-        None,
-        "The number that labels give the first choice. Default: 0, unless they look counted from 1.",
-        choices=[0, 1],
-    )
     header: bool | None = option(None, "Whether TSV and CSV files start with column names. Default: guessed for each.")
     pattern: str | None = option(
         None,
@@ -538,17 +523,9 @@ class TableSettings:
     label_words: tuple[str, ...] = option(
         (), "Each label's word, such as 0=bad 1=good.", metavar="LABEL=WORD", free_text=True
     )
-    generated_rows: int | None = option(None, "Rows of a file whose responses sft writes. Default: all.", least=0)
-    max_new_tokens: int | None = option(
-        None, "The longest response that sft writes. Default: the longest in the file.", least=1
-    )
     fit_seq_length: bool | None = option(
         None, "Raise the length to that of the longest row, up to the model's context. Default: unless it is given."
     )
-    cut_long_rows: bool = option(
-        False, "Keep sft's rows that are too long, without the prompt's start and then without the response's end."
-    )
-    strip_messages: bool = option(False, "Drop the space around each message before the chat template sees it.")
     drop_unknown_characters: bool = option(False, "Delete the characters that a char tokenizer lacks from the rows.")
 
 
@@ -569,6 +546,16 @@ class FinetuningSettings:
         None, "Which way that score is better; usual names know their own.", choices=["max", "min"]
     )
     early_stopping_patience: int | None = option(None, "End the run after this many scores with no new best.", least=1)
+
+
+@dataclass(frozen=True)
+class PhaseSettings:
+    """The settings in which the phases of a task may differ."""
+
+    optimizer: OptimizerSettings
+    rule: Any  # the chosen optimizer's own settings, if it has any
+    schedule: ScheduleSettings
+    loss_scale: LossScaleSettings
 
 
 @dataclass(frozen=True)
@@ -593,13 +580,27 @@ class Settings:
     freezing: FreezingSettings
     finetuning: FinetuningSettings
     tables: TableSettings
+    features: tuple[Any, ...]  # the sections that the optimizers and the tasks bring
+
+    def of(self, section: type[Section]) -> Section:
+        """Return the settings of an optimizer or a task."""
+        return next(each for each in self.features if isinstance(each, section))
+
+    def of_a_phase(self) -> PhaseSettings:
+        own = OPTIMIZERS[self.optimizer.optimizer].settings
+        return PhaseSettings(self.optimizer, self.of(own) if own else None, self.schedule, self.loss_scale)
 
     def flat(self) -> dict[str, Any]:
-        """Every setting by name, as JSON holds it."""
-        merged = {name: value for section in dataclasses.asdict(self).values() for name, value in section.items()}
+        """Return every setting by name, as JSON holds it."""
+        sections = [*(getattr(self, name) for name in CORE_SECTIONS), *self.features]
+        merged = {name: value for section in sections for name, value in dataclasses.asdict(section).items()}
         if len(files := merged["valid_data"]) < 2:  # as version 1 of the run folder has it
             merged["valid_data"] = files[0] if files else None
         return {name: list(value) if isinstance(value, tuple) else value for name, value in merged.items()}
 
 
-SECTIONS: tuple[type, ...] = tuple(Settings.__annotations__.values())
+CORE_SECTIONS: dict[str, type] = {name: kind for name, kind in Settings.__annotations__.items() if name != "features"}
+OPTIMIZER_SECTIONS = tuple(optimizer.settings for optimizer in OPTIMIZERS.values() if optimizer.settings)
+TASK_SECTIONS = tuple(task.settings for task in TABLE_TASKS.values() if task.settings)
+FEATURE_SECTIONS = (*TASK_SECTIONS, *OPTIMIZER_SECTIONS)
+SECTIONS = (*CORE_SECTIONS.values(), *FEATURE_SECTIONS)

@@ -10,11 +10,11 @@ from torch import nn
 from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.settings import OptimizerSettings, ScheduleSettings, Settings
 from megatrain.distributed.ranks import Ranks
-from megatrain.engine.adam import Adam
 from megatrain.engine.ddp import DdpBackend
 from megatrain.engine.stepper import PhaseSpec, Stepper
 from megatrain.errors import InputError
 from megatrain.monitor.timers import Timers
+from megatrain.optim.adam import Adam
 from megatrain.optim.schedule import Schedule
 from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.placement import Placement

@@ -12,13 +12,13 @@ from torch.nn.parallel import DistributedDataParallel
 from megatrain.config.settings import OptimizerSettings, ScheduleSettings, Settings
 from megatrain.contracts import MicroBatch
 from megatrain.distributed.ranks import Ranks
-from megatrain.engine.adam import Adam, torchs_adam
 from megatrain.engine.guarded_optimizer import StepArgs
 from megatrain.engine.norms import norm_of
 from megatrain.engine.shards import whole_shards
 from megatrain.engine.stepper import PhaseSpec, Stepper
 from megatrain.models.transformer import Backbone
 from megatrain.monitor.timers import Timers
+from megatrain.optim.adam import Adam, torchs_adam
 from megatrain.optim.schedule import Schedule
 from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.placement import Placement

@@ -1,1 +1,1 @@
-"""The learning-rate schedule and fp16's loss scale."""
+"""The optimizers, the learning-rate schedule and fp16's loss scale."""

@@ -1,6 +1,6 @@
 """Every recipe, by the name that `megatrain recipe` takes and that checkpoints store."""
 
-from megatrain.recipes.base import Recipe
+from megatrain.recipes.contract import Recipe
 from megatrain.recipes.memory_gan import config as memory_gan
 from megatrain.recipes.prior import config as prior
 from megatrain.recipes.regression import config as regression

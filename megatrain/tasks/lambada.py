@@ -11,8 +11,7 @@ from megatrain.data.tables.framing import Encoder, Frame
 from megatrain.data.tables.labels import cell
 from megatrain.data.tables.table import Row, Table
 from megatrain.errors import InputError
-from megatrain.tasks.classify import Choosing
-from megatrain.tasks.fillers import collate_fillers, filler_scores
+from megatrain.tasks.choosing import Choosing, collate_fillers, filler_scores
 from megatrain.tasks.table_task import Example, RowReader, found_in
 
 
@@ -22,10 +21,12 @@ class Lambada(Choosing):
     score_names = ("accuracy", "perplexity")
 
     def __init__(self, settings: TableSettings, frame: Frame) -> None:
-        self.frame, self._column = frame, (*settings.text_columns, "text")[0]
+        self.frame = frame
+        self._column = settings.text_columns[0] if settings.text_columns else "text"
 
     def reader(self, table: Table, needs_label: bool) -> tuple[RowReader, list[str]]:
-        column, frame = table.column(self._column, "--text-columns"), self.frame
+        column = table.column(self._column, "--text-columns")
+        frame = self.frame
         kept = len(frame.tokenizer.opening)
 
         def read_row(row: Row, encode: Encoder) -> Example:

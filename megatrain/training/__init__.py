@@ -1,1 +1,1 @@
-"""The one loop, and the contract of what hangs on it."""
+"""A run, in this order: `resume`, `prepare`, `build_model`, `build_callbacks`, and then the loop of `trainer`."""

@@ -1,5 +1,6 @@
-"""The iteration loop."""
+"""The iteration loop, with its progress and its rule for skipping an iteration."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
@@ -15,8 +16,45 @@ from megatrain.distributed.ranks import Ranks
 from megatrain.engine.contract import Engine, StepResult
 from megatrain.monitor.timers import Timers
 from megatrain.training.callback import Callback
-from megatrain.training.progress import Progress
-from megatrain.training.skipping import Skipping
+
+
+@dataclass
+class Progress:
+    """A skipped iteration uses up its number and its data."""
+
+    iteration: int = 0
+    skipped_iterations: int = 0
+    consumed_samples: int = 0
+    consumed_tokens: int = 0
+
+    def advance(self, result: StepResult, consumed_samples: int, tokens_per_sample: int) -> None:
+        self.iteration += 1
+        self.skipped_iterations += result.skipped
+        self.consumed_samples, self.consumed_tokens = consumed_samples, consumed_samples * tokens_per_sample
+
+
+@dataclass
+class Skipping:
+    """Ranges are of iterations, with both ends included."""
+
+    largest_norm: float = math.inf
+    asked: Sequence[tuple[int, int]] = ()  # by the user, who may yet think again
+    ranges: list[tuple[int, int]] = field(default_factory=list)  # saved: those passed, and those of rollbacks
+
+    def accepts(self, norm: float) -> bool:
+        return math.isfinite(norm) and norm <= self.largest_norm
+
+    def leave_out(self, iteration: int) -> bool:
+        """Whether this iteration is to be left out. If so, that is now settled."""
+        if found := any(first <= iteration <= last for first, last in [*self.ranges, *self.asked]):
+            self.add(iteration, iteration)
+        return found
+
+    def add(self, first: int, last: int) -> None:
+        """Ranges that touch become one."""
+        touching = [(start, end) for start, end in self.ranges if start <= last + 1 and first <= end + 1]
+        starts, ends = zip(*touching, (first, last), strict=True)
+        self.ranges = sorted({*self.ranges} - {*touching} | {(min(starts), max(ends))})
 
 
 def train_step(

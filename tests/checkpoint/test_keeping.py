@@ -12,10 +12,10 @@ import torch
 
 import megatrain
 from megatrain import InputError
-from megatrain.callbacks import saving
 from megatrain.checkpoint.lock import RunLock
 from megatrain.commands.main import main
 from megatrain.errors import MegatrainError
+from megatrain.training.callbacks import saving
 from tests.helpers import command, finetune, train
 
 DDP = {"config": None, "engine": "ddp"}

@@ -1,17 +1,15 @@
 """Megatron's flags have Megatron's meanings, and a stored run keeps the ones that it began with."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 from megatrain import InputError
-from megatrain.assembly.phases import settings_of_phases
 from megatrain.config.keywords import read_keywords
 from megatrain.config.migration import BEFORE_THEY_EXISTED, migrated
 from megatrain.config.options import flag_of
+from megatrain.config.phases import resolve_phases
 from megatrain.config.resolve import OPTIONS, gather, resolve
-from megatrain.optim.muon import orthogonalised
+from megatrain.optim.muon.rule import orthogonalised
 from megatrain.optim.schedule import learning_rate
 from tests.helpers import settings_of
 
@@ -24,7 +22,7 @@ def from_an_older_release(settings):
 
 def muons_scale(settings, shape=(8, 2)):
     """What an orthogonal update is multiplied by."""
-    update, own = torch.eye(*shape), settings.optimizer
+    update, own = torch.eye(*shape), settings.rule
     scaled = orthogonalised(update, 0, torch.float32, own.muon_scale_mode) * own.muon_extra_scale_factor
     return (scaled[0, 0] * update.norm()).item()
 
@@ -41,7 +39,7 @@ def muons_scale(settings, shape=(8, 2)):
     ],
 )
 def test_muons_scale(flags, tall, wide):
-    settings = settings_of(optimizer="muon", **flags)
+    settings = settings_of(optimizer="muon", **flags).of_a_phase()
     assert [muons_scale(settings), muons_scale(settings, (2, 8))] == pytest.approx([tall, wide])
 
 
@@ -49,9 +47,7 @@ def of_a_phase(resumed, **flags):
     """The run's settings, and those of its one phase."""
     request = gather(read_keywords(flags, OPTIONS, flag_of))
     run = resolve(request, 1, resumed)
-    plan = SimpleNamespace(settings=run, request=request, resolver=lambda own: resolve(own, 1, resumed))
-    plan.data = SimpleNamespace(held_out=[True])
-    return run, settings_of_phases(plan, [SimpleNamespace(name="model", settings={})])[0]
+    return run, resolve_phases(request, lambda own: resolve(own, 1, resumed), {"model": {}}, has_scores=True)[0]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +65,7 @@ def test_muons_scale_stays_through_resumes(flag, is_older, expected):
 
 def test_a_resume_without_muons_factor_keeps_it():
     first = settings_of(optimizer="muon", muon_extra_scale_factor=0.2)
-    assert settings_of(resumed=first.flat(), optimizer="muon").optimizer == first.optimizer
+    assert settings_of(resumed=first.flat(), optimizer="muon").of_a_phase() == first.of_a_phase()
 
 
 def continued(resumed=None, deepspeed=None, **flags):

@@ -12,7 +12,7 @@ from megatrain.data.tables.framing import Frame
 from megatrain.data.tables.labels import find_labels
 from megatrain.data.tables.table import read_table
 from megatrain.data.tokenizers.kinds import ByteTokenizer
-from megatrain.tasks.classify import Classification
+from megatrain.tasks.classify.task import Classification
 
 
 def table_of(folder, text, name="a.tsv"):

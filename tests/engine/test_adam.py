@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from megatrain.distributed.ranks import Ranks
-from megatrain.engine.adam import torchs_adam
 from megatrain.engine.deepspeed.operators import fastest_adam
+from megatrain.optim.adam import torchs_adam
 from tests.helpers import settings_of
 
 CPU = torch.device("cpu")

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils.data import default_collate
 
 from megatrain import InputError
-from megatrain.optim.muon import orthogonalised
+from megatrain.optim.muon.rule import orthogonalised
 from tests.comparing import assert_close
 from tests.engine.test_parity import assert_follows
 from tests.helpers import LAYOUTS, layout, stored_tensors, train

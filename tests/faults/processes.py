@@ -14,7 +14,7 @@ FAULTY = f"{Path(__file__).parent / 'tasks.py'}:Faulty"
 PATIENCE_SECONDS = 180
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["megatrain.assembly.run", "torch.utils.tensorboard", "torch._dynamo", __name__])
+_CONTEXT.set_forkserver_preload(["megatrain.training.run", "torch.utils.tensorboard", "torch._dynamo", __name__])
 
 
 def wait_until(condition):

@@ -16,7 +16,7 @@ from megatrain import InputError
 from megatrain.config.ranges import parse_ranges
 from megatrain.errors import MegatrainError
 from megatrain.monitor.spikes import Spike
-from megatrain.training.skipping import Skipping
+from megatrain.training.trainer import Skipping
 from tests.helpers import command, record, records, stored_tensors, train
 
 

@@ -95,7 +95,7 @@ def test_the_callers_handlers_come_back(corpus):
 
 
 def test_the_time_limit_leaves_room_for_the_save(corpus, run, monkeypatch):
-    monkeypatch.setattr("megatrain.callbacks.checkpoint_manager._SLOW_DISK_BYTES_PER_SECOND", 1)
+    monkeypatch.setattr("megatrain.training.callbacks.checkpoint_manager._SLOW_DISK_BYTES_PER_SECOND", 1)
     assert train(corpus, save=run, exit_duration_in_mins=60).result.iteration == saved_at(run) == 1
     assert train(corpus, exit_duration_in_mins=60).result.iteration == 10
 

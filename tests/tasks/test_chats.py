@@ -13,7 +13,9 @@ from megatrain.data.chats.template import ChatTemplate
 from megatrain.data.tables.framing import Frame
 from megatrain.data.tables.table import Row, read_table
 from megatrain.data.tokenizers.kinds import ByteTokenizer
-from megatrain.tasks.sft import SFTTask
+from megatrain.tasks.contract import TaskInputs
+from megatrain.tasks.sft.config import SFTSettings
+from megatrain.tasks.sft.task import SFTTask
 from tests import chat_styles
 from tests.helpers import write_rows
 
@@ -58,7 +60,8 @@ def read(tmp_path):
     def read_rows(*rows, tokenizer=None, length=999, needs_label=True, **flags):
         table = read_table(str(write_rows(tmp_path / "rows.jsonl", rows)))
         frame = Frame(tokenizer or ByteTokenizer(), length, None, True)
-        return SFTTask(table, TableSettings(**flags), frame, needs_label).read(table, needs_label)
+        inputs = TaskInputs(table, TableSettings(), SFTSettings(**flags), frame, print, None if needs_label else [])
+        return SFTTask(inputs).read(table, needs_label)
 
     return read_rows
 

@@ -18,7 +18,9 @@ from megatrain.data.tables.table import read_table
 from megatrain.data.text.windows import Windows
 from megatrain.data.tokenizers.kinds import ByteTokenizer
 from megatrain.monitor.scores import text_scores
-from megatrain.tasks.multiple_choice import MultipleChoice
+from megatrain.tasks.contract import TaskInputs
+from megatrain.tasks.multiple_choice.config import ChoiceSettings
+from megatrain.tasks.multiple_choice.task import MultipleChoice
 from tests.convert.test_huggingface import CONFIGS, OTHERS, saved_with_tokenizer
 from tests.helpers import evaluate, finetune, flags, records, write_rows
 
@@ -79,7 +81,7 @@ def test_choices_are_scored_by_their_likelihood_and_learned_on_any_layout(public
 def test_questions_read_the_same_in_any_shape(name, content, tmp_path):
     (tmp_path / name).write_text(content)
     table = read_table(str(tmp_path / name))
-    rows = MultipleChoice(table, TableSettings(), FRAME).read(table, True)
+    rows = MultipleChoice(TaskInputs(table, TableSettings(), ChoiceSettings(), FRAME, print)).read(table, True)
     right = [row["sequences"][row["label"]] for row in rows]
     assert [bytes([*one["tokens"], one["labels"][-1]]) for one in right] == [b"why yes", b"how up"]
     assert [len(row["sequences"]) for row in rows] == [2, 3]

@@ -5,8 +5,9 @@ import pytest
 from megatrain import InputError
 from megatrain.config.settings import TableSettings
 from megatrain.data.chats.dialogues import DialogueColumns
-from megatrain.data.tables.questions import QuestionColumns
 from megatrain.data.tables.table import read_table
+from megatrain.tasks.multiple_choice.columns import QuestionColumns
+from megatrain.tasks.multiple_choice.config import ChoiceSettings
 from tests.helpers import evaluate, finetune, write_rows
 
 
@@ -27,7 +28,7 @@ def table(tmp_path):
 )
 def test_the_right_choice(table, row, chosen):
     rows = table({"question": "q"} | row)
-    columns = QuestionColumns.choose(rows, TableSettings()).within(rows, needs_label=True)
+    columns = QuestionColumns.choose(rows, TableSettings(), ChoiceSettings()).within(rows, needs_label=True)
     assert columns.offered(rows.rows[0])[columns.answer(rows.rows[0])] == chosen
 
 
@@ -42,7 +43,9 @@ def test_the_right_choice(table, row, chosen):
 )
 def test_doubtful_questions_are_refused(table, more, message):
     with pytest.raises(InputError, match=message):
-        QuestionColumns.choose(table({"question": "q", "choices": ["a", "b"]} | more), TableSettings())
+        QuestionColumns.choose(
+            table({"question": "q", "choices": ["a", "b"]} | more), TableSettings(), ChoiceSettings()
+        )
 
 
 def test_labelled_records_are_not_taken_for_plain_text(table):

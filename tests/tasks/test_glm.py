@@ -18,7 +18,7 @@ from megatrain.data.text.infilling import Blanker, blank_out
 from megatrain.data.tokenizers.kinds import ByteTokenizer
 from megatrain.models.generation import Sampler, fill
 from megatrain.models.transformer import Transformer
-from megatrain.tasks.infilling import Infilling
+from megatrain.tasks.glm import Infilling
 from tests.helpers import command, evaluate, finetune, records, settings_of, train, write_documents, write_rows
 
 MARKERS = Markers(*b"MNGSE")

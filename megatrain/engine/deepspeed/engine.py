@@ -14,7 +14,6 @@ from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.settings import OptimizerSettings, ScheduleSettings, Settings
 from megatrain.contracts import MicroBatch
 from megatrain.distributed.ranks import Ranks
-from megatrain.engine.adam import Adam
 from megatrain.engine.contract import StepResult
 from megatrain.engine.deepspeed.accumulation import accumulating_in_fp32
 from megatrain.engine.deepspeed.branches import ReductionOrder, fill_missing_gradients
@@ -39,6 +38,7 @@ from megatrain.engine.shards import find_shards, refresh_working_copies
 from megatrain.engine.stepper import PhaseSpec, Stepper
 from megatrain.models.transformer import Backbone
 from megatrain.monitor.timers import Timers
+from megatrain.optim.adam import Adam
 from megatrain.optim.schedule import Schedule
 from megatrain.parallel.placement import Placement
 from megatrain.utils import hardware

@@ -14,8 +14,8 @@ from torch.utils import cpp_extension
 
 from megatrain.config.settings import OptimizerSettings
 from megatrain.distributed.ranks import Ranks
-from megatrain.engine.adam import Adam, torchs_adam
 from megatrain.engine.deepspeed.startup import deepspeed
+from megatrain.optim.adam import Adam, torchs_adam
 from megatrain.utils import hardware
 
 

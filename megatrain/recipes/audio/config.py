@@ -5,7 +5,7 @@ from dataclasses import MISSING, dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from megatrain.config.options import option
-from megatrain.recipes.base import Recipe, RecipeCode
+from megatrain.recipes.contract import Recipe, RecipeCode
 
 if TYPE_CHECKING:
     from megatrain.contracts import Audio

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megatrain.config.options import option
-from megatrain.recipes.base import Recipe, RecipeCode
+from megatrain.recipes.contract import Recipe, RecipeCode
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,128 @@
+"""The examples, the loss and the scores of `classify`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatrain.config.settings import TableSettings
+from megatrain.contracts import Batch, Evaluation, Evaluator
+from megatrain.data.collate import pack
+from megatrain.data.tables.columns import Columns, id_columns
+from megatrain.data.tables.framing import Encoder, Frame
+from megatrain.data.tables.labels import cell, find_labels, number_of
+from megatrain.data.tables.patterns import Pattern
+from megatrain.data.tables.table import Row, Table
+from megatrain.data.text.packing import NO_LABEL
+from megatrain.errors import InputError
+from megatrain.models.calling import is_transformers
+from megatrain.monitor.scores import classification_scores
+from megatrain.tasks.choosing import Choosing, collate_fillers, filler_scores, predictions_of
+from megatrain.tasks.contract import TaskInputs
+from megatrain.tasks.table_task import Example, RowReader, found_in
+
+
+class Classification(Choosing):
+    """Each text ends in the end-of-document token, and the model's last one is classified."""
+
+    score_names = ("accuracy", "f1", "matthews", "loss")
+
+    def __init__(self, first: Table, columns: Columns, labels: list[str], frame: Frame) -> None:
+        self.frame = frame
+        self.head_labels: list[str] | None = labels
+        self._first = first
+        self._columns = columns
+        self._labels = labels
+        self.settled = {"text_columns": tuple(columns.texts), "label_column": columns.label}
+        if frame.length < 2 * len(columns.texts) + len(frame.tokenizer.opening):
+            raise InputError(f"--seq-length {frame.length} has no room for the text; raise it")
+
+    def reader(self, table: Table, needs_label: bool) -> tuple[RowReader, list[str]]:
+        own = self._columns.within(table, self._first, needs_label)
+
+        def read_row(row: Row, encode: Encoder) -> Example:
+            sequences = self._sequences([cell(row, name) for name in own.texts], encode, row.place)
+            return {"label": number_of(row, own.label, self._labels), "sequences": sequences}
+
+        used = [*own.texts, own.label, *id_columns(table)]
+        unused = [name for name in table.columns if name not in used]
+        facts = found_in(text=own.texts, label=own.label)
+        return read_row, [*facts, f"not used: {' and '.join(unused)}"] if unused else facts
+
+    def collate(self, examples: list[Example]) -> Batch:
+        sequences = [example["sequences"][0] for example in examples]
+        batch, starts = pack(sequences, self.frame.shares_rows)
+        ends = torch.from_numpy(starts + [len(sequence["tokens"]) - 1 for sequence in sequences])
+        return {"inputs": batch | {"ends": ends}, "answers": torch.tensor([example["label"] for example in examples])}
+
+    def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        inputs = batch["inputs"]
+        if not is_transformers(model):
+            return model(**inputs).float(), batch["answers"]
+        # Its classifiers read the last token that is not padding, so any id but that of a text's end will do.
+        padding = vars(model)["config"].pad_token_id = int(not self.frame.tokenizer.eod)
+        tokens = inputs["tokens"]
+        is_text = torch.arange(tokens.numel(), device=tokens.device).view_as(tokens) <= inputs["ends"][:, None]
+        return model(tokens.where(is_text, padding)).logits.float(), batch["answers"]
+
+    def score(self, context: Evaluator, data: Any) -> Evaluation:
+        logits, labels = context.predict(data)
+        predictions = predictions_of(logits, labels, self._labels)
+        if (labels == NO_LABEL).any():
+            return Evaluation({}, predictions)
+        scores = classification_scores(logits.argmax(-1).numpy(), labels.numpy(), len(self._labels))
+        return Evaluation(scores | {"loss": F.cross_entropy(logits, labels).item()}, predictions)
+
+    def _sequences(self, texts: list[str], encode: Encoder, place: str) -> list[Any]:
+        tokenizer = self.frame.tokenizer
+        opening = list(tokenizer.opening) if self.frame.prepend_bos else []
+        encoded = [encode(text) for text in texts]
+        if opening:
+            encoded[0] = tokenizer.opened(encoded[0])[len(opening) :]
+        parts = encode.cut(encoded, self.frame.length - len(texts) - len(opening))
+        return [
+            {"tokens": np.array([*opening, *(id for part in parts for id in [*part, tokenizer.eod or 0])], np.int64)}
+        ]
+
+
+class Cloze(Classification):
+    """A label's score is the log-probability of its word in the pattern's blank."""
+
+    def __init__(self, first: Table, columns: Columns, settings: TableSettings, frame: Frame) -> None:
+        pairs = [entry.partition("=") for entry in settings.label_words]
+        words = {label.strip(): word.strip() for label, _, word in pairs}
+        if not settings.pattern or len(set(words.values()) - {""}) != len(pairs) or len(pairs) < 2:
+            raise InputError(
+                "cloze needs both a pattern and a different word for each label, such as "
+                "--pattern '{text} It was [MASK]' --label-words 0=bad 1=good"
+            )
+        labels = sorted(
+            words, key=lambda label: (not label.isdecimal(), label.zfill(20) if label.isdecimal() else label, label)
+        )
+        super().__init__(first, columns, labels, frame)
+        self.head_labels = None
+        self._words = [words[label] for label in labels]
+        self._pattern = Pattern(settings.pattern, len(columns.texts), frame)
+
+    def collate(self, examples: list[Example]) -> Batch:
+        return collate_fillers(examples, len(self._words), self.frame.shares_rows)
+
+    def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        return filler_scores(model, batch)[0], batch["answers"]
+
+    def _sequences(self, texts: list[str], encode: Encoder, place: str) -> list[Any]:
+        return self._pattern.fillers(texts, self._words, encode, "--label-words")
+
+
+def classification_task(inputs: TaskInputs) -> Classification:
+    table, asked = inputs.table, inputs.columns
+    if inputs.trained_labels is None:
+        columns = Columns.choose(table, asked.text_columns, asked.label_column)
+    else:
+        columns = Columns.of_rows_to_predict(table, asked.text_columns, asked.label_column, inputs.trained_labels)
+    if asked.pattern or asked.label_words:
+        return Cloze(table, columns, asked, inputs.frame)
+    labels = inputs.trained_labels or find_labels(table, columns.label or "", inputs.say)
+    return Classification(table, columns, labels, inputs.frame)

@@ -1,0 +1,194 @@
+"""Opens the file that `evaluate` scores, for the task that it is scored by."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch.utils.data import default_collate
+
+from megatrain.checkpoint.stored_model import StoredModel
+from megatrain.config.combinations import check_table_flags, refuse_any
+from megatrain.config.glm_markers import markers_of
+from megatrain.config.options import Choices, build
+from megatrain.config.resolve import implied, stored_model_settings, stored_settings, stored_values
+from megatrain.config.settings import DataSettings, TableSettings, TextSettings
+from megatrain.config.tools import EvaluateSettings
+from megatrain.contracts import Task
+from megatrain.data.collate import pack_labelled
+from megatrain.data.samples import Collate, Once
+from megatrain.data.tables.framing import Frame
+from megatrain.data.tables.table import Table, read_table
+from megatrain.data.text.cache import TokenCache
+from megatrain.data.text.corpus import Corpus, parse_data_path
+from megatrain.data.text.splits import split_corpus
+from megatrain.data.text.windows import Windows
+from megatrain.data.tokenizers.kinds import ByteTokenizer, Tokenizer
+from megatrain.errors import InputError, suggestion
+from megatrain.tasks.contract import TaskInputs, TaskKind
+from megatrain.tasks.datasets import text_samples
+from megatrain.tasks.glm import Infilling
+from megatrain.tasks.lambada import Lambada
+from megatrain.tasks.lm import LanguageModelling
+from megatrain.tasks.table import TABLE_TASKS
+from megatrain.tasks.user_task import as_task, import_named
+from megatrain.utils.wording import counted
+
+_LAMBADA = TaskKind(lambda inputs: Lambada(inputs.columns, inputs.frame))
+_INHERITED_FLAGS = ["pattern", "label_words", "drop_unknown_characters"]
+_TASKS = ["perplexity", "lambada", "lm", *TABLE_TASKS]
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    task: Task
+    data: Any
+    collate: Collate
+    total: int  # rows, or tokens of text
+
+
+def open_eval_set(
+    choices: Choices, stored: StoredModel, tokenizer: Tokenizer | None, say: Callable[[str], None]
+) -> EvalSet:
+    settings = build(EvaluateSettings, choices)
+    trained = stored.settings.get("task")
+    name = settings.task or (trained if trained in TABLE_TASKS else "perplexity")
+    if name not in _TASKS and ":" not in name:
+        raise InputError(f"--task {name} is none of {', '.join(_TASKS)} or FILE.py:NAME{suggestion(name, _TASKS)}")
+    check_table_flags("sft" if name == "lambada" else name, choices)
+    if name != "perplexity":
+        refuse_any(choices, ["stride"], "is for --task perplexity; remove it")
+
+    kind = _LAMBADA if name == "lambada" else TABLE_TASKS.get(name)
+    of_the_run = stored_values(TableSettings, stored.settings) if name == trained else {}
+    if kind and kind.settings and name == trained:
+        of_the_run |= stored_values(kind.settings, stored.settings)
+    inherited = [*_INHERITED_FLAGS, *(kind.inherited_flags if kind else ())]
+    defaults = {key: of_the_run[key] for key in inherited if key in of_the_run}
+    choices = implied(defaults | {"prepend_bos": stored.settings.get("prepend_bos", True)}, "the run") | choices
+    frame = _frame(choices, stored, tokenizer)
+
+    needs_output_layer = kind is not None and kind.needs_output_layer(build(TableSettings, choices).pattern)
+    if stored.labels and not needs_output_layer:
+        raise InputError(f"{stored.name} is a classifier; score it with --task {trained} and no --pattern")
+    if needs_output_layer and not stored.labels:
+        raise InputError(f"{stored.name} is not a classifier; finetune it, or give a --pattern and --label-words")
+    if kind is None:
+        return _text_eval_set(name, settings, build(TextSettings, choices), stored, tokenizer, frame, say)
+    if tokenizer is None:
+        raise InputError(f"{stored.name} has no tokenizer; name the one that it used, with --tokenizer")
+    return _table_eval_set(kind, choices, of_the_run, stored, frame, say)
+
+
+def _frame(choices: Choices, stored: StoredModel, tokenizer: Tokenizer | None) -> Frame:
+    model = stored_model_settings(stored.settings)
+    asked = build(EvaluateSettings, choices).seq_length
+    length = asked or stored.settings.get("seq_length") or DataSettings().seq_length
+    if length > (longest := model.max_position_embeddings or length) and not model.use_rotary_position_embeddings:
+        raise InputError(f"--seq-length {length} is longer than the {longest} positions of {stored.name}; lower it")
+    return Frame(
+        tokenizer or ByteTokenizer(),
+        length,
+        markers_of(model),
+        stored.is_built_in,
+        stored.settings.get("vocab_size"),
+        build(TextSettings, choices).prepend_bos,
+        build(TableSettings, choices).drop_unknown_characters,
+    )
+
+
+def _table_eval_set(
+    kind: TaskKind,
+    choices: Choices,
+    of_the_run: dict[str, Any],
+    stored: StoredModel,
+    frame: Frame,
+    say: Callable[[str], None],
+) -> EvalSet:
+    """`of_the_run` holds the run's own settings for tables, if it was trained on this task."""
+    settings = build(EvaluateSettings, choices)
+    asked = build(TableSettings, choices)
+    labels = stored.labels or [entry.partition("=")[0].strip() for entry in asked.label_words]
+    table = read_table(settings.data, asked.header, labels=labels if kind.reads_sentence_lists else None)
+
+    least_length = frame.length
+    fits = asked.fit_seq_length
+    if fits is None:
+        fits = settings.seq_length is None and (not of_the_run or bool(of_the_run.get("fit_seq_length")))
+    if fits:
+        frame = replace(frame, length=max(least_length, stored.settings.get("max_position_embeddings") or 0))
+
+    choices = implied(_trained_columns(of_the_run, table), "the run") | choices
+    own: Any = build(kind.settings, choices) if kind.settings else None
+    task = kind.build(TaskInputs(table, build(TableSettings, choices), own, frame, say, labels))
+    if stored.labels and not asked.text_columns:
+        _check_as_many_texts(table, task.settled["text_columns"], of_the_run.get("text_columns", ()))
+    rows = task.read(table, needs_label=False)
+    task.shorten_to_fit([rows], least=least_length)
+    say(f"{table.path}: {', '.join(rows.facts)}")
+    return EvalSet(task, rows, task.collate, len(rows))
+
+
+def _check_as_many_texts(table: Table, found: Sequence[str], trained: Sequence[str]) -> None:
+    if trained and len(found) != len(trained):
+        raise InputError(
+            f"{table.path} has {counted(len(found), 'text')} in each row ({', '.join(found)}), and the model learnt "
+            f"from {len(trained)}; choose with --text-columns, or put a text that holds commas in double quotes"
+        )
+
+
+def _trained_columns(of_the_run: dict[str, Any], table: Table) -> dict[str, Any]:
+    """Return the columns that the run used, if this table has them. Guessing again might choose others."""
+    columns = {name: value for name, value in of_the_run.items() if name.endswith("_columns")}
+    inputs = {column for each in columns.values() for column in each}
+    label = of_the_run.get("label_column")
+    has_the_same_places = label in table.columns and table.columns[-1] in {*inputs, label}
+    if not (inputs and inputs <= set(table.columns) and (table.has_header or has_the_same_places)):
+        return {}
+    return columns | ({"label_column": label} if label in table.columns else {})
+
+
+def _text_eval_set(
+    name: str,
+    settings: EvaluateSettings,
+    text: TextSettings,
+    stored: StoredModel,
+    tokenizer: Tokenizer | None,
+    frame: Frame,
+    say: Callable[[str], None],
+) -> EvalSet:
+    (source,) = parse_data_path([settings.data])
+    if source.files and tokenizer is None:
+        raise InputError(f"{stored.name} has no tokenizer; name the one that it used, with --tokenizer")
+    corpus = source.open(TokenCache(None, text, say), tokenizer)
+    vocab_size = stored.settings.get("vocab_size") or 2**62
+    corpus.check_vocabulary(vocab_size)
+    if name == "perplexity":
+        # The token that ends the last document is not in the file.
+        tokens = _stream(corpus)[: -1 if source.files and frame.tokenizer.eod is not None else None]
+        stride = settings.stride or frame.length // 2
+        if stride > frame.length or len(tokens) < 2:
+            problem = f"--stride {stride} would pass over text; lower it to {frame.length} or less"
+            raise InputError(
+                problem if len(tokens) > 1 else f"{settings.data} has fewer than two tokens; check the file"
+            )
+        windows = Windows(tokens, frame, stride)
+        return EvalSet(
+            LanguageModelling(), windows, lambda rows: pack_labelled(rows, frame.shares_rows), len(tokens) - 1
+        )
+
+    # As finetuning scores its validation file.
+    whole = split_corpus(corpus, "1")[0]
+    assert whole is not None
+    trained, total = stored_settings(stored.settings), whole.token_count - 1
+    trained = replace(trained, data=replace(trained.data, seq_length=frame.length))
+    samples = Once(text_samples(whole, trained, vocab_size, tokenizer, seed=None))
+    if frame.markers:
+        return EvalSet(filling := Infilling(trained.infilling.mem_length), samples, filling.collate, total)
+    task = as_task(None if name == "lm" else import_named(name, "--task"))
+    return EvalSet(task, samples, default_collate, total)
+
+
+def _stream(corpus: Corpus) -> np.ndarray:
+    dataset = corpus.dataset
+    return np.concatenate([dataset[number] for number in range(len(dataset))] or [dataset.tokens[:0]])

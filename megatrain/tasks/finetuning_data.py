@@ -1,0 +1,157 @@
+"""Opens the files of `--train-data`, `--valid-data` and `--test-data` for a built-in task."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from megatrain.config.glm_markers import markers_of
+from megatrain.config.named_files import named_files
+from megatrain.config.settings import Settings
+from megatrain.data.blend import Blend
+from megatrain.data.samples import Examples, Once, Samples
+from megatrain.data.tables.framing import Frame
+from megatrain.data.tables.table import Table, read_table
+from megatrain.data.text.cache import TokenCache
+from megatrain.data.text.corpus import parse_data_path
+from megatrain.data.text.infilling import Blanker
+from megatrain.data.tokenizers.choice import choose_tokenizer
+from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, Tokenizer
+from megatrain.errors import InputError
+from megatrain.monitor.scores import selecting_set
+from megatrain.tasks.contract import TaskInputs
+from megatrain.tasks.datasets import Growth, RunData, tokenizer_for, vocab_size_of, whole_samples, with_text_task
+from megatrain.tasks.glm import BlankedRows, WithInfilling
+from megatrain.tasks.table import TABLE_TASKS
+from megatrain.tasks.table_task import TableTask
+from megatrain.utils.wording import counted
+
+
+def open_files(
+    settings: Settings, stored: Tokenizer | None, is_built_in: bool, growth: Growth, say: Callable[[str], None]
+) -> RunData:
+    files = settings.finetuning
+    if files.train_data is None:
+        raise InputError("there is no data to train on; give --train-data FILE, or train_data in Python")
+    valid = named_files(settings.reports.valid_data, "--valid-data")
+    names = [files.train_data, *(valid.values() or [None]), files.test_data]
+    if settings.training.task in TABLE_TASKS:
+        data = _tables(settings, _read_tables(names, settings.tables.header), stored, is_built_in, growth, say)
+    else:
+        data = _texts(settings, names, stored, growth, say)
+    *sets, test = data.held_out
+    return replace(data, held_out=[dict(zip(valid, sets, strict=True)) if len(valid) > 1 else sets[0], test])
+
+
+def _read_tables(names: list[str | None], header: bool | None) -> list[Table | None]:
+    """Read the training table, each validation table, and the test table, which may be a list of sentences."""
+    training, *validation, test = names
+    assert training is not None
+    first = read_table(training, header)
+    tables = [first, *(read_table(name, header, like=first) if name else None for name in validation)]
+    if test is None:
+        return [*tables, None]
+    values = ({str(row.cells.get(name)).strip() for row in first.rows} for name in first.columns)
+    return [*tables, read_table(test, header, like=first, labels=min(values, key=len))]
+
+
+def _selecting(settings: Settings) -> int:
+    names = named_files(settings.reports.valid_data, "--valid-data")
+    return selecting_set(names, settings.finetuning.validation_metric)
+
+
+def _tables(
+    settings: Settings,
+    tables: list[Table | None],
+    stored: Tokenizer | None,
+    is_built_in: bool,
+    growth: Growth,
+    say: Callable[[str], None],
+) -> RunData:
+    kind = TABLE_TASKS[settings.training.task]
+    options = settings.tables
+    first = tables[0]
+    assert first is not None
+
+    def characters() -> str:
+        return first.text() + (options.pattern or "") + "".join(options.label_words) + " \n:UserAssistantSystem"
+
+    tokenizer = choose_tokenizer(settings.tokenizer, stored, characters) or ByteTokenizer()
+    if isinstance(tokenizer, CharTokenizer) and growth.adds_characters:
+        own_text = "".join(table.text() for table in tables if table) + (options.pattern or "")
+        size_before = tokenizer.vocab_size
+        tokenizer = tokenizer.extended(own_text + "".join(options.label_words) + kind.added_characters)
+        if stored and (gained := tokenizer.vocab_size - size_before):
+            say(f"the tokenizer and the embedding gain {counted(gained, 'character')} that they lacked")
+    vocab_size = vocab_size_of(settings, tokenizer, [])
+    assert vocab_size is not None
+    markers = markers_of(replace(settings.model, vocab_size=vocab_size))
+    length = growth.longest or settings.data.seq_length
+    frame = Frame(
+        tokenizer, length, markers, is_built_in, vocab_size, settings.text.prepend_bos, options.drop_unknown_characters
+    )
+    task = kind.build(TaskInputs(first, options, settings.of(kind.settings) if kind.settings else None, frame, say))
+    training = task.read(first, needs_label=True)
+    held_out = [
+        None if table is None else task.read(table, needs_label=table is not tables[-1]) for table in tables[1:]
+    ]
+    task.shorten_to_fit([training, *filter(None, held_out)], least=settings.data.seq_length)
+    say(f"{first.path}: {', '.join(training.facts)}")
+    for table, rows in zip(tables[1:], held_out, strict=True):
+        if table and rows:
+            say(f"{table.path}: {', '.join(rows.facts)}; {rows.count_among(training):,} are also training rows")
+
+    examples: Any = training
+    whole: TableTask | WithInfilling = task
+    if markers and (weight := settings.infilling.block_lm_ratio):
+        examples = BlankedRows(training, Blanker(settings.infilling, markers, tokenizer), markers)
+        whole = WithInfilling(task, weight)
+    size = f"{len(training):,} rows"
+    return RunData(
+        training=Blend([Examples(examples, settings.training.seed)], [1]),
+        fingerprints=[{"name": str(first.path), "size": size, "share": 1.0, "fingerprint": training.fingerprint}],
+        tokenizer=tokenizer,
+        vocab_size=vocab_size,
+        held_out=held_out,
+        validation_fingerprint=selecting.fingerprint if (selecting := held_out[_selecting(settings)]) else None,
+        collate=whole.collate,
+        labels=task.head_labels,
+        task=whole,
+        columns=task.settled | ({"fit_seq_length": True} if growth.longest else {}),
+        seq_length=task.frame.length,
+        rows=training.sources,
+    )
+
+
+def _texts(
+    settings: Settings, names: list[str | None], stored: Tokenizer | None, growth: Growth, say: Callable[[str], None]
+) -> RunData:
+    """Each file is one corpus, packed as for pretraining."""
+    cache = TokenCache(settings.data.data_cache_path, settings.text, say)
+    sources = [parse_data_path([name])[0] if name else None for name in names]
+    given = [source for source in sources if source]
+    tokenizer = tokenizer_for(given, [], settings, stored, growth, cache)
+    corpora = [source.open(cache, tokenizer) if source else None for source in sources]
+    vocab_size = vocab_size_of(settings, tokenizer, [corpus for corpus in corpora if corpus])
+    assert vocab_size is not None
+
+    samples: list[Samples | None] = [None] * len(corpora)
+    for index, corpus in enumerate(corpora):
+        if corpus is not None:
+            seed = None if index else settings.training.seed
+            samples[index] = whole_samples(corpus, settings, vocab_size, tokenizer, seed)
+            say(f"{corpus.name}: {corpus.describe()}")
+    training, corpus = samples[0], corpora[0]
+    assert training is not None and corpus is not None
+    selecting = corpora[1 + _selecting(settings)]
+    data = RunData(
+        training=Blend([training], [1]),
+        fingerprints=[
+            {"name": corpus.name, "size": corpus.describe(), "share": 1.0, "fingerprint": corpus.fingerprint}
+        ],
+        tokenizer=tokenizer,
+        vocab_size=vocab_size,
+        tokens_per_sample=settings.data.seq_length,
+        held_out=[None if part is None else Once(part) for part in samples[1:]],
+        validation_fingerprint=None if selecting is None else selecting.fingerprint,
+    )
+    return with_text_task(data, settings)

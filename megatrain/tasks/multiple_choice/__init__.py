@@ -1,0 +1,1 @@
+"""Pick the choice that the language model finds likeliest after the text."""

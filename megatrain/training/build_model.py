@@ -1,0 +1,158 @@
+"""Builds the model and its engine, and puts the starting weights in."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from megatrain.checkpoint.stored_model import StoredModel
+from megatrain.contracts import Phase, TensorSource
+from megatrain.convert.deltas import Base, OverBase
+from megatrain.convert.vocabulary import GrownVocabulary
+from megatrain.distributed.ranks import Ranks
+from megatrain.engine.backends import Backend, start_backend
+from megatrain.engine.contract import Engine
+from megatrain.engine.param_groups import ParamGroups
+from megatrain.engine.phased import PhasedEngine
+from megatrain.engine.stepper import PhaseSpec
+from megatrain.engine.tensors import shapes_of
+from megatrain.engine.user_model import UserModel
+from megatrain.errors import InputError
+from megatrain.memory.param_counts import ParamCounts, count_parameters
+from megatrain.models.classifier import built_in_model
+from megatrain.models.compile import tune
+from megatrain.models.initial import InitialWeights
+from megatrain.models.lora import InitialUpdates, merge_updates
+from megatrain.monitor.timers import Timers
+from megatrain.optim.loss_scale import LossScale
+from megatrain.parallel.placement import Placement, allocate, place
+from megatrain.training.prepare import RunSpec
+from megatrain.training.warm_start import WarmStart, add_lora, choose_tensors, freeze, thawing_afterwards
+from megatrain.utils import hardware
+
+
+@dataclass(frozen=True)
+class ModelBundle:
+    model: nn.Module  # this rank's part
+    whole: ParamCounts
+    engine: Engine
+    backend: Backend
+    phases: Sequence[PhaseSpec]
+    timers: Timers
+    base: Base | None  # which keeps the frozen tensors, so that checkpoints need not
+
+
+@contextmanager
+def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) -> Iterator[ModelBundle]:
+    """When the block ends, a user's own model holds the trained weights and is a plain module again."""
+    settings = run_spec.settings
+    code = run_spec.code
+    start_point = run_spec.start_point
+    backend = start_backend(settings, run_spec.deepspeed, ranks, say)
+    timers = Timers(ranks.device)
+    with ExitStack() as cleanup:
+        cleanup.enter_context(hardware.using_tf32(settings.engine.tf32))
+        weights = _starting_weights(run_spec)
+        model, loaded = _build(run_spec, weights, ranks, say, cleanup)
+        base = _freeze(model, run_spec, loaded - weights.grown if isinstance(weights, GrownVocabulary) else loaded)
+        updates = InitialUpdates(model, shapes_of(model), settings.training.seed)
+        if start_point.checkpoint and start_point.weights:
+            start_point.weights.check_fits(shapes_of(model), start_point.way_out)
+            loaded |= updates.names
+        whole, placement = count_parameters(model, settings.optimizer.optimizer), place(model, backend.mesh)
+        with ranks.together():
+            if not any(parameter.requires_grad for parameter in model.parameters()):
+                raise InputError(f"--freeze leaves stage {backend.mesh.pipeline.rank} nothing to train; use fewer")
+        if code.model is None:
+            with backend.sharding() as shard:
+                allocate(model, placement, backend.dtype, shard)
+        with ranks.together():
+            phases = code.phases_of(model)
+        phase_specs = _phase_specs(phases, model, run_spec, backend, placement)
+
+        modules = [phase.module for phase in phases]
+        user_model = None if code.model is None else UserModel(model, modules, backend.dtype, ranks)
+        closing, steppers = cleanup.enter_context(ExitStack()), []
+        for module, spec in zip(modules, phase_specs, strict=True):
+            tuning = (bool(settings.engine.compile), settings.engine.recomputation, _has_fixed_shapes(run_spec))
+            tune(module, *tuning, on_gpu=ranks.device.type == "cuda")
+            steppers.append(backend.stepper(spec, placement, timers))
+            closing.callback(steppers[-1].close)
+        engine = PhasedEngine(model, steppers, placement)
+
+        initial: TensorSource = user_model or InitialWeights(settings.model, settings.training.seed)
+        initial = WarmStart(updates, initial, updates.names)
+        engine.load_weights(WarmStart(weights, initial, loaded) if weights else initial)
+        if user_model:
+            user_model.forget_initial_weights()
+        can_gather = ranks.size == 1  # after an error, the other ranks may not be there to gather from
+        try:
+            yield ModelBundle(model, whole, engine, backend, phase_specs, timers, base)
+            can_gather = True
+        finally:
+            if user_model and can_gather:
+                trained = list(engine.whole_weights())
+                closing.close()
+                user_model.give_back(trained)
+                merge_updates(model)
+            if settings.engine.compile:
+                torch.compiler.reset()  # torch would stop compiling after the eighth model of one process
+
+
+def _starting_weights(run_spec: RunSpec) -> StoredModel | None:
+    pretrained, model = run_spec.start_point.pretrained, run_spec.settings.model
+    is_built_in = run_spec.code.model is None and pretrained is not None and pretrained.is_built_in
+    if pretrained and is_built_in and model.vocab_size > pretrained.settings["vocab_size"]:
+        return GrownVocabulary(pretrained, model, run_spec.settings.training.seed)
+    return run_spec.start_point.weights
+
+
+def _build(
+    run_spec: RunSpec, weights: StoredModel | None, ranks: Ranks, say: Callable[[str], None], cleanup: ExitStack
+) -> tuple[nn.Module, set[str]]:
+    """The whole model, which if built in is on the meta device, and the names of the tensors to load into it."""
+    settings, model = run_spec.settings, nn.Module()
+    if run_spec.code.model is None:
+        with torch.device("meta"):
+            model = built_in_model(settings.model, run_spec.data.labels)
+    else:
+        with ranks.together():
+            model = run_spec.code.build_model(settings.model, settings.training.seed)
+        cleanup.enter_context(thawing_afterwards(model))
+    loaded = set(plain := shapes_of(model))
+    if weights and run_spec.start_point.pretrained:
+        loaded = choose_tensors(weights, plain, run_spec.data.labels, settings.checkpoints, say)
+    with torch.device("meta" if run_spec.code.model is None else "cpu"):
+        add_lora(model, settings.freezing)
+    return model, loaded
+
+
+def _phase_specs(
+    phases: Sequence[Phase], model: nn.Module, run_spec: RunSpec, backend: Backend, placement: Placement
+) -> list[PhaseSpec]:
+    phase_specs, precision = [], run_spec.settings.engine.precision
+    for phase, settings in zip(phases, run_spec.settings_of_phases(phases), strict=True):
+        own, optimizer = set(phase.module.parameters()), settings.optimizer
+        parameters = {name: parameter for name, parameter in model.named_parameters() if parameter in own}
+        rules = ParamGroups(phase.module, parameters, settings, backend.adam(optimizer), precision, placement)
+        loss_scale = LossScale(settings.loss_scale) if precision == "fp16" else None
+        schedule = backend.schedule(settings.schedule)
+        phase_specs.append(PhaseSpec(phase, parameters, optimizer, rules, schedule, loss_scale, len(phases) == 1))
+    return phase_specs
+
+
+def _has_fixed_shapes(run_spec: RunSpec) -> bool:
+    training = run_spec.settings.training
+    has_short_passes = any(size % training.micro_batch_size for size in training.rampup_batch_size[:2])
+    return run_spec.data.tokens_per_sample > 0 and not run_spec.settings.model.block_lm and not has_short_passes
+
+
+def _freeze(model: nn.Module, run_spec: RunSpec, loaded: set[str]) -> Base | None:
+    weights = run_spec.start_point.weights
+    if isinstance(weights, OverBase) and run_spec.start_point.checkpoint:
+        freeze(model, run_spec.settings.freezing, weights.base.tensors)
+        return weights.base
+    frozen = freeze(model, run_spec.settings.freezing, loaded) & loaded
+    return Base(run_spec.start_point.pretrained, frozen) if run_spec.start_point.pretrained and frozen else None

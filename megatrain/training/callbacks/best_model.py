@@ -1,0 +1,150 @@
+"""Tags the checkpoint with the best validation score."""
+
+import math
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.errors import InputError
+from megatrain.monitor.scores import direction_of
+from megatrain.training.callback import Callback
+from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
+from megatrain.training.trainer import Trainer
+from megatrain.utils.files import finite
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which score selects the best, and which way. By default the first, the way that its name implies."""
+
+    metric: str | None = None
+    mode: str | None = None
+
+    def name_in(self, scores: Mapping[str, float]) -> str:
+        name = self.metric or next(iter(scores))
+        if name not in scores:
+            raise InputError(
+                f"{name} is not among the scores returned: {', '.join(scores)}; choose one with --validation-metric"
+            )
+        return name
+
+    def sign_of(self, name: str) -> int:
+        if (mode := self.mode or direction_of(name)) is None:
+            raise InputError(f"it is not known whether a higher {name} is better; give --validation-mode max or min")
+        return 1 if mode == "max" else -1
+
+    def settled(self, scores: Mapping[str, float]) -> "Selection":
+        """With its name fixed, so that later scores can't change what "the first" is."""
+        name = self.name_in(scores)
+        self.sign_of(name)
+        return Selection(name, self.mode)
+
+    def beats(self, scores: Mapping[str, float], best: Mapping[str, float] | None) -> bool:
+        name = self.name_in(scores)
+        sign = self.sign_of(name)
+        return sign * scores[name] > (sign * best[name] if best else -math.inf)
+
+
+class BestModel(Callback):
+    """NaN never wins, and a tie keeps the earlier one.
+
+    The best folder holds its own score, and a resume reads it from there: that stays true if the run was killed between
+    tagging a best and its next save. `resumed_from` is the run folder whose checkpoint this run goes on from.
+    `samples` identifies what a validation scores, by its size or content: scores over others can't be compared.
+    """
+
+    def __init__(
+        self,
+        checkpoints: CheckpointManager | None,
+        resumed_from: RunFolder | None,
+        samples: int | str | None,
+        selection: Selection,
+    ) -> None:
+        self._checkpoints, self._resumed_from, self.samples = checkpoints, resumed_from, samples
+        self.selection = selection
+        self.iteration: int | None = None
+        self.epoch: int | None = None
+        self.scores: dict[str, float] | None = None
+        self._outdated: str | None = None  # why the scores to come can't be compared with the best's
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        if self._checkpoints is None:
+            return
+        own = self._checkpoints.run
+        source = self._resumed_from
+        is_own = source is not None and source.path.resolve() == own.path.resolve()
+        if not is_own and trainer.ranks.share(own.find_best()):
+            self._drop(trainer, "superseded", "belongs to an attempt that saved no checkpoint")
+        folder = trainer.ranks.share(source.find_best()) if source else None
+        if folder is None:
+            return
+        try:
+            manifest = Checkpoint(folder, trainer.ranks).manifest
+        except DamagedCheckpoint as damage:
+            if is_own:
+                self._drop(trainer, "damaged", f"is damaged ({damage})")
+            else:
+                self._checkpoints.logger.say(
+                    f"warning: {folder} is damaged ({damage}), so this run starts with no best"
+                )
+            return
+        stored = manifest.state["callbacks"]["megatrain.BestModel#0"]
+        metric = self.selection.metric or stored.get("metric") or "loss"
+        compares = self.samples in (None, stored["samples"]) and metric in (manifest.scores or {})
+        if not is_own and (not compares or manifest.iteration > trainer.progress.iteration):
+            return
+        if compares:
+            self.selection = Selection(metric, self.selection.mode)
+        else:
+            self._outdated = f"has no {metric} on the samples that are now scored"
+        self.iteration, self.epoch, self.scores = manifest.iteration, stored.get("epoch"), manifest.scores
+        self._checkpoints.change(trainer, lambda run: _adopt(run, folder, manifest, self.epoch))
+
+    def on_iteration_begin(self, trainer: Trainer) -> None:
+        self._drop_if_outdated(trainer)
+
+    def on_validation_end(self, trainer: Trainer, scores: dict[str, float]) -> None:
+        self._drop_if_outdated(trainer)
+        iteration, self.selection = trainer.progress.iteration, self.selection.settled(scores)
+        # After a kill, the best's own iteration may come round again, on a layout that rounds differently.
+        if iteration == self.iteration or not self.selection.beats(scores, self.scores):
+            return
+        self.iteration, self.epoch, self.scores = iteration, trainer.epoch, scores
+        if checkpoints := self._checkpoints:
+            tag = partial(RunFolder.point_best, iteration=iteration, epoch=self.epoch, scores=finite(scores))
+            line = f"  tagged iteration {iteration} as the best so far, in {checkpoints.run.best}"
+            checkpoints.save(trainer, checkpoints.run.best_step(iteration), tag, line, scores)
+
+    def on_rollback(self, trainer: Trainer, repeated_to: int) -> None:
+        if self.iteration is not None and self.iteration > repeated_to:
+            self._drop(trainer, "rolled-back", f"is from iteration {self.iteration}, which is undone")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"samples": self.samples, "epoch": self.epoch, "metric": self.selection.metric}
+
+    def _drop_if_outdated(self, trainer: Trainer) -> None:
+        """This waits until the run goes on, so that a finished run keeps its best whatever it is started with."""
+        if self._outdated:
+            self._drop(trainer, "superseded", self._outdated)
+            self._outdated = None
+
+    def _drop(self, trainer: Trainer, suffix: str, why: str) -> None:
+        assert self._checkpoints is not None
+        self._checkpoints.logger.say(f"warning: {self._checkpoints.run.best} {why}; it is set aside as *.{suffix}")
+        self._checkpoints.change(trainer, lambda run: run.drop_best(suffix))
+        self.iteration = self.epoch = self.scores = None
+
+
+def _adopt(run: RunFolder, best: Path, manifest: Manifest, epoch: int | None) -> None:
+    assert manifest.scores is not None
+    folder = run.best_step(manifest.iteration)
+    if best.resolve() != folder.resolve():  # another run's, or a copy of this run that followed the link
+        run.remove(folder)
+        Path(shutil.copytree(best, folder.with_name(f".{folder.name}.tmp"))).rename(folder)
+    run.point_best(manifest.iteration, epoch, finite(manifest.scores))

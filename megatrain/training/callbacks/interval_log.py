@@ -1,0 +1,129 @@
+"""Megatron's iteration and timer lines, with their records and curves."""
+
+import time
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from megatrain.engine.contract import StepResult
+from megatrain.logs.nesting import MEGATRAINS_TIMERS
+from megatrain.monitor.lines import detail_lines, iteration_line, timer_lines
+from megatrain.monitor.run_logger import RunLogger
+from megatrain.training.callback import Callback
+from megatrain.training.callbacks.tally import Tally
+from megatrain.training.trainer import Trainer
+
+_PLOTTED = [
+    "loss",
+    "lr",
+    "grad_norm",
+    "loss_scale",
+    "skipped",
+    "iteration_ms",
+    "tokens_per_second",
+    "tflops_per_rank",
+    "mfu",
+    "balancing_loss",
+    "dropped_share",
+]
+
+
+class IntervalLog(Callback):
+    def __init__(
+        self, logger: RunLogger, interval: int, flops_per_token: int | None, peak_tflops: float | None
+    ) -> None:
+        self._logger, self._interval, self._flops_per_token = logger, interval, flops_per_token
+        self._peak_tflops, self._tally = peak_tflops, Tally()
+        self._parents: dict[str, str] = {}
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        self._since = (replace(trainer.progress), time.perf_counter())
+
+    def on_rollback(self, trainer: Trainer, repeated_to: int) -> None:
+        trainer.timers.take()
+        self.on_train_begin(trainer)
+
+    def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
+        progress, tally = trainer.progress, self._tally
+        tally.add(result)
+        for phase, own in (result.phases if result.phases and not result.left_out else {"": result}).items():
+            if own.skipped:
+                numbers = {"loss": own.loss, "grad_norm": own.grad_norm} | ({"phase": phase} if phase else {})
+                self._logger.record("skip", iteration=progress.iteration, reason=_why_skipped(own), **numbers)
+        if not (trainer.is_at(self._interval) or trainer.at_epoch_end):
+            return
+
+        record = {
+            "iteration": progress.iteration,
+            "loss": tally.loss / tally.applied if tally.applied else result.loss,
+            "lr": result.lr,
+            "grad_norm": result.grad_norm,
+            "loss_scale": result.loss_scale,
+            "global_batch_size": trainer.batches.global_batch_size,
+            "consumed_samples": progress.consumed_samples,
+            "consumed_tokens": progress.consumed_tokens,
+            "skipped": tally.skipped,
+            "nan": tally.nan,
+            **tally.details(result),
+            **self._speed(trainer),
+        }
+        self._logger.say(
+            iteration_line(record, trainer.train_iters), *timer_lines(record, trainer.ranks.size), *detail_lines(record)
+        )
+        if trainer.timers.parents != self._parents:
+            self._parents = dict(trainer.timers.parents)
+            self._logger.record("timers", iteration=progress.iteration, parents=self._parents)
+        self._logger.record("train", **record)
+        self._logger.plot("train", progress.iteration, {name: record[name] for name in _PLOTTED if name in record})
+        for group in ("timers_ms", "losses", "metrics"):
+            self._logger.plot(group, progress.iteration, record.get(group, {}))
+        for phase, numbers in record.get("phases", {}).items():
+            self._logger.plot(f"phases/{phase}", progress.iteration, numbers)
+        for layer, shares in enumerate(record.get("expert_load", [])):
+            self._logger.plot(f"expert_load/{layer}", progress.iteration, {str(n): x for n, x in enumerate(shares)})
+        if progress.iteration % self._interval == 0:
+            self._tally = Tally()
+
+    def _speed(self, trainer: Trainer) -> dict[str, Any]:
+        """Averages for one iteration. Evaluation and saving have timers, but are no part of an iteration's time."""
+        own = trainer.timers.take()
+        (first, started), now = self._since, time.perf_counter()
+        self._since = (replace(trainer.progress), now)
+        iterations = trainer.progress.iteration - first.iteration
+        samples = (trainer.progress.consumed_samples - first.consumed_samples) / iterations
+        seconds = (now - started - (own.get("evaluation", 0) + own.get("saving", 0)) / 1000) / iterations
+
+        everyones = trainer.ranks.gather(own)
+        names = {name for totals in everyones for name in totals}
+        ordered = [name for name in MEGATRAINS_TIMERS if name in names] + sorted(names - set(MEGATRAINS_TIMERS))
+        times = {name: [totals.get(name, 0.0) / iterations for totals in everyones] for name in ordered}
+        speed: dict[str, Any] = {
+            "iteration_ms": round(1000 * seconds, 3),
+            "samples_per_second": round(samples / seconds, 3),
+        }
+        if tokens := samples * trainer.tokens_per_sample:
+            speed["tokens_per_second"] = round(tokens / seconds, 1)
+            if self._flops_per_token:
+                speed["tflops_per_rank"] = self._flops_per_token * tokens / seconds / trainer.ranks.size / 1e12
+                if self._peak_tflops:
+                    speed["mfu"] = round(speed["tflops_per_rank"] / self._peak_tflops, 4)
+        if waits := times.get("communication"):  # the others wait for the rank that waits least
+            speed["slowest_rank"] = int(np.add(waits, times.get("pipeline bubble", 0)).argmin())
+        return speed | {
+            "timers_ms": {name: round(sum(each) / len(each), 3) for name, each in times.items()},
+            "timers_min_ms": {name: round(min(each), 3) for name, each in times.items()},
+            "timers_max_ms": {name: round(max(each), 3) for name, each in times.items()},
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self._tally)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._tally = Tally(**state)
+
+
+def _why_skipped(result: StepResult) -> str:
+    if result.left_out:
+        return "skipped range"
+    return "large gradient" if result.is_too_steep else "not finite"

@@ -1,0 +1,107 @@
+"""Saves the run at an interval and wherever it stops, and keeps one interim checkpoint between those."""
+
+import json
+import time
+from collections.abc import Callable
+
+from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.checkpoint.writer import check_room
+from megatrain.config.settings import CheckpointSettings
+from megatrain.engine.contract import StepResult
+from megatrain.errors import InputError
+from megatrain.training.callback import Callback
+from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
+from megatrain.training.trainer import Trainer
+
+INTERIM_SECONDS = 15 * 60
+
+
+class Saving(Callback):
+    """Comes after the callbacks that have state, so that a checkpoint holds what they made of its iteration.
+
+    In a run that may roll back, `known_good` gives the last iteration that it could go back to.
+    """
+
+    def __init__(
+        self,
+        checkpoints: CheckpointManager,
+        settings: CheckpointSettings,
+        epochs: int,
+        known_good: Callable[[Trainer], int] | None,
+    ) -> None:
+        self._checkpoints, self._settings, self._epochs, self._known_good = checkpoints, settings, epochs, known_good
+        self._saved_at: int | None = None
+        self._validated_at: int | None = None
+        self._last_save_time = time.monotonic()
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        try:
+            json.dumps(trainer.state_dict())
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"a callback's state can't be saved ({error}); use numbers, text, lists and dicts"
+            ) from None
+        checkpoints, iteration = self._checkpoints, trainer.progress.iteration
+        if not trainer.is_complete:
+            size = checkpoints.size(trainer)
+            checkpoints.change(trainer, lambda run: check_room(run.path, size))
+        if trainer.ranks.share(checkpoints.run.step(iteration).exists()):
+            self._saved_at = iteration
+            checkpoints.change(trainer, lambda run: run.point_latest(iteration))  # a kill may have come before this
+        elif self._known_good:
+            self.save(trainer)
+
+    def on_validation_end(self, trainer: Trainer, scores: dict[str, float]) -> None:
+        self._validated_at = trainer.progress.iteration
+
+    def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
+        self._checkpoints.poll(trainer)
+        if trainer.at_epoch_end:  # an epoch is scored first
+            return
+        if self._is_due(trainer):
+            self.save(trainer)
+        else:
+            self._save_interim_if_due(trainer)
+
+    def on_epoch_end(self, trainer: Trainer) -> None:
+        if self._is_due(trainer) or trainer.batches.epochs_done % self._epochs == 0:
+            self.save(trainer)
+        else:
+            self._save_interim_if_due(trainer)
+
+    def on_rollback(self, trainer: Trainer, repeated_to: int) -> None:
+        self._saved_at = trainer.progress.iteration
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        if trainer.progress.iteration:
+            self.save(trainer)
+        self._checkpoints.finish(trainer)
+
+    def save(self, trainer: Trainer, is_interim: bool = False) -> None:
+        iteration, settings = trainer.progress.iteration, self._settings
+        known_good = self._known_good(trainer) if self._known_good else None
+        keep_last = settings.keep_last or (1 if settings.keep_every else None)
+
+        def tidy(run: RunFolder) -> None:
+            run.point_latest(iteration)
+            if not is_interim:
+                run.keep(iteration)
+            run.prune(keep_last, settings.keep_every, known_good)
+
+        if iteration == self._saved_at:
+            self._checkpoints.change(trainer, tidy)
+            return
+        self._saved_at = iteration
+        folder = self._checkpoints.run.step(iteration)
+        line = f"  successfully saved checkpoint at iteration {iteration:7d} to {folder}"
+        self._checkpoints.save(trainer, folder, tidy, line, is_interim=is_interim)
+        self._last_save_time = time.monotonic()
+
+    def _save_interim_if_due(self, trainer: Trainer) -> None:
+        """The ranks' clocks differ, so the first to find the time up decides for all."""
+        is_late = time.monotonic() - self._last_save_time >= INTERIM_SECONDS
+        if self._validated_at == trainer.progress.iteration or trainer.ranks.any(is_late):
+            self.save(trainer, is_interim=True)
+
+    def _is_due(self, trainer: Trainer) -> bool:
+        return trainer.is_at(self._settings.save_interval) or trainer.is_at(self._settings.keep_every)

@@ -1,0 +1,144 @@
+"""Opens a run's data again, and finds what one of its iterations drew."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
+from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.config.resolve import stored_settings
+from megatrain.config.settings import Settings, TokenizerSettings
+from megatrain.data.blend import Blend, Draw
+from megatrain.data.samples import Examples
+from megatrain.data.schedule import DataSchedule, Position, Segment
+from megatrain.data.text.infilling import InfillingSamples
+from megatrain.data.text.packing import PackedSamples
+from megatrain.data.tokenizers.kinds import stored_tokenizer
+from megatrain.errors import InputError
+from megatrain.tasks.datasets import Growth, RunData, open_data
+from megatrain.tasks.finetuning_data import open_files
+from megatrain.utils.files import file_digest
+
+
+@dataclass(frozen=True)
+class Sample:
+    source: str
+    documents: list[int] = field(default_factory=list)  # or the row or example; from 0
+    place: str | None = None  # a row's file and line
+    text: str | None = None
+    tokens: list[int] | None = None
+    offsets: list[int] = field(default_factory=list)  # of each document's part, in the corpus's tokens
+
+
+class PastRun:
+    def __init__(self, path: str, moved_data: Sequence[str]) -> None:
+        run = RunFolder(path)
+        self._manifests = _manifests_in(run.steps())
+        identities = [run.read_config() or {}, *(manifest.run for manifest in self._manifests.values())]
+        identity = next((each for each in identities if "data" in each), None)
+        if identity is None:
+            raise InputError(f"{path} holds no run of megatrain; give the folder that was named with --save")
+        load = identity["settings"].get("load")
+        if not self._manifests and load and RunFolder(load).path.resolve() != run.path.resolve():
+            raise InputError(f"{path} goes on from {load}, and has not saved yet; ask again once it has")
+        newest = next((folder for folder, each in self._manifests.items() if _has_whole_tokenizer(folder, each)), None)
+        self._sources, self._by_epochs = identity["data"], identity.get("by_epochs", False)
+        self.settings = _with_data(stored_settings(identity["settings"]), moved_data, self._by_epochs)
+        self._data = self._open(identity, newest)
+
+    def was_left_out(self, iteration: int) -> bool:
+        states = [manifest.state["data"] for manifest in islice(self._manifests.values(), 1)]
+        return any(first <= iteration <= last for state in states for first, last in state["skipped_ranges"])
+
+    def samples(self, iteration: int) -> list[Sample]:
+        data_schedule = self._data_schedule()
+        # From the nearest checkpoint, since a blend can only be followed sample by sample.
+        start = next((each for each in map(_position, self._manifests.values()) if each.iteration < iteration), None)
+        start = start or Position(0, [])
+        draws, _ = next(islice(data_schedule.walk(start), iteration - start.iteration - 1, None))
+        return [self._sample(draw) for draw in draws]
+
+    def _data_schedule(self) -> DataSchedule:
+        """As a resume with the settings of the last start would set it."""
+        data_schedule = self._data.data_schedule(self.settings.training, self._by_epochs)
+        data_schedule = replace(
+            data_schedule,
+            segments=[replace(data_schedule.segments[0], shares=[source["share"] for source in self._sources])],
+        )
+        if newest := next(iter(self._manifests.values()), None):
+            return data_schedule.following(
+                [Segment(**segment) for segment in newest.state["data"]["legs"]], _position(newest)
+            )
+        return data_schedule
+
+    def _open(self, identity: dict[str, Any], checkpoint: Path | None) -> RunData:
+        settings, tokenizer = self.settings, stored_tokenizer(checkpoint) if checkpoint else None
+        if not (settings.data.data_path or settings.finetuning.train_data):  # a dataset of the user's, known by size
+            if not (size := self._sources[0]["size"].partition(" ")[0].replace(",", "")).isdecimal():
+                raise InputError("this run read a stream, whose examples have no numbers; read it again yourself")
+            examples = Examples(range(int(size)), settings.training.seed)
+            return RunData(Blend([examples], [1]), self._sources, None, None)
+        if tokenizer:
+            settings = replace(settings, tokenizer=TokenizerSettings())
+        elif settings.checkpoints.load_pretrained and settings.tokenizer == TokenizerSettings():
+            raise InputError("this run's tokenizer will be in its first checkpoint; ask again once it has saved")
+        if self._by_epochs:
+            data = open_files(settings, tokenizer, identity["built_in_model"], Growth(), _unsaid)
+        else:
+            data = open_data(settings, [None] * 3, tokenizer, Growth(), _unsaid)
+        if [each["fingerprint"] for each in data.fingerprints] != [each["fingerprint"] for each in self._sources]:
+            names = ", ".join(source["name"] for source in self._sources)
+            raise InputError(f"this is not the data that the run was trained on; give {names} with --data-path")
+        return data
+
+    def _sample(self, draw: Draw) -> Sample:
+        (source, position), data = draw, self._data
+        name, samples = data.fingerprints[source]["name"], data.training.sources[source]
+        samples = samples.texts if isinstance(samples, InfillingSamples) else samples
+        if isinstance(samples, PackedSamples):
+            documents, offsets, parts = zip(*samples.excerpts(position), strict=True)
+            tokens = np.concatenate(parts).tolist()
+            text = data.tokenizer.decode(tokens) if data.tokenizer else None
+            return Sample(name, list(documents), text=text, tokens=tokens, offsets=list(offsets))
+        assert isinstance(samples, Examples)
+        index = samples.index(position)
+        if not data.rows:
+            return Sample(name, [index])
+        row = data.rows[index]
+        return Sample(name, [index], row.place, json.dumps(row.cells, ensure_ascii=False))
+
+
+def _unsaid(line: str) -> None:
+    """The run has logged how it read its data."""
+
+
+def _has_whole_tokenizer(folder: Path, manifest: Manifest) -> bool:
+    files = {folder / name: entry for name, entry in manifest.files.items() if not name.endswith(".safetensors")}
+    return all(path.is_file() and file_digest(path) == entry["sha256"] for path, entry in files.items())
+
+
+def _manifests_in(folders: list[Path]) -> dict[Path, Manifest]:
+    manifests = {}
+    for folder in folders:
+        with suppress(DamagedCheckpoint):
+            manifests[folder] = Manifest.read(folder)
+    return manifests
+
+
+def _position(manifest: Manifest) -> Position:
+    return Position(manifest.iteration, manifest.state["data"]["cursors"])
+
+
+def _with_data(settings: Settings, moved: Sequence[str], by_epochs: bool) -> Settings:
+    """Only the training data is needed."""
+    settings = replace(settings, reports=replace(settings.reports, valid_data=()))
+    files = replace(settings.finetuning, test_data=None)
+    if by_epochs:
+        return replace(settings, finetuning=replace(files, train_data=moved[0] if moved else files.train_data))
+    return replace(settings, data=replace(settings.data, data_path=tuple(moved) or settings.data.data_path))

@@ -1,0 +1,264 @@
+"""Takes a request down to a `RunSpec`: the stored state, then the data, then the final settings.
+
+All that can be refused before DeepSpeed starts is refused here. The settings are resolved before the data is opened,
+so that a wrong flag does not wait for a corpus to be tokenised, and once more with what the data has decided.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from megatrain.config.combinations import refuse_any
+from megatrain.config.compat.deepspeed_json import DeepSpeedJson
+from megatrain.config.keywords import agree
+from megatrain.config.options import Choice, Choices, options_of
+from megatrain.config.phases import resolve_phases
+from megatrain.config.resolve import Request, resolve, with_defaults
+from megatrain.config.settings import (
+    CheckpointSettings,
+    FinetuningSettings,
+    ModelSettings,
+    PhaseSettings,
+    ScheduleSettings,
+    Settings,
+    TokenizerSettings,
+    TrainingSettings,
+)
+from megatrain.contracts import Phase, ScoredTask
+from megatrain.data.probes import probe
+from megatrain.data.schedule import samples_in_run
+from megatrain.data.tables.table import is_table
+from megatrain.distributed.ranks import Ranks
+from megatrain.errors import InputError
+from megatrain.models.foreign import build_foreign
+from megatrain.models.transformer import flops_per_token
+from megatrain.monitor.scores import of_several_sets
+from megatrain.tasks.datasets import Growth, RunData, open_data
+from megatrain.tasks.finetuning_data import open_files
+from megatrain.tasks.lm import LanguageModelling
+from megatrain.tasks.table import TABLE_TASKS
+from megatrain.training.callbacks.best_model import Selection
+from megatrain.training.resume import StartPoint, find_start_point
+from megatrain.training.user_code import UserCode
+
+_MOST_TOKENS_IN_A_PASS = 8192
+_LONGEST_FOR_A_NEW_MODEL = 8192
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """What a run is built from. The loop and the callbacks never see it."""
+
+    settings: Settings
+    deepspeed: DeepSpeedJson
+    by_epochs: bool
+    code: UserCode
+    start_point: StartPoint
+    data: RunData
+    validates_inside_epochs: bool  # as a finetuning run does if it is given `--eval-interval`
+    settings_of_phases: Callable[[Sequence[Phase]], list[PhaseSettings]]  # which only the built model can name
+
+    @property
+    def flops_per_token(self) -> int | None:
+        """Known only for the built-in model on token data."""
+        if self.code.model is None and self.data.tokens_per_sample:
+            return flops_per_token(self.settings.model, self.data.tokens_per_sample)
+        return None
+
+    @property
+    def flops(self) -> int:
+        """The FLOPs of the whole run, or 0 if they are not known."""
+        return (self.flops_per_token or 0) * samples_in_run(self.settings.training) * self.data.tokens_per_sample
+
+
+def prepare_run(request: Request, code: UserCode, ranks: Ranks, size: int, say: Callable[[str], None]) -> RunSpec:
+    """Return the run for `size` ranks. Its precision and compiling are still open: `speed.py` settles those."""
+    for notice in request.notices:
+        say(notice)
+    checkpoints = request.section(CheckpointSettings)
+    start_point = find_start_point(checkpoints, ranks)
+    with ranks.together():
+        code = code.completed(request.choices)
+        request = _with_stored_state(_with_loaders_batches(request, code.train_data), start_point)
+        resolver = partial(resolve, ranks=size, resumed=start_point.resumed_settings, base=start_point.base_settings)
+
+        settings = resolver(request)
+        _check_task_is_named(request)
+        data = _open_data(settings, request, code, start_point, say)
+        code = _with_implied_code(code, data, start_point, request.choices)
+        _check_can_start(settings, code, data, start_point)
+
+        request = _with_lengths(request, settings, data)
+        settings = resolver(request, found=data.found_settings)
+        if request.by_epochs:
+            _check_selection(settings.finetuning, code, data)
+        if code.model is None and not data.vocab_size:
+            raise InputError("the built-in model needs a vocabulary; pass vocab_size, or a model of your own")
+        start_point.check_data(data.fingerprints, settings.flat(), request.by_epochs)
+        if code.model is None:
+            start_point.check_model(settings.model, checkpoints)
+    if len(set(ranks.gather(tuple(source["fingerprint"] for source in data.fingerprints)))) > 1:
+        raise InputError("the ranks see different data under the same name; give every host the same files")
+
+    has_scores = _has_scores(settings, code, data, request.by_epochs)
+
+    def settings_of_phases(phases: Sequence[Phase]) -> list[PhaseSettings]:
+        own_settings = {phase.name: phase.settings for phase in phases}
+        return resolve_phases(request, resolver, own_settings, has_scores)
+
+    validates = "eval_interval" in request.choices
+    return RunSpec(
+        settings, request.deepspeed, request.by_epochs, code, start_point, data, validates, settings_of_phases
+    )
+
+
+def _with_loaders_batches(request: Request, data: Any) -> Request:
+    if not (isinstance(data, DataLoader) and data.batch_size):
+        return request
+    choices = dict(request.choices)
+    agree(choices, "micro_batch_size", Choice(data.batch_size, f"train_data's batch_size of {data.batch_size}"))
+    return replace(request, choices=choices)
+
+
+def _with_stored_state(request: Request, start_point: StartPoint) -> Request:
+    resets = request.section(ScheduleSettings).reset_lr_schedule
+    if start := start_point.schedule_start(resets, request.section(CheckpointSettings).save):
+        request = with_defaults(request, "the reset", lr_schedule_start=start)
+    resumed = start_point.resumed_settings
+    if resumed and request.section(TrainingSettings).task in TABLE_TASKS:  # the rows may have decided its length
+        kept = {name: resumed.get(name) for name in ["seq_length", "fit_seq_length"]}
+        request = with_defaults(request, "the run", **kept)
+    return request
+
+
+def _open_data(
+    settings: Settings, request: Request, code: UserCode, start_point: StartPoint, say: Callable[[str], None]
+) -> RunData:
+    tokenizer = start_point.weights.tokenizer() if start_point.weights else None
+    has_datasets = any(dataset is not None for dataset in code.datasets)
+    if has_datasets and (
+        settings.finetuning.train_data or settings.reports.valid_data or settings.finetuning.test_data
+    ):
+        raise InputError("train_data, valid_data and test_data mix files with datasets; pass one kind")
+    if kind := TABLE_TASKS.get(settings.training.task):
+        if (pretrained := start_point.pretrained) and tokenizer is None and settings.tokenizer == TokenizerSettings():
+            raise InputError(f"{pretrained.name} has no tokenizer; name the one that it used, with --tokenizer")
+        lacks_output_layer = code.model and kind.needs_output_layer(settings.tables.pattern)
+        if has_datasets or code.forward_step or code.collate_fn or lacks_output_layer:
+            raise InputError(
+                f"the {settings.training.task} task trains a language model on files; for a model or data of your "
+                "own, pass a forward_step"
+            )
+    if settings.model.block_lm and code.model:
+        raise InputError("blank infilling is for the built-in model; leave out your own, or --block-lm")
+
+    growth = _growth(settings, request.choices, start_point, is_own_model=code.model is not None)
+    if request.by_epochs and not has_datasets:
+        return open_files(settings, tokenizer, code.model is None and not start_point.transformers_config, growth, say)
+    data = open_data(settings, code.datasets, tokenizer, growth, say)
+    if has_datasets and not (data.stream or code.recipe):  # a recipe has a fingerprint of its own
+        return replace(data, fingerprints=[data.fingerprints[0] | {"probe": probe(code.train_data)}])
+    return data
+
+
+def _growth(settings: Settings, asked: Choices, start_point: StartPoint, is_own_model: bool) -> Growth:
+    if start_point.checkpoint:
+        return Growth()
+    has_context = start_point.weights is not None or bool(asked.keys() & {"max_position_embeddings", "preset"})
+    context = settings.model.max_position_embeddings if has_context else _LONGEST_FOR_A_NEW_MODEL
+    fits = settings.tables.fit_seq_length
+    if fits is None:
+        fits = "seq_length" not in asked and not is_own_model  # whose context is not known
+    is_resizable = start_point.weights is None or (start_point.weights.is_built_in and not is_own_model)
+    return Growth(context if fits else None, is_resizable and not settings.tables.drop_unknown_characters)
+
+
+def _with_implied_code(code: UserCode, data: RunData, start_point: StartPoint, asked: Choices) -> UserCode:
+    """Add the task that the data brings, and the builder of a pretrained model that only `transformers` has."""
+    if data.task and type(code.task) is LanguageModelling:
+        code = replace(code, task=data.task)
+    if code.model is not None or not (config := start_point.transformers_config):
+        return code
+    fixed = [name for name in options_of(ModelSettings) if name != "vocab_size"]
+    if start_point.weights and data.vocab_size != start_point.weights.settings["vocab_size"]:
+        fixed.append("vocab_size")
+    why = f"is for the built-in model, not for a {config['model_type']}; remove it"
+    refuse_any(asked, [*fixed, "reset_attention_mask", "reset_position_ids"], why)
+    return replace(code, model=partial(build_foreign, config, data.labels))
+
+
+def _with_lengths(request: Request, settings: Settings, data: RunData) -> Request:
+    """Add the lengths that the data decides: of a sample, of an epoch and of the run."""
+    per_epoch = data.iterations_in_an_epoch(settings.training.global_batch_size)
+    if data.stream:
+        why = "needs data that can seek, and train_data is a stream; remove it"
+        refuse_any(request.choices, ["rampup_batch_size", "num_workers"], why)
+        if layout := settings.parallel.describe():
+            raise InputError(f"a model that is split as {layout} {why}")
+    lengths: dict[str, Any] = {"lr_epoch_iters": per_epoch} if per_epoch else {}
+    if data.seq_length:
+        request = _with_length_of_rows(request, settings, data)
+    if request.by_epochs:
+        lengths["train_iters"] = settings.finetuning.epochs * per_epoch
+        if not (per_epoch or request.choices.keys() & {"train_iters", "lr_decay_iters"}):
+            lengths["lr_decay_style"] = "constant"
+    return with_defaults(request, "the data", **lengths)
+
+
+def _with_length_of_rows(request: Request, settings: Settings, data: RunData) -> Request:
+    """Where the rows have made the length large, the same global batch takes more and smaller micro-batches."""
+    assert data.seq_length is not None
+    fitted = Choice(data.seq_length, f"--seq-length {data.seq_length} (from the data)")
+    request = replace(request, choices=request.choices | {"seq_length": fitted})
+    if not data.columns.get("fit_seq_length", settings.tables.fit_seq_length):
+        return request
+    micro_batch = min(request.usual_micro_batch, max(1, _MOST_TOKENS_IN_A_PASS // data.seq_length))
+    request = with_defaults(request, "the default", global_batch_size=settings.training.global_batch_size)
+    return replace(request, usual_micro_batch=micro_batch)
+
+
+def _has_scores(settings: Settings, code: UserCode, data: RunData, by_epochs: bool) -> bool:
+    if by_epochs:
+        return data.held_out[0] is not None or code.end_of_epoch_callback is not None
+    return bool(data.validation and settings.reports.eval_iters)
+
+
+def _check_task_is_named(request: Request) -> None:
+    data = request.choices.get("train_data")
+    if data and "task" not in request.choices and is_table(Path(data.value).expanduser()):
+        raise InputError(f"{data} is a table; add --task {' or '.join(TABLE_TASKS)}, or lm for plain text")
+
+
+def _check_can_start(settings: Settings, code: UserCode, data: RunData, start_point: StartPoint) -> None:
+    is_built_in = code.model is None
+    if settings.freezing.lora_rank and is_built_in and start_point.weights is None:
+        raise InputError("LoRA updates a trained model; give one with --load-pretrained")
+    start_point.check_freezing(settings.freezing)
+    start_point.check_optimizer(settings.optimizer.optimizer, settings.training.phase_settings)
+    start_point.check_recipe(code.recipe)
+    if settings.engine.recomputation == "selective" and not is_built_in:
+        # torch does not notice every change in place to a product that it keeps, and the gradient is then wrong.
+        raise InputError("selective recomputation is for the built-in model; use --recompute-granularity full")
+    if not is_built_in and (layout := settings.parallel.describe()):
+        raise InputError(
+            f"only the built-in model can be split as {layout}; the nearest layout has --zero-stage 3 instead"
+        )
+    if settings.model.z_loss and (data.labels or not is_built_in):
+        raise InputError("--z-loss is for the built-in model's loss on tokens; remove it, or set it to 0")
+
+
+def _check_selection(settings: FinetuningSettings, code: UserCode, data: RunData) -> None:
+    """Refuse now a choice of the best that would otherwise fail only after an epoch."""
+    selection = Selection(settings.validation_metric, settings.validation_mode)
+    if code.end_of_epoch_callback is None:
+        if data.held_out[0] is None and (selection.metric or settings.early_stopping_patience):
+            raise InputError("there is nothing to select the best by; give --valid-data or --end-of-epoch-callback")
+        if isinstance(code.task, ScoredTask):
+            sets = data.held_out[0] if isinstance(data.held_out[0], dict) else [""]
+            selection.name_in(of_several_sets(dict.fromkeys(sets, dict.fromkeys(code.task.score_names, 0.0))))
+    if selection.metric:
+        selection.sign_of(selection.metric)

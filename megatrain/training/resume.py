@@ -1,0 +1,260 @@
+"""Finds what a run starts from, and refuses a resume that would leave the run's curve."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatrain.checkpoint.finding import find_newest, followed
+from megatrain.checkpoint.manifest import MANIFEST
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.run_folder import FORMAT_VERSION, RunFolder
+from megatrain.checkpoint.sharing import check_seen_by_all, check_written_by_all
+from megatrain.checkpoint.stored_model import StoredModel
+from megatrain.config.options import flag_of
+from megatrain.config.resolve import stored_model_settings, stored_values
+from megatrain.config.settings import CheckpointSettings, FreezingSettings, ModelSettings
+from megatrain.convert.sources import open_weights, with_base
+from megatrain.data.probes import probes_differ
+from megatrain.data.schedule import Segment
+from megatrain.distributed.ranks import Ranks
+from megatrain.errors import InputError
+from megatrain.training.lineage import check_start, record_start, starts_of
+
+# A cursor into the data means the same sample only while these stay as they were.
+_ORDER_SETTINGS = ["seed", "split", "seq_length"]
+_SHOWN_BY_SHAPES = {
+    "num_layers",
+    "ffn_hidden_size",
+    "vocab_size",
+    "max_position_embeddings",
+    "disable_bias_linear",
+    "untie_embeddings_and_output_weights",
+    "qk_layernorm",
+    "num_experts",
+    "expert_interval",
+    "topk",
+}
+
+
+@dataclass(frozen=True)
+class StartPoint:
+    """A fresh start, a resume, or pretrained weights at iteration 0."""
+
+    checkpoint: Checkpoint | None = None  # to resume
+    weights: StoredModel | None = None  # that checkpoint's with its base, or the pretrained ones
+    damaged: dict[Path, str] = field(default_factory=dict)  # the newer or better ones that were passed over
+    is_given_pretrained: bool = False  # whether this start has `--load-pretrained`
+
+    @property
+    def resumed_settings(self) -> dict[str, Any] | None:
+        return self.checkpoint.settings if self.checkpoint else None
+
+    @property
+    def base_settings(self) -> dict[str, Any] | None:
+        """The settings that give the architecture. A run that began from pretrained weights keeps them for good."""
+        if self.weights and self.is_given_pretrained:
+            return self.weights.settings
+        return self.resumed_settings if self.checkpoint and self.checkpoint.settings["load_pretrained"] else None
+
+    @property
+    def pretrained(self) -> StoredModel | None:
+        return None if self.checkpoint else self.weights
+
+    @property
+    def transformers_config(self) -> dict[str, Any] | None:
+        return self.weights.transformers_config if self.weights else None
+
+    @property
+    def resumed_run(self) -> RunFolder | None:
+        return RunFolder(self.checkpoint.folder.parent) if self.checkpoint else None
+
+    def is_resumed_in(self, save: str | None) -> bool:
+        """Whether the run goes on in the folder that its checkpoint lies in."""
+        return bool(save and self.resumed_run and RunFolder(save).path.resolve() == self.resumed_run.path.resolve())
+
+    def lineage(self, settings: CheckpointSettings) -> dict[str, Any]:
+        """The run's id, and the weights that it started from."""
+        starts = dict(starts_of(self.checkpoint)) if self.checkpoint else {}
+        run_id = None
+        if self.checkpoint and self.is_resumed_in(settings.save):
+            config = RunFolder(self.checkpoint.folder.parent).read_config()
+            run_id = (config or self.checkpoint.manifest.run).get("run_id")
+        elif self.checkpoint and self.weights and settings.load:
+            starts["load"] = record_start(settings.load, self.weights)
+        elif self.pretrained and settings.load_pretrained:
+            starts["load_pretrained"] = record_start(settings.load_pretrained, self.pretrained)
+        return {"run_id": run_id or uuid.uuid4().hex, "started_from": starts}
+
+    def check_model(self, settings: ModelSettings, loading: CheckpointSettings) -> None:
+        """For the built-in model, where two architectures may have the same shapes."""
+        if self.weights is None or not self.weights.is_built_in:
+            return
+        before, now = stored_model_settings(self.weights.settings).architecture(), settings.architecture()
+        if settings.use_rotary_position_embeddings:  # no weight depends on it
+            del now["max_position_embeddings"]
+        if self.pretrained and now["vocab_size"] > before["vocab_size"]:  # the embedding gains rows
+            del now["vocab_size"]
+        if self.pretrained and (loading.ignore_layers or loading.ignore_mismatched_layers):
+            now = {name: value for name, value in now.items() if name not in _SHOWN_BY_SHAPES}
+        if changes := [_change(name, before[name], value) for name, value in now.items() if before[name] != value]:
+            raise InputError(f"{self.weights.name} holds another model: {'; '.join(changes)}; {self.way_out}")
+
+    def check_freezing(self, settings: FreezingSettings) -> None:
+        before = stored_values(FreezingSettings, self.checkpoint.settings) if self.checkpoint else {}
+        for name in before.keys() - {"lora_dropout"}:
+            if before[name] != getattr(settings, name):
+                raise InputError(
+                    f"a resume can't change what trains: {_change(name, before[name], getattr(settings, name))}; "
+                    "leave the flag out, or start from this run with --load-pretrained and another --save"
+                )
+
+    def check_optimizer(self, optimizer: str, phase_settings: Sequence[str]) -> None:
+        earlier = self.checkpoint.settings.get("phase_settings", ()) if self.checkpoint else phase_settings
+        for word in sorted({*earlier} ^ {*phase_settings}):
+            if ".optimizer=" in word and not word.endswith(f"={optimizer}"):
+                raise InputError(f"a resume can't add or drop --phase-settings {word}; give them as before")
+        if self.checkpoint and (before := self.checkpoint.settings.get("optimizer", "adam")) != optimizer:
+            raise InputError(
+                f"a resume can't change the optimizer: {_change('optimizer', before, optimizer)}; give --optimizer "
+                f"{before}, or start from this run with --load-pretrained and another --save"
+            )
+
+    def check_recipe(self, recipe: dict[str, Any] | None) -> None:
+        before = self.checkpoint.manifest.run.get("recipe") if self.checkpoint else None
+        if not (self.checkpoint and before and recipe):
+            return
+        if before["name"] != recipe["name"]:
+            problems = [f"it is a run of {before['name']}"]
+        else:
+            now = recipe["settings"]
+            problems = [_change(name, old, now[name]) for name, old in before["settings"].items() if old != now[name]]
+            if before["data"] != recipe["data"]:
+                problems.append("its data has changed")
+        if problems:
+            raise InputError(f"{self.checkpoint.folder} can't be resumed: {'; '.join(problems)}; use another --save")
+
+    def schedule_start(self, resets: bool, save: str | None) -> int:
+        """The steps before the schedule."""
+        if self.checkpoint is None:
+            return 0
+        if resets and self._is_new("reset_lr_schedule", True, save):
+            return min(phase["schedule_steps"] for phase in self.checkpoint.manifest.state["phases"])
+        return self.checkpoint.settings.get("lr_schedule_start", 0)
+
+    def moments(self, settings: CheckpointSettings) -> Checkpoint | None:
+        """The checkpoint, if the optimizer goes on from it."""
+        is_fresh = not settings.load_optim and self._is_new("load_optim", False, settings.save)
+        return self.checkpoint if self.checkpoint and self.checkpoint.has_optimizer_state and not is_fresh else None
+
+    def _is_new(self, name: str, value: bool, save: str | None) -> bool:
+        """A flag that acts on loading has done so once the run has saved with it, or every resume would repeat it."""
+        return not (self.checkpoint and self.is_resumed_in(save) and self.checkpoint.settings.get(name) == value)
+
+    @property
+    def way_out(self) -> str:
+        if self.checkpoint:
+            return "give the model that it was trained with, or start a new run with another --save"
+        return "leave out the model's flags, or change its sizes with --ignore-mismatched-layers"
+
+    def check_data(self, fingerprints: list[dict[str, Any]], settings: dict[str, Any], by_epochs: bool) -> None:
+        if self.checkpoint is None:
+            return
+        folder, before = self.checkpoint.folder, self.checkpoint.manifest.run["data"]
+        if self.checkpoint.manifest.run.get("by_epochs", False) != by_epochs:
+            raise InputError(
+                f"{folder} is a {'pretraining' if by_epochs else 'finetuning'} run, which this command can't resume; "
+                "start from its weights with --load-pretrained and another --save"
+            )
+        fixed = [*_ORDER_SETTINGS, "global_batch_size"] if by_epochs else _ORDER_SETTINGS  # it decides where epochs end
+        problems = [
+            _change(name, self.checkpoint.settings[name], settings[name])
+            for name in fixed
+            if self.checkpoint.settings[name] != settings[name]
+        ]
+        if len(before) > len(fingerprints):
+            names = ", ".join(corpus["name"] for corpus in before)
+            problems.append(f"it was trained on {names} (a weight of 0 stops drawing from one)")
+        else:
+            problems += [
+                f"{new['name']} ({new['size']}) differs from its {old['name']} ({old['size']})"
+                for old, new in zip(before, fingerprints, strict=False)
+                if old["fingerprint"] != new["fingerprint"] or probes_differ(old.get("probe", []), new.get("probe", []))
+            ]
+        if problems:
+            if "started_from" not in self.checkpoint.manifest.run:
+                problems.append("the release that stored it may have misread the same files (see CHANGELOG.md)")
+            raise InputError(
+                f"{folder} can't be resumed, because its data has changed: {'; '.join(problems)}; repeat the data and "
+                f"flags that it was trained with, or start a new run with --load-pretrained {folder} and another --save"
+            )
+        self._check_data_schedule([corpus["share"] for corpus in fingerprints], settings)
+
+    def _check_data_schedule(self, shares: list[float], settings: dict[str, Any]) -> None:
+        assert self.checkpoint is not None
+        data, iteration = self.checkpoint.manifest.state["data"], self.checkpoint.manifest.iteration
+        segment, last = Segment(**data["legs"][-1]), max((last for _, last in data["skipped_ranges"]), default=0)
+        stays = {
+            "--global-batch-size": segment.global_batch_size == settings["global_batch_size"],
+            "--rampup-batch-size": segment.ramp == settings["rampup_batch_size"],
+            "the blend of --data-path": segment.has_shares(shares),
+        }
+        changed = [name for name, is_same in stays.items() if not is_same]
+        if changed and last > iteration:
+            raise InputError(
+                f"{' and '.join(changed)} can't change before iteration {last}, or the iterations to be skipped would "
+                f"hold other data; go on as before with --exit-interval {last}, and change it then"
+            )
+
+    def changes(self, settings: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+        """The settings that differ from the resumed run's, each with its old and new value."""
+        stored = self.checkpoint.settings if self.checkpoint else {}
+        before = {name: value for name, value in stored.items() if name not in ("load", "load_pretrained")}
+        return {name: (before[name], value) for name, value in settings.items() if before.get(name, value) != value}
+
+
+def _change(name: str, before: Any, now: Any) -> str:
+    return f"{flag_of(name)} was {before}, and is now {now}"
+
+
+def find_start_point(settings: CheckpointSettings, ranks: Ranks) -> StartPoint:
+    own = RunFolder(settings.save) if settings.save else None
+    if settings.save and ranks.size > 1:
+        check_written_by_all(settings.save, "--save", ranks)
+    with ranks.together():
+        if own and ((own.path.exists() and not own.path.is_dir()) or (followed(own.path) / MANIFEST).exists()):
+            raise InputError(f"--save {settings.save} is a file or a checkpoint, not a run folder; choose another")
+        if own and (version := (own.read_config() or {}).get("format_version", 0)) not in range(FORMAT_VERSION + 1):
+            raise InputError(
+                f"{own.path} is a run folder of format version {version}, and this megatrain reads up to "
+                f"{FORMAT_VERSION}; upgrade it"
+            )
+        if own and not own.has_saved() and (names := own.foreign_files()):
+            raise InputError(
+                f"--save {settings.save} holds {', '.join(names)}, which megatrain did not write and would replace; "
+                f"choose another folder, such as {own.path / 'run'}"
+            )
+    if own and ranks.share(own.has_saved()):
+        found = find_newest(own.path, "--save", ranks)
+        if settings.load and not ranks.share(_names_this_run(settings.load, found.checkpoint)):
+            check_start(found.checkpoint, "load", settings.load, ranks)
+    elif settings.load and not (own and RunFolder(settings.load).path.resolve() == own.path.resolve()):
+        check_seen_by_all(settings.load, "--load", ranks)
+        found = find_newest(settings.load, "--load", ranks)
+    elif settings.load_pretrained:
+        check_seen_by_all(settings.load_pretrained, "--load-pretrained", ranks)
+        pretrained, damaged = open_weights(settings.load_pretrained, "--load-pretrained", ranks)
+        return StartPoint(weights=pretrained, damaged=damaged, is_given_pretrained=True)
+    else:
+        return StartPoint()
+    if settings.load_pretrained:
+        check_start(found.checkpoint, "load_pretrained", settings.load_pretrained, ranks)
+    weights = with_base(found.checkpoint, ranks, settings.load_pretrained)
+    return StartPoint(found.checkpoint, weights, found.damaged, bool(settings.load_pretrained))
+
+
+def _names_this_run(load: str, newest: Checkpoint) -> bool:
+    """Whether `--load` is the resumed run's folder, its newest checkpoint, or an earlier one that it went on from."""
+    path, run = followed(load).resolve(), newest.folder.parent.resolve()
+    return path in (run, Path(newest.location)) or (path.parent == run and load == newest.settings.get("load"))

@@ -1,0 +1,173 @@
+"""A run from start to end. Everything is checked before anything in the run folder is touched."""
+
+import math
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from torch.utils.data import default_collate
+
+from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.config.ranges import parse_ranges
+from megatrain.config.settings import CheckpointSettings
+from megatrain.convert.bases import keep_base
+from megatrain.data.batches import BatchSharder, TrainingBatches
+from megatrain.data.streams import StreamBatches
+from megatrain.distributed.ranks import Ranks, report_of
+from megatrain.engine.backends import Backend
+from megatrain.monitor.run_logger import RunLogger
+from megatrain.monitor.wandb_mirror import WandbMirror
+from megatrain.training.build_callbacks import Callbacks
+from megatrain.training.build_model import ModelBundle, running_engine
+from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
+from megatrain.training.forecast import minding_memory
+from megatrain.training.job import Job
+from megatrain.training.prepare import RunSpec
+from megatrain.training.resume import StartPoint
+from megatrain.training.summary import closing_line, identity, start_lines, summary
+from megatrain.training.trainer import Skipping, Trainer
+from megatrain.training.watchdog.signals import stopping_on_signals
+from megatrain.training.watchdog.watchdog import Watchdog
+from megatrain.utils import hardware
+from megatrain.utils.files import writing_to
+
+
+@dataclass(frozen=True)
+class Result:
+    iteration: int
+    skipped_iterations: int
+    best_iteration: int | None
+    best_scores: dict[str, float] | None
+    test_scores: dict[str, float] | None
+
+
+def train(run_spec: RunSpec, job: Job) -> Result:
+    ranks, logger, guards = job.ranks, job.logger, run_spec.settings.guards
+    watchdog = Watchdog(ranks, guards.distributed_timeout_minutes, logger.note)
+    if gives_back := hardware.gives_memory_back(ranks.device.type, run_spec.settings.engine.zero_stage, ranks.size):
+        hardware.return_freed_memory()
+    with watchdog, minding_memory(run_spec, ranks, logger.say), running_engine(run_spec, ranks, logger.say) as bundle:
+        watchdog.relieve_torch()  # again, for the groups that DeepSpeed has made
+        logger.say(*summary(run_spec, bundle, ranks), *start_lines(run_spec))
+        if ranks.device.type == "cpu" and not gives_back:
+            hardware.keep_freed_memory()
+
+        checkpoints, data, training = (
+            _checkpoints(run_spec, bundle, ranks, logger),
+            run_spec.data,
+            run_spec.settings.training,
+        )
+        collate = run_spec.code.collate_fn or data.collate or default_collate
+        sharder = BatchSharder(ranks, training.micro_batch_size, collate, bundle.backend.mesh.data)
+        callbacks = Callbacks(run_spec, bundle, sharder, checkpoints, job)
+        trainer = Trainer(
+            model=bundle.model,
+            engine=bundle.engine,
+            batches=_batches(run_spec, sharder),
+            callbacks=list(callbacks),
+            timers=bundle.timers,
+            ranks=ranks,
+            train_iters=training.train_iters,
+            tokens_per_sample=data.tokens_per_sample,
+            skipping=Skipping(guards.ignore_grad_norm or math.inf, parse_ranges(guards.skip_iterations)),
+        )
+        _restore(trainer, run_spec.start_point, run_spec.settings.checkpoints)
+        _open_folder(run_spec, bundle, checkpoints, trainer, job)
+        if trainer.is_complete:
+            length = "--epochs" if run_spec.by_epochs else "--train-iters"
+            logger.say(f"nothing is left to train, so no new setting of training is used; raise {length} to go on")
+        with closing(trainer.batches), closing(callbacks), stopping_on_signals(trainer.stop, ranks.is_first):
+            _run(trainer, bundle.backend, checkpoints, logger)
+
+    callbacks.check()
+    progress, best = trainer.progress, callbacks.best
+    if trainer.is_complete:
+        logger.record("end", iteration=progress.iteration)
+    logger.say(closing_line(trainer, best, saved=checkpoints is not None))
+    return Result(progress.iteration, progress.skipped_iterations, best.iteration, best.scores, callbacks.test.scores)
+
+
+def _batches(run_spec: RunSpec, sharder: BatchSharder) -> TrainingBatches | StreamBatches:
+    data, settings, training = run_spec.data, run_spec.settings, run_spec.settings.training
+    if data.stream:
+        if settings.guards.max_rollbacks:
+            data.stream.check_repeats()
+        epochs = 1 if not run_spec.by_epochs else None if training.train_iters else settings.finetuning.epochs
+        return StreamBatches(
+            data.stream, sharder, training.seed, training.gradient_accumulation_steps, epochs, run_spec.by_epochs
+        )
+    data_schedule = data.data_schedule(training, run_spec.by_epochs)
+    return TrainingBatches(data_schedule, sharder, training.seed, settings.data.num_workers, data.tokens_per_sample > 0)
+
+
+def _run(trainer: Trainer, backend: Backend, checkpoints: CheckpointManager | None, logger: RunLogger) -> None:
+    try:
+        waiting = partial(trainer.timers, "communication", on_host=True)
+        with trainer.timers.running(), trainer.ranks.timed(waiting), backend.timing_collectives(trainer.timers):
+            trainer.train()
+    except Exception as error:
+        logger.note(f"megatrain: error: {report_of(error)[1]}")
+        if checkpoints:
+            checkpoints.let_writes_end()
+        raise
+
+
+def _checkpoints(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks, logger: RunLogger) -> CheckpointManager | None:
+    save, tokenizer = run_spec.settings.checkpoints.save, run_spec.data.tokenizer
+    if not save:
+        return None
+    attachments = {tokenizer.file_name: tokenizer.content()} if tokenizer else {}
+    run, in_base = RunFolder(save), bundle.base.stored_names if bundle.base else set()
+    buffer_bytes = run_spec.settings.checkpoints.save_buffer_mb * 2**20
+    return CheckpointManager(
+        run, identity(run_spec, bundle, run.path, ranks), attachments, in_base, logger, buffer_bytes
+    )
+
+
+def _restore(trainer: Trainer, start_point: StartPoint, settings: CheckpointSettings) -> None:
+    """The engine already has the weights."""
+    if checkpoint := start_point.checkpoint:
+        state = checkpoint.manifest.state
+        trainer.engine.load_optimizer(start_point.moments(settings), state["phases"])
+        trainer.engine.load_averages(checkpoint, checkpoint.manifest.tensors)
+        trainer.load_state_dict(state)
+    if start_point.weights:
+        start_point.weights.close()
+
+
+def _open_folder(
+    run_spec: RunSpec, bundle: ModelBundle, checkpoints: CheckpointManager | None, trainer: Trainer, job: Job
+) -> None:
+    start_point, ranks, logger, iteration = run_spec.start_point, job.ranks, job.logger, trainer.progress.iteration
+    folder = checkpoints.run.path if checkpoints else None
+    tensorboard = folder / "tensorboard" if folder else None
+    if named := run_spec.settings.reports.tensorboard_dir:
+        tensorboard = Path(named).expanduser()
+    if checkpoints and start_point.checkpoint and trainer.is_complete and not start_point.is_resumed_in(str(folder)):
+        places = {name: checkpoints.identity["settings"][name] for name in ("save", "load", "test_data")}
+        checkpoints.identity["settings"] = start_point.checkpoint.settings | places  # the weights are only copied
+    with ranks.together():
+        if ranks.is_first and checkpoints:
+            with writing_to(checkpoints.run.path / "config.json", "--save"):
+                job.claim(checkpoints.run)
+                if not (
+                    start_point.is_resumed_in(run_spec.settings.checkpoints.save) and checkpoints.run.read_config()
+                ):
+                    checkpoints.run.write_config(checkpoints.identity)
+                checkpoints.run.clear_drafts()
+                if bundle.base:
+                    keep_base(bundle.base.model, checkpoints.run)
+                for damaged in start_point.damaged:
+                    if start_point.checkpoint and damaged.parent == folder:
+                        logger.say(f"  it is set aside as {checkpoints.run.set_aside(damaged, 'damaged')}")
+        if ranks.is_first and tensorboard:
+            with writing_to(tensorboard, "--tensorboard-dir" if named else "--save"):
+                logger.open(folder, tensorboard, iteration + 1)
+        if ranks.is_first and run_spec.settings.reports.wandb_project:
+            logger.mirror = WandbMirror(run_spec.settings.reports, run_spec.settings.flat(), folder)
+    if start_point.checkpoint:
+        changed = {} if trainer.is_complete else start_point.changes(run_spec.settings.flat())
+        logger.record(
+            "resume", iteration=iteration, checkpoint=start_point.checkpoint.name, ranks=ranks.size, changed=changed
+        )

@@ -1,0 +1,56 @@
+"""Settles the choices that depend on the hardware: the precision, and whether to compile."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from megatrain.distributed.ranks import Ranks
+from megatrain.training.prepare import RunSpec
+from megatrain.utils import hardware
+
+# The work of one rank over which compiling, which takes about half a minute, pays for itself.
+_FLOPS_WORTH_COMPILING = {"cpu": 3e13, "cuda": 2e16}
+
+
+def settle_speed(run_spec: RunSpec, size: int, ranks: Ranks, say: Callable[[str], None]) -> RunSpec:
+    """Choose for `size` ranks like these. A user's own model has no known FLOPs, and is compiled only on request."""
+    device = ranks.device
+
+    def everywhere(able: bool) -> bool:
+        return not ranks.any(not able)
+
+    precision = run_spec.settings.engine.precision
+    if precision == "auto":
+        has_bf16 = _allows_bf16(run_spec) and everywhere(hardware.computes_natively("bf16", device))
+        precision = "bf16" if has_bf16 else "fp32"
+    elif not everywhere(hardware.computes_natively(precision, device)):
+        say(
+            f"warning: this hardware has no {precision} instructions, so matrix products may be 100 times slower "
+            "than with --precision fp32"
+        )
+    compile = run_spec.settings.engine.compile
+    if compile is None:
+        compile = run_spec.flops / size >= _FLOPS_WORTH_COMPILING[hardware.kind_of(device)] and device.type != "mps"
+    if compile and not everywhere(hardware.can_compile_models(device)):
+        say("note: there is no compiler for torch.compile, so the model runs eagerly")
+        compile = False
+    return _with_speed(run_spec, precision, compile)
+
+
+def assume_speed(run_spec: RunSpec, size: int, device: str) -> RunSpec:
+    """Choose for a kind of device that this machine lacks. A GPU is taken to have bf16, and a CPU not to."""
+    precision = run_spec.settings.engine.precision
+    if precision == "auto":
+        precision = "bf16" if device == "cuda" and _allows_bf16(run_spec) else "fp32"
+    compile = run_spec.settings.engine.compile
+    if compile is None:
+        compile = run_spec.flops / size >= _FLOPS_WORTH_COMPILING[device]
+    return _with_speed(run_spec, precision, compile)
+
+
+def _allows_bf16(run_spec: RunSpec) -> bool:
+    return "bf16" not in run_spec.deepspeed.disabled_precisions
+
+
+def _with_speed(run_spec: RunSpec, precision: str, compile: bool) -> RunSpec:
+    engine = replace(run_spec.settings.engine, precision=precision, compile=compile)
+    return replace(run_spec, settings=replace(run_spec.settings, engine=engine))

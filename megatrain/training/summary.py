@@ -1,0 +1,184 @@
+"""What a run says about itself when it starts and ends."""
+
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import megatrain
+from megatrain.config.batch_sizes import describe_batch
+from megatrain.config.compat.deepspeed_json import DeepSpeedJson
+from megatrain.config.options import flag_of
+from megatrain.config.settings import ScheduleSettings
+from megatrain.data.schedule import samples_in_run
+from megatrain.distributed.ranks import Ranks
+from megatrain.engine.stepper import PhaseSpec
+from megatrain.models.calling import is_transformers
+from megatrain.models.transformer import Backbone
+from megatrain.parallel.pipeline import layers_by_stage
+from megatrain.training.build_model import ModelBundle
+from megatrain.training.callbacks.best_model import BestModel
+from megatrain.training.prepare import RunSpec
+from megatrain.training.trainer import Trainer
+from megatrain.utils import hardware
+
+
+def identity(run_spec: RunSpec, bundle: ModelBundle, run: Path, ranks: Ranks) -> dict[str, Any]:
+    """The content of config.json, which each checkpoint repeats."""
+    users = run_spec.deepspeed
+    packages = ["torch", "numpy"] if run_spec.settings.engine.engine == "ddp" else ["torch", "deepspeed", "numpy"]
+    versions = {name: version(name) for name in packages}
+    settings, lineage = run_spec.settings.flat(), run_spec.start_point.lineage(run_spec.settings.checkpoints)
+    if pretrained := lineage["started_from"].get("load_pretrained"):
+        settings["load_pretrained"] = pretrained["name"]
+    return {
+        "settings": settings,
+        **lineage,
+        "deepspeed": {**users.rest, **({"scheduler": users.scheduler} if users.scheduler else {})},
+        "built_in_model": run_spec.code.model is None,
+        "transformers_config": run_spec.start_point.transformers_config if is_transformers(bundle.model) else None,
+        "base": bundle.base.record(run) if bundle.base else None,
+        "by_epochs": run_spec.by_epochs,
+        "labels": run_spec.data.labels,
+        **({"recipe": run_spec.code.recipe} if run_spec.code.recipe else {}),
+        "ranks": ranks.size,
+        "data": run_spec.data.fingerprints,
+        "versions": {"megatrain": megatrain.__version__, "python": platform.python_version(), **versions},
+    }
+
+
+def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
+    settings, users, data = run_spec.settings, run_spec.deepspeed, run_spec.data
+    model, training, engine = settings.model, settings.training, settings.engine
+    rows = {"model": f"{type(bundle.model).__name__}, {bundle.whole.parameters:,} parameters"}
+    if isinstance(bundle.model, Backbone):
+        rows["model"] = (
+            f"{model.model}, {bundle.whole.parameters:,} parameters: {model.num_layers} layers, width "
+            f"{model.hidden_size}, {model.num_attention_heads} heads, context {model.max_position_embeddings}"
+        )
+        if model.expert_layers:
+            rows["experts"] = _listed(
+                f"{model.topk} of {model.num_experts} in {len(model.expert_layers)} layers",
+                f"balancing loss x {model.moe_loss_coeff:g}",
+                f"capacity factor {model.expert_capacity:g}" if model.expert_capacity else "no token is dropped",
+            )
+        rows["dropout"] = f"hidden {model.hidden_dropout:g}, attention {model.attention_dropout:g}"
+        rows["dropout"] += " (Megatron's default is 0.1 for both)"
+    if (trainable := bundle.whole.trainable) < bundle.whole.parameters:
+        rows["trainable"] = _listed(
+            f"{trainable:,} parameters",
+            f"LoRA of rank {settings.freezing.lora_rank}" if settings.freezing.lora_rank else "",
+            f"the rest are those of {bundle.base.model.name}" if bundle.base else "",
+        )
+    if data.vocab_size:
+        rows["vocabulary"] = f"{data.vocab_size:,} ids, {data.tokenizer.kind if data.tokenizer else 'no'} tokenizer"
+
+    rows["length"] = _length(run_spec)
+    if data.labels:
+        rows["labels"] = ", ".join(data.labels[:20]) + (", ..." if len(data.labels) > 20 else "")
+    rows["batch"] = describe_batch(training, settings.parallel)
+    if ramp := training.rampup_batch_size:
+        rows["batch"] += f", reached from {ramp[0]} over {ramp[2]:,} samples"
+    rows["layout"] = _listed(
+        settings.parallel.describe(),
+        "DDP" if engine.engine == "ddp" else f"ZeRO-{engine.zero_stage}",
+        engine.precision if engine.precision == "fp32" else f"{engine.precision} with fp32 masters",
+        "compiled" if engine.compile else "eager",
+        "optimizer offload" if users.offloads("optimizer") else "",
+        "parameter offload" if users.offloads("param") else "",
+        {"none": "", "selective": "selective recomputation", "full": "activation checkpointing"}[engine.recomputation],
+        "TF32" if engine.tf32 and ranks.device.type == "cuda" else "",
+        f"on {hardware.describe(ranks.device)}",
+    )
+    if (stages := settings.parallel.pipeline_model_parallel_size) > 1:
+        layers = ", ".join(str(len(code)) for code in layers_by_stage(model, stages, has_head=not data.labels))
+        idle = (stages - 1) / (training.gradient_accumulation_steps + stages - 1)
+        rows["stages"] = f"of {layers} layers, each idle for at least {idle:.0%} of the passes"
+    for number, each in enumerate(bundle.phases, 1):
+        optimizer, rate = _optimizer(each), _rate(each.schedule.settings, users)
+        rows |= (
+            {"optimizer": optimizer, "rate": rate}
+            if each.is_alone
+            else {f"phase {number}": f"{each.phase.name}: {optimizer}; rate {rate}"}
+        )
+    rows["run folder"] = settings.checkpoints.save or "none: nothing is kept without --save"
+    return [f"megatrain {megatrain.__version__}", *(f"  {name:<11} {text}" for name, text in rows.items())]
+
+
+def _length(run_spec: RunSpec) -> str:
+    data, training = run_spec.data, run_spec.settings.training
+    if data.stream:
+        if training.train_iters:
+            return f"{training.train_iters:,} iterations" + ("" if run_spec.by_epochs else ", or until the streams end")
+        return f"{run_spec.settings.finetuning.epochs} x a stream on each rank"
+    if run_spec.by_epochs:
+        size = len(data.training.sources[0])
+        epochs = training.train_iters / data.iterations_in_an_epoch(training.global_batch_size)
+        return f"{training.train_iters:,} iterations, {epochs:.3g} x {size:,} examples"
+    samples, most = samples_in_run(training), "up to " if len(data.training.sources) > 1 else ""
+    amount = f"{samples * data.tokens_per_sample:,} tokens" if data.tokens_per_sample else f"{samples:,} examples"
+    return f"{training.train_iters:,} iterations, {amount}, {most}{max(data.passes(samples)):,.2f} passes over the data"
+
+
+def _optimizer(spec: PhaseSpec) -> str:
+    settings = spec.settings
+    return _listed(
+        spec.rules.name,
+        f"weight decay {settings.weight_decay:g}",
+        f"clipping at {settings.clip_grad:g}" if settings.clip_grad else "",
+        f"elements clipped at {settings.clip_grad_value:g}" if settings.clip_grad_value else "",
+        f"EMA {settings.ema_decay:g}" if settings.ema_decay else "",
+    )
+
+
+def _rate(schedule: ScheduleSettings, users: DeepSpeedJson) -> str:
+    return _listed(
+        f"{schedule.lr:g} after {schedule.lr_warmup_iters} warm-up steps",
+        f"{users.scheduler['type']} of {users.name}" if users.scheduler else schedule.lr_decay_style,
+        f"to {schedule.min_lr:g}" if schedule.lr_decay_style != "constant" and not users.scheduler else "",
+        f"counted from step {schedule.lr_schedule_start}" if schedule.lr_schedule_start else "",
+    )
+
+
+def _listed(*items: str) -> str:
+    return ", ".join(filter(None, items))
+
+
+def start_lines(run_spec: RunSpec) -> list[str]:
+    start_point, settings = run_spec.start_point, run_spec.settings
+    lines = [f"warning: passing over a damaged checkpoint: {damage}" for damage in start_point.damaged.values()]
+    if start_point.pretrained:
+        lines.append(f"starting from the weights of {start_point.pretrained.describe()}; the optimizer is fresh")
+    if start_point.checkpoint is None:
+        return lines
+    folder, manifest = start_point.checkpoint.folder, start_point.checkpoint.manifest
+    fresh = (
+        "" if start_point.checkpoint.has_optimizer_state else "; it holds no optimizer state, so the optimizer is fresh"
+    )
+    lines.append(f"resuming {folder} at iteration {manifest.iteration}{fresh}")
+    if start_point.checkpoint.has_optimizer_state and not start_point.moments(settings.checkpoints):
+        lines.append("  the optimizer is fresh, as --no-load-optim asks")
+    changes = start_point.changes(settings.flat()).items()
+    return lines + [f"  changed: {flag_of(name)} {_shown(old)} -> {_shown(new)}" for name, (old, new) in changes]
+
+
+def _shown(value: Any) -> str:
+    return " ".join(map(str, value)) or "None" if isinstance(value, list) else str(value)
+
+
+def closing_line(trainer: Trainer, best: BestModel, saved: bool) -> str:
+    progress = trainer.progress
+    parts = [f"done at iteration {progress.iteration}"]
+    if not trainer.is_complete:
+        parts = [f"stopped at iteration {progress.iteration} ({trainer.stop_reason})"]
+        if saved:
+            parts.append("the same command goes on from here")
+    if progress.skipped_iterations:
+        ranges = ", ".join(f"{first}-{last}" for first, last in trainer.skipping.ranges if first <= progress.iteration)
+        skipped = f"{progress.skipped_iterations} iterations were skipped"
+        parts.append(f"{skipped}, with the data of {ranges}" if ranges else skipped)
+    if best.scores:
+        name = next((name for name in best.scores if name == best.selection.metric), next(iter(best.scores)))
+        epoch = "" if best.epoch is None else f" (epoch {best.epoch})"
+        parts.append(f"the best validation {name} is {best.scores[name]:.4f}, at iteration {best.iteration}{epoch}")
+    return "; ".join(parts)

@@ -1,0 +1,112 @@
+"""What a user brings as code: through Python's keywords, or as FILE.py:NAME."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from megatrain.config.options import Choices
+from megatrain.config.settings import ModelSettings
+from megatrain.contracts import Phase, Task
+from megatrain.data.samples import Collate, seed_host_generators
+from megatrain.errors import InputError
+from megatrain.tasks.table import TABLE_TASKS
+from megatrain.tasks.user_task import ForwardStep, as_task, check_instance, import_named
+from megatrain.training.callback import Callback
+from megatrain.training.callbacks.epoch_scores import Scorer, scorer_keywords
+from megatrain.training.callbacks.sampling import Sampler
+from megatrain.utils.seeds import derive_seed
+
+_PHASE_NAME = re.compile(r"\w[\w-]{0,29}")
+
+
+@dataclass(frozen=True)
+class UserCode:
+    model: nn.Module | Callable[..., nn.Module] | None = None
+    task: Task | None = None
+    forward_step: ForwardStep | None = None
+    train_data: Any = None
+    valid_data: Any = None
+    test_data: Any = None
+    collate_fn: Collate | None = None
+    callbacks: Sequence[Callback] = ()
+    end_of_epoch_callback: Scorer | None = None
+    samples: Sampler | None = None
+    recipe: dict[str, Any] | None = None  # its name, its own settings and its data's fingerprint
+
+    @property
+    def datasets(self) -> list[Any]:
+        return [self.train_data, self.valid_data, self.test_data]
+
+    def completed(self, choices: Choices) -> "UserCode":
+        """Return this with the code that the flags name, and with a task whichever way that was given."""
+        model = self.model
+        if model is None and (named := choices.get("model")) and ":" in named.value:
+            model = import_named(named.value, "--model")
+        task = self.task
+        if task is None and (named := choices.get("task")) and named.value not in ("lm", *TABLE_TASKS):
+            task = import_named(named.value, "--task")
+        scorer = self.end_of_epoch_callback
+        if scorer is None and (named := choices.get("end_of_epoch_callback")):
+            scorer = import_named(named.value, "--end-of-epoch-callback")
+        if scorer is not None:
+            scorer_keywords(scorer)  # which refuses one that can't be called
+        task = as_task(task, self.forward_step)
+        for callback in self.callbacks:
+            check_instance(callback, Callback)
+        return replace(self, model=model, task=task, end_of_epoch_callback=scorer)
+
+    def build_model(self, settings: ModelSettings, seed: int) -> nn.Module:
+        """Return the user's model. A builder runs seeded, and gets the model settings if it requires an argument."""
+        model = self.model
+        if callable(model) and not isinstance(model, nn.Module):
+            parameters = inspect.signature(model).parameters.values()
+            required = [
+                p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+            ]
+            if len(required) > 1:
+                raise InputError(
+                    f"{model!r} requires several arguments; give a builder that takes none, or the settings"
+                )
+            seed_host_generators(derive_seed(seed, "model"))
+            model = model(settings) if required else model()
+        if not isinstance(model, nn.Module):
+            raise InputError(
+                f"the model is a {type(model).__name__}; give a torch.nn.Module, or a function that builds one"
+            )
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise InputError("the model has no trainable parameter; leave at least one with requires_grad")
+        for name, module in model.named_modules():
+            if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+                raise InputError(f"the model's layer {name} is lazy; call the model once first, so that it has a size")
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+                raise InputError(f"the model's layer {name} has sparse gradients, which ZeRO lacks; pass sparse=False")
+        return model
+
+    def phases_of(self, model: nn.Module) -> list[Phase]:
+        assert self.task is not None
+        phases = list(self.task.phases(model))
+        task = type(self.task).__name__
+        if not phases or not all(isinstance(phase, Phase) for phase in phases):
+            raise InputError(f"{task}.phases must return a list of one or more megatrain.Phase")
+        names = [phase.name for phase in phases]
+        if len(names) > 1 and not (len(set(names)) == len(names) and all(map(_PHASE_NAME.fullmatch, names))):
+            raise InputError(f"{task} names its phases {names}; give each its own of up to 30 letters, digits, _ and -")
+        owners: dict[nn.Parameter, str] = {}
+        for phase in phases:
+            if phase.module not in set(model.modules()):
+                raise InputError(
+                    f"the module of phase {phase.name} is no part of the model; put all in an nn.ModuleDict"
+                )
+            if not any(parameter.requires_grad for parameter in phase.module.parameters()):
+                raise InputError(f"phase {phase.name} has no trainable parameter; remove it, or freeze less")
+            for name, parameter in phase.module.named_parameters():
+                if (owner := owners.setdefault(parameter, phase.name)) != phase.name:
+                    raise InputError(f"{name} of phase {phase.name} is also phase {owner}'s; give it to one of them")
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and parameter not in owners:
+                raise InputError(f"no phase of {task} trains {name}; add one, or freeze it with requires_grad_(False)")
+        return phases

@@ -1,0 +1,118 @@
+"""Decides which tensors a run takes from pretrained weights, and which of them train."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+from megatrain.checkpoint.stored_model import Shapes, StoredModel
+from megatrain.config.settings import CheckpointSettings, FreezingSettings
+from megatrain.contracts import WEIGHTS, TensorSource
+from megatrain.engine.shards import shape_of
+from megatrain.errors import InputError
+from megatrain.models.compile import blocks_of
+from megatrain.models.lora import add_update, is_linear, remove_updates
+
+_OUTPUT_LAYERS = ["head", "score", "lm_head", "embed_out", "classifier"]
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """A source that reads the `loaded` tensors from the pretrained weights, and the rest from the initial ones."""
+
+    pretrained: TensorSource
+    initial: TensorSource
+    loaded: set[str]
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        return (self.pretrained if name.removeprefix(WEIGHTS) in self.loaded else self.initial).read(name, start, stop)
+
+
+def choose_tensors(
+    pretrained: StoredModel,
+    wanted: Shapes,
+    labels: list[str] | None,
+    settings: CheckpointSettings,
+    say: Callable[[str], None],
+) -> set[str]:
+    """The names to load. A mismatch that the user did not ask to ignore is an error."""
+    stored = pretrained.shapes()
+    names = list({**wanted, **stored})
+    ignored: set[str] = set()
+    if labels != pretrained.labels:  # another kind of output, or other classes, so the task brings its own last layer
+        ignored = {name for name in names if name.partition(".")[0] in _OUTPUT_LAYERS}
+    ignored |= matching(settings.ignore_layers, names, "--ignore-layers")
+
+    mismatched = [name for name in names if name not in ignored and stored.get(name) != wanted.get(name)]
+    if mismatched and not settings.ignore_mismatched_layers:
+        way_out = "start such tensors afresh with --ignore-mismatched-layers or --ignore-layers"
+        raise pretrained.misfit(mismatched[0], wanted, f"leave out the model's flags, or {way_out}")
+    loaded = set(names) - ignored - set(mismatched)
+    if not loaded:
+        raise InputError(f"no tensor of {settings.load_pretrained} fits this model; check --load-pretrained")
+    new, left_out = ([name for name in side if name not in loaded] for side in (wanted, stored))
+    say(f"pretrained tensors: {len(loaded)} loaded; new: {_few(new)}; left out: {_few(left_out)}")
+    return loaded
+
+
+def matching(patterns: Sequence[str], names: list[str], flag: str, kind: str = "tensor") -> set[str]:
+    """A pattern matches a whole name, or its leading parts."""
+    found: set[str] = set()
+    for pattern in patterns:
+        if not (own := {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}):
+            raise InputError(f"{flag} {pattern} matches no {kind}; they have names such as {_few(names)}")
+        found |= own
+    return found
+
+
+def _few(names: list[str]) -> str:
+    return (", ".join(names[:6]) or "none") + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+
+
+def add_lora(model: nn.Module, settings: FreezingSettings) -> None:
+    if not settings.lora_rank:
+        return
+    layers = {name: module for name, module in model.named_modules() if is_linear(module)}
+    in_blocks = {module for block in blocks_of(model) for module in block.modules()}
+    chosen = matching(settings.lora_targets, list(layers), "--lora-targets", "linear layer") or {
+        name for name, layer in layers.items() if layer in in_blocks
+    }
+    if not chosen or "" in chosen:
+        raise InputError("the model's blocks hold no linear layer for LoRA; name some with --lora-targets")
+    everyones = [parameter for _, parameter in model.named_parameters(remove_duplicate=False)]
+    for name in sorted(chosen):
+        weight = layers[name].get_parameter("weight")
+        if sum(parameter is weight for parameter in everyones) > 1:
+            raise InputError(f"{name} shares its weight, so an update could not be merged; narrow --lora-targets")
+        add_update(layers[name], shape_of(weight), settings)
+
+
+def freeze(model: nn.Module, settings: FreezingSettings, pretrained: Collection[str]) -> set[str]:
+    """Returns the names that the settings froze. LoRA freezes the `pretrained` ones, and leaves new layers to train."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+
+    def tensors(names: Collection[str]) -> set[nn.Parameter]:
+        return {parameters[name] for name in names if name in parameters}
+
+    frozen = tensors(matching(settings.freeze, list(parameters), "--freeze"))
+    frozen |= tensors(pretrained if settings.lora_rank else [])
+    frozen -= tensors(matching(settings.unfreeze, list(parameters), "--unfreeze"))
+    if not any(parameter.requires_grad and parameter not in frozen for parameter in parameters.values()):
+        raise InputError("--freeze leaves nothing to train; narrow it, or make exceptions with --unfreeze")
+    for parameter in frozen:
+        parameter.requires_grad_(False)
+    return {name for name, parameter in parameters.items() if parameter in frozen}
+
+
+@contextmanager
+def thawing_afterwards(model: nn.Module) -> Iterator[None]:
+    """Leave a user's model as trainable as it came, and with no LoRA on it, even if the run is refused."""
+    trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    try:
+        yield
+    finally:
+        remove_updates(model)
+        for name in trainable:
+            model.get_parameter(name).requires_grad_()

@@ -1,0 +1,125 @@
+"""Ends a rank that waits for one that hangs or has failed, and says which. Nothing else can end a collective."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from types import TracebackType
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from megatrain.distributed.ranks import Ranks, is_shared, report_of
+from megatrain.errors import InputError, MegatrainError
+from megatrain.training.watchdog.hangs import Whereabouts, collectives_begun, hang_report, process_groups, whereabouts
+from megatrain.training.watchdog.status_store import StatusStore
+
+_DEFAULT_MINUTES = 30
+_TICK_SECONDS = 0.5
+_ANSWER_SECONDS = 5  # for the other ranks' watchdogs, and for the main thread to notice a failure itself
+
+
+class Watchdog:
+    """Two threads on each rank: one talks to the status store, and one keeps time, since that store may hang too."""
+
+    def __init__(self, ranks: Ranks, minutes: float | None, note: Callable[[str], None]) -> None:
+        self._ranks, self._note, self._status = ranks, note, StatusStore(ranks)
+        self._minutes = _DEFAULT_MINUTES * (ranks.size > 1) if minutes is None else minutes
+        self._closed, self._is_stalled = threading.Event(), False
+        self._answers: dict[int, Whereabouts] = {}
+        self._failure: tuple[int, str, int] | None = None  # the first: its rank, message and exit code
+
+    def __enter__(self) -> None:
+        self.relieve_torch()
+        if self._minutes or self._ranks.size > 1:
+            threading.Thread(target=self._listen, name="megatrain-watchdog", daemon=True).start()
+        if self._minutes:
+            threading.Thread(target=self._time, name="megatrain-watchdog", daemon=True).start()
+
+    def relieve_torch(self) -> None:
+        """Its own limit on a collective would end the run first, and name nobody."""
+        if self._ranks.size == 1:
+            return
+        for group in process_groups():
+            group.set_timeout(timedelta(minutes=self._minutes + 5) if self._minutes else timedelta(days=30))
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._closed.set()
+        if not isinstance(error, Exception) or is_shared(error) or self._ranks.size == 1:
+            return
+        kind_of, message = report_of(error)
+        self._status.post("failure", [self._ranks.rank, message, kind_of.exit_code])
+        self._hear_of_failure()
+        self._status.await_all(self._keys("heard"), _ANSWER_SECONDS)  # the status store may go with this process
+        if self._failure and self._failure[0] != self._ranks.rank and _is_lost_connection(error):
+            rank, message, code = self._failure
+            raise (InputError if code == InputError.exit_code else MegatrainError)(
+                f"on rank {rank}: {message}"
+            ) from None
+
+    def _time(self) -> None:
+        """In ticks, and not by the clock, so that a job that was suspended as a whole has not hung."""
+        last, waited, limit = None, 0.0, 60 * self._minutes
+        while not self._closed.wait(_TICK_SECONDS):
+            now = (self._ranks.meetings[0], collectives_begun())
+            last, waited = now, waited + _TICK_SECONDS if now == last else 0
+            self._is_stalled = waited >= max(limit / 2, limit - 3 * _ANSWER_SECONDS)
+            if (
+                waited and waited + 2 * _TICK_SECONDS >= limit
+            ):  # a tick may have passed unseen, and the report takes one
+                self._report_hang()
+
+    def _listen(self) -> None:
+        while not self._closed.wait(_TICK_SECONDS):
+            self._compare_whereabouts()
+            if self._hear_of_failure() and self._failure and not self._closed.wait(_ANSWER_SECONDS):
+                rank, message, code = self._failure
+                self._leave(f"megatrain: error: on rank {rank}: {message}", code, quietly=not self._speaks_for(rank))
+
+    def _compare_whereabouts(self) -> None:
+        """Ahead of the limit, so that the report waits for no one."""
+        keys = self._keys("whereabouts")
+        if self._is_stalled:
+            self._status.replace(keys[self._ranks.rank], own := whereabouts())
+            self._answers[self._ranks.rank] = own
+            for rank in (rank for rank in range(self._ranks.size) if rank not in self._answers):
+                self._answers |= {rank: answer} if (answer := self._status.read(keys[rank])) else {}
+        elif self._answers:
+            self._answers = {}
+            self._status.replace(keys[self._ranks.rank], None)
+
+    def _hear_of_failure(self) -> bool:
+        self._failure = self._failure or self._status.read("failure")
+        if self._failure:
+            self._status.post(f"heard/{self._ranks.rank}", True)
+        return self._failure is not None
+
+    def _speaks_for(self, failed_rank: int) -> bool:
+        return self._ranks.rank == (1 if failed_rank == 0 else 0)
+
+    def _report_hang(self) -> NoReturn:
+        answers = dict(sorted({**self._answers, self._ranks.rank: whereabouts()}.items()))
+        speaks = self._ranks.rank == min(answers)
+        if not speaks:
+            time.sleep(_ANSWER_SECONDS)  # a launcher ends all ranks when the first leaves
+        is_cut_off = len(answers) == 1 and not self._ranks.is_first  # from the status store, which is the first rank's
+        report = hang_report(answers, self._ranks.size, self._minutes, 0 if is_cut_off else None)
+        self._leave(report, 1, quietly=not speaks)
+
+    def _keys(self, name: str) -> list[str]:
+        return [f"{name}/{rank}" for rank in range(self._ranks.size)]
+
+    def _leave(self, report: str, code: int, quietly: bool = False) -> NoReturn:
+        if not quietly:
+            with suppress(OSError):
+                os.write(2, f"{report}\n".encode(errors="backslashreplace"))
+            # On a thread of its own, since the disk may be what hangs.
+            (writing := threading.Thread(target=self._note, args=(report,), daemon=True)).start()
+            writing.join(1)
+        os._exit(code)
+
+
+def _is_lost_connection(error: Exception) -> bool:
+    return isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo" in str(error).lower())
