@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from megatrain.contracts import MicroBatch
 from megatrain.data.blend import Blend, Draw
@@ -16,6 +15,7 @@ from megatrain.data.prefetch import map_ahead
 from megatrain.data.samples import Collate
 from megatrain.data.schedule import DataSchedule, Position, Segment
 from megatrain.distributed.ranks import Ranks
+from megatrain.utils import torch_private
 from megatrain.utils.seeds import derive_seed
 
 
@@ -64,7 +64,7 @@ def _moved(data: Any, device: torch.device) -> Any:
             )
         return copy(leaf).to(device) if hasattr(leaf, "to") else leaf  # such as the BatchEncoding of transformers
 
-    return pytree.tree_map(move, data)
+    return torch_private.tree_map(move, data)
 
 
 class TrainingBatches:
@@ -159,7 +159,7 @@ class TrainingBatches:
         batches = list(self._sharder.shard(self._data_schedule.blend, draws, self._seed, sum(end.cursors) - len(draws)))
         if (device := self._sharder.ranks.device).type == "cuda" and not self._processes:  # a fork can't use CUDA
             with torch.cuda.device(device):
-                batches = [replace(batch, data=pytree.tree_map(_pinned, batch.data)) for batch in batches]
+                batches = [replace(batch, data=torch_private.tree_map(_pinned, batch.data)) for batch in batches]
         return batches, end
 
 

@@ -7,7 +7,6 @@ from itertools import count, islice
 from typing import Any
 
 from torch import Generator, Tensor
-from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, IterableDataset
 
 from megatrain.contracts import MicroBatch
@@ -15,6 +14,7 @@ from megatrain.data.batches import BatchSharder
 from megatrain.data.probes import checksums
 from megatrain.data.samples import seed_host_generators
 from megatrain.errors import InputError
+from megatrain.utils import torch_private
 from megatrain.utils.seeds import derive_seed
 
 _END = object()
@@ -73,7 +73,7 @@ class Stream:
             yield item
 
     def _rows(self, batch: Any) -> int:
-        leaves = pytree.tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
+        leaves = torch_private.tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
         if not (sizes := [len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()]):
             raise InputError(f"a batch of {self.name} holds no tensor with a row for each example; add one")
         return sizes[0]

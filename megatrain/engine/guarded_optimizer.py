@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatrain.config.settings import OptimizerSettings
 from megatrain.engine.param_groups import ParamGroups
+from megatrain.utils import torch_private
 
 
 @dataclass
@@ -52,7 +53,7 @@ class GuardedOptimizer(torch.optim.Optimizer):
         factor = step_args.unscale * (min(1.0, self._clip / (step_args.norm + 1e-6)) if self._clip else 1.0)
         gradients = self.gradients()
         if factor != 1 and gradients:
-            torch._foreach_mul_(gradients, factor)
+            torch_private.foreach_mul_(gradients, factor)
         if most := self._largest_element:
             for gradient in gradients:
                 gradient.clamp_(-most, most)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.distributed.ranks import Ranks
+from megatrain.utils import torch_private
 
 
 @dataclass(frozen=True)
@@ -95,4 +96,4 @@ def refresh_working_copies(optimizer: Any, stage: int) -> None:
         optimizer.update_lp_params()
     elif hasattr(optimizer, "fp32_groups"):
         for halves, singles in zip(optimizer.fp16_groups, optimizer.fp32_groups, strict=True):
-            torch._foreach_copy_(halves, singles)
+            torch_private.foreach_copy_(halves, singles)

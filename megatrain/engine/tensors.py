@@ -11,6 +11,7 @@ from megatrain.contracts import AVERAGES, WEIGHTS, Piece, TensorSource, tensors_
 from megatrain.engine.param_groups import ParamGroups
 from megatrain.engine.shards import Shard, shape_of
 from megatrain.parallel.placement import Placement
+from megatrain.utils import torch_private
 
 
 def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
@@ -59,7 +60,7 @@ class NamedTensors:
     def update_averages(self, decay: float) -> None:
         if self._averages:
             weights = [self._shards[name].values for name in self._averages]
-            torch._foreach_lerp_(list(self._averages.values()), weights, 1 - decay)
+            torch_private.foreach_lerp_(list(self._averages.values()), weights, 1 - decay)
 
     def swap_averages(self) -> bool:
         """With the masters. Returns whether the run keeps any, on this rank or another."""

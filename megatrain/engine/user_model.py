@@ -8,11 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.utils import _pytree as pytree
 
 from megatrain.contracts import WEIGHTS, tensors_of
 from megatrain.distributed.ranks import Ranks
+from megatrain.utils import torch_private
 
 # Attributes that tuning and ZeRO-3 put on a module.
 _ADDED_NAMES = {
@@ -35,6 +34,7 @@ class UserModel:
         self._model, self._dtype = model, dtype
         self._device = next(model.parameters()).device
         self._before = {module: _structure(module) for module in model.modules()}
+        self._parameters = {module: dict(torch_private.registered_parameters(module)) for module in model.modules()}
         self._initial = {}
         for name, tensor in tensors_of(model).items():
             tensor.data = (tensor.data.float() if isinstance(tensor, nn.Parameter) else tensor.data).contiguous()
@@ -60,7 +60,8 @@ class UserModel:
 
     def give_back(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Make new parameters of `weights`, and drop every hook and attribute that training added."""
-        old, new = dict(self._model.named_parameters()), {}
+        old = dict(self._model.named_parameters())
+        new: dict[nn.Parameter | None, nn.Parameter] = {}
         for name, values in weights:
             unrounded = self._initial.get(WEIGHTS + name)
             if unrounded is not None and torch.equal(unrounded.to(self._dtype).float(), values.cpu().view(-1)):
@@ -72,12 +73,13 @@ class UserModel:
                 if _is_added_by_training(name):
                     del attributes[name]
             attributes.update({name: value for name, value in before.items() if _is_structure(name)})
-            module._parameters = {name: new.get(value) for name, value in before["_parameters"].items()}
+            parameters = {name: new.get(value) for name, value in self._parameters[module].items()}
+            torch_private.set_registered_parameters(module, parameters)
         self._model.to(self._device)
 
 
 def _is_structure(name: str) -> bool:
-    return name in ("forward", "training", "_parameters") or (name.startswith("_") and "hook" in name)
+    return name in ("forward", "training") or torch_private.is_hook_table(name)
 
 
 def _is_added_by_training(name: str) -> bool:
@@ -95,11 +97,11 @@ def cast_at_the_borders(model: nn.Module, dtype: torch.dtype, parts: Iterable[nn
     """Let code written for fp32 run: each layer's inputs take its weights' type, and the model's outputs are fp32."""
 
     def cast(values: Any, to: torch.dtype) -> Any:
-        return pytree.tree_map_only(Tensor, lambda x: x.to(to) if x.is_floating_point() else x, values)
+        return torch_private.tree_map_only(Tensor, lambda x: x.to(to) if x.is_floating_point() else x, values)
 
     outermost = {model, *parts}
     for module in model.modules():
-        if isinstance(module, _NormBase) and module.track_running_stats:
+        if isinstance(module, torch_private.NormBase) and module.track_running_stats:
             module.forward = partial(_normalise_in_fp32, module, module.forward)
         if module in outermost or next(module.parameters(recurse=False), None) is not None:
             module.register_forward_pre_hook(lambda _, *inputs: cast(inputs, dtype), with_kwargs=True)
@@ -107,7 +109,7 @@ def cast_at_the_borders(model: nn.Module, dtype: torch.dtype, parts: Iterable[nn
             module.register_forward_hook(lambda _, inputs, output: cast(output, torch.float32))
 
 
-def _normalise_in_fp32(norm: _NormBase, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def _normalise_in_fp32(norm: torch_private.NormBase, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Running statistics stall in low precision, and torch wants a batch norm's weights in the same type as they."""
     widened = {name: value.float() for name, value in norm.named_parameters(recurse=False)}
     vars(norm).update(widened)  # an instance's attribute hides a parameter of the same name

@@ -14,16 +14,9 @@ from megatrain.models.experts import Mixture
 from megatrain.models.loss import exponentiate
 from megatrain.models.masks import by_blocks
 from megatrain.models.transformer import Transformer
-from megatrain.utils import hardware
+from megatrain.utils import hardware, torch_private
 
-_PRODUCTS = [
-    torch.ops.aten.mm.default,
-    torch.ops.aten.addmm.default,
-    torch.ops.aten._scaled_dot_product_flash_attention.default,
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
-    torch.ops.aten._scaled_dot_product_efficient_attention.default,
-    torch.ops.aten._scaled_dot_product_cudnn_attention.default,
-]
+_PRODUCTS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, *torch_private.ATTENTION_KERNELS]
 _products_kept = partial(create_selective_checkpoint_contexts, _PRODUCTS)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from megatrain.config.settings import FreezingSettings
 from megatrain.contracts import WEIGHTS
+from megatrain.utils import torch_private
 from megatrain.utils.seeds import derive_seed
 
 # An update is `left @ right`, in the shape of its layer's weight.
@@ -21,7 +22,7 @@ LEFT, RIGHT = ".lora.left", ".lora.right"
 
 def is_linear(module: nn.Module) -> bool:
     """But for the output layer of torch's attention, whose `forward` is never called."""
-    is_bypassed = isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear)
+    is_bypassed = isinstance(module, torch_private.AttentionOutputLinear)
     return (isinstance(module, nn.Linear) and not is_bypassed) or _is_transposed(module)
 
 

@@ -16,6 +16,7 @@ from megatrain.models.experts import Mixture
 from megatrain.models.layers import EmbeddingTable, FeedForward, make_norm
 from megatrain.models.loss import Kernel, chunked_cross_entropy, exponentiate_eagerly
 from megatrain.models.masks import Mask, MaskMaker, dense, mask_for
+from megatrain.utils import torch_private
 
 
 class Embedding(nn.Module):
@@ -133,8 +134,8 @@ class Transformer(Backbone):
         With `picks`, only the logits at those flat indices are computed. Else, with `caches`, only each row's last.
         """
         # The rows that were looked up can be added to the output layer's gradient, with no table of zeros between.
-        is_tied = self.is_tied and self.head._parameters["weight"] is self.embedding.tokens._parameters["weight"]
-        if is_sparse := is_tied and labels is not None and tokens.is_cpu:
+        is_sparse = labels is not None and tokens.is_cpu and self._shares_embedding()
+        if is_sparse:
             self.embedding.tokens.sparse = True
         x = self.hidden(tokens, positions, documents, caches, spans)
         if is_sparse:
@@ -144,6 +145,12 @@ class Transformer(Backbone):
         elif caches:
             x = x[:, -1:]
         return self.head(self.norm(x), labels)
+
+    def _shares_embedding(self) -> bool:
+        if not self.is_tied:
+            return False
+        head = torch_private.registered_parameters(self.head)
+        return head["weight"] is torch_private.registered_parameters(self.embedding.tokens)["weight"]
 
 
 def flops_per_token(settings: ModelSettings, seq_length: int) -> int:

@@ -13,6 +13,7 @@ import torch
 
 from megatrain.errors import InputError
 from megatrain.logs.nesting import ANYWHERE, MEGATRAINS_TIMERS, PAUSES
+from megatrain.utils import torch_private
 
 _running: "ContextVar[Timers | None]" = ContextVar("timers", default=None)  # other threads start without it
 
@@ -48,7 +49,7 @@ class Timers:
         self._open.append(own := _Open(name, time.perf_counter()))
         first = _record_event() if self._on_gpu and not on_host else None
         try:
-            with torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else nullcontext():
+            with torch.profiler.record_function(name) if torch_private.is_profiling() else nullcontext():
                 yield
         finally:
             self._open.pop()

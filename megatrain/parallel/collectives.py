@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatrain.distributed.ranks import Ranks
+from megatrain.utils import torch_private
 from megatrain.utils.seeds import derive_seed
 
 
@@ -20,13 +21,13 @@ def all_reduced(x: Tensor, ranks: Ranks, op: Any = dist.ReduceOp.SUM) -> Tensor:
     return total
 
 
-@torch.compiler.disable
+@torch_private.never_compiled
 def summed(x: Tensor, ranks: Ranks, *, value: bool, gradient: bool) -> Tensor:
     """`x`, with its value or its gradient or both added up over the ranks."""
     return _Summed.apply(x, ranks, value, gradient)
 
 
-@torch.compiler.disable
+@torch_private.never_compiled
 def exchanged(rows: Tensor, sent: list[int], received: list[int], ranks: Ranks) -> Tensor:
     """Send so many of `rows` to each rank in turn, and return those that come from each."""
     return _Exchanged.apply(rows, sent, received, ranks)

@@ -19,6 +19,7 @@ from megatrain.parallel.collectives import own_noise, summed
 from megatrain.parallel.cuts import Columns, Cut, Rows
 from megatrain.parallel.mesh import spans
 from megatrain.parallel.vocabulary import look_up, predict
+from megatrain.utils import torch_private
 
 Cuts = dict[Tensor, Cut]
 
@@ -47,7 +48,7 @@ def _added_up(
     return summed(summand, ranks, value=True, gradient=False)
 
 
-@torch.compiler.disable
+@torch_private.never_compiled
 def _with_own_noise(forward: Callable[..., Tensor], ranks: Ranks, x: Tensor, *rest: Any) -> Tensor:
     with own_noise(f"tensor {ranks.rank}", x.device):
         return forward(x, *rest)

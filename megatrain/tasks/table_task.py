@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from torch.utils import _pytree as pytree
 
 from megatrain.contracts import Batch, Evaluation, Evaluator, ScoredTask
 from megatrain.data.tables.columns import id_columns
 from megatrain.data.tables.framing import Encoder, Frame
 from megatrain.data.tables.table import Row, Table
 from megatrain.errors import InputError
+from megatrain.utils import torch_private
 from megatrain.utils.wording import counted
 
 Example = dict[str, Any]
@@ -52,7 +52,7 @@ class Rows(Sequence[Example]):
         """Of all that training sees. The examples' other fields may change between starts."""
         digest = hashlib.sha256()
         for example in self.examples:
-            for leaf in pytree.tree_leaves([example["sequences"], example.get("label", 0)]):
+            for leaf in torch_private.tree_leaves([example["sequences"], example.get("label", 0)]):
                 digest.update(np.asarray(leaf, "<i8").tobytes() + b"|")
         return digest.hexdigest()
 

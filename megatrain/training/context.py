@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from megatrain.contracts import Batch, Evaluation, MicroBatch, ScoredTask, Task
 from megatrain.data.batches import BatchSharder, EvaluationBatches, in_global_order, to_device
@@ -18,6 +17,7 @@ from megatrain.engine.contract import Inference
 from megatrain.errors import InputError
 from megatrain.models.generation import Sampler
 from megatrain.tasks.writing import write
+from megatrain.utils import torch_private
 
 _LABEL_KEYS = ["labels", "label", "y", "targets", "target"]
 
@@ -60,8 +60,8 @@ class Context:
         for batch in self._batches(data):
             output = self._engine.infer(step, batch)
             if batch.examples:
-                own.append(pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), output))
-        return pytree.tree_map(_joined, *in_global_order(self._sharder.takers.gather(own)))
+                own.append(torch_private.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), output))
+        return torch_private.tree_map(_joined, *in_global_order(self._sharder.takers.gather(own)))
 
     def generate(self, prompt: str, max_new_tokens: int = 50, temperature: float = 0.0, seed: int = 0) -> str:
         """The continuation of a prompt or, from a GLM, what fills its blanks."""

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from megatrain.utils import torch_private
 from megatrain.utils.wording import counted
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -26,13 +27,13 @@ def computes_natively(precision: str, device: torch.device) -> bool:
     if device.type != "cpu":
         return precision == "fp16" or (device.type == "xpu" and torch.xpu.is_bf16_supported(including_emulation=False))
     if precision == "fp16":
-        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        return torch_private.cpu_has_fp16()
+    return torch_private.cpu_has_avx512_bf16() or torch_private.cpu_has_amx()
 
 
 def has_slow_bf16_attention() -> bool:
     """Whether the processor has bf16 instructions, but not AMX, for which torch's flash kernel packs its products."""
-    return torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    return torch_private.cpu_has_avx512_bf16() and not torch_private.cpu_has_amx()
 
 
 def kind_of(device: torch.device) -> str:

@@ -5,18 +5,16 @@ import os
 import sysconfig
 import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock
-from torch.utils import cpp_extension
 
 from megatrain.config.settings import OptimizerSettings
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.deepspeed.startup import deepspeed
 from megatrain.optim.adam import Adam, torchs_adam
-from megatrain.utils import hardware
+from megatrain.utils import hardware, torch_private
 
 
 def fastest_adam(settings: OptimizerSettings, offloaded: bool, ranks: Ranks, say: Callable[[str], None]) -> Adam:
@@ -38,7 +36,7 @@ def build_operator(offloaded: bool, say: Callable[[str], None]) -> str | None:
             return None
         if not hardware.find_compiler():
             return "there is no C++ compiler to build DeepSpeed's"
-        folder = Path(cpp_extension._get_build_directory(builder.name, verbose=False))
+        folder = torch_private.extension_build_folder(builder.name)
         # torch's own lock is a file that outlives a killed build, and then hangs every later one. This lock dies with
         # its holder, so whoever has it knows that the file is stale.
         with FileLock(folder / "megatrain.lock"):

@@ -14,6 +14,7 @@ from megatrain.engine.deepspeed.topology import unit_of
 from megatrain.models.compile import blocks_of
 from megatrain.models.transformer import Block
 from megatrain.parallel.mesh import Mesh
+from megatrain.utils import torch_private
 
 _TORCHS_LINEAR = F.linear
 
@@ -56,7 +57,7 @@ def reducing_by_parameter() -> Iterator[None]:
 def is_reduced_with_block(parameter: Any) -> bool:
     """Whether it lies in a block that DeepSpeed or its config chose to gather whole, where it may be idle."""
     block = getattr(parameter, "ds_z3_leaf_module", None)
-    return block is not None and _with_gradient not in block._forward_pre_hooks.values()
+    return block is not None and not torch_private.has_forward_pre_hook(block, _with_gradient)
 
 
 def _with_gradient(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,0 +1,71 @@
+"""Every private name of torch that megatrain uses, under a public one.
+
+They are looked up on import, so a release of torch that drops one fails here, at start-up.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+from torch.utils import _pytree
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
+tree_map_only = _pytree.tree_map_only
+
+foreach_copy_ = torch._foreach_copy_
+foreach_lerp_ = torch._foreach_lerp_
+foreach_mul_ = torch._foreach_mul_
+
+is_profiling = torch.autograd._profiler_enabled
+cpu_has_avx512_bf16 = torch.cpu._is_avx512_bf16_supported
+cpu_has_amx = torch.cpu._is_amx_tile_supported
+
+NormBase = _NormBase  # the base class of the batch and instance norms
+AttentionOutputLinear = NonDynamicallyQuantizableLinear  # the output layer of `nn.MultiheadAttention`
+
+ATTENTION_KERNELS = [
+    torch.ops.aten._scaled_dot_product_flash_attention.default,
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
+    torch.ops.aten._scaled_dot_product_efficient_attention.default,
+    torch.ops.aten._scaled_dot_product_cudnn_attention.default,
+]
+
+
+def never_compiled(function: Function) -> Function:
+    """Decorate as `torch.compiler.disable` does, but leave the slow import of the compiler to the first call."""
+    return cast(Function, torch._disable_dynamo(function))
+
+
+def cpu_has_fp16() -> bool:
+    return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+
+
+def extension_build_folder(name: str) -> Path:
+    from torch.utils import cpp_extension  # slow to import
+
+    return Path(cpp_extension._get_build_directory(name, verbose=False))
+
+
+def registered_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """Return the dictionary in which a module keeps its own parameters."""
+    return module._parameters
+
+
+def set_registered_parameters(module: nn.Module, parameters: dict[str, nn.Parameter | None]) -> None:
+    module._parameters = parameters
+
+
+def is_hook_table(attribute: str) -> bool:
+    """Return whether this is one of the attributes in which a module keeps track of its hooks."""
+    return attribute.startswith("_") and "hook" in attribute
+
+
+def has_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    return hook in module._forward_pre_hooks.values()
