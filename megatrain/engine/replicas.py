@@ -15,7 +15,7 @@ from megatrain.parallel.placement import place
 
 class Replicas:
     def __init__(self, model: nn.Module, phases: Sequence[Phase], ranks: Ranks, on_batch: Callable[[], Any]) -> None:
-        placement = place(model, Mesh.unsplit(ranks))
+        _, placement = place(model, Mesh.unsplit(ranks))
         self._objectives = {phase.name: Objective(phase, placement).eval() for phase in phases}
         self._model, self._on_batch = model, on_batch
 

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from megatrain.contracts import WEIGHTS, tensors_of
 from megatrain.distributed.ranks import Ranks
+from megatrain.models.compile import TunedBlock
+from megatrain.models.layers import undo_replacements
 from megatrain.utils import torch_private
 
 # Attributes that tuning and ZeRO-3 put on a module.
@@ -60,6 +62,7 @@ class UserModel:
 
     def give_back(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Make new parameters of `weights`, and drop every hook and attribute that training added."""
+        undo_replacements(self._model, TunedBlock)
         old = dict(self._model.named_parameters())
         new: dict[nn.Parameter | None, nn.Parameter] = {}
         for name, values in weights:

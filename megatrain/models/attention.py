@@ -82,39 +82,45 @@ Cache = KeyValueCache | Memory
 class Attention(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
-        width, bias = settings.hidden_size, not settings.disable_bias_linear
+        width = settings.hidden_size
+        bias = not settings.disable_bias_linear
         self.heads = [settings.num_attention_heads, settings.num_key_value_heads, settings.num_key_value_heads]
         self.head_size = settings.head_size
-        self.dropout = settings.attention_dropout
-        self.prefers_chunked_attention = False  # set from outside, for compiled blocks on some processors
         # All the queries' rows, then the keys', then the values'.
         self.qkv = Linear(width, sum(self.heads) * self.head_size, bias or settings.add_qkv_bias)
         self.out = Linear(self.heads[0] * self.head_size, width, bias)
         self.query_norm = make_norm(settings, self.head_size) if settings.qk_layernorm else None
         self.key_norm = make_norm(settings, self.head_size) if settings.qk_layernorm else None
+        self.core: nn.Module = CoreAttention(settings.attention_dropout)
 
     def forward(self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None) -> Tensor:
-        queries, keys, values = self.qkv(x).unflatten(-1, (-1, self.head_size)).split(self.heads, dim=2)
+        queries, keys, values = self.project(x).unflatten(-1, (-1, self.head_size)).split(self.heads, dim=2)
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         queries, keys, values = (part.transpose(1, 2) for part in (queries, keys, values))
-        return self.out(self.attend(queries, keys, values, rotation, mask, cache).transpose(1, 2).flatten(2))
+        return self.out(self.core(queries, keys, values, rotation, mask, cache).transpose(1, 2).flatten(2))
 
-    def attend(
+    def project(self, x: Tensor) -> Tensor:
+        """Return the queries, keys and values, side by side in the last dimension."""
+        return self.qkv(x)
+
+
+class CoreAttention(nn.Module):
+    """Attention between the projections, which has no weights. Its inputs and output are (B, H, S, D)."""
+
+    def __init__(self, dropout: float) -> None:
+        super().__init__()
+        self.dropout = dropout
+        self.prefers_chunks = False  # set for compiled blocks on some processors
+
+    def forward(
         self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None
     ) -> Tensor:
-        """All are (B, H, S, D)."""
         if rotation is not None:
             queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
         if cache is not None:
             keys, values = cache.extend(keys, values)
-        if (
-            self.prefers_chunked_attention
-            and self.training
-            and mask is None
-            and not self.dropout
-            and _suit_chunks(queries)
-        ):
+        if self.prefers_chunks and self.training and mask is None and not self.dropout and _suit_chunks(queries):
             return chunked_attention.attend_in_chunks(queries, keys, values)
         return _attend(queries, keys, values, mask, self.dropout if self.training else 0.0)
 

@@ -5,16 +5,18 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from megatrain.config.settings import ModelSettings
-from megatrain.models.attention import Attention
-from megatrain.models.experts import Mixture
+from megatrain.models.attention import Cache, CoreAttention, Rotation
+from megatrain.models.layers import Replacement
 from megatrain.models.loss import exponentiate
-from megatrain.models.masks import by_blocks
-from megatrain.models.transformer import Transformer
+from megatrain.models.masks import Mask, by_blocks
+from megatrain.models.transformer import Backbone, Block, Transformer
 from megatrain.utils import hardware, torch_private
+
+Forward = Callable[..., Any]
 
 _PRODUCTS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, *torch_private.ATTENTION_KERNELS]
 _products_kept = partial(create_selective_checkpoint_contexts, _PRODUCTS)
@@ -41,40 +43,55 @@ def hidden_matrices(model: nn.Module) -> set[str]:
     }
 
 
+class TunedBlock(Replacement, Block):
+    """A block of the built-in model that is compiled, or recomputed in the backward pass, or both."""
+
+    def __init__(self, block: Block, wrap: Callable[[Forward], Forward]) -> None:
+        super().__init__(block)
+        self._run = wrap(super().forward)
+
+    def forward(self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None) -> Tensor:
+        return self._run(x, rotation, mask, cache)
+
+
 def tune(
     model: nn.Module, compile: bool, recomputation: str = "none", fixed_shapes: bool = True, on_gpu: bool = False
 ) -> None:
-    """Replace each block's `forward` and not its `__call__`, so that the engine's hooks stay outside both.
+    """Compile the model's blocks, or have them recomputed, or both.
 
-    Blocks of one class share their compiled code, so the time to compile does not grow with depth.
+    It wraps a block's `forward` and not its `__call__`, so that the engine's hooks stay outside. Blocks of one class
+    share their compiled code, so the time to compile does not grow with depth.
     """
     if not compile and recomputation == "none":
         return
     dynamic = False if fixed_shapes and isinstance(model, Transformer) else None  # None: once a shape has changed
-    for block in blocks_of(model):
-        forward: Callable[..., Any] = block.forward
+
+    def wrap(forward: Forward) -> Forward:
         if recomputation == "selective":  # inside the compiled code, where it steers what the graph keeps
             forward = _keeping_products(forward)
         if compile:
             forward = torch.compile(forward, dynamic=dynamic)
         if recomputation == "full":
             forward = partial(checkpoint, forward, use_reentrant=False)
-        block.forward = forward
-    if not compile:
-        return
-    # Their shapes depend on the data. As a decorator, this would make every command import the compiler.
-    for mixture in (module for module in model.modules() if isinstance(module, Mixture)):
-        vars(mixture)["forward"] = torch.compiler.disable(mixture.forward)
-    if isinstance(model, Transformer):
+        return forward
+
+    for block in blocks_of(model):
+        if isinstance(model, Backbone) and type(block) is Block:
+            model.blocks[list(model.blocks).index(block)] = TunedBlock(block, wrap)
+        else:  # the block keeps its class, since its owner's code may depend on that
+            block.forward = wrap(block.forward)
+
+    if compile and isinstance(model, Transformer):
         model.head.kernel = torch.compile(exponentiate, dynamic=dynamic)
         if fixed_shapes and on_gpu and _suits_flex_attention(model.settings):
             model.training_mask = by_blocks
         if fixed_shapes and not on_gpu and recomputation != "selective" and hardware.has_slow_bf16_attention():
-            for attention in (module for module in model.modules() if isinstance(module, Attention)):
-                attention.prefers_chunked_attention = True
+            for module in model.modules():
+                if isinstance(module, CoreAttention):
+                    module.prefers_chunks = True
 
 
-def _keeping_products(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _keeping_products(forward: Forward) -> Forward:
     def recomputing(*inputs: Any, **keywords: Any) -> Any:
         return checkpoint(forward, *inputs, use_reentrant=False, context_fn=_products_kept, **keywords)
 

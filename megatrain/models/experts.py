@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from megatrain.config.settings import ModelSettings
 from megatrain.models.layers import FeedForward, Linear
+from megatrain.utils import torch_private
 
 
 @dataclass(frozen=True)
@@ -22,14 +23,21 @@ class Routing:
     imbalance: Tensor  # the balancing loss of Fedus and others (2021), which is 1 for an even load
 
 
+class Experts(nn.ModuleList):
+    def forward(self, rows: Tensor, counts: list[int]) -> Tensor:
+        """Run each expert on its number of `rows`, in order. One with none runs too, so that it has a gradient."""
+        return torch.cat([expert(part) for expert, part in zip(self, rows.split(counts), strict=True)])
+
+
 class Mixture(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         self.router = Linear(settings.hidden_size, settings.num_experts, bias=False)
-        self.experts = nn.ModuleList(FeedForward(settings) for _ in range(settings.num_experts))
+        self.experts = Experts(FeedForward(settings) for _ in range(settings.num_experts))
         self.choices, self.capacity = settings.topk, settings.expert_capacity
         self.routings: list[Routing] | None = None  # a list, while someone wants to know
 
+    @torch_private.never_compiled  # its shapes depend on the data
     def forward(self, x: Tensor) -> Tensor:
         tokens, experts = x.flatten(0, -2), len(self.experts)
         probabilities = self.router(tokens).float().softmax(-1)  # (T, E)
@@ -47,11 +55,7 @@ class Mixture(nn.Module):
         if self.routings is not None:
             self.routings.append(Routing(chosen, len(order) - len(taken), imbalance))
 
-        outputs = self.consult(tokens[taken % len(tokens)], [len(queue) for queue in queues])
+        outputs = self.experts(tokens[taken % len(tokens)], [len(queue) for queue in queues])
         # Put in their places and then added, since a GPU would add to one place in no fixed order.
         placed = outputs.new_zeros(len(order), outputs.shape[1]).index_copy(0, taken, outputs)
         return (placed.view(self.choices, *tokens.shape) * gates.T[..., None].to(placed.dtype)).sum(0).view_as(x)
-
-    def consult(self, rows: Tensor, counts: list[int]) -> Tensor:
-        """`rows` are in the order of their experts. One with none is run too, so that it always has a gradient."""
-        return torch.cat([expert(part) for expert, part in zip(self.experts, rows.split(counts), strict=True)])

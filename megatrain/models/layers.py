@@ -9,6 +9,31 @@ from torch import Tensor, nn
 from megatrain.config.settings import ModelSettings
 
 
+class Replacement(nn.Module):
+    """The base of a module that takes another's place, to split, adapt or compile it.
+
+    It shares the original's parameters, submodules and hooks, so no name in the state dict changes. A subclass also
+    derives from the original's class, whose `__init__` is not run again.
+    """
+
+    def __init__(self, original: nn.Module) -> None:
+        vars(self).update(vars(original))
+        vars(self)["_original"] = original  # an assignment would register it as a submodule
+
+    def restored(self) -> nn.Module:
+        """Return the original, brought up to date with this module's parameters and mode."""
+        original = vars(self)["_original"]
+        vars(original).update({name: vars(self)[name] for name in vars(original)})
+        return original
+
+
+def undo_replacements(model: nn.Module, kind: type[Replacement]) -> None:
+    """Put the originals back in place of all submodules of this kind."""
+    for name, module in list(model.named_modules()):
+        if isinstance(module, kind):
+            model.set_submodule(name, module.restored())
+
+
 class Linear(nn.Linear):
     def reset_parameters(self) -> None:
         pass

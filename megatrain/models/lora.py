@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from megatrain.config.settings import FreezingSettings
 from megatrain.contracts import WEIGHTS
+from megatrain.models.layers import Linear, Replacement, undo_replacements
 from megatrain.utils import torch_private
 from megatrain.utils.seeds import derive_seed
 
@@ -42,9 +43,26 @@ class Update(nn.Module):
         return F.linear(F.linear(F.dropout(x, self.dropout, self.training), down) * self.scale, up)
 
 
-def add_update(layer: nn.Module, shape: tuple[int, ...], settings: FreezingSettings) -> None:
-    layer.lora = Update(shape, _is_transposed(layer), settings)
-    layer.forward = partial(_updated, layer, layer.forward)
+class LoraLinear(Replacement, Linear):
+    """A linear layer of the built-in model, with a low-rank update added to its output."""
+
+    def __init__(self, layer: Linear, update: Update) -> None:
+        super().__init__(layer)
+        self.lora = update
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias) + self.lora(x)
+
+
+def add_update(model: nn.Module, name: str, shape: tuple[int, ...], settings: FreezingSettings) -> None:
+    """Add an update to the linear layer `name`, whose weight has this `shape`."""
+    layer = model.get_submodule(name)
+    update = Update(shape, _is_transposed(layer), settings)
+    if type(layer) is Linear:
+        model.set_submodule(name, LoraLinear(layer, update))
+    else:  # the layer keeps its class, since its owner's code may depend on that
+        layer.lora = update
+        layer.forward = partial(_updated, layer, layer.forward)
 
 
 def _updated(layer: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -60,7 +78,10 @@ def merge_updates(model: nn.Module) -> None:
 
 def remove_updates(model: nn.Module) -> None:
     for layer, _ in _updated_layers(model):
-        del layer.lora, layer.forward
+        del layer.lora
+        if not isinstance(layer, LoraLinear):
+            del layer.forward
+    undo_replacements(model, LoraLinear)
 
 
 def _updated_layers(model: nn.Module) -> list[tuple[nn.Module, Update]]:

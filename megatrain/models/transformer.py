@@ -107,10 +107,14 @@ class Backbone(nn.Module):
         mask = mask_for(tokens, past, documents, spans, settings.window_size, make)
         rotation = rotation_at(positions, settings) if settings.use_rotary_position_embeddings else None
 
-        x = self.embedding(tokens, positions, spans)  # (B, S, W)
+        x = self.embed(tokens, positions, spans, is_cached=bool(caches))  # (B, S, W)
         for layer, block in enumerate(self.blocks):
             x = block(x, rotation, mask, caches[layer] if caches else None)
         return x
+
+    def embed(self, tokens: Tensor, positions: Tensor, spans: Tensor | None, is_cached: bool) -> Tensor:
+        """Return the first block's input. A split model overrides this."""
+        return self.embedding(tokens, positions, spans)
 
 
 class Transformer(Backbone):
@@ -144,7 +148,11 @@ class Transformer(Backbone):
             x = x.flatten(0, 1)[picks]
         elif caches:
             x = x[:, -1:]
-        return self.head(self.norm(x), labels)
+        return self.predict(self.norm(x), labels)
+
+    def predict(self, x: Tensor, labels: Tensor | None) -> Tensor:
+        """Apply the output layer. A split model overrides this."""
+        return self.head(x, labels)
 
     def _shares_embedding(self) -> bool:
         if not self.is_tied:

@@ -8,7 +8,6 @@ passes, every stage is then sent the last one's output, and a call works as it d
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,8 +17,8 @@ from torch import Tensor, nn
 from megatrain.config.settings import ModelSettings
 from megatrain.distributed.ranks import Ranks
 from megatrain.models.attention import Cache
-from megatrain.models.transformer import Backbone, Transformer, flops_per_token
-from megatrain.parallel.collectives import own_noise
+from megatrain.models.layers import Replacement
+from megatrain.models.transformer import Backbone, Embedding, Transformer, flops_per_token
 from megatrain.parallel.mesh import spans
 
 
@@ -47,12 +46,17 @@ class Pass:
 
 
 class Stage:
+    """This rank's stage: it sends and receives the activations and gradients that cross the stage's borders."""
+
     def __init__(self, model: Backbone, ranks: Ranks) -> None:
-        """Takes from `model` what belongs to other stages. The rest keeps its names."""
-        self.ranks, self._model = ranks, model
+        """Replace the modules of `model` that belong to other stages with placeholders. The rest keep their names."""
+        self.ranks = ranks
         self.waiting: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self._blocks = model.blocks
+        self._width = model.settings.hidden_size
         self._pass: Pass | None = None
-        self._shares_outputs, self._is_last = True, ranks.rank == ranks.size - 1
+        self._shares_outputs = True
+        self._is_last = ranks.rank == ranks.size - 1
 
         own = layers_by_stage(model.settings, ranks.size, isinstance(model, Transformer))[ranks.rank]
         for layer in set(range(len(model.blocks))) - set(own):
@@ -62,16 +66,11 @@ class Stage:
             model.is_tied = False
             self.tied = model.head.weight if ranks.is_first or self._is_last else None
         if not ranks.is_first:
-            for name, _ in list(model.embedding.named_children()):
-                if name != "tokens" or self.tied is None:
-                    setattr(model.embedding, name, None)
-            vars(model.embedding)["forward"] = self._receive
+            model.embedding = _ReceivingEmbedding(model.embedding, self)
         if not self._is_last:
             name = "head" if isinstance(model, Transformer) else "score"
             model.norm = nn.Identity()
             setattr(model, name, _AbsentOutput(len(model.get_parameter(f"{name}.weight"))))
-        vars(model)["hidden"] = partial(self._hidden, model.hidden)
-        model.register_forward_hook(self._share)
 
     @contextmanager
     def running(self, training_pass: Pass | None) -> Iterator[None]:
@@ -98,16 +97,14 @@ class Stage:
         for x in done.received:
             self._send(torch.zeros_like(x) if x.grad is None else x.grad, -1)
 
-    def _receive(self, tokens: Tensor, *rest: Tensor | None) -> Tensor:
-        x = self._fill(next(self._model.parameters()).new_empty(*tokens.shape, self._model.settings.hidden_size), -1)
+    def receive_activations(self, tokens: Tensor) -> Tensor:
+        x = self._fill(next(self._blocks.parameters()).new_empty(*tokens.shape, self._width), -1)
         if self._pass is not None:
             self._pass.received.append(x.requires_grad_())
         return x
 
-    def _hidden(self, hidden: Callable[..., Tensor], tokens: Tensor, *rest: Any) -> Tensor:
-        is_noisy = self._model.training and self._model.settings.has_dropout
-        with own_noise(f"stage {self.ranks.rank}", tokens.device) if is_noisy else nullcontext():
-            x = hidden(tokens, *rest)
+    def pass_on(self, x: Tensor) -> Tensor:
+        """Send the output of this stage's blocks to the next stage or, in a training pass, queue it for sending."""
         if self._is_last:
             return x
         if self._pass is None:
@@ -116,7 +113,8 @@ class Stage:
             self._pass.outgoing.append(x)
         return x.detach()
 
-    def _share(self, model: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    def share_output(self, output: Tensor) -> Tensor:
+        """Return the last stage's output on every stage, unless the engine is running a pass."""
         if self._shares_outputs:
             output = output.detach().contiguous()
             dist.broadcast(output, group=self.ranks.group, group_src=self.ranks.size - 1)
@@ -130,6 +128,20 @@ class Stage:
         with self.waiting():
             dist.recv(x, group=self.ranks.group, group_src=self.ranks.rank + step)
         return x
+
+
+class _ReceivingEmbedding(Replacement, Embedding):
+    """Returns the previous stage's activations. It keeps only the token table, if the output layer is tied to it."""
+
+    def __init__(self, embedding: Embedding, stage: Stage) -> None:
+        super().__init__(embedding)
+        self._stage = stage
+        for name, _ in list(self.named_children()):
+            if name != "tokens" or stage.tied is None:
+                setattr(self, name, None)
+
+    def forward(self, tokens: Tensor, positions: Tensor, spans: Tensor | None) -> Tensor:
+        return self._stage.receive_activations(tokens)
 
 
 class _AbsentBlock(nn.Module):

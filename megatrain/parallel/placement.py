@@ -1,21 +1,26 @@
 """Turns the whole model, on the meta device, into one rank's part, and records how that part lies in the whole."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from megatrain.contracts import WEIGHTS, Piece, TensorSource
 from megatrain.distributed.ranks import Ranks
-from megatrain.models.transformer import Backbone
-from megatrain.parallel.collectives import all_reduced
+from megatrain.models.attention import Cache
+from megatrain.models.classifier import Classifier
+from megatrain.models.layers import Replacement
+from megatrain.models.transformer import Backbone, Transformer
+from megatrain.parallel.collectives import all_reduced, own_noise
 from megatrain.parallel.cuts import Cut
 from megatrain.parallel.experts import split_experts
 from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.pipeline import Stage
-from megatrain.parallel.sequence import split_positions
+from megatrain.parallel.sequence import gather_positions, own_positions, padded, split_attention, split_loss
 from megatrain.parallel.tensor import split_layers
 
 
@@ -47,20 +52,86 @@ class Placement:
         return cut.read(source, name, start, stop) if cut else source.read(name, start, stop)
 
 
-def place(model: nn.Module, mesh: Mesh) -> Placement:
-    """A model that is not split may be any, anywhere."""
+class SplitModel(Replacement, Backbone):
+    """One rank's part of the built-in model. It adds what the sequence ranks and the stages do around the blocks."""
+
+    def __init__(self, model: Backbone, sequence: Ranks, stage: Stage | None) -> None:
+        super().__init__(model)
+        self._sequence = sequence
+        self._stage = stage
+
+    def forward(self, *inputs: Any, **keywords: Any) -> Tensor:
+        output = super().forward(*inputs, **keywords)
+        return self._stage.share_output(output) if self._stage else output
+
+    def hidden(
+        self,
+        tokens: Tensor,
+        positions: Tensor | None,
+        documents: Tensor | None,
+        caches: Sequence[Cache] | None = None,
+        spans: Tensor | None = None,
+    ) -> Tensor:
+        ranks = self._sequence
+        if ranks.size == 1 or caches:
+            return self._run_stage(tokens, positions, documents, caches, spans)
+        length = tokens.shape[1]
+        if positions is None:
+            positions = torch.arange(length, device=tokens.device)[None]
+        if spans is None and self.settings.block_lm:
+            spans = torch.zeros_like(tokens)
+        inputs: list[Any] = [padded(values, ranks) for values in (tokens, positions, documents)]
+        with self._own_dropout(f"sequence {ranks.rank}", tokens.device):
+            x = self._run_stage(*inputs, None, padded(spans, ranks, value=1))
+        return gather_positions(x, ranks)[:, :length]
+
+    def embed(self, tokens: Tensor, positions: Tensor, spans: Tensor | None, is_cached: bool) -> Tensor:
+        if self._sequence.size == 1 or is_cached:
+            return self.embedding(tokens, positions, spans)
+        return self.embedding(*(own_positions(values, self._sequence) for values in (tokens, positions, spans)))
+
+    def _run_stage(self, *inputs: Any) -> Tensor:
+        if self._stage is None:
+            return super().hidden(*inputs)
+        with self._own_dropout(f"stage {self._stage.ranks.rank}", inputs[0].device):
+            x = super().hidden(*inputs)
+        return self._stage.pass_on(x)
+
+    def _own_dropout(self, label: str, device: torch.device) -> AbstractContextManager[None]:
+        return own_noise(label, device) if self.training and self.settings.has_dropout else nullcontext()
+
+
+class SplitTransformer(SplitModel, Transformer):
+    def predict(self, x: Tensor, labels: Tensor | None) -> Tensor:
+        if self._sequence.size == 1 or labels is None:
+            return self.head(x, labels)
+        return split_loss(self.head, x, labels, self._sequence)
+
+
+class SplitClassifier(SplitModel, Classifier):
+    """Every sequence rank scores all the sequences."""
+
+
+def place(model: nn.Module, mesh: Mesh) -> tuple[nn.Module, Placement]:
+    """Return this rank's part of the model, and where it lies in the whole.
+
+    Only the built-in model on the meta device can be split, and the result then takes its place. On a mesh that
+    splits nothing, any model is returned as it is.
+    """
     first_names = {tensor: name for name, tensor in model.named_parameters()}
     all_names = model.named_parameters(remove_duplicate=False)
     aliases = {WEIGHTS + name: WEIGHTS + first_names[each] for name, each in all_names if name != first_names[each]}
     if not mesh.is_split:
-        return Placement(mesh, aliases)
+        return model, Placement(mesh, aliases)
 
     assert isinstance(model, Backbone)
     experts = split_experts(model, mesh.expert) if mesh.expert.size > 1 else set()
     cuts, summands = split_layers(model, mesh.tensor) if mesh.tensor.size > 1 else ({}, set())
     stage = Stage(model, mesh.pipeline) if mesh.pipeline.size > 1 else None
     if mesh.sequence.size > 1:
-        split_positions(model, mesh.sequence)
+        split_attention(model, mesh.sequence)
+    kind = SplitTransformer if isinstance(model, Transformer) else SplitClassifier
+    model = kind(model, mesh.sequence, stage)
     for parameter, cut in cuts.items():
         parameter.data = parameter.new_empty(cut.shape)
 
@@ -72,7 +143,7 @@ def place(model: nn.Module, mesh: Mesh) -> Placement:
         return frozenset(name for name, parameter in kept.items() if parameter in parameters)
 
     own_cuts = {name: cuts[parameter] for name, parameter in kept.items() if parameter in cuts}
-    return Placement(mesh, aliases, own_cuts, names(copies), names(summands), names(experts), stage)
+    return model, Placement(mesh, aliases, own_cuts, names(copies), names(summands), names(experts), stage)
 
 
 def allocate(

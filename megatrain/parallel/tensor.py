@@ -3,8 +3,7 @@
 Attention and the feed-forward layer take the same input on every rank, and give summands of their output.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,107 +12,151 @@ from torch import Tensor, nn
 
 from megatrain.distributed.ranks import Ranks
 from megatrain.models.attention import Attention
-from megatrain.models.layers import FeedForward
-from megatrain.models.transformer import Backbone, Transformer
+from megatrain.models.experts import Mixture
+from megatrain.models.layers import FeedForward, Linear, Replacement
+from megatrain.models.lora import LoraLinear
+from megatrain.models.transformer import Backbone, Block, Transformer
 from megatrain.parallel.collectives import own_noise, summed
 from megatrain.parallel.cuts import Columns, Cut, Rows
 from megatrain.parallel.mesh import spans
-from megatrain.parallel.vocabulary import look_up, predict
+from megatrain.parallel.vocabulary import VocabParallelEmbedding, VocabParallelHead
 from megatrain.utils import torch_private
 
 Cuts = dict[Tensor, Cut]
 
 
+class RowParallelLinear(Replacement, Linear):
+    """A linear layer over this rank's input features. The ranks' outputs add up to the whole layer's."""
+
+    def __init__(self, layer: Linear, ranks: Ranks) -> None:
+        super().__init__(layer)
+        self._rank_count = ranks.size
+        self._has_lora = isinstance(layer, LoraLinear)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = F.linear(x, self.weight, None if self.bias is None else self.bias / self._rank_count)
+        return output + self.get_submodule("lora")(x) if self._has_lora else output
+
+
+class _TensorParallel(Replacement):
+    """A sublayer that takes the same input on every rank, and all-reduces the ranks' partial outputs."""
+
+    def __init__(self, sublayer: nn.Module, ranks: Ranks) -> None:
+        super().__init__(sublayer)
+        self._ranks = ranks
+        self._has_dropout = any(getattr(module, "dropout", 0) for module in sublayer.modules())
+
+    def forward(self, x: Tensor, *rest: Any) -> Tensor:
+        x = summed(x, self._ranks, value=False, gradient=True)
+        partial = self._with_own_noise(x, *rest) if self._has_dropout and self.training else super().forward(x, *rest)
+        return summed(partial, self._ranks, value=True, gradient=False)
+
+    @torch_private.never_compiled
+    def _with_own_noise(self, x: Tensor, *rest: Any) -> Tensor:
+        with own_noise(f"tensor {self._ranks.rank}", x.device):
+            return super().forward(x, *rest)
+
+
+class TensorParallelFeedForward(_TensorParallel, FeedForward):
+    """A feed-forward layer with this rank's share of the inner features."""
+
+
+class TensorParallelMixture(_TensorParallel, Mixture):
+    """A mixture with this rank's share of each expert's inner features."""
+
+
+class TensorParallelAttention(_TensorParallel, Attention):
+    """Attention over this rank's `query_features`, which are whole heads, and its `key_features`.
+
+    If ranks would share a key head, each computes a slice of all the keys and values instead, so that no weight is
+    repeated. They are then gathered, and each rank picks the heads that its queries need.
+    """
+
+    def __init__(self, attention: Attention, ranks: Ranks) -> None:
+        super().__init__(attention, ranks)
+        query_heads, self._key_heads, _ = attention.heads
+        group = query_heads // self._key_heads
+        self._picked_heads: list[int] = []
+        if self._key_heads % ranks.size == 0 or group == 1:
+            own_keys = spans(self._key_heads, ranks.size)[ranks.rank]
+            own_queries = _scaled(own_keys, group)
+            self.key_features = _scaled(own_keys, self.head_size)
+            key_count = len(own_keys)
+        else:
+            own_queries = spans(query_heads, ranks.size)[ranks.rank]
+            self.key_features = spans(self._key_heads * self.head_size, ranks.size)[ranks.rank]
+            needed = [head // group for head in own_queries]
+            self._picked_heads = needed[:1] if needed[0] == needed[-1] else needed
+            key_count = len(self._picked_heads)
+        self.query_features = _scaled(own_queries, self.head_size)
+        self.heads = [len(own_queries), key_count, key_count]
+
+    def project(self, x: Tensor) -> Tensor:
+        output = self.qkv(x)
+        if not self._picked_heads:
+            return output
+        own = self.key_features
+        queries, slices = output.tensor_split([-2 * len(own)], dim=-1)
+        placed = F.pad(slices.unflatten(-1, (2, -1)), (own.start, self._key_heads * self.head_size - own.stop))
+        whole = summed(placed, self._ranks, value=True, gradient=True).unflatten(-1, (self._key_heads, self.head_size))
+        return torch.cat([queries, whole[..., self._picked_heads, :].flatten(-3)], dim=-1)
+
+
 def split_layers(model: Backbone, ranks: Ranks) -> tuple[Cuts, set[Tensor]]:
-    """Returns how each parameter is to be cut, and the uncut ones of whose gradient each rank finds only a summand."""
-    cuts, inside = _split_vocabulary(model, ranks), set()
+    """Replace the model's layers with tensor-parallel ones.
+
+    Return how each parameter is to be cut, and the uncut parameters whose gradients must be summed over the ranks.
+    """
+    cuts = _split_vocabulary(model, ranks)
+    inside: set[Tensor] = set()
     for block in model.blocks:
-        attention, feed_forward = block.get_submodule("attention"), block.get_submodule("feed_forward")
-        assert isinstance(attention, Attention)
-        cuts |= _split_attention(attention, ranks)
-        for layer in feed_forward.modules():
-            cuts |= _split_feed_forward(layer, ranks) if isinstance(layer, FeedForward) else {}
-        for module in (attention, feed_forward):
-            is_noisy = any(getattr(each, "dropout", 0) for each in module.modules())
-            module.forward = partial(_added_up, module, module.forward, ranks, is_noisy)
-            inside |= set(module.parameters())
+        assert isinstance(block, Block)
+        cuts |= _split_attention(block, ranks) | _split_feed_forward(block, ranks)
+        inside.update(block.attention.parameters(), block.feed_forward.parameters())
     return cuts, {parameter for parameter in inside if parameter not in cuts}
 
 
-def _added_up(
-    module: nn.Module, forward: Callable[..., Tensor], ranks: Ranks, is_noisy: bool, x: Tensor, *rest: Any
-) -> Tensor:
-    x = summed(x, ranks, value=False, gradient=True)
-    summand = _with_own_noise(forward, ranks, x, *rest) if is_noisy and module.training else forward(x, *rest)
-    return summed(summand, ranks, value=True, gradient=False)
-
-
-@torch_private.never_compiled
-def _with_own_noise(forward: Callable[..., Tensor], ranks: Ranks, x: Tensor, *rest: Any) -> Tensor:
-    with own_noise(f"tensor {ranks.rank}", x.device):
-        return forward(x, *rest)
-
-
 def _split_vocabulary(model: Backbone, ranks: Ranks) -> Cuts:
-    table = model.embedding.tokens
-    everyones = spans(table.num_embeddings, ranks.size)
-    table.forward = partial(look_up, table, everyones[ranks.rank], ranks)  # type: ignore[method-assign]
-    weights = [table.weight]
+    ids_by_rank = spans(model.embedding.tokens.num_embeddings, ranks.size)
+    own = ids_by_rank[ranks.rank]
+    model.embedding.tokens = VocabParallelEmbedding(model.embedding.tokens, own, ranks)
+    weights = [model.embedding.tokens.weight]
     if isinstance(model, Transformer):
-        model.head.forward = partial(predict, model.head, everyones, ranks)  # type: ignore[method-assign]
+        model.head = VocabParallelHead(model.head, ids_by_rank, ranks)
         weights.append(model.head.weight)
-    return {weight: Rows(tuple(weight.shape), [everyones[ranks.rank]]) for weight in weights}
+    return {weight: Rows(tuple(weight.shape), [own]) for weight in weights}
 
 
-def _split_attention(attention: Attention, ranks: Ranks) -> Cuts:
-    (query_heads, key_heads, _), size = attention.heads, attention.head_size
-    group = query_heads // key_heads
-    if key_heads % ranks.size == 0 or group == 1:
-        own = spans(key_heads, ranks.size)[ranks.rank]
-        heads, keys = _scaled(own, group), _scaled(own, size)
-        attention.heads = [len(heads), len(own), len(own)]
-    else:
-        # Ranks would share a key head. Each computes some of all the keys' features instead, so no weight is repeated.
-        heads, keys = spans(query_heads, ranks.size)[ranks.rank], spans(key_heads * size, ranks.size)[ranks.rank]
-        needed = [head // group for head in heads]
-        needed = needed[:1] if needed[0] == needed[-1] else needed
-        attention.heads = [len(heads), len(needed), len(needed)]
-        attention.qkv.register_forward_hook(partial(_with_whole_keys, keys, key_heads, size, needed, ranks))
-    queries, starts = _scaled(heads, size), [query_heads * size, (query_heads + key_heads) * size]
-    stretches = [queries, *(_moved(keys, start) for start in starts)]
-    return _split_outputs(attention.qkv, stretches) | _split_inputs(attention.out, queries, ranks)
+def _split_attention(block: Block, ranks: Ranks) -> Cuts:
+    query_rows, key_rows, _ = (heads * block.attention.head_size for heads in block.attention.heads)
+    block.attention = attention = TensorParallelAttention(block.attention, ranks)
+    attention.out = RowParallelLinear(attention.out, ranks)
+    keys = _moved(attention.key_features, query_rows)
+    rows = [attention.query_features, keys, _moved(keys, key_rows)]
+    return _cut_outputs(attention.qkv, rows) | _cut_inputs(attention.out, attention.query_features)
 
 
-def _with_whole_keys(
-    own: range, heads: int, size: int, needed: list[int], ranks: Ranks, layer: nn.Module, inputs: Any, output: Tensor
-) -> Tensor:
-    queries, parts = output.tensor_split([-2 * len(own)], dim=-1)
-    placed = F.pad(parts.unflatten(-1, (2, -1)), (own.start, heads * size - own.stop))
-    whole = summed(placed, ranks, value=True, gradient=True).unflatten(-1, (heads, size))
-    return torch.cat([queries, whole[..., needed, :].flatten(-3)], dim=-1)
+def _split_feed_forward(block: Block, ranks: Ranks) -> Cuts:
+    cuts: Cuts = {}
+    for layer in [module for module in block.feed_forward.modules() if isinstance(module, FeedForward)]:
+        width = layer.out.in_features
+        own = spans(width, ranks.size)[ranks.rank]
+        layer.out = RowParallelLinear(layer.out, ranks)
+        cuts |= _cut_outputs(layer.up, [own, _moved(own, width)] if layer.gated else [own])
+        cuts |= _cut_inputs(layer.out, own)
+    kind = TensorParallelMixture if isinstance(block.feed_forward, Mixture) else TensorParallelFeedForward
+    block.feed_forward = kind(block.feed_forward, ranks)
+    return cuts
 
 
-def _split_feed_forward(layer: FeedForward, ranks: Ranks) -> Cuts:
-    width = layer.out.in_features
-    own = spans(width, ranks.size)[ranks.rank]
-    stretches = [own, _moved(own, width)] if layer.gated else [own]
-    return _split_outputs(layer.up, stretches) | _split_inputs(layer.out, own, ranks)
-
-
-def _split_outputs(layer: nn.Linear, stretches: Sequence[range]) -> Cuts:
+def _cut_outputs(layer: nn.Linear, rows: Sequence[range]) -> Cuts:
     parameters = (value for name, value in layer.named_parameters() if name != "lora.right")
-    return {parameter: Rows(tuple(parameter.shape), stretches) for parameter in parameters}
+    return {parameter: Rows(tuple(parameter.shape), rows) for parameter in parameters}
 
 
-def _split_inputs(layer: nn.Linear, columns: range, ranks: Ranks) -> Cuts:
-    layer.forward = partial(_summand, layer, ranks.size)  # type: ignore[method-assign]
+def _cut_inputs(layer: nn.Linear, columns: range) -> Cuts:
     parameters = (value for name, value in layer.named_parameters() if name in ("weight", "lora.right"))
     return {parameter: Columns(tuple(parameter.shape), columns) for parameter in parameters}
-
-
-def _summand(layer: nn.Linear, ranks: int, x: Tensor) -> Tensor:
-    output = F.linear(x, layer.weight, None if layer.bias is None else layer.bias / ranks)
-    return output + layer.get_submodule("lora")(x) if hasattr(layer, "lora") else output
 
 
 def _scaled(span: range, factor: int) -> range:

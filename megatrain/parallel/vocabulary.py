@@ -6,29 +6,47 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatrain.distributed.ranks import Ranks
+from megatrain.models.layers import EmbeddingTable, Replacement
 from megatrain.models.loss import expected_gradient, rows_in_a_chunk
 from megatrain.models.transformer import Head
 from megatrain.parallel.collectives import all_reduced, summed
 
 
-def look_up(table: nn.Embedding, own: range, ranks: Ranks, tokens: Tensor) -> Tensor:
-    rows, is_own = _among(own, tokens)
-    found = F.embedding(rows, table.weight, sparse=table.sparse) * is_own[..., None]
-    return summed(found, ranks, value=True, gradient=False)
+class VocabParallelEmbedding(Replacement, EmbeddingTable):
+    """The rows of the embedding for this rank's `own` ids."""
+
+    def __init__(self, table: EmbeddingTable, own: range, ranks: Ranks) -> None:
+        super().__init__(table)
+        self._own = own
+        self._ranks = ranks
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        rows, is_own = _among(self._own, tokens)
+        found = F.embedding(rows, self.weight, sparse=self.sparse) * is_own[..., None]
+        return summed(found, self._ranks, value=True, gradient=False)
 
 
-def predict(head: Head, everyones: Sequence[range], ranks: Ranks, x: Tensor, labels: Tensor | None) -> Tensor:
-    """As `Head.forward`."""
-    x, own = summed(x, ranks, value=False, gradient=True), everyones[ranks.rank]
-    if labels is None:
-        placed = F.pad(F.linear(x, head.weight), (own.start, everyones[-1].stop - own.stop))
-        return summed(placed, ranks, value=True, gradient=False)
-    rows = rows_in_a_chunk(max(1, labels.numel()), len(everyones[0]), x.device.type)
-    weight = head.weight if torch.is_grad_enabled() else head.weight.detach()
-    return _CrossEntropy.apply(x.flatten(0, -2), weight, labels.flatten(), own, rows, head.z_loss, ranks)
+class VocabParallelHead(Replacement, Head):
+    """The rows of the output layer for this rank's ids. `ids_by_rank` has every rank's."""
+
+    def __init__(self, head: Head, ids_by_rank: Sequence[range], ranks: Ranks) -> None:
+        super().__init__(head)
+        self._ids_by_rank = ids_by_rank
+        self._ranks = ranks
+
+    def forward(self, x: Tensor, labels: Tensor | None) -> Tensor:
+        ranks = self._ranks
+        own = self._ids_by_rank[ranks.rank]
+        x = summed(x, ranks, value=False, gradient=True)
+        if labels is None:
+            placed = F.pad(F.linear(x, self.weight), (own.start, self._ids_by_rank[-1].stop - own.stop))
+            return summed(placed, ranks, value=True, gradient=False)
+        rows = rows_in_a_chunk(max(1, labels.numel()), len(self._ids_by_rank[0]), x.device.type)
+        weight = self.weight if torch.is_grad_enabled() else self.weight.detach()
+        return _CrossEntropy.apply(x.flatten(0, -2), weight, labels.flatten(), own, rows, self.z_loss, ranks)
 
 
 def _among(own: range, ids: Tensor) -> tuple[Tensor, Tensor]:

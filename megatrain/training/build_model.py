@@ -61,7 +61,8 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
         if start_point.checkpoint and start_point.weights:
             start_point.weights.check_fits(shapes_of(model), start_point.way_out)
             loaded |= updates.names
-        whole, placement = count_parameters(model, settings.optimizer.optimizer), place(model, backend.mesh)
+        whole = count_parameters(model, settings.optimizer.optimizer)
+        model, placement = place(model, backend.mesh)
         with ranks.together():
             if not any(parameter.requires_grad for parameter in model.parameters()):
                 raise InputError(f"--freeze leaves stage {backend.mesh.pipeline.rank} nothing to train; use fewer")

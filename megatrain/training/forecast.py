@@ -32,7 +32,7 @@ def workload_of(run_spec: RunSpec, ranks: int, device: str) -> Workload:
         stages = layers_by_stage(settings.model, settings.parallel.pipeline_model_parallel_size, not data.labels)
         parts = []
         for stage in sorted({0, stages.index(max(stages, key=len)), len(stages) - 1}):
-            place(model := _outline(run_spec), Mesh.imagined(settings.parallel, ranks, stage))
+            model, _ = place(_outline(run_spec), Mesh.imagined(settings.parallel, ranks, stage))
             parts.append(Part(count_parameters(model, optimizer), stage, stages[stage]))
     validates = bool((data.validation or data.test) and settings.reports.eval_iters) or any(
         each is not None for each in data.held_out

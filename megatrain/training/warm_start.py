@@ -86,7 +86,7 @@ def add_lora(model: nn.Module, settings: FreezingSettings) -> None:
         weight = layers[name].get_parameter("weight")
         if sum(parameter is weight for parameter in everyones) > 1:
             raise InputError(f"{name} shares its weight, so an update could not be merged; narrow --lora-targets")
-        add_update(layers[name], shape_of(weight), settings)
+        add_update(model, name, shape_of(weight), settings)
 
 
 def freeze(model: nn.Module, settings: FreezingSettings, pretrained: Collection[str]) -> set[str]:
