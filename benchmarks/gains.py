@@ -20,8 +20,7 @@ from contenders import CASES, Case, run_megatrain
 from speed import WARM_UP_STEPS, spread
 from turns import run_sides
 
-from megatrain.engine.deepspeed import engine as deepspeed_engine
-from megatrain.engine.deepspeed import patches
+from megatrain.engine.deepspeed import config, patches
 
 
 def whole_loss(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, *unused: Any) -> torch.Tensor:
@@ -29,8 +28,8 @@ def whole_loss(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor,
 
 
 def with_deepspeeds_copies() -> AbstractContextManager[Any]:
-    patch.object(patches, "configure").start()
-    return patch.object(deepspeed_engine, "spare_copies")
+    patch.object(config, "_skip_needless_buckets").start()
+    return patch.object(patches, "skip_needless_copies")
 
 
 SIDES: dict[str, tuple[Callable[[], AbstractContextManager[Any]], dict[str, Any]]] = {

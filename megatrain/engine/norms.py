@@ -5,7 +5,6 @@ gradient. Short stretches summed in fp32, and then their norms in fp64, are as g
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,24 +23,3 @@ def condensed(tensor: Tensor) -> Tensor:
 
 def norm_of(tensors: Sequence[Tensor]) -> float:
     return torch.cat([condensed(tensor).reshape(-1).float() for tensor in tensors]).cpu().double().norm().item()
-
-
-def condense_zeros_norm(optimizer: Any) -> None:
-    """Have a ZeRO optimizer measure condensed gradients. It still decides what counts, and over which ranks."""
-    measure = getattr(optimizer, "get_grad_norm_direct", None)
-    if measure is None:
-        return
-
-    def measure_condensed(gradients: Sequence[Tensor], *arguments: Any, **keywords: Any) -> Tensor:
-        short = [tensor if getattr(tensor, "_zero_padding", False) else condensed(tensor) for tensor in gradients]
-        return measure(short, *arguments, **keywords)
-
-    optimizer.get_grad_norm_direct = measure_condensed
-
-
-def measure_each_part_once(optimizer: Any) -> None:
-    """For a ZeRO optimizer over one part of a split model."""
-    if hasattr(optimizer, "_average_expert_grad_norms"):  # it has the norm of all ranks' experts, and would average it
-        optimizer._average_expert_grad_norms = lambda norms: None
-    if isinstance(getattr(optimizer, "_partition_group_spans_model_parallel", None), dict):
-        optimizer.model_parallel_group = None  # stage 3 counts copies too, if that group lies among the replicas

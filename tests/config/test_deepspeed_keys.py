@@ -34,7 +34,7 @@ def test_a_misspelt_key_is_refused_without_deepspeed(command, corpus, tmp_path, 
 
 
 def test_every_key_of_deepspeeds_own_sections_is_known():
-    from megatrain.engine.deepspeed.startup import deepspeed
+    from megatrain.engine.deepspeed import deepspeed
 
     zero, precision, monitor = deepspeed.runtime.zero, deepspeed.runtime.precision_config, deepspeed.monitor.config
     models = {

@@ -11,8 +11,9 @@ import transformers
 import megatrain
 from megatrain import InputError
 from megatrain.distributed.ranks import join
-from megatrain.engine.deepspeed.startup import deepspeed, start_deepspeed
-from megatrain.engine.deepspeed.zero3 import restore_torch
+from megatrain.engine.deepspeed import deepspeed
+from megatrain.engine.deepspeed.engine import start_deepspeed
+from megatrain.engine.deepspeed.patches import restore_torch
 from tests.convert.test_huggingface import CONFIGS, OTHERS, TOKENS
 from tests.helpers import finetune
 

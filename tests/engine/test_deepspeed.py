@@ -29,7 +29,7 @@ def test_auto_is_filled_from_the_settings(corpus):
 
 @pytest.mark.parametrize("kind", ["WarmupLR", "WarmupDecayLR", "WarmupCosineLR"])
 def test_a_scheduler_in_the_json_gives_deepspeeds_own_rates_across_a_resume(corpus, tmp_path, kind):
-    from megatrain.engine.deepspeed.startup import deepspeed
+    from megatrain.engine.deepspeed import deepspeed
 
     arguments = {"warmup_num_steps": 3} | ({} if kind == "WarmupLR" else {"total_num_steps": 20})
     arguments |= {} if kind == "WarmupCosineLR" else {"warmup_max_lr": 0.01}

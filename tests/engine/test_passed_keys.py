@@ -74,7 +74,7 @@ def test_gradients_add_up_in_fp32(config, precision, tolerance):
 
 def types_of_gradients(corpus, **run):
     """As DeepSpeed is handed them."""
-    from megatrain.engine.deepspeed.startup import deepspeed
+    from megatrain.engine.deepspeed import deepspeed
 
     seen, step = set(), deepspeed.DeepSpeedEngine.step
 

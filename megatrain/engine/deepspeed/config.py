@@ -1,4 +1,4 @@
-"""The configuration that DeepSpeed itself is given."""
+"""What megatrain takes from a DeepSpeed config: the part for DeepSpeed's engine, the scheduler and the monitors."""
 
 import copy
 from collections.abc import Callable
@@ -10,18 +10,20 @@ from pydantic import ValidationError
 from megatrain.config.compat.deepspeed_json import CPU_BUCKET, DeepSpeedJson
 from megatrain.config.compat.deepspeed_keys import MONITORS
 from megatrain.config.settings import EngineSettings, ScheduleSettings
-from megatrain.engine.deepspeed import patches
-from megatrain.engine.deepspeed.startup import deepspeed
+from megatrain.distributed.ranks import Ranks
+from megatrain.engine.contract import StepResult
+from megatrain.engine.deepspeed import deepspeed
 from megatrain.errors import InputError
 from megatrain.parallel.mesh import Mesh
 
 
 def build_config(users: DeepSpeedJson, settings: EngineSettings, micro_batch: int, mesh: Mesh) -> dict:
+    """Return the config for DeepSpeed's engine, made from the user's and the run's settings."""
     config = {key: copy.deepcopy(value) for key, value in users.rest.items() if key not in MONITORS}
     ranks = mesh.replicas
     zero = config.setdefault("zero_optimization", {})
     zero["stage"] = settings.zero_stage
-    patches.configure(zero, settings.precision, ranks.device, ranks.size)
+    _skip_needless_buckets(zero, settings.precision, ranks.device, ranks.size)
     if ranks.device.type == "cpu":
         zero.setdefault("reduce_bucket_size", CPU_BUCKET)
     elif ranks.size > 1 and settings.zero_stage:
@@ -32,7 +34,7 @@ def build_config(users: DeepSpeedJson, settings: EngineSettings, micro_batch: in
         zero |= {"contiguous_gradients": True, "reduce_scatter": True}  # its other paths do not know of experts
     if settings.recomputation == "selective":
         zero["memory_efficient_linear"] = False  # it adds the bias in place, to the product that is kept
-    if settings.zero_stage and settings.precision != "fp32":  # stage 0 refuses it, so `accumulation.py` does it there
+    if settings.zero_stage and settings.precision != "fp32":  # stage 0 refuses it, so `zero.py` does it there
         config["data_types"] = {"grad_accum_dtype": "fp32"}
     config |= {
         "timers": {"throughput": {"enabled": False}},  # it synchronises the GPU at every pass
@@ -64,7 +66,7 @@ def _check(config: dict[str, Any], name: str) -> None:
 
 
 def scheduler_of(users: DeepSpeedJson, settings: ScheduleSettings) -> Callable[[int], float]:
-    """The JSON's scheduler as a function of the step. What it leaves to "auto" comes from the settings."""
+    """Return the JSON's scheduler as a function of the step. What it leaves to "auto" comes from the settings."""
     assert users.scheduler is not None
     kind = users.scheduler["type"]
     arguments: dict[str, Any] = {"warmup_num_steps": max(1, settings.lr_warmup_iters)}
@@ -85,3 +87,53 @@ def scheduler_of(users: DeepSpeedJson, settings: ScheduleSettings) -> Callable[[
         return float(scheduler.get_lr()[0])
 
     return rate
+
+
+def _skip_needless_buckets(zero: dict[str, Any], precision: str, device: torch.device, ranks: int) -> None:
+    """Turn off the buckets of ZeRO 1 and 2 where they only copy, unless the user's config asks for them."""
+    if zero["stage"] not in (1, 2):
+        return
+    if device.type == "cpu" or ranks == 1:
+        zero.setdefault("reduce_scatter", False)  # gloo would all-reduce all the same, in a copy of the bucket
+    if ranks == 1 and precision == "fp32" and "offload_optimizer" not in zero:
+        zero.setdefault("contiguous_gradients", False)  # the buckets serve only to communicate
+
+
+class Monitors:
+    """Writes one phase's numbers to the config's monitors, under DeepSpeed's names.
+
+    DeepSpeed's engine is not told of the monitors: it knows neither the learning rate, the loss, the loss scale nor the
+    samples. `prefix` is the phase's name, if the task has several.
+    """
+
+    def __init__(self, users: DeepSpeedJson, prefix: str, global_batch_size: int, ranks: Ranks) -> None:
+        self._prefix = prefix
+        self._global_batch_size = global_batch_size
+        self._samples = 0
+        with ranks.together():
+            try:
+                config = deepspeed.monitor.config.get_monitor_config(users.monitors)
+                self._writer = deepspeed.monitor.monitor.MonitorMaster(config)
+            except (OSError, ImportError) as error:
+                raise InputError(f"a monitor of {users.name} can't start ({error}); mend or remove it") from None
+
+    def write(self, result: StepResult, samples: float, has_loss_scale: bool) -> None:
+        """Record an iteration of this many `samples`. Every rank calls it, and the first writes."""
+        self._samples += round(samples)
+        values = {"train_loss": result.loss, "lr": result.lr}
+        if has_loss_scale:
+            values["loss_scale"] = result.loss_scale
+        self._writer.write_events(
+            [(f"Train/Samples/{self._prefix}{name}", value, self._samples) for name, value in values.items()]
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"monitored_samples": self._samples}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the count of samples. A run that had no monitor is taken to have had one batch size."""
+        self._samples = state.get("monitored_samples", state["schedule_steps"] * self._global_batch_size)
+
+    def close(self) -> None:
+        if self._writer.tb_monitor:
+            self._writer.tb_monitor.summary_writer.close()

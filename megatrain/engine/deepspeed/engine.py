@@ -1,6 +1,8 @@
 """Phases on DeepSpeed, at any ZeRO stage and precision."""
 
+import logging
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from copy import deepcopy
@@ -15,26 +17,22 @@ from megatrain.config.settings import OptimizerSettings, ScheduleSettings, Setti
 from megatrain.contracts import MicroBatch
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.contract import StepResult
-from megatrain.engine.deepspeed.accumulation import accumulating_in_fp32
-from megatrain.engine.deepspeed.branches import ReductionOrder, fill_missing_gradients
-from megatrain.engine.deepspeed.collectives import timing_collectives
-from megatrain.engine.deepspeed.config import build_config, scheduler_of
-from megatrain.engine.deepspeed.monitors import Monitors
+from megatrain.engine.deepspeed import deepspeed, patches
+from megatrain.engine.deepspeed.config import Monitors, build_config, scheduler_of
 from megatrain.engine.deepspeed.operators import fastest_adam
-from megatrain.engine.deepspeed.patches import spare_copies
-from megatrain.engine.deepspeed.pipelining import add_tied_gradients, run_stage
-from megatrain.engine.deepspeed.startup import deepspeed, start_deepspeed
-from megatrain.engine.deepspeed.topology import build_mesh, showing_parts, unit_of
-from megatrain.engine.deepspeed.zero3 import (
+from megatrain.engine.deepspeed.topology import add_tied_gradients, build_mesh, mpu_of, run_stage
+from megatrain.engine.deepspeed.zero import (
+    Stage3Optimizer,
+    Stage12Optimizer,
+    accumulating_in_fp32,
+    find_shards,
     gather_blocks_whole,
     is_reduced_with_block,
-    reducing_by_parameter,
-    restore_torch,
+    refresh_working_copies,
     sharding,
 )
 from megatrain.engine.guarded_optimizer import StepArgs
-from megatrain.engine.norms import condense_zeros_norm, measure_each_part_once, norm_of
-from megatrain.engine.shards import find_shards, refresh_working_copies
+from megatrain.engine.norms import norm_of
 from megatrain.engine.stepper import PhaseSpec, Stepper
 from megatrain.models.transformer import Backbone
 from megatrain.monitor.timers import Timers
@@ -42,6 +40,14 @@ from megatrain.optim.adam import Adam
 from megatrain.optim.schedule import Schedule
 from megatrain.parallel.placement import Placement
 from megatrain.utils import hardware
+
+
+def start_deepspeed() -> None:
+    """Set DeepSpeed up for this process. Call it after the ranks have joined."""
+    deepspeed.utils.logger.setLevel(logging.ERROR)  # the run's log reports what it would warn of, such as overflows
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # its calls, not ours
+    patches.adapt_to_cpus()
+    deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
 
 
 class DeepSpeedBackend:
@@ -70,7 +76,7 @@ class DeepSpeedBackend:
         return DeepSpeedStepper(spec, placement, timers, weight, deepcopy(self._config), monitors)
 
     def timing_collectives(self, timers: Timers) -> AbstractContextManager[None]:
-        return timing_collectives(timers, self.mesh.world)
+        return patches.timing_collectives(timers, self.mesh.world)
 
 
 class DeepSpeedStepper(Stepper):
@@ -88,19 +94,20 @@ class DeepSpeedStepper(Stepper):
         self._hooks += gather_blocks_whole(self.phase.module) if self._stage == 3 else []
         self._may_branch = self._mesh.replicas.size > 1 and not isinstance(self.phase.module, Backbone)
         self._cleanup = ExitStack()
-        self._cleanup.enter_context(showing_parts(self.objective, self.phase.module, placement))
-        with reducing_by_parameter():
+        self._cleanup.enter_context(patches.declaring_splits(self.objective, self.phase.module, placement))
+        with patches.reducing_by_parameter():
             self._deepspeed, *_ = deepspeed.initialize(
-                model=self.objective, optimizer=self._guard, config=config, mpu=unit_of(self._mesh)
+                model=self.objective, optimizer=self._guard, config=config, mpu=mpu_of(self._mesh)
             )
         self._deepspeed.enable_backward_allreduce = self._stage >= 2
-        condense_zeros_norm(self._deepspeed.optimizer)
-        measure_each_part_once(self._deepspeed.optimizer)
-        spare_copies(self._deepspeed.optimizer, self._mesh.replicas.size)
+        patches.correct_gradient_norm(self._deepspeed.optimizer)
+        patches.skip_needless_copies(self._deepspeed.optimizer, self._mesh.replicas.size)
         self._order = None
         if self._stage >= 2 and self._may_branch:
             names = {each: name for each, name in self.trainable.items() if not is_reduced_with_block(each)}
-            self._order = ReductionOrder(self._deepspeed.optimizer, self.phase.module, names, self._mesh.replicas)
+            self._order = patches.ReductionOrder(
+                self._deepspeed.optimizer, self.phase.module, names, self._mesh.replicas
+            )
         self._shards = find_shards(self.parameters, self._deepspeed.optimizer, self._stage, self._mesh.replicas)
         self._hold(self._shards)
         if placement.stage:
@@ -126,7 +133,7 @@ class DeepSpeedStepper(Stepper):
             self._monitors.close()
         self._deepspeed.destroy()
         self._cleanup.close()
-        restore_torch()
+        patches.restore_torch()
 
     def _passes(self, micro_batches: Sequence[MicroBatch]) -> None:
         stage, needs_sums = self._placement.stage, self._stage == 0 and len(micro_batches) > 1
@@ -145,7 +152,7 @@ class DeepSpeedStepper(Stepper):
         if self._order:
             self._order.check()
         if self._stage == 1 and self._may_branch:
-            fill_missing_gradients(self._deepspeed.optimizer, self.trainable)
+            patches.fill_missing_gradients(self._deepspeed.optimizer, self.trainable)
         # Stages 2 and 3 reduce during the backward pass. Stage 1 also cuts its partition here, even on one rank.
         if self._stage == 1 or (self._stage == 0 and self._mesh.replicas.size > 1):
             with self._timers("all-reduce"):
@@ -169,7 +176,7 @@ class DeepSpeedStepper(Stepper):
 
     def _gradient_norm(self) -> float:
         optimizer, placement = self._deepspeed.optimizer, self._placement
-        if hasattr(optimizer, "get_grad_norm_direct"):  # ZeRO has measured it, over the replicas
+        if isinstance(optimizer, Stage12Optimizer | Stage3Optimizer):  # ZeRO has measured it, over the replicas
             return self._over_all_parts(float(optimizer._global_grad_norm), self._mesh.replicas.is_first)
         # The others measure nothing in fp32, or count experts wrongly. They step all their masters in one call.
         gradients = self._guard.gradients()

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from megatrain.config.settings import OptimizerSettings
 from megatrain.distributed.ranks import Ranks
-from megatrain.engine.deepspeed.startup import deepspeed
+from megatrain.engine.deepspeed import deepspeed
 from megatrain.optim.adam import Adam, torchs_adam
 from megatrain.utils import hardware, torch_private
 

@@ -1,22 +1,23 @@
-"""Lays the ranks out on DeepSpeed's topology, and tells DeepSpeed what it needs to know of a split model."""
+"""Runs a split model on DeepSpeed: its process topology, the `mpu` that it is shown, and its pipeline schedule."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor
 
 from megatrain.config.settings import ParallelSettings
+from megatrain.contracts import MicroBatch
 from megatrain.distributed.ranks import Ranks
-from megatrain.engine.deepspeed.startup import deepspeed
+from megatrain.engine.deepspeed import deepspeed
 from megatrain.parallel.mesh import Mesh
-from megatrain.parallel.placement import Placement
+from megatrain.parallel.pipeline import Pass, Stage
 
 
 def build_mesh(settings: ParallelSettings, ranks: Ranks) -> Mesh:
-    """The axes that talk most vary fastest, so that their ranks share a host."""
+    """Return this rank's groups. The axes that communicate most vary fastest, so that their ranks share a host."""
     if not settings.describe():
         return Mesh.unsplit(ranks)
     sizes = {
@@ -49,10 +50,10 @@ def build_mesh(settings: ParallelSettings, ranks: Ranks) -> Mesh:
     )
 
 
-class Unit:
-    """DeepSpeed's `mpu`. It is shown only the replicas, as if their part were the whole model.
+class ModelParallelUnit:
+    """DeepSpeed's `mpu`. It shows DeepSpeed only the replicas, as if their part were the whole model.
 
-    It would add up norms over the parts once for each parameter group, and stages differ in their groups.
+    DeepSpeed would add up norms over the parts once for each parameter group, and stages differ in their groups.
     """
 
     def __init__(self, mesh: Mesh) -> None:
@@ -75,50 +76,54 @@ class Unit:
         return 1
 
     def get_model_parallel_rank(self) -> int:
-        """On any but rank 0, a norm counts only the parameters that are marked `tensor_model_parallel`."""
+        """Return 1: on any rank but 0, a norm counts only the parameters marked `tensor_model_parallel`."""
         return 1
 
 
-def unit_of(mesh: Mesh) -> Unit | None:
-    return Unit(mesh) if mesh.replicas.size < mesh.world.size else None
+def mpu_of(mesh: Mesh) -> ModelParallelUnit | None:
+    return ModelParallelUnit(mesh) if mesh.replicas.size < mesh.world.size else None
 
 
 def group_of(ranks: Ranks) -> Any:
     return ranks.group or dist.group.WORLD
 
 
-@contextmanager
-def showing_parts(wrapped: nn.Module, model: nn.Module, placement: Placement) -> Iterator[None]:
-    """For the life of an engine over `wrapped`. DeepSpeed keeps its groups for the whole process."""
-    mesh, groups = placement.mesh, deepspeed.utils.groups
-    for name, parameter in model.named_parameters():
-        if mesh.is_split:
-            vars(parameter)["tensor_model_parallel"] = name not in placement.copies
-        if name in placement.experts:
-            vars(parameter).update(allreduce=False, group_name=mesh.expert_group_name)
-    if any(model.get_parameter(name).requires_grad for name in placement.experts):
-        wrapped.experts = _HasExperts()
-        groups._EXPERT_PARALLEL_GROUP[mesh.expert_group_name] = group_of(mesh.expert)
-        groups._EXPERT_DATA_PARALLEL_GROUP[mesh.expert_group_name] = group_of(mesh.expert_replicas)
-    try:
-        yield
-    finally:
-        groups.mpu = None
-        groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
-        groups._EXPERT_PARALLEL_GROUP.clear()
-        groups._EXPERT_DATA_PARALLEL_GROUP.clear()
+def run_stage(
+    stage: Stage,
+    micro_batches: Sequence[MicroBatch],
+    forward: Callable[[MicroBatch], Tensor],
+    backward: Callable[[Tensor], None],
+) -> None:
+    """Take a stage through an iteration by DeepSpeed's schedule, which alternates forward and backward passes.
 
-
-class _HasExperts(deepspeed.moe.layer.MoE):
-    """DeepSpeed reduces experts over their own replicas only if it finds a layer of its own class.
-
-    That layer would start all experts as copies of one, and add noise to a second choice.
+    DeepSpeed's own pipeline engine needs a fixed number of passes, and a model and a loss written as its layers.
     """
+    schedule = deepspeed.runtime.pipe.schedule
+    batches = iter(micro_batches)
+    passes: dict[int, Pass] = {}
+    objectives: dict[int, Tensor] = {}
+    for step in schedule.TrainSchedule(len(micro_batches), stage.ranks.size, stage.ranks.rank):
+        for order in step:
+            match order:
+                case schedule.ForwardPass(buffer_id=slot):  # it receives its own activations
+                    passes[slot] = Pass()
+                    with stage.running(passes[slot]):
+                        objectives[slot] = forward(next(batches))
+                case schedule.SendActivation(buffer_id=slot):
+                    stage.send_activations(passes[slot])
+                case schedule.RecvGrad(buffer_id=slot):
+                    stage.receive_gradients(passes[slot])
+                case schedule.BackwardPass(buffer_id=slot):
+                    backward(objectives.pop(slot))
+                case schedule.SendGrad(buffer_id=slot):
+                    stage.send_gradients(passes[slot])
+    with stage.waiting():  # for the first stage's last pass, which the step would otherwise be charged with
+        dist.all_reduce(torch.zeros(1, device=stage.ranks.device), group=stage.ranks.group)
 
-    num_experts = 0
 
-    def __init__(self) -> None:
-        nn.Module.__init__(self)
-
-    def set_deepspeed_parallelism(self, *unused: Any) -> None:
-        pass
+def add_tied_gradients(stage: Stage, mesh: Mesh) -> None:
+    """Sum the gradients of the tied embedding over the first and the last stage."""
+    if stage.tied is not None and stage.tied.requires_grad:
+        # Each of DeepSpeed's optimizers accumulates gradients in a place of its own.
+        places = (getattr(stage.tied, name, None) for name in ("_hp_grad", "grad_accum", "grad"))
+        deepspeed.comm.all_reduce(next(each for each in places if each is not None), group=mesh.ends.group)
