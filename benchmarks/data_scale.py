@@ -25,7 +25,7 @@ import numpy as np
 from megatrain.config.settings import TextSettings, TokenizerSettings
 from megatrain.data.text.indexed import index_header
 from megatrain.data.text.preprocess import tokenise_files
-from megatrain.data.tokenizers.choice import open_tokenizer
+from megatrain.data.tokenizers.loading import open_tokenizer
 
 DOCUMENTS, TOKENS, BATCH, CONTEXT, PASSES = 10**7, 10**10, 512, 2048, 10
 

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from megatrain.checkpoint.manifest import Manifest
 from megatrain.checkpoint.run_folder import RunFolder, iteration_of
-from megatrain.verify.comparison import largest
+from megatrain.verify.trials import largest
 
 ROOT = Path(__file__).parent.parent
 FLAGS = (

@@ -89,7 +89,7 @@ def compare(ranks: int, config: str, flags: str, folder: Path) -> tuple[float, f
 def train(words: list[str]) -> None:
     from megatrain.commands.main import main
     from megatrain.distributed.ranks import join
-    from megatrain.monitor.memory import memory_mb
+    from megatrain.utils.hardware import memory_mb
 
     if code := main(["pretrain", *words]):
         sys.exit(code)

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 import megatrain
 from megatrain.recipes.memory_gan.config import MemoryGanSettings
 from megatrain.recipes.memory_gan.images import read_idx
-from megatrain.recipes.memory_gan.networks import MemoryGan
+from megatrain.recipes.memory_gan.model import MemoryGan
 
 SAMPLES, CONFIDENT = 10_000, 0.9
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from data_scale import run_child
 
-from megatrain.monitor.lines import iteration_line, timer_lines
+from megatrain.monitor.run_logger import iteration_line, timer_lines
 
 
 def writers(run: Path) -> dict[str, Callable[[int], str]]:

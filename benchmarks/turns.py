@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 import megatrain
-from megatrain.monitor.memory import memory_mb
 from megatrain.utils import hardware
+from megatrain.utils.hardware import memory_mb
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PRECISION = "bf16" if hardware.computes_natively("bf16", DEVICE) else "fp32"

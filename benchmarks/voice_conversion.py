@@ -9,7 +9,7 @@ import torch
 from spoken_digits import RATE, Digits, Judge, digits_of
 
 from megatrain.recipes.audio.spectra import Spectra, cepstral_distortion
-from megatrain.recipes.voice_conversion.pairs import Pairs
+from megatrain.recipes.voice_conversion.data import Pairs
 
 TARGET = "jackson"
 

@@ -2,7 +2,7 @@
 
 import math
 
-from megatrain.verify.comparison import largest
+from megatrain.verify.trials import largest
 
 
 def largest_gap(ours, theirs):

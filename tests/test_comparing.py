@@ -5,7 +5,7 @@ from math import inf, nan
 import pytest
 
 from megatrain.engine.contract import StepResult
-from megatrain.verify.comparison import compare
+from megatrain.verify.trials import compare
 from tests.comparing import assert_close
 
 BAD = [([1, nan, 1], [1, 1, 1]), ([1, 1], [1, nan]), ([1, nan], [1, nan]), ([1, inf], [1, inf]), ([], []), ([1], [2])]

@@ -1,17 +1,21 @@
 """Keeps a second job out of a run folder. The kernel holds the lock, so it ends with its process."""
 
 import fcntl
+import threading
 import time
+import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from megatrain.checkpoint.heartbeat import Heartbeat
 from megatrain.distributed.launch import this_process
 from megatrain.errors import InputError
 from megatrain.utils.files import writing_to
 
 _PATIENCE_SECONDS = 3  # for a job that is on its way out
+
+BEAT_SECONDS = 2.0
+_MISSED_BEATS = 10  # after which the owner counts as dead
 
 
 class RunLock:
@@ -61,3 +65,50 @@ class RunLock:
             with writing_to(self._path, "--save"):
                 return self._heartbeat.start()
         return True
+
+
+class Heartbeat:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._stopped = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> bool:
+        """Returns False if a live job has the file. Telling that from a killed job's file takes some beats."""
+        if (seen := self._read()) is not None:
+            if self._changes_from(seen):
+                return False
+            self._path.unlink(missing_ok=True)
+        try:
+            self._path.touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        self._thread = threading.Thread(target=self._beat, name="megatrain-heartbeat", daemon=True)
+        self._thread.start()
+        return True
+
+    def stop(self) -> None:
+        if self._thread:
+            self._stopped.set()
+            self._thread.join()
+            self._thread = None
+            with suppress(OSError):
+                self._path.unlink()
+
+    def _beat(self) -> None:
+        while not self._stopped.wait(BEAT_SECONDS):
+            with suppress(OSError):  # a full disk is reported by the next save
+                self._path.write_text(uuid.uuid4().hex)
+
+    def _changes_from(self, seen: bytes) -> bool:
+        for _ in range(_MISSED_BEATS):
+            time.sleep(BEAT_SECONDS)
+            if self._read() != seen:
+                return True
+        return False
+
+    def _read(self) -> bytes | None:
+        try:
+            return self._path.read_bytes()
+        except FileNotFoundError:
+            return None

@@ -12,8 +12,8 @@ from megatrain.config.settings import TokenizerSettings
 from megatrain.config.tools import WeightsSettings
 from megatrain.convert.loading import model_of
 from megatrain.convert.sources import open_weights
-from megatrain.data.tokenizers.choice import choose_tokenizer
 from megatrain.data.tokenizers.kinds import Tokenizer
+from megatrain.data.tokenizers.loading import choose_tokenizer
 from megatrain.distributed.ranks import Ranks
 from megatrain.recipes.loading import untrained_model
 from megatrain.utils.files import refuse_url

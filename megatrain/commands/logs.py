@@ -14,10 +14,9 @@ import numpy as np
 from megatrain.config.options import Choices, build
 from megatrain.config.tools import LogsSettings, OutputSettings
 from megatrain.errors import InputError
-from megatrain.logs import exports, terminal
-from megatrain.logs.comparison import compare
-from megatrain.logs.report import Report
-from megatrain.logs.sources import Source
+from megatrain.logs.parsing import Source
+from megatrain.logs.report import Report, compare, write_csv, write_json
+from megatrain.logs.text import render
 from megatrain.utils.files import write_output
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -75,13 +74,13 @@ def _show(reports: list[Report], settings: LogsSettings, overwrite: bool) -> Non
         _write(settings.html, page.render(reports, comparison), "--html", overwrite)
     if settings.csv:
         table = io.StringIO(newline="")
-        exports.write_csv(reports, table)
+        write_csv(reports, table)
         _write(settings.csv, table.getvalue(), "--csv", overwrite)
     if settings.json:
-        exports.write_json(reports, comparison, sys.stdout)
+        write_json(reports, comparison, sys.stdout)
     elif "-" not in (settings.csv, settings.html):
         width = min(120, max(50, shutil.get_terminal_size().columns))
-        print(terminal.render(reports, comparison, width), end="\n\n" if settings.follow else "\n", flush=True)
+        print(render(reports, comparison, width), end="\n\n" if settings.follow else "\n", flush=True)
 
 
 def _write(name: str, text: str, flag: str, overwrite: bool) -> None:

@@ -10,9 +10,8 @@ from megatrain.config.tools import OutputSettings, PreprocessSettings
 from megatrain.data.folders import find_files
 from megatrain.data.text.indexed import pair_of
 from megatrain.data.text.preprocess import characters_of, tokenise_files
-from megatrain.data.tokenizers.choice import open_tokenizer
 from megatrain.data.tokenizers.kinds import ByteTokenizer
-from megatrain.data.tokenizers.record import record_path, record_tokenizer, recorded_tokenizer
+from megatrain.data.tokenizers.loading import open_tokenizer, record_path, record_tokenizer, recorded_tokenizer
 from megatrain.errors import InputError
 from megatrain.utils.files import check_output, would_replace, writing_to
 

@@ -21,8 +21,7 @@ from megatrain.config.settings import EngineSettings, ParallelSettings
 from megatrain.config.tools import VerifySettings
 from megatrain.errors import InputError, MegatrainError
 from megatrain.utils.files import finite
-from megatrain.verify.comparison import TOLERANCES, Comparison, compare
-from megatrain.verify.trials import Trial, Trials
+from megatrain.verify.trials import TOLERANCES, Comparison, Trial, Trials, compare
 from megatrain.verify.worker_pool import Curve, WorkerPool
 
 

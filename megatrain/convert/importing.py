@@ -29,8 +29,8 @@ from megatrain.convert.weight_files import (
     shard_names,
 )
 from megatrain.convert.zero_checkpoints import ZeroCheckpoint
-from megatrain.data.tokenizers.choice import open_tokenizer
 from megatrain.data.tokenizers.kinds import Tokenizer
+from megatrain.data.tokenizers.loading import open_tokenizer
 from megatrain.errors import InputError, import_hf
 from megatrain.models.calling import positions_of
 from megatrain.models.foreign import build_foreign

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from megatrain.contracts import MicroBatch
-from megatrain.data.blend import Blend, Draw
 from megatrain.data.prefetch import map_ahead
 from megatrain.data.samples import Collate
-from megatrain.data.schedule import DataSchedule, Position, Segment
+from megatrain.data.schedule import Blend, DataSchedule, Draw, Position, Segment
 from megatrain.distributed.ranks import Ranks
 from megatrain.utils import torch_private
 from megatrain.utils.seeds import derive_seed

@@ -1,19 +1,56 @@
-"""The contract of anything that batches are drawn from, and its form for a user's own dataset."""
+"""The `Samples` contract that batches are drawn from, its seeded shuffle, and its form for a user's dataset."""
 
+import math
 import random
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from megatrain.data.permutation import permute
 from megatrain.errors import InputError
 from megatrain.utils.seeds import derive_seed
 
+_ROUNDS = 6
+_LEAST_HALF_BITS = 3  # a narrower network reaches too few orders
+
 _BLOCK = 1024
+
+_EXAMPLES = 8
+_TOLERANCE = 1e-3  # examples that are computed may round differently on another machine
+
+Probe = list[list[float] | None]
+
+
+def permute(positions: ArrayLike, size: int, seed: int) -> np.ndarray:
+    """Return the values at `positions` in the shuffle of `range(size)` that `seed` picks, without building it.
+
+    It is a Feistel network over the next power of four, applied again until the value is in range. Stored runs resume
+    through it, so its values must never change; numpy does not promise that of its own shuffles.
+    """
+    half_bits = max(_LEAST_HALF_BITS, ((size - 1).bit_length() + 1) // 2)
+    keys = [np.uint64(derive_seed(seed, round)) for round in range(_ROUNDS)]
+    values = _encipher(np.array(positions, np.uint64), np.uint64(half_bits), keys)
+    outside = np.flatnonzero(values >= size)
+    while len(outside):
+        values[outside] = _encipher(values[outside], np.uint64(half_bits), keys)
+        outside = outside[values[outside] >= size]
+    return values.astype(np.int64)
+
+
+def _encipher(values: np.ndarray, half_bits: np.uint64, keys: list[np.uint64]) -> np.ndarray:
+    mask = (np.uint64(1) << half_bits) - np.uint64(1)
+    left, right = values >> half_bits, values & mask
+    for key in keys:
+        mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
+        mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+        left, right = right, left ^ (mixed >> (np.uint64(64) - half_bits))
+    return (left << half_bits) | right
 
 
 class Samples(Protocol):
@@ -98,3 +135,45 @@ def check_dataset(dataset: Any, name: str) -> None:
 
 
 Collate = Callable[[list[Any]], Any]
+
+
+def probe(dataset: Any) -> Probe:
+    """Return the checksums of evenly spaced examples, with None for one that is not the same when it is read again."""
+    indexes = sorted({len(dataset) * number // _EXAMPLES for number in range(_EXAMPLES)})
+    pairs = [(_read(dataset, index), _read(dataset, index)) for index in indexes]
+    return [first if first == second else None for first, second in pairs]
+
+
+def probes_differ(one: Probe, other: Probe) -> bool:
+    for ours, theirs in zip(one, other, strict=False):
+        if ours is not None and theirs is not None:
+            is_close = len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=_TOLERANCE, atol=_TOLERANCE)
+            if not is_close:
+                return True
+    return False
+
+
+def checksums(value: Any) -> list[float]:
+    """Return a number for each tensor, number and text in an example or a batch. Paths may move, and are left out."""
+    if isinstance(value, Tensor):
+        value = value.detach().cpu().to_dense().double().numpy()
+    if isinstance(value, Mapping):
+        return [number for key in sorted(value, key=str) for number in checksums(value[key])]
+    if isinstance(value, str):
+        return [] if value.startswith("/") else [float(zlib.crc32(value.encode(errors="replace")))]
+    if isinstance(value, Sequence) and not all(isinstance(item, int | float) for item in value):
+        return [number for item in value for number in checksums(item)]
+    numbers = np.asarray(value) if isinstance(value, np.ndarray | np.generic | Sequence | int | float) else None
+    if numbers is None or numbers.dtype.kind not in "biuf":
+        return []
+    sizes = np.abs(numbers.astype(np.float64).ravel())
+    total = float(sizes @ np.linspace(1, 2, len(sizes)))  # the weights make the order count
+    return [total if math.isfinite(total) else 0.0]
+
+
+def _read(dataset: Any, index: int) -> list[float] | None:
+    seed_host_generators(index)
+    try:
+        return checksums(dataset[index])
+    except Exception:  # training reports it, if it comes to that example
+        return None

@@ -11,8 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from megatrain.contracts import MicroBatch
 from megatrain.data.batches import BatchSharder
-from megatrain.data.probes import checksums
-from megatrain.data.samples import seed_host_generators
+from megatrain.data.samples import checksums, seed_host_generators
 from megatrain.errors import InputError
 from megatrain.utils import torch_private
 from megatrain.utils.seeds import derive_seed

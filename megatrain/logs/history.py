@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from megatrain.logs.column_store import ColumnStore
-from megatrain.logs.log import Log
+from megatrain.logs.log import ColumnStore, Log
 from megatrain.logs.nesting import PAUSES, parents_of
 
 _WARM_UP_FACTOR = 1.5

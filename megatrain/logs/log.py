@@ -1,9 +1,97 @@
-"""What has been read from one log, whatever its dialect."""
+"""The contents of one log, whatever its dialect. They are stored by column and spill to disk, to bound memory."""
 
+import tempfile
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatrain.logs.column_store import ColumnStore
+import numpy as np
+
+Keys = tuple[str, ...]
+
+MOST_COLUMNS = 400
+_ROWS_IN_A_PAGE = 2**15
+
+
+class ColumnStore:
+    """A row may lack any column, which then reads as NaN. The last row can be added to until the next begins."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, None] = {}  # in the order of their first appearance
+        self.last_keys: Keys = ()
+        self.last_values: list[float] = []
+        self._closed = 0  # rows before the last
+        # The rows since the last page, by their keys: their numbers, and their values end to end.
+        self._recent: defaultdict[Keys, tuple[array, array]] = defaultdict(lambda: (array("q"), array("d")))
+        self._pages: list[dict[str, int]] = []  # where each column's part lies in the file
+        self._file = tempfile.SpooledTemporaryFile(2**20)  # noqa: SIM115 (see close)
+
+    def __len__(self) -> int:
+        return self._closed + bool(self.last_keys)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.names or name in self.last_keys
+
+    def columns(self) -> list[str]:
+        return list(self.names | dict.fromkeys(self.last_keys))
+
+    def begin(self, keys: Keys, values: list[float]) -> None:
+        if self.last_keys:
+            numbers, flat = self._recent[self.last_keys]
+            if not numbers:
+                new = [key for key in self.last_keys if key not in self.names]
+                self.names |= dict.fromkeys(new[: MOST_COLUMNS - len(self.names)])
+            numbers.append(self._closed % _ROWS_IN_A_PAGE)
+            flat.extend(self.last_values)
+            self._closed += 1
+            if self._closed % _ROWS_IN_A_PAGE == 0:
+                self._write_page()
+        self.last_keys, self.last_values = keys, values
+
+    def add(self, **row: float) -> None:
+        self.begin(tuple(row), list(row.values()))
+
+    def extend(self, keys: Keys, values: Iterable[float]) -> None:
+        self.last_keys += keys
+        self.last_values += values
+
+    def column(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        stop = len(self) if stop is None else min(stop, len(self))
+        if name not in self:
+            return np.broadcast_to(np.nan, max(0, stop - start))  # which takes no memory
+        values = np.empty(max(0, stop - start))
+        for first in range(start - start % _ROWS_IN_A_PAGE, stop, _ROWS_IN_A_PAGE):
+            begin, end = max(first, start), min(first + _ROWS_IN_A_PAGE, stop)
+            values[begin - start : end - start] = self._page(first // _ROWS_IN_A_PAGE, name)[
+                begin - first : end - first
+            ]
+        return values
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _page(self, page: int, name: str) -> np.ndarray:
+        if page < len(self._pages) and name in self._pages[page]:
+            self._file.seek(self._pages[page][name])
+            return np.frombuffer(self._file.read(8 * _ROWS_IN_A_PAGE))
+        values = np.full(_ROWS_IN_A_PAGE, np.nan)
+        if page == len(self._pages):
+            for keys, (numbers, flat) in self._recent.items():
+                if name in keys:
+                    values[np.array(numbers)] = flat[keys.index(name) :: len(keys)]
+            if name in self.last_keys:
+                values[self._closed % _ROWS_IN_A_PAGE] = self.last_values[self.last_keys.index(name)]
+        return values
+
+    def _write_page(self) -> None:
+        places, self.last_keys = {}, ()
+        for name in self.names.keys() & {name for keys in self._recent for name in keys}:
+            places[name] = self._file.seek(0, 2)
+            self._file.write(self._page(len(self._pages), name).tobytes())
+        self._pages.append(places)
+        self._recent.clear()
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,8 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from megatrain.logs import sections
-from megatrain.logs.comparison import Comparison
-from megatrain.logs.report import Curve, Report
+from megatrain.logs import text
+from megatrain.logs.report import Comparison, Curve, Report
 from megatrain.utils.wording import duration, printable
 
 _POINTS = 600
@@ -46,13 +45,13 @@ def render(reports: Sequence[Report], comparison: Comparison | None) -> str:
     with rc_context(_STYLE):  # type: ignore[arg-type]
         charts = list(_charts(reports))
     return environment.get_template("page.html").render(
-        reports=sections.lettered(reports), comparison=comparison, charts=charts, sections=sections
+        reports=text.lettered(reports), comparison=comparison, charts=charts, sections=text
     )
 
 
 def _charts(reports: Sequence[Report]) -> Iterator[Chart]:
     def of_each(name: str) -> dict[str, Curve]:
-        return {letter: report.curve(name, _POINTS) for letter, report in sections.lettered(reports)}
+        return {letter: report.curve(name, _POINTS) for letter, report in text.lettered(reports)}
 
     charted = {"Training loss": of_each("loss"), "Validation loss": of_each("validation")}
     if len(reports) == 1:

@@ -1,15 +1,25 @@
-"""All that is said of one log."""
+"""The analysis of a log, the comparison of several, and their export as JSON and CSV."""
 
-from dataclasses import dataclass
+import csv
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import islice
+from typing import Any, TextIO
 
 import numpy as np
 
 from megatrain.logs.findings import Finding, findings_of
-from megatrain.logs.history import History, standing_of
+from megatrain.logs.history import History, latest_records, standing_of
 from megatrain.logs.log import Log
 from megatrain.logs.summary import Summary, summarise
+from megatrain.utils.files import finite
+from megatrain.utils.wording import printable
 
 Curve = tuple[np.ndarray, np.ndarray]  # iterations, and values
+
+_MOVED = 0.1  # of a timer, if that is also a hundredth of the iteration
 
 
 @dataclass(frozen=True)
@@ -51,3 +61,118 @@ def _thinned(iterations: np.ndarray, values: np.ndarray, most: int) -> Curve:
     stretches = zip(edges[:-1], np.split(values, edges[1:-1]), strict=True)
     kept = np.unique([start + place for start, part in stretches for place in (part.argmin(), part.argmax())])
     return iterations[kept], values[kept]
+
+
+@dataclass(frozen=True)
+class Parting:
+    """Where a run's loss leaves the first run's. Only records that cover the same iterations are compared."""
+
+    log: str
+    compared: int
+    iteration: int | None = None
+    losses: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    timers_ms: dict[str, list[float]]  # with the whole iteration first; NaN where a run lacks one
+    moved: list[str]  # the timers that moved most come first
+    settings: dict[str, list[Any]]  # those that differ, among the runs whose settings are known
+    partings: list[Parting]
+
+
+def compare(histories: Sequence[History], summaries: Sequence[Summary], tolerance: float) -> Comparison:
+    means = [{"iteration": each.iteration_ms} | {timer.name: timer.mean for timer in each.timers} for each in summaries]
+    timers = {name: [run.get(name, math.nan) for run in means] for run in means for name in run}
+    least = {name: max(_MOVED * times[0], summaries[0].iteration_ms / 100) for name, times in timers.items()}
+    moves = {name: max(np.nan_to_num(abs(time - times[0])) for time in times) for name, times in timers.items()}
+    moved = sorted(
+        (name for name in timers if name != "iteration" and moves[name] > least[name]), key=moves.__getitem__
+    )
+    partings = [_parting(histories[0], other, tolerance) for other in histories[1:]]
+    return Comparison(timers, moved[::-1], _differences([_settings(each) for each in histories]), partings)
+
+
+def _settings(history: History) -> dict[str, Any]:
+    """The run's own record of them, or else what its lines give away."""
+    lasts = {
+        name: history.table.column(name, len(history.table) - 1)[0] for name in ("global_batch_size", "train_iters")
+    }
+    return {name: int(value) for name, value in lasts.items() if math.isfinite(value)} | history.log.settings
+
+
+def _differences(runs: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for run in runs for name in run if name != "save")
+    known = {name: {str(run[name]) for run in runs if name in run} for name in names}
+    return {name: [run.get(name, "?") for run in runs] for name in names if len(known[name]) > 1}
+
+
+def _parting(first: History, other: History, tolerance: float) -> Parting:
+    if not all("loss" in each.table for each in (first, other)):
+        return Parting(other.log.name, 0)
+    ours, theirs = (np.flatnonzero(each.standing) for each in (first, other))
+    _, left, right = np.intersect1d(first.iteration[ours], other.iteration[theirs], True, return_indices=True)
+    # A loss is the mean since the last record that stands, even across a resume.
+    alike = np.diff(first.iteration[ours], prepend=0)[left] == np.diff(other.iteration[theirs], prepend=0)[right]
+    ours, theirs = ours[left[alike]], theirs[right[alike]]
+    losses = first.column("loss")[ours], other.column("loss")[theirs]
+    apart = ~np.isclose(*losses, rtol=0, atol=tolerance, equal_nan=True)
+    if not apart.any():
+        return Parting(other.log.name, len(ours))
+    at = apart.argmax()
+    return Parting(other.log.name, len(ours), int(first.iteration[ours[at]]), (losses[0][at], losses[1][at]))
+
+
+def write_json(reports: Sequence[Report], comparison: Comparison | None, output: TextIO) -> None:
+    """One log's object, or several under `logs` with their `comparison`."""
+    output.write('{"logs": [' if comparison else "")
+    for number, report in enumerate(reports):
+        output.write(", " * (number > 0) + _dumps(_facts(report))[:-1] + ', "iterations": [')
+        records, separator = report.history.records(), ""
+        while some := list(islice(records, 1000)):
+            output.write(separator + json.dumps(some)[1:-1])
+            separator = ", "
+        output.write("]}")
+    output.write(f'], "comparison": {_dumps(asdict(comparison))}}}\n' if comparison else "\n")
+
+
+def write_csv(reports: Sequence[Report], output: TextIO) -> None:
+    """A row for each record, and a column for each of its numbers."""
+    names = dict.fromkeys(["log", *(name for report in reports for name in report.history.record_keys())])
+    writer = csv.writer(output)
+    writer.writerow(map(_as_text, names))
+    places = [name.partition(".")[::2] for name in names][1:]
+    for report in reports:
+        name = _as_text(report.name)
+        writer.writerows([name, *_cells(record, places)] for record in report.history.records())
+
+
+def _cells(record: dict[str, Any], places: list[tuple[str, str]]) -> Iterator[Any]:
+    for key, inner in places:
+        value = record.get(key)
+        yield value.get(inner) if isinstance(value, dict) else None if inner else value
+
+
+def _as_text(text: str) -> str:
+    """A spreadsheet would run a cell that begins as a formula does. Some split cells at a semicolon too."""
+    text = printable(text).replace(";", ",")
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text
+
+
+def _facts(report: Report) -> dict[str, Any]:
+    log, summary = report.history.log, asdict(report.summary)
+    timers = summary.pop("timers")
+    return {
+        "log": log.name,
+        "dialect": report.history.dialect,
+        "summary": summary,
+        "timers_ms": {timer["name"]: timer["mean"] for timer in timers},
+        "timers": timers,
+        "findings": [asdict(finding) for finding in report.findings],
+        "validations": [{"event": "validation", **record} for record in latest_records(log.validations)],
+        "epochs": [{"event": "epoch", **record} for record in latest_records(log.epochs)],
+    }
+
+
+def _dumps(value: Any) -> str:
+    return json.dumps(finite(value))

@@ -1,17 +1,140 @@
-"""A run's output: the terminal, train.log, metrics.jsonl and the curves. Only the first rank's goes anywhere."""
+"""Writes a run's output: the terminal, train.log, metrics.jsonl, TensorBoard and Weights & Biases.
+
+The log lines are in the dialect of Megatron-DeepSpeed, and are made from the records of metrics.jsonl.
+"""
 
 import json
+import math
+import secrets
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from megatrain.monitor.wandb_mirror import WandbMirror
-from megatrain.utils.files import discard_standard_output, finite
+from megatrain.config.settings import ReportSettings
+from megatrain.errors import InputError
+from megatrain.utils.files import discard_standard_output, finite, write_atomically, writing_to
+
+Record = Mapping[str, Any]
+
+
+def iteration_line(record: Record, train_iters: int) -> str:
+    fields = [
+        f"iteration {record['iteration']:8d}/{train_iters:8d}",
+        f"consumed samples: {record['consumed_samples']:12d}",
+        f"consumed tokens: {record['consumed_tokens']:12d}" if record["consumed_tokens"] else "",
+        f"elapsed time per iteration (ms): {record['iteration_ms']:.1f}",
+        f"learning rate: {record['lr']:.3E}",
+        f"global batch size: {record['global_batch_size']:5d}",
+        f"lm loss: {record['loss']:.6E}",
+        f"loss scale: {record['loss_scale']:.1f}",
+        f"grad norm: {record['grad_norm']:.3f}",
+        f"number of skipped iterations: {record['skipped']:3d}",
+        f"number of nan iterations: {record['nan']:3d}",
+        f"samples per second: {record['samples_per_second']:.3f}",
+        f"tokens per second: {record['tokens_per_second']:.1f}" if "tokens_per_second" in record else "",
+        f"TFLOPs: {_rate(record['tflops_per_rank'])}" if "tflops_per_rank" in record else "",
+        f"MFU: {record['mfu']:.2%}" if "mfu" in record else "",
+    ]
+    return " " + " | ".join(filter(None, fields)) + " |"
+
+
+def _rate(tflops: float) -> str:
+    return f"{tflops:.2f}" if tflops >= 1 else f"{tflops:.4f}"
+
+
+def timer_lines(record: Record, ranks: int) -> list[str]:
+    lines = [" | ".join(["time (ms)", *(f"{name}: {mean:.2f}" for name, mean in record["timers_ms"].items())])]
+    if ranks > 1:
+        lines.append("(min, max) time across ranks (ms):")
+        for name, least in record["timers_min_ms"].items():
+            lines.append(f"    {name + ' ':.<48}: ({least:.2f}, {record['timers_max_ms'][name]:.2f})")
+    if "slowest_rank" in record:
+        lines.append(f"    slowest rank: {record['slowest_rank']}")
+    return lines
+
+
+def detail_lines(record: Record) -> list[str]:
+    groups = {f"phase {name}": numbers for name, numbers in record.get("phases", {}).items()}
+    groups |= {key: record[key] for key in ("losses", "metrics") if key in record}
+    return [*(named_line(title, numbers) for title, numbers in groups.items()), *_expert_lines(record)]
+
+
+def named_line(title: str, numbers: Mapping[str, float]) -> str:
+    return " | ".join([f"    {title}", *(f"{name}: {value:.6g}" for name, value in numbers.items())])
+
+
+def _expert_lines(record: Record) -> list[str]:
+    if "expert_load" not in record:
+        return []
+    lines = [f"experts | balancing loss: {record['balancing_loss']:.4f} | dropped: {record['dropped_share']:.2%}"]
+    for layer, shares in enumerate(record["expert_load"]):
+        lines.append(f"    expert load (%) in mixture {layer:<3}" + "".join(f"{100 * share:6.1f}" for share in shares))
+    return lines
+
+
+def memory_line(rank: int, iteration: int, readings: Mapping[str, float]) -> str:
+    fields = (f"{name.replace('_', ' ')}: {size}" for name, size in readings.items())
+    return " | ".join([f"[Rank {rank}] (after {iteration} iterations) memory (MB)", *fields])
+
+
+def validation_lines(when: str, loss: float) -> list[str]:
+    perplexity = math.exp(min(loss, 20))
+    line = f" validation loss at {when} | lm loss value: {loss:.6E} | lm loss PPL: {perplexity:.6E} | "
+    return ["-" * len(line), line, "-" * len(line)]
+
+
+def scores_line(when: str, scores: Mapping[str, float]) -> str:
+    """As GLM's, but accuracies are fractions."""
+    return f" >> |{when}| overall: " + (
+        " ".join(f"{name} = {value:.4f}" for name, value in scores.items()) or "no labels"
+    )
+
+
+class WandbMirror:
+    """A resume goes on in the same run there. Curves are drawn against `iteration`, which a rollback may repeat."""
+
+    def __init__(self, settings: ReportSettings, config: dict[str, Any], run_folder: Path | None) -> None:
+        import wandb
+
+        folder = Path(settings.wandb_save_dir or run_folder or ".").expanduser()
+        with writing_to(folder / "wandb", "--wandb-save-dir"):
+            identity = _identity(run_folder)
+        try:
+            self._run = wandb.init(
+                project=settings.wandb_project,
+                entity=settings.wandb_entity,
+                name=settings.wandb_exp_name or (run_folder.resolve().name if run_folder else None),
+                id=identity,
+                resume="allow",
+                dir=folder,
+                config=config,
+                settings=wandb.Settings(console="off"),
+            )
+        except (wandb.Error, ValueError) as error:
+            raise InputError(
+                f"Weights & Biases did not start ({' '.join(str(error).split())}); run `wandb login`, set "
+                "WANDB_MODE=offline, or leave out --wandb-project"
+            ) from None
+        self._run.define_metric("*", step_metric="iteration")
+
+    def log(self, iteration: int, values: dict[str, float]) -> None:
+        self._run.log({"iteration": iteration, **values})
+
+    def close(self, has_failed: bool) -> None:
+        self._run.finish(exit_code=int(has_failed))
+
+
+def _identity(run_folder: Path | None) -> str:
+    if run_folder is None:
+        return secrets.token_hex(8)
+    if not (path := run_folder / "wandb-id.txt").exists():
+        write_atomically(path, secrets.token_hex(8))
+    return path.read_text(errors="replace").strip()
 
 
 class RunLogger:

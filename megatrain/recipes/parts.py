@@ -12,9 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Subset
 
 from megatrain.contracts import Task
-from megatrain.data.permutation import permute
-from megatrain.data.samples import Collate
-from megatrain.data.text.splits import SPLIT_NAMES, parse_split
+from megatrain.data.samples import Collate, permute
+from megatrain.data.text.packing import SPLIT_NAMES, parse_split
 from megatrain.errors import InputError
 
 

@@ -8,18 +8,15 @@ from megatrain.config.glm_markers import markers_of
 from megatrain.config.named_files import named_files
 from megatrain.config.settings import Settings, TrainingSettings
 from megatrain.contracts import Task
-from megatrain.data.blend import Blend
 from megatrain.data.samples import Collate, Examples, Samples, check_dataset
-from megatrain.data.schedule import DataSchedule
+from megatrain.data.schedule import Blend, DataSchedule
 from megatrain.data.streams import Stream, is_stream
 from megatrain.data.tables.table import Row
-from megatrain.data.text.cache import TokenCache
-from megatrain.data.text.corpus import Corpus, Source, parse_data_path
+from megatrain.data.text.corpus import Corpus, Source, TokenCache, parse_data_path
 from megatrain.data.text.infilling import Blanker, InfillingSamples, segments_of
-from megatrain.data.text.packing import PackedSamples
-from megatrain.data.text.splits import SPLIT_NAMES, Split, parse_split, split_corpus
-from megatrain.data.tokenizers.choice import choose_tokenizer
+from megatrain.data.text.packing import SPLIT_NAMES, PackedSamples, Split, parse_split, split_corpus
 from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, Tokenizer
+from megatrain.data.tokenizers.loading import choose_tokenizer
 from megatrain.errors import InputError
 from megatrain.monitor.scores import selecting_set
 from megatrain.tasks.glm import Infilling

@@ -17,12 +17,10 @@ from megatrain.config.tools import EvaluateSettings
 from megatrain.contracts import Task
 from megatrain.data.collate import pack_labelled
 from megatrain.data.samples import Collate, Once
-from megatrain.data.tables.framing import Frame
+from megatrain.data.tables.framing import Frame, Windows
 from megatrain.data.tables.table import Table, read_table
-from megatrain.data.text.cache import TokenCache
-from megatrain.data.text.corpus import Corpus, parse_data_path
-from megatrain.data.text.splits import split_corpus
-from megatrain.data.text.windows import Windows
+from megatrain.data.text.corpus import Corpus, TokenCache, parse_data_path
+from megatrain.data.text.packing import split_corpus
 from megatrain.data.tokenizers.kinds import ByteTokenizer, Tokenizer
 from megatrain.errors import InputError, suggestion
 from megatrain.tasks.contract import TaskInputs, TaskKind

@@ -7,15 +7,14 @@ from typing import Any
 from megatrain.config.glm_markers import markers_of
 from megatrain.config.named_files import named_files
 from megatrain.config.settings import Settings
-from megatrain.data.blend import Blend
 from megatrain.data.samples import Examples, Once, Samples
+from megatrain.data.schedule import Blend
 from megatrain.data.tables.framing import Frame
 from megatrain.data.tables.table import Table, read_table
-from megatrain.data.text.cache import TokenCache
-from megatrain.data.text.corpus import parse_data_path
+from megatrain.data.text.corpus import TokenCache, parse_data_path
 from megatrain.data.text.infilling import Blanker
-from megatrain.data.tokenizers.choice import choose_tokenizer
 from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, Tokenizer
+from megatrain.data.tokenizers.loading import choose_tokenizer
 from megatrain.errors import InputError
 from megatrain.monitor.scores import selecting_set
 from megatrain.tasks.contract import TaskInputs

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from megatrain.config.settings import TableSettings
 from megatrain.contracts import Batch, Evaluation, Evaluator
+from megatrain.data.tables.cells import cell
 from megatrain.data.tables.framing import Encoder, Frame
-from megatrain.data.tables.labels import cell
 from megatrain.data.tables.table import Row, Table
 from megatrain.errors import InputError
 from megatrain.tasks.choosing import Choosing, collate_fillers, filler_scores

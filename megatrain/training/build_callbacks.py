@@ -6,10 +6,9 @@ from torch import nn
 
 from megatrain.contracts import Task
 from megatrain.data.batches import BatchSharder, EvaluationBatches
-from megatrain.data.blend import Blend
+from megatrain.data.schedule import Blend
 from megatrain.data.streams import Stream, StreamEvaluation
 from megatrain.errors import InputError
-from megatrain.monitor.cards import peak_tflops
 from megatrain.monitor.scores import of_several_sets
 from megatrain.training.build_model import ModelBundle
 from megatrain.training.callback import Callback
@@ -34,6 +33,7 @@ from megatrain.training.context import Context
 from megatrain.training.job import Job
 from megatrain.training.prepare import RunSpec
 from megatrain.utils import hardware
+from megatrain.utils.hardware import peak_tflops
 
 
 class Callbacks:

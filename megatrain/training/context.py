@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from megatrain.contracts import Batch, Evaluation, MicroBatch, ScoredTask, Task
 from megatrain.data.batches import BatchSharder, EvaluationBatches, in_global_order, to_device
-from megatrain.data.blend import Blend
 from megatrain.data.samples import InOrder, check_dataset
+from megatrain.data.schedule import Blend
 from megatrain.data.streams import Stream, StreamEvaluation, is_stream
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.engine.contract import Inference

@@ -14,9 +14,8 @@ from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.resolve import stored_settings
 from megatrain.config.settings import Settings, TokenizerSettings
-from megatrain.data.blend import Blend, Draw
 from megatrain.data.samples import Examples
-from megatrain.data.schedule import DataSchedule, Position, Segment
+from megatrain.data.schedule import Blend, DataSchedule, Draw, Position, Segment
 from megatrain.data.text.infilling import InfillingSamples
 from megatrain.data.text.packing import PackedSamples
 from megatrain.data.tokenizers.kinds import stored_tokenizer

@@ -29,7 +29,7 @@ from megatrain.config.settings import (
     TrainingSettings,
 )
 from megatrain.contracts import Phase, ScoredTask
-from megatrain.data.probes import probe
+from megatrain.data.samples import probe
 from megatrain.data.schedule import samples_in_run
 from megatrain.data.tables.table import is_table
 from megatrain.distributed.ranks import Ranks

@@ -16,7 +16,7 @@ from megatrain.config.options import flag_of
 from megatrain.config.resolve import stored_model_settings, stored_values
 from megatrain.config.settings import CheckpointSettings, FreezingSettings, ModelSettings
 from megatrain.convert.sources import open_weights, with_base
-from megatrain.data.probes import probes_differ
+from megatrain.data.samples import probes_differ
 from megatrain.data.schedule import Segment
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError

@@ -16,8 +16,7 @@ from megatrain.data.batches import BatchSharder, TrainingBatches
 from megatrain.data.streams import StreamBatches
 from megatrain.distributed.ranks import Ranks, report_of
 from megatrain.engine.backends import Backend
-from megatrain.monitor.run_logger import RunLogger
-from megatrain.monitor.wandb_mirror import WandbMirror
+from megatrain.monitor.run_logger import RunLogger, WandbMirror
 from megatrain.training.build_callbacks import Callbacks
 from megatrain.training.build_model import ModelBundle, running_engine
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager

@@ -1,9 +1,12 @@
-"""What this machine can do, and the process settings that get the most from it."""
+"""Queries this machine's capabilities and memory use, and tunes the process for it."""
 
 import ctypes
 import os
 import platform
+import re
+import resource
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -16,6 +19,23 @@ from megatrain.utils import torch_private
 from megatrain.utils.wording import counted
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+# Dense TFLOP/s in bf16 or fp16 with fp32 sums, in TF32, and in fp32. The first name that matches counts.
+_PEAKS = {
+    r"H100 PCIe": (756, 378, 51),
+    r"H[12]00 NVL": (835, 418, 60),
+    r"G?H[12]00|H800": (989, 495, 67),
+    r"B200": (2250, 1100, 75),
+    r"A[18]00": (312, 156, 19.5),
+    r"L40S": (362, 183, 91.6),
+    r"L4": (121, 60, 30.3),
+    r"A10": (125, 62.5, 31.2),
+    r"V100": (125, 15.7, 15.7),
+    r"T4": (65, 8.1, 8.1),
+    r"RTX 4090$": (165, 82.6, 82.6),
+    r"RTX 3090$": (71, 35.6, 35.6),
+    r"MI300X": (1307, 654, 163),
+}
 
 
 def computes_natively(precision: str, device: torch.device) -> bool:
@@ -104,3 +124,28 @@ def _tune_glibc(**settings: int) -> None:
     if platform.libc_ver()[0] == "glibc":
         for name, value in settings.items():
             ctypes.CDLL(None).mallopt(numbers[name], value)
+
+
+def peak_tflops(card: str, precision: str, tf32: bool) -> float | None:
+    """None for a card that is not known, and for a slice of one."""
+    for pattern, (half, rounded, single) in _PEAKS.items():
+        if re.search(rf"\b({pattern})\b", card) and "MIG" not in card:
+            return half if precision != "fp32" else rounded if tf32 else single
+    return None
+
+
+def memory_mb(device: torch.device) -> dict[str, float]:
+    """In units of 2^20 bytes. On a CPU, `allocated` is the whole process's resident memory."""
+    resident = psutil.Process().memory_info().rss
+    peak = max(resident, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+    readings = {"allocated": resident, "max_allocated": peak}
+    if device.type == "cuda":
+        readings = {
+            "allocated": torch.cuda.memory_allocated(device),
+            "max_allocated": torch.cuda.max_memory_allocated(device),
+            "reserved": torch.cuda.memory_reserved(device),
+            "max_reserved": torch.cuda.max_memory_reserved(device),
+            "host_resident": resident,
+            "max_host_resident": peak,
+        }
+    return {name: round(size / 2**20, 2) for name, size in readings.items()}

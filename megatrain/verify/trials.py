@@ -1,6 +1,7 @@
-"""The short runs that `verify` makes, and what each is compared with."""
+"""The short runs that `verify` makes, and the comparison of their curves with the reference's."""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
 from megatrain.config.batch_sizes import DEFAULT_MICRO_BATCH
@@ -10,6 +11,7 @@ from megatrain.config.options import Choice, Choices, flag_of, options_of
 from megatrain.config.presets import PRESETS
 from megatrain.config.resolve import Request
 from megatrain.config.settings import ModelSettings, ParallelSettings, ReportSettings, ScheduleSettings
+from megatrain.engine.contract import StepResult
 from megatrain.errors import InputError
 from megatrain.utils.wording import counted
 
@@ -21,6 +23,9 @@ _IGNORED = {
     *("gradient_accumulation_steps", "valid_data", "test_data", "end_of_epoch_callback"),
     *("validation_metric", "validation_mode", "early_stopping_patience", "sample_interval", "sample_prompts"),
 }
+
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
+_NORM_LEEWAY = 10  # a gradient's norm rounds more than a loss does
 
 
 @dataclass(frozen=True)
@@ -125,3 +130,35 @@ class Trials:
         choices = self._request.choices
         preset = PRESETS[choices["preset"].value] if "preset" in choices else {}
         return choices[name].value if name in choices else preset.get(name)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    loss_difference: float
+    grad_norm_difference: float
+    passed: bool
+    note: str = ""
+
+
+def compare(name: str, steps: Sequence[StepResult], reference: Sequence[StepResult], tolerance: float) -> Comparison:
+    if len(steps) != len(reference):
+        return Comparison(name, math.inf, math.inf, False, f"it took {len(steps)} iterations, not {len(reference)}")
+    pairs = list(zip(steps, reference, strict=True))
+    if any(own.skipped != other.skipped for own, other in pairs):
+        return Comparison(name, math.inf, math.inf, False, "it skipped other iterations")
+    # An iteration that both skipped may have no numbers, as after an overflow in fp16.
+    applied = [(own, other) for own, other in pairs if not own.skipped]
+    loss = largest(_difference(own.loss, other.loss) for own, other in applied)
+    norm = largest(_difference(own.grad_norm, other.grad_norm) for own, other in applied)
+    return Comparison(name, loss, norm, loss <= tolerance and norm <= _NORM_LEEWAY * tolerance)
+
+
+def largest(gaps: Iterable[float]) -> float:
+    """The largest gap, which is infinite if one is NaN or there is none. Python's `max` passes over NaN."""
+    return max((math.inf if math.isnan(gap) else gap for gap in gaps), default=math.inf)
+
+
+def _difference(own: float, other: float) -> float:
+    """Absolute, and relative for numbers above 1."""
+    return abs(own - other) / max(1.0, abs(other))

@@ -10,8 +10,7 @@ from torch.utils.data import default_collate
 
 from megatrain import InputError
 from megatrain.commands.main import main
-from megatrain.data.blend import Blend
-from megatrain.data.schedule import DataSchedule, Position
+from megatrain.data.schedule import Blend, DataSchedule, Position
 from tests.helpers import command, finetune, records, train, write_documents
 
 WEIGHTS = st.lists(st.integers(0, 4), min_size=3, max_size=3).filter(any)

@@ -199,7 +199,7 @@ def test_a_second_job_is_kept_out_where_the_filesystem_has_no_locks(tmp_path, mo
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", refuse)
-    monkeypatch.setattr("megatrain.checkpoint.heartbeat.BEAT_SECONDS", 0.05)
+    monkeypatch.setattr("megatrain.checkpoint.lock.BEAT_SECONDS", 0.05)
     monkeypatch.setattr("megatrain.checkpoint.lock._PATIENCE_SECONDS", 0)
     (tmp_path / "run.alive").write_text("left by a job that was killed")
     with closing(RunLock(tmp_path)) as first, closing(RunLock(tmp_path)) as second:

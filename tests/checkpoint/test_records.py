@@ -9,7 +9,7 @@ import torch
 
 import megatrain
 from megatrain import InputError
-from megatrain.checkpoint.held import HeldWeights
+from megatrain.checkpoint.reader import HeldWeights
 from megatrain.contracts import Piece
 from megatrain.distributed.ranks import Ranks
 from tests.checkpoint.test_keeping import DDP

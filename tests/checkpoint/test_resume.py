@@ -281,7 +281,7 @@ def test_when_one_rank_cannot_write_all_fail_and_the_last_checkpoint_stays(corpu
 
 
 def test_large_checkpoints_are_cut_into_files(corpus, tmp_path, monkeypatch, run):
-    monkeypatch.setattr("megatrain.checkpoint.background.FILE_BYTES", 10_000)
+    monkeypatch.setattr("megatrain.checkpoint.writer.FILE_BYTES", 10_000)
     train(corpus, save=tmp_path / "cut", exit_interval=4)
     assert len(list((tmp_path / "cut/global_step4").glob("*.safetensors"))) > 3
     torch.testing.assert_close(stored_tensors(tmp_path / "cut/global_step4"), stored_tensors(run / "global_step4"))

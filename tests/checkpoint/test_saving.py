@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import megatrain
 from megatrain.checkpoint import writer
-from megatrain.checkpoint.background import BackgroundWriter
+from megatrain.checkpoint.writer import BackgroundWriter
 from megatrain.commands.main import main
 from megatrain.contracts import Piece
 from megatrain.errors import MegatrainError

@@ -15,7 +15,7 @@ from megatrain import InputError
 from megatrain.recipes.audio.clips import Recordings, find_clips, read_audio
 from megatrain.recipes.audio.spectra import Spectra, cepstral_distortion
 from megatrain.recipes.parts import shuffled_splits
-from megatrain.recipes.voice_conversion.warping import perturbed, warped, warping_path
+from megatrain.recipes.voice_conversion.data import perturbed, warped, warping_path
 
 
 def tone(pitch, rate=8000, seconds=0.25):

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatrain import InputError
+from megatrain.data.tables.cells import find_labels, number_of
 from megatrain.data.tables.columns import Columns
-from megatrain.data.tables.labels import find_labels, number_of
 from megatrain.data.tables.table import read_table
 
 TEXTS = [f"film number {number} was {word}" for number, word in enumerate(["fine", "dull"] * 6)]

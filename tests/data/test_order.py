@@ -13,14 +13,11 @@ from megatrain import InputError
 from megatrain.config.settings import DataSettings
 from megatrain.contracts import Loss, MicroBatch
 from megatrain.data.batches import BatchSharder, TrainingBatches, to_device
-from megatrain.data.blend import Blend
-from megatrain.data.permutation import permute
-from megatrain.data.samples import Examples
-from megatrain.data.schedule import DataSchedule
+from megatrain.data.samples import Examples, permute
+from megatrain.data.schedule import Blend, DataSchedule
 from megatrain.data.text.corpus import Corpus, parse_data_path
 from megatrain.data.text.indexed import IndexedDataset
-from megatrain.data.text.packing import PackedSamples
-from megatrain.data.text.splits import boundaries, parse_split, split_corpus
+from megatrain.data.text.packing import PackedSamples, boundaries, parse_split, split_corpus
 from megatrain.distributed.ranks import Ranks
 from megatrain.utils.seeds import derive_seed
 from tests.data.test_indexed import write

@@ -6,7 +6,7 @@ from megatrain import InputError
 from megatrain.commands.main import main
 from megatrain.data.text.indexed import IndexedDataset, IndexedWriter
 from megatrain.data.tokenizers.kinds import ByteTokenizer, stored_tokenizer
-from megatrain.data.tokenizers.record import recorded_tokenizer
+from megatrain.data.tokenizers.loading import recorded_tokenizer
 from tests import chat_styles
 from tests.helpers import command, contents, flags, train, write_documents
 

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 from megatrain import InputError
 from megatrain.commands.main import main
+from megatrain.data.tables.cells import cell, find_labels, number_of, read_numbers
 from megatrain.data.tables.columns import Columns
-from megatrain.data.tables.labels import cell, find_labels, number_of
-from megatrain.data.tables.numeric import read_numbers
 from megatrain.data.tables.table import read_table
 from megatrain.utils import reading
 from tests.helpers import finetune, records, train

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatrain import InputError
+from megatrain.data.tables.cells import find_labels
 from megatrain.data.tables.columns import Columns
 from megatrain.data.tables.framing import Frame
-from megatrain.data.tables.labels import find_labels
 from megatrain.data.tables.table import read_table
 from megatrain.data.tokenizers.kinds import ByteTokenizer
 from megatrain.tasks.classify.task import Classification

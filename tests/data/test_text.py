@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from megatrain import InputError
 from megatrain.commands.main import main
 from megatrain.config.settings import TextSettings, TokenizerSettings
-from megatrain.data.text.cache import TokenCache
+from megatrain.data.text.corpus import TokenCache
 from megatrain.data.text.documents import read_passages
 from megatrain.data.text.indexed import IndexedDataset
 from megatrain.data.text.preprocess import tokenise_files
-from megatrain.data.tokenizers.choice import open_tokenizer
 from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, stored_tokenizer
+from megatrain.data.tokenizers.loading import open_tokenizer
 from tests.helpers import flags, write_documents
 
 PROSE = "\n".join(list(topics.values())[:25])
@@ -69,7 +69,7 @@ def test_plain_text_can_be_cut_into_paragraphs_or_lines(tmp_path):
 
 @given(st.lists(TEXT, max_size=6), st.sampled_from([None, 0, 2]), st.booleans(), st.integers(1, 20))
 def test_a_json_array_is_a_corpus_wherever_its_parts_are_cut(tmp_path, monkeypatch, texts, indent, is_bare, part):
-    monkeypatch.setattr("megatrain.data.json_records._PART", part)
+    monkeypatch.setattr("megatrain.utils.reading._PART", part)
     records = texts if is_bare else [{"n": -1.25e-7, "text": text, "ok": True} for text in texts]
     (tmp_path / "a.json").write_text("\n " + json.dumps(records, indent=indent) + "\n")
     assert texts_of(tmp_path / "a.json") == texts
@@ -192,7 +192,7 @@ def test_a_vocabulary_that_the_text_cannot_give_is_refused_with_one_that_it_can(
 
 @pytest.mark.parametrize("hash_limit", [2**28, 0])
 def test_the_cache_tokenises_once_and_notices_changed_content(tmp_path, monkeypatch, hash_limit):
-    monkeypatch.setattr("megatrain.data.text.cache._ALWAYS_HASH_BYTES", hash_limit)
+    monkeypatch.setattr("megatrain.data.text.corpus._ALWAYS_HASH_BYTES", hash_limit)
     said, path = [], tmp_path / "a.txt"
     cache = TokenCache(str(tmp_path / "cache"), TextSettings(), said.append)
 

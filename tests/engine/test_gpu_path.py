@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import megatrain
-from megatrain.monitor.cards import peak_tflops
-from megatrain.monitor.lines import iteration_line
+from megatrain.monitor.run_logger import iteration_line
+from megatrain.utils.hardware import peak_tflops
 from tests.helpers import records, train
 
 WIDE = {"model": "llama", "hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "seq_length": 128}

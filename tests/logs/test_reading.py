@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatrain.commands.main import main
-from megatrain.logs import column_store, terminal
-from megatrain.logs.log import Log
+from megatrain.logs.log import ColumnStore, Log
 from megatrain.logs.parsing import Parser
 from megatrain.logs.report import Report
+from megatrain.logs.text import render
 from tests.helpers import ROOT, command, records
 from tests.logs.writers import DIALECTS, Step, falling, lines_of, log_of, timers_of
 
@@ -129,13 +129,13 @@ def test_no_damage_is_fatal(dialect, data):
         if log.train or log.steps:
             report = Report.of(log)
             assert json.dumps(list(report.history.records()), allow_nan=False)
-            assert max(map(len, terminal.render([report], None, 80).splitlines())) <= 80
+            assert max(map(len, render([report], None, 80).splitlines())) <= 80
 
 
 @given(st.lists(st.dictionaries(st.sampled_from("abc"), st.floats(-9, 9), min_size=1)), st.integers(0, 9))
 def test_a_table_reads_the_same_from_disk(rows, start):
-    with pytest.MonkeyPatch.context() as patch, closing(column_store.ColumnStore()) as stored:
-        patch.setattr(column_store, "_ROWS_IN_A_PAGE", 3)
+    with pytest.MonkeyPatch.context() as patch, closing(ColumnStore()) as stored:
+        patch.setattr("megatrain.logs.log._ROWS_IN_A_PAGE", 3)
         for row in rows:
             stored.add(**row)
         for name in "abc":

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from megatrain.monitor.memory import memory_mb
 from megatrain.monitor.timers import Timers
+from megatrain.utils.hardware import memory_mb
 
 
 def test_timers_add_up_and_start_again(monkeypatch):

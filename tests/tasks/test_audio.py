@@ -13,7 +13,7 @@ from megatrain.config.options import options_of
 from megatrain.recipes.loading import load_recipe
 from megatrain.recipes.table import RECIPES
 from megatrain.recipes.voice_conversion.config import VoiceConversionSettings
-from megatrain.recipes.voice_conversion.generator import Generator
+from megatrain.recipes.voice_conversion.model import Generator
 from tests.comparing import assert_close
 from tests.data.test_clips import tone
 from tests.helpers import command, records, stored_tensors

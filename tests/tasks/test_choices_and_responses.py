@@ -13,9 +13,8 @@ from megatrain import InputError
 from megatrain.commands.main import main
 from megatrain.config.settings import TableSettings
 from megatrain.convert.importing import open_hugging_face
-from megatrain.data.tables.framing import Frame
+from megatrain.data.tables.framing import Frame, Windows
 from megatrain.data.tables.table import read_table
-from megatrain.data.text.windows import Windows
 from megatrain.data.tokenizers.kinds import ByteTokenizer
 from megatrain.monitor.scores import text_scores
 from megatrain.tasks.contract import TaskInputs

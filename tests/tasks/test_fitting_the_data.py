@@ -11,10 +11,9 @@ from megatrain import InputError
 from megatrain.commands.main import main
 from megatrain.config.settings import TokenizerSettings
 from megatrain.convert.tokenizers import as_transformers_tokenizer
-from megatrain.data.tables.framing import Frame
-from megatrain.data.text.windows import Windows
-from megatrain.data.tokenizers.choice import open_tokenizer
+from megatrain.data.tables.framing import Frame, Windows
 from megatrain.data.tokenizers.kinds import CharTokenizer, HuggingFaceTokenizer, stored_tokenizer
+from megatrain.data.tokenizers.loading import open_tokenizer
 from tests import chat_styles
 from tests.helpers import command, evaluate, finetune, flags, stored_tensors, train, write_documents, write_rows
 

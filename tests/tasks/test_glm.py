@@ -12,8 +12,7 @@ from megatrain import InputError
 from megatrain.config.glm_markers import Markers, markers_of
 from megatrain.config.settings import InfillingSettings
 from megatrain.data.collate import pack, pack_labelled
-from megatrain.data.tables.framing import Encoder, Frame
-from megatrain.data.tables.patterns import Pattern
+from megatrain.data.tables.framing import Encoder, Frame, Pattern
 from megatrain.data.text.infilling import Blanker, blank_out
 from megatrain.data.tokenizers.kinds import ByteTokenizer
 from megatrain.models.generation import Sampler, fill

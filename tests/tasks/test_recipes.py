@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from megatrain import InputError, load_model
 from megatrain.commands.main import main
-from megatrain.data.tables.numeric import read_numbers
+from megatrain.data.tables.cells import read_numbers
 from megatrain.recipes.memory_gan.config import MemoryGanSettings
 from megatrain.recipes.memory_gan.images import read_images
-from megatrain.recipes.memory_gan.memory import SlotMemory
+from megatrain.recipes.memory_gan.model import SlotMemory
 from tests.comparing import assert_close
 from tests.helpers import flags, records, stored_tensors
 

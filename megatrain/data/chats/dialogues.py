@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from megatrain.config.settings import TableSettings
 from megatrain.data.chats.messages import LEARN_MARKS, Message, is_marked_to_learn, read_messages, truth_of
+from megatrain.data.tables.cells import cell
 from megatrain.data.tables.columns import is_id, is_id_name, values_of
-from megatrain.data.tables.labels import cell
 from megatrain.data.tables.table import TEXT_NAMES, Row, Table
 from megatrain.errors import InputError
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from megatrain.data.tables.labels import cell
+from megatrain.data.tables.cells import cell
 from megatrain.data.tables.table import Row
 from megatrain.errors import InputError, suggestion
 

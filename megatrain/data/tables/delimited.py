@@ -1,20 +1,95 @@
-"""Cuts the lines of a TSV or CSV file into cells, and leaves out what is no row."""
+"""Parses TSV and CSV files: finds the delimiter and the header, and tells a table from a list of sentences."""
 
 import csv
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatrain.data.tables.headers import column_name, is_header
 from megatrain.errors import InputError
 from megatrain.utils.reading import LONGEST_LINE, suffix_of
+
+_NUMBER = re.compile(r"[+-]?[\d.,]*\d(e[+-]?\d+)?")
+_ONE_WORD = re.compile(r"|[^\W\d][\w-]*")
+_WORDS_OF_NAMES = {"phrase", "source", "translation", "original", "summary", "title", "description", "message"}
+_MOST_WORDS_IN_A_NAME = 4
+_ROWS_TO_JUDGE_BY = 10_000
 
 Lines = list[tuple[int, str]]
 Records = list[tuple[int, list[str]]]  # each with the number of its first line
 
 _MOST_TITLE_LINES = 10
+
+_TIGHT_DELIMITER = re.compile(r"[,;|](?=\S)|[,;|]$")
+_DELIMITER = re.compile("[,;|]")
+_ONE_TEXT = re.compile(r'"[^"]*"|[\s$£€]\d{1,3}(,\d{3})+\b')  # in quotes, or a number with thousands
+_LINES_TO_JUDGE_BY = 200
+_FEWEST_LINES_TO_JUDGE = 4
+
+
+def column_name(cell: str) -> str:
+    return unicodedata.normalize("NFC", cell).strip().lower()
+
+
+def is_header(rows: Sequence[Sequence[str]], usual_names: Collection[str]) -> bool | None:
+    """Return whether the first of these equally wide rows is a header, or None if it could be either."""
+    first = [column_name(cell) for cell in rows[0]]
+    usual = [name for name in first if name in usual_names]
+    if len(set(usual)) >= min(2, len(first)):
+        return True
+    # Joined files repeat their header.
+    below = [names for row in rows[1:_ROWS_TO_JUDGE_BY] if (names := [column_name(cell) for cell in row]) != first]
+    columns = {place: [row[place] for row in below] for place, name in enumerate(first) if name}
+    numeric = [place for place, cells in columns.items() if _are_numbers(cells)]
+    recurring = [first[place] for place, cells in columns.items() if first[place] in cells]
+    is_short = all(len(name.split()) <= _MOST_WORDS_IN_A_NAME for name in first)
+
+    if first == [str(place) for place in range(len(first))] and below and len(numeric) < len(first):
+        return True  # as pandas names columns that have no names
+    if _counts_up(first) and not any(map(_counts_up, below)):
+        return None  # as years do
+    if any(_NUMBER.fullmatch(name) for name in first) and not usual:
+        return False
+    if any(not _NUMBER.fullmatch(first[place]) for place in numeric):
+        return True if usual or not recurring else None
+    if usual and is_short and not set(usual) & set(recurring):
+        return None if recurring else True
+    if recurring or numeric:
+        return False
+    return _by_its_words(first, list(columns.values()), usual_names, is_short)
+
+
+def _by_its_words(
+    first: list[str], columns: list[list[str]], usual_names: Collection[str], is_short: bool
+) -> bool | None:
+    """For a row of text, none of which comes again in its column."""
+    has_classes = any(map(_are_classes, columns))
+    words = {word for name in first for word in re.findall(r"[^\W_]+", name)} if is_short else set()
+    has_usual_word = not words.isdisjoint(usual_names)
+    if all(map(_ONE_WORD.fullmatch, first)):
+        has_phrases = any(2 * sum(not _ONE_WORD.fullmatch(cell) for cell in cells) > len(cells) for cells in columns)
+        return True if has_classes or has_phrases or has_usual_word else None
+    if has_classes and has_usual_word:
+        return True
+    return None if has_classes or has_usual_word or words & _WORDS_OF_NAMES else False
+
+
+def _are_classes(cells: list[str]) -> bool:
+    """Whether a column has so few kinds of cell that one more would stand out. It may have a rare slip."""
+    lone = sum(count == 1 for count in Counter(cells).values())
+    return len(cells) > 3 and 10 * lone < len(cells)
+
+
+def _counts_up(cells: list[str]) -> bool:
+    numbers = [int(cell) for cell in cells if re.fullmatch(r"[0-9]{1,9}", cell)]
+    return len(numbers) == len(cells) > 2 and numbers == list(range(numbers[0], numbers[0] + len(cells)))
+
+
+def _are_numbers(cells: list[str]) -> bool:
+    filled = list(filter(None, cells))
+    return bool(filled) and all(map(_NUMBER.fullmatch, filled))
 
 
 @dataclass(frozen=True)
@@ -116,3 +191,53 @@ def _quoted_records(path: Path, lines: Lines, delimiter: str) -> Records:
     except csv.Error as error:
         raise InputError(f"{path}, line {number}: {error}; close its quotes, and double any inside a text") from None
     return records
+
+
+def is_sentence_list(path: Path, lines: Lines, usual_names: Collection[str], labels: Collection[str]) -> bool:
+    """Return False if the lines look like rows, or most end in one of the `labels`."""
+    sample = [line.strip() for _, line in lines if not line.isspace()][:_LINES_TO_JUDGE_BY]
+    has_open_quote = any(line.startswith('"') and line.count('"') % 2 for line in sample)
+    if not sample or has_open_quote or any("\t" in line or line.lower().startswith("sep=") for line in sample):
+        return False
+    if any(_is_header(line, usual_names) for line in sample[:_MOST_TITLE_LINES]):
+        return False
+
+    bare = [_ONE_TEXT.sub(lambda found: _DELIMITER.sub(" ", found[0]), line) for line in sample]
+    rows = [[cell.strip().casefold() for cell in _DELIMITER.split(line)] for line in bare]
+    known = {label.casefold() for label in labels}
+    labelled = sum(len(cells) > 1 and not known.isdisjoint([cells[0], cells[-1]]) for cells in rows)
+    if 2 * labelled > len(rows) or _have_ids_or_classes(rows):
+        return False
+    is_tight = 2 * sum(bool(_TIGHT_DELIMITER.search(line)) for line in bare) > len(rows)
+    is_even = any(mark in bare[-1] and len({line.count(mark) for line in bare}) == 1 for mark in ",;|")
+    return not (is_tight and (is_even or suffix_of(path) == ".csv"))
+
+
+def read_sentences(path: Path, lines: Lines, usual_names: Collection[str], header: bool | None) -> Lines:
+    """Return each line's sentence, without a header and any title above that."""
+    sentences = [(number, unwrapped(line.strip())) for number, line in lines if not line.isspace()]
+    for count, (_, text) in enumerate(sentences[:_MOST_TITLE_LINES], 1):
+        if column_name(text) in usual_names:
+            return sentences[count:]
+    (line, first), *others = sentences
+    if header is None and first.isidentifier() and len(others) > 7 and all(" " in text for _, text in others):
+        raise InputError(
+            f"{path}, line {line}: {first!r} could name the column or be a text; remove it, or write a line that "
+            "says text above it"
+        )
+    return others if header else sentences
+
+
+def _is_header(line: str, usual_names: Collection[str]) -> bool:
+    names = [column_name(unwrapped(cell.strip())) for cell in _DELIMITER.split(line)]
+    return len(names) > 1 and all(" " not in name for name in names) and any(name in usual_names for name in names)
+
+
+def _have_ids_or_classes(rows: list[list[str]]) -> bool:
+    """Whether every line begins with a number, or begins or ends with one of a few words. The first may be a header."""
+    rows = rows[1:]
+    if len(rows) < _FEWEST_LINES_TO_JUDGE or any(len(cells) < 2 for cells in rows):
+        return False
+    firsts, lasts = {cells[0] for cells in rows}, {cells[-1] for cells in rows}
+    has_classes = any(2 * len(ends) <= len(rows) and not any(" " in end for end in ends) for ends in (firsts, lasts))
+    return has_classes or all(map(str.isdecimal, firsts))

@@ -1,8 +1,10 @@
-"""Turns a text and the answer that belongs in it into what the run's kind of model reads."""
+"""Turns texts and their answers into the model's input: directly, through a cloze pattern, or in sliding windows."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,9 @@ from megatrain.data.text.infilling import blank_out
 from megatrain.data.text.packing import NO_LABEL
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.errors import InputError
+from megatrain.utils.wording import counted
+
+_BLANK = "[MASK]"
 
 
 @dataclass(frozen=True)
@@ -86,3 +91,70 @@ class Encoder:
 
     def _known(self, text: str) -> str:
         return text.translate(dict.fromkeys(map(ord, self._frame.tokenizer.lacking(text))))
+
+
+def text_names(count: int) -> list[str]:
+    return ["{text}", *(f"{{text{number}}}" for number in range(2, count + 1))]
+
+
+class Pattern:
+    def __init__(self, pattern: str, texts: int, frame: Frame) -> None:
+        self._frame, self._names = frame, text_names(texts)
+        # A space goes with the word that follows it, as tokenizers expect.
+        literals = re.split(r"( *(?:\{text\d*\}|\[MASK\]))", pattern)
+        self._parts = [part for part in literals if part]
+        slots = sorted(part.lstrip() for part in literals[1::2])
+        if slots != sorted([*self._names, _BLANK]):
+            raise InputError(
+                f"--pattern {pattern!r} must hold each of {', '.join(self._names)} and {_BLANK} once, as the rows have "
+                f"{counted(texts, 'text column')}; try '{' '.join(self._names)} It was {_BLANK}'"
+            )
+        if frame.markers is None and any(character.isalnum() for character in pattern.partition(_BLANK)[2]):
+            raise InputError(f"only a GLM reads what follows {_BLANK}; move it to the end of --pattern {pattern!r}")
+
+    def fillers(self, texts: Sequence[str], answers: Sequence[str], encode: Encoder, place: str) -> list[Tokens]:
+        """One sequence for each answer. They all hold the same texts, cut to leave room for the longest."""
+        values = dict(zip(self._names, texts, strict=True))
+        ids, said, blank, options = {}, "", 0, []
+        for number, part in enumerate(self._parts):
+            name = part.lstrip(" ")
+            if name == _BLANK:
+                blank, options = number, [encode(part.replace(name, answer), said) for answer in answers]
+                said += "."
+            else:
+                ids[number] = encode(text := part.replace(name, values[name]) if name in values else part, said)
+                said += text
+        if not all(options):
+            raise InputError(f"{place}: the answer {answers[options.index([])]!r} has no tokens; mend it")
+
+        opening, own = self._frame.tokenizer.opening, [n for n in ids if self._parts[n].lstrip(" ") in values]
+        room = self._frame.length - len(opening) - sum(len(ids[n]) for n in ids if n not in own)
+        if room <= len(own):
+            raise InputError(f"--seq-length {self._frame.length} leaves no room in the pattern for the text; raise it")
+        longest, *kept = encode.cut([max(options, key=len), *(ids[n] for n in own)], room)
+        ids |= dict(zip(own, kept, strict=True))
+        if len({tuple(option[: len(longest)]) for option in options}) < len(set(map(tuple, options))):
+            raise InputError(
+                f"{place}: cut to {self._frame.length} tokens, two answers are the same; raise --seq-length"
+            )
+        before = self._frame.tokenizer.opened([id for number in ids if number < blank for id in ids[number]])
+        after = [id for number in ids if number > blank for id in ids[number]]
+        return [self._frame.filler(before, option[: len(longest)], after) for option in options]
+
+
+class Windows(Sequence[Tokens]):
+    """A token is scored in the first window that holds it, which is where it has the most context."""
+
+    def __init__(self, tokens: np.ndarray, frame: Frame, stride: int) -> None:
+        self._tokens, self._frame, self._stride = tokens, frame, stride
+        self._width = max(frame.length, stride + 1)  # windows that do not overlap still share a token
+
+    def __len__(self) -> int:
+        return 1 + max(0, -(-(len(self._tokens) - self._width) // self._stride))
+
+    def __getitem__(self, index: Any) -> Any:
+        start = range(len(self))[index] * self._stride
+        window, known = self._tokens[start : start + self._width].tolist(), self._width - self._stride if start else 1
+        if self._frame.prepend_bos:  # in a later window, it takes the place of a token that is only context
+            window[: len(self._frame.tokenizer.opening)] = self._frame.tokenizer.opening
+        return self._frame.filler(window[:known], window[known:])

@@ -8,12 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from megatrain.data.folders import find_files
-from megatrain.data.json_records import read_records
-from megatrain.data.tables.delimited import Lines, split_records
-from megatrain.data.tables.headers import column_name, is_header
-from megatrain.data.tables.sentence_lists import is_sentence_list, read_sentences
+from megatrain.data.tables.delimited import (
+    Lines,
+    column_name,
+    is_header,
+    is_sentence_list,
+    read_sentences,
+    split_records,
+)
 from megatrain.errors import InputError, suggestion
-from megatrain.utils.reading import check_nesting, holds_json, is_parquet, read_lines, read_parquet, suffix_of
+from megatrain.utils.reading import (
+    check_nesting,
+    holds_json,
+    is_parquet,
+    read_lines,
+    read_parquet,
+    read_records,
+    suffix_of,
+)
 
 LABEL_NAMES = ["label", "labels"]
 TEXT_NAMES = ["text", "sentence", "review", "tweet", "comment", "content", "body", "document", "utterance"]

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatrain.config.settings import TextSettings
-from megatrain.data.json_records import read_records
 from megatrain.errors import InputError
-from megatrain.utils.reading import holds_json, is_parquet, read_lines, read_parquet
+from megatrain.utils.reading import holds_json, is_parquet, read_lines, read_parquet, read_records
 
 PASSAGE_CHARACTERS = 2**17
 

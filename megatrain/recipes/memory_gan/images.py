@@ -1,19 +1,17 @@
 """Reads images from an IDX file, such as MNIST's, or from a folder, as squares of one size."""
 
-import gzip
 import math
 import struct
-import zlib
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
+from xopen import xopen
 
 from megatrain.data.folders import visible_files, without_held_out
 from megatrain.errors import InputError
 
 _IDX_IMAGES = b"\0\0\x08\x03"  # unsigned bytes, in three dimensions
-_GZIP = b"\x1f\x8b"
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".pgm", ".ppm"}
 _SUFFIXES |= {".jfif", ".avif", ".heic"}  # HEIC is refused by name, and not passed over
 _FORMATS = ["PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF"]  # and so none that runs another program
@@ -37,12 +35,11 @@ def read_images(name: str, size: int) -> np.ndarray:
 
 
 def read_idx(path: Path) -> np.ndarray:
-    """An array of unsigned bytes, plain or gzipped."""
+    """Return the array of unsigned bytes in an IDX file, which may be compressed."""
     try:
-        content = path.read_bytes()
-        content = gzip.decompress(content) if content.startswith(_GZIP) else content
+        content = _read_bytes(path)
         shape = struct.unpack_from(f">{content[3]}I", content, 4)
-    except (EOFError, gzip.BadGzipFile, zlib.error, struct.error, IndexError) as error:
+    except Exception as error:  # each decompressor has errors of its own
         raise InputError(f"{path} is cut or damaged ({error}); fetch it again") from None
     values = np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape))
     if len(values) != math.prod(shape) or not all(shape):
@@ -53,13 +50,17 @@ def read_idx(path: Path) -> np.ndarray:
 
 
 def _is_idx(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(4096)
     try:
-        start = zlib.decompressobj(wbits=31).decompress(start, 4) if start.startswith(_GZIP) else start
-    except zlib.error:
+        return _read_bytes(path, len(_IDX_IMAGES)) == _IDX_IMAGES
+    except Exception as error:
+        if isinstance(error, OSError) and error.strerror:  # the file can't be opened
+            raise
         return False
-    return start.startswith(_IDX_IMAGES)
+
+
+def _read_bytes(path: Path, count: int = -1) -> bytes:
+    with path.open("rb") as file, xopen(file, "rb", threads=0) as content:
+        return content.read(count)
 
 
 def _read_picture(path: Path, size: int) -> np.ndarray:

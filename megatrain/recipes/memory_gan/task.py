@@ -14,7 +14,7 @@ from megatrain.contracts import Batch, Gathered, Image, Metric, Phase, Task, Ter
 from megatrain.errors import InputError
 from megatrain.recipes.memory_gan.config import MemoryGanSettings
 from megatrain.recipes.memory_gan.images import read_images
-from megatrain.recipes.memory_gan.networks import MemoryGan
+from megatrain.recipes.memory_gan.model import MemoryGan
 from megatrain.recipes.parts import RecipeParts, shuffled_splits
 
 _GRID = 100

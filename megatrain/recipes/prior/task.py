@@ -21,8 +21,7 @@ from megatrain.recipes.audio.config import SynthesizeSettings
 from megatrain.recipes.loading import load_recipe
 from megatrain.recipes.parts import RecipeParts, padded, shuffled_splits
 from megatrain.recipes.prior.config import PriorSettings
-from megatrain.recipes.prior.layout import Layout
-from megatrain.recipes.prior.model import Prior, layout_of, level_of
+from megatrain.recipes.prior.model import Layout, Prior, layout_of, level_of
 from megatrain.recipes.vqvae.config import VqVaeSettings
 from megatrain.recipes.vqvae.model import VqVae
 

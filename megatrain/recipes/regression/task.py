@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from megatrain.contracts import Batch, Metric, Phase, Task, Term
-from megatrain.data.tables.numeric import read_numbers
+from megatrain.data.tables.cells import read_numbers
 from megatrain.recipes.parts import RecipeParts, shuffled_splits
 from megatrain.recipes.regression.config import RegressionSettings
 

@@ -16,10 +16,8 @@ from megatrain.recipes.audio.config import SynthesizeSettings
 from megatrain.recipes.audio.spectra import Spectra, cepstral_distortion, side_by_side
 from megatrain.recipes.parts import RecipeParts, padded, shuffled_splits
 from megatrain.recipes.voice_conversion.config import VoiceConversionSettings
-from megatrain.recipes.voice_conversion.discriminators import Discriminators
-from megatrain.recipes.voice_conversion.generator import Generator
-from megatrain.recipes.voice_conversion.pairs import Excerpts, Pairs
-from megatrain.recipes.voice_conversion.speech_model import SpeechFeatures
+from megatrain.recipes.voice_conversion.data import Excerpts, Pairs
+from megatrain.recipes.voice_conversion.model import Discriminators, Generator, SpeechFeatures
 
 _HOP_MS = 8
 

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from megatrain.config.settings import TableSettings
 from megatrain.contracts import Batch, Evaluation, Evaluator
 from megatrain.data.collate import pack
+from megatrain.data.tables.cells import cell, find_labels, number_of
 from megatrain.data.tables.columns import Columns, id_columns
-from megatrain.data.tables.framing import Encoder, Frame
-from megatrain.data.tables.labels import cell, find_labels, number_of
-from megatrain.data.tables.patterns import Pattern
+from megatrain.data.tables.framing import Encoder, Frame, Pattern
 from megatrain.data.tables.table import Row, Table
 from megatrain.data.text.packing import NO_LABEL
 from megatrain.errors import InputError

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from megatrain.config.settings import TableSettings
+from megatrain.data.tables.cells import cell, folded, label_of
 from megatrain.data.tables.columns import check_inputs, is_id, is_id_name, is_input_name, named_label
-from megatrain.data.tables.labels import cell, folded, label_of
 from megatrain.data.tables.table import Row, Table
 from megatrain.data.text.packing import NO_LABEL
 from megatrain.errors import InputError

@@ -6,9 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.contracts import Batch, Evaluation, Evaluator
-from megatrain.data.tables.framing import Encoder
-from megatrain.data.tables.labels import cell
-from megatrain.data.tables.patterns import Pattern, text_names
+from megatrain.data.tables.cells import cell
+from megatrain.data.tables.framing import Encoder, Pattern, text_names
 from megatrain.data.tables.table import Row, Table
 from megatrain.data.text.packing import NO_LABEL
 from megatrain.tasks.choosing import Choosing, collate_fillers, filler_scores, predictions_of

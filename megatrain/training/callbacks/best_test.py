@@ -3,11 +3,9 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from megatrain.checkpoint.held import HeldWeights, copied_to_host
-from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.reader import Checkpoint, HeldWeights, copied_to_host
 from megatrain.contracts import Piece
-from megatrain.monitor.lines import scores_line
-from megatrain.monitor.run_logger import RunLogger
+from megatrain.monitor.run_logger import RunLogger, scores_line
 from megatrain.training.callback import Callback
 from megatrain.training.callbacks.best_model import BestModel
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager

@@ -8,10 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatrain.checkpoint.background import BackgroundWriter, Bundle
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import RunFolder
-from megatrain.checkpoint.writer import Snapshot, check_room, reporting_disk_errors, write_checkpoint
+from megatrain.checkpoint.writer import (
+    BackgroundWriter,
+    Bundle,
+    Snapshot,
+    check_room,
+    reporting_disk_errors,
+    write_checkpoint,
+)
 from megatrain.distributed.ranks import Ranks
 from megatrain.monitor.run_logger import RunLogger
 from megatrain.training.trainer import Trainer

@@ -8,8 +8,7 @@ from typing import Any
 from megatrain.distributed.ranks import is_shared
 from megatrain.engine.contract import StepResult
 from megatrain.errors import InputError
-from megatrain.monitor.lines import scores_line
-from megatrain.monitor.run_logger import RunLogger
+from megatrain.monitor.run_logger import RunLogger, scores_line
 from megatrain.training.callback import Callback
 from megatrain.training.callbacks.best_model import BestModel
 from megatrain.training.callbacks.saving import Saving

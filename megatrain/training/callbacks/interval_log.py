@@ -8,8 +8,7 @@ import numpy as np
 
 from megatrain.engine.contract import StepResult
 from megatrain.logs.nesting import MEGATRAINS_TIMERS
-from megatrain.monitor.lines import detail_lines, iteration_line, timer_lines
-from megatrain.monitor.run_logger import RunLogger
+from megatrain.monitor.run_logger import RunLogger, detail_lines, iteration_line, timer_lines
 from megatrain.training.callback import Callback
 from megatrain.training.callbacks.tally import Tally
 from megatrain.training.trainer import Trainer

@@ -1,11 +1,10 @@
 """Reports the memory of the rank that uses most."""
 
 from megatrain.engine.contract import StepResult
-from megatrain.monitor.lines import memory_line
-from megatrain.monitor.memory import memory_mb
-from megatrain.monitor.run_logger import RunLogger
+from megatrain.monitor.run_logger import RunLogger, memory_line
 from megatrain.training.callback import Callback
 from megatrain.training.trainer import Trainer
+from megatrain.utils.hardware import memory_mb
 
 
 class MemoryReport(Callback):

@@ -7,8 +7,7 @@ from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.checkpoint.writer import reporting_disk_errors
 from megatrain.contracts import MicroBatch
 from megatrain.engine.contract import StepResult
-from megatrain.monitor.lines import named_line, validation_lines
-from megatrain.monitor.run_logger import RunLogger
+from megatrain.monitor.run_logger import RunLogger, named_line, validation_lines
 from megatrain.monitor.scores import of_several_sets
 from megatrain.training.callback import Callback
 from megatrain.training.trainer import Trainer

@@ -1,24 +1,114 @@
-"""Ends a rank that waits for one that hangs or has failed, and says which. Nothing else can end a collective."""
+"""Exits a rank that waits for a hung or failed one, and reports which. Nothing else can interrupt a collective."""
 
+import json
 import os
+import sys
 import threading
 import time
-from collections.abc import Callable
+import traceback
+import uuid
+from collections import Counter
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from types import TracebackType
-from typing import NoReturn
+from typing import Any, NoReturn, TypedDict
 
 import torch.distributed as dist
 
+from megatrain.distributed.launch import this_process
 from megatrain.distributed.ranks import Ranks, is_shared, report_of
 from megatrain.errors import InputError, MegatrainError
-from megatrain.training.watchdog.hangs import Whereabouts, collectives_begun, hang_report, process_groups, whereabouts
-from megatrain.training.watchdog.status_store import StatusStore
 
 _DEFAULT_MINUTES = 30
 _TICK_SECONDS = 0.5
 _ANSWER_SECONDS = 5  # for the other ranks' watchdogs, and for the main thread to notice a failure itself
+
+
+class StatusStore:
+    """Keys in the store that the ranks met through. It may have died with its host: then it looks empty."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        store = dist.distributed_c10d._get_default_store() if ranks.size > 1 else dist.HashStore()
+        self._store = dist.PrefixStore(f"megatrain/{ranks.share(uuid.uuid4().hex)}", store)
+        self._is_gone = False
+
+    def post(self, key: str, value: Any) -> None:
+        """The first value for a key stands."""
+        self._call("compare_set", key, "", json.dumps(value))
+
+    def replace(self, key: str, value: Any) -> None:
+        self._call("set", key, json.dumps(value))
+
+    def read(self, key: str) -> Any:
+        found = self._call("check", [key]) and self._call("get", key)
+        return json.loads(found) if found else None
+
+    def await_all(self, keys: list[str], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._call("check", keys) is False and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        try:
+            return None if self._is_gone else getattr(self._store, method)(*arguments)
+        except RuntimeError:
+            self._is_gone = True  # torch prints a long warning at each failed call
+            return None
+
+
+class Whereabouts(TypedDict):
+    process: str
+    collectives: dict[str, int]
+    stack: str
+
+
+def process_groups() -> list[Any]:
+    return list(dist.distributed_c10d._world.pg_map) if dist.is_initialized() else []
+
+
+def collectives_begun() -> dict[str, int]:
+    """By this rank, in each of its groups. A rank with fewer than another has not joined it."""
+    return {group.group_name: group._get_sequence_number_for_group() for group in process_groups()}
+
+
+def whereabouts() -> Whereabouts:
+    frames, parts = sys._current_frames(), []
+    for thread in threading.enumerate():
+        is_working = thread is threading.main_thread() or thread.name.startswith(("megatrain-save", "megatrain-pre"))
+        if is_working and thread.ident in frames:
+            parts += [f" thread {thread.name}\n", *traceback.format_stack(frames[thread.ident])]
+    return {"process": this_process(), "collectives": collectives_begun(), "stack": "".join(parts)}
+
+
+def hang_report(answers: Mapping[int, Whereabouts], size: int, minutes: float, suspect: int | None = None) -> str:
+    """`suspect` is the rank to name if the others could not even be asked."""
+    silent = [rank for rank in range(size) if rank not in answers] if suspect is None else [suspect]
+    furthest: Counter[str] = Counter()
+    for answer in answers.values():
+        furthest |= Counter(answer["collectives"])
+    behind = [
+        rank
+        for rank, answer in answers.items()
+        if size == 1 or any(count < furthest[group] for group, count in answer["collectives"].items())
+    ]
+    if silent:
+        verdict = f"{_named(silent)} late, and gave no answer, so look at that host and the network to it"
+    elif len(behind) == size > 1:
+        verdict = "the ranks wait in different collectives, so look for code that not all of them run"
+    elif behind:
+        verdict = f"{_named(behind)} late ({', '.join(answers[rank]['process'] for rank in behind[:8])})"
+    else:
+        verdict = "all ranks have begun the same collectives, so look at their stacks and at the network"
+    stacks = [f"stack of rank {rank} ({answer['process']}):\n{answer['stack']}" for rank, answer in answers.items()]
+    return "".join(stacks) + (
+        f"megatrain: error: no progress for {minutes:g} minutes: {verdict}; if the work is only slow, "
+        "raise --distributed-timeout-minutes"
+    )
+
+
+def _named(ranks: list[int]) -> str:
+    return f"rank {ranks[0]} is" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))} are"
 
 
 class Watchdog:

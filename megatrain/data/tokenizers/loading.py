@@ -1,5 +1,6 @@
-"""Opens the tokenizer that the flags name."""
+"""Loads the tokenizer that the flags name, or the one that is recorded beside an indexed dataset."""
 
+import base64
 import json
 import re
 from collections.abc import Callable
@@ -8,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from megatrain.config.settings import TokenizerSettings
+from megatrain.data.text.indexed import pair_of
 from megatrain.data.tokenizers.kinds import (
+    KINDS,
     ByteTokenizer,
     CharTokenizer,
     HuggingFaceTokenizer,
@@ -16,9 +19,12 @@ from megatrain.data.tokenizers.kinds import (
     Tokenizer,
 )
 from megatrain.errors import InputError, import_hf
+from megatrain.utils.files import file_digest, write_json
 
 _KINDS = "give char, byte, a SentencePiece .model file, or a Hugging Face name or folder"
 _END_TOKENS = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"]
+
+FORMAT_VERSION = 2  # version 1 is PREFIX.characters.json, which only a char tokenizer had
 
 
 def choose_tokenizer(
@@ -118,3 +124,41 @@ def _models_stops(transformers: Any, source: str | Path) -> list[int]:
                 ids = json.loads(Path(file).read_bytes()).get("eos_token_id")
                 return [ids] if isinstance(ids, int) else list(ids or [])
     return []
+
+
+def record_path(prefix: Path) -> Path:
+    return Path(f"{prefix}.tokenizer.json")
+
+
+def record_tokenizer(prefix: Path, tokenizer: Tokenizer) -> None:
+    record = {
+        "format_version": FORMAT_VERSION,
+        "index_sha256": file_digest(pair_of(prefix)[1]),
+        "kind": tokenizer.kind,
+        "content": base64.b64encode(tokenizer.content()).decode(),
+    }
+    write_json(record_path(prefix), record)
+    Path(f"{prefix}.characters.json").unlink(missing_ok=True)
+
+
+def recorded_tokenizer(prefix: Path) -> Tokenizer | None:
+    """Return None for a dataset that another program made, also if it has replaced one of ours."""
+    path, first_version = record_path(prefix), Path(f"{prefix}.characters.json")
+    try:
+        if not path.exists():
+            return CharTokenizer.from_content(first_version.read_bytes()) if first_version.exists() else None
+        record = json.loads(path.read_bytes())
+        if (version := record["format_version"]) > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version}, and this megatrain reads up to {FORMAT_VERSION}; upgrade it"
+            )
+        if record["index_sha256"] != file_digest(pair_of(prefix)[1]):
+            return None
+        return KINDS[record["kind"]].from_content(base64.b64decode(record["content"]))
+    except InputError:
+        raise
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise InputError(
+            f"the tokenizer that is recorded beside {prefix} does not open ({error}); copy all the dataset's files "
+            "again, or rebuild it with `preprocess`"
+        ) from None

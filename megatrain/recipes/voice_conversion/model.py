@@ -1,21 +1,28 @@
-"""A causal generator: frames of the waveform are encoded, masked by what came before them, and decoded.
+"""The causal generator, HiFi-GAN's discriminators (Kong and others, 2020) and the frozen speech model.
 
-Every layer takes its past from a `History`, so a stream and a whole clip are the same computation.
+The generator encodes frames of the waveform, masks them according to what came before, and decodes them. Every layer
+takes its past from a `History`, so a stream and a whole clip are the same computation.
 Shapes: B clips, T frames, W channels.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatrain.errors import InputError, import_hf
 from megatrain.recipes.voice_conversion.config import VoiceConversionSettings
 
 _HEADS = 4
 _ATTENDED_FRAMES = 13
 _BASIS_RATE = 0.01  # how far the bases move from Fourier's, for a step of the other weights
+
+_RATE = 16_000
+_LEAST_SAMPLES = 400  # one frame of wav2vec 2.0
 
 
 class History:
@@ -114,3 +121,73 @@ class Generator(nn.Module):
                 owed -= len(output)
                 yield output
         yield self(F.pad(waiting, (0, 2 * self.hop - len(waiting)))[None], history)[0, late:][:owed]
+
+
+class _Judge(nn.Module):
+    """It sees every `period`-th sample as a signal of its own, after averaging over `scale` samples."""
+
+    def __init__(self, layers: Sequence[nn.Conv1d], period: int, scale: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList([*layers, nn.Conv1d(layers[-1].out_channels, 1, 3)])
+        self._period, self._scale = period, scale
+
+    def forward(self, waveforms: Tensor) -> list[Tensor]:
+        x = F.avg_pool1d(waveforms, self._scale, ceil_mode=True)
+        x = F.pad(x, (0, -x.shape[1] % self._period)).unflatten(1, (-1, self._period)).mT.flatten(0, 1)[:, None]
+        outputs: list[Tensor] = []
+        for layer in self.layers:
+            # Not the layer's own padding: in bf16, oneDNN leaves garbage in the gradient of a tap that meets only that.
+            reach = cast(nn.Conv1d, layer).kernel_size[0] // 2
+            x = layer(F.pad(F.leaky_relu(x, 0.1) if outputs else x, (reach, reach)))
+            outputs.append(x.reshape(len(waveforms), -1))
+        return outputs
+
+
+def _by_period(width: int) -> list[nn.Conv1d]:
+    widths = pairwise([1, width, 4 * width, 16 * width, 32 * width, 32 * width])
+    return [nn.Conv1d(*pair, 5, stride) for pair, stride in zip(widths, [3, 3, 3, 3, 1], strict=True)]
+
+
+def _by_scale(width: int) -> list[nn.Conv1d]:
+    widths = pairwise([4 * width, 4 * width, 8 * width, 16 * width, 32 * width, 32 * width])
+    grouped = [nn.Conv1d(*pair, 41, stride, groups=4) for pair, stride in zip(widths, [2, 2, 4, 4, 1], strict=True)]
+    return [nn.Conv1d(1, 4 * width, 15), *grouped, nn.Conv1d(32 * width, 32 * width, 5)]
+
+
+class Discriminators(nn.Module):
+    def __init__(self, settings: VoiceConversionSettings) -> None:
+        super().__init__()
+        width, scales = settings.discriminator_channels, [1, 2, 4] if settings.discriminator == "hifigan" else []
+        self.judges = nn.ModuleList(_Judge(_by_period(width), period, 1) for period in settings.periods)
+        self.judges.extend(_Judge(_by_scale(width), 1, scale) for scale in scales)
+
+    def forward(self, waveforms: Tensor) -> list[list[Tensor]]:
+        return [judge(waveforms) for judge in self.judges]
+
+
+class SpeechFeatures:
+    """It is no part of the trained model, so it stays in fp32 and out of the checkpoints."""
+
+    def __init__(self, name: str, rate: int) -> None:
+        transformers, self._rate = import_hf("transformers"), rate
+        try:
+            self._model: Any = transformers.AutoModel.from_pretrained(
+                name, use_safetensors=True, trust_remote_code=False
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(f"--speech-model {name} does not load ({str(error).splitlines()[0]}); check it") from None
+        if self._model.main_input_name != "input_values":
+            raise InputError(f"--speech-model {name} takes no waveform; use one such as facebook/wav2vec2-base-960h")
+        self._model.float().eval().requires_grad_(False)
+
+    def loss(self, ours: Tensor, theirs: Tensor) -> Tensor:
+        with torch.no_grad():
+            wanted = self._features(theirs)
+        return F.l1_loss(self._features(ours), wanted)
+
+    def _features(self, waveforms: Tensor) -> Tensor:
+        length = max(2, waveforms.shape[1] * _RATE // self._rate)
+        resampled = F.pad(
+            torch.fft.irfft(torch.fft.rfft(waveforms.float()), length), (0, max(0, _LEAST_SAMPLES - length))
+        )
+        return self._model.to(waveforms.device)(F.layer_norm(resampled, resampled.shape[1:])).last_hidden_state.float()
