@@ -1,5 +1,6 @@
 """Reads images from an IDX file, such as MNIST's, or from a folder, as squares of one size."""
 
+import io
 import math
 import struct
 from pathlib import Path
@@ -36,8 +37,9 @@ def read_images(name: str, size: int) -> np.ndarray:
 
 def read_idx(path: Path) -> np.ndarray:
     """Return the array of unsigned bytes in an IDX file, which may be compressed."""
+    content = path.read_bytes()
     try:
-        content = _read_bytes(path)
+        content = _decompress(content)
         shape = struct.unpack_from(f">{content[3]}I", content, 4)
     except Exception as error:  # each decompressor has errors of its own
         raise InputError(f"{path} is cut or damaged ({error}); fetch it again") from None
@@ -50,17 +52,18 @@ def read_idx(path: Path) -> np.ndarray:
 
 
 def _is_idx(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(2**16)
     try:
-        return _read_bytes(path, len(_IDX_IMAGES)) == _IDX_IMAGES
-    except Exception as error:
-        if isinstance(error, OSError) and error.strerror:  # the file can't be opened
-            raise
+        return _decompress(start, len(_IDX_IMAGES)) == _IDX_IMAGES
+    except Exception:  # each decompressor has errors of its own
         return False
 
 
-def _read_bytes(path: Path, count: int = -1) -> bytes:
-    with path.open("rb") as file, xopen(file, "rb", threads=0) as content:
-        return content.read(count)
+def _decompress(content: bytes, count: int = -1) -> bytes:
+    """Go by the content and not by the name, since a browser may unpack a download and leave it named `.gz`."""
+    with xopen(io.BytesIO(content), "rb", threads=0) as file:
+        return file.read(count)
 
 
 def _read_picture(path: Path, size: int) -> np.ndarray:
