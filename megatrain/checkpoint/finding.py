@@ -19,20 +19,20 @@ class Found:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """Whole or not."""
+    """Return whether the folder is a checkpoint, whole or damaged."""
     return (folder / MANIFEST).exists() or any(folder.glob("rank*.safetensors"))
 
 
 def followed(path: str | Path) -> Path:
-    """The path itself or, for a `RUN/best` whose link is missing, the folder that the link would lead to."""
+    """Return the path itself or, for a `RUN/best` whose link is missing or stale, the folder that it stands for."""
     path = Path(path).expanduser()
-    if path.name == "best" and not path.is_dir():
+    if path.name == "best" and (path.is_symlink() or not path.is_dir()):
         return RunFolder(path.parent).find_best() or path
     return path
 
 
 def find_newest(path: str | Path, flag: str, ranks: Ranks) -> Found:
-    """The checkpoint that `path` is, or else the newest whole one of the run that it is."""
+    """Return the checkpoint that `path` is, or else the newest whole one of the run that it is."""
     run = RunFolder(ranks.share(followed(path)))
     candidates = ranks.share([run.path] if is_checkpoint(run.path) else run.steps())
     if not candidates:
@@ -54,8 +54,20 @@ def find_newest(path: str | Path, flag: str, ranks: Ranks) -> Found:
     )
 
 
+def open_best(run: RunFolder, best: Path, ranks: Ranks) -> Checkpoint:
+    """Open the run's `best`. If that is damaged, a copy of it that is whole stands in."""
+    try:
+        return Checkpoint(best, ranks)
+    except DamagedCheckpoint:
+        if (copy := ranks.share(run.copy_of_best())) not in (None, best):
+            with suppress(DamagedCheckpoint):
+                if (checkpoint := Checkpoint(copy, ranks)).manifest.iteration == iteration_of(best):
+                    return checkpoint
+        raise
+
+
 def find_weights(path: str | Path, flag: str, ranks: Ranks) -> Found:
-    """The checkpoint that `path` is, or the best of the run that it is, or else that run's newest.
+    """Return the checkpoint that `path` is, or the best of the run that it is, or else that run's newest.
 
     If that is damaged, only a checkpoint of the same iteration may stand in for it: any other has other weights.
     """
@@ -70,7 +82,7 @@ def find_weights(path: str | Path, flag: str, ranks: Ranks) -> Found:
             )
         return found
     try:
-        return Found(Checkpoint(best, ranks), {})
+        return Found(open_best(run, best, ranks), {})
     except DamagedCheckpoint as error:
         damage = str(error)
     tagged, steps = ranks.share((best.resolve(), run.steps()))

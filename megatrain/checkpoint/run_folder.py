@@ -1,5 +1,6 @@
 """The names in a run folder, its pointers, and what is kept. Only the first rank calls the methods that write."""
 
+import filecmp
 import json
 import os
 import re
@@ -10,6 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from megatrain.checkpoint.manifest import MANIFEST
 from megatrain.config.migration import migrated
 from megatrain.utils.files import finite, sync, write_atomically, write_json
 
@@ -42,19 +44,27 @@ class RunFolder:
         return self.path / f"best_step{iteration}"
 
     def steps(self) -> list[Path]:
-        """The checkpoints, newest first. One gets its name only when whole, so the pointers need not be trusted."""
+        """Return the checkpoints, newest first. Each gets its name only when it is whole, so no pointer is needed."""
         return self._numbered("global_step")
 
     def find_best(self) -> Path | None:
-        """The folder that was tagged as the best, which may be damaged or gone. A copy may have lost the link."""
-        if self.best.is_symlink() and self.best.is_dir():
-            return self.best
+        """Return the folder that was tagged as the best, which may be damaged or gone.
+
+        The pointer is written first, so it overrides the link, which a copy of the run may have lost or left stale.
+        """
         named = None
         with suppress(OSError, ValueError):
             named = self.best_step(int((self.path / _BEST_POINTER).read_text()))
-        if self.best.is_dir() and not (named and named.is_dir()):
+        is_linked = self.best.is_symlink() and self.best.is_dir()
+        if named and named.is_dir():
+            return self.best if is_linked and self.best.resolve() == named.resolve() else named
+        if is_linked or self.copy_of_best():
             return self.best
         return named or next(iter(self._numbered("best_step")), None)
+
+    def copy_of_best(self) -> Path | None:
+        """Return `best` if it is a checkpoint and no link, as after a copy of the run that followed the link."""
+        return self.best if not self.best.is_symlink() and (self.best / MANIFEST).is_file() else None
 
     def writes(self, path: Path) -> bool:
         """Whether a run in this folder may replace, remove or append to `path`."""
@@ -66,7 +76,7 @@ class RunFolder:
         return is_checkpoint or name in [*_REPLACED_NAMES, "latest", "train.log", "metrics.jsonl"]
 
     def asides(self) -> list[Path]:
-        """The checkpoints that were set aside, and that nothing reads."""
+        """Return the checkpoints that were set aside, and that nothing reads."""
         return sorted(path for path in self.path.glob("*_step*.*") if re.match(r"(global|best)_step\d+\.", path.name))
 
     def has_saved(self) -> bool:
@@ -76,11 +86,11 @@ class RunFolder:
         return self.has_saved() or self.read_config() is not None
 
     def foreign_files(self) -> list[str]:
-        """The names that a new run would replace here, unless an earlier start of megatrain made them."""
+        """Return the names that a new run would replace here, unless an earlier start of megatrain made them."""
         return [] if self.read_config() else [name for name in _REPLACED_NAMES if os.path.lexists(self.path / name)]
 
     def read_config(self) -> dict[str, Any] | None:
-        """None if there is none of megatrain's."""
+        """Return the content of config.json, or None if there is none that megatrain wrote."""
         with suppress(OSError, ValueError, AttributeError, TypeError, RecursionError):
             config = json.loads((self.path / "config.json").read_bytes())
             if {"format_version", "settings"} <= config.keys():
@@ -124,9 +134,8 @@ class RunFolder:
     def drop_best(self, reason: str) -> None:
         """Leave the run with no best checkpoint. Its folder is set aside, and so is the test of its weights."""
         self.set_test_aside()
-        if self.find_best() == self.best and not self.best.is_symlink():
+        if self.best.is_dir() and not self.best.is_symlink():
             self.set_aside(self.best, reason)
-        self._remove_copy_of_best()
         for folder in self._numbered("best_step"):
             self.set_aside(folder, reason)
         for name in _BEST_NAMES:
@@ -174,7 +183,7 @@ class RunFolder:
         return [self.path / name for name in (_TEST_SCORES, _TEST_PREDICTIONS) if (self.path / name).is_file()]
 
     def _link_best(self, target: Path) -> None:
-        self._remove_copy_of_best()
+        self._free_the_name_best()
         link = self.path / ".best.tmp"
         link.unlink(missing_ok=True)
         try:
@@ -185,10 +194,15 @@ class RunFolder:
             os.replace(link, self.best)
         sync(self.path)
 
-    def _remove_copy_of_best(self) -> None:
-        """A copy of the run that followed the link has a second folder of the best."""
-        if self.best.is_dir() and not self.best.is_symlink():
+    def _free_the_name_best(self) -> None:
+        """Remove a copy of one of the run's bests. Any other folder of that name is the user's, and is kept."""
+        if self.best.is_symlink() or not self.best.is_dir():
+            return
+        manifests = [folder / MANIFEST for folder in self._numbered("best_step") if (folder / MANIFEST).is_file()]
+        if self.copy_of_best() and any(filecmp.cmp(self.best / MANIFEST, each, shallow=False) for each in manifests):
             self.remove(self.best)
+        else:
+            self.set_aside(self.best, "moved")
 
     def _numbered(self, stem: str) -> list[Path]:
         found = [path for path in self.path.glob(f"{stem}*") if re.fullmatch(rf"{stem}\d+", path.name)]

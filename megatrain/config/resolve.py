@@ -119,7 +119,8 @@ def resolve(
             preset.pop(fraction, None)
         if absolute in asked:
             inherited.pop(fraction, None)
-    if "muon_extra_scale_factor" in asked:  # Megatron's flag, and so Megatron's scale
+    if "muon_extra_scale_factor" in asked and not _ran_with_muons_default_scale(resumed):
+        # Megatron's flag, and so Megatron's scale
         inherited |= implied({"muon_scale_mode": "spectral"}, "--muon-extra-scale-factor")
     if "clip_grad_value" in asked:
         settled |= implied({"clip_grad": 0.0}, "--clip-grad-value")
@@ -166,6 +167,12 @@ def _kept_by_a_resume(resumed: Mapping[str, Any], deepspeed: DeepSpeedJson) -> C
     if resumed["load_pretrained"]:
         kept["load_pretrained"] = resumed["load_pretrained"]
     return implied(kept | stored_values(sections.FreezingSettings, resumed), "the run")
+
+
+def _ran_with_muons_default_scale(resumed: Mapping[str, Any] | None) -> bool:
+    if not resumed or resumed.get("optimizer") != "muon" or resumed["muon_scale_mode"]:
+        return False
+    return not any(".muon_extra_scale_factor=" in word.replace("-", "_") for word in resumed.get("phase_settings", ()))
 
 
 def stored_values(section: type, stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -67,7 +67,12 @@ def _is_same_by_name(start: Start, name: str) -> bool:
     run = _run_named_by(name)
     if run is None or start["run"] is None:
         return False
-    return _id_of(run) == start["run_id"] if start["run_id"] else str(run.path.resolve()) == start["run"]
+    is_in_place = str(run.path.resolve()) == start["run"]
+    if not start["run_id"]:
+        return is_in_place
+    # A copy has the same id, and may have trained on. Only a run that has left its place has merely moved.
+    has_moved = _id_of(RunFolder(start["run"])) != start["run_id"]
+    return _id_of(run) == start["run_id"] and (is_in_place or has_moved)
 
 
 def _fingerprint(setting: str, name: str, ranks: Ranks) -> str | None:

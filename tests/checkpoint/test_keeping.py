@@ -140,6 +140,45 @@ def test_the_best_survives_a_copy(copy, early_best, corpus, tmp_path):
     assert_same(weights(run / "best"), weights(early_best))
 
 
+def test_a_whole_copy_of_the_best_stands_in_for_the_damaged_one(early_best, corpus, tmp_path):
+    run = shutil.copytree(early_best, tmp_path / "run")
+    next((run / "best_step2").glob("rank*")).unlink()
+    assert_same(weights(run), weights(early_best))
+    assert train(corpus, save=run, lr=50, eval_interval=2, **DDP).result.best_iteration == 2
+    assert_same(weights(run / "best_step2"), weights(early_best))
+
+
+def test_the_pointer_overrides_a_stale_link(corpus, tmp_path):
+    run, mirror = tmp_path / "run", tmp_path / "mirror"
+    train(corpus, save=run, eval_interval=2, exit_interval=2, **DDP)
+    shutil.copytree(run, mirror, symlinks=True)
+    best = train(corpus, save=run, eval_interval=2, **DDP).result.best_iteration
+    shutil.copytree(run, mirror, dirs_exist_ok=True, ignore=shutil.ignore_patterns("best"))
+    assert (mirror / "best").resolve().name == "best_step2" != f"best_step{best}"
+    for path in (mirror, mirror / "best"):
+        assert_same(weights(path), weights(run))
+    assert train(corpus, save=mirror, eval_interval=2, **DDP).result.best_iteration == best
+
+
+def test_a_users_own_folder_named_best_is_kept(early_best, corpus, tmp_path):
+    run = tmp_path / "run"
+    copy_without_links(early_best, run)
+    (run / "best").mkdir()
+    (run / "best/notes.txt").write_text("mine")
+    assert train(corpus, save=run, lr=50, eval_interval=2, **DDP).result.best_iteration == 2
+    assert (run / "best.moved/notes.txt").read_text() == "mine"
+
+
+def test_a_copy_of_the_base_that_has_trained_on_is_other_weights(corpus, tmp_path):
+    train(corpus, save=tmp_path / "base", train_iters=2, **DDP)
+    fork = shutil.copytree(tmp_path / "base", tmp_path / "fork", symlinks=True)
+    train(corpus, load_pretrained=tmp_path / "base", save=tmp_path / "run", exit_interval=2, **DDP)
+    train(corpus, load_pretrained=fork, save=tmp_path / "run", exit_interval=2, **DDP)
+    train(corpus, save=fork, **DDP)
+    with pytest.raises(InputError, match="would not be used"):
+        train(corpus, load_pretrained=fork, save=tmp_path / "run", **DDP)
+
+
 def test_a_filesystem_needs_no_links(corpus, tmp_path, no_links):
     run = tmp_path / "run"
     best = train(corpus, save=run, eval_interval=2, train_iters=4, **DDP).result.best_iteration

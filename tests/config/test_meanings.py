@@ -68,6 +68,33 @@ def test_a_resume_without_muons_factor_keeps_it():
     assert settings_of(resumed=first.flat(), optimizer="muon").of_a_phase() == first.of_a_phase()
 
 
+def test_restating_muons_factor_on_a_resume_keeps_the_scale():
+    first = settings_of(optimizer="muon")
+    again = settings_of(resumed=first.flat(), optimizer="muon", muon_extra_scale_factor=1)
+    assert again.of_a_phase() == first.of_a_phase()
+
+
+@pytest.mark.parametrize(
+    "zero",
+    [
+        {"cpu_offload": True, "offload_optimizer": {"device": "none"}},
+        {"prefetch_bucket_size": 5, "stage3_prefetch_bucket_size": 9},
+    ],
+)
+def test_two_spellings_of_a_key_must_agree(zero):
+    with pytest.raises(InputError, match="contradict each other"):
+        settings_of(deepspeed={"zero_optimization": {"stage": 3, **zero}})
+
+
+def test_a_section_whose_switches_are_all_off_is_not_refused():
+    def config(enabled):
+        return {"compression_training": {"weight_quantization": {"shared_parameters": {"enabled": enabled}}}}
+
+    assert settings_of(deepspeed=config(False)) == settings_of()
+    with pytest.raises(InputError, match="compression_training"):
+        settings_of(deepspeed=config(True))
+
+
 def continued(resumed=None, deepspeed=None, **flags):
     choices = read_keywords({"load_pretrained": "base", "train_iters": 200} | flags, OPTIONS, flag_of)
     return resolve(gather(choices, deepspeed), 1, resumed, base={})

@@ -79,7 +79,7 @@ def read_deepspeed_json(source: str | Mapping[str, Any]) -> DeepSpeedJson:
     name = source if isinstance(source, str) else "deepspeed_config"
     written = _parse(source) if isinstance(source, str) else copy.deepcopy(dict(source))
     config = _without_auto(written)
-    modernise(config)
+    modernise(config, name)
     refuse_unsupported(config, name)  # first, since another optimizer has other keys
     check_spelling(written, name)
     for section in ["optimizer", "scheduler"]:

@@ -87,7 +87,7 @@ def find(config: Any, key: str) -> Any:
     return config
 
 
-def modernise(config: dict[str, Any]) -> None:
+def modernise(config: dict[str, Any], name: str) -> None:
     """Give one spelling to each key and value that has several."""
     zero = config.get("zero_optimization")
     if isinstance(zero, bool):
@@ -100,8 +100,12 @@ def modernise(config: dict[str, Any]) -> None:
         ]:
             if zero.pop(old, False):
                 zero.setdefault(f"offload_{what}", {"device": "cpu"})
+                if find(zero, f"offload_{what}.device") == "none":
+                    raise InputError(f'"{old}" and "offload_{what}" in {name} contradict each other; remove one')
         for short in zero.keys() & _STAGE3_TUNING:
-            zero.setdefault(f"stage3_{short}", zero.pop(short))
+            value = zero.pop(short)
+            if zero.setdefault(f"stage3_{short}", value) != value:
+                raise InputError(f'"{short}" and "stage3_{short}" in {name} contradict each other; remove one')
     for section, key in [("", "communication_data_type"), ("data_types", "grad_accum_dtype")]:
         if isinstance(kind := find(config, f"{section}.{key}"), str):
             find(config, section)[key] = _PRECISION_OF_NAME.get(kind := kind.removeprefix("torch."), kind)
@@ -149,7 +153,7 @@ def refuse_unsupported(config: Mapping[str, Any], name: str) -> None:
         if find(config, key) is not None:
             refuse(key, f"{kind} does not take it; remove it")
     for key, way_out in _REFUSED.items():
-        if find(config, key):
+        if _is_on(find(config, key)):
             refuse(key, way_out)
     for key, (values, way_out) in _ONLY.items():
         if find(config, key) not in [None, *values]:
@@ -165,6 +169,17 @@ def refuse_unsupported(config: Mapping[str, Any], name: str) -> None:
             refuse(f"{what}.device", 'use "cpu"')
     for key in (f"{monitor}.output_path" for monitor in MONITORS):
         refuse_url(str(find(config, key)), f'"{key}" in {name}')
+
+
+def _is_on(value: Any) -> bool:
+    """A section is on if it has no switches, or one of them is true."""
+    switches = list(_switches_in(value))
+    return any(switches) if switches else bool(value)
+
+
+def _switches_in(section: Any) -> Iterator[Any]:
+    for key, value in section.items() if isinstance(section, Mapping) else ():
+        yield from [value] if key == "enabled" else _switches_in(value)
 
 
 def _instead_of_optimizer(kind: str) -> str:

@@ -31,7 +31,7 @@ _NAMES = {
     "optimizer": "type params legacy_fusion",
     "optimizer.params": """
         lr betas eps weight_decay adam_w_mode max_grad_norm bias_correction amsgrad torch_adam fp32_optimizer_states
-        set_grad_none
+        set_grad_none foreach
         """,
     "scheduler": "type params",
     "scheduler.params": """

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from megatrain.checkpoint.finding import open_best
 from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
-from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.errors import InputError
 from megatrain.monitor.scores import direction_of
@@ -82,10 +82,10 @@ class BestModel(Callback):
         if not is_own and trainer.ranks.share(own.find_best()):
             self._drop(trainer, "superseded", "belongs to an attempt that saved no checkpoint")
         folder = trainer.ranks.share(source.find_best()) if source else None
-        if folder is None:
+        if source is None or folder is None:
             return
         try:
-            manifest = Checkpoint(folder, trainer.ranks).manifest
+            best = open_best(source, folder, trainer.ranks)
         except DamagedCheckpoint as damage:
             if is_own:
                 self._drop(trainer, "damaged", f"is damaged ({damage})")
@@ -94,6 +94,7 @@ class BestModel(Callback):
                     f"warning: {folder} is damaged ({damage}), so this run starts with no best"
                 )
             return
+        folder, manifest = best.folder, best.manifest
         stored = manifest.state["callbacks"]["megatrain.BestModel#0"]
         metric = self.selection.metric or stored.get("metric") or "loss"
         compares = self.samples in (None, stored["samples"]) and metric in (manifest.scores or {})
