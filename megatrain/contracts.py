@@ -97,7 +97,7 @@ class Task(ABC):
     def phases(self, model: nn.Module) -> Sequence[Phase]: ...
 
     def samples(self, model: nn.Module, context: Any) -> Mapping[str, str | Image | Audio]:
-        """What the model makes, by name. Every rank calls it in evaluation mode, and always with the same seed."""
+        """Return what the model makes, by name. Every rank calls this in evaluation mode, with the same seed."""
         return {}
 
 

@@ -19,7 +19,7 @@ class InputError(MegatrainError, ValueError):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a message that offers the nearest known word, or nothing if none is near."""
+    """Return the end of a message that offers the nearest known word, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.75)
     return f"; did you mean {nearest[0]}?" if nearest else ""
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from megatrain.checkpoint.finding import followed
 from megatrain.checkpoint.run_folder import RunFolder
-from megatrain.config.named_files import named_files
 from megatrain.config.options import Choices, flag_of
+from megatrain.config.values import named_files
 from megatrain.errors import InputError
 
 _DATA = ["data_path", "train_data", "valid_data", "test_data"]

@@ -81,7 +81,8 @@ def _checked(folders: list[Path]) -> list[Entry]:
 
 def _entry(folder: Path) -> Entry:
     manifest = Checkpoint(folder, Ranks()).manifest
-    ranks, settings = manifest.run["ranks"], manifest.run["settings"]
+    ranks = manifest.run["ranks"]
+    settings = manifest.run["settings"]
     return Entry(
         folder.name,
         whole=True,

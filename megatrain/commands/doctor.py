@@ -54,14 +54,15 @@ def _hardware() -> Iterator[Check]:
     device = pick_device(any_device=True)
     count = torch.get_device_module(device).device_count() if device.index is not None else 1
     memory = hardware.memory_for_a_rank(device, 1) / 2**30
-    found = f"{f'{count} x ' * (count > 1)}{hardware.describe(device)}, {memory:.0f} GiB"
+    found = f"{f'{count} x ' if count > 1 else ''}{hardware.describe(device)}, {memory:.0f} GiB"
     why = "check the driver with nvidia-smi" if torch.version.cuda else "install a CUDA build of torch"
     yield Check("devices", found, f"to use a GPU, if there is one, {why}" if device.type == "cpu" else None)
     native = [name for name in hardware.DTYPES if hardware.computes_natively(name, device)]
     yield Check("precision", f"{', '.join(native)}; auto is {'bf16' if 'bf16' in native else 'fp32'}")
     compiler = hardware.find_compiler()
     yield Check("compiler", compiler or "none", None if compiler else "install g++, or name a C++ compiler in CXX")
-    compiles, lacking = hardware.can_compile_models(device), "triton" if compiler else "that compiler"
+    compiles = hardware.can_compile_models(device)
+    lacking = "triton" if compiler else "that compiler"
     yield Check(
         "torch.compile", "can be used" if compiles else "models run eagerly", None if compiles else f"install {lacking}"
     )

@@ -28,7 +28,8 @@ from megatrain.utils.files import check_output, finite, write_output
 
 
 def run(choices: Choices) -> None:
-    settings, ranks = build(EvaluateSettings, choices), join()
+    settings = build(EvaluateSettings, choices)
+    ranks = join()
     hardware.share_cores(ranks.local_size)
     hardware.keep_freed_memory()
 
@@ -73,7 +74,8 @@ def _model(stored: StoredModel, settings: EvaluateSettings) -> nn.Module:
         )
     elif not stored.is_built_in and not stored.transformers_config:
         raise InputError(f"{stored.name} holds a model of your own; say what builds it, with --model FILE.py:NAME")
-    model, dtype = model_of(stored, own), hardware.DTYPES[settings.precision]
+    model = model_of(stored, own)
+    dtype = hardware.DTYPES[settings.precision]
     if settings.precision != "fp32":
         for parameter in model.parameters():  # buffers, such as rotary frequencies, keep their digits
             parameter.data = parameter.data.to(dtype)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from megatrain.commands.table import COMMANDS, TRAINING
-from megatrain.config.compat.other_trainers import LACKED, WITHOUT_EFFECT
+from megatrain.config.compat.megatron import LACKED, WITHOUT_EFFECT
 from megatrain.config.keywords import SHORT_FORMS, read_keywords
 from megatrain.config.options import Choices, Option, flag_of, options_of
 from megatrain.errors import InputError, suggestion
@@ -17,7 +17,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_flags(command: str, arguments: Sequence[str]) -> Choices:
-    """The options that `arguments` set. Those left out are absent, so that a default never overrides a file."""
+    """Return the options that `arguments` set. The others are absent, so that a default never overrides a file."""
     options = {option.name: option for own in flags_by_section(command).values() for option in own}
     words = [_hyphenate(argument) for argument in arguments]
     if command == "pretrain":  # GLM's spelling, which may have several values
@@ -35,14 +35,14 @@ def parse_flags(command: str, arguments: Sequence[str]) -> Choices:
 
 
 def placeholder(option: Option) -> str:
-    """What stands for the option's value in help text."""
+    """Return what stands for the option's value in help text."""
     if option.choices:
         return "{" + ",".join(map(str, option.choices)) + "}"
     return option.metavar or {int: "N", float: "X", str: "S", bool: ""}[option.kind]
 
 
 def description(option: Option) -> str:
-    """The option's help, with its default where the help does not explain it."""
+    """Return the option's help, with its default where the help does not explain it."""
     if option.required:
         return f"{option.help} Required."
     if option.paper is not None:
@@ -57,7 +57,7 @@ def _shown(value: Any) -> str:
 
 
 def flags_by_section(command: str) -> dict[type, list[Option]]:
-    """Without those whose spelling a later section has taken."""
+    """Return a command's options by section, without those whose spelling a later section has taken."""
     taken: set[str] = set()
     shown = {}
     for section in reversed(COMMANDS[command].sections):

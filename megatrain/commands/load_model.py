@@ -20,7 +20,7 @@ from megatrain.utils.files import refuse_url
 
 
 def load_model(path: str | os.PathLike[str], into: nn.Module | None = None, ema: bool = True) -> nn.Module:
-    """The weights of a checkpoint, of a run's best checkpoint or else its latest, or of a Hugging Face model.
+    """Load a checkpoint, a run's best checkpoint or else its latest, or a Hugging Face model.
 
     The model is built on the CPU, in evaluation mode. Pass a model of your own as `into`. Where the run kept a
     moving average of the weights, that is loaded, unless `ema` is False.
@@ -33,7 +33,7 @@ def load_model(path: str | os.PathLike[str], into: nn.Module | None = None, ema:
 
 
 def open_for_command(path: str, choices: Choices, ranks: Ranks) -> tuple[StoredModel, Tokenizer | None]:
-    """What `--load` means, and its tokenizer. Standard error is told which checkpoint that is."""
+    """Return the weights that `--load` means and their tokenizer, and name the checkpoint on standard error."""
     stored, damaged = open_weights(path, "--load", ranks, build(WeightsSettings, choices).ema)
     tokenizer = choose_tokenizer(build(TokenizerSettings, choices), stored.tokenizer(), str)
     if ranks.is_first:

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from megatrain.config.batch_sizes import describe_batch
+from megatrain.config.layouts import describe_batch
 from megatrain.config.options import Choice, Choices, build, options_of
 from megatrain.config.presets import published_vocabulary
 from megatrain.config.resolve import Request, gather
 from megatrain.config.settings import ParallelSettings
-from megatrain.config.sizes import parse_size
 from megatrain.config.tools import PlanSettings
+from megatrain.config.values import parse_size
 from megatrain.data.schedule import samples_in_run
 from megatrain.distributed.ranks import Ranks, pick_device
 from megatrain.memory.advice import advice_for, readable, suggest
@@ -69,7 +69,9 @@ def _draft(request: Request, ranks: int) -> tuple[RunSpec, bool]:
 
 
 def _facts(run_spec: RunSpec, work: Workload, has_data: bool) -> dict[str, Any]:
-    data, training, memory = run_spec.data, run_spec.settings.training, asdict(footprint_of(work))
+    data = run_spec.data
+    training = run_spec.settings.training
+    memory = asdict(footprint_of(work))
     samples = samples_in_run(training)
     if run_spec.by_epochs:  # the last batch of each epoch may be short
         size = len(data.training.sources[0])
@@ -96,13 +98,16 @@ def _facts(run_spec: RunSpec, work: Workload, has_data: bool) -> dict[str, Any]:
 
 
 def _lines(facts: dict[str, Any], work: Workload) -> list[str]:
-    training, engine = work.settings.training, work.settings.engine
-    is_partly_frozen = facts["trainable_parameters"] < facts["parameters"]
+    training = work.settings.training
+    engine = work.settings.engine
+    parameters = f"{facts['parameters']:,}"
+    if facts["trainable_parameters"] < facts["parameters"]:
+        parameters += f", {facts['trainable_parameters']:,} training"
     amount = f"{facts['tokens']:,} tokens" if facts["tokens"] else f"{facts['samples']:,} examples"
     offloaded = "".join(f", {what} offload" for what in ("optimizer", "param") if work.offloads(what))
     sharding = "DDP" if engine.engine == "ddp" else f"ZeRO-{engine.zero_stage}"
     rows = [
-        ("parameters", f"{facts['parameters']:,}" + f", {facts['trainable_parameters']:,} training" * is_partly_frozen),
+        ("parameters", parameters),
         ("length", f"{facts['iterations']:,} iterations, {amount}"),
         *(("passes", f"{corpus['passes']:,.2f} over {corpus['name']}") for corpus in facts["corpora"]),
         *([("FLOPs", f"{facts['flops']:.3g}, {facts['flops_per_token']:.3g} a token")] if facts["flops"] else []),

@@ -17,7 +17,8 @@ from megatrain.utils.files import check_output, would_replace, writing_to
 
 
 def run(choices: Choices) -> None:
-    settings, text = build(PreprocessSettings, choices), build(TextSettings, choices)
+    settings = build(PreprocessSettings, choices)
+    text = build(TextSettings, choices)
     files = find_files(settings.input)
     naming = build(TokenizerSettings, choices)
     tokenizer = open_tokenizer(naming, lambda: characters_of(files, text)) or ByteTokenizer()

@@ -7,9 +7,8 @@ from typing import Any
 
 from megatrain.commands.flags import flags_by_section
 from megatrain.commands.training import carry_out
-from megatrain.config.combinations import refuse_any
+from megatrain.config.checks import refuse_any
 from megatrain.config.keywords import read_run_file
-from megatrain.config.named_files import named_files
 from megatrain.config.options import Choice, Choices, build, options_of
 from megatrain.config.resolve import Request, gather, overridden, with_defaults
 from megatrain.config.settings import (
@@ -21,6 +20,7 @@ from megatrain.config.settings import (
     TokenizerSettings,
     TrainingSettings,
 )
+from megatrain.config.values import named_files
 from megatrain.errors import InputError
 from megatrain.recipes.contract import RecipeSettings
 from megatrain.recipes.table import RECIPES
@@ -37,7 +37,8 @@ def run(name: str, flags: Choices) -> None:
     if "config" in flags:
         options = {each.name: each for own in flags_by_section(f"recipe {name}").values() for each in own}
         flags = overridden(read_run_file(flags.pop("config").value, options), flags)
-    common, own_names = build(RecipeSettings, flags), options_of(RecipeSettings, recipe.settings)
+    common = build(RecipeSettings, flags)
+    own_names = options_of(RecipeSettings, recipe.settings)
     if common.data_path is None:
         raise InputError(f"there is no data to train on; give --data-path, or see `megatrain recipe {name} --help`")
     training = {key: choice for key, choice in flags.items() if key not in own_names}

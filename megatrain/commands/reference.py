@@ -28,7 +28,9 @@ def reference_page() -> str:
 
 
 def _row(option: Option) -> str:
-    value = "NAME" if option.choices else placeholder(option) + " ..." * option.many
+    value = "NAME" if option.choices else placeholder(option)
+    if option.many and not option.choices:
+        value += " ..."
     notes = [f"One of {', '.join(f'`{choice}`' for choice in option.choices)}."] if option.choices else []
     notes += [f"Also `{flag_of(alias)}`." for alias in option.aliases]
     usage = value if option.positional else f"{option.flag} {value}".strip()

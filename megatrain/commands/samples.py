@@ -13,10 +13,12 @@ from megatrain.utils.wording import printable
 
 def run(choices: Choices) -> None:
     settings = build(SamplesSettings, choices)
-    past, iteration = PastRun(settings.run, settings.data_path), settings.iteration
+    past = PastRun(settings.run, settings.data_path)
+    iteration = settings.iteration
     if iteration > (length := past.settings.training.train_iters):
         raise InputError(f"--iteration {iteration} is beyond the run's {length} iterations")
-    samples, left_out = past.samples(iteration), past.was_left_out(iteration)
+    samples = past.samples(iteration)
+    left_out = past.was_left_out(iteration)
     if settings.json:
         print(json.dumps({"iteration": iteration, "left_out": left_out, "samples": list(map(asdict, samples))}))
         return

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from megatrain.config.combinations import refuse_any
+from megatrain.config.checks import refuse_any
 from megatrain.config.options import Choices, build
 from megatrain.config.tools import OutputSettings, WeightsSettings
 from megatrain.data.samples import seed_generators
@@ -22,7 +22,8 @@ _FLAGS = {flag for recipe in _AUDIO_RECIPES.values() for flag in recipe.synthesi
 
 
 def run(choices: Choices) -> None:
-    settings, device = build(SynthesizeSettings, choices), pick_device()
+    settings = build(SynthesizeSettings, choices)
+    device = pick_device()
     output = Path(settings.output).expanduser()
     if output.suffix.lower() != ".wav":
         raise InputError(f"--output {settings.output} must be a .wav file; name another")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megatrain.config.compat.other_trainers import OtherTrainersSettings
+from megatrain.config.compat.megatron import OtherTrainersSettings
 from megatrain.config.settings import SECTIONS, TASK_SECTIONS, TableSettings, TextSettings, TokenizerSettings
 from megatrain.config.tools import (
     CheckpointsSettings,

@@ -15,7 +15,8 @@ from megatrain.utils.files import check_output, would_replace, write_output, wri
 
 def run(choices: Choices) -> None:
     settings = build(TrainTokenizerSettings, choices)
-    files, output = find_files(settings.input), Path(settings.output).expanduser()
+    files = find_files(settings.input)
+    output = Path(settings.output).expanduser()
     if output.suffix != ".model":
         raise InputError(f"--output {output} must end in .model; try {output}.model")
     overwrite = build(OutputSettings, choices).overwrite
@@ -32,7 +33,7 @@ def run(choices: Choices) -> None:
 
 
 def _is_another(output: Path, vocab_size: int) -> bool:
-    """Whether it is plain before training that the result will differ from the file that is there."""
+    """Return whether it is plain before training that the result will differ from the file that is there."""
     if not (output.exists() and output.stat().st_size):
         return False
     try:

@@ -31,7 +31,7 @@ def start(choices: Choices, by_epochs: bool, deepspeed_config: Any = None, **own
 
 
 def carry_out(request: Request, started: float, **own: Any) -> "Result":
-    """In stages, so that a mistake is reported without waiting for torch, or then for DeepSpeed, to be imported."""
+    """Train as requested. torch and DeepSpeed are imported late, so that a mistake is reported without that wait."""
     launchers = find_launchers()
 
     from megatrain.checkpoint.inputs import check_inputs
@@ -40,7 +40,8 @@ def carry_out(request: Request, started: float, **own: Any) -> "Result":
     from megatrain.training.speed import settle_speed
     from megatrain.training.user_code import UserCode
 
-    save, engine = request.section(CheckpointSettings).save, request.section(EngineSettings).engine
+    save = request.section(CheckpointSettings).save
+    engine = request.section(EngineSettings).engine
     with open_job(save, engine, started, launchers) as job:
         if save:
             with job.ranks.together():

@@ -42,7 +42,8 @@ def run(choices: Choices) -> None:
         curves = dict(_train(trials, settings.iterations, Path(folder)))
     comparisons = [_compared(trial, trials, curves, tolerance) for trial in trials.all[1:]]
 
-    failed, reference = [each for each in comparisons if not each.passed], trials.all[0]
+    failed = [each for each in comparisons if not each.passed]
+    reference = trials.all[0]
     if settings.json:
         facts = {"passed": not failed, "tolerance": tolerance, "reference": str(reference)}
         print(json.dumps(facts | {"comparisons": [finite(asdict(each)) for each in comparisons]}))
@@ -71,7 +72,7 @@ def _rank_counts(settings: VerifySettings, fewest: int) -> list[int]:
 
 
 def _train(trials: Trials, iterations: int, folder: Path) -> Iterator[tuple[Trial, Curve]]:
-    """Most ranks first, since it is their checkpoint that the others resume."""
+    """Run the trials, those with most ranks first, since it is their checkpoint that the others resume."""
     first_half: Curve | None = None
     for ranks, group in groupby(
         sorted(trials.all, key=lambda each: -each.layout.ranks), lambda each: each.layout.ranks
@@ -87,7 +88,8 @@ def _train(trials: Trials, iterations: int, folder: Path) -> Iterator[tuple[Tria
                         raise InputError("the run has one iteration, too few for a resume; make it longer")
                     yield trial, curve
                     continue
-                saved, copy = folder / "first-half", folder / "second-half"
+                saved = folder / "first-half"
+                copy = folder / "second-half"
                 first_half = first_half or pool.run(trials.request_for(trial.saved_on, str(saved)), length // 2)
                 shutil.copytree(saved, copy, symlinks=True)
                 second_half = pool.run(trials.request_for(trial.layout, str(copy)), iterations)
@@ -96,10 +98,13 @@ def _train(trials: Trials, iterations: int, folder: Path) -> Iterator[tuple[Tria
 
 
 def _compared(trial: Trial, trials: Trials, curves: dict[Trial, Curve], tolerance: float) -> Comparison:
-    reference, steps = trials.all[0], curves[trial].steps
+    reference = trials.all[0]
+    steps = curves[trial].steps
     if trial.is_exact:
         # Some of a GPU's kernels add in no fixed order, so there even a repeat may round differently.
-        return compare(str(trial), steps, curves[Trial(trial.layout)].steps, tolerance * torch.cuda.is_available())
+        return compare(
+            str(trial), steps, curves[Trial(trial.layout)].steps, tolerance if torch.cuda.is_available() else 0.0
+        )
     comparison = compare(str(trial), steps, curves[reference].steps, tolerance)
     if math.isinf(comparison.loss_difference):  # noise does not explain a NaN, or other iterations
         return comparison

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from megatrain.config.compat.other_trainers import LACKED, WITHOUT_EFFECT
-from megatrain.config.options import Choice, Choices, Option
+from megatrain.config.compat.megatron import LACKED, WITHOUT_EFFECT
+from megatrain.config.options import Choice, Choices, Option, agree
 from megatrain.errors import InputError, suggestion
 from megatrain.utils.reading import check_nesting, read_lines
 
@@ -27,7 +27,8 @@ def read_keywords(values: Mapping[str, Any], options: Mapping[str, Option], labe
         if given is None or key == "deepspeed" or (key in SHORT_FORMS and given is False):
             continue
         if key in SHORT_FORMS and given is True:
-            name, choice = SHORT_FORMS[key][0], Choice(SHORT_FORMS[key][1], label(key))
+            name = SHORT_FORMS[key][0]
+            choice = Choice(SHORT_FORMS[key][1], label(key))
         elif key in names:
             name = names[key]
             value = options[name].read(_window(given, label(key)) if name == "window_size" else given, label(key))
@@ -52,13 +53,6 @@ def _window(given: Any, label: str) -> Any:
     if sides and sides[2] != "0":
         raise InputError(f"{label} {given} must end in 0, since no token sees a later one; try {sides[1]},0")
     return int(sides[1]) + 1 if sides else given
-
-
-def agree(choices: Choices, name: str, choice: Choice) -> None:
-    """Add a choice, unless it contradicts one that is there."""
-    earlier = choices.setdefault(name, choice)
-    if earlier.value != choice.value:
-        raise InputError(f"{earlier} contradicts {choice}; remove one, or make them agree")
 
 
 class _RunFileLoader(yaml.SafeLoader):
@@ -88,7 +82,7 @@ def read_run_file(name: str, options: Mapping[str, Option]) -> Choices:
 
 
 def read_settings_file(name: str, flag: str, shipped_in: str) -> str:
-    """A file that is not there may be one that ships with the package, such as `ds_configs/zero2.json` or `zero2`."""
+    """Read a file or, if it is not there, the one of that name in the package, such as `ds_configs/zero2.json`."""
     path = Path(name).expanduser()
     shipped = {spelling: file for file in (_SHIPPED / shipped_in).iterdir() for spelling in _spellings(file)}
     if not os.path.exists(path):

@@ -135,7 +135,7 @@ def _convert(value: Any, kind: type) -> Any:
 
 @cache
 def options_of(*sections: type) -> dict[str, Option]:
-    """The options of some sections by name, in the order declared."""
+    """Return the options of some sections by name, in the order declared."""
     options = {}
     for section in sections:
         for field in dataclasses.fields(section):
@@ -146,6 +146,13 @@ def options_of(*sections: type) -> dict[str, Option]:
 
 
 def build(section: type[Section], choices: Mapping[str, Choice], **derived: Any) -> Section:
-    """A section with its chosen values, its defaults for the rest, and `derived` above both."""
+    """Build a section from its chosen values, its defaults for the rest, and `derived` above both."""
     chosen = {name: choices[name].value for name in options_of(typing.cast(type, section)) if name in choices}
     return section(**(chosen | derived))
+
+
+def agree(choices: Choices, name: str, choice: Choice) -> None:
+    """Add a choice, unless it contradicts one that is there."""
+    earlier = choices.setdefault(name, choice)
+    if earlier.value != choice.value:
+        raise InputError(f"{earlier} contradicts {choice}; remove one, or make them agree")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from megatrain.config.combinations import check_schedules
+from megatrain.config.checks import check_schedules
 from megatrain.config.keywords import read_keywords
 from megatrain.config.options import Choices, options_of
 from megatrain.config.resolve import Request, overridden

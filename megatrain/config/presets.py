@@ -65,5 +65,5 @@ PRESETS = {
 
 
 def published_vocabulary(preset: str) -> int:
-    """For a plan that is given neither data nor a tokenizer. GPT-2's, unless it is a Llama."""
+    """Return the vocabulary size that `plan` assumes with no data or tokenizer: GPT-2's, except for a Llama."""
     return 128_256 if preset.startswith("llama3") else 32_000 if preset.startswith("llama") else 50_257

@@ -6,15 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatrain.config import settings as sections
-from megatrain.config.batch_sizes import DEFAULT_MICRO_BATCH, settle_batch_sizes
-from megatrain.config.combinations import check_combinations, check_command
+from megatrain.config.checks import check_combinations, check_command
 from megatrain.config.compat.deepspeed_json import DeepSpeedJson, read_deepspeed_json
-from megatrain.config.compat.other_trainers import OtherTrainersSettings
-from megatrain.config.compat.translation import LENGTHS, lengths_in_iterations, refuse_other_meanings, translated
-from megatrain.config.keywords import agree, read_run_file
-from megatrain.config.layouts import check_layout
+from megatrain.config.compat.megatron import (
+    LENGTHS,
+    OtherTrainersSettings,
+    lengths_in_iterations,
+    refuse_other_meanings,
+    translated,
+)
+from megatrain.config.keywords import read_run_file
+from megatrain.config.layouts import DEFAULT_MICRO_BATCH, check_layout, settle_batch_sizes
 from megatrain.config.migration import BEFORE_THEY_EXISTED
-from megatrain.config.options import Choice, Choices, build, flag_of, options_of
+from megatrain.config.options import Choice, Choices, agree, build, flag_of, options_of
 from megatrain.config.presets import FAMILIES, PRESETS
 from megatrain.config.settings import (
     CORE_SECTIONS,
@@ -91,7 +95,7 @@ def overridden(choices: Choices, by: Choices) -> Choices:
 
 
 def with_defaults(request: Request, source: str, **values: Any) -> Request:
-    """For values that are known only once the data or the checkpoint is. The user's own stand."""
+    """Add defaults that only the data or the checkpoint can tell. The user's own choices override them."""
     return dataclasses.replace(request, choices=overridden(implied(values, source), request.choices))
 
 
@@ -176,7 +180,7 @@ def _ran_with_muons_default_scale(resumed: Mapping[str, Any] | None) -> bool:
 
 
 def stored_values(section: type, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A section's part of a checkpoint's settings. A setting that is newer than the checkpoint is absent."""
+    """Return a section's part of a checkpoint's settings. A setting that is newer than the checkpoint is absent."""
     values = {name: stored[name] for name in options_of(section) if name in stored}
     if not isinstance(files := values.get("valid_data", []), list):
         values["valid_data"] = [files] if files else []
@@ -200,7 +204,7 @@ def _architecture_of(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _pretrained_schedule(choices: Choices, by_epochs: bool) -> Choices:
-    """The rate for new weights would undo what trained ones have learnt, most of all while Adam's moments are new."""
+    """Return a gentler default schedule: the rate for new weights would undo what trained ones have learnt."""
     rate = _LORA_RATE if build(sections.FreezingSettings, choices).lora_rank else _PRETRAINED_RATE
     if by_epochs:
         return implied({"lr": rate}, "the default for finetuning")
@@ -228,7 +232,8 @@ def _named(choices: Choices, name: str) -> str:
 
 def _model(choices: Choices, seq_length: int) -> ModelSettings:
     model = build(ModelSettings, choices)
-    width, heads = model.hidden_size, model.num_attention_heads
+    width = model.hidden_size
+    heads = model.num_attention_heads
     # SwiGLU has three matrices where GELU has two, so 2/3 of the width keeps the size. Megatron rounds to 64.
     usual_ffn = max(64, 8 * width // 3 // 64 * 64) if model.swiglu else 4 * width
     model = dataclasses.replace(
@@ -240,7 +245,8 @@ def _model(choices: Choices, seq_length: int) -> ModelSettings:
     if model.model not in FAMILIES:
         return model
     for whole, part in [("hidden_size", "num_attention_heads"), ("num_attention_heads", "num_key_value_heads")]:
-        total, divisor = getattr(model, whole), getattr(model, part)
+        total = getattr(model, whole)
+        divisor = getattr(model, part)
         if total % divisor and not (whole == "hidden_size" and model.kv_channels):
             divisors = sorted((d for d in range(1, total + 1) if total % d == 0), key=lambda d: abs(d - divisor))
             raise InputError(

@@ -41,7 +41,7 @@ class Inference(Protocol):
     """Every rank must make the same calls, in the same order."""
 
     def evaluate(self, micro_batches: Iterable[MicroBatch]) -> dict[str, float]:
-        """The `loss` over all ranks' batches, and then its terms and the metrics."""
+        """Return the `loss` over all ranks' batches, and then its terms and the metrics."""
 
     def infer(self, step: Callable[[nn.Module, Batch], Any], batch: MicroBatch) -> Any:
         """`step(model, batch.data)`, in evaluation mode."""
@@ -52,7 +52,7 @@ class Engine(Inference, Protocol):
         """Take the passes of a whole iteration, and then the step, if `accept` passes the global gradient norm."""
 
     def leave_out(self) -> StepResult:
-        """The result of an iteration that is not run."""
+        """Return the result of an iteration that is not run."""
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Evaluation mode, averaged weights and no gradients, for `infer`. In it, all ranks may also call the model."""
@@ -68,13 +68,13 @@ class Engine(Inference, Protocol):
     def aliases(self) -> dict[str, str]: ...
 
     def state_dict(self) -> list[dict[str, Any]]:
-        """For each phase, the counters that go with its optimizer's tensors."""
+        """Return, for each phase, the counters that go with its optimizer's tensors."""
 
     def load_weights(self, source: TensorSource, without: Collection[str] = ()) -> None:
-        """The moving averages start again from them."""
+        """Load the weights, and restart the moving averages from them."""
 
     def load_averages(self, source: TensorSource, stored: Collection[str]) -> None:
-        """Those among the `stored` names."""
+        """Load the moving averages that are among the `stored` names."""
 
     def load_optimizer(self, source: TensorSource | None, states: Sequence[dict[str, Any]]) -> None:
-        """With no source the moments start afresh, and only the schedule and the loss scale go on."""
+        """Load the moments, the schedule and the loss scale. With no source, the moments start afresh."""

@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from megatrain.config.settings import OptimizerSettings, ScheduleSettings, Settings
 from megatrain.contracts import MicroBatch
 from megatrain.distributed.ranks import Ranks
-from megatrain.engine.guarded_optimizer import StepArgs
 from megatrain.engine.norms import norm_of
+from megatrain.engine.optimizer import StepArgs
 from megatrain.engine.shards import whole_shards
 from megatrain.engine.stepper import PhaseSpec, Stepper
 from megatrain.models.transformer import Backbone

@@ -14,9 +14,8 @@ from megatrain.config.settings import OptimizerSettings
 from megatrain.contracts import MicroBatch, Phase
 from megatrain.data.samples import seed_generators
 from megatrain.engine.contract import StepResult
-from megatrain.engine.guarded_optimizer import GuardedOptimizer, StepArgs
 from megatrain.engine.objective import Objective
-from megatrain.engine.param_groups import ParamGroups
+from megatrain.engine.optimizer import GuardedOptimizer, ParamGroups, StepArgs
 from megatrain.engine.shards import Shard
 from megatrain.engine.tensors import NamedTensors
 from megatrain.monitor.timers import Timers
@@ -42,11 +41,16 @@ class Stepper(ABC):
     """A subclass wraps `objective`, and then says which shards it holds."""
 
     def __init__(self, spec: PhaseSpec, placement: Placement, timers: Timers, router_loss_weight: float | None) -> None:
-        self.phase, self.schedule, self.parameters = spec.phase, spec.schedule, spec.parameters
+        self.phase = spec.phase
+        self.schedule = spec.schedule
+        self.parameters = spec.parameters
         self.objective = Objective(self.phase, placement, router_loss_weight)
         self.trainable = {parameter: name for name, parameter in self.parameters.items() if parameter.requires_grad}
-        self._spec, self._loss_scale, self._timers = spec, spec.loss_scale, timers
-        self._placement, self._mesh = placement, placement.mesh
+        self._spec = spec
+        self._loss_scale = spec.loss_scale
+        self._timers = timers
+        self._placement = placement
+        self._mesh = placement.mesh
         self._guard = GuardedOptimizer(spec.rules, spec.settings)
         self._reached: set[Tensor] = set()
         self._hooks: list[Any] = []
@@ -60,7 +64,7 @@ class Stepper(ABC):
 
     @abstractmethod
     def call(self, batch: MicroBatch, instead: Callable[..., Any] | None = None) -> Any:
-        """The objective, through its wrapper."""
+        """Call the objective through the engine's wrapper."""
 
     @abstractmethod
     def refresh(self) -> None:
@@ -135,7 +139,10 @@ class Stepper(ABC):
             yield
 
     def _step(self, accept: Callable[[float], bool]) -> StepResult:
-        means, lr, scale, idle = self.objective.finish(), self.schedule.rate(), self.scale, self._idle_parameters()
+        means = self.objective.finish()
+        lr = self.schedule.rate()
+        scale = self.scale
+        idle = self._idle_parameters()
         step_args = StepArgs(
             lr, means.correction / scale, lambda norm: math.isfinite(means.loss) and accept(norm), self._gradient_norm
         )
@@ -152,7 +159,8 @@ class Stepper(ABC):
         if step_args.accepted:
             self._guard.steps_taken += 1
             self.schedule.steps += 1
-            settings, steps = self._spec.settings, self.schedule.steps
+            settings = self._spec.settings
+            steps = self.schedule.steps
             self.tensors.update_averages(
                 min(settings.ema_decay, (1 + steps) / (10 + steps) if settings.ema_warmup else 1)
             )
@@ -169,6 +177,6 @@ class Stepper(ABC):
         )
 
     def _idle_parameters(self) -> set[str]:
-        """Those that got no gradient on any rank. As in plain torch, they neither decay nor coast."""
+        """Return the parameters with no gradient on any rank. As in torch, they get no weight decay or momentum."""
         reached = self._mesh.replicas.sum([parameter in self._reached for parameter in self.trainable])
         return {name for name, times in zip(self.trainable.values(), reached, strict=True) if not times}

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatrain.contracts import AVERAGES, WEIGHTS, Piece, TensorSource, tensors_of
-from megatrain.engine.param_groups import ParamGroups
+from megatrain.engine.optimizer import ParamGroups
 from megatrain.engine.shards import Shard, shape_of
 from megatrain.parallel.placement import Placement
 from megatrain.utils import torch_private

@@ -24,12 +24,14 @@ class Adam:
     def __init__(
         self, name: str, kind: Any, options: dict[str, Any], settings: OptimizerSettings, device: torch.device
     ) -> None:
-        self.name, self._is_torchs = name, kind is torch.optim.Adam
+        self.name = name
+        self._is_torchs = kind is torch.optim.Adam
         self._decoy = torch.zeros(1, device=device)
         self._decoy.grad = torch.zeros_like(self._decoy)
         betas = (settings.adam_beta1, settings.adam_beta2)
         self._inner: torch.optim.Optimizer = kind([self._decoy], betas=betas, eps=settings.adam_eps, **options)
-        self._defaults, self.state = self._inner.param_groups[0], self._inner.state
+        self._defaults = self._inner.param_groups[0]
+        self.state = self._inner.state
 
     def moments(self, master: Tensor) -> dict[str, Tensor]:
         state = self.state[master]
@@ -56,12 +58,15 @@ class Adam:
         if not (master.is_cpu and master.dim() == 1 and master.grad is not None and len(master) % _VECTOR):
             yield [master]
             return
-        cut, rest = len(master) // _VECTOR * _VECTOR, len(master) % _VECTOR
+        cut = len(master) // _VECTOR * _VECTOR
+        rest = len(master) % _VECTOR
         wholes = [master.detach(), master.grad, *(self.moments(master)[name] for name in MOMENTS)]
-        bodies, ends = [whole[:cut] for whole in wholes], [F.pad(whole[cut:], (0, _VECTOR - rest)) for whole in wholes]
+        bodies = [whole[:cut] for whole in wholes]
+        ends = [F.pad(whole[cut:], (0, _VECTOR - rest)) for whole in wholes]
         stand_ins = []
         for values, gradient, *moments in [bodies, ends] if cut else [ends]:
-            values.grad, self.state[values] = gradient, dict(zip(MOMENTS, moments, strict=True))
+            values.grad = gradient
+            self.state[values] = dict(zip(MOMENTS, moments, strict=True))
             stand_ins.append(values)
         yield stand_ins
         for whole, end in zip(wholes, ends, strict=True):

@@ -18,7 +18,8 @@ class LossScale:
         if settings.loss_scale:
             return
         if overflowed:
-            self._good_steps, self._overflows = 0, self._overflows + 1
+            self._good_steps = 0
+            self._overflows = self._overflows + 1
             if self._overflows >= settings.hysteresis:
                 self.value = max(self.value / 2, settings.min_loss_scale)
         else:
@@ -32,4 +33,6 @@ class LossScale:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if not self._settings.loss_scale:
-            self.value, self._good_steps, self._overflows = state["value"], state["good_steps"], state["overflows"]
+            self.value = state["value"]
+            self._good_steps = state["good_steps"]
+            self._overflows = state["overflows"]

@@ -18,8 +18,10 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 
 
 def learning_rate(settings: ScheduleSettings, step: int, falls: int = 0) -> float:
-    """The rate of an optimizer step, counted from 1. It is the number that Megatron logs at that iteration."""
-    style, warmup, end = settings.lr_decay_style, settings.lr_warmup_iters, settings.lr_decay_iters
+    """Return the rate of an optimizer step, counted from 1. Megatron logs the same number at that iteration."""
+    style = settings.lr_decay_style
+    warmup = settings.lr_warmup_iters
+    end = settings.lr_decay_iters
     epoch = settings.lr_epoch_iters or 1
     if style in ("exponential", "step"):
         falls = (step - 1) // (epoch * (settings.lr_step_epochs if style == "step" else 1))
@@ -52,30 +54,35 @@ class Schedule:
 
     def __init__(self, settings: ScheduleSettings, shape: Callable[[int], float] | None = None) -> None:
         self.steps = 0
-        self.settings, self._shape, self._plateau = settings, shape, _Plateau(settings.lr_schedule_start)
+        self.settings = settings
+        self._shape = shape
+        self._plateau = _Plateau(settings.lr_schedule_start)
 
     def rate(self, ahead: int = 1) -> float:
-        """Of the next step or, 0 ahead, of the last."""
+        """Return the rate of the next step or, with `ahead` 0, of the last one."""
         step = max(1, self.steps + ahead - self.settings.lr_schedule_start)
         return self._shape(step) if self._shape else learning_rate(self.settings, step, self._plateau.falls)
 
     def observe(self, score: float, compares: bool = True) -> None:
-        """A validation's score, of which more is better."""
+        """Take note of a validation's score, of which more is better."""
         if self.settings.lr_decay_style != "plateau":
             return
-        plateau, best = self._plateau, self._plateau.best if compares else None
+        plateau = self._plateau
+        best = self._plateau.best if compares else None
         if math.isfinite(score) and (best is None or score > best + _LEAST_GAIN * abs(best)):
             plateau.best, plateau.waited = score, 0
         elif plateau.waited < self.settings.lr_patience:
             plateau.waited += 1
         else:
-            plateau.falls, plateau.waited = plateau.falls + 1, 0
+            plateau.falls = plateau.falls + 1
+            plateau.waited = 0
 
     def state_dict(self) -> dict[str, Any]:
         is_on_plateau = self.settings.lr_decay_style == "plateau"
         return {"schedule_steps": self.steps} | ({"plateau": asdict(self._plateau)} if is_on_plateau else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps, start = state["schedule_steps"], self.settings.lr_schedule_start
+        self.steps = state["schedule_steps"]
+        start = self.settings.lr_schedule_start
         goes_on = self.settings.lr_decay_style == "plateau" and state.get("plateau", {}).get("start") == start
         self._plateau = _Plateau(**state["plateau"]) if goes_on else _Plateau(start)

@@ -52,7 +52,9 @@ def collate_fillers(examples: list[dict[str, Any]], most: int, share_rows: bool)
 
 def filler_scores(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
     """Return, for each example and sequence, the score and whether each of its tokens was the likeliest."""
-    logits, labels, filled = logits_of(model, batch), batch["labels"], batch["filled"]
+    logits = logits_of(model, batch)
+    labels = batch["labels"]
+    filled = batch["filled"]
 
     def summed(values: Tensor) -> Tensor:
         return values.new_zeros(filled.shape).masked_scatter(filled, values).sum(-1)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatrain.config.glm_markers import markers_of
-from megatrain.config.named_files import named_files
 from megatrain.config.settings import Settings, TrainingSettings
+from megatrain.config.values import named_files
 from megatrain.contracts import Task
 from megatrain.data.samples import Collate, Examples, Samples, check_dataset
 from megatrain.data.schedule import Blend, DataSchedule
@@ -61,11 +61,11 @@ class RunData:
         return DataSchedule.straight(self.training, training.global_batch_size, epoch_size, training.rampup_batch_size)
 
     def iterations_in_an_epoch(self, global_batch_size: int) -> int:
-        """0 for a stream, which does not tell."""
+        """Return the iterations in one pass over the data, or 0 for a stream, whose length is not known."""
         return -(-sum(map(len, self.training.sources)) // global_batch_size)
 
     def passes(self, samples: int) -> list[float]:
-        """Over each source, in a run of this many samples."""
+        """Return how often a run of this many samples passes over each source."""
         pairs = zip(self.training.shares, self.training.sources, strict=True)
         return [float(samples * share / len(source)) for share, source in pairs]
 
@@ -207,7 +207,7 @@ def whole_samples(
 def text_samples(
     split: Split, settings: Settings, vocab_size: int, tokenizer: Tokenizer | None, seed: int | None
 ) -> Samples:
-    """With no seed they are held out, and a GLM's blanks are the same in every run."""
+    """Return a split's samples. With no seed they are held out, and a GLM's blanks are the same in every run."""
     packed = PackedSamples(split, settings.data, vocab_size, seed)
     if (markers := markers_of(replace(settings.model, vocab_size=vocab_size))) is None:
         return packed
@@ -221,7 +221,7 @@ def with_text_task(data: RunData, settings: Settings) -> RunData:
 
 
 def vocab_size_of(settings: Settings, tokenizer: Tokenizer | None, corpora: list[Corpus]) -> int | None:
-    """A pretrained model may lack its tokenizer's last ids. The data is checked for those."""
+    """Return the embedding's rows. A pretrained one may lack its tokenizer's last ids, if the data does too."""
     asked = settings.model.vocab_size
     if tokenizer is not None and asked is not None and asked < tokenizer.vocab_size:
         if not settings.checkpoints.load_pretrained:

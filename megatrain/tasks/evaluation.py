@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils.data import default_collate
 
 from megatrain.checkpoint.stored_model import StoredModel
-from megatrain.config.combinations import check_table_flags, refuse_any
+from megatrain.config.checks import check_table_flags, refuse_any
 from megatrain.config.glm_markers import markers_of
 from megatrain.config.options import Choices, build
 from megatrain.config.resolve import implied, stored_model_settings, stored_settings, stored_values
@@ -178,7 +178,8 @@ def _text_eval_set(
     # As finetuning scores its validation file.
     whole = split_corpus(corpus, "1")[0]
     assert whole is not None
-    trained, total = stored_settings(stored.settings), whole.token_count - 1
+    trained = stored_settings(stored.settings)
+    total = whole.token_count - 1
     trained = replace(trained, data=replace(trained.data, seq_length=frame.length))
     samples = Once(text_samples(whole, trained, vocab_size, tokenizer, seed=None))
     if frame.markers:

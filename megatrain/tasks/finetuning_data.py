@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from megatrain.config.glm_markers import markers_of
-from megatrain.config.named_files import named_files
 from megatrain.config.settings import Settings
+from megatrain.config.values import named_files
 from megatrain.data.samples import Examples, Once, Samples
 from megatrain.data.schedule import Blend
 from megatrain.data.tables.framing import Frame
@@ -124,7 +124,7 @@ def _tables(
 def _texts(
     settings: Settings, names: list[str | None], stored: Tokenizer | None, growth: Growth, say: Callable[[str], None]
 ) -> RunData:
-    """Each file is one corpus, packed as for pretraining."""
+    """Open each file as one corpus, packed as for pretraining."""
     cache = TokenCache(settings.data.data_cache_path, settings.text, say)
     sources = [parse_data_path([name])[0] if name else None for name in names]
     given = [source for source in sources if source]

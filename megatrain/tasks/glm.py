@@ -29,7 +29,8 @@ class Infilling(LanguageModelling):
     def collate(self, samples: list[list[Tokens]]) -> Batch:
         if not self._mem_length:
             return [pack_labelled([segments[0] for segments in samples])]
-        batches, remembered = [], torch.zeros(len(samples), 0, dtype=torch.int64)
+        batches = []
+        remembered = torch.zeros(len(samples), 0, dtype=torch.int64)
         for sequences in zip(*samples, strict=True):
             batch, starts = align_right(sequences)
             seen = torch.cat([remembered, batch["documents"]], dim=1)
@@ -42,14 +43,15 @@ class Infilling(LanguageModelling):
         return [Phase("model", model, lambda batch: {"lm": _labels_in(batch)}, self._losses)]
 
     def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        """For the tokens of the first segment's pieces."""
+        """Return the logits and labels of the tokens that fill the first segment's blanks."""
         return logits_of(model, batch[0]), batch[0]["labels"]
 
     def _losses(self, model: nn.Module, batch: Batch) -> dict[str, Loss]:
         assert isinstance(model, Transformer)
         if not self._mem_length:
             return {"lm": Loss(summed_loss(model, batch[0]), _labels_in(batch))}
-        memories, totals = [Memory() for _ in model.blocks], []
+        memories = [Memory() for _ in model.blocks]
+        totals = []
         for segment in batch:
             totals.append(model(**{name: segment[name] for name in segment if name != "kept"}, caches=memories))
             memories = [memory.keeping(segment["kept"]) for memory in memories]
@@ -64,7 +66,9 @@ class WithInfilling(ScoredTask):
     """Training adds the infilling loss of each row's text, times `weight`. Scoring is the task's alone."""
 
     def __init__(self, task: TableTask, weight: float) -> None:
-        self._task, self._weight, self.score_names = task, weight, task.score_names
+        self._task = task
+        self._weight = weight
+        self.score_names = task.score_names
 
     def collate(self, examples: list[Example]) -> Batch:
         blanked = [example["blanked"] for example in examples if "blanked" in example]
@@ -96,7 +100,9 @@ class BlankedRows:
     """Each row with new blanks in its text, drawn from the generator that its position has seeded."""
 
     def __init__(self, rows: Rows, blanker: Blanker, markers: Markers) -> None:
-        self._rows, self._blanker, self._markers = rows, blanker, markers
+        self._rows = rows
+        self._blanker = blanker
+        self._markers = markers
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -104,7 +110,8 @@ class BlankedRows:
     def __getitem__(self, index: int) -> Example:
         example = self._rows[index]
         right = example["sequences"][example.get("label", 0)]
-        text, answer = right["tokens"][right["spans"] == 0], right["labels"][right["labels"] != NO_LABEL]
+        text = right["tokens"][right["spans"] == 0]
+        answer = right["labels"][right["labels"] != NO_LABEL]
         (mask,) = np.flatnonzero(text >= self._markers.short)
         whole = np.concatenate([text[:mask], answer[answer != self._markers.end], text[mask + 1 :]])
         return example | {"blanked": self._blanker(whole, random.Random(random.getrandbits(64)))}

@@ -13,7 +13,7 @@ from megatrain.models.calling import logits_of, summed_loss
 
 
 class LanguageModelling(ScoredTask):
-    """For the built-in transformer, or any module that maps tokens (B, S) to logits (B, S, V)."""
+    """Trains the built-in transformer, or any module that maps tokens (B, S) to logits (B, S, V)."""
 
     score_names = ("loss", "perplexity")
 

@@ -49,7 +49,7 @@ class Rows(Sequence[Example]):
 
     @property
     def fingerprint(self) -> str:
-        """Of all that training sees. The examples' other fields may change between starts."""
+        """A digest of all that training sees. The examples' other fields may change between starts."""
         digest = hashlib.sha256()
         for example in self.examples:
             for leaf in torch_private.tree_leaves([example["sequences"], example.get("label", 0)]):
@@ -83,7 +83,7 @@ class TableTask(ScoredTask):
     def score(self, context: Evaluator, data: Any) -> Evaluation: ...
 
     def evaluate(self, context: Evaluator, data: Any) -> Evaluation:
-        """Each prediction begins with the ids of its row."""
+        """Score the data, and begin each prediction with the ids of its row."""
         evaluation = self.score(context, data)
         pairs = zip(data, evaluation.predictions, strict=False)
         return replace(evaluation, predictions=[example.get("ids", {}) | prediction for example, prediction in pairs])

@@ -12,23 +12,17 @@ from megatrain.errors import InputError
 from megatrain.monitor.scores import of_several_sets
 from megatrain.training.build_model import ModelBundle
 from megatrain.training.callback import Callback
-from megatrain.training.callbacks.best_model import BestModel, Selection
-from megatrain.training.callbacks.best_test import BestTest
+from megatrain.training.callbacks.best_model import BestModel, Plateau, Selection
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
 from megatrain.training.callbacks.epoch_scores import EpochScores
-from megatrain.training.callbacks.exit_conditions import ExitConditions
 from megatrain.training.callbacks.interval_log import IntervalLog
-from megatrain.training.callbacks.learning_curve import LearningCurve
-from megatrain.training.callbacks.memory_report import MemoryReport
 from megatrain.training.callbacks.profiling import Profiling
-from megatrain.training.callbacks.progress_bar import ProgressBar
-from megatrain.training.callbacks.rates import Plateau, StopAtZeroRate
-from megatrain.training.callbacks.records import Records
+from megatrain.training.callbacks.progress_reports import LearningCurve, MemoryReport, ProgressBar
 from megatrain.training.callbacks.rollback import Rollback
 from megatrain.training.callbacks.sampling import Sampler, Sampling, continuing, own_sampler
-from megatrain.training.callbacks.saving import Saving
-from megatrain.training.callbacks.skip_streak import SkipStreak
-from megatrain.training.callbacks.validation import ClosingTest, Validation
+from megatrain.training.callbacks.saving import Records, Saving
+from megatrain.training.callbacks.stopping import ExitConditions, SkipStreak, StopAtZeroRate
+from megatrain.training.callbacks.validation import BestTest, ClosingTest, Validation
 from megatrain.training.context import Context
 from megatrain.training.job import Job
 from megatrain.training.prepare import RunSpec
@@ -48,10 +42,15 @@ class Callbacks:
         checkpoints: CheckpointManager | None,
         job: Job,
     ) -> None:
-        settings, epochs = run_spec.settings, run_spec.settings.finetuning.save_epoch
-        self._run_spec, self._sharder, self._checkpoints, self._logger = run_spec, sharder, checkpoints, job.logger
+        settings = run_spec.settings
+        epochs = run_spec.settings.finetuning.save_epoch
+        self._run_spec = run_spec
+        self._sharder = sharder
+        self._checkpoints = checkpoints
+        self._logger = job.logger
         self._in_base = bundle.base.stored_names if bundle.base else set()
-        self._bar, self._streak = ProgressBar(), SkipStreak(settings.guards)
+        self._bar = ProgressBar()
+        self._streak = SkipStreak(settings.guards)
         self._profiling = Profiling(settings.reports, settings.checkpoints.save, job.logger)
         self._exits = ExitConditions(settings.training, checkpoints, job.started, job.launchers)
         self._rollback = (
@@ -68,7 +67,8 @@ class Callbacks:
         self._sampling = self._sample(context, run_spec.code.task)
 
     def __iter__(self) -> Iterator[Callback]:
-        run_spec, interval = self._run_spec, self._run_spec.settings.reports.log_interval
+        run_spec = self._run_spec
+        interval = self._run_spec.settings.reports.log_interval
         engine = run_spec.settings.engine
         peak = peak_tflops(hardware.describe(self._sharder.ranks.device), engine.precision, engine.tf32)
         if run_spec.settings.schedule.stop_at_zero_lr:
@@ -89,18 +89,19 @@ class Callbacks:
             yield Records(self._checkpoints, lambda: self.test.scores is not None)
 
     def check(self) -> None:
-        """Raises what stopped the run, now that it has saved."""
+        """Raise what stopped the run, now that it has saved."""
         self._streak.check()
         if self._sampling:
             self._sampling.check()
 
     def close(self) -> None:
-        """Even after an error."""
+        """Close the progress bar and the profiler, also after an error."""
         self._bar.close()
         self._profiling.close()
 
     def _score_by_iterations(self) -> Callback | None:
-        run_spec, checkpoints = self._run_spec, self._checkpoints
+        run_spec = self._run_spec
+        checkpoints = self._checkpoints
         sets = {name: batches for name, each in run_spec.data.validation.items() if (batches := self._some_of(each))}
         fingerprint = next(iter(sets.values())).fingerprint if sets else None
         self.best = BestModel(checkpoints, run_spec.start_point.resumed_run, fingerprint, Selection())
@@ -128,13 +129,16 @@ class Callbacks:
             samplers.append(continuing(prompts))
         if settings.reports.sample_interval and not samplers:
             raise InputError("--sample-interval has nothing to sample; add --sample-prompts, or give the task samples")
-        run, epochs = self._checkpoints.run.path if self._checkpoints else None, settings.finetuning.eval_epoch
+        run = self._checkpoints.run.path if self._checkpoints else None
+        epochs = settings.finetuning.eval_epoch
         if not samplers:
             return None
         return Sampling(samplers, context, settings.reports, epochs, settings.training.seed, run, self._logger)
 
     def _score_by_epochs(self, context: Context) -> Callback | None:
-        code, data, settings = self._run_spec.code, self._run_spec.data, self._run_spec.settings.finetuning
+        code = self._run_spec.code
+        data = self._run_spec.data
+        settings = self._run_spec.settings.finetuning
         selection = Selection(settings.validation_metric, settings.validation_mode)
         self.best = BestModel(
             self._checkpoints, self._run_spec.start_point.resumed_run, data.validation_fingerprint, selection
@@ -142,7 +146,8 @@ class Callbacks:
         self.test = BestTest(context, self.best, self._checkpoints, self._in_base, self._logger)
         if code.end_of_epoch_callback is None and context.valid_data is None:
             return None
-        scorer, patience = code.end_of_epoch_callback or _tasks_scores, settings.early_stopping_patience
+        scorer = code.end_of_epoch_callback or _tasks_scores
+        patience = settings.early_stopping_patience
         iterations = self._run_spec.settings.reports.eval_interval if self._run_spec.validates_inside_epochs else None
         return EpochScores(
             scorer, context, self.best, self._logger, settings.eval_epoch, patience, self._saving, iterations
@@ -150,6 +155,6 @@ class Callbacks:
 
 
 def _tasks_scores(model: nn.Module, epoch: int, context: Context) -> dict[str, float]:
-    """The default end-of-epoch callback."""
+    """Score the validation sets with the task. This is the default end-of-epoch callback."""
     sets = context.valid_data if isinstance(context.valid_data, dict) else {"": context.valid_data}
     return of_several_sets({name: context.evaluate(data).scores for name, data in sets.items()})

@@ -14,7 +14,7 @@ from megatrain.convert.vocabulary import GrownVocabulary
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.backends import Backend, start_backend
 from megatrain.engine.contract import Engine
-from megatrain.engine.param_groups import ParamGroups
+from megatrain.engine.optimizer import ParamGroups
 from megatrain.engine.phased import PhasedEngine
 from megatrain.engine.stepper import PhaseSpec
 from megatrain.engine.tensors import shapes_of
@@ -75,7 +75,8 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
 
         modules = [phase.module for phase in phases]
         user_model = None if code.model is None else UserModel(model, modules, backend.dtype, ranks)
-        closing, steppers = cleanup.enter_context(ExitStack()), []
+        closing = cleanup.enter_context(ExitStack())
+        steppers = []
         for module, spec in zip(modules, phase_specs, strict=True):
             tuning = (bool(settings.engine.compile), settings.engine.recomputation, _has_fixed_shapes(run_spec))
             tune(module, *tuning, on_gpu=ranks.device.type == "cuda")
@@ -103,7 +104,8 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
 
 
 def _starting_weights(run_spec: RunSpec) -> StoredModel | None:
-    pretrained, model = run_spec.start_point.pretrained, run_spec.settings.model
+    pretrained = run_spec.start_point.pretrained
+    model = run_spec.settings.model
     is_built_in = run_spec.code.model is None and pretrained is not None and pretrained.is_built_in
     if pretrained and is_built_in and model.vocab_size > pretrained.settings["vocab_size"]:
         return GrownVocabulary(pretrained, model, run_spec.settings.training.seed)
@@ -113,7 +115,7 @@ def _starting_weights(run_spec: RunSpec) -> StoredModel | None:
 def _build(
     run_spec: RunSpec, weights: StoredModel | None, ranks: Ranks, say: Callable[[str], None], cleanup: ExitStack
 ) -> tuple[nn.Module, set[str]]:
-    """The whole model, which if built in is on the meta device, and the names of the tensors to load into it."""
+    """Return the whole model, on the meta device if it is built in, and the names of the tensors to load."""
     settings, model = run_spec.settings, nn.Module()
     if run_spec.code.model is None:
         with torch.device("meta"):
@@ -133,9 +135,11 @@ def _build(
 def _phase_specs(
     phases: Sequence[Phase], model: nn.Module, run_spec: RunSpec, backend: Backend, placement: Placement
 ) -> list[PhaseSpec]:
-    phase_specs, precision = [], run_spec.settings.engine.precision
+    phase_specs = []
+    precision = run_spec.settings.engine.precision
     for phase, settings in zip(phases, run_spec.settings_of_phases(phases), strict=True):
-        own, optimizer = set(phase.module.parameters()), settings.optimizer
+        own = set(phase.module.parameters())
+        optimizer = settings.optimizer
         parameters = {name: parameter for name, parameter in model.named_parameters() if parameter in own}
         rules = ParamGroups(phase.module, parameters, settings, backend.adam(optimizer), precision, placement)
         loss_scale = LossScale(settings.loss_scale) if precision == "fp16" else None

@@ -15,28 +15,28 @@ class Callback:
     """
 
     def on_train_begin(self, trainer: "Trainer") -> None:
-        """Before the first iteration of this process, and after any state has been restored."""
+        """Called before the first iteration of this process, and after any state has been restored."""
 
     def on_iteration_begin(self, trainer: "Trainer") -> None:
-        """Before each iteration."""
+        """Called before each iteration."""
 
     def on_iteration_end(self, trainer: "Trainer", result: StepResult) -> None:
-        """After each iteration, skipped or not."""
+        """Called after each iteration, skipped or not."""
 
     def on_epoch_end(self, trainer: "Trainer") -> None:
         """When finetuning, after the last iteration of each epoch and of the run."""
 
     def on_validation_end(self, trainer: "Trainer", scores: dict[str, float]) -> None:
-        """After each validation, and before that iteration's save."""
+        """Called after each validation, and before that iteration's save."""
 
     def on_rollback(self, trainer: "Trainer", repeated_to: int) -> None:
-        """After the run, with each callback's state, has gone back to a checkpoint.
+        """Called after the run, with each callback's state, has gone back to a checkpoint.
 
         The iterations up to `repeated_to` will come again as they were, and the later ones will differ.
         """
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        """After the last iteration of this process, whether the run is complete or was asked to stop."""
+        """Called after the last iteration of this process, whether the run is complete or was asked to stop."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}

@@ -43,17 +43,17 @@ class Context:
         return self._sharder.ranks.device
 
     def loss(self, data: Any) -> float:
-        """The task's loss over all of `data`."""
+        """Return the task's loss over all of `data`."""
         return self._engine.evaluate(self._batches(data))["loss"]
 
     def evaluate(self, data: Any) -> Evaluation:
-        """The task's own scores on `data`. A user's task has its loss, that loss's terms and its metrics."""
+        """Return the task's own scores on `data`. A user's task has its loss, that loss's terms and its metrics."""
         if isinstance(self._task, ScoredTask):
             return self._task.evaluate(self, data)
         return Evaluation(self._engine.evaluate(self._batches(data)))
 
     def predict(self, data: Any, step: Callable[[nn.Module, Batch], Any] | None = None) -> Any:
-        """The model's outputs and the labels, or the tensors that `step` returns: each example once, in order."""
+        """Return the model's outputs and the labels, or what `step` returns: each example once, in order."""
         if step is None:
             step = self._task.predict if isinstance(self._task, ScoredTask) else self._watch_forward_step
         own = []
@@ -64,7 +64,7 @@ class Context:
         return torch_private.tree_map(_joined, *in_global_order(self._sharder.takers.gather(own)))
 
     def generate(self, prompt: str, max_new_tokens: int = 50, temperature: float = 0.0, seed: int = 0) -> str:
-        """The continuation of a prompt or, from a GLM, what fills its blanks."""
+        """Return the continuation of a prompt or, from a GLM, what fills its blanks."""
         self._sharder.ranks.roll_call()
         if self.tokenizer is None:
             raise InputError("context.generate needs a tokenizer; pass one, or call your model itself")
@@ -84,7 +84,7 @@ class Context:
         return (to_device(batch, self.device) for batch in batches)
 
     def _watch_forward_step(self, model: nn.Module, batch: Batch) -> tuple[Any, Any]:
-        """Only the task's loss knows how to call the model, so run that and keep what the model returned."""
+        """Run the task's loss, which alone knows how to call the model, and keep what the model returned."""
         outputs: list[Any] = []
         with model.register_forward_hook(lambda _, inputs, output: outputs.append(output)):
             self._task.phases(model)[0].losses(model, batch)
@@ -100,7 +100,7 @@ class Context:
 
 
 def _joined(*parts: Any) -> Any:
-    """One tensor or, where batches were padded to different lengths, a list with one for each example."""
+    """Join the batches into one tensor or, if they were padded to different lengths, list one for each example."""
     if not all(isinstance(part, Tensor) and part.dim() for part in parts):
         raise InputError("context.predict joins tensors with one row for each example; return only those")
     if len({part.shape[1:] for part in parts}) > 1:

@@ -21,7 +21,9 @@ _LESS_THAN_WHAT_FAILED = 0.8
 
 
 def workload_of(run_spec: RunSpec, ranks: int, device: str) -> Workload:
-    settings, data, optimizer = run_spec.settings, run_spec.data, run_spec.settings.optimizer.optimizer
+    settings = run_spec.settings
+    data = run_spec.data
+    optimizer = run_spec.settings.optimizer.optimizer
     whole = count_parameters(_outline(run_spec), optimizer)
     parts = [Part(whole, 0, range(settings.model.num_layers))]
     if settings.parallel.describe():
@@ -42,7 +44,7 @@ def workload_of(run_spec: RunSpec, ranks: int, device: str) -> Workload:
 
 
 def _outline(run_spec: RunSpec) -> nn.Module:
-    """The model on the meta device."""
+    """Build the model on the meta device."""
     settings = run_spec.settings
     with torch.device("meta"):
         model: nn.Module = (
@@ -60,7 +62,8 @@ def _outline(run_spec: RunSpec) -> nn.Module:
 def minding_memory(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) -> Iterator[None]:
     """Warn before, since a host that runs out kills the process without a word, and advise after."""
     work = workload_of(run_spec, ranks.size, hardware.kind_of(ranks.device)) if run_spec.code.model is None else None
-    room, needed = hardware.memory_for_a_rank(ranks.device, ranks.local_size), footprint_of(work).peak if work else 0
+    room = hardware.memory_for_a_rank(ranks.device, ranks.local_size)
+    needed = footprint_of(work).peak if work else 0
     if work and needed > room:
         say(f"warning: a rank may need {readable(needed)}; {advice_for(work, room)}")
     try:

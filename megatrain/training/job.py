@@ -23,7 +23,7 @@ class Job:
     launchers: Sequence[psutil.Process]
 
     def claim(self, run: RunFolder) -> None:
-        """For the first rank, when the run is sure to start. Until then, a new folder is not made, nor locked."""
+        """Make and lock the run folder. The first rank calls this once the run is sure to start."""
         assert self.lock is not None
         if not self.lock.is_held:
             self.lock.take()

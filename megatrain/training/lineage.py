@@ -29,7 +29,7 @@ def record_start(name: str, weights: StoredModel) -> Start:
 
 
 def starts_of(checkpoint: Checkpoint) -> dict[str, Start]:
-    """By setting. A checkpoint from before version 3 knows only the names."""
+    """Return what the run started from, by setting. A checkpoint from before version 3 knows only the names."""
     if "started_from" in checkpoint.manifest.run:
         return checkpoint.manifest.run["started_from"]
     names = {setting: checkpoint.settings.get(setting) for setting in ["load", "load_pretrained"]}
@@ -38,7 +38,8 @@ def starts_of(checkpoint: Checkpoint) -> dict[str, Start]:
 
 def check_start(checkpoint: Checkpoint, setting: str, name: str, ranks: Ranks) -> None:
     """Raise unless `name` means the weights that the run began with, or the run that they came from."""
-    start, flag = starts_of(checkpoint).get(setting), flag_of(setting)
+    start = starts_of(checkpoint).get(setting)
+    flag = flag_of(setting)
     if start is None or not _is_same(start, setting, name, ranks):
         began = f"from other weights, those of {start.get('location', start['name'])}" if start else "without it"
         raise InputError(
@@ -59,7 +60,7 @@ def _is_same(start: Start, setting: str, name: str, ranks: Ranks) -> bool:
 
 
 def _is_same_by_name(start: Start, name: str) -> bool:
-    """A name on the hub, a run and a run's best all move on to other weights, and stay the same choice."""
+    """Compare by name: a model on the hub, a run and a run's best stay the same choice when their weights change."""
     if "fingerprint" not in start:
         return followed(name).resolve() == followed(start["name"]).resolve()
     if name == start["location"] and is_on_the_hub(name):
@@ -76,7 +77,7 @@ def _is_same_by_name(start: Start, name: str) -> bool:
 
 
 def _fingerprint(setting: str, name: str, ranks: Ranks) -> str | None:
-    """It is None if there are no weights to open."""
+    """Return the fingerprint of the weights that `name` means, or None if they can't be opened."""
     try:
         if setting == "load":
             weights = with_base(find_newest(name, "--load", ranks).checkpoint, ranks)
@@ -91,7 +92,7 @@ def _fingerprint(setting: str, name: str, ranks: Ranks) -> str | None:
 
 
 def _run_named_by(name: str) -> RunFolder | None:
-    """The run, if `name` is its folder or its `best`, and not one fixed checkpoint."""
+    """Return the run, if `name` is its folder or its `best`, and not one fixed checkpoint."""
     path = Path(name).expanduser()
     if path.name == "best" and RunFolder(path.parent).find_best():
         return RunFolder(path.parent)

@@ -47,7 +47,8 @@ class PastRun:
         if not self._manifests and load and RunFolder(load).path.resolve() != run.path.resolve():
             raise InputError(f"{path} goes on from {load}, and has not saved yet; ask again once it has")
         newest = next((folder for folder, each in self._manifests.items() if _has_whole_tokenizer(folder, each)), None)
-        self._sources, self._by_epochs = identity["data"], identity.get("by_epochs", False)
+        self._sources = identity["data"]
+        self._by_epochs = identity.get("by_epochs", False)
         self.settings = _with_data(stored_settings(identity["settings"]), moved_data, self._by_epochs)
         self._data = self._open(identity, newest)
 
@@ -64,7 +65,7 @@ class PastRun:
         return [self._sample(draw) for draw in draws]
 
     def _data_schedule(self) -> DataSchedule:
-        """As a resume with the settings of the last start would set it."""
+        """Return the schedule that a resume with the settings of the last start would follow."""
         data_schedule = self._data.data_schedule(self.settings.training, self._by_epochs)
         data_schedule = replace(
             data_schedule,
@@ -77,7 +78,8 @@ class PastRun:
         return data_schedule
 
     def _open(self, identity: dict[str, Any], checkpoint: Path | None) -> RunData:
-        settings, tokenizer = self.settings, stored_tokenizer(checkpoint) if checkpoint else None
+        settings = self.settings
+        tokenizer = stored_tokenizer(checkpoint) if checkpoint else None
         if not (settings.data.data_path or settings.finetuning.train_data):  # a dataset of the user's, known by size
             if not (size := self._sources[0]["size"].partition(" ")[0].replace(",", "")).isdecimal():
                 raise InputError("this run read a stream, whose examples have no numbers; read it again yourself")
@@ -98,7 +100,8 @@ class PastRun:
 
     def _sample(self, draw: Draw) -> Sample:
         (source, position), data = draw, self._data
-        name, samples = data.fingerprints[source]["name"], data.training.sources[source]
+        name = data.fingerprints[source]["name"]
+        samples = data.training.sources[source]
         samples = samples.texts if isinstance(samples, InfillingSamples) else samples
         if isinstance(samples, PackedSamples):
             documents, offsets, parts = zip(*samples.excerpts(position), strict=True)
@@ -114,7 +117,7 @@ class PastRun:
 
 
 def _unsaid(line: str) -> None:
-    """The run has logged how it read its data."""
+    """Print nothing: the run has already logged how it read its data."""
 
 
 def _has_whole_tokenizer(folder: Path, manifest: Manifest) -> bool:
@@ -135,7 +138,7 @@ def _position(manifest: Manifest) -> Position:
 
 
 def _with_data(settings: Settings, moved: Sequence[str], by_epochs: bool) -> Settings:
-    """Only the training data is needed."""
+    """Return settings that open only the training data, at the place to which it has `moved`."""
     settings = replace(settings, reports=replace(settings.reports, valid_data=()))
     files = replace(settings.finetuning, test_data=None)
     if by_epochs:

@@ -12,10 +12,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from megatrain.config.combinations import refuse_any
+from megatrain.config.checks import refuse_any
 from megatrain.config.compat.deepspeed_json import DeepSpeedJson
-from megatrain.config.keywords import agree
-from megatrain.config.options import Choice, Choices, options_of
+from megatrain.config.options import Choice, Choices, agree, options_of
 from megatrain.config.phases import resolve_phases
 from megatrain.config.resolve import Request, resolve, with_defaults
 from megatrain.config.settings import (
@@ -64,7 +63,7 @@ class RunSpec:
 
     @property
     def flops_per_token(self) -> int | None:
-        """Known only for the built-in model on token data."""
+        """The FLOPs for each token, which are known only for the built-in model on token data."""
         if self.code.model is None and self.data.tokens_per_sample:
             return flops_per_token(self.settings.model, self.data.tokens_per_sample)
         return None

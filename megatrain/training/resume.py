@@ -71,11 +71,11 @@ class StartPoint:
         return RunFolder(self.checkpoint.folder.parent) if self.checkpoint else None
 
     def is_resumed_in(self, save: str | None) -> bool:
-        """Whether the run goes on in the folder that its checkpoint lies in."""
+        """Return whether the run goes on in the folder that its checkpoint lies in."""
         return bool(save and self.resumed_run and RunFolder(save).path.resolve() == self.resumed_run.path.resolve())
 
     def lineage(self, settings: CheckpointSettings) -> dict[str, Any]:
-        """The run's id, and the weights that it started from."""
+        """Return the run's id, and the weights that it started from."""
         starts = dict(starts_of(self.checkpoint)) if self.checkpoint else {}
         run_id = None
         if self.checkpoint and self.is_resumed_in(settings.save):
@@ -88,10 +88,11 @@ class StartPoint:
         return {"run_id": run_id or uuid.uuid4().hex, "started_from": starts}
 
     def check_model(self, settings: ModelSettings, loading: CheckpointSettings) -> None:
-        """For the built-in model, where two architectures may have the same shapes."""
+        """Refuse a built-in model whose architecture is not that of the weights, even if their shapes agree."""
         if self.weights is None or not self.weights.is_built_in:
             return
-        before, now = stored_model_settings(self.weights.settings).architecture(), settings.architecture()
+        before = stored_model_settings(self.weights.settings).architecture()
+        now = settings.architecture()
         if settings.use_rotary_position_embeddings:  # no weight depends on it
             del now["max_position_embeddings"]
         if self.pretrained and now["vocab_size"] > before["vocab_size"]:  # the embedding gains rows
@@ -136,7 +137,7 @@ class StartPoint:
             raise InputError(f"{self.checkpoint.folder} can't be resumed: {'; '.join(problems)}; use another --save")
 
     def schedule_start(self, resets: bool, save: str | None) -> int:
-        """The steps before the schedule."""
+        """Return the step at which the learning-rate schedule starts."""
         if self.checkpoint is None:
             return 0
         if resets and self._is_new("reset_lr_schedule", True, save):
@@ -144,12 +145,12 @@ class StartPoint:
         return self.checkpoint.settings.get("lr_schedule_start", 0)
 
     def moments(self, settings: CheckpointSettings) -> Checkpoint | None:
-        """The checkpoint, if the optimizer goes on from it."""
+        """Return the checkpoint to load the optimizer's moments from, or None if they start afresh."""
         is_fresh = not settings.load_optim and self._is_new("load_optim", False, settings.save)
         return self.checkpoint if self.checkpoint and self.checkpoint.has_optimizer_state and not is_fresh else None
 
     def _is_new(self, name: str, value: bool, save: str | None) -> bool:
-        """A flag that acts on loading has done so once the run has saved with it, or every resume would repeat it."""
+        """Return whether a flag that acts once has yet to act. It has acted if this run has saved with it."""
         return not (self.checkpoint and self.is_resumed_in(save) and self.checkpoint.settings.get(name) == value)
 
     @property
@@ -161,7 +162,8 @@ class StartPoint:
     def check_data(self, fingerprints: list[dict[str, Any]], settings: dict[str, Any], by_epochs: bool) -> None:
         if self.checkpoint is None:
             return
-        folder, before = self.checkpoint.folder, self.checkpoint.manifest.run["data"]
+        folder = self.checkpoint.folder
+        before = self.checkpoint.manifest.run["data"]
         if self.checkpoint.manifest.run.get("by_epochs", False) != by_epochs:
             raise InputError(
                 f"{folder} is a {'pretraining' if by_epochs else 'finetuning'} run, which this command can't resume; "
@@ -193,8 +195,10 @@ class StartPoint:
 
     def _check_data_schedule(self, shares: list[float], settings: dict[str, Any]) -> None:
         assert self.checkpoint is not None
-        data, iteration = self.checkpoint.manifest.state["data"], self.checkpoint.manifest.iteration
-        segment, last = Segment(**data["legs"][-1]), max((last for _, last in data["skipped_ranges"]), default=0)
+        data = self.checkpoint.manifest.state["data"]
+        iteration = self.checkpoint.manifest.iteration
+        segment = Segment(**data["legs"][-1])
+        last = max((last for _, last in data["skipped_ranges"]), default=0)
         stays = {
             "--global-batch-size": segment.global_batch_size == settings["global_batch_size"],
             "--rampup-batch-size": segment.ramp == settings["rampup_batch_size"],
@@ -208,7 +212,7 @@ class StartPoint:
             )
 
     def changes(self, settings: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-        """The settings that differ from the resumed run's, each with its old and new value."""
+        """Return the settings that differ from the resumed run's, each with its old and new value."""
         stored = self.checkpoint.settings if self.checkpoint else {}
         before = {name: value for name, value in stored.items() if name not in ("load", "load_pretrained")}
         return {name: (before[name], value) for name, value in settings.items() if before.get(name, value) != value}
@@ -255,6 +259,7 @@ def find_start_point(settings: CheckpointSettings, ranks: Ranks) -> StartPoint:
 
 
 def _names_this_run(load: str, newest: Checkpoint) -> bool:
-    """Whether `--load` is the resumed run's folder, its newest checkpoint, or an earlier one that it went on from."""
-    path, run = followed(load).resolve(), newest.folder.parent.resolve()
+    """Return whether `--load` is the resumed run, its newest checkpoint, or an earlier one that it went on from."""
+    path = followed(load).resolve()
+    run = newest.folder.parent.resolve()
     return path in (run, Path(newest.location)) or (path.parent == run and load == newest.settings.get("load"))

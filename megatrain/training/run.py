@@ -9,8 +9,8 @@ from pathlib import Path
 from torch.utils.data import default_collate
 
 from megatrain.checkpoint.run_folder import RunFolder
-from megatrain.config.ranges import parse_ranges
 from megatrain.config.settings import CheckpointSettings
+from megatrain.config.values import parse_ranges
 from megatrain.convert.bases import keep_base
 from megatrain.data.batches import BatchSharder, TrainingBatches
 from megatrain.data.streams import StreamBatches
@@ -42,7 +42,9 @@ class Result:
 
 
 def train(run_spec: RunSpec, job: Job) -> Result:
-    ranks, logger, guards = job.ranks, job.logger, run_spec.settings.guards
+    ranks = job.ranks
+    logger = job.logger
+    guards = run_spec.settings.guards
     watchdog = Watchdog(ranks, guards.distributed_timeout_minutes, logger.note)
     if gives_back := hardware.gives_memory_back(ranks.device.type, run_spec.settings.engine.zero_stage, ranks.size):
         hardware.return_freed_memory()
@@ -52,11 +54,9 @@ def train(run_spec: RunSpec, job: Job) -> Result:
         if ranks.device.type == "cpu" and not gives_back:
             hardware.keep_freed_memory()
 
-        checkpoints, data, training = (
-            _checkpoints(run_spec, bundle, ranks, logger),
-            run_spec.data,
-            run_spec.settings.training,
-        )
+        checkpoints = _checkpoints(run_spec, bundle, ranks, logger)
+        data = run_spec.data
+        training = run_spec.settings.training
         collate = run_spec.code.collate_fn or data.collate or default_collate
         sharder = BatchSharder(ranks, training.micro_batch_size, collate, bundle.backend.mesh.data)
         callbacks = Callbacks(run_spec, bundle, sharder, checkpoints, job)
@@ -88,7 +88,9 @@ def train(run_spec: RunSpec, job: Job) -> Result:
 
 
 def _batches(run_spec: RunSpec, sharder: BatchSharder) -> TrainingBatches | StreamBatches:
-    data, settings, training = run_spec.data, run_spec.settings, run_spec.settings.training
+    data = run_spec.data
+    settings = run_spec.settings
+    training = run_spec.settings.training
     if data.stream:
         if settings.guards.max_rollbacks:
             data.stream.check_repeats()
@@ -113,11 +115,13 @@ def _run(trainer: Trainer, backend: Backend, checkpoints: CheckpointManager | No
 
 
 def _checkpoints(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks, logger: RunLogger) -> CheckpointManager | None:
-    save, tokenizer = run_spec.settings.checkpoints.save, run_spec.data.tokenizer
+    save = run_spec.settings.checkpoints.save
+    tokenizer = run_spec.data.tokenizer
     if not save:
         return None
     attachments = {tokenizer.file_name: tokenizer.content()} if tokenizer else {}
-    run, in_base = RunFolder(save), bundle.base.stored_names if bundle.base else set()
+    run = RunFolder(save)
+    in_base = bundle.base.stored_names if bundle.base else set()
     buffer_bytes = run_spec.settings.checkpoints.save_buffer_mb * 2**20
     return CheckpointManager(
         run, identity(run_spec, bundle, run.path, ranks), attachments, in_base, logger, buffer_bytes
@@ -125,7 +129,7 @@ def _checkpoints(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks, logger: R
 
 
 def _restore(trainer: Trainer, start_point: StartPoint, settings: CheckpointSettings) -> None:
-    """The engine already has the weights."""
+    """Load all that a checkpoint holds apart from the weights, which the engine already has."""
     if checkpoint := start_point.checkpoint:
         state = checkpoint.manifest.state
         trainer.engine.load_optimizer(start_point.moments(settings), state["phases"])
@@ -138,7 +142,10 @@ def _restore(trainer: Trainer, start_point: StartPoint, settings: CheckpointSett
 def _open_folder(
     run_spec: RunSpec, bundle: ModelBundle, checkpoints: CheckpointManager | None, trainer: Trainer, job: Job
 ) -> None:
-    start_point, ranks, logger, iteration = run_spec.start_point, job.ranks, job.logger, trainer.progress.iteration
+    start_point = run_spec.start_point
+    ranks = job.ranks
+    logger = job.logger
+    iteration = trainer.progress.iteration
     folder = checkpoints.run.path if checkpoints else None
     tensorboard = folder / "tensorboard" if folder else None
     if named := run_spec.settings.reports.tensorboard_dir:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import megatrain
-from megatrain.config.batch_sizes import describe_batch
 from megatrain.config.compat.deepspeed_json import DeepSpeedJson
+from megatrain.config.layouts import describe_batch
 from megatrain.config.options import flag_of
 from megatrain.config.settings import ScheduleSettings
 from megatrain.data.schedule import samples_in_run
@@ -24,11 +24,12 @@ from megatrain.utils import hardware
 
 
 def identity(run_spec: RunSpec, bundle: ModelBundle, run: Path, ranks: Ranks) -> dict[str, Any]:
-    """The content of config.json, which each checkpoint repeats."""
+    """Return the content of config.json, which each checkpoint repeats."""
     users = run_spec.deepspeed
     packages = ["torch", "numpy"] if run_spec.settings.engine.engine == "ddp" else ["torch", "deepspeed", "numpy"]
     versions = {name: version(name) for name in packages}
-    settings, lineage = run_spec.settings.flat(), run_spec.start_point.lineage(run_spec.settings.checkpoints)
+    settings = run_spec.settings.flat()
+    lineage = run_spec.start_point.lineage(run_spec.settings.checkpoints)
     if pretrained := lineage["started_from"].get("load_pretrained"):
         settings["load_pretrained"] = pretrained["name"]
     return {
@@ -48,8 +49,12 @@ def identity(run_spec: RunSpec, bundle: ModelBundle, run: Path, ranks: Ranks) ->
 
 
 def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
-    settings, users, data = run_spec.settings, run_spec.deepspeed, run_spec.data
-    model, training, engine = settings.model, settings.training, settings.engine
+    settings = run_spec.settings
+    users = run_spec.deepspeed
+    data = run_spec.data
+    model = settings.model
+    training = settings.training
+    engine = settings.engine
     rows = {"model": f"{type(bundle.model).__name__}, {bundle.whole.parameters:,} parameters"}
     if isinstance(bundle.model, Backbone):
         rows["model"] = (
@@ -95,7 +100,8 @@ def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
         idle = (stages - 1) / (training.gradient_accumulation_steps + stages - 1)
         rows["stages"] = f"of {layers} layers, each idle for at least {idle:.0%} of the passes"
     for number, each in enumerate(bundle.phases, 1):
-        optimizer, rate = _optimizer(each), _rate(each.schedule.settings, users)
+        optimizer = _optimizer(each)
+        rate = _rate(each.schedule.settings, users)
         rows |= (
             {"optimizer": optimizer, "rate": rate}
             if each.is_alone
@@ -106,7 +112,8 @@ def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
 
 
 def _length(run_spec: RunSpec) -> str:
-    data, training = run_spec.data, run_spec.settings.training
+    data = run_spec.data
+    training = run_spec.settings.training
     if data.stream:
         if training.train_iters:
             return f"{training.train_iters:,} iterations" + ("" if run_spec.by_epochs else ", or until the streams end")
@@ -115,7 +122,8 @@ def _length(run_spec: RunSpec) -> str:
         size = len(data.training.sources[0])
         epochs = training.train_iters / data.iterations_in_an_epoch(training.global_batch_size)
         return f"{training.train_iters:,} iterations, {epochs:.3g} x {size:,} examples"
-    samples, most = samples_in_run(training), "up to " if len(data.training.sources) > 1 else ""
+    samples = samples_in_run(training)
+    most = "up to " if len(data.training.sources) > 1 else ""
     amount = f"{samples * data.tokens_per_sample:,} tokens" if data.tokens_per_sample else f"{samples:,} examples"
     return f"{training.train_iters:,} iterations, {amount}, {most}{max(data.passes(samples)):,.2f} passes over the data"
 
@@ -145,13 +153,15 @@ def _listed(*items: str) -> str:
 
 
 def start_lines(run_spec: RunSpec) -> list[str]:
-    start_point, settings = run_spec.start_point, run_spec.settings
+    start_point = run_spec.start_point
+    settings = run_spec.settings
     lines = [f"warning: passing over a damaged checkpoint: {damage}" for damage in start_point.damaged.values()]
     if start_point.pretrained:
         lines.append(f"starting from the weights of {start_point.pretrained.describe()}; the optimizer is fresh")
     if start_point.checkpoint is None:
         return lines
-    folder, manifest = start_point.checkpoint.folder, start_point.checkpoint.manifest
+    folder = start_point.checkpoint.folder
+    manifest = start_point.checkpoint.manifest
     fresh = (
         "" if start_point.checkpoint.has_optimizer_state else "; it holds no optimizer state, so the optimizer is fresh"
     )

@@ -30,7 +30,8 @@ class Progress:
     def advance(self, result: StepResult, consumed_samples: int, tokens_per_sample: int) -> None:
         self.iteration += 1
         self.skipped_iterations += result.skipped
-        self.consumed_samples, self.consumed_tokens = consumed_samples, consumed_samples * tokens_per_sample
+        self.consumed_samples = consumed_samples
+        self.consumed_tokens = consumed_samples * tokens_per_sample
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Skipping:
         return math.isfinite(norm) and norm <= self.largest_norm
 
     def leave_out(self, iteration: int) -> bool:
-        """Whether this iteration is to be left out. If so, that is now settled."""
+        """Return whether this iteration's data is left out, and if so record that."""
         if found := any(first <= iteration <= last for first, last in [*self.ranges, *self.asked]):
             self.add(iteration, iteration)
         return found
@@ -129,7 +130,7 @@ class Trainer:
         return self.is_complete or is_stopping
 
     def is_at(self, interval: int | None) -> bool:
-        """Whether this iteration ends an interval. The run's last ends them all."""
+        """Return whether this iteration ends an interval. The run's last ends them all."""
         return self.is_complete or (interval is not None and self.progress.iteration % interval == 0)
 
     @property
@@ -150,7 +151,7 @@ class Trainer:
         return self.ranks.rank
 
     def state_dict(self) -> dict[str, Any]:
-        """All that a resume needs, apart from the tensors."""
+        """Return all that a resume needs, apart from the tensors."""
         states = {name: callback.state_dict() for name, callback in self._named_callbacks()}
         return {
             "progress": asdict(self.progress),
@@ -169,7 +170,7 @@ class Trainer:
                 callback.load_state_dict(state["callbacks"][name])
 
     def _named_callbacks(self) -> Iterator[tuple[str, Callback]]:
-        """By class, so that a resume may add or remove callbacks of other classes."""
+        """Yield each callback with its key in checkpoints: its class's name, which must therefore never change."""
         taken: set[str] = set()
         for callback in self.callbacks:
             kind = type(callback)

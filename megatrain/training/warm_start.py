@@ -37,7 +37,7 @@ def choose_tensors(
     settings: CheckpointSettings,
     say: Callable[[str], None],
 ) -> set[str]:
-    """The names to load. A mismatch that the user did not ask to ignore is an error."""
+    """Return the names to load. A mismatch that the user did not ask to ignore is an error."""
     stored = pretrained.shapes()
     names = list({**wanted, **stored})
     ignored: set[str] = set()
@@ -58,7 +58,7 @@ def choose_tensors(
 
 
 def matching(patterns: Sequence[str], names: list[str], flag: str, kind: str = "tensor") -> set[str]:
-    """A pattern matches a whole name, or its leading parts."""
+    """Return the names that a pattern matches, as a whole or by their leading parts."""
     found: set[str] = set()
     for pattern in patterns:
         if not (own := {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}):
@@ -90,7 +90,7 @@ def add_lora(model: nn.Module, settings: FreezingSettings) -> None:
 
 
 def freeze(model: nn.Module, settings: FreezingSettings, pretrained: Collection[str]) -> set[str]:
-    """Returns the names that the settings froze. LoRA freezes the `pretrained` ones, and leaves new layers to train."""
+    """Freeze what the settings name, and return those names. LoRA freezes the `pretrained` ones, and no new layer."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
 
     def tensors(names: Collection[str]) -> set[nn.Parameter]:

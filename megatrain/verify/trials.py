@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
-from megatrain.config.batch_sizes import DEFAULT_MICRO_BATCH
 from megatrain.config.compat.deepspeed_keys import MONITORS
-from megatrain.config.layouts import highest_stage
+from megatrain.config.layouts import DEFAULT_MICRO_BATCH, highest_stage
 from megatrain.config.options import Choice, Choices, flag_of, options_of
 from megatrain.config.presets import PRESETS
 from megatrain.config.resolve import Request

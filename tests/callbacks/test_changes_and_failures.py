@@ -33,13 +33,13 @@ def test_a_run_saves_before_it_reports_a_failed_sample(tmp_path, corpus):
     assert not (tmp_path / "text/metrics.jsonl").exists()
 
 
-@pytest.mark.parametrize("member", [1000, lambda self: 3])
-def test_a_task_may_mean_something_else_by_samples(member):
+def test_a_tasks_samples_must_be_a_method():
     def phases(self, model):
         return [megatrain.Phase("model", model, None, lambda *given: {"loss": forward_step(*given)})]
 
-    task = type("Own", (megatrain.Task,), {"samples": member, "phases": phases})()
-    assert len(steps(task=task, forward_step=None, epochs=1, global_batch_size=24)) == 2
+    task = type("Own", (megatrain.Task,), {"samples": 1000, "phases": phases})()
+    with pytest.raises(InputError, match=r"Own\.samples must be a method"):
+        steps(task=task, forward_step=None, epochs=1, global_batch_size=24)
 
 
 def test_a_plateau_forgets_another_metric_and_passes_over_a_closing_validation(tmp_path):

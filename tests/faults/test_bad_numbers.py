@@ -13,7 +13,7 @@ from torch import nn
 
 import megatrain
 from megatrain import InputError
-from megatrain.config.ranges import parse_ranges
+from megatrain.config.values import parse_ranges
 from megatrain.errors import MegatrainError
 from megatrain.monitor.spikes import Spike
 from megatrain.training.trainer import Skipping

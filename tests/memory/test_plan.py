@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import megatrain
 from megatrain import InputError
 from megatrain.commands.main import main
-from megatrain.config.sizes import parse_size
+from megatrain.config.values import parse_size
 from megatrain.errors import MegatrainError
 from megatrain.memory.activations import kept_by_a_block
 from megatrain.models.attention import rotation_at

@@ -20,8 +20,8 @@ from megatrain.config.compat.deepspeed_keys import (
     refuse_unsupported,
 )
 from megatrain.config.compat.deepspeed_spelling import check_spelling
-from megatrain.config.keywords import agree, read_settings_file
-from megatrain.config.options import Choice, Choices, options_of
+from megatrain.config.keywords import read_settings_file
+from megatrain.config.options import Choice, Choices, agree, options_of
 from megatrain.config.settings import SECTIONS
 from megatrain.errors import InputError
 from megatrain.utils.reading import DEEPEST_NESTING, check_nesting
@@ -65,7 +65,7 @@ class DeepSpeedJson:
     notices: Sequence[str] = ()
 
     def offloads(self, what: str) -> bool:
-        """Whether "optimizer" or "param" is kept in host memory."""
+        """Return whether "optimizer" or "param" is kept in host memory."""
         return find(self.rest, f"zero_optimization.offload_{what}.device") == "cpu"
 
     @property
@@ -140,7 +140,7 @@ def read_deepspeed_json(source: str | Mapping[str, Any]) -> DeepSpeedJson:
 
 
 def _parse(path: str) -> dict[str, Any]:
-    """As DeepSpeed does, with comments and trailing commas."""
+    """Parse a config as DeepSpeed does, with comments and trailing commas."""
     text = read_settings_file(path, "--deepspeed_config", "ds_configs")
     try:
         try:
@@ -171,7 +171,7 @@ def _with_each_key_once(path: str, pairs: Sequence[tuple[str, Any]]) -> dict[str
 
 
 def _without_auto(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A key that is "auto" is left to the run's settings, exactly as an absent key is."""
+    """Drop the keys that are "auto", which leaves them to the run's settings."""
     return {
         key: _without_auto(value) if isinstance(value, dict) else value
         for key, value in config.items()

@@ -31,8 +31,8 @@ from megatrain.engine.deepspeed.zero import (
     refresh_working_copies,
     sharding,
 )
-from megatrain.engine.guarded_optimizer import StepArgs
 from megatrain.engine.norms import norm_of
+from megatrain.engine.optimizer import StepArgs
 from megatrain.engine.stepper import PhaseSpec, Stepper
 from megatrain.models.transformer import Backbone
 from megatrain.monitor.timers import Timers

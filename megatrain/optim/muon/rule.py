@@ -115,7 +115,9 @@ class Muon:
 
     def _orthogonalise_together(self, matrices: list[_Matrix], ranks: Ranks) -> None:
         """Send the r-th matrix to rank r, which orthogonalises it and sends the pieces back."""
-        rank, size, device = ranks.rank, ranks.size, ranks.device
+        rank = ranks.rank
+        size = ranks.size
+        device = ranks.device
         mine = matrices[rank] if rank < len(matrices) else None
         pieces = [_update_of(matrix.own) if matrix.own else torch.empty(0) for matrix in matrices]
         sent = [len(piece) for piece in pieces] + [0] * (size - len(matrices))

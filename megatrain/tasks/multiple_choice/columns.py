@@ -96,11 +96,13 @@ class QuestionColumns:
         """A label is a choice's number, its letter, its column's name or its text."""
         if self.label is None:
             return NO_LABEL
-        label, offered = label_of(row, self.label), self.offered(row)
+        label = label_of(row, self.label)
+        offered = self.offered(row)
         numbers = [str(self.first + number) for number in range(len(offered))]
         if self.by_text:
             return offered.index(cell(row, self.label))
-        texts, wanted = [folded(text).lower() for text in offered], folded(label).lower()
+        texts = [folded(text).lower() for text in offered]
+        wanted = folded(label).lower()
         for names in (self._own_labels(row), numbers, list(string.ascii_lowercase), self.choices, texts):
             if wanted in names[: len(offered)]:
                 return names.index(wanted)

@@ -123,7 +123,8 @@ class SFTTask(TableTask):
         first = max(0, min(len(ids) - length, replies[0].start - length // 2))
         if self.frame.markers:
             return self.frame.filler(ids[first : replies[0].start], ids[replies[0].start : first + length])
-        tokens, labels = np.array(ids, np.int64), np.full(len(ids), NO_LABEL)
+        tokens = np.array(ids, np.int64)
+        labels = np.full(len(ids), NO_LABEL)
         for reply in replies:
             labels[reply.start : reply.end] = tokens[reply.start : reply.end]
         return {"tokens": tokens[first:][:length][:-1], "labels": labels[first:][1:length]}
@@ -161,7 +162,7 @@ class SFTTask(TableTask):
 
 
 def _are_answered(table: Table, columns: DialogueColumns) -> bool:
-    """Whether the chats end with replies to score, and not with questions to answer."""
+    """Return whether the chats end with replies to score, and not with questions to answer."""
     questions = [row for row in table.rows if not read_chat(row, columns)[-1].is_reply]
     if 0 < len(questions) < len(table.rows):
         raise InputError(

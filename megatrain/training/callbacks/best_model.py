@@ -1,4 +1,4 @@
-"""Tags the checkpoint with the best validation score."""
+"""Tags the checkpoint with the best validation score, and tells the plateau schedule of that score."""
 
 import math
 import shutil
@@ -40,7 +40,7 @@ class Selection:
         return 1 if mode == "max" else -1
 
     def settled(self, scores: Mapping[str, float]) -> "Selection":
-        """With its name fixed, so that later scores can't change what "the first" is."""
+        """Return this selection with its name fixed, so that later scores can't change what "the first" is."""
         name = self.name_in(scores)
         self.sign_of(name)
         return Selection(name, self.mode)
@@ -66,7 +66,9 @@ class BestModel(Callback):
         samples: int | str | None,
         selection: Selection,
     ) -> None:
-        self._checkpoints, self._resumed_from, self.samples = checkpoints, resumed_from, samples
+        self._checkpoints = checkpoints
+        self._resumed_from = resumed_from
+        self.samples = samples
         self.selection = selection
         self.iteration: int | None = None
         self.epoch: int | None = None
@@ -104,7 +106,9 @@ class BestModel(Callback):
             self.selection = Selection(metric, self.selection.mode)
         else:
             self._outdated = f"has no {metric} on the samples that are now scored"
-        self.iteration, self.epoch, self.scores = manifest.iteration, stored.get("epoch"), manifest.scores
+        self.iteration = manifest.iteration
+        self.epoch = stored.get("epoch")
+        self.scores = manifest.scores
         self._checkpoints.change(trainer, lambda run: _adopt(run, folder, manifest, self.epoch))
 
     def on_iteration_begin(self, trainer: Trainer) -> None:
@@ -112,11 +116,14 @@ class BestModel(Callback):
 
     def on_validation_end(self, trainer: Trainer, scores: dict[str, float]) -> None:
         self._drop_if_outdated(trainer)
-        iteration, self.selection = trainer.progress.iteration, self.selection.settled(scores)
+        iteration = trainer.progress.iteration
+        self.selection = self.selection.settled(scores)
         # After a kill, the best's own iteration may come round again, on a layout that rounds differently.
         if iteration == self.iteration or not self.selection.beats(scores, self.scores):
             return
-        self.iteration, self.epoch, self.scores = iteration, trainer.epoch, scores
+        self.iteration = iteration
+        self.epoch = trainer.epoch
+        self.scores = scores
         if checkpoints := self._checkpoints:
             tag = partial(RunFolder.point_best, iteration=iteration, epoch=self.epoch, scores=finite(scores))
             line = f"  tagged iteration {iteration} as the best so far, in {checkpoints.run.best}"
@@ -149,3 +156,30 @@ def _adopt(run: RunFolder, best: Path, manifest: Manifest, epoch: int | None) ->
         run.remove(folder)
         Path(shutil.copytree(best, folder.with_name(f".{folder.name}.tmp"))).rename(folder)
     run.point_best(manifest.iteration, epoch, finite(manifest.scores))
+
+
+class Plateau(Callback):
+    """Tells the schedules of the score that selects the best, and so comes after `BestModel`."""
+
+    def __init__(self, best: BestModel, iterations: int, epochs: int) -> None:
+        self._best = best
+        self._iterations = iterations
+        self._epochs = epochs
+        self._basis: list[Any] | None = None  # what the last score measured, and on which samples
+
+    def on_validation_end(self, trainer: Trainer, scores: dict[str, float]) -> None:
+        name = self._best.selection.name_in(scores)
+        sign = self._best.selection.sign_of(name)
+        batches = trainer.batches
+        ends_epochs = batches.by_epochs and batches.at_epoch_end and batches.epochs_done % self._epochs == 0
+        if trainer.is_complete and trainer.progress.iteration % self._iterations and not ends_epochs:
+            return  # a longer run has no validation here
+        basis = [name, sign, self._best.samples]
+        trainer.engine.observe(sign * scores[name], compares=self._basis in (None, basis))
+        self._basis = basis
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"basis": self._basis}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._basis = state["basis"]

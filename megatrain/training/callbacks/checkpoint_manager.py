@@ -50,9 +50,13 @@ class CheckpointManager:
         logger: RunLogger,
         buffer_bytes: int,
     ) -> None:
-        self.run, self.identity, self.logger = run, identity, logger
-        self._attachments, self._in_base = attachments, in_base
-        self._writer, self._is_background = BackgroundWriter(buffer_bytes), buffer_bytes > 0
+        self.run = run
+        self.identity = identity
+        self.logger = logger
+        self._attachments = attachments
+        self._in_base = in_base
+        self._writer = BackgroundWriter(buffer_bytes)
+        self._is_background = buffer_bytes > 0
         self._pending: list[tuple[_Save, Future[None]]] = []
         self._sizes: dict[bool, int] = {}
         self._longest_save: float | None = None
@@ -66,13 +70,16 @@ class CheckpointManager:
         scores: dict[str, float] | None = None,
         is_interim: bool = False,
     ) -> None:
-        """The first rank does `then` once the folder is whole. With `scores`, it holds no optimizer state."""
-        iteration, engine, ranks = trainer.progress.iteration, trainer.engine, trainer.ranks.in_background()
+        """Save a checkpoint, with no optimizer state if it has `scores`. The first rank then calls `then`."""
+        iteration = trainer.progress.iteration
+        engine = trainer.engine
+        ranks = trainer.ranks.in_background()
         asked = time.perf_counter()
         if self._pending and self._pending[0][0].iteration != iteration:
             self.finish(trainer)  # so that a slow disk never lets saves pile up
         save = _Save(iteration, folder, scores is not None, announcement, time.perf_counter())
-        state, size = json.loads(json.dumps(trainer.state_dict())), self.size(trainer, not save.is_best)
+        state = json.loads(json.dumps(trainer.state_dict()))
+        size = self.size(trainer, not save.is_best)
         aliases = {alias: name for alias, name in engine.aliases().items() if name not in self._in_base}
 
         def prepare(run: RunFolder) -> None:
@@ -109,18 +116,18 @@ class CheckpointManager:
             self._announce()
 
     def let_writes_end(self) -> None:
-        """After an error: a save that was begun is still good."""
+        """Wait, after an error, for the saves that have begun: they are still good."""
         wait([outcome for _, outcome in self._pending])
 
     def size(self, trainer: Trainer, with_optimizer: bool = True) -> int:
-        """Of a checkpoint, in bytes."""
+        """Return the size of a checkpoint, in bytes."""
         if with_optimizer not in self._sizes:
             own = sum(piece.values.nbytes for piece in trainer.engine.owned_pieces(with_optimizer, self._in_base))
             self._sizes[with_optimizer] = int(trainer.ranks.sum([own])[0]) + sum(map(len, self._attachments.values()))
         return self._sizes[with_optimizer]
 
     def seconds_to_leave(self, trainer: Trainer) -> float:
-        """A cautious guess at how long one more save would take, after those under way."""
+        """Return a cautious guess at how long one more save would take, after those under way."""
         each = self._longest_save or self.size(trainer) / _SLOW_DISK_BYTES_PER_SECOND
         return 1.5 * each * (1 + len(self._pending))
 

@@ -19,7 +19,7 @@ Scorer = Callable[..., Mapping[str, Any] | None]
 
 
 def scorer_keywords(scorer: Scorer) -> set[str]:
-    """Which of the optional arguments an end-of-epoch callback asks for. Refuses one that can't be called."""
+    """Return the optional arguments that an end-of-epoch callback takes, and refuse one that can't be called."""
     try:
         signature = inspect.signature(scorer)
         names = {"summary_writer", "context"} & signature.parameters.keys()
@@ -51,8 +51,13 @@ class EpochScores(Callback):
         saving: Saving | None,
         iterations: int | None,
     ) -> None:
-        self._scorer, self._context, self._best, self._logger = scorer, context, best, logger
-        self._interval, self._patience, self._saving = interval, patience, saving
+        self._scorer = scorer
+        self._context = context
+        self._best = best
+        self._logger = logger
+        self._interval = interval
+        self._patience = patience
+        self._saving = saving
         self._iterations = iterations  # between further scores, inside the epochs
         self._since_best = 0
         self._is_owed = False
@@ -82,7 +87,9 @@ class EpochScores(Callback):
 
     def _score(self, trainer: Trainer) -> None:
         self._is_owed = False
-        iteration, epoch, started = trainer.progress.iteration, trainer.epoch, time.perf_counter()
+        iteration = trainer.progress.iteration
+        epoch = trainer.epoch
+        started = time.perf_counter()
         offered = {"summary_writer": self._logger.summaries, "context": self._context}
         with trainer.timers("evaluation", on_host=True), trainer.engine.evaluating(), trainer.ranks.around_users_code():
             returned = self._scorer(
@@ -110,7 +117,8 @@ class EpochScores(Callback):
         return {"since_best": self._since_best, "is_owed": self._is_owed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._since_best, self._is_owed = state["since_best"], state["is_owed"]
+        self._since_best = state["since_best"]
+        self._is_owed = state["is_owed"]
 
 
 def _as_scores(returned: Any) -> dict[str, float] | None:

@@ -1,17 +1,21 @@
-"""Megatron's iteration and timer lines, with their records and curves."""
+"""Megatron's iteration and timer lines, with their records, their curves and the sums behind them."""
 
+import math
 import time
-from dataclasses import asdict, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from megatrain.engine.balancing import ExpertLoad
 from megatrain.engine.contract import StepResult
 from megatrain.logs.nesting import MEGATRAINS_TIMERS
 from megatrain.monitor.run_logger import RunLogger, detail_lines, iteration_line, timer_lines
 from megatrain.training.callback import Callback
-from megatrain.training.callbacks.tally import Tally
 from megatrain.training.trainer import Trainer
+
+Sums = dict[str, list[float]]  # by name: a total over iterations, and their number
 
 _PLOTTED = [
     "loss",
@@ -28,12 +32,91 @@ _PLOTTED = [
 ]
 
 
+@dataclass
+class Tally:
+    loss: float = 0.0
+    applied: int = 0
+    skipped: int = 0
+    nan: int = 0
+    terms: Sums = field(default_factory=dict)
+    metrics: Sums = field(default_factory=dict)
+    phase_losses: Sums = field(default_factory=dict)
+    phase_skips: dict[str, int] = field(default_factory=dict)
+    chosen: list[list[float]] = field(default_factory=list)  # these three are the sums of `ExpertLoad`
+    dropped: float = 0.0
+    imbalance: float = 0.0
+
+    def add(self, result: StepResult) -> None:
+        """Add an iteration's results to the sums. What a skipped step measured does not count."""
+        for name, phase in result.phases.items():
+            self.phase_skips[name] = self.phase_skips.get(name, 0) + phase.skipped
+            if not phase.skipped:
+                _add(self.phase_losses, {name: phase.loss})
+                _add(self.terms, phase.terms, f"{name}/")
+                _add(self.metrics, phase.metrics, f"{name}/")
+        if result.skipped:
+            self.skipped += 1
+            self.nan += not (math.isfinite(result.loss) or result.left_out)
+            return
+        self.loss = self.loss + result.loss
+        self.applied = self.applied + 1
+        if not result.phases:
+            _add(self.terms, result.terms)
+            _add(self.metrics, result.metrics)
+        if result.experts:
+            self._add_experts(result.experts)
+
+    def details(self, last: StepResult) -> dict[str, Any]:
+        """Return the keys of a record that only some runs have."""
+        losses = _means(self.phase_losses)
+        phases = {
+            name: {
+                "loss": losses.get(name, phase.loss),
+                "lr": phase.lr,
+                "grad_norm": phase.grad_norm,
+                "loss_scale": phase.loss_scale,
+                "skipped": self.phase_skips[name],
+            }
+            for name, phase in last.phases.items()
+        }
+        named = {"losses": _means(self.terms), "metrics": _means(self.metrics), "phases": phases}
+        return {key: values for key, values in named.items() if values} | self._experts()
+
+    def _add_experts(self, load: ExpertLoad) -> None:
+        self.chosen = np.add(self.chosen or 0, load.chosen).tolist()
+        self.dropped = self.dropped + load.dropped
+        self.imbalance = self.imbalance + load.imbalance
+
+    def _experts(self) -> dict[str, Any]:
+        if not self.chosen:
+            return {}
+        chosen = np.array(self.chosen)
+        return {
+            "balancing_loss": self.imbalance / self.applied,
+            "dropped_share": float(self.dropped / chosen.sum()),
+            "expert_load": (chosen / chosen.sum(1, keepdims=True)).round(5).tolist(),
+        }
+
+
+def _add(sums: Sums, values: Mapping[str, float], prefix: str = "") -> None:
+    for name, value in values.items():
+        total, count = sums.get(prefix + name, (0.0, 0))
+        sums[prefix + name] = [total + value, count + 1]
+
+
+def _means(sums: Sums) -> dict[str, float]:
+    return {name: total / count for name, (total, count) in sums.items()}
+
+
 class IntervalLog(Callback):
     def __init__(
         self, logger: RunLogger, interval: int, flops_per_token: int | None, peak_tflops: float | None
     ) -> None:
-        self._logger, self._interval, self._flops_per_token = logger, interval, flops_per_token
-        self._peak_tflops, self._tally = peak_tflops, Tally()
+        self._logger = logger
+        self._interval = interval
+        self._flops_per_token = flops_per_token
+        self._peak_tflops = peak_tflops
+        self._tally = Tally()
         self._parents: dict[str, str] = {}
 
     def on_train_begin(self, trainer: Trainer) -> None:
@@ -87,7 +170,8 @@ class IntervalLog(Callback):
     def _speed(self, trainer: Trainer) -> dict[str, Any]:
         """Averages for one iteration. Evaluation and saving have timers, but are no part of an iteration's time."""
         own = trainer.timers.take()
-        (first, started), now = self._since, time.perf_counter()
+        (first, started) = self._since
+        now = time.perf_counter()
         self._since = (replace(trainer.progress), now)
         iterations = trainer.progress.iteration - first.iteration
         samples = (trainer.progress.consumed_samples - first.consumed_samples) / iterations

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from torch.profiler import profile
 
-from megatrain.config.ranges import parse_ranges
 from megatrain.config.settings import ReportSettings
+from megatrain.config.values import parse_ranges
 from megatrain.engine.contract import StepResult
 from megatrain.monitor.run_logger import RunLogger
 from megatrain.training.callback import Callback
@@ -16,9 +16,11 @@ from megatrain.utils.files import writing_to
 
 class Profiling(Callback):
     def __init__(self, settings: ReportSettings, run_folder: str | None, logger: RunLogger) -> None:
-        self._ranges, self._ranks = parse_ranges(settings.profile_iterations), settings.profile_ranks or (0,)
+        self._ranges = parse_ranges(settings.profile_iterations)
+        self._ranks = settings.profile_ranks or (0,)
         self._folder = Path(settings.profile_dir or Path(run_folder or "", "profile")).expanduser()
-        self._logger, self._first = logger, 0
+        self._logger = logger
+        self._first = 0
         self._profiler: profile | None = None
 
     def on_train_begin(self, trainer: Trainer) -> None:
@@ -31,7 +33,8 @@ class Profiling(Callback):
     def on_iteration_begin(self, trainer: Trainer) -> None:
         coming = trainer.progress.iteration + 1
         if self._profiler is None and trainer.rank in self._ranks and self._is_chosen(coming):
-            self._profiler, self._first = profile(record_shapes=True), coming
+            self._profiler = profile(record_shapes=True)
+            self._first = coming
             self._profiler.start()
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:

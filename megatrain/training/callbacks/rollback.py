@@ -21,11 +21,13 @@ _LEAD = 5  # iterations: the step that does the harm comes before the loss that 
 
 class Rollback(Callback):
     def __init__(self, checkpoints: CheckpointManager, settings: GuardSettings) -> None:
-        self._checkpoints, self._settings = checkpoints, settings
-        self._spike, self._taken = Spike(), 0
+        self._checkpoints = checkpoints
+        self._settings = settings
+        self._spike = Spike()
+        self._taken = 0
 
     def known_good(self, trainer: Trainer) -> int:
-        """The last iteration that no spike, begun or yet to begin, will be blamed on."""
+        """Return the last iteration that no spike, begun or yet to begin, will be blamed on."""
         return max(0, (self._spike.began or trainer.progress.iteration + 1) - _LEAD - 1)
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
@@ -39,7 +41,9 @@ class Rollback(Callback):
     def on_iteration_begin(self, trainer: Trainer) -> None:
         if self._spike.length < self._settings.spike_patience:
             return
-        first, now, taken = self.known_good(trainer) + 1, trainer.progress.iteration, self._taken
+        first = self.known_good(trainer) + 1
+        now = trainer.progress.iteration
+        taken = self._taken
         spike = f"the loss or its gradient spiked at iteration {self._spike.began}, and had not recovered by {now}"
         # A spike straight after a skipped range means that the bad data goes on, so the range doubles.
         last = now + sum(end - start + 1 for start, end in trainer.skipping.ranges if first - 1 <= end < now)
@@ -81,7 +85,7 @@ class Rollback(Callback):
         trainer.load_state_dict(state | {"data": data})
 
     def _make_newest(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
-        """Its manifest takes the ranges first, and the newest goes last: a kill between brings the same rollback."""
+        """Record the ranges in a checkpoint and then remove the later ones, so that a kill repeats the rollback."""
         manifest = replace(checkpoint.manifest, run=self._checkpoints.identity, state=trainer.state_dict())
 
         def amend(run: RunFolder) -> None:
@@ -98,7 +102,8 @@ class Rollback(Callback):
         self._checkpoints.change(trainer, amend)
 
     def _report(self, trainer: Trainer, spike: str, now: int, first: int, last: int) -> None:
-        logger, iteration = self._checkpoints.logger, trainer.progress.iteration
+        logger = self._checkpoints.logger
+        iteration = trainer.progress.iteration
         logger.say(
             f"warning: {spike}; rolling back to iteration {iteration}, and leaving out the data of iterations "
             f"{first} to {last} (rollback {self._taken} of {self._settings.max_rollbacks})"
@@ -110,4 +115,5 @@ class Rollback(Callback):
         return {"taken": self._taken, "spike": asdict(self._spike)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._taken, self._spike = state["taken"], Spike(**state["spike"])
+        self._taken = state["taken"]
+        self._spike = Spike(**state["spike"])

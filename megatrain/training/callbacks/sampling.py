@@ -1,6 +1,5 @@
 """Has the model make its samples, from the same inputs and the same seed each time."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ _NEW_TOKENS = 100
 
 
 class Sampling(Callback):
-    """If it fails, the run stops and saves, and then `check` raises the error."""
+    """Draws samples at an interval. If that fails, the run stops and saves, and then `check` raises the error."""
 
     def __init__(
         self,
@@ -38,8 +37,13 @@ class Sampling(Callback):
         run: Path | None,
         logger: RunLogger,
     ) -> None:
-        self._samplers, self._context, self._settings, self._epochs = samplers, context, settings, epochs
-        self._seed, self._run, self._logger = derive_seed(seed, "samples"), run, logger
+        self._samplers = samplers
+        self._context = context
+        self._settings = settings
+        self._epochs = epochs
+        self._seed = derive_seed(seed, "samples")
+        self._run = run
+        self._logger = logger
         self._error: Exception | None = None
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
@@ -93,12 +97,10 @@ class Sampling(Callback):
 
 
 def own_sampler(task: Task) -> Sampler | None:
-    """A task may also have a `samples` that means something else."""
-    try:
-        inspect.signature(task.samples).bind("model", "context")
-    except TypeError:
-        return None
-    return None if type(task).samples is Task.samples and "samples" not in vars(task) else task.samples
+    """Return the task's `samples`, if it has one of its own."""
+    if not callable(task.samples):
+        raise InputError(f"{type(task).__name__}.samples must be a method that makes samples; rename that attribute")
+    return None if getattr(task.samples, "__func__", None) is Task.samples else task.samples
 
 
 def continuing(prompts: Sequence[str]) -> Sampler:

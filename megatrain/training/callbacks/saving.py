@@ -1,4 +1,4 @@
-"""Saves the run at an interval and wherever it stops, and keeps one interim checkpoint between those."""
+"""Saves the run's checkpoints, and keeps config.json and the test's files true to what it has done."""
 
 import json
 import time
@@ -15,9 +15,14 @@ from megatrain.training.trainer import Trainer
 
 INTERIM_SECONDS = 15 * 60
 
+_TEST_SETTINGS = ["test_data", "eval_iters", "generated_rows", "max_new_tokens"]
+
 
 class Saving(Callback):
-    """Comes after the callbacks that have state, so that a checkpoint holds what they made of its iteration.
+    """Saves at an interval and wherever the run stops, and keeps one interim checkpoint between those saves.
+
+    It comes after the callbacks that have state, so that a checkpoint holds their state after its iteration.
+
 
     In a run that may roll back, `known_good` gives the last iteration that it could go back to.
     """
@@ -29,7 +34,10 @@ class Saving(Callback):
         epochs: int,
         known_good: Callable[[Trainer], int] | None,
     ) -> None:
-        self._checkpoints, self._settings, self._epochs, self._known_good = checkpoints, settings, epochs, known_good
+        self._checkpoints = checkpoints
+        self._settings = settings
+        self._epochs = epochs
+        self._known_good = known_good
         self._saved_at: int | None = None
         self._validated_at: int | None = None
         self._last_save_time = time.monotonic()
@@ -41,7 +49,8 @@ class Saving(Callback):
             raise InputError(
                 f"a callback's state can't be saved ({error}); use numbers, text, lists and dicts"
             ) from None
-        checkpoints, iteration = self._checkpoints, trainer.progress.iteration
+        checkpoints = self._checkpoints
+        iteration = trainer.progress.iteration
         if not trainer.is_complete:
             size = checkpoints.size(trainer)
             checkpoints.change(trainer, lambda run: check_room(run.path, size))
@@ -78,7 +87,8 @@ class Saving(Callback):
         self._checkpoints.finish(trainer)
 
     def save(self, trainer: Trainer, is_interim: bool = False) -> None:
-        iteration, settings = trainer.progress.iteration, self._settings
+        iteration = trainer.progress.iteration
+        settings = self._settings
         known_good = self._known_good(trainer) if self._known_good else None
         keep_last = settings.keep_last or (1 if settings.keep_every else None)
 
@@ -105,3 +115,31 @@ class Saving(Callback):
 
     def _is_due(self, trainer: Trainer) -> bool:
         return trainer.is_at(self._settings.save_interval) or trainer.is_at(self._settings.keep_every)
+
+
+class Records(Callback):
+    """A start's settings are recorded once it trains. If it only tests a finished run, those of the test are."""
+
+    def __init__(self, checkpoints: CheckpointManager, has_tested: Callable[[], bool]) -> None:
+        self._checkpoints = checkpoints
+        self._has_tested = has_tested
+        self._has_trained = False
+
+    def on_iteration_begin(self, trainer: Trainer) -> None:
+        if not self._has_trained:
+            self._has_trained = True
+            self._checkpoints.change(trainer, self._record_training)
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        if not self._has_trained and self._has_tested():
+            self._checkpoints.change(trainer, self._record_test)
+
+    def _record_training(self, run: RunFolder) -> None:
+        run.set_test_aside()
+        run.write_config(self._checkpoints.identity)
+
+    def _record_test(self, run: RunFolder) -> None:
+        config = run.read_config() or self._checkpoints.identity
+        settings = config["settings"] | {name: self._checkpoints.identity["settings"][name] for name in _TEST_SETTINGS}
+        if settings != config["settings"]:
+            run.write_config(config | {"settings": settings})

@@ -1,15 +1,20 @@
-"""Validation at an interval, and the closing test of a pretraining run."""
+"""Validation at an interval, and the closing test: of the final weights when pretraining, and else of the best."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
+from megatrain.checkpoint.reader import Checkpoint, HeldWeights, copied_to_host
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.checkpoint.writer import reporting_disk_errors
-from megatrain.contracts import MicroBatch
+from megatrain.contracts import MicroBatch, Piece
 from megatrain.engine.contract import StepResult
-from megatrain.monitor.run_logger import RunLogger, named_line, validation_lines
+from megatrain.monitor.run_logger import RunLogger, named_line, scores_line, validation_lines
 from megatrain.monitor.scores import of_several_sets
 from megatrain.training.callback import Callback
+from megatrain.training.callbacks.best_model import BestModel
+from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
+from megatrain.training.context import Context
 from megatrain.training.trainer import Trainer
 
 Sets = Mapping[str, Iterable[MicroBatch]]
@@ -17,7 +22,9 @@ Sets = Mapping[str, Iterable[MicroBatch]]
 
 class Validation(Callback):
     def __init__(self, logger: RunLogger, sets: Sets, interval: int) -> None:
-        self._logger, self._sets, self._interval = logger, sets, interval
+        self._logger = logger
+        self._sets = sets
+        self._interval = interval
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
         if trainer.is_at(self._interval):
@@ -28,7 +35,9 @@ class ClosingTest(Callback):
     """Scores the final weights once the run is complete."""
 
     def __init__(self, logger: RunLogger, batches: Iterable[MicroBatch] | None, run: RunFolder | None) -> None:
-        self._logger, self._batches, self._run = logger, batches, run
+        self._logger = logger
+        self._batches = batches
+        self._run = run
         self.scores: dict[str, float] | None = None
 
     def on_train_end(self, trainer: Trainer) -> None:
@@ -42,12 +51,83 @@ class ClosingTest(Callback):
 
 
 def _score(trainer: Trainer, sets: Sets, logger: RunLogger, split: str) -> dict[str, float]:
-    iteration, started = trainer.progress.iteration, time.perf_counter()
+    iteration = trainer.progress.iteration
+    started = time.perf_counter()
     scores = of_several_sets({name: trainer.evaluate(batches) for name, batches in sets.items()})
-    logger.say(*validation_lines(f"iteration {iteration}" + " on test set" * (split == "test"), scores["loss"]))
+    when = f"iteration {iteration} on test set" if split == "test" else f"iteration {iteration}"
+    logger.say(*validation_lines(when, scores["loss"]))
     if len(scores) > 1:
         logger.say(named_line("scores", scores))
     duration = round(1000 * (time.perf_counter() - started), 3)
     logger.record(split, **scores | {"iteration": iteration, "duration_ms": duration})
     logger.plot(split, iteration, scores)
     return scores
+
+
+class BestTest(Callback):
+    """Tests the best weights. It comes after the last save, from which it then restores the final weights.
+
+    A run with no folder holds its best weights in host memory, apart from the frozen ones `in_base`.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        best: BestModel,
+        checkpoints: CheckpointManager | None,
+        in_base: Collection[str],
+        logger: RunLogger,
+    ) -> None:
+        self._context = context
+        self._best = best
+        self._checkpoints = checkpoints
+        self._logger = logger
+        self._in_base = in_base
+        self._held: list[Piece] = []
+        self.scores: dict[str, float] | None = None
+
+    def on_validation_end(self, trainer: Trainer, scores: dict[str, float]) -> None:
+        is_best = self._best.iteration == trainer.progress.iteration
+        if is_best and self._checkpoints is None and self._context.test_data is not None:
+            self._held.clear()
+            if not trainer.is_complete:
+                self._held = self._copy(trainer)
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        if self._context.test_data is None or not trainer.is_complete:
+            return
+        with self._best_weights(trainer) as (iteration, epoch), trainer.engine.evaluating():
+            evaluation = self._context.evaluate(self._context.test_data)
+        self.scores = evaluation.scores
+        self._logger.say(scores_line(f"test, with the weights of epoch: {epoch}", self.scores))
+        self._logger.record("test", **self.scores | {"iteration": iteration, "epoch": epoch})
+        self._logger.plot("test", iteration, self.scores)
+        if self._checkpoints:
+            results = {**self.scores, "type": "test", "epoch": epoch, "iteration": iteration} if self.scores else None
+            self._checkpoints.change(trainer, lambda run: run.write_test(results, evaluation.predictions))
+
+    @contextmanager
+    def _best_weights(self, trainer: Trainer) -> Iterator[tuple[int, int | None]]:
+        best = self._best
+        last = trainer.progress.iteration
+        if best.iteration is None or best.iteration == last:
+            if best.iteration is None:
+                self._logger.say("note: no score selected a best, so the final weights are tested")
+            yield last, trainer.epoch
+        elif checkpoints := self._checkpoints:
+            checkpoints.load_weights(trainer, Checkpoint(checkpoints.run.best_step(best.iteration), trainer.ranks))
+            yield best.iteration, best.epoch
+            checkpoints.load_weights(trainer, Checkpoint(checkpoints.run.step(last), trainer.ranks))
+        else:
+            final = self._copy(trainer)
+            self._load(trainer, self._held)
+            yield best.iteration, best.epoch
+            self._load(trainer, final)
+
+    def _copy(self, trainer: Trainer) -> list[Piece]:
+        return copied_to_host(trainer.engine.owned_pieces(False, self._in_base))
+
+    def _load(self, trainer: Trainer, pieces: list[Piece]) -> None:
+        weights = HeldWeights(pieces, trainer.engine.aliases(), trainer.ranks)
+        trainer.engine.load_weights(weights, without=self._in_base)
+        trainer.engine.load_averages(weights, set(weights.pieces))

@@ -7,7 +7,6 @@ from importlib.util import find_spec
 from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.compat.deepspeed_keys import find
 from megatrain.config.options import Choices, options_of
-from megatrain.config.ranges import parse_ranges
 from megatrain.config.settings import (
     TASK_SECTIONS,
     FinetuningSettings,
@@ -16,6 +15,7 @@ from megatrain.config.settings import (
     Settings,
     TableSettings,
 )
+from megatrain.config.values import parse_ranges
 from megatrain.errors import InputError
 from megatrain.optim.table import OPTIMIZERS
 from megatrain.tasks.table import TABLE_TASKS
@@ -79,7 +79,8 @@ def check_table_flags(task: str, asked: Choices) -> None:
 
 
 def _check_infilling(settings: Settings, asked: Choices) -> None:
-    infilling, task = settings.infilling, settings.training.task
+    infilling = settings.infilling
+    task = settings.training.task
     if not settings.model.block_lm:
         refuse_any(asked, ["task_mask", *options_of(InfillingSettings)], "is for a GLM; add --model glm, or remove it")
         return
@@ -115,7 +116,8 @@ def _check_recipe(settings: Settings, asked: Choices) -> None:
     if settings.engine.recompute_granularity == "selective":
         refuse_any(asked, ["checkpoint_activations"], "recomputes all, and contradicts selective; remove one")
     if ramp := settings.training.rampup_batch_size:
-        given, total = asked["rampup_batch_size"], settings.training.global_batch_size
+        given = asked["rampup_batch_size"]
+        total = settings.training.global_batch_size
         if len(ramp) != 3:
             raise InputError(f"{given} must be three numbers, START INCREMENT SAMPLES, such as 8 8 10000")
         if ramp[0] > total or (total - ramp[0]) % ramp[1]:
@@ -132,7 +134,7 @@ def _check_experts(model: ModelSettings, asked: Choices) -> None:
 
 
 def check_schedules(phases: Sequence[Settings], asked: Choices) -> None:
-    """A flag must have an effect on at least one phase."""
+    """Refuse a flag of the schedule or the moving average that has no effect on any phase."""
     styles_used = {settings.schedule.lr_decay_style for settings in phases}
     users = {
         "lr_cycle_iters": ["cyclic"],
@@ -162,7 +164,8 @@ def _check_engine(settings: Settings, asked: Choices, deepspeed: DeepSpeedJson) 
 
 
 def _check_communication(settings: Settings, deepspeed: DeepSpeedJson) -> None:
-    engine, kind = settings.engine, deepspeed.rest.get("communication_data_type", "fp32")
+    engine = settings.engine
+    kind = deepspeed.rest.get("communication_data_type", "fp32")
     if kind != "fp32" and (kind != engine.precision or engine.engine == "ddp"):
         raise InputError(
             f'"communication_data_type": "{kind}" in {deepspeed.name} would round the gradients by the layout; it is '
@@ -171,7 +174,8 @@ def _check_communication(settings: Settings, deepspeed: DeepSpeedJson) -> None:
     size = find(deepspeed.rest, "zero_optimization.zero_hpz_partition_size")
     if engine.zero_stage < 3 or not isinstance(size, int | float) or size <= 1:
         return
-    key, ranks = f'"zero_hpz_partition_size": {size} in {deepspeed.name}', _ranks_of(settings)
+    key = f'"zero_hpz_partition_size": {size} in {deepspeed.name}'
+    ranks = _ranks_of(settings)
     if layout := settings.parallel.describe():
         raise InputError(f"{key} does not combine with a model that is split as {layout}; remove one")
     if ranks % min(size, ranks):

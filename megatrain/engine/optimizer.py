@@ -1,12 +1,15 @@
-"""Sorts a phase's parameters into groups, by the rule that updates them and by their weight decay."""
+"""The optimizer that an engine steps. It unscales, clips and judges the gradient, and hands each group to its rule."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from megatrain.config.settings import PhaseSettings
+from megatrain.config.settings import OptimizerSettings, PhaseSettings
 from megatrain.engine.shards import Shard, shape_of
 from megatrain.errors import InputError
 from megatrain.models.compile import hidden_matrices
@@ -14,6 +17,7 @@ from megatrain.optim.adam import Adam
 from megatrain.optim.contract import RuleInputs
 from megatrain.optim.table import OPTIMIZERS
 from megatrain.parallel.placement import Placement
+from megatrain.utils import torch_private
 
 
 class ParamGroups:
@@ -79,3 +83,60 @@ class ParamGroups:
             self.adam.step(others, lr, steps_taken)
         if taken := [group for group in groups if not group["is_left_to_adam"]]:
             self._rule.step(taken, lr, steps_taken)
+
+
+@dataclass
+class StepArgs:
+    """The orders for one iteration's step, and the norm that it found."""
+
+    lr: float
+    unscale: float  # turns DeepSpeed's gradient into the loss's
+    accept: Callable[[float], bool]
+    measure: Callable[[], float]  # the global norm of DeepSpeed's gradient
+    norm: float | None = None
+    accepted: bool = False
+
+
+class GuardedOptimizer(torch.optim.Optimizer):
+    """To skip an iteration, DeepSpeed's step is still called and this does nothing: ZeRO 1 and 2 keep gradients until
+    that call, so leaving it out would add them to the next iteration.
+
+    Outside a turn it does nothing too, since stage 0 takes a step of its own while it starts in low precision.
+    """
+
+    def __init__(self, rules: ParamGroups, settings: OptimizerSettings) -> None:
+        super().__init__(rules.groups(), {"lr": 0.0})
+        self._rules = rules
+        self._clip = settings.clip_grad
+        self._largest_element = settings.clip_grad_value
+        self.state = rules.adam.state  # where DeepSpeed's own tools look for the moments
+        self.step_args: StepArgs | None = None
+        self.steps_taken = 0
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """ZeRO calls this several times in a turn, each time with a part of the masters in `param_groups`."""
+        step_args = self.step_args
+        if step_args is None:
+            return
+        if step_args.norm is None:
+            norm = step_args.measure() * step_args.unscale
+            step_args.norm = norm if norm >= 0 else math.inf  # NaN, or the -1 that DeepSpeed puts for it
+            step_args.accepted = step_args.accept(step_args.norm)
+        if not step_args.accepted:
+            return
+        factor = step_args.unscale * (min(1.0, self._clip / (step_args.norm + 1e-6)) if self._clip else 1.0)
+        gradients = self.gradients()
+        if factor != 1 and gradients:
+            torch_private.foreach_mul_(gradients, factor)
+        if most := self._largest_element:
+            for gradient in gradients:
+                gradient.clamp_(-most, most)
+        self._rules.step(self.param_groups, step_args.lr, self.steps_taken)
+
+    def gradients(self) -> list[Tensor]:
+        masters = [master for group in self.param_groups for master in group["params"]]
+        for master in masters:
+            if master.grad is None:
+                master.grad = torch.zeros_like(master)
+        return [master.grad for master in masters]
