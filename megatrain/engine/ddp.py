@@ -59,6 +59,7 @@ class DdpStepper(Stepper):
         self._dtype = dtype
         self._ddp: DistributedDataParallel | None = None
         if self._mesh.world.size > 1:
+            # torch 2.13 deprecates the name that 2.11 needs.
             is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
             own_buffers: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
             self._ddp = DistributedDataParallel(

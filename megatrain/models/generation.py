@@ -67,8 +67,8 @@ def _cached_reader(model: nn.Module) -> Callable[[list[int]], Tensor]:
 
     def read(context: list[int]) -> Tensor:
         output = model(torch.tensor([context[-1:] if past else context], device=device), use_cache=True, **past)
-        # The name depends on the release. A model with neither reads its whole context again.
-        past.update([(name, output[name]) for name in ["cache", "past_key_values"] if name in output.keys()][:1])  # noqa: SIM118
+        if "cache" in output.keys():  # noqa: SIM118 (a model with no cache reads its whole context again)
+            past["cache"] = output["cache"]
         return output.logits[0, -1]
 
     return read

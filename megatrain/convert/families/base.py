@@ -57,7 +57,7 @@ class Family(ABC):
             "type": ["default", "llama3"],
             **{key: [value] for key, value in LLAMA3_BANDS.items()},
         }
-        fields = config | rope_of(config)
+        fields = config | (config.get("rope_parameters") or {})
         return self.is_imported and all(fields[key] in values for key, values in supported.items() if key in fields)
 
     def zero_tensors(self, settings: ModelSettings) -> dict[str, tuple[int, ...]]:
@@ -73,6 +73,3 @@ class Family(ABC):
         return None
 
 
-def rope_of(config: Config) -> Config:
-    """Return the rotary embedding's parameters, which configs hold under either of two names."""
-    return config.get("rope_parameters") or config.get("rope_scaling") or {}

@@ -5,7 +5,7 @@ from typing import Any
 
 from megatrain.config import presets
 from megatrain.config.settings import ModelSettings
-from megatrain.convert.families.base import LLAMA3_BANDS, Config, Family, Part, rope_of
+from megatrain.convert.families.base import LLAMA3_BANDS, Config, Family, Part
 
 # In each table the built-in model's name is the key.
 _FIELDS = {
@@ -28,9 +28,9 @@ class Llama(Family):
     backbone = "model"
 
     def read_config(self, config: Config) -> ModelSettings:
-        rope = rope_of(config)
+        rope = config["rope_parameters"]
         values = {ours: config[theirs] for ours, theirs in _FIELDS.items()}
-        values["rope_theta"] = rope.get("rope_theta") or config["rope_theta"]
+        values["rope_theta"] = rope["rope_theta"]
         values["kv_channels"] = config.get("head_dim")
         values["disable_bias_linear"] = not config.get("attention_bias")
         values["untie_embeddings_and_output_weights"] = not config["tie_word_embeddings"]
