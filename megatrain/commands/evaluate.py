@@ -16,7 +16,7 @@ from megatrain.config.tools import EvaluateSettings, OutputSettings
 from megatrain.convert.loading import model_of
 from megatrain.data.batches import BatchSharder
 from megatrain.distributed.ranks import join
-from megatrain.engine.replicas import Replicas
+from megatrain.engine.objective import Replicas
 from megatrain.engine.user_model import cast_at_the_borders
 from megatrain.errors import InputError
 from megatrain.tasks.evaluation import open_eval_set

@@ -10,8 +10,7 @@ from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.options import Choices, build
 from megatrain.config.settings import TokenizerSettings
 from megatrain.config.tools import WeightsSettings
-from megatrain.convert.loading import model_of
-from megatrain.convert.sources import open_weights
+from megatrain.convert.loading import model_of, open_weights
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.data.tokenizers.loading import choose_tokenizer
 from megatrain.distributed.ranks import Ranks

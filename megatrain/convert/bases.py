@@ -1,20 +1,72 @@
-"""Keeps the base of a LoRA or frozen run in its run folder, and finds it again."""
+"""The base of a LoRA or partly frozen run, whose checkpoints hold only the tensors that changed.
+
+This module records the base in a checkpoint, keeps it in the run folder, and finds it again.
+"""
 
 import filecmp
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from typing import Any
+
+from torch import Tensor
 
 from megatrain.checkpoint.manifest import MANIFEST
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import BASE, RunFolder
-from megatrain.checkpoint.stored_model import Overlay, StoredModel
-from megatrain.convert.deltas import Base, OverBase
+from megatrain.checkpoint.stored_model import Overlay, Shapes, StoredModel
+from megatrain.contracts import WEIGHTS
 from megatrain.errors import InputError
 from megatrain.utils.files import sync
+
+
+@dataclass(frozen=True)
+class Base:
+    model: StoredModel
+    tensors: Collection[str]  # those that a checkpoint leaves to it
+
+    def record(self, run: Path) -> dict[str, Any]:
+        """For the manifest. The relative path finds the base when both have been moved together."""
+        location = self.model.location
+        relative = os.path.relpath(location, run.resolve()) if os.path.isabs(location) else None
+        return {
+            "name": location,
+            "relative": relative,
+            "revision": self.model.revision,
+            "fingerprint": self.model.fingerprint(self.tensors),
+            "tensors": sorted(self.tensors),
+        }
+
+    @property
+    def stored_names(self) -> set[str]:
+        return {WEIGHTS + name for name in self.tensors}
+
+
+class OverBase(Overlay):
+    def __init__(self, checkpoint: Checkpoint, base: Base) -> None:
+        super().__init__(checkpoint)
+        self.base = base
+
+    def shapes(self) -> Shapes:
+        theirs = self.base.model.shapes()
+        return {**{name: theirs[name] for name in self.base.tensors}, **self.inner.shapes()}
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        return (self.base.model if name.removeprefix(WEIGHTS) in self.base.tensors else self.inner).read(
+            name, start, stop
+        )
+
+    def close(self) -> None:
+        super().close()
+        self.base.model.close()
+
+    def describe(self) -> str:
+        return f"{super().describe()} over {self.base.model.name}"
+
 
 OpenBase = Callable[[str, str | None, bool], StoredModel]  # takes a place, a revision, and whether to be strict
 

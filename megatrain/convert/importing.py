@@ -32,8 +32,7 @@ from megatrain.convert.zero_checkpoints import ZeroCheckpoint
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.data.tokenizers.loading import open_tokenizer
 from megatrain.errors import InputError, import_hf
-from megatrain.models.calling import positions_of
-from megatrain.models.foreign import build_foreign
+from megatrain.models.calling import build_foreign, positions_of
 from megatrain.models.transformer import Transformer
 
 _LONGEST_DEFAULT_SEQUENCE = 1024

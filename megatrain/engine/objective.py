@@ -1,4 +1,4 @@
-"""Turns a phase's loss terms into one number to backpropagate, such that the gradient is the global batch's.
+"""Reduces a phase's loss terms over the ranks, to one number to backpropagate and to the scores of an evaluation.
 
 The loss is a global sum over a global count. A mean of micro-batches' means would change with the layout.
 """
@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from megatrain.contracts import Batch, Gathered, Loss, Metric, MicroBatch, Phase
 from megatrain.data.batches import in_global_order
-from megatrain.engine.balancing import Balancing
-from megatrain.engine.foreign_balancing import ForeignBalancing
+from megatrain.distributed.ranks import Ranks
+from megatrain.engine.balancing import Balancing, ForeignBalancing
 from megatrain.errors import InputError
 from megatrain.models.loss import expecting_gradient
-from megatrain.parallel.placement import Placement
+from megatrain.parallel.mesh import Mesh
+from megatrain.parallel.placement import Placement, place
 
 
 @dataclass(frozen=True)
@@ -199,3 +200,25 @@ def _as_loss(value: Loss | Tensor, examples: int) -> Loss:
         raise InputError(f"the loss is {found}; return one mean over the examples, or megatrain.Loss(total, count)")
     total = total.float().reshape(())
     return Loss(total, value.count) if isinstance(value, Loss) else Loss(total * examples, examples)
+
+
+class Replicas:
+    def __init__(self, model: nn.Module, phases: Sequence[Phase], ranks: Ranks, on_batch: Callable[[], Any]) -> None:
+        _, placement = place(model, Mesh.unsplit(ranks))
+        self._objectives = {phase.name: Objective(phase, placement).eval() for phase in phases}
+        self._model, self._on_batch = model, on_batch
+
+    @torch.no_grad()
+    def evaluate(self, micro_batches: Iterable[MicroBatch]) -> dict[str, float]:
+        for objective in self._objectives.values():
+            objective.begin()
+        for batch in micro_batches:
+            for objective in self._objectives.values():
+                objective(batch)
+            self._on_batch()
+        return scores_of({name: objective.finish() for name, objective in self._objectives.items()})
+
+    @torch.no_grad()
+    def infer(self, step: Callable[[nn.Module, Batch], Any], batch: MicroBatch) -> Any:
+        self._on_batch()
+        return step(self._model, batch.data)

@@ -13,12 +13,10 @@ from torch import Tensor, nn
 from megatrain.contracts import Batch, MicroBatch, Piece, TensorSource
 from megatrain.data.samples import seed_generators
 from megatrain.distributed.ranks import is_shared
-from megatrain.engine.buffers import Buffers
 from megatrain.engine.contract import StepResult
 from megatrain.engine.objective import by_name, scores_of
-from megatrain.engine.shards import whole_shards
+from megatrain.engine.shards import Buffers, NamedTensors, whole_shards
 from megatrain.engine.stepper import Stepper
-from megatrain.engine.tensors import NamedTensors
 from megatrain.errors import InputError
 from megatrain.parallel.placement import Placement
 from megatrain.utils.seeds import derive_seed

@@ -1,10 +1,22 @@
-"""Finds, inside each of DeepSpeed's optimizers, the run of each parameter that this rank holds in fp32."""
+"""The model's state that a rank holds, by name: shards of weights with their moments and EMA, and buffers."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+
+from megatrain.contracts import AVERAGES, WEIGHTS, Piece, TensorSource, tensors_of
+from megatrain.distributed.ranks import Ranks
+from megatrain.parallel.placement import Placement
+from megatrain.utils import torch_private
+
+if TYPE_CHECKING:
+    from megatrain.engine.param_groups import ParamGroups
 
 
 @dataclass(frozen=True)
@@ -47,3 +59,138 @@ def whole_shards(parameters: Mapping[str, nn.Parameter]) -> list[Shard]:
         for name, parameter in parameters.items()
         if (length := math.prod(shape_of(parameter)))
     ]
+
+
+def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    return {name: shape_of(tensor) for name, tensor in tensors_of(model).items()}
+
+
+class NamedTensors:
+    """The averages follow the fp32 masters, so they are sharded as those are."""
+
+    def __init__(
+        self,
+        shards: list[Shard],
+        placement: Placement,
+        rules: "ParamGroups | None" = None,
+        keeps_averages: bool = False,
+    ) -> None:
+        self._shards, self._placement, self._rules = {shard.name: shard for shard in shards}, placement, rules
+        self._averages = {shard.name: shard.values.clone() for shard in shards if shard.trainable and keeps_averages}
+        self._keeps_averages = keeps_averages
+        for shard in shards:
+            self._moments(shard)  # allocated now: a run that does not fit fails before it has begun
+
+    def pieces(self, with_optimizer: bool, without: Collection[str] = ()) -> Iterator[Piece]:
+        for shard in (shard for shard in self._shards.values() if shard.name not in self._placement.copies):
+            # What several ranks hold is divided, so that all share the writing.
+            holders = self._placement.holders(shard.name)
+            rank, size = (holders.rank, holders.size) if shard.replicated else (0, 1)
+            first, stop = shard.length * rank // size, shard.length * (rank + 1) // size
+            views = _weights(shard) | self._average(shard) | (self._moments(shard) if with_optimizer else {})
+            for name, values in views.items():
+                if first < stop and name not in without:
+                    own = Piece(name, shard.shape, shard.start + first, values[first:stop].float())
+                    yield from self._placement.pieces(shard.name, own)
+
+    def load_weights(self, source: TensorSource, without: Collection[str] = ()) -> None:
+        for shard in self._shards.values():
+            if WEIGHTS + shard.name not in without:
+                self._fill(_weights(shard), shard, source)
+            for average in self._average(shard).values():
+                average.copy_(shard.values)
+
+    def load_averages(self, source: TensorSource, stored: Collection[str]) -> None:
+        for shard in self._shards.values():
+            self._fill({name: view for name, view in self._average(shard).items() if name in stored}, shard, source)
+
+    def load_moments(self, source: TensorSource) -> None:
+        for shard in self._shards.values():
+            self._fill(self._moments(shard), shard, source)
+
+    def update_averages(self, decay: float) -> None:
+        if self._averages:
+            weights = [self._shards[name].values for name in self._averages]
+            torch_private.foreach_lerp_(list(self._averages.values()), weights, 1 - decay)
+
+    def swap_averages(self) -> bool:
+        """With the masters. Returns whether the run keeps any, on this rank or another."""
+        for name, average in self._averages.items():
+            weights = self._shards[name].values.clone()
+            self._shards[name].values.copy_(average)
+            average.copy_(weights)
+        return self._keeps_averages
+
+    def whole(self, name: str, parameter: Tensor) -> Tensor:
+        """In fp32, on every rank."""
+        ranks, shard = self._placement.mesh.world, self._shards.get(name)
+        whole = torch.zeros(shape_of(parameter), device=ranks.device)
+        if shard and (ranks.is_first or not shard.replicated):
+            whole.view(-1)[shard.start : shard.start + shard.length] = shard.values
+        if ranks.size > 1:
+            dist.all_reduce(whole)
+        return whole
+
+    @contextmanager
+    def sparing(self, names: Collection[str]) -> Iterator[None]:
+        """Undo a step for these parameters. Adam steps a whole flat partition, with or without their gradients."""
+        spared = [self._shards[name] for name in names if name in self._shards]
+        views = [view for shard in spared for view in (_weights(shard) | self._moments(shard)).values()]
+        copies = [view.clone() for view in views]
+        yield
+        for view, copy in zip(views, copies, strict=True):
+            view.copy_(copy)
+
+    def _average(self, shard: Shard) -> dict[str, Tensor]:
+        return {AVERAGES + shard.name: self._averages[shard.name]} if shard.name in self._averages else {}
+
+    def _moments(self, shard: Shard) -> dict[str, Tensor]:
+        moments = self._rules.moments(shard) if self._rules and shard.trainable else {}
+        return {f"optimizer/{kind}/{shard.name}": values for kind, values in moments.items()}
+
+    def _fill(self, views: dict[str, Tensor], shard: Shard, source: TensorSource) -> None:
+        for name, view in views.items():
+            view.copy_(self._placement.read(shard.name, source, name, shard.start, shard.start + shard.length))
+
+
+def _weights(shard: Shard) -> dict[str, Tensor]:
+    return {WEIGHTS + shard.name: shard.values}
+
+
+class Buffers:
+    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
+        self._model, self._ranks = model, ranks
+        self._has_any = bool(self._by_name())
+
+    def pieces(self) -> Iterator[Piece]:
+        """With the parameters of no elements, which no shard holds."""
+        if not self._ranks.is_first:
+            return
+        for name, tensor in tensors_of(self._model).items():
+            if not isinstance(tensor, nn.Parameter) or not math.prod(shape_of(tensor)):
+                yield Piece(WEIGHTS + name, shape_of(tensor), 0, tensor.detach().reshape(-1))
+
+    @torch.no_grad()
+    def load(self, source: TensorSource) -> None:
+        for name, buffer in self._by_name().items():
+            buffer.copy_(source.read(WEIGHTS + name, 0, buffer.numel()).view(buffer.shape))
+
+    def keep(self) -> Callable[[], None]:
+        """A function that puts them back as they are now. A bad batch would leave NaN in batch norm's."""
+        copies = {name: buffer.clone() for name, buffer in self._by_name().items()} if self._has_any else {}
+
+        def restore() -> None:
+            for name, buffer in self._by_name().items():
+                if name in copies and copies[name].shape == buffer.shape:
+                    buffer.data.copy_(copies[name])  # unseen by autograd: a later phase may reuse a graph that holds it
+
+        return restore
+
+    def share(self) -> None:
+        """Give every rank the first rank's."""
+        if self._ranks.size > 1:
+            for buffer in self._by_name().values():
+                dist.broadcast(buffer, 0)
+
+    def _by_name(self) -> dict[str, Tensor]:
+        return {name: each for name, each in tensors_of(self._model).items() if not isinstance(each, nn.Parameter)}

@@ -16,8 +16,7 @@ from megatrain.data.samples import seed_generators
 from megatrain.engine.contract import StepResult
 from megatrain.engine.objective import Objective
 from megatrain.engine.optimizer import GuardedOptimizer, ParamGroups, StepArgs
-from megatrain.engine.shards import Shard
-from megatrain.engine.tensors import NamedTensors
+from megatrain.engine.shards import NamedTensors, Shard
 from megatrain.monitor.timers import Timers
 from megatrain.optim.loss_scale import LossScale
 from megatrain.optim.schedule import Schedule

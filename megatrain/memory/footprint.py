@@ -7,8 +7,7 @@ from typing import Any
 
 from megatrain.config.compat.deepspeed_json import CPU_BUCKET
 from megatrain.config.settings import Settings
-from megatrain.memory.activations import activation_bytes, element_bytes, logit_bytes
-from megatrain.memory.param_counts import ParamCounts
+from megatrain.memory.model_sizes import ParamCounts, activation_bytes, element_bytes, logit_bytes
 from megatrain.utils.hardware import gives_memory_back
 
 _MB = 2**20

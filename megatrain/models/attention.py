@@ -1,21 +1,57 @@
-"""Self-attention with grouped queries, rotary positions, and a key-value cache or a memory.
+"""Self-attention with grouped queries, rotary positions, masks, and a key-value cache or a memory.
 
 Shapes: B samples, S positions, H heads, D features in a head.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
 from megatrain.config.settings import ModelSettings
-from megatrain.models import chunked_attention
 from megatrain.models.layers import Linear, make_norm
-from megatrain.models.masks import Mask
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, (B or 1, 1, S, D / 2)
+Mask = Tensor | BlockMask | None  # None is plainly causal
+Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of the numbers of a sample, a head, a query and a key
+MaskMaker = Callable[[Rule, int, int, int, torch.device], Mask]
+
+# Limits of chunked attention. A shorter sequence gains nothing, and a longer one's scores take too much memory.
+_SHORTEST, _LONGEST = 256, 2048
+_LEAST_ROWS, _MOST_CHUNKS = 128, 4  # each chunk is compiled separately
+
+
+def mask_for(
+    tokens: Tensor, past: int, documents: Tensor | None, spans: Tensor | None, window: int | None, make: MaskMaker
+) -> Mask:
+    """For `tokens` (B, S), which follow `past` others. `documents` numbers them all, and `spans` only these."""
+    length = past + tokens.shape[1]
+    reach = window or length
+    if not past and documents is None and spans is None and reach >= length:
+        return None
+    in_view = None if spans is None else F.pad(spans == 0, (past, 0))
+
+    def sees(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        seen = (key <= query + past) & (key > query + (past - reach))
+        if in_view is not None:
+            seen = seen | in_view[sample, key]
+        return seen if documents is None else seen & (documents[sample, query + past] == documents[sample, key])
+
+    return make(sees, len(tokens), tokens.shape[1], length, tokens.device)
+
+
+def dense(rule: Rule, samples: int, queries: int, keys: int, device: torch.device) -> Mask:
+    sample, query, key = (torch.arange(size, device=device) for size in (samples, queries, keys))
+    return rule(sample[:, None, None, None], sample[:1], query[:, None], key)
+
+
+def by_blocks(rule: Rule, samples: int, queries: int, keys: int, device: torch.device) -> Mask:
+    """For FlexAttention, a flash kernel that skips the blocks which no query sees, such as other documents'."""
+    return create_block_mask(rule, samples, None, queries, keys, device)
 
 
 def rotation_at(positions: Tensor, settings: ModelSettings) -> Rotation:
@@ -121,14 +157,12 @@ class CoreAttention(nn.Module):
         if cache is not None:
             keys, values = cache.extend(keys, values)
         if self.prefers_chunks and self.training and mask is None and not self.dropout and _suit_chunks(queries):
-            return chunked_attention.attend_in_chunks(queries, keys, values)
+            return attend_in_chunks(queries, keys, values)
         return _attend(queries, keys, values, mask, self.dropout if self.training else 0.0)
 
 
 def _suit_chunks(queries: Tensor) -> bool:
-    return (
-        queries.dtype == torch.bfloat16 and chunked_attention.SHORTEST <= queries.shape[2] <= chunked_attention.LONGEST
-    )
+    return queries.dtype == torch.bfloat16 and _SHORTEST <= queries.shape[2] <= _LONGEST
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, dropout: float) -> Tensor:
@@ -141,3 +175,24 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, dropout: 
     return F.scaled_dot_product_attention(
         queries, keys, values, attn_mask=mask, dropout_p=dropout, is_causal=mask is None, enable_gqa=groups > 1
     )
+
+
+def attend_in_chunks(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """All are (B, heads, S, D). The backward pass computes the scores again, so none are kept."""
+    length = queries.shape[2]
+    rows = max(_LEAST_ROWS, math.ceil(length / _MOST_CHUNKS))
+    queries, chunks = queries.unflatten(1, (keys.shape[1], -1)), []  # (B, K, G, S, D)
+    for start in range(0, length, rows):
+        end = start + rows
+        parts = (queries[..., start:end, :], keys[..., :end, :], values[..., :end, :])
+        chunks.append(checkpoint(_attend_last, *parts, use_reentrant=False))
+    return torch.cat(chunks, dim=3).flatten(1, 2)
+
+
+def _attend_last(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """`queries` (B, K, G, R, D) are those of the last R keys."""
+    *_, groups, rows, size = queries.shape
+    scores = (queries.flatten(2, 3) @ keys.mT).unflatten(2, (groups, rows)).float() / math.sqrt(size)
+    places = torch.arange(keys.shape[2], device=keys.device)
+    weights = scores.masked_fill(places > places[-rows:, None], -math.inf).softmax(-1).to(values.dtype)
+    return (weights.flatten(2, 3) @ values).unflatten(2, (groups, rows))

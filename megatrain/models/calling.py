@@ -1,11 +1,13 @@
-"""Calls any language model on a batch: the built-in one, one of `transformers`, or a module from tokens to logits."""
+"""One interface to any language model: the built-in one, one of `transformers`, or a module from tokens to logits."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatrain.errors import InputError, import_hf
 from megatrain.models.transformer import Transformer
 
 
@@ -50,3 +52,20 @@ def text_mask(batch: Any) -> Tensor | None:
 def positions_of(config: Any) -> int:
     """The longest sequence that a model's settings allow. MPT has its own name for it, and some models no limit."""
     return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 2**31
+
+
+def build_foreign(config: dict[str, Any], labels: list[str] | None) -> nn.Module:
+    """With random weights. No code of the model's repository runs."""
+    transformers = import_hf("transformers")
+    settings = transformers.AutoConfig.for_model(**config)
+    settings.use_cache = False
+    if labels:
+        settings.id2label, settings.label2id = dict(enumerate(labels)), {label: n for n, label in enumerate(labels)}
+    kind = transformers.AutoModelForSequenceClassification if labels else transformers.AutoModelForCausalLM
+    try:
+        model = kind.from_config(settings, dtype=torch.float32, trust_remote_code=False)
+    except ValueError:
+        raise InputError(
+            f"transformers has no classifier for {config['model_type']} models; classify with a --pattern instead"
+        ) from None
+    return model

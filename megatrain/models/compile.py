@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from megatrain.config.settings import ModelSettings
-from megatrain.models.attention import Cache, CoreAttention, Rotation
+from megatrain.models.attention import Cache, CoreAttention, Mask, Rotation, by_blocks
 from megatrain.models.layers import Replacement
 from megatrain.models.loss import exponentiate
-from megatrain.models.masks import Mask, by_blocks
 from megatrain.models.transformer import Backbone, Block, Transformer
 from megatrain.utils import hardware, torch_private
 

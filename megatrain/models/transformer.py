@@ -1,4 +1,5 @@
-"""A decoder-only transformer. Its settings make it a GPT, a Llama, a GLM, or anything between.
+"""A decoder-only transformer, as a language model or a classifier. Its settings make it a GPT, a Llama, a GLM, or
+anything between.
 
 Shapes: B samples, S positions, W the hidden size, V the vocabulary.
 """
@@ -11,11 +12,10 @@ from torch import Tensor, nn
 
 from megatrain.config.glm_markers import embedding_rows
 from megatrain.config.settings import ModelSettings
-from megatrain.models.attention import Attention, Cache, Rotation, rotation_at
+from megatrain.models.attention import Attention, Cache, Mask, MaskMaker, Rotation, dense, mask_for, rotation_at
 from megatrain.models.experts import Mixture
-from megatrain.models.layers import EmbeddingTable, FeedForward, make_norm
+from megatrain.models.layers import EmbeddingTable, FeedForward, Linear, make_norm
 from megatrain.models.loss import Kernel, chunked_cross_entropy, exponentiate_eagerly
-from megatrain.models.masks import Mask, MaskMaker, dense, mask_for
 from megatrain.utils import torch_private
 
 
@@ -168,3 +168,25 @@ def flops_per_token(settings: ModelSettings, seq_length: int) -> int:
     feed_forward = (2 + settings.swiglu) * width * settings.ffn_hidden_size
     routed = len(settings.expert_layers) * ((settings.topk - 1) * feed_forward + settings.num_experts * width)
     return 6 * (settings.num_layers * (attention + feed_forward) + routed + settings.vocab_size * width)
+
+
+class Classifier(Backbone):
+    def __init__(self, settings: ModelSettings, labels: list[str]) -> None:
+        super().__init__(settings)
+        self.labels = labels
+        self.score = Linear(settings.hidden_size, len(labels), bias=False)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        documents: Tensor | None = None,
+        ends: Tensor | None = None,
+    ) -> Tensor:
+        """Logits for each row of tokens or, if several sequences share a row, for each flat index in `ends`."""
+        x = self.hidden(tokens, positions, documents)
+        return self.score(self.norm(x[:, -1] if ends is None else x.flatten(0, 1)[ends]))
+
+
+def built_in_model(settings: ModelSettings, labels: list[str] | None) -> nn.Module:
+    return Classifier(settings, labels) if labels else Transformer(settings)

@@ -6,8 +6,7 @@ from torch import Tensor, nn
 from megatrain.distributed.ranks import Ranks
 from megatrain.models.experts import Experts, Mixture
 from megatrain.models.layers import Replacement
-from megatrain.parallel.collectives import exchanged
-from megatrain.parallel.mesh import spans
+from megatrain.parallel.mesh import exchanged, spans
 
 
 class ParallelExperts(Replacement, Experts):

@@ -1,10 +1,19 @@
-"""The groups of ranks that this rank belongs to."""
+"""The process groups that this rank belongs to, and differentiable collectives over them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
 
 from megatrain.config.settings import ParallelSettings
 from megatrain.distributed.ranks import Ranks
+from megatrain.utils import torch_private
+from megatrain.utils.seeds import derive_seed
 
 
 @dataclass(frozen=True)
@@ -63,3 +72,59 @@ def spans(count: int, parts: int) -> list[range]:
     """As even as can be, with the longer ones first."""
     ends = accumulate((count // parts + (part < count % parts) for part in range(parts)), initial=0)
     return [range(start, stop) for start, stop in pairwise(ends)]
+
+
+def all_reduced(x: Tensor, ranks: Ranks, op: Any = dist.ReduceOp.SUM) -> Tensor:
+    """A new tensor, with no gradient."""
+    total = x.detach().clone(memory_format=torch.contiguous_format)
+    with ranks.waiting[-1](on_host=False):
+        dist.all_reduce(total, op, ranks.group)
+    return total
+
+
+@torch_private.never_compiled
+def summed(x: Tensor, ranks: Ranks, *, value: bool, gradient: bool) -> Tensor:
+    """`x`, with its value or its gradient or both added up over the ranks."""
+    return _Summed.apply(x, ranks, value, gradient)
+
+
+@torch_private.never_compiled
+def exchanged(rows: Tensor, sent: list[int], received: list[int], ranks: Ranks) -> Tensor:
+    """Send so many of `rows` to each rank in turn, and return those that come from each."""
+    return _Exchanged.apply(rows, sent, received, ranks)
+
+
+@contextmanager
+def own_noise(label: str, device: torch.device) -> Iterator[None]:
+    """Draw other random numbers than the ranks with other labels, and then go on drawing the same as they."""
+    seed = derive_seed(int(torch.randint(2**62, ())), label)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        yield
+
+
+class _Summed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ranks: Ranks, value: bool, gradient: bool) -> Tensor:
+        ctx.ranks, ctx.is_summed = ranks, gradient
+        return all_reduced(x, ranks) if value else x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return all_reduced(gradient, ctx.ranks) if ctx.is_summed else gradient, None, None, None
+
+
+class _Exchanged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], ranks: Ranks) -> Tensor:
+        ctx.way_back = (received, sent, ranks)
+        arrived = rows.new_empty(sum(received), *rows.shape[1:])
+        with ranks.waiting[-1](on_host=False):
+            dist.all_to_all_single(arrived, rows.contiguous(), received, sent, ranks.group)
+        return arrived
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return _Exchanged.apply(gradient, *ctx.way_back), None, None, None

@@ -12,16 +12,13 @@ from torch import Tensor, nn
 from megatrain.contracts import WEIGHTS, Piece, TensorSource
 from megatrain.distributed.ranks import Ranks
 from megatrain.models.attention import Cache
-from megatrain.models.classifier import Classifier
 from megatrain.models.layers import Replacement
-from megatrain.models.transformer import Backbone, Transformer
-from megatrain.parallel.collectives import all_reduced, own_noise
-from megatrain.parallel.cuts import Cut
+from megatrain.models.transformer import Backbone, Classifier, Transformer
 from megatrain.parallel.experts import split_experts
-from megatrain.parallel.mesh import Mesh
+from megatrain.parallel.mesh import Mesh, all_reduced, own_noise
 from megatrain.parallel.pipeline import Stage
 from megatrain.parallel.sequence import gather_positions, own_positions, padded, split_attention, split_loss
-from megatrain.parallel.tensor import split_layers
+from megatrain.parallel.tensor import Cut, split_layers
 
 
 @dataclass(frozen=True)

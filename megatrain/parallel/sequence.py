@@ -8,11 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.distributed.ranks import Ranks
-from megatrain.models.attention import Attention, Cache, Rotation
-from megatrain.models.masks import Mask
+from megatrain.models.attention import Attention, Cache, Mask, Rotation
 from megatrain.models.transformer import Backbone
-from megatrain.parallel.collectives import exchanged, summed
-from megatrain.parallel.mesh import spans
+from megatrain.parallel.mesh import exchanged, spans, summed
 
 
 class UlyssesAttention(nn.Module):

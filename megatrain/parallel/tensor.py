@@ -1,27 +1,80 @@
 """Megatron's tensor parallelism (Shoeybi and others, 2019): each rank has some heads, features and vocabulary.
 
-Attention and the feed-forward layer take the same input on every rank, and give summands of their output.
+Attention and the feed-forward layer take the same input on every rank, and their partial outputs are summed. A `Cut`
+maps a rank's part of a tensor to the whole.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatrain.contracts import Piece, TensorSource
 from megatrain.distributed.ranks import Ranks
 from megatrain.models.attention import Attention
 from megatrain.models.experts import Mixture
-from megatrain.models.layers import FeedForward, Linear, Replacement
+from megatrain.models.layers import EmbeddingTable, FeedForward, Linear, Replacement
 from megatrain.models.lora import LoraLinear
-from megatrain.models.transformer import Backbone, Block, Transformer
-from megatrain.parallel.collectives import own_noise, summed
-from megatrain.parallel.cuts import Columns, Cut, Rows
-from megatrain.parallel.mesh import spans
-from megatrain.parallel.vocabulary import VocabParallelEmbedding, VocabParallelHead
+from megatrain.models.loss import expected_gradient, rows_in_a_chunk
+from megatrain.models.transformer import Backbone, Block, Head, Transformer
+from megatrain.parallel.mesh import all_reduced, own_noise, spans, summed
 from megatrain.utils import torch_private
 
+
+@dataclass(frozen=True)
+class Rows:
+    """Some stretches of the first dimension, one after another."""
+
+    whole: tuple[int, ...]
+    stretches: Sequence[range]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(map(len, self.stretches)), *self.whole[1:])
+
+    def pieces(self, name: str, start: int, values: Tensor) -> Iterator[Piece]:
+        """For `values`, which lie at `start` in the part."""
+        runs = list(self._runs(start, start + len(values)))
+        for run, own in zip(runs, values.split([len(run) for run in runs]), strict=True):
+            yield Piece(name, self.whole, run.start, own)
+
+    def read(self, source: TensorSource, name: str, start: int, stop: int) -> Tensor:
+        return torch.cat([source.read(name, run.start, run.stop) for run in self._runs(start, stop)])
+
+    def _runs(self, start: int, stop: int) -> Iterator[range]:
+        width, passed = math.prod(self.whole[1:]), 0
+        for stretch in self.stretches:
+            elements = range(stretch.start * width, stretch.stop * width)
+            if run := elements[max(0, start - passed) : max(0, stop - passed)]:
+                yield run
+            passed += len(elements)
+
+
+@dataclass(frozen=True)
+class Columns:
+    whole: tuple[int, ...]
+    columns: range
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.whole[0], len(self.columns))
+
+    def pieces(self, name: str, start: int, values: Tensor) -> Iterator[Piece]:
+        yield Piece(name, self.whole, start, values, self.columns)
+
+    def read(self, source: TensorSource, name: str, start: int, stop: int) -> Tensor:
+        width, own = self.whole[1], len(self.columns)
+        first, last = start // own, -(-stop // own)
+        rows = source.read(name, first * width, last * width).view(-1, width)
+        return rows[:, self.columns.start : self.columns.stop].flatten()[start - first * own : stop - first * own]
+
+
+Cut = Rows | Columns
 Cuts = dict[Tensor, Cut]
 
 
@@ -102,6 +155,40 @@ class TensorParallelAttention(_TensorParallel, Attention):
         return torch.cat([queries, whole[..., self._picked_heads, :].flatten(-3)], dim=-1)
 
 
+class VocabParallelEmbedding(Replacement, EmbeddingTable):
+    """The rows of the embedding for this rank's `own` ids."""
+
+    def __init__(self, table: EmbeddingTable, own: range, ranks: Ranks) -> None:
+        super().__init__(table)
+        self._own = own
+        self._ranks = ranks
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        rows, is_own = _among(self._own, tokens)
+        found = F.embedding(rows, self.weight, sparse=self.sparse) * is_own[..., None]
+        return summed(found, self._ranks, value=True, gradient=False)
+
+
+class VocabParallelHead(Replacement, Head):
+    """The rows of the output layer for this rank's ids. `ids_by_rank` has every rank's."""
+
+    def __init__(self, head: Head, ids_by_rank: Sequence[range], ranks: Ranks) -> None:
+        super().__init__(head)
+        self._ids_by_rank = ids_by_rank
+        self._ranks = ranks
+
+    def forward(self, x: Tensor, labels: Tensor | None) -> Tensor:
+        ranks = self._ranks
+        own = self._ids_by_rank[ranks.rank]
+        x = summed(x, ranks, value=False, gradient=True)
+        if labels is None:
+            placed = F.pad(F.linear(x, self.weight), (own.start, self._ids_by_rank[-1].stop - own.stop))
+            return summed(placed, ranks, value=True, gradient=False)
+        rows = rows_in_a_chunk(max(1, labels.numel()), len(self._ids_by_rank[0]), x.device.type)
+        weight = self.weight if torch.is_grad_enabled() else self.weight.detach()
+        return _CrossEntropy.apply(x.flatten(0, -2), weight, labels.flatten(), own, rows, self.z_loss, ranks)
+
+
 def split_layers(model: Backbone, ranks: Ranks) -> tuple[Cuts, set[Tensor]]:
     """Replace the model's layers with tensor-parallel ones.
 
@@ -165,3 +252,43 @@ def _scaled(span: range, factor: int) -> range:
 
 def _moved(span: range, offset: int) -> range:
     return range(span.start + offset, span.stop + offset)
+
+
+def _among(own: range, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """A row of this rank's for each id, and whether it is that id's."""
+    return (ids - own.start).clamp(0, len(own) - 1), (own.start <= ids) & (ids < own.stop)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """In chunks whose gradients are computed while their logits are at hand, as in `models/loss.py`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, own: range, rows: int, z_loss: float, ranks: Ranks
+    ) -> Tensor:
+        ctx.factor, total = expected_gradient.get(), hidden.new_zeros((), dtype=torch.float32)
+        hidden_gradient = torch.empty_like(hidden) if any(ctx.needs_input_grad) else None
+        weight_gradient = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        for chunk in (slice(start, start + rows) for start in range(0, len(hidden), rows)):
+            logits, counted = (hidden[chunk] @ weight.T).float(), labels[chunk, None] >= 0
+            places, is_own = _among(own, labels[chunk, None])
+            shifts = all_reduced(logits.amax(1, keepdim=True), ranks, dist.ReduceOp.MAX)
+            picked = logits.sub_(shifts).gather(1, places).where(is_own, 0)
+            picked, sums = all_reduced(torch.stack([picked, logits.exp_().sum(1, keepdim=True)]), ranks)
+            total += (sums.log() - picked).where(counted, 0).sum()
+            if hidden_gradient is None:
+                continue
+            factors = counted * ctx.factor
+            logits.mul_(factors * (1 + 2 * z_loss * (shifts + sums.log())) / sums)
+            gradient = logits.scatter_add_(1, places, -factors * is_own).to(weight.dtype)
+            torch.mm(gradient, weight, out=hidden_gradient[chunk])
+            if weight_gradient is not None:
+                weight_gradient.addmm_(gradient.T, hidden[chunk])
+        ctx.save_for_backward(hidden_gradient, weight_gradient)
+        return total
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = [None if saved is None else saved * (gradient / ctx.factor) for saved in ctx.saved_tensors]
+        return *gradients, None, None, None, None, None

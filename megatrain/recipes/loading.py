@@ -6,8 +6,7 @@ from typing import Any
 from torch import nn
 
 from megatrain.config.resolve import stored_values
-from megatrain.convert.loading import model_of
-from megatrain.convert.sources import open_weights
+from megatrain.convert.loading import model_of, open_weights
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 from megatrain.recipes.table import RECIPES

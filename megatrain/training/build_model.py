@@ -9,22 +9,22 @@ from torch import nn
 
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.contracts import Phase, TensorSource
-from megatrain.convert.deltas import Base, OverBase
-from megatrain.convert.vocabulary import GrownVocabulary
+from megatrain.convert.bases import Base, OverBase
+from megatrain.convert.overlays import GrownVocabulary
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.backends import Backend, start_backend
 from megatrain.engine.contract import Engine
 from megatrain.engine.optimizer import ParamGroups
 from megatrain.engine.phased import PhasedEngine
+from megatrain.engine.shards import shapes_of
 from megatrain.engine.stepper import PhaseSpec
-from megatrain.engine.tensors import shapes_of
 from megatrain.engine.user_model import UserModel
 from megatrain.errors import InputError
-from megatrain.memory.param_counts import ParamCounts, count_parameters
-from megatrain.models.classifier import built_in_model
+from megatrain.memory.model_sizes import ParamCounts, count_parameters
 from megatrain.models.compile import tune
-from megatrain.models.initial import InitialWeights
+from megatrain.models.layers import InitialWeights
 from megatrain.models.lora import InitialUpdates, merge_updates
+from megatrain.models.transformer import built_in_model
 from megatrain.monitor.timers import Timers
 from megatrain.optim.loss_scale import LossScale
 from megatrain.parallel.placement import Placement, allocate, place

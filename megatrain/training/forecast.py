@@ -10,8 +10,8 @@ from megatrain.distributed.ranks import Ranks
 from megatrain.errors import MegatrainError
 from megatrain.memory.advice import advice_for, readable
 from megatrain.memory.footprint import Part, Workload, footprint_of
-from megatrain.memory.param_counts import count_parameters
-from megatrain.models.classifier import built_in_model
+from megatrain.memory.model_sizes import count_parameters
+from megatrain.models.transformer import built_in_model
 from megatrain.parallel.mesh import Mesh
 from megatrain.training.prepare import RunSpec
 from megatrain.training.warm_start import add_lora, freeze

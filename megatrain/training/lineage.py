@@ -9,7 +9,7 @@ from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.options import flag_of
-from megatrain.convert.sources import is_on_the_hub, open_weights, with_base
+from megatrain.convert.loading import is_on_the_hub, open_weights, with_base
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 

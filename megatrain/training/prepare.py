@@ -33,7 +33,7 @@ from megatrain.data.schedule import samples_in_run
 from megatrain.data.tables.table import is_table
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
-from megatrain.models.foreign import build_foreign
+from megatrain.models.calling import build_foreign
 from megatrain.models.transformer import flops_per_token
 from megatrain.monitor.scores import of_several_sets
 from megatrain.tasks.datasets import Growth, RunData, open_data

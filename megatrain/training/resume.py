@@ -15,7 +15,7 @@ from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.options import flag_of
 from megatrain.config.resolve import stored_model_settings, stored_values
 from megatrain.config.settings import CheckpointSettings, FreezingSettings, ModelSettings
-from megatrain.convert.sources import open_weights, with_base
+from megatrain.convert.loading import open_weights, with_base
 from megatrain.data.samples import probes_differ
 from megatrain.data.schedule import Segment
 from megatrain.distributed.ranks import Ranks

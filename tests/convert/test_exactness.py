@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 import megatrain
 from megatrain import InputError
 from megatrain.commands.main import main
-from megatrain.convert import sources
+from megatrain.convert import loading
+from megatrain.convert.exporting import as_transformers_tokenizer
 from megatrain.convert.importing import open_hugging_face
-from megatrain.convert.tokenizers import as_transformers_tokenizer
 from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, HuggingFaceTokenizer
 from tests.convert.test_huggingface import (
     CONFIGS,
@@ -130,7 +130,7 @@ def test_a_run_over_a_base_that_was_read_as_its_config_says_still_opens(corpus, 
     edit_config(tmp_path / "in", tie_word_embeddings=True)
     with monkeypatch.context() as patch:
         patch.setattr(
-            sources, "open_hugging_face", lambda name, flag, *_: open_hugging_face(name, flag, is_strict=False)
+            loading, "open_hugging_face", lambda name, flag, *_: open_hugging_face(name, flag, is_strict=False)
         )
         finetune(load_pretrained=tmp_path / "in", train_data=corpus, lora_rank=2, save=tmp_path / "run")
         expected = megatrain.load_model(tmp_path / "run")

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import megatrain
 from megatrain import InputError
 from megatrain.commands.main import main
+from megatrain.convert.exporting import as_transformers_tokenizer
 from megatrain.convert.importing import open_hugging_face
-from megatrain.convert.tokenizers import as_transformers_tokenizer
 from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, SentencePieceTokenizer
 from tests.data.test_text import PROSE
 from tests.helpers import command, evaluate, finetune, flags, layout, train

@@ -11,7 +11,7 @@ from megatrain import InputError
 from megatrain.commands.main import main
 from megatrain.config.values import parse_size
 from megatrain.errors import MegatrainError
-from megatrain.memory.activations import kept_by_a_block
+from megatrain.memory.model_sizes import kept_by_a_block
 from megatrain.models.attention import rotation_at
 from megatrain.models.transformer import Block
 from tests.helpers import ROOT, TINY, command, flags, records, settings_of, stored_tensors, train

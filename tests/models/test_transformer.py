@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatrain.models import chunked_attention, loss, masks
+from megatrain.models import attention, loss
 from megatrain.models.attention import KeyValueCache
 from megatrain.models.compile import tune
 from megatrain.models.generation import Sampler, generate
-from megatrain.models.initial import InitialWeights
+from megatrain.models.layers import InitialWeights
 from megatrain.models.transformer import Transformer, flops_per_token
 from megatrain.utils import hardware
 from tests.helpers import settings_of
@@ -117,7 +117,7 @@ def test_checkpointing_saves_less_and_changes_no_gradient_under_dropout():
 def test_attention_in_strips_is_causal_attention(length, key_heads):
     torch.manual_seed(0)
     inputs = [torch.randn(2, heads, length, 4, requires_grad=True) for heads in (4, key_heads, key_heads)]
-    ours = chunked_attention.attend_in_chunks(*inputs)
+    ours = attention.attend_in_chunks(*inputs)
     theirs = F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
     torch.testing.assert_close(ours, theirs)
     gradients = [torch.autograd.grad(each, inputs, theirs.detach()) for each in (ours, theirs)]
@@ -240,7 +240,7 @@ def test_flex_attentions_mask_is_the_dense_one(family, window):
     layout |= {"spans": (places - 4).clamp(min=0)} if family == "glm" else {}
     with torch.no_grad():  # it has no backward pass on a CPU
         dense = model(TOKENS, **layout)
-        model.training_mask = masks.by_blocks
+        model.training_mask = attention.by_blocks
         torch.testing.assert_close(model(TOKENS, **layout), dense, atol=1e-4, rtol=0)
 
 

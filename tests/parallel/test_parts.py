@@ -13,9 +13,9 @@ from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.writer import Snapshot, write_checkpoint
 from megatrain.distributed.ranks import Ranks
 from megatrain.models.experts import Mixture
-from megatrain.parallel.cuts import Columns, Rows
 from megatrain.parallel.mesh import spans
 from megatrain.parallel.pipeline import layers_by_stage
+from megatrain.parallel.tensor import Columns, Rows
 from tests.helpers import ROOT, command, settings_of, train
 from tests.parallel.layouts import EXPERT, MIXTURE, PIPELINE, SEQUENCE, TENSOR
 

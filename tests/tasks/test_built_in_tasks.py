@@ -11,7 +11,7 @@ import megatrain
 from megatrain import InputError
 from megatrain.commands.main import main
 from megatrain.data.collate import pack
-from megatrain.models.classifier import Classifier
+from megatrain.models.transformer import Classifier
 from megatrain.monitor.scores import classification_scores
 from tests.helpers import evaluate, finetune, flags, layout, records, settings_of, stored_tensors
 

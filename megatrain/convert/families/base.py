@@ -71,5 +71,3 @@ class Family(ABC):
     def tokenizer_fallback(self, settings: ModelSettings) -> ModelSettings | None:
         """Return equivalent settings of another family, for when AutoTokenizer would override the tokenizer."""
         return None
-
-

@@ -15,7 +15,7 @@ from torch import Tensor
 from megatrain.distributed.ranks import Ranks
 from megatrain.optim.contract import RuleInputs
 from megatrain.optim.muon.config import MuonSettings
-from megatrain.parallel.collectives import exchanged
+from megatrain.parallel.mesh import exchanged
 
 if TYPE_CHECKING:
     from megatrain.engine.shards import Shard

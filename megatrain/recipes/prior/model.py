@@ -14,7 +14,7 @@ from megatrain.data.text.packing import NO_LABEL
 from megatrain.errors import InputError, suggestion
 from megatrain.models.attention import KeyValueCache
 from megatrain.models.generation import Sampler
-from megatrain.models.initial import InitialWeights
+from megatrain.models.layers import InitialWeights
 from megatrain.models.transformer import Backbone
 from megatrain.recipes.prior.config import PriorSettings
 from megatrain.recipes.vqvae.model import VqVae

@@ -1,63 +1,60 @@
-"""Checkpoints that hold only what changed: their frozen tensors stay in a base, and LoRA's updates lie beside them."""
+"""Views of a stored model that change its weights as they are read: more vocabulary, LoRA merged, or EMA weights."""
 
-import os
-from collections.abc import Collection
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-
+import torch
 from torch import Tensor
 
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.stored_model import Overlay, Shapes, StoredModel
 from megatrain.config.resolve import stored_values
-from megatrain.config.settings import FreezingSettings
+from megatrain.config.settings import FreezingSettings, ModelSettings
 from megatrain.contracts import AVERAGES, WEIGHTS
+from megatrain.models.layers import InitialWeights
 from megatrain.models.lora import LEFT, RIGHT
 
-
-@dataclass(frozen=True)
-class Base:
-    model: StoredModel
-    tensors: Collection[str]  # those that a checkpoint leaves to it
-
-    def record(self, run: Path) -> dict[str, Any]:
-        """For the manifest. The relative path finds the base when both have been moved together."""
-        location = self.model.location
-        relative = os.path.relpath(location, run.resolve()) if os.path.isabs(location) else None
-        return {
-            "name": location,
-            "relative": relative,
-            "revision": self.model.revision,
-            "fingerprint": self.model.fingerprint(self.tensors),
-            "tensors": sorted(self.tensors),
-        }
-
-    @property
-    def stored_names(self) -> set[str]:
-        return {WEIGHTS + name for name in self.tensors}
+_VOCABULARY_TENSORS = {"embedding.tokens.weight", "head.weight"}
+_ROWS_AT_ONCE = 4096
 
 
-class OverBase(Overlay):
-    def __init__(self, checkpoint: Checkpoint, base: Base) -> None:
-        super().__init__(checkpoint)
-        self.base = base
+class GrownVocabulary(Overlay):
+    """Pretrained weights for a larger vocabulary. A new id's row is the mean of the others, plus its initial noise.
+
+    A row of pure noise could outbid the trained ones. A GLM's markers stay at the end, after the new ids.
+    """
+
+    def __init__(self, inner: StoredModel, settings: ModelSettings, seed: int) -> None:
+        super().__init__(inner)
+        self._initial = InitialWeights(settings, seed)
+        self._old_size = inner.settings["vocab_size"]
+        self._added = settings.vocab_size - self._old_size
+        self._shapes = dict(inner.shapes())
+        self.grown = self._shapes.keys() & _VOCABULARY_TENSORS
+        for name in self.grown:
+            rows, width = self._shapes[name]
+            self._shapes[name] = (rows + self._added, width)
 
     def shapes(self) -> Shapes:
-        theirs = self.base.model.shapes()
-        return {**{name: theirs[name] for name in self.base.tensors}, **self.inner.shapes()}
+        return self._shapes
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        return (self.base.model if name.removeprefix(WEIGHTS) in self.base.tensors else self.inner).read(
-            name, start, stop
-        )
+        if name.removeprefix(WEIGHTS) not in self.grown:
+            return self.inner.read(name, start, stop)
+        width = self._shapes[name.removeprefix(WEIGHTS)][1]
+        first_new, added = self._old_size * width, self._added * width
+        parts = []
+        if start < first_new:
+            parts.append(self.inner.read(name, start, min(stop, first_new)))
+        if (low := max(start, first_new)) < (high := min(stop, first_new + added)):
+            parts.append(self._mean(name, width)[torch.arange(low, high) % width] + self._initial.read(name, low, high))
+        if (low := max(start, first_new + added)) < stop:
+            parts.append(self.inner.read(name, low - added, stop - added))
+        return torch.cat(parts) if parts else torch.empty(0)
 
-    def close(self) -> None:
-        super().close()
-        self.base.model.close()
-
-    def describe(self) -> str:
-        return f"{super().describe()} over {self.base.model.name}"
+    def _mean(self, name: str, width: int) -> Tensor:
+        total = torch.zeros(width, dtype=torch.float64)
+        for first in range(0, self._old_size, _ROWS_AT_ONCE):
+            last = min(first + _ROWS_AT_ONCE, self._old_size)
+            total += self.inner.read(name, first * width, last * width).view(-1, width).double().sum(0)
+        return (total / self._old_size).float()
 
 
 class Merged(Overlay):

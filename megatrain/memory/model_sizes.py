@@ -1,12 +1,47 @@
-"""The bytes that the built-in model keeps for its backward pass.
+"""The sizes of a model that its memory depends on: its parameter counts, and the activations that it keeps."""
 
-W is the hidden size, Q and K the widths of all queries and of all keys, and I the feed-forward layer's. Tensor
-ranks divide the last three, and sequence ranks the tokens.
-"""
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import Tensor, nn
 
 from megatrain.config.glm_markers import embedding_rows
 from megatrain.config.settings import Settings
+from megatrain.models.compile import blocks_of, hidden_matrices
+from megatrain.models.experts import Mixture
 from megatrain.models.loss import rows_in_a_chunk
+
+
+@dataclass(frozen=True)
+class ParamCounts:
+    parameters: int
+    trainable: int
+    under_muon: int
+    in_experts: int  # of those that train
+    largest_tensor: int
+    largest_block: int
+
+    @property
+    def moments(self) -> int:
+        """Adam keeps two for each parameter, and Muon one."""
+        return 2 * self.trainable - self.under_muon
+
+
+def count_parameters(model: nn.Module, optimizer: str) -> ParamCounts:
+    """The model may be on the meta device."""
+
+    def count(tensors: Iterable[Tensor]) -> int:
+        return sum(tensor.numel() for tensor in tensors)
+
+    experts = (module.experts for module in model.modules() if isinstance(module, Mixture))
+    return ParamCounts(
+        in_experts=count(parameter for each in experts for parameter in each.parameters() if parameter.requires_grad),
+        parameters=count(model.parameters()),
+        trainable=count(parameter for parameter in model.parameters() if parameter.requires_grad),
+        under_muon=count(map(model.get_parameter, hidden_matrices(model))) if optimizer == "muon" else 0,
+        largest_tensor=max((parameter.numel() for parameter in model.parameters()), default=0),
+        largest_block=max(count(block.parameters()) for block in blocks_of(model)),
+    )
 
 
 def element_bytes(settings: Settings) -> int:
