@@ -1,1 +1,1 @@
-"""Other projects' weights, in and out."""
+"""Imports weights from Hugging Face and DeepSpeed, and exports them to Hugging Face."""

@@ -26,11 +26,13 @@ from megatrain.utils.files import sync
 
 @dataclass(frozen=True)
 class Base:
+    """The stored model that holds a run's frozen tensors."""
+
     model: StoredModel
     tensors: Collection[str]  # those that a checkpoint leaves to it
 
     def record(self, run: Path) -> dict[str, Any]:
-        """For the manifest. The relative path finds the base when both have been moved together."""
+        """Return the entry for a manifest. Its relative path finds the base when both have been moved together."""
         location = self.model.location
         relative = os.path.relpath(location, run.resolve()) if os.path.isabs(location) else None
         return {
@@ -47,6 +49,8 @@ class Base:
 
 
 class OverBase(Overlay):
+    """A checkpoint, completed with the frozen tensors of its base."""
+
     def __init__(self, checkpoint: Checkpoint, base: Base) -> None:
         super().__init__(checkpoint)
         self.base = base
@@ -56,9 +60,8 @@ class OverBase(Overlay):
         return {**{name: theirs[name] for name in self.base.tensors}, **self.inner.shapes()}
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        return (self.base.model if name.removeprefix(WEIGHTS) in self.base.tensors else self.inner).read(
-            name, start, stop
-        )
+        source = self.base.model if name.removeprefix(WEIGHTS) in self.base.tensors else self.inner
+        return source.read(name, start, stop)
 
     def close(self) -> None:
         super().close()
@@ -72,7 +75,7 @@ OpenBase = Callable[[str, str | None, bool], StoredModel]  # takes a place, a re
 
 
 def over_base(checkpoint: Checkpoint, open_base: OpenBase, hint: str | None) -> StoredModel:
-    """`hint` is a further place to look, where the user says that the base is.
+    """Return the checkpoint completed with its base, if it has one. `hint` is where the user says the base is.
 
     The fingerprint decides, so a base that a strict import would refuse or read another way is tried both ways.
     """
@@ -97,7 +100,8 @@ def over_base(checkpoint: Checkpoint, open_base: OpenBase, hint: str | None) -> 
 
 
 def _places(checkpoint: Checkpoint, hint: str | None) -> Iterator[tuple[str, str | None]]:
-    record, folder = checkpoint.manifest.run["base"], Path(checkpoint.location)
+    record = checkpoint.manifest.run["base"]
+    folder = Path(checkpoint.location)
     yield str(folder / BASE if folder.name == BASE else folder.parent / BASE), None
     beside = record["relative"] and os.path.normpath(folder.parent / record["relative"])
     for place in filter(None, [beside, record["name"], hint]):
@@ -112,7 +116,8 @@ def _places(checkpoint: Checkpoint, hint: str | None) -> Iterator[tuple[str, str
 
 def keep_base(model: StoredModel, run: RunFolder) -> None:
     """Give the run its own hard links to the base's files, which cost no space while the base is there too."""
-    kept, draft = run.path / BASE, run.path / f".{BASE}.tmp"
+    kept = run.path / BASE
+    draft = run.path / f".{BASE}.tmp"
     if _holds(kept, model):
         return
     try:
@@ -133,7 +138,7 @@ def _holds(folder: Path, model: StoredModel) -> bool:
 
 
 def _fill(folder: Path, model: StoredModel) -> bool:
-    """Returns whether the folder now holds the model.
+    """Link or copy the model's files into a new folder, and return whether it now holds the model.
 
     Where there are no hard links, a checkpoint is copied, since its run may remove it at any time. Other models stay
     where they are: nothing of ours removes them, and a copy for each run would undo what LoRA saves.

@@ -27,19 +27,19 @@ from megatrain.utils.files import file_sized, write_json
 FILE_BYTES = 2**32  # also bounds the memory that an export takes
 
 _END = "<|endoftext|>"
-_SPACE = "\u2581"  # SentencePiece's
+_SPACE = "\u2581"  # SentencePiece's mark for a space
 _NEVER = -1e6  # a score at which a unigram model does not choose a piece
 _PROBE = " It's 12345  o'clock,\tCAF\u00c9 cafe\u0301 \ufb01ne \u4e2d\u6587!\r\n\n  x = f(y); "
 
 
 def export(model: StoredModel, tokenizer: Tokenizer | None, folder: Path) -> str:
-    """Fill an empty folder, with weights in fp32. Returns the name of the class that loads it."""
+    """Write the model into an empty folder, in fp32, and return the name of the class that loads it."""
     if not model.is_built_in and not model.transformers_config:
         raise InputError(f"{model.name} holds a model of your own; use megatrain.load_model")
     settings = stored_model_settings(model.settings)
     config: dict[str, Any] = config_of(settings, model.name) if model.is_built_in else {}
     special: dict[str, Any] = dict.fromkeys(["bos_token_id", "eos_token_id"] if model.is_built_in else [])
-    ends: list[int] = []  # of a chat's turn
+    ends: list[int] = []  # the ids that end a chat's turn
     converted = None
     if tokenizer is not None:
         converted = as_transformers_tokenizer(tokenizer, bool(model.labels), model.settings.get("prepend_bos", True))
@@ -51,7 +51,7 @@ def export(model: StoredModel, tokenizer: Tokenizer | None, folder: Path) -> str
             special["pad_token_id"] = converted.pad_token_id
     rows = max(settings.vocab_size, (special.get("pad_token_id") or 0) + 1)
     if not model.is_built_in:
-        architecture = _export_as_it_is(model_of(model), special, ends, rows, folder)
+        architecture = _export_unconverted(model_of(model), special, ends, rows, folder)
         _check_tokenizer(converted, folder)
         return architecture
 
@@ -71,11 +71,12 @@ def export(model: StoredModel, tokenizer: Tokenizer | None, folder: Path) -> str
         write_json(folder / "generation_config.json", special | {"eos_token_id": ends})
 
     places: dict[str, str] = {}
-    named = _their_tensors(model, replace(settings, vocab_size=rows))
+    named = _converted_tensors(model, replace(settings, vocab_size=rows))
     for number, tensors in enumerate(map(dict, file_sized(named, lambda pair: pair[1].nbytes, FILE_BYTES)), 1):
-        save_file(tensors, folder / f"model-{number:05d}.safetensors", metadata={"format": "pt"})
-        (folder / f"model-{number:05d}.safetensors").chmod(folder.stat().st_mode & 0o666)
-        places |= dict.fromkeys(tensors, f"model-{number:05d}.safetensors")
+        path = folder / f"model-{number:05d}.safetensors"
+        save_file(tensors, path, metadata={"format": "pt"})
+        path.chmod(folder.stat().st_mode & 0o666)
+        places |= dict.fromkeys(tensors, path.name)
     if len(files := set(places.values())) == 1:
         (folder / files.pop()).rename(folder / "model.safetensors")
     else:
@@ -91,7 +92,7 @@ def _check_tokenizer(converted: Any, folder: Path) -> None:
         )
 
 
-def _export_as_it_is(model: Any, special: dict[str, Any], ends: list[int], rows: int, folder: Path) -> str:
+def _export_unconverted(model: Any, special: dict[str, Any], ends: list[int], rows: int, folder: Path) -> str:
     if rows > model.config.get_text_config().vocab_size:
         model.resize_token_embeddings(rows, mean_resizing=False)
     model.config.update(special | {"use_cache": True})
@@ -102,7 +103,7 @@ def _export_as_it_is(model: Any, special: dict[str, Any], ends: list[int], rows:
     return type(model).__name__
 
 
-def _their_tensors(model: StoredModel, settings: ModelSettings) -> Iterator[tuple[str, Tensor]]:
+def _converted_tensors(model: StoredModel, settings: ModelSettings) -> Iterator[tuple[str, Tensor]]:
     family = family_to_export(settings, model.name)
     stored = model.shapes()
     with torch.device("meta"):
@@ -110,7 +111,7 @@ def _their_tensors(model: StoredModel, settings: ModelSettings) -> Iterator[tupl
     for name, like in wanted.items():
         if name == "head.weight" and not settings.untie_embeddings_and_output_weights:
             continue
-        values = torch.zeros(like.shape)  # for what we lack: their further biases, and a classifier's row for padding
+        values = torch.zeros(like.shape)  # zeros stay for biases that we lack, and a classifier's padding row
         if name in stored:
             values.view(-1)[: math.prod(stored[name])] = model.read(WEIGHTS + name, 0, math.prod(stored[name]))
         parts = parts_of(family, name, settings)
@@ -120,8 +121,12 @@ def _their_tensors(model: StoredModel, settings: ModelSettings) -> Iterator[tupl
 
 
 def as_transformers_tokenizer(tokenizer: Tokenizer, for_classifier: bool = False, prepend_bos: bool = True) -> Any:
-    """A classifier's begins and ends each text as training did, and has a token of its own for padding."""
-    hf, details = import_hf("tokenizers"), {}
+    """Rebuild any of our tokenizers as one of `transformers` that gives the same ids.
+
+    A classifier's tokenizer begins and ends each text as training did, and has a token of its own for padding.
+    """
+    hf = import_hf("tokenizers")
+    details = {}
     if isinstance(tokenizer, HuggingFaceTokenizer):
         backend = hf.Tokenizer.from_str(json.dumps(json.loads(tokenizer.content())["tokenizer"]))
         details = tokenizer.details
@@ -149,7 +154,7 @@ def as_transformers_tokenizer(tokenizer: Tokenizer, for_classifier: bool = False
 
 
 def loads_unchanged(converted: Any, folder: Path) -> bool:
-    """Whether AutoTokenizer encodes as the tokenizer that was saved in the folder.
+    """Return whether AutoTokenizer encodes as the tokenizer that was saved in the folder does.
 
     For some values of `model_type` it takes only the vocabulary from the files, and brings rules of its own.
     """
@@ -177,7 +182,8 @@ def _from_sentencepiece(hf: Any, content: bytes) -> Any:
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
     model = ModelProto.FromString(content)
-    training, normalising = model.trainer_spec, model.normalizer_spec
+    training = model.trainer_spec
+    normalising = model.normalizer_spec
     if training.treat_whitespace_as_suffix or not normalising.escape_whitespaces:
         raise InputError("only SentencePiece models that mark spaces before words export; use megatrain.load_model")
     symbols = [piece.piece for piece in model.pieces if piece.type == piece.USER_DEFINED]
@@ -202,7 +208,8 @@ def _from_sentencepiece(hf: Any, content: bytes) -> Any:
         longest_first = "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
         backend.pre_tokenizer = hf.pre_tokenizers.Split(hf.Regex(longest_first), "isolated")
 
-    steps, undoing = [], [hf.decoders.Replace(_SPACE, " "), hf.decoders.ByteFallback(), hf.decoders.Fuse()]
+    steps = []
+    undoing = [hf.decoders.Replace(_SPACE, " "), hf.decoders.ByteFallback(), hf.decoders.Fuse()]
     if normalising.precompiled_charsmap:
         steps.append(hf.normalizers.Precompiled(normalising.precompiled_charsmap))
     if normalising.remove_extra_whitespaces:

@@ -1,4 +1,4 @@
-"""Reads a Hugging Face model: as the built-in one where that is the same model, and else as it is.
+"""Reads a Hugging Face model: as the built-in model if a family maps it exactly, and otherwise unconverted.
 
 No code of its repository runs.
 """
@@ -19,14 +19,14 @@ from megatrain.contracts import WEIGHTS, tensors_of
 from megatrain.convert.families import family_to_import, is_exactly_built_in, parts_of
 from megatrain.convert.families.base import Family, Part
 from megatrain.convert.weight_files import (
-    Theirs,
+    LazyTensors,
     are_equal,
     entry_names,
     find_entry,
     from_safetensors,
     from_zero,
-    further_parts,
     shard_names,
+    unused_tensors,
 )
 from megatrain.convert.zero_checkpoints import ZeroCheckpoint
 from megatrain.data.tokenizers.kinds import Tokenizer
@@ -43,18 +43,20 @@ _ADAPTER = "adapter_config.json"
 class _Source:
     name: str
     folder: Path
-    revision: str | None  # of a name on the hub
+    revision: str | None  # the commit, for a model on the hub
     files: dict[str, Path]
-    theirs: Theirs
+    tensors: LazyTensors
     is_strict: bool
 
 
 def open_hugging_face(
     name: str, flag: str, zero: ZeroCheckpoint | None = None, revision: str | None = None, is_strict: bool = True
 ) -> StoredModel:
-    """`zero` is a DeepSpeed checkpoint in the folder, as the Trainer leaves one, for lack of safetensors.
+    """Open a Hugging Face model in a folder or on the hub.
 
-    Unless `is_strict`, it is read as the base of a checkpoint from before version 3 was: from every shard in the
+    `zero` is a DeepSpeed checkpoint in the folder, as the Trainer leaves one, and is read if there are no safetensors.
+
+    Without `is_strict`, the model is read as checkpoints from before version 3 read their base: from every shard in the
     folder, with the tensors that config.json implies, and as the built-in model wherever a family reads its config.
     """
     folder, config, revision = _fetch(name, flag, revision)
@@ -63,10 +65,11 @@ def open_hugging_face(
         shards = (
             shard_names(folder, entry) if is_strict else sorted(path.name for path in folder.glob("model*.safetensors"))
         )
-        theirs = from_safetensors((folder / shard for shard in shards), is_strict)
+        tensors = from_safetensors((folder / shard for shard in shards), is_strict)
         files = {file: folder / file for file in [entry, *shards]}
     elif zero:
-        theirs, files = from_zero(zero), zero.files()
+        tensors = from_zero(zero)
+        files = zero.files()
     else:
         raise InputError(f"{flag} {name} has no {entry_names(config)[0]}; save it again with save_pretrained")
     if is_strict and (folder / _ADAPTER).exists():
@@ -76,25 +79,27 @@ def open_hugging_face(
         )
     if is_strict and config.get("is_causal") is False:
         raise InputError(f"{flag} {name} attends in both directions (is_causal is false); give a causal language model")
-    source = _Source(name, folder, revision, files | {"config.json": folder / "config.json"}, theirs, is_strict)
+    source = _Source(name, folder, revision, files | {"config.json": folder / "config.json"}, tensors, is_strict)
     config.pop("transformers_weights", None)
     family = family_to_import(config)
     if family and (is_exactly_built_in(config) or not is_strict):
-        return AsBuiltIn(source, family, family.read_config(config))
-    return AsItIs(source, config, zero)
+        return ConvertedModel(source, family, family.read_config(config))
+    return UnconvertedModel(source, config, zero)
 
 
 class _HuggingFaceModel(StoredModel):
     def __init__(self, source: _Source, settings: dict[str, Any]) -> None:
-        self.name, self.revision, self._source = source.name, source.revision, source
+        self.name = source.name
+        self.revision = source.revision
+        self._source = source
         self.location = source.name if source.revision else str(source.folder.resolve())
         self.settings = settings | {"seq_length": min(settings["max_position_embeddings"], _LONGEST_DEFAULT_SEQUENCE)}
-        self._further: list[str] = []  # the file's tensors that are no part of a language model
+        self._unused: list[str] = []  # the file's tensors that are no part of a language model
 
     def describe(self) -> str:
-        if not self._further:
+        if not self._unused:
             return self.name
-        return f"{self.name}, without {self._further[0]}" + (" and others" if len(self._further) > 1 else "")
+        return f"{self.name}, without {self._unused[0]}" + (" and others" if len(self._unused) > 1 else "")
 
     def files(self) -> dict[str, Path]:
         return {} if self.revision else self._source.files
@@ -106,22 +111,22 @@ class _HuggingFaceModel(StoredModel):
         return open_tokenizer(TokenizerSettings(tokenizer=self.location), str)
 
 
-class AsBuiltIn(_HuggingFaceModel):
-    """It is read a run of one tensor at a time."""
+class ConvertedModel(_HuggingFaceModel):
+    """A Hugging Face model under the built-in model's names. It is read one slice of one tensor at a time."""
 
     is_built_in = True
 
     def __init__(self, source: _Source, family: Family, settings: ModelSettings) -> None:
         # A file saved from the bare backbone lacks the first part of each name.
-        keys = {start + key: key for start in [f"{family.backbone}.", ""] for key in source.theirs}
+        keys = {start + key: key for start in [f"{family.backbone}.", ""] for key in source.tensors}
         embedding = parts_of(family, "embedding.tokens.weight", settings)[0].name
         head = parts_of(family, "head.weight", settings)[0].name
         if head in keys and not settings.untie_embeddings_and_output_weights:
             keys.setdefault(embedding, head)  # a tied pair may be stored under either name
-            if source.is_strict and not are_equal(source.theirs[keys[embedding]], source.theirs[head]):
+            if source.is_strict and not are_equal(source.tensors[keys[embedding]], source.tensors[head]):
                 settings = replace(settings, untie_embeddings_and_output_weights=True)
         super().__init__(source, asdict(settings))
-        self._theirs = {name: source.theirs[key] for name, key in keys.items()}
+        self._stored = {name: source.tensors[key] for name, key in keys.items()}
         self._family = family
         self._model = settings
         with torch.device("meta"):
@@ -130,7 +135,7 @@ class AsBuiltIn(_HuggingFaceModel):
             self._check(own)
         if source.is_strict:
             used = {head, *(keys[part.name] for own in self._shapes for part in self._parts(own))}
-            self._further = further_parts(self.name, source.theirs.keys() - used, used)
+            self._unused = unused_tensors(self.name, source.tensors.keys() - used, used)
 
     def shapes(self) -> Shapes:
         return self._shapes
@@ -138,12 +143,15 @@ class AsBuiltIn(_HuggingFaceModel):
     def read(self, name: str, start: int, stop: int) -> Tensor:
         name = name.removeprefix(WEIGHTS)
         width = math.prod(self._shapes[name][1:])
-        first, last, offset, rows = start // width, -(-stop // width), 0, []
+        first = start // width
+        last = -(-stop // width)
+        offset = 0
+        rows = []
         for part in self._parts(name):
             count = part.rows or self._shapes[name][0]
             low, high = max(first - offset, 0), min(last - offset, count)
             if low < high:
-                stored = self._theirs[part.name][1]()
+                stored = self._stored[part.name][1]()
                 rows.append(stored[:, low:high].T if part.transposed else stored[low:high])
             offset += count
         return torch.cat(rows).float().flatten()[start - first * width : stop - first * width]
@@ -158,15 +166,20 @@ class AsBuiltIn(_HuggingFaceModel):
     def _check(self, name: str) -> None:
         rows, *rest = self._shapes[name]
         for part in self._parts(name):
-            expected = [part.rows or rows, *rest][:: -1 if part.transposed else 1]
-            if part.name not in self._theirs or self._theirs[part.name][0] != expected:
+            expected = [part.rows or rows, *rest]
+            if part.transposed:
+                expected.reverse()
+            if part.name not in self._stored or self._stored[part.name][0] != expected:
                 raise InputError(
                     f"{self.name} lacks {part.name} of shape {expected}, which its config.json implies; copy it again"
                 )
 
 
-class AsItIs(_HuggingFaceModel):
-    """Each rank loads it whole, since `transformers` may rearrange a file's tensors on the way in."""
+class UnconvertedModel(_HuggingFaceModel):
+    """A Hugging Face model under its own names.
+
+    Each rank loads it whole, since `transformers` may rearrange a file's tensors on the way in.
+    """
 
     def __init__(self, source: _Source, config: dict[str, Any], zero: ZeroCheckpoint | None) -> None:
         sizes = import_hf("transformers").AutoConfig.for_model(**config).get_text_config()
@@ -199,16 +212,16 @@ class AsItIs(_HuggingFaceModel):
             raise InputError(f"{self.name} lacks {missing[0]}, which a causal language model needs; choose another")
         tensors = tensors_of(model)
         if self._source.is_strict:
-            self._further = further_parts(self.name, report["unexpected_keys"], tensors)
+            self._unused = unused_tensors(self.name, report["unexpected_keys"], tensors)
         return tensors
 
     def _has_own_head(self, config: dict[str, Any]) -> bool:
-        """Whether config.json ties the output layer to the embedding, while the weights of the two differ."""
+        """Return whether config.json ties the output layer to the embedding although their weights differ."""
         with torch.device("meta"):
             model: Any = build_foreign(config, None)
         embedding = model.get_input_embeddings().weight
         names = [name for name, each in model.named_parameters(remove_duplicate=False) if each is embedding]
-        stored = [shape for shape, _ in self._source.theirs.values() if shape == list(embedding.shape)]
+        stored = [shape for shape, _ in self._source.tensors.values() if shape == list(embedding.shape)]
         if len(names) < 2 or len(stored) < 2 or not set(names) <= self.shapes().keys():
             return False
         first, *others = (self.read(WEIGHTS + name, 0, embedding.numel()) for name in names)
@@ -221,8 +234,9 @@ def _untied(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _fetch(name: str, flag: str, revision: str | None) -> tuple[Path, dict[str, Any], str | None]:
-    """The folder of the weights, the configuration, and the hub's commit. Unusable weights are not downloaded."""
-    transformers, folder = import_hf("transformers"), Path(name).expanduser()
+    """Return the folder of the weights, the config and the hub's commit. Unusable weights are not downloaded."""
+    transformers = import_hf("transformers")
+    folder = Path(name).expanduser()
     commit = None
     try:
         if not folder.is_dir():
@@ -250,7 +264,7 @@ def _fetch(name: str, flag: str, revision: str | None) -> tuple[Path, dict[str, 
 
 
 def _download_weights(name: str, snapshot: Path, config: dict[str, Any]) -> None:
-    """A snapshot's folder is named after its commit, so every file comes from that one."""
+    """Download the missing weight files, all from the commit after which the snapshot's folder is named."""
     download = import_hf("huggingface_hub").snapshot_download
     if find_entry(snapshot, config) is None:
         download(name, revision=snapshot.name, allow_patterns=[*entry_names(config), _ADAPTER])

@@ -25,13 +25,14 @@ from megatrain.models.transformer import built_in_model
 def open_weights(
     name: str, flag: str, ranks: Ranks, ema: bool = True, revision: str | None = None, is_strict: bool = True
 ) -> tuple[StoredModel, dict[Path, str]]:
-    """A run, a checkpoint, a Hugging Face model or one of DeepSpeed; and the damaged ones that were passed over.
+    """Open a run, a checkpoint, a Hugging Face model or a DeepSpeed checkpoint.
 
-    `revision` and `is_strict` are those of `open_hugging_face`.
+    Return it, and the damaged checkpoints that were passed over. `revision` and `is_strict` are those of
+    `open_hugging_face`.
     """
     path = Path(name).expanduser()
-    is_hugging_faces, tag = ranks.share((_is_hugging_faces(name), find_tag(path)))
-    if not (is_hugging_faces or tag):
+    is_hugging_face, tag = ranks.share((_is_hugging_face(name), find_tag(path)))
+    if not (is_hugging_face or tag):
         found = find_weights(name, flag, ranks)
         whole = with_base(found.checkpoint, ranks)
         if ema and any(name.startswith(AVERAGES) for name in found.checkpoint.manifest.tensors):
@@ -39,12 +40,12 @@ def open_weights(
         return Merged(whole) if whole.settings.get("lora_rank") else whole, found.damaged
     with ranks.together():
         zero = ZeroCheckpoint(tag) if tag and not has_safetensors(path) else None
-        model = open_hugging_face(name, flag, zero, revision, is_strict) if is_hugging_faces or zero is None else zero
+        model = open_hugging_face(name, flag, zero, revision, is_strict) if is_hugging_face or zero is None else zero
     return model, {}
 
 
 def with_base(checkpoint: Checkpoint, ranks: Ranks, hint: str | None = None) -> StoredModel:
-    """All of a checkpoint's tensors as they train, LoRA's among them."""
+    """Return all of a checkpoint's tensors as they train: its base's too, and LoRA's unmerged."""
 
     def open_base(place: str, revision: str | None, is_strict: bool) -> StoredModel:
         return open_weights(place, "its base", ranks, revision=revision, is_strict=is_strict)[0]
@@ -53,11 +54,11 @@ def with_base(checkpoint: Checkpoint, ranks: Ranks, hint: str | None = None) -> 
 
 
 def is_on_the_hub(name: str) -> bool:
-    """A mistyped runs/NAME is not sent to the hub."""
+    """Return whether a name is one for the hub. A mistyped runs/NAME is not."""
     return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None and not followed(Path(name).parts[0]).exists()
 
 
-def _is_hugging_faces(name: str) -> bool:
+def _is_hugging_face(name: str) -> bool:
     path = Path(name).expanduser()
     if path.is_dir():
         content = (path / "config.json").read_bytes() if (path / "config.json").is_file() else b""
@@ -67,6 +68,7 @@ def _is_hugging_faces(name: str) -> bool:
 
 @torch.no_grad()
 def model_of(stored: StoredModel, into: nn.Module | None = None) -> nn.Module:
+    """Return a whole model with the stored weights: a new one, or `into`."""
     model = _build(stored).eval() if into is None else into
     tensors = tensors_of(model)
     stored.check_fits(

@@ -39,7 +39,8 @@ class GrownVocabulary(Overlay):
         if name.removeprefix(WEIGHTS) not in self.grown:
             return self.inner.read(name, start, stop)
         width = self._shapes[name.removeprefix(WEIGHTS)][1]
-        first_new, added = self._old_size * width, self._added * width
+        first_new = self._old_size * width
+        added = self._added * width
         parts = []
         if start < first_new:
             parts.append(self.inner.read(name, start, min(stop, first_new)))
@@ -69,7 +70,8 @@ class Merged(Overlay):
         return {name: shape for name, shape in self._all.items() if not name.endswith((LEFT, RIGHT))}
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        values, layer = self.inner.read(name, start, stop), name.removesuffix(".weight")
+        values = self.inner.read(name, start, stop)
+        layer = name.removesuffix(".weight")
         if (shape := self._all.get(layer.removeprefix(WEIGHTS) + RIGHT)) is None:
             return values
         rank, width = shape
@@ -81,7 +83,7 @@ class Merged(Overlay):
 
 
 class Averaged(Overlay):
-    """With the moving averages that a checkpoint holds in place of their weights."""
+    """The model with the checkpoint's EMA weights in place of the trained ones."""
 
     def __init__(self, inner: StoredModel, checkpoint: Checkpoint) -> None:
         super().__init__(inner)

@@ -1,4 +1,4 @@
-"""Which files of a Hugging Face folder hold its weights, and the tensors in them."""
+"""Finds the files of a Hugging Face folder that hold its weights, and the tensors in them."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from megatrain.convert.zero_checkpoints import ZeroCheckpoint
 from megatrain.errors import InputError
 
-Theirs = dict[str, tuple[list[int], Callable[[], Any]]]  # each tensor's shape, and what opens it for slicing
+LazyTensors = dict[str, tuple[list[int], Callable[[], Any]]]  # each tensor's shape, and what opens it for slicing
 
 _USUAL_ENTRIES = ["model.safetensors", "model.safetensors.index.json"]
 _RECOMPUTED = r"(attn|attention)\.(bias|masked_bias|causal_mask)$|inv_freq$"  # masks and frequencies of older files
@@ -22,7 +22,7 @@ _COMPARED_ROWS = 4096
 
 
 def entry_names(config: dict[str, Any]) -> list[str]:
-    """The files that may hold the weights or their index, in the order in which `transformers` looks for them."""
+    """Return the files that may hold the weights or their index, in the order in which `transformers` looks."""
     return [config["transformers_weights"]] if config.get("transformers_weights") else _USUAL_ENTRIES
 
 
@@ -35,7 +35,7 @@ def find_entry(folder: Path, config: dict[str, Any]) -> str | None:
 
 
 def shard_names(folder: Path, entry: str) -> list[str]:
-    """The files that an index names, or else the entry itself. Any other file is left from an earlier save."""
+    """Return the files that an index names, or else the entry itself. Any other is left from an earlier save."""
     if not entry.endswith(".json"):
         return [entry]
     try:
@@ -55,13 +55,13 @@ def _inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
-def from_safetensors(files: Iterable[Path], is_strict: bool) -> Theirs:
-    """Unless `is_strict`, the later of two files that hold a tensor decides."""
+def from_safetensors(files: Iterable[Path], is_strict: bool) -> LazyTensors:
+    """Index the files' tensors. Without `is_strict`, the later of two files that hold a tensor decides."""
 
     def opener(path: Path, key: str) -> Callable[[], Any]:
         return lambda: safe_open(path, framework="pt").get_slice(key)
 
-    theirs: Theirs = {}
+    tensors: LazyTensors = {}
     for path in files:
         if not path.is_file():
             raise InputError(f"{path.parent} lacks {path.name}, which its index names; copy it again")
@@ -71,16 +71,16 @@ def from_safetensors(files: Iterable[Path], is_strict: bool) -> Theirs:
             raise InputError(f"{path} is damaged ({error}); copy it again") from None
         for key in file.keys():  # noqa: SIM118
             tensor = (file.get_slice(key).get_shape(), opener(path, key))
-            if is_strict and key in theirs and not are_equal(theirs[key], tensor):
+            if is_strict and key in tensors and not are_equal(tensors[key], tensor):
                 raise InputError(
                     f"{path} and another file of its index hold different values of {key}, so they are from two "
                     "saves; copy or save the model again, into an empty folder"
                 )
-            theirs[key] = tensor
-    return theirs
+            tensors[key] = tensor
+    return tensors
 
 
-def from_zero(zero: ZeroCheckpoint) -> Theirs:
+def from_zero(zero: ZeroCheckpoint) -> LazyTensors:
     def opener(key: str, shape: tuple[int, ...]) -> Callable[[], Any]:
         return lambda: zero.read(key, 0, math.prod(shape)).view(shape)
 
@@ -98,8 +98,8 @@ def are_equal(one: tuple[list[int], Callable[[], Any]], other: tuple[list[int], 
     return all(torch.equal(left[each].float(), right[each].float()) for each in rows)
 
 
-def further_parts(name: str, unused: Iterable[str], used: Collection[str]) -> list[str]:
-    """The `unused` tensors that belong to other parts, such as a classifier's head.
+def unused_tensors(name: str, unused: Iterable[str], used: Collection[str]) -> list[str]:
+    """Return the `unused` tensors that belong to other parts, such as a classifier's head.
 
     Raise for one that belongs to the language model's own layers: without it they compute something else.
     """
@@ -114,6 +114,6 @@ def further_parts(name: str, unused: Iterable[str], used: Collection[str]) -> li
 
 
 def _layer_of(key: str) -> str:
-    """The list of blocks that a tensor lies in, or else its module."""
+    """Return the name of the list of blocks that a tensor lies in, or else that of its module."""
     in_blocks = re.match(r"(.*?)\.\d+\.", key)
     return in_blocks[1] if in_blocks else key.rpartition(".")[0]

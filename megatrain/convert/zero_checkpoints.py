@@ -45,7 +45,7 @@ class _StandIn:
 
 
 def find_tag(folder: Path) -> Path | None:
-    """The folder itself if it holds DeepSpeed's files, or else the one that its `latest` names if that does."""
+    """Return the folder itself if it holds DeepSpeed's files, or else the one that its `latest` names, if that does."""
     latest = folder / "latest"
     named = (
         [folder / Path(latest.read_text(errors="replace").strip()[:200].replace("\0", "")).name]
@@ -56,12 +56,14 @@ def find_tag(folder: Path) -> Path | None:
 
 
 class ZeroCheckpoint(StoredModel):
-    """It knows the tensors' names and shapes, but not the model's settings. The files are mapped, not read."""
+    """A DeepSpeed checkpoint, memory-mapped. It knows the tensors' names and shapes, but no model settings."""
 
     def __init__(self, tag: Path) -> None:
-        self.name, self.location, self.settings = str(tag), str(tag.resolve()), {}
+        self.name = str(tag)
+        self.location = str(tag.resolve())
+        self.settings = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
-        self._runs: dict[str, Sequence[Tensor]] = {}  # end to end, they begin with the tensor's elements
+        self._runs: dict[str, Sequence[Tensor]] = {}  # slices that hold the tensor's elements, and then padding
         if any(re.search(r"mp_rank_(?!00_)|^layer_|expert", path.name) for path in tag.glob("*_states.pt")):
             raise InputError(f"{tag} is split by tensor, pipeline or expert parallelism; merge it first")
         models = [_load(path) for path in _by_rank(tag, _MODEL_FILES)]
@@ -92,7 +94,7 @@ class ZeroCheckpoint(StoredModel):
         pass
 
     def _index(self, models: list[Any], optimizers: list[Any]) -> None:
-        """The module's own tensors, and over them the fp32 masters."""
+        """Index the module's own tensors, and then the fp32 masters, which take their place."""
         first = models[0]
         for name, tensor in first["module"].items():
             self._add(name, tensor.shape, [tensor])
@@ -112,16 +114,17 @@ class ZeroCheckpoint(StoredModel):
             self._add(alias, self._shapes[name], self._runs[name])
 
     def _index_partitions(self, groups: list[dict[str, Any]], optimizers: list[Any]) -> None:
-        """Stages 1 and 2 lay a group's tensors end to end, and give each rank one stretch."""
+        """Index stage 1 or 2, which concatenates a group's tensors and gives each rank one slice."""
         paddings = optimizers[0].get("param_alignment_paddings")
         for group, shapes in enumerate(groups):
-            flat, offset = [state["single_partition_of_fp32_groups"][group] for state in optimizers], 0
+            flat = [state["single_partition_of_fp32_groups"][group] for state in optimizers]
+            offset = 0
             for number, (name, shape) in enumerate(shapes.items()):
                 self._add(name, shape, _between(flat, offset, offset + math.prod(shape)))
                 offset += math.prod(shape) + (paddings[group][number] if paddings else 0)
 
     def _index_stage_3(self, groups: list[dict[str, Any]], flats: list[list[Tensor]]) -> None:
-        """Each rank has an equal, padded part of each tensor."""
+        """Index stage 3, at which each rank has an equal, padded slice of each tensor."""
         offset = 0
         for name, shape in (item for shapes in groups for item in shapes.items()):
             width = -(-math.prod(shape) // len(flats))
@@ -129,11 +132,13 @@ class ZeroCheckpoint(StoredModel):
             offset += width
 
     def _add(self, name: str, shape: Sequence[int], runs: Sequence[Tensor]) -> None:
-        self._shapes[name], self._runs[name] = tuple(shape), [run.detach().reshape(-1) for run in runs]
+        self._shapes[name] = tuple(shape)
+        self._runs[name] = [run.detach().reshape(-1) for run in runs]
 
 
 def _between(runs: Sequence[Tensor], start: int, stop: int) -> list[Tensor]:
-    parts, offset = [], 0
+    parts = []
+    offset = 0
     for run in runs:
         if max(start, offset) < min(stop, offset + len(run)):
             parts.append(run[max(0, start - offset) : stop - offset])

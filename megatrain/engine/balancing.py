@@ -18,16 +18,19 @@ from megatrain.parallel.mesh import Mesh
 
 @dataclass(frozen=True)
 class ExpertLoad:
-    """Of one iteration."""
+    """The load on the experts in one iteration."""
 
-    chosen: list[list[float]]  # for each layer with experts, how often each was
+    chosen: list[list[float]]  # for each layer with experts, how often each was chosen
     dropped: float
     imbalance: float  # the balancing loss, as a mean over the layers
 
 
 class Balancing:
+    """The balancing loss of the built-in model's mixtures."""
+
     def __init__(self, model: Backbone, mesh: Mesh) -> None:
-        self._settings, self._mesh = model.settings, mesh
+        self._settings = model.settings
+        self._mesh = mesh
         layers = (model.blocks[layer] for layer in model.settings.expert_layers)
         found = (getattr(block, "feed_forward", None) for block in layers)
         self._mixtures = {row: each for row, each in enumerate(found) if isinstance(each, Mixture)}
@@ -45,7 +48,7 @@ class Balancing:
 
     @contextmanager
     def watching(self, batch: Batch, share: float) -> Iterator[None]:
-        """A pass, which has this `share` of the iteration's examples."""
+        """Record the routing of a pass, which has this `share` of the iteration's examples."""
         routings: dict[int, list[Routing]] = {row: [] for row in self._mixtures}
         for row, mixture in self._mixtures.items():
             mixture.routings = routings[row]
@@ -64,25 +67,36 @@ class Balancing:
                     self._sums[row, -1] += self._penalties[-1].detach() / self._mesh.sequence.size
 
     def loss(self) -> Tensor | float:
-        """Of the last pass. Tensor ranks add up their routers' gradients, so each takes a part of it."""
-        penalties, self._penalties, weight = self._penalties, [], self._settings.moe_loss_coeff
+        """Return the last pass's balancing loss. Tensor ranks sum their routers' gradients, so each takes a part."""
+        penalties = self._penalties
+        self._penalties = []
+        weight = self._settings.moe_loss_coeff
         return sum(penalties) * weight / self._mesh.tensor.size if weight else 0.0
 
     def finish(self) -> ExpertLoad:
-        own = self._sums * self._mesh.tensor.is_first
+        own = self._sums if self._mesh.tensor.is_first else torch.zeros_like(self._sums)
         sums = torch.tensor(self._mesh.world.sum(own.flatten().tolist()), dtype=torch.float64).view(own.shape)
         return ExpertLoad(sums[:, :-2].tolist(), sums[:, -2].sum().item(), sums[:, -1].mean().item())
 
 
 class ForeignBalancing:
+    """The balancing loss of a mixture that `transformers` builds.
+
+    Such a model adds it only to a loss that it computes itself, and only with `output_router_logits`, which published
+    configs leave off because inference has no use for it. Its classifiers never add it.
+    """
+
     def __init__(self, model: Any, mesh: Mesh, weight: float, choices: int) -> None:
-        self._model, self._mesh, self._weight, self._choices = model, mesh, weight, choices
+        self._model = model
+        self._mesh = mesh
+        self._weight = weight
+        self._choices = choices
         self._penalties: list[Tensor] = []
         self.begin()
 
     @classmethod
     def of(cls, model: Any, mesh: Mesh, weight: float | None) -> "ForeignBalancing | None":
-        """A `weight` of None stands for that of the model's config."""
+        """Return the model's balancing, if it needs any. A `weight` of None stands for that of its config."""
         config = model.config.get_text_config() if is_transformers(model) and hasattr(model, "base_model") else None
         config = getattr(config, "ffn_config", config)  # DBRX's
         choices = _first_of(config, "num_experts_per_tok", "moe_top_k")
@@ -96,17 +110,18 @@ class ForeignBalancing:
         return cls(model, mesh, weight, choices) if weight and choices else None
 
     def begin(self) -> None:
-        self._chosen: Tensor | None = None  # for each layer, how often each expert was
+        self._chosen: Tensor | None = None  # for each layer, how often each expert was chosen
         self._imbalance = torch.zeros((), device=self._mesh.world.device)
 
     @contextmanager
     def watching(self, batch: Batch, share: float) -> Iterator[None]:
-        """A pass, which has this `share` of the iteration's examples."""
+        """Record the routing of a pass, which has this `share` of the iteration's examples."""
         calls: list[Sequence[Tensor]] = []
-        is_text, is_callers = text_mask(batch), False
+        is_text = text_mask(batch)
+        is_callers = False
 
         def note_who_asks(module: nn.Module, inputs: Any, keywords: dict[str, Any]) -> None:
-            """A caller that has the model compute the loss, or asks for the routers' logits, sees to it itself."""
+            """Leave the loss to a caller that passes labels or asks for the routers' logits itself."""
             nonlocal is_callers
             is_callers = is_text is None or "labels" in keywords or "output_router_logits" in keywords
 
@@ -129,12 +144,13 @@ class ForeignBalancing:
             self._penalties = [self._penalty(layers, is_text.flatten(), share / len(calls)) for layers in calls]
 
     def _penalty(self, layers: Sequence[Tensor], is_text: Tensor, share: float) -> Tensor:
-        """As `transformers` has it: over all layers' tokens together, and as large as the choices for an even load."""
+        """Return the loss of `transformers`: over the tokens of all layers together, and top-k for an even load."""
         if any(logits.shape[:-1].numel() != len(is_text) for logits in layers):
             raise InputError("this model's routers can't be balanced here; train it with --router-aux-loss-coef 0")
         probabilities = torch.stack([logits.flatten(0, -2).float().softmax(-1) for logits in layers])
         is_chosen = torch.zeros_like(probabilities).scatter_(-1, probabilities.topk(self._choices).indices, 1.0)
-        chosen, rows = (is_chosen * is_text[:, None]).sum(1), len(layers) * is_text.sum().clamp(min=1)
+        chosen = (is_chosen * is_text[:, None]).sum(1)
+        rows = len(layers) * is_text.sum().clamp(min=1)
         expected = (probabilities * is_text[:, None]).sum((0, 1)) / rows
         penalty = share * len(expected) * (chosen.sum(0) / rows * expected).sum()
         if self._chosen is None:
@@ -145,8 +161,9 @@ class ForeignBalancing:
         return penalty
 
     def loss(self) -> Tensor | float:
-        """Of the last pass."""
-        penalties, self._penalties = self._penalties, []
+        """Return the last pass's balancing loss."""
+        penalties = self._penalties
+        self._penalties = []
         return self._weight * sum(penalties)
 
     def finish(self) -> ExpertLoad | None:
@@ -157,5 +174,5 @@ class ForeignBalancing:
 
 
 def _first_of(config: Any, *names: str) -> Any:
-    """The families have their own names for one setting."""
+    """Return the first of these fields that the config has. Families have their own names for one setting."""
     return next((getattr(config, name) for name in names if getattr(config, name, None) is not None), None)

@@ -1,4 +1,4 @@
-"""Phases on torch's DistributedDataParallel: fp32 weights, autocast, and the run's own loss scale."""
+"""The engine on torch's DistributedDataParallel: fp32 weights, autocast, and the run's own loss scale."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -27,7 +27,9 @@ from megatrain.utils import hardware
 
 class DdpBackend:
     def __init__(self, settings: Settings, ranks: Ranks) -> None:
-        self.mesh, self.dtype, self._precision = Mesh.unsplit(ranks), torch.float32, settings.engine.precision
+        self.mesh = Mesh.unsplit(ranks)
+        self.dtype = torch.float32
+        self._precision = settings.engine.precision
         self._router_loss_weight = settings.training.router_aux_loss_coef
 
     def sharding(self) -> AbstractContextManager[Callable[[nn.Parameter], object]]:
@@ -43,7 +45,7 @@ class DdpBackend:
         return DdpStepper(spec, placement, timers, self._router_loss_weight, hardware.DTYPES[self._precision])
 
     def timing_collectives(self, timers: Timers) -> AbstractContextManager[None]:
-        return nullcontext()  # DDP's run beside the backward pass, and are part of its time
+        return nullcontext()  # DDP's collectives run beside the backward pass, and are part of its time
 
 
 class DdpStepper(Stepper):
@@ -72,13 +74,13 @@ class DdpStepper(Stepper):
         self._hold(whole_shards(self.parameters))
 
     def call(self, batch: MicroBatch, instead: Callable[..., Any] | None = None) -> Any:
-        """Predictions are made in fp32, as users' code expects them."""
+        """Run the objective under autocast. Predictions run in fp32, as users' code expects."""
         is_low = self._dtype != torch.float32 and instead is None
         with torch.autocast(self._mesh.world.device.type, self._dtype) if is_low else nullcontext():
             return (self._ddp if self._ddp and self.objective.training else self.objective)(batch, instead)
 
     def refresh(self) -> None:
-        """The weights are their own masters."""
+        """Do nothing: the weights are their own masters."""
 
     def _passes(self, micro_batches: Sequence[MicroBatch]) -> None:
         for batch in micro_batches:

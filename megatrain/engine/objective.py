@@ -24,7 +24,7 @@ from megatrain.parallel.placement import Placement, place
 
 @dataclass(frozen=True)
 class Means:
-    """Over all ranks."""
+    """A phase's loss, its terms and its metrics, as means over all ranks."""
 
     loss: float
     terms: dict[str, float]
@@ -32,20 +32,20 @@ class Means:
     correction: float = 1.0  # the factor that the gradient lacks, apart from the loss scale
 
 
-def scores_of(everyones: Mapping[str, Means]) -> dict[str, float]:
-    """The loss of all phases, and then what it is made of."""
-    losses = [means.loss for means in everyones.values() if means.terms]
+def scores_of(by_phase: Mapping[str, Means]) -> dict[str, float]:
+    """Return the loss of all phases, followed by its terms and the metrics."""
+    losses = [means.loss for means in by_phase.values() if means.terms]
     loss = {"loss": sum(losses) if losses else math.nan}
-    terms = by_name({phase: means.terms for phase, means in everyones.items()})
-    metrics = by_name({phase: means.metrics for phase, means in everyones.items()})
+    terms = by_name({phase: means.terms for phase, means in by_phase.items()})
+    metrics = by_name({phase: means.metrics for phase, means in by_phase.items()})
     return loss | (terms if len(terms) > 1 else {}) | metrics | loss
 
 
-def by_name(everyones: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
-    """With several phases, a name begins with its phase's."""
+def by_name(by_phase: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    """Flatten the phases' values. If there are several phases, each name begins with its phase's."""
     return {
-        f"{phase}/{name}" if len(everyones) > 1 else name: value
-        for phase, own in everyones.items()
+        f"{phase}/{name}" if len(by_phase) > 1 else name: value
+        for phase, own in by_phase.items()
         for name, value in own.items()
     }
 
@@ -56,7 +56,9 @@ class Objective(nn.Module):
     def __init__(self, phase: Phase, placement: Placement, router_loss_weight: float | None = 0.0) -> None:
         super().__init__()
         self.model = phase.module
-        self._phase, self._mesh, self._stage = phase, placement.mesh, placement.stage
+        self._phase = phase
+        self._mesh = placement.mesh
+        self._stage = placement.stage
         self.balancing: Balancing | ForeignBalancing | None = Balancing.of(self.model, self._mesh)
         if foreign := ForeignBalancing.of(self.model, self._mesh, router_loss_weight):
             self.balancing = foreign
@@ -105,7 +107,7 @@ class Objective(nn.Module):
         return objective
 
     def finish(self) -> Means:
-        """Since `begin`."""
+        """Return the means of all passes since `begin`."""
         kinds = [(kind, name) for kind in (self._terms, self._metrics) for name in sorted(kind)]
         own = [
             _exact_sum(getattr(each, part) for each in kind[name])
@@ -131,10 +133,10 @@ class Objective(nn.Module):
         return Means(loss, means, measured)
 
     def gathered(self) -> dict[str, Tensor]:
-        """Since `begin`, in the order of the data."""
-        everyones = self._mesh.data.gather({name: [rows.cpu() for rows in own] for name, own in self._gathered.items()})
+        """Return all ranks' `Gathered` rows since `begin`, in the order of the data."""
+        by_rank = self._mesh.data.gather({name: [rows.cpu() for rows in own] for name, own in self._gathered.items()})
         return {
-            name: torch.cat(in_global_order([own[name] for own in everyones])).to(self._mesh.world.device)
+            name: torch.cat(in_global_order([own[name] for own in by_rank])).to(self._mesh.world.device)
             for name in self._gathered
         }
 
@@ -160,12 +162,16 @@ class Objective(nn.Module):
         return self._phase.weights.get(name, 1.0) * self._scale / count if count and batch.examples else 0.0
 
     def _add(self, batch: MicroBatch) -> Mapping[str, Loss]:
-        """Returns the terms to minimise. A filler's values are not kept, but their names are."""
+        """Run the task on a batch, record its values and return the terms to minimise.
+
+        Of a filler batch, only the names are recorded.
+        """
 
         def keep(kind: dict[str, list[Any]], name: str, value: object) -> None:
             kind.setdefault(name, []).extend([value] if batch.examples else [])
 
-        returned, terms = self._phase.losses(self.model, batch.data), {}
+        returned = self._phase.losses(self.model, batch.data)
+        terms = {}
         for name, value in returned.items():
             if isinstance(value, Gathered):
                 keep(self._gathered, name, value.rows.detach())
@@ -181,7 +187,7 @@ class Objective(nn.Module):
 
 
 def _exact_sum(values: Iterable[Tensor | float]) -> float:
-    """In fp64, which some devices lack, and with one wait for the device."""
+    """Return the sum in fp64, which some devices lack, with only one wait for the device."""
     tensors = [torch.as_tensor(value).reshape(()) for value in values]
     return torch.stack([each.to(tensors[0].device) for each in tensors]).cpu().double().sum().item() if tensors else 0.0
 
@@ -203,10 +209,13 @@ def _as_loss(value: Loss | Tensor, examples: int) -> Loss:
 
 
 class Replicas:
+    """Scores a model that each rank holds whole, without DeepSpeed."""
+
     def __init__(self, model: nn.Module, phases: Sequence[Phase], ranks: Ranks, on_batch: Callable[[], Any]) -> None:
         _, placement = place(model, Mesh.unsplit(ranks))
         self._objectives = {phase.name: Objective(phase, placement).eval() for phase in phases}
-        self._model, self._on_batch = model, on_batch
+        self._model = model
+        self._on_batch = on_batch
 
     @torch.no_grad()
     def evaluate(self, micro_batches: Iterable[MicroBatch]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""The engine: a task's phases in their order, and the state of the model that is no one phase's."""
+"""The engine: it runs a task's phases in order, and holds the state of the model that belongs to no one phase."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -24,19 +24,26 @@ from megatrain.utils.seeds import derive_seed
 
 class PhasedEngine:
     def __init__(self, model: nn.Module, steppers: Sequence[Stepper], placement: Placement) -> None:
-        self._model, self._steppers, self._placement = model, steppers, placement
-        self._buffers, self._is_evaluating = Buffers(model, placement.mesh.world), False
+        self._model = model
+        self._steppers = steppers
+        self._placement = placement
+        self._buffers = Buffers(model, placement.mesh.world)
+        self._is_evaluating = False
         taken = {name for stepper in steppers for name in stepper.parameters}
         rest = {name: parameter for name, parameter in model.named_parameters() if name not in taken}  # all frozen
         self._tensors = [*(stepper.tensors for stepper in steppers), NamedTensors(whole_shards(rest), placement)]
 
     def run(self, micro_batches: Sequence[MicroBatch], accept: Callable[[float], bool]) -> StepResult:
-        """A later phase is frozen only for the backward passes, so that it can reuse what an earlier one computed."""
+        """Run one iteration of each phase.
+
+        A later phase is frozen only for the backward passes, so that it can reuse what an earlier one computed.
+        """
         results = []
-        for turn, stepper in enumerate(self._steppers):
-            restore_buffers, own = self._buffers.keep(), [_for_turn(batch, turn) for batch in micro_batches]
-            with _frozen(self._steppers[:turn]):
-                results.append(stepper.run(own, accept, partial(_frozen, self._steppers[turn + 1 :])))
+        for index, stepper in enumerate(self._steppers):
+            restore_buffers = self._buffers.keep()
+            own = [_for_phase(batch, index) for batch in micro_batches]
+            with _frozen(self._steppers[:index]):
+                results.append(stepper.run(own, accept, partial(_frozen, self._steppers[index + 1 :])))
             if results[-1].skipped:
                 restore_buffers()
         return self._joined(results)
@@ -91,7 +98,7 @@ class PhasedEngine:
                 module.training = mode
 
     def _swap_averages(self, among_all: bool = True) -> None:
-        """A rank that has failed alone must begin no collective."""
+        """Swap the weights with their EMA. A rank that has failed alone must begin no collective."""
         for stepper in self._steppers:
             if stepper.tensors.swap_averages() and among_all:
                 stepper.refresh()
@@ -103,8 +110,8 @@ class PhasedEngine:
             for stepper in self._steppers:
                 stepper.objective.begin()
             for batch in micro_batches:
-                for turn, stepper in enumerate(self._steppers):
-                    seed_generators(_for_turn(batch, turn).seed, self._placement.mesh.world.device)
+                for index, stepper in enumerate(self._steppers):
+                    seed_generators(_for_phase(batch, index).seed, self._placement.mesh.world.device)
                     stepper.call(batch)
             return scores_of({stepper.phase.name: stepper.objective.finish() for stepper in self._steppers})
 
@@ -128,7 +135,7 @@ class PhasedEngine:
         return dict(self._placement.aliases)
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Each parameter in fp32, on every rank."""
+        """Yield each parameter whole, in fp32, on every rank."""
         owners = {name: stepper.tensors for stepper in self._steppers for name in stepper.parameters}
         for name, parameter in self._model.named_parameters():
             yield name, owners.get(name, self._tensors[-1]).whole(name, parameter)
@@ -159,14 +166,14 @@ class PhasedEngine:
             stepper.load_state_dict(state, with_moments=source is not None)
 
 
-def _for_turn(batch: MicroBatch, turn: int) -> MicroBatch:
-    """Each phase draws noise of its own."""
-    return replace(batch, seed=derive_seed(batch.seed, "phase", turn)) if turn else batch
+def _for_phase(batch: MicroBatch, index: int) -> MicroBatch:
+    """Return the batch with the seed of this phase, so that each phase draws its own noise."""
+    return replace(batch, seed=derive_seed(batch.seed, "phase", index)) if index else batch
 
 
 @contextmanager
 def _frozen(steppers: Sequence[Stepper]) -> Iterator[None]:
-    """A gradient that reached another phase's weights would be added to that phase's next step."""
+    """Freeze these phases. A gradient that reached another phase's weights would be added to its next step."""
     parameters = [parameter for stepper in steppers for parameter in stepper.trainable]
     for parameter in parameters:
         parameter.requires_grad_(False)

@@ -16,7 +16,7 @@ from megatrain.parallel.placement import Placement
 from megatrain.utils import torch_private
 
 if TYPE_CHECKING:
-    from megatrain.engine.param_groups import ParamGroups
+    from megatrain.engine.optimizer import ParamGroups
 
 
 @dataclass(frozen=True)
@@ -38,22 +38,22 @@ class Shard:
 
     @property
     def gradient(self) -> Tensor:
-        """The whole master's, during a step."""
+        """Return the gradient of the whole master, which exists only during a step."""
         assert self.master.grad is not None
         return self.master.grad
 
     def within(self, flat: Tensor) -> Tensor:
-        """This shard's part of the master, or of a tensor laid out as the master is."""
+        """Return this shard's slice of the master, or of a tensor that is laid out as the master is."""
         return flat.detach().view(-1)[self.offset : self.offset + self.length]
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
-    """The whole shape, even of a parameter that ZeRO-3 has emptied."""
+    """Return the whole shape, even of a parameter that ZeRO-3 has emptied."""
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
 def whole_shards(parameters: Mapping[str, nn.Parameter]) -> list[Shard]:
-    """Of parameters that every rank holds, and that are their own masters."""
+    """Return the shards of parameters that every rank holds whole, and that are their own masters."""
     return [
         Shard(name, shape_of(parameter), 0, length, parameter, 0, replicated=True, trainable=parameter.requires_grad)
         for name, parameter in parameters.items()
@@ -66,7 +66,10 @@ def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
 
 
 class NamedTensors:
-    """The averages follow the fp32 masters, so they are sharded as those are."""
+    """Saves and loads this rank's shards with their moments and EMA, by their names in a checkpoint.
+
+    The EMA follows the fp32 masters, so it is sharded as they are.
+    """
 
     def __init__(
         self,
@@ -75,7 +78,9 @@ class NamedTensors:
         rules: "ParamGroups | None" = None,
         keeps_averages: bool = False,
     ) -> None:
-        self._shards, self._placement, self._rules = {shard.name: shard for shard in shards}, placement, rules
+        self._shards = {shard.name: shard for shard in shards}
+        self._placement = placement
+        self._rules = rules
         self._averages = {shard.name: shard.values.clone() for shard in shards if shard.trainable and keeps_averages}
         self._keeps_averages = keeps_averages
         for shard in shards:
@@ -114,7 +119,7 @@ class NamedTensors:
             torch_private.foreach_lerp_(list(self._averages.values()), weights, 1 - decay)
 
     def swap_averages(self) -> bool:
-        """With the masters. Returns whether the run keeps any, on this rank or another."""
+        """Swap the EMA with the masters, and return whether the run keeps one, on any rank."""
         for name, average in self._averages.items():
             weights = self._shards[name].values.clone()
             self._shards[name].values.copy_(average)
@@ -122,8 +127,9 @@ class NamedTensors:
         return self._keeps_averages
 
     def whole(self, name: str, parameter: Tensor) -> Tensor:
-        """In fp32, on every rank."""
-        ranks, shard = self._placement.mesh.world, self._shards.get(name)
+        """Return a whole parameter in fp32, on every rank."""
+        ranks = self._placement.mesh.world
+        shard = self._shards.get(name)
         whole = torch.zeros(shape_of(parameter), device=ranks.device)
         if shard and (ranks.is_first or not shard.replicated):
             whole.view(-1)[shard.start : shard.start + shard.length] = shard.values
@@ -158,12 +164,15 @@ def _weights(shard: Shard) -> dict[str, Tensor]:
 
 
 class Buffers:
+    """A model's persistent buffers, such as batch norm's statistics. Each rank has its own; the first's are saved."""
+
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
-        self._model, self._ranks = model, ranks
+        self._model = model
+        self._ranks = ranks
         self._has_any = bool(self._by_name())
 
     def pieces(self) -> Iterator[Piece]:
-        """With the parameters of no elements, which no shard holds."""
+        """Yield the buffers, and the parameters with no elements, which no shard holds."""
         if not self._ranks.is_first:
             return
         for name, tensor in tensors_of(self._model).items():
@@ -176,7 +185,7 @@ class Buffers:
             buffer.copy_(source.read(WEIGHTS + name, 0, buffer.numel()).view(buffer.shape))
 
     def keep(self) -> Callable[[], None]:
-        """A function that puts them back as they are now. A bad batch would leave NaN in batch norm's."""
+        """Return a function that puts the buffers back as they are now. A bad batch leaves NaN in batch norm's."""
         copies = {name: buffer.clone() for name, buffer in self._by_name().items()} if self._has_any else {}
 
         def restore() -> None:
@@ -187,7 +196,7 @@ class Buffers:
         return restore
 
     def share(self) -> None:
-        """Give every rank the first rank's."""
+        """Give every rank the first rank's buffers."""
         if self._ranks.size > 1:
             for buffer in self._by_name().values():
                 dist.broadcast(buffer, 0)

@@ -15,7 +15,7 @@ from megatrain.models.compile import TunedBlock
 from megatrain.models.layers import undo_replacements
 from megatrain.utils import torch_private
 
-# Attributes that tuning and ZeRO-3 put on a module.
+# Attributes that compiling, recomputation and ZeRO-3 put on a module.
 _ADDED_NAMES = {
     "forward",
     "all_parameters",
@@ -29,11 +29,15 @@ _ADDED_NAMES = {
 
 
 class UserModel:
-    """Also the source of its own initial weights: the first rank's, before any rounding to low precision."""
+    """A user's module while it trains.
+
+    It is also the source of the initial weights: the first rank's, before any rounding to low precision.
+    """
 
     def __init__(self, model: nn.Module, parts: Iterable[nn.Module], dtype: torch.dtype, ranks: Ranks) -> None:
-        """`parts` are the phases' modules."""
-        self._model, self._dtype = model, dtype
+        """Prepare `model` for training in `dtype`. `parts` are the phases' modules."""
+        self._model = model
+        self._dtype = dtype
         self._device = next(model.parameters()).device
         self._before = {module: _structure(module) for module in model.modules()}
         self._parameters = {module: dict(torch_private.registered_parameters(module)) for module in model.modules()}
@@ -56,7 +60,7 @@ class UserModel:
         return self._initial[name][start:stop]
 
     def forget_initial_weights(self) -> None:
-        """But for the frozen ones, which have no fp32 master to come back from."""
+        """Free the initial weights, except for the frozen ones, which have no fp32 master to come back from."""
         frozen = [WEIGHTS + name for name, parameter in self._model.named_parameters() if not parameter.requires_grad]
         self._initial = {name: self._initial[name] for name in frozen}
 
@@ -113,7 +117,10 @@ def cast_at_the_borders(model: nn.Module, dtype: torch.dtype, parts: Iterable[nn
 
 
 def _normalise_in_fp32(norm: torch_private.NormBase, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Running statistics stall in low precision, and torch wants a batch norm's weights in the same type as they."""
+    """Run a batch norm in fp32.
+
+    Running statistics stall in low precision, and torch wants the weights in the same type as the statistics.
+    """
     widened = {name: value.float() for name, value in norm.named_parameters(recurse=False)}
     vars(norm).update(widened)  # an instance's attribute hides a parameter of the same name
     try:

@@ -1,4 +1,4 @@
-"""The layout that fits a memory budget at the least cost in speed. It keeps the global batch, and so the curve."""
+"""Finds the fastest layout that fits a memory budget. It keeps the global batch, and so the loss curve."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -26,8 +26,12 @@ class Suggestion:
 
 
 def suggest(work: Workload, budget: float) -> Suggestion | None:
-    """On these ranks or, if nothing fits there, on the fewest more that divide the batch. Any split stays."""
-    total, parallel = work.settings.training.global_batch_size, work.settings.parallel
+    """Return the fastest layout that fits these ranks or, failing that, the fewest more that divide the batch.
+
+    The model's split over ranks stays as it is.
+    """
+    total = work.settings.training.global_batch_size
+    parallel = work.settings.parallel
     counts = range(work.data_ranks, total + 1, parallel.expert_parallel_size)
     for ranks in (count * parallel.ranks_for_a_sample for count in counts if total % count == 0):
         fitting = [each for each in _layouts(replace(work, ranks=ranks)) if each[1].peak_memory_bytes <= budget]
@@ -37,7 +41,8 @@ def suggest(work: Workload, budget: float) -> Suggestion | None:
 
 
 def advice_for(work: Workload, budget: float) -> str:
-    suggestion, within = suggest(work, budget), f"{readable(budget)} for each rank"
+    suggestion = suggest(work, budget)
+    within = f"{readable(budget)} for each rank"
     if suggestion is None and work.settings.engine.engine == "ddp":
         return f"no layout of --engine ddp fits {within}; leave that flag out, so that ZeRO can divide the model"
     if suggestion is None:
@@ -55,14 +60,16 @@ def readable(size: float) -> str:
 
 
 def _layouts(work: Workload) -> Iterator[tuple[float, Suggestion]]:
-    """Each with its cost."""
+    """Yield each layout for these ranks, with its cost in speed."""
     settings = work.settings
     share = settings.training.global_batch_size // work.data_ranks
     sizes = [size for size in range(1, share + 1) if share % size == 0]
     configs = _COST_OF_SHARDING | (_COST_OF_OFFLOADING if work.device == "cuda" else {})
+    highest = 0 if settings.engine.engine == "ddp" else highest_stage(settings.parallel)
     for config, recomputation, size in product(configs, _COST_OF_RECOMPUTING, sizes):
-        stage, offload = int(config[4]), config in _COST_OF_OFFLOADING
-        if stage > highest_stage(settings.parallel) * (settings.engine.engine != "ddp"):
+        stage = int(config[4])
+        offload = config in _COST_OF_OFFLOADING
+        if stage > highest:
             continue
         offloaded = ["offload_optimizer", "offload_param"][: stage - 1] if offload else []
         training = replace(settings.training, micro_batch_size=size, gradient_accumulation_steps=share // size)
@@ -80,8 +87,9 @@ def _layouts(work: Workload) -> Iterator[tuple[float, Suggestion]]:
             if offload or settings.sources.deepspeed_config
             else f"--zero-stage {stage}",
             f"--micro-batch-size {size} --global-batch-size {training.global_batch_size}",
-            *[f"--recompute-granularity {recomputation}"] * bool(granularity),
         ]
+        if granularity:
+            flags.append(f"--recompute-granularity {granularity}")
         cost = configs[config] + _COST_OF_RECOMPUTING[recomputation]
         cost += _TOKENS_LOST_IN_A_PASS / (size * settings.data.seq_length)
         cost += (settings.parallel.pipeline_model_parallel_size - 1) / (share // size)

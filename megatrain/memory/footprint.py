@@ -35,7 +35,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Workload:
-    """All that a rank's memory depends on. The settings' precision and compiling are settled."""
+    """Everything that a rank's memory depends on. The settings' precision and compiling are already resolved."""
 
     settings: Settings
     zero: Mapping[str, Any]  # the user's "zero_optimization"
@@ -52,7 +52,7 @@ class Workload:
 
     @property
     def replicas(self) -> int:
-        """The ranks that ZeRO shards over."""
+        """Return the number of ranks that ZeRO shards over."""
         return self.data_ranks * self.settings.parallel.sequence_parallel_size
 
     @property
@@ -60,7 +60,7 @@ class Workload:
         return self.settings.optimizer.ema_decay > 0
 
     def share_of(self, counts: ParamCounts) -> float:
-        """What ZeRO leaves a rank of its part. Experts have fewer replicas."""
+        """Return the fraction of its part that ZeRO leaves a rank. Experts have fewer replicas."""
         in_experts = counts.in_experts / max(1, counts.trainable)
         return (1 + in_experts * (self.settings.parallel.expert_parallel_size - 1)) / self.replicas
 
@@ -74,18 +74,16 @@ class Workload:
 
     @property
     def checkpoint_bytes(self) -> int:
-        """Frozen pretrained weights stay where they are."""
-        counts, has_base = self.counts, self.settings.checkpoints.load_pretrained
-        return 4 * (
-            (counts.trainable if has_base else counts.parameters)
-            + counts.moments
-            + counts.trainable * self.keeps_averages
-        )
+        """Return the size of a checkpoint, which leaves out frozen pretrained weights."""
+        counts = self.counts
+        weights = counts.trainable if self.settings.checkpoints.load_pretrained else counts.parameters
+        averages = counts.trainable if self.keeps_averages else 0
+        return 4 * (weights + counts.moments + averages)
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes. The kinds are each at their own largest, which they do not all reach at once."""
+    """A rank's memory in bytes. Each kind is given at its own largest, which they do not all reach at once."""
 
     weights: int
     gradients: int
@@ -98,14 +96,19 @@ class Footprint:
 
 
 def footprint_of(work: Workload) -> Footprint:
-    """Of the rank that needs most."""
+    """Return the footprint of the rank that needs most."""
     return max((_footprint(work, part) for part in work.parts), key=lambda footprint: footprint.peak)
 
 
 def _footprint(work: Workload, part: Part) -> Footprint:
-    settings, counts, device, on_cpu = work.settings, part.counts, work.device, work.device == "cpu"
-    (weights, gathered), optimizer = _weights(work, counts), _optimizer(work, counts)
-    (standing, at_step), offloaded_gradients = _gradients(work, counts), _offloaded_gradients(work, counts)
+    settings = work.settings
+    counts = part.counts
+    device = work.device
+    on_cpu = work.device == "cpu"
+    (weights, gathered) = _weights(work, counts)
+    optimizer = _optimizer(work, counts)
+    (standing, at_step) = _gradients(work, counts)
+    offloaded_gradients = _offloaded_gradients(work, counts)
     save, save_beside_training = _save(work)
 
     activations = logits = evaluation = 0.0
@@ -118,19 +121,24 @@ def _footprint(work: Workload, part: Part) -> Footprint:
     largest = element_bytes(settings) * counts.largest_tensor
     # Before the first backward pass of an iteration, only ZeRO-3 holds room for gradients.
     is_standing = settings.engine.zero_stage == 3 or settings.training.gradient_accumulation_steps > 1
-    coming_and_going = max(
-        gathered + activations + largest + standing * is_standing,  # at the loss
-        gathered + standing + largest * (2 + (work.replicas > 1) + 2 * work.offloads("optimizer")),  # at the embedding
+    copies_of_largest = 3 if work.replicas > 1 else 2
+    if work.offloads("optimizer"):
+        copies_of_largest += 2
+    transient = max(
+        gathered + activations + largest + (standing if is_standing else 0),  # at the loss
+        gathered + standing + largest * copies_of_largest,  # at the embedding
         standing + at_step,
-        gathered + evaluation * work.validates,
+        gathered + (evaluation if work.validates else 0),
     )
     unused = 0 if gives_memory_back(device, settings.engine.zero_stage, work.ranks) else _UNUSED[device]
-    heap = coming_and_going + unused * (coming_and_going + logits)
+    heap = transient + unused * (transient + logits)
 
-    runtime = _RUNTIME[device] + _COMPILER[device] * bool(settings.engine.compile)
+    runtime = _RUNTIME[device] + (_COMPILER[device] if settings.engine.compile else 0)
     if on_cpu and work.replicas > 1 and settings.engine.zero_stage in (1, 2):
         runtime += element_bytes(settings) * min(counts.trainable, 10**9)  # gloo gathers into a copy of its own
-    away = offloaded_gradients + optimizer * work.offloads("optimizer") + weights * work.offloads("param")
+    offloaded = offloaded_gradients + (optimizer if work.offloads("optimizer") else 0)
+    if work.offloads("param"):
+        offloaded += weights
     everything = runtime + weights + optimizer + offloaded_gradients
     sizes = {
         "weights": weights + gathered,
@@ -139,39 +147,45 @@ def _footprint(work: Workload, part: Part) -> Footprint:
         "activations": activations,
         "save_buffer": save,
         "runtime": runtime,
-        "peak": everything + max(heap + save_beside_training, save) if on_cpu else everything - away + heap,
-        "on_host": 0 if on_cpu else away + save,
+        "peak": everything + max(heap + save_beside_training, save) if on_cpu else everything - offloaded + heap,
+        "on_host": 0 if on_cpu else offloaded + save,
     }
     return Footprint(**{kind: round(size) for kind, size in sizes.items()})
 
 
 def _optimizer(work: Workload, counts: ParamCounts) -> float:
-    engine, is_offloaded = work.settings.engine, work.offloads("optimizer")
-    is_own_master = engine.precision == "fp32" and engine.zero_stage < 3 and not is_offloaded
-    size = 4 * (counts.moments + counts.trainable * ((not is_own_master) + work.keeps_averages))
-    size += element_bytes(work.settings) * counts.trainable * (is_offloaded and engine.zero_stage < 3)  # to send back
+    engine = work.settings.engine
+    is_offloaded = work.offloads("optimizer")
+    size = 4 * counts.moments
+    if engine.precision != "fp32" or engine.zero_stage == 3 or is_offloaded:  # else the weights are their own masters
+        size += 4 * counts.trainable
+    if work.keeps_averages:
+        size += 4 * counts.trainable
+    if is_offloaded and engine.zero_stage < 3:  # the weights to send back
+        size += element_bytes(work.settings) * counts.trainable
     return size * (work.share_of(counts) if engine.zero_stage else 1)
 
 
 def _offloaded_gradients(work: Workload, counts: ParamCounts) -> float:
-    return 4 * counts.trainable * work.share_of(counts) * work.offloads("optimizer")
+    return 4 * counts.trainable * work.share_of(counts) if work.offloads("optimizer") else 0
 
 
 def _save(work: Workload) -> tuple[float, float]:
-    """The host's copy of a save, and the largest that is written while training goes on."""
-    checkpoints, settings = work.settings.checkpoints, work.settings
+    """Return the bytes of the host's copy of a save, and of the largest that is written while training goes on."""
+    checkpoints = work.settings.checkpoints
+    settings = work.settings
     if not checkpoints.save:
         return 0, 0
     save = min(checkpoints.save_buffer_mb * _MB or 2**30, work.checkpoint_bytes / work.ranks)
     interval = min(filter(None, [checkpoints.save_interval, checkpoints.keep_every]), default=math.inf)
     if settings.finetuning.train_data or interval < settings.training.train_iters:
-        return save, save * bool(checkpoints.save_buffer_mb)
+        return save, save if checkpoints.save_buffer_mb else 0
     has_bests = work.validates and settings.reports.eval_interval < settings.training.train_iters
-    return save, min(save, 4 * work.counts.trainable / work.ranks) * has_bests
+    return save, min(save, 4 * work.counts.trainable / work.ranks) if has_bests else 0
 
 
 def _weights(work: Workload, counts: ParamCounts) -> tuple[float, float]:
-    """What a rank always holds, and what ZeRO-3 gathers for the passes."""
+    """Return the bytes of weights that a rank always holds, and of those that ZeRO-3 gathers for the passes."""
     size = element_bytes(work.settings)
     if work.settings.engine.zero_stage < 3 or work.replicas == 1:
         return size * counts.parameters, 0
@@ -184,21 +198,26 @@ def _weights(work: Workload, counts: ParamCounts) -> tuple[float, float]:
 
 
 def _gradients(work: Workload, counts: ParamCounts) -> tuple[float, float]:
-    """What stands after a backward pass, and what the reduction or the step adds to that."""
-    settings, ranks = work.settings, work.replicas
-    count, size, stage = counts.trainable, element_bytes(settings), settings.engine.zero_stage
-    is_fp32, share = size == 4, 4 * count * work.share_of(counts)
+    """Return the bytes of gradients after a backward pass, and those that the reduction or the step adds."""
+    settings = work.settings
+    ranks = work.replicas
+    count = counts.trainable
+    size = element_bytes(settings)
+    stage = settings.engine.zero_stage
+    is_fp32 = size == 4
+    share = 4 * count * work.share_of(counts)
     bucket = size * work.tunable("reduce_bucket_size") * (2 if work.device == "cuda" and ranks > 1 else 1)
     if work.offloads("optimizer"):
         return (size * count if stage == 1 else 0) + bucket, 0
     if stage == 0:
-        in_bucket = min(count, 5e8) * (ranks > 1)
+        in_bucket = min(count, 5e8) if ranks > 1 else 0
         if not is_fp32 and settings.training.gradient_accumulation_steps > 1:
             # The sums are in fp32. DeepSpeed measures a narrow copy, and reduces a narrow copy of its bucket.
             return 4 * count, max(size * count, (4 + size) * in_bucket)
-        return size * count, max(4 * count * (not is_fp32), size * in_bucket)
+        return size * count, max(0 if is_fp32 else 4 * count, size * in_bucket)
     if stage == 1:
-        return (4 * count, share * (1 + (ranks > 1))) if is_fp32 else (6 * count, 0)
+        return (4 * count, 2 * share if ranks > 1 else share) if is_fp32 else (6 * count, 0)
     if stage == 2:
-        return share + bucket * (ranks > 1 or not is_fp32), share * is_fp32
+        standing = share + bucket if ranks > 1 or not is_fp32 else share
+        return standing, share if is_fp32 else 0
     return share + bucket, min(share, 4e9)  # a step takes a billion parameters at a time

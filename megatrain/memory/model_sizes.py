@@ -17,18 +17,18 @@ class ParamCounts:
     parameters: int
     trainable: int
     under_muon: int
-    in_experts: int  # of those that train
+    in_experts: int  # counts only trainable ones
     largest_tensor: int
     largest_block: int
 
     @property
     def moments(self) -> int:
-        """Adam keeps two for each parameter, and Muon one."""
+        """Return the number of optimizer moments. Adam keeps two for each parameter, and Muon one."""
         return 2 * self.trainable - self.under_muon
 
 
 def count_parameters(model: nn.Module, optimizer: str) -> ParamCounts:
-    """The model may be on the meta device."""
+    """Count the parameters of a model, which may be on the meta device."""
 
     def count(tensors: Iterable[Tensor]) -> int:
         return sum(tensor.numel() for tensor in tensors)
@@ -49,35 +49,52 @@ def element_bytes(settings: Settings) -> int:
 
 
 def kept_by_a_block(settings: Settings, device: str, has_experts: bool, recomputation: str = "none") -> float:
-    """For one token."""
-    model, size, eager = settings.model, element_bytes(settings), not settings.engine.compile
-    parts, copies = settings.parallel.tensor_model_parallel_size, model.topk if has_experts else 1
-    w, i, length = model.hidden_size, copies * model.ffn_hidden_size / parts, settings.data.seq_length
+    """Return the bytes that a block keeps for its backward pass, for one token.
+
+    `w` is the hidden size, `q` and `k` the widths of all queries and of all keys, and `i` the feed-forward layer's.
+    Tensor ranks divide the last three, and sequence ranks the tokens.
+    """
+    model = settings.model
+    size = element_bytes(settings)
+    length = settings.data.seq_length
+    is_eager = has_experts or not settings.engine.compile
+    parts = settings.parallel.tensor_model_parallel_size
+    copies = model.topk if has_experts else 1
+    w, i = model.hidden_size, copies * model.ffn_hidden_size / parts
     q, k = model.query_size / parts, model.key_size / parts
-    eager = eager or has_experts
     if recomputation == "full":
         return size * w
-    qkv, up = q + 2 * k, i * (1 + model.swiglu)
+    qkv = q + 2 * k
+    up = 2 * i if model.swiglu else i
     if recomputation == "selective":  # the input, and the result of each product
-        return size * (w + qkv + q + w + up + w * eager * copies)
+        return size * (w + qkv + q + w + up + (w * copies if is_eager else 0))
 
     # Without a fused kernel, RMSNorm keeps what it has normalised as well as its input and its output.
-    norm = 3 if model.normalization == "rmsnorm" and eager and device == "cpu" else 2
-    elements = 2 * norm * w + qkv + q + up + i * (1 + (model.swiglu and eager))
-    elements += 2 * copies * w * has_experts  # what goes to the experts, and what comes back
-    elements += 2 * (q + k) * (settings.parallel.sequence_parallel_size > 1)  # attention's tensors, rearranged
-    elements += (q + k) * (model.use_rotary_position_embeddings or model.qk_layernorm)
-    elements += (q + k) * (model.qk_layernorm and norm == 3)
-    if settings.data.reset_attention_mask or model.block_lm or (model.window_size or length) < length:
-        elements += length * (device == "cpu" or eager)  # a row of the mask
-    masks = 2 * w * bool(model.hidden_dropout) * (size if eager and device == "cpu" else 1)
-    scores = 3 * 4 * model.num_attention_heads / parts * length * bool(model.attention_dropout and device == "cpu")
-    return size * elements + masks + scores
+    norm = 3 if model.normalization == "rmsnorm" and is_eager and device == "cpu" else 2
+    elements = 2 * norm * w + qkv + q + up + (2 * i if model.swiglu and is_eager else i)
+    if has_experts:  # what goes to the experts, and what comes back
+        elements += 2 * copies * w
+    if settings.parallel.sequence_parallel_size > 1:  # attention's tensors, rearranged
+        elements += 2 * (q + k)
+    if model.use_rotary_position_embeddings or model.qk_layernorm:
+        elements += q + k
+    if model.qk_layernorm and norm == 3:
+        elements += q + k
+    has_mask = settings.data.reset_attention_mask or model.block_lm or (model.window_size or length) < length
+    if has_mask and (device == "cpu" or is_eager):  # a row of the mask
+        elements += length
+    kept = size * elements
+    if model.hidden_dropout:  # its two masks
+        kept += 2 * w * (size if is_eager and device == "cpu" else 1)
+    if model.attention_dropout and device == "cpu":  # the attention scores
+        kept += 3 * 4 * model.num_attention_heads / parts * length
+    return kept
 
 
 def activation_bytes(settings: Settings, device: str, layers: range, passes: int) -> float:
-    """Of so many micro-batches at the end of their forward passes, with room for the backward pass of one block."""
-    model, recomputation = settings.model, settings.engine.recomputation
+    """Return the bytes of `passes` micro-batches after their forward passes, and of one block's backward pass."""
+    model = settings.model
+    recomputation = settings.engine.recomputation
     routed = sum(layer in model.expert_layers for layer in layers)
     kept = (len(layers) - routed) * kept_by_a_block(settings, device, False, recomputation)
     kept += routed * kept_by_a_block(settings, device, True, recomputation)
@@ -88,10 +105,12 @@ def activation_bytes(settings: Settings, device: str, layers: range, passes: int
 
 
 def logit_bytes(settings: Settings, device: str, training: bool) -> float:
-    """Of one chunk, with its copies. Evaluation holds its log-softmax too, and both in fp32."""
-    parts, size = settings.parallel.tensor_model_parallel_size, element_bytes(settings)
+    """Return the bytes of one chunk of logits and its copies. Evaluation holds its log-softmax too, both in fp32."""
+    parts = settings.parallel.tensor_model_parallel_size
+    size = element_bytes(settings)
     tokens = settings.training.micro_batch_size * settings.data.seq_length
     vocabulary = -(-embedding_rows(settings.model) // parts)
     rows = rows_in_a_chunk(-(-tokens // settings.parallel.sequence_parallel_size), vocabulary, device)
-    widened = 4 * (size < 4 and (parts > 1 or (device == "cuda" and not settings.engine.compile)))
-    return rows * vocabulary * (size + widened if training else 8)
+    if size < 4 and (parts > 1 or (device == "cuda" and not settings.engine.compile)):
+        size += 4  # a copy in fp32
+    return rows * vocabulary * (size if training else 8)

@@ -16,8 +16,8 @@ from megatrain.config.settings import ModelSettings
 from megatrain.models.layers import Linear, make_norm
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, (B or 1, 1, S, D / 2)
-Mask = Tensor | BlockMask | None  # None is plainly causal
-Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of the numbers of a sample, a head, a query and a key
+Mask = Tensor | BlockMask | None  # None is the plain causal mask
+Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # takes the indices of a sample, head, query and key
 MaskMaker = Callable[[Rule, int, int, int, torch.device], Mask]
 
 # Limits of chunked attention. A shorter sequence gains nothing, and a longer one's scores take too much memory.
@@ -28,7 +28,10 @@ _LEAST_ROWS, _MOST_CHUNKS = 128, 4  # each chunk is compiled separately
 def mask_for(
     tokens: Tensor, past: int, documents: Tensor | None, spans: Tensor | None, window: int | None, make: MaskMaker
 ) -> Mask:
-    """For `tokens` (B, S), which follow `past` others. `documents` numbers them all, and `spans` only these."""
+    """Return the attention mask for `tokens` (B, S), which follow `past` cached ones.
+
+    `documents` numbers both the cached and the new tokens, and `spans` only the new.
+    """
     length = past + tokens.shape[1]
     reach = window or length
     if not past and documents is None and spans is None and reach >= length:
@@ -45,21 +48,22 @@ def mask_for(
 
 
 def dense(rule: Rule, samples: int, queries: int, keys: int, device: torch.device) -> Mask:
+    """Return the mask as a boolean tensor."""
     sample, query, key = (torch.arange(size, device=device) for size in (samples, queries, keys))
     return rule(sample[:, None, None, None], sample[:1], query[:, None], key)
 
 
 def by_blocks(rule: Rule, samples: int, queries: int, keys: int, device: torch.device) -> Mask:
-    """For FlexAttention, a flash kernel that skips the blocks which no query sees, such as other documents'."""
+    """Return the mask for FlexAttention, which skips the blocks that no query sees, such as other documents'."""
     return create_block_mask(rule, samples, None, queries, keys, device)
 
 
 def rotation_at(positions: Tensor, settings: ModelSettings) -> Rotation:
-    """In fp32 whatever the model's precision: bf16 can't tell position 256 from 257."""
+    """Return the rotary embedding, in fp32 whatever the model's precision: bf16 can't tell position 256 from 257."""
     pairs = torch.arange(0, settings.head_size, 2, device=positions.device, dtype=torch.float32)
     frequencies = 1 / settings.rope_theta ** (pairs / settings.head_size)
     if factor := settings.rope_scaling_factor:
-        # Llama 3.1: what turned less than once in the original context slows down, and over four times stays.
+        # Llama 3.1: frequencies with under one turn in the original context slow down; those with over four stay.
         kept = ((frequencies * settings.rope_original_context / math.tau - 1) / 3).clamp(0, 1)
         frequencies = frequencies * (kept + (1 - kept) / factor)
     angles = positions[:, None, :, None] * frequencies
@@ -81,7 +85,8 @@ class KeyValueCache:
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         new = torch.stack([keys, values])
-        start, self.length = self.length, self.length + new.shape[-2]
+        start = self.length
+        self.length = self.length + new.shape[-2]
         if self._buffer is None:
             self._buffer = new
         elif self.length > self._buffer.shape[-2]:
@@ -107,7 +112,7 @@ class Memory:
         return both[0], both[1]
 
     def keeping(self, places: Tensor) -> "Memory":
-        """The next segment's memory: these `places` (B, length) among all that this segment saw."""
+        """Return the next segment's memory: the positions `places` (B, length) of all that this segment saw."""
         assert self._seen is not None
         return Memory(self._seen.take_along_dim(places[None, :, None, :, None], dim=-2))
 
@@ -171,17 +176,24 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, dropout: 
         return flex_attention(queries, keys, values, block_mask=mask, enable_gqa=groups > 1)
     if groups > 1 and queries.is_cuda and (mask is not None or queries.dtype == torch.float32):
         # The fused kernel for these cases takes no groups, and torch would fall back to storing every score.
-        keys, values, groups = keys.repeat_interleave(groups, 1), values.repeat_interleave(groups, 1), 1
+        keys = keys.repeat_interleave(groups, 1)
+        values = values.repeat_interleave(groups, 1)
+        groups = 1
     return F.scaled_dot_product_attention(
         queries, keys, values, attn_mask=mask, dropout_p=dropout, is_causal=mask is None, enable_gqa=groups > 1
     )
 
 
 def attend_in_chunks(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """All are (B, heads, S, D). The backward pass computes the scores again, so none are kept."""
+    """Compute causal attention over (B, H, S, D) as plain matrix products, a few chunks of queries at a time.
+
+    It is for processors on which torch's flash kernel uses bf16 instructions badly, and pays only when compiled. Each
+    chunk skips the keys that lie after it. The backward pass recomputes the scores, so none are kept.
+    """
     length = queries.shape[2]
     rows = max(_LEAST_ROWS, math.ceil(length / _MOST_CHUNKS))
-    queries, chunks = queries.unflatten(1, (keys.shape[1], -1)), []  # (B, K, G, S, D)
+    queries = queries.unflatten(1, (keys.shape[1], -1))  # (B, key heads, query heads of each, S, D)
+    chunks = []
     for start in range(0, length, rows):
         end = start + rows
         parts = (queries[..., start:end, :], keys[..., :end, :], values[..., :end, :])
@@ -190,7 +202,7 @@ def attend_in_chunks(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 
 
 def _attend_last(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """`queries` (B, K, G, R, D) are those of the last R keys."""
+    """Attend with the `queries` of the last R positions: (B, K, G, R, D) for K key heads of G query heads each."""
     *_, groups, rows, size = queries.shape
     scores = (queries.flatten(2, 3) @ keys.mT).unflatten(2, (groups, rows)).float() / math.sqrt(size)
     places = torch.arange(keys.shape[2], device=keys.device)

@@ -16,7 +16,7 @@ def is_transformers(model: nn.Module) -> bool:
 
 
 def logits_of(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
-    """In fp32: (B, S, V), or one row for each of the batch's `picks`."""
+    """Return the logits in fp32: (B, S, V), or one row for each of the batch's `picks`."""
     if isinstance(model, Transformer):
         return model(batch["tokens"], picks=batch.get("picks"), **_layout(batch)).float()
     output = model(batch["tokens"], **_layout(batch))
@@ -35,11 +35,12 @@ def _layout(batch: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def text_mask(batch: Any) -> Tensor | None:
-    """Which tokens (B, S) are not padding, in a batch with one text in each row. It is None for any other batch."""
+    """Return which tokens (B, S) are not padding, or None unless the batch has one text in each row."""
     inputs = batch.get("inputs", batch) if isinstance(batch, Mapping) else None
     if not isinstance(inputs, Mapping) or "tokens" not in inputs or not inputs.keys() & {"picks", "ends", "labels"}:
         return None
-    tokens, scored = inputs["tokens"], inputs.get("picks", inputs.get("ends"))
+    tokens = inputs["tokens"]
+    scored = inputs.get("picks", inputs.get("ends"))
     if scored is None and inputs["labels"].shape != tokens.shape:
         return None
     if scored is None:
@@ -50,17 +51,18 @@ def text_mask(batch: Any) -> Tensor | None:
 
 
 def positions_of(config: Any) -> int:
-    """The longest sequence that a model's settings allow. MPT has its own name for it, and some models no limit."""
+    """Return the longest sequence that a config allows. MPT has its own name for it, and some models no limit."""
     return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 2**31
 
 
 def build_foreign(config: dict[str, Any], labels: list[str] | None) -> nn.Module:
-    """With random weights. No code of the model's repository runs."""
+    """Build a model of `transformers` with random weights. No code of the model's repository runs."""
     transformers = import_hf("transformers")
     settings = transformers.AutoConfig.for_model(**config)
     settings.use_cache = False
     if labels:
-        settings.id2label, settings.label2id = dict(enumerate(labels)), {label: n for n, label in enumerate(labels)}
+        settings.id2label = dict(enumerate(labels))
+        settings.label2id = {label: n for n, label in enumerate(labels)}
     kind = transformers.AutoModelForSequenceClassification if labels else transformers.AutoModelForCausalLM
     try:
         model = kind.from_config(settings, dtype=torch.float32, trust_remote_code=False)

@@ -1,4 +1,4 @@
-"""Compiling and activation checkpointing, applied to a model's blocks from outside."""
+"""Compiling and activation checkpointing, applied to each block of a model."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +22,7 @@ _products_kept = partial(create_selective_checkpoint_contexts, _PRODUCTS)
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
-    """The layers of the model's outermost, longest `ModuleList` or `Sequential`; else the model itself."""
+    """Return the layers of the model's outermost, longest `ModuleList` or `Sequential`, or else the model itself."""
     level = [model]
     while level:
         if lists := [module for module in level if isinstance(module, nn.ModuleList | nn.Sequential)]:
@@ -32,7 +32,7 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
 
 
 def hidden_matrices(model: nn.Module) -> set[str]:
-    """The names of the matrices that train in the blocks, apart from embeddings."""
+    """Return the names of the trainable matrices in the blocks, apart from embeddings."""
     inside = {parameter for block in blocks_of(model) for parameter in block.parameters()}
     inside -= {module.weight for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)}
     return {

@@ -16,9 +16,9 @@ from megatrain.utils import torch_private
 
 @dataclass(frozen=True)
 class Routing:
-    """Of one call."""
+    """Where the router sent the tokens in one call of a mixture."""
 
-    chosen: Tensor  # how often each expert was
+    chosen: Tensor  # how often each expert was chosen
     dropped: int
     imbalance: Tensor  # the balancing loss of Fedus and others (2021), which is 1 for an even load
 
@@ -34,19 +34,22 @@ class Mixture(nn.Module):
         super().__init__()
         self.router = Linear(settings.hidden_size, settings.num_experts, bias=False)
         self.experts = Experts(FeedForward(settings) for _ in range(settings.num_experts))
-        self.choices, self.capacity = settings.topk, settings.expert_capacity
-        self.routings: list[Routing] | None = None  # a list, while someone wants to know
+        self.choices = settings.topk
+        self.capacity = settings.expert_capacity
+        self.routings: list[Routing] | None = None  # the engine sets a list here to record the calls
 
     @torch_private.never_compiled  # its shapes depend on the data
     def forward(self, x: Tensor) -> Tensor:
-        tokens, experts = x.flatten(0, -2), len(self.experts)
+        tokens = x.flatten(0, -2)
+        experts = len(self.experts)
         probabilities = self.router(tokens).float().softmax(-1)  # (T, E)
         gates, choices = probabilities.topk(self.choices)  # (T, K)
         if self.choices > 1:  # a lone gate would become 1, and the router would learn nothing
             gates = gates / gates.sum(-1, keepdim=True)
 
         # Each expert's queue has the first choices before the second.
-        chosen, order = choices.flatten().bincount(minlength=experts), choices.T.flatten().argsort(stable=True)
+        chosen = choices.flatten().bincount(minlength=experts)
+        order = choices.T.flatten().argsort(stable=True)
         queues = order.split(chosen.tolist())
         if self.capacity and self.training:
             queues = tuple(queue[: math.ceil(self.capacity * len(order) / experts)] for queue in queues)
@@ -56,6 +59,6 @@ class Mixture(nn.Module):
             self.routings.append(Routing(chosen, len(order) - len(taken), imbalance))
 
         outputs = self.experts(tokens[taken % len(tokens)], [len(queue) for queue in queues])
-        # Put in their places and then added, since a GPU would add to one place in no fixed order.
+        # The outputs are copied to their places and then summed: a GPU's scatter-add has no fixed order.
         placed = outputs.new_zeros(len(order), outputs.shape[1]).index_copy(0, taken, outputs)
         return (placed.view(self.choices, *tokens.shape) * gates.T[..., None].to(placed.dtype)).sum(0).view_as(x)

@@ -41,9 +41,9 @@ def sizes_of(model: Any) -> Any:
 def generate(
     model: nn.Module, prompt: Sequence[int], sampler: Sampler, seed: int, vocab_size: int, kept: int = 0
 ) -> Iterator[int]:
-    """An endless continuation, among the first `vocab_size` ids.
+    """Yield an endless continuation of the prompt, among the first `vocab_size` ids.
 
-    A full context drops its older half, but for the first `kept` tokens.
+    When the context is full, its older half is dropped, except for the first `kept` tokens.
     """
     capacity = positions_of(sizes_of(model))
     generator = torch.Generator().manual_seed(seed % 2**63)
@@ -58,7 +58,7 @@ def generate(
 
 
 def _cached_reader(model: nn.Module) -> Callable[[list[int]], Tensor]:
-    """A function from a context, which may only grow, to the logits after it."""
+    """Return a function from a context, which may only grow between calls, to the next token's logits."""
     device = next(model.parameters()).device
     if isinstance(model, Transformer):
         caches = [KeyValueCache() for _ in model.blocks]
@@ -78,10 +78,12 @@ def _cached_reader(model: nn.Module) -> Callable[[list[int]], Tensor]:
 def fill(
     model: Transformer, text: Sequence[int], sampler: Sampler, seed: int, vocab_size: int, most: int
 ) -> list[list[int]]:
-    """A GLM's piece for each mask in `text`, from left to right. Each is written knowing those before it."""
-    markers, device = markers_of(model.settings), next(model.parameters()).device
+    """Return a GLM's piece for each mask in `text`, from left to right. Each piece sees those before it."""
+    markers = markers_of(model.settings)
+    device = next(model.parameters()).device
     assert markers is not None
-    generator, caches = torch.Generator().manual_seed(seed % 2**63), [KeyValueCache() for _ in model.blocks]
+    generator = torch.Generator().manual_seed(seed % 2**63)
+    caches = [KeyValueCache() for _ in model.blocks]
     unseen = [(id, place, 0) for place, id in enumerate(text)]
     pieces: list[list[int]] = []
     for place in (place for place, id in enumerate(text) if id in markers):
@@ -92,9 +94,8 @@ def fill(
             tokens, positions, spans = torch.tensor(unseen, device=device).T[:, None]
             logits = model(tokens, positions=positions, caches=caches, spans=spans)[0, -1]
             unseen = []
-            if (
-                id := sampler.pick(torch.cat([logits[:vocab_size], logits[markers.end, None]]), generator)
-            ) == vocab_size:
+            id = sampler.pick(torch.cat([logits[:vocab_size], logits[markers.end, None]]), generator)
+            if id == vocab_size:  # the end marker
                 break
             piece.append(id)
             unseen.append((id, place, len(piece) + 1))
@@ -109,16 +110,16 @@ def complete_greedily(
     vocab_size: int,
     on_any_rank: Callable[[bool], bool],
 ) -> Tensor:
-    """The likeliest ids (B, most) after prompts that are padded on the left. From a stop on, they mean nothing.
+    """Return the greedy continuations (B, most) of left-padded prompts. Ids from a stop on mean nothing.
 
-    All ranks take as many steps, since under ZeRO-3 they fetch the weights together.
+    All ranks take the same number of steps, since under ZeRO-3 they fetch the weights together.
     """
     tokens, positions, documents, spans = (prompts.get(name) for name in ["tokens", "positions", "documents", "spans"])
     assert tokens is not None and positions is not None and documents is not None
     if not isinstance(model, Transformer):
         if not hasattr(model, "generate"):
             raise InputError(f"a {type(model).__name__} can't write responses; pass --generated-rows 0")
-        ending = {"max_new_tokens": most, "eos_token_id": list(stops) or None, "pad_token_id": [*stops, 0][0]}
+        ending = {"max_new_tokens": most, "eos_token_id": list(stops) or None, "pad_token_id": stops[0] if stops else 0}
         is_shared = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
         writer: Any = model
         new = writer.generate(
@@ -127,16 +128,19 @@ def complete_greedily(
         return F.pad(new[:, tokens.shape[1] :], (0, most + tokens.shape[1] - new.shape[1]))
 
     stopping = torch.tensor(stops, device=tokens.device, dtype=torch.int64)
-    caches, new = [KeyValueCache() for _ in model.blocks], tokens.new_zeros(len(tokens), most)
+    caches = [KeyValueCache() for _ in model.blocks]
+    new = tokens.new_zeros(len(tokens), most)
     for step in range(most):
         logits = model(tokens, positions=positions, documents=documents, caches=caches, spans=spans)[:, -1]
-        allowed = (ids := torch.arange(logits.shape[1], device=logits.device)).lt(vocab_size) | torch.isin(
-            ids, stopping
-        )
+        ids = torch.arange(logits.shape[1], device=logits.device)
+        allowed = (ids < vocab_size) | torch.isin(ids, stopping)
         new[:, step] = logits.where(allowed, -torch.inf).argmax(-1)
         if not on_any_rank(not torch.isin(new[:, : step + 1], stopping).any(1).all()):
             break
-        tokens, documents = new[:, step, None], F.pad(documents, (0, 1), value=1)
-        # A GLM's piece stays at the place of its mask.
-        positions, spans = (positions[:, -1:] + 1, None) if spans is None else (positions[:, -1:], spans[:, -1:] + 1)
+        tokens = new[:, step, None]
+        documents = F.pad(documents, (0, 1), value=1)
+        if spans is None:
+            positions = positions[:, -1:] + 1
+        else:  # a GLM's piece stays at the position of its mask
+            positions, spans = positions[:, -1:], spans[:, -1:] + 1
     return new

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from megatrain.config.settings import ModelSettings
 from megatrain.utils.seeds import derive_seed
 
-_BLOCK = 2**16  # elements drawn from one seed; a rank draws only the blocks that it holds
+_BLOCK = 2**16  # initial weights drawn from one seed; a rank draws only the blocks that it holds
 
 
 class Replacement(nn.Module):
@@ -59,8 +59,11 @@ def make_norm(settings: ModelSettings, width: int | None = None) -> nn.Module:
 class FeedForward(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
-        width, inner, bias = settings.hidden_size, settings.ffn_hidden_size, not settings.disable_bias_linear
-        self.gated, self.squared = settings.swiglu, settings.squared_relu
+        width = settings.hidden_size
+        inner = settings.ffn_hidden_size
+        bias = not settings.disable_bias_linear
+        self.gated = settings.swiglu
+        self.squared = settings.squared_relu
         self.up = Linear(width, 2 * inner if self.gated else inner, bias)  # the gate's rows come first
         self.out = Linear(inner, width, bias)
 
@@ -73,17 +76,21 @@ class FeedForward(nn.Module):
 
 
 def _gelu(x: Tensor) -> Tensor:
-    """GPT-2's tanh form."""
+    """Apply GELU in GPT-2's tanh approximation."""
     if torch.compiler.is_compiling() and x.is_cpu:  # the same function; a CPU's tanh is much slower than its exp
         return x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
     return F.gelu(x, approximate="tanh")
 
 
 class InitialWeights:
-    """Megatron's scheme: normal weights, with smaller ones where a block writes to the residual stream."""
+    """The built-in model's initial weights, as a function of the seed, a tensor's name and an element's index.
+
+    They follow Megatron: normal weights, with smaller ones where a block writes to the residual stream.
+    """
 
     def __init__(self, settings: ModelSettings, seed: int) -> None:
-        self._settings, self._seed = settings, seed
+        self._settings = settings
+        self._seed = seed
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         if name.endswith(".bias"):

@@ -1,4 +1,4 @@
-"""Low-rank updates (Hu and others, 2021), put on a model's linear layers from outside.
+"""LoRA (Hu and others, 2021): low-rank updates of a model's linear layers.
 
 The layers keep their names, so a checkpoint, its base and an export all call a weight the same.
 """
@@ -18,11 +18,12 @@ from megatrain.utils import torch_private
 from megatrain.utils.seeds import derive_seed
 
 # An update is `left @ right`, in the shape of its layer's weight.
-LEFT, RIGHT = ".lora.left", ".lora.right"
+LEFT = ".lora.left"
+RIGHT = ".lora.right"
 
 
 def is_linear(module: nn.Module) -> bool:
-    """But for the output layer of torch's attention, whose `forward` is never called."""
+    """Return whether LoRA can adapt this layer. torch's attention never calls its output layer, so that can't."""
     is_bypassed = isinstance(module, torch_private.AttentionOutputLinear)
     return (isinstance(module, nn.Linear) and not is_bypassed) or _is_transposed(module)
 
@@ -32,11 +33,15 @@ def _is_transposed(module: nn.Module) -> bool:
 
 
 class Update(nn.Module):
+    """The two low-rank factors of one layer."""
+
     def __init__(self, shape: tuple[int, ...], is_transposed: bool, settings: FreezingSettings) -> None:
         super().__init__()
         self.left = nn.Parameter(torch.empty(shape[0], settings.lora_rank))
         self.right = nn.Parameter(torch.empty(settings.lora_rank, shape[1]))
-        self.is_transposed, self.scale, self.dropout = is_transposed, settings.lora_scale, settings.lora_dropout
+        self.is_transposed = is_transposed
+        self.scale = settings.lora_scale
+        self.dropout = settings.lora_dropout
 
     def forward(self, x: Tensor) -> Tensor:
         down, up = (self.left.T, self.right.T) if self.is_transposed else (self.right, self.left)
@@ -89,13 +94,17 @@ def _updated_layers(model: nn.Module) -> list[tuple[nn.Module, Update]]:
 
 
 class InitialUpdates:
-    """The factor that meets the input is random, by its name. The other is zero, so training starts from the base."""
+    """The initial LoRA factors.
+
+    The one that meets the input is random, seeded by its name. The other is zero, so training starts from the base.
+    """
 
     def __init__(self, model: nn.Module, shapes: Mapping[str, tuple[int, ...]], seed: int) -> None:
         updates = {name: module for name, module in model.named_modules() if isinstance(module, Update)}
         self.names = {f"{name}.{side}" for name in updates for side in ("left", "right")}
         random = (f"{name}.{'left' if update.is_transposed else 'right'}" for name, update in updates.items())
-        self._random, self._seed = {WEIGHTS + name: shapes[name] for name in random}, seed
+        self._random = {WEIGHTS + name: shapes[name] for name in random}
+        self._seed = seed
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         if (shape := self._random.get(name)) is None:

@@ -36,10 +36,10 @@ def expecting_gradient(factor: float) -> Iterator[None]:
 
 
 def exponentiate(logits: Tensor, shifts: Tensor | None, factor: Tensor) -> tuple[Tensor, Tensor]:
-    """Overwrite each row with a multiple of its softmax. Returns the log of its normaliser, and that multiple.
+    """Overwrite each row with a multiple of its softmax, and return its log normaliser and that multiple.
 
-    Each row is first lowered by its shift, or else by its largest value. The cheapest multiple is the exponentials'
-    own sum; fp16 lacks the range for it, and takes the gradient's `factor`.
+    Each row is first lowered by its shift, or else by its largest value. The cheapest multiple is the exponentials' own
+    sum; fp16 lacks the range for it, and takes the gradient's `factor`.
     """
     values = logits.float()
     shifts = values.amax(1, keepdim=True) if shifts is None else shifts.float()
@@ -54,7 +54,7 @@ def exponentiate(logits: Tensor, shifts: Tensor | None, factor: Tensor) -> tuple
 
 
 def exponentiate_eagerly(logits: Tensor, shifts: Tensor | None, factor: Tensor) -> tuple[Tensor, Tensor]:
-    """On a CPU, a few rows at a time: they stay in the cache from one operation to the next."""
+    """Call `exponentiate`, on a CPU for a few rows at a time, so that they stay in the cache between operations."""
     rows = max(torch.get_num_threads(), _LOGITS_IN_A_CORES_CACHE // logits.shape[1]) if logits.is_cpu else len(logits)
     parts = [slice(start, start + rows) for start in range(0, len(logits), rows)]
     results = [exponentiate(logits[part], None if shifts is None else shifts[part], factor) for part in parts]
@@ -65,10 +65,10 @@ def exponentiate_eagerly(logits: Tensor, shifts: Tensor | None, factor: Tensor) 
 def _softmax(
     hidden: Tensor, weight: Tensor, labels: Tensor, logits: Tensor, vocabulary: int, kernel: Kernel, factor: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Fill `logits` with multiples of the softmax. Returns each row's loss, log normaliser and multiple.
+    """Fill `logits` with multiples of the softmax, and return each row's loss, log normaliser and multiple.
 
-    The label's logit serves as the shift, which saves the pass that finds the largest, unless that nearly overflows.
-    A GPU would have to be waited for to find that out.
+    On a CPU the label's logit serves as the shift, which saves the pass that finds the largest, unless that nearly
+    overflows. On a GPU, checking for the overflow would need a synchronisation.
     """
     for by_label in [True, False] if hidden.is_cpu else [False]:
         torch.mm(hidden, weight.T, out=logits)[:, vocabulary:] = -math.inf
@@ -81,12 +81,12 @@ def _softmax(
 
 
 def alignment_of(weight: Tensor) -> int:
-    """Of the vocabulary. A GPU's fast products, and a CPU's in 16 bits, need rows that start on a boundary."""
+    """Return the multiple to pad the vocabulary to. Fast products on a GPU, or in 16 bits, need aligned rows."""
     return 1 if weight.is_cpu and weight.itemsize >= 4 else 64
 
 
 def rows_in_a_chunk(rows: int, vocabulary: int, device: str) -> int:
-    """The chunks are even, so that one compiled kernel serves them all."""
+    """Return a chunk size that divides the rows evenly, so that one compiled kernel serves all chunks."""
     most = max(1, LOGITS_IN_A_CHUNK.get(device, LOGITS_IN_A_CHUNK["cpu"]) // vocabulary)
     return math.ceil(rows / math.ceil(rows / most))
 
@@ -94,7 +94,7 @@ def rows_in_a_chunk(rows: int, vocabulary: int, device: str) -> int:
 def chunked_cross_entropy(
     hidden: Tensor, weight: Tensor, labels: Tensor, kernel: Kernel = exponentiate_eagerly, z_loss: float = 0.0
 ) -> Tensor:
-    """The summed cross-entropy of `hidden @ weight.T`, in fp32. A label of -100 counts nothing.
+    """Return the summed cross-entropy of `hidden @ weight.T`, in fp32. A label of -100 is ignored.
 
     `z_loss` times the square of each row's log normaliser adds to the gradient, but not to the value.
     """
@@ -115,14 +115,17 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, rows: int, kernel: Kernel, z_loss: float
     ) -> Tensor:
-        ctx.factor, vocabulary = expected_gradient.get(), len(weight)
+        ctx.factor = expected_gradient.get()
+        vocabulary = len(weight)
         if padding := -vocabulary % alignment_of(weight):
             weight = F.pad(weight, (0, 0, 0, padding))
-        counted, labels = (labels >= 0)[:, None], labels.clamp(min=0)[:, None]
+        counted = (labels >= 0)[:, None]
+        labels = labels.clamp(min=0)[:, None]
         hidden_gradient = torch.empty_like(hidden)
         weight_gradient = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         factor = torch.full((), ctx.factor, device=hidden.device)
-        buffer, losses = hidden.new_empty(rows, len(weight)), []
+        buffer = hidden.new_empty(rows, len(weight))
+        losses = []
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             logits = buffer[: len(labels[chunk])]

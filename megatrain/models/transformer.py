@@ -43,7 +43,8 @@ class Embedding(nn.Module):
 class Block(nn.Module):
     def __init__(self, settings: ModelSettings, has_experts: bool) -> None:
         super().__init__()
-        self.attention_norm, self.attention = make_norm(settings), Attention(settings)
+        self.attention_norm = make_norm(settings)
+        self.attention = Attention(settings)
         self.feed_forward_norm = make_norm(settings)
         self.feed_forward = Mixture(settings) if has_experts else FeedForward(settings)
         self.dropout = nn.Dropout(settings.hidden_dropout)
@@ -67,12 +68,13 @@ class Head(nn.Module):
         device = x.device.type  # the loss picks its own precisions, so autocast only gives it its inputs'
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
         with torch.autocast(device, enabled=False):
-            x, weight = x.flatten(0, -2).to(dtype), self.weight.to(dtype)
+            x = x.flatten(0, -2).to(dtype)
+            weight = self.weight.to(dtype)
             return chunked_cross_entropy(x, weight, labels.flatten(), self.kernel, self.z_loss)
 
 
 class Backbone(nn.Module):
-    """All but the output layer."""
+    """The embedding, the blocks and the final norm: everything but the output layer."""
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
@@ -92,12 +94,13 @@ class Backbone(nn.Module):
         caches: Sequence[Cache] | None = None,
         spans: Tensor | None = None,
     ) -> Tensor:
-        """The last block's output (B, S, W), before the norm. Every tensor argument is (B, S).
+        """Return the last block's output (B, S, W), before the norm. Every tensor argument is (B, S).
 
         Tokens attend only to those with the same number in `documents`. `caches` holds the tokens before these, and
         `documents` then numbers those too. In a GLM, all tokens see those whose number in `spans` is 0.
         """
-        settings, past = self.settings, caches[0].length if caches else 0
+        settings = self.settings
+        past = caches[0].length if caches else 0
         if positions is None:
             positions = torch.arange(past, past + tokens.shape[1], device=tokens.device)[None]
         if spans is None and settings.block_lm:
@@ -133,11 +136,12 @@ class Transformer(Backbone):
         spans: Tensor | None = None,
         picks: Tensor | None = None,
     ) -> Tensor:
-        """The logits (B, S, V) or, given labels, their summed cross-entropy.
+        """Return the logits (B, S, V) or, given labels, their summed cross-entropy.
 
-        With `picks`, only the logits at those flat indices are computed. Else, with `caches`, only each row's last.
+        With `picks`, only the logits at those flat indices are computed. Otherwise, with `caches`, only each row's last
+        are.
         """
-        # The rows that were looked up can be added to the output layer's gradient, with no table of zeros between.
+        # A sparse embedding gradient is added straight to the tied output layer's, which saves a table of zeros.
         is_sparse = labels is not None and tokens.is_cpu and self._shares_embedding()
         if is_sparse:
             self.embedding.tokens.sparse = True
@@ -162,15 +166,20 @@ class Transformer(Backbone):
 
 
 def flops_per_token(settings: ModelSettings, seq_length: int) -> int:
-    """Of the matrix products in a forward and a backward pass, counted as Megatron does. Recomputation adds none."""
+    """Return the FLOPs of the matrix products in a forward and a backward pass, counted as Megatron does.
+
+    Recomputation is not counted.
+    """
     width = settings.hidden_size
     attention = 2 * width * (settings.query_size + settings.key_size) + 2 * settings.query_size * seq_length
-    feed_forward = (2 + settings.swiglu) * width * settings.ffn_hidden_size
+    feed_forward = (3 if settings.swiglu else 2) * width * settings.ffn_hidden_size
     routed = len(settings.expert_layers) * ((settings.topk - 1) * feed_forward + settings.num_experts * width)
     return 6 * (settings.num_layers * (attention + feed_forward) + routed + settings.vocab_size * width)
 
 
 class Classifier(Backbone):
+    """A transformer that gives each sequence a class, from its last token."""
+
     def __init__(self, settings: ModelSettings, labels: list[str]) -> None:
         super().__init__(settings)
         self.labels = labels
@@ -183,7 +192,7 @@ class Classifier(Backbone):
         documents: Tensor | None = None,
         ends: Tensor | None = None,
     ) -> Tensor:
-        """Logits for each row of tokens or, if several sequences share a row, for each flat index in `ends`."""
+        """Return logits for each row of tokens or, if sequences share a row, for each flat index in `ends`."""
         x = self.hidden(tokens, positions, documents)
         return self.score(self.norm(x[:, -1] if ends is None else x.flatten(0, 1)[ends]))
 

@@ -1,1 +1,1 @@
-"""Splits the built-in model over ranks, from outside it. It is plain torch, and works on the meta device."""
+"""Splits the built-in model over ranks by replacing its modules. It is plain torch, and works on the meta device."""

@@ -18,6 +18,8 @@ from megatrain.utils.seeds import derive_seed
 
 @dataclass(frozen=True)
 class Mesh:
+    """This rank's process group along each axis of parallelism."""
+
     world: Ranks
     data: Ranks  # take different samples
     replicas: Ranks  # hold the same weights, and so are what ZeRO shards over
@@ -35,7 +37,7 @@ class Mesh:
 
     @classmethod
     def imagined(cls, settings: ParallelSettings, ranks: int, stage: int) -> "Mesh":
-        """The first rank of a stage, with no groups."""
+        """Return the mesh of a stage's first rank without creating any group, for a memory forecast."""
         data = ranks // settings.ranks_for_a_sample
         replicas = data * settings.sequence_parallel_size
         return cls(
@@ -64,18 +66,19 @@ class Mesh:
 
     @property
     def reports_the_loss(self) -> bool:
-        """True on one of the ranks that work on a sample."""
+        """Return True on exactly one of the ranks that work on the same sample."""
         return self.is_last_stage and self.tensor.is_first and self.sequence.is_first
 
 
 def spans(count: int, parts: int) -> list[range]:
-    """As even as can be, with the longer ones first."""
-    ends = accumulate((count // parts + (part < count % parts) for part in range(parts)), initial=0)
+    """Divide `range(count)` into `parts` ranges as evenly as possible, with the longer ones first."""
+    size, extra = divmod(count, parts)
+    ends = accumulate((size + 1 if part < extra else size for part in range(parts)), initial=0)
     return [range(start, stop) for start, stop in pairwise(ends)]
 
 
 def all_reduced(x: Tensor, ranks: Ranks, op: Any = dist.ReduceOp.SUM) -> Tensor:
-    """A new tensor, with no gradient."""
+    """Return the reduction over the ranks as a new tensor, with no gradient."""
     total = x.detach().clone(memory_format=torch.contiguous_format)
     with ranks.waiting[-1](on_host=False):
         dist.all_reduce(total, op, ranks.group)
@@ -84,19 +87,19 @@ def all_reduced(x: Tensor, ranks: Ranks, op: Any = dist.ReduceOp.SUM) -> Tensor:
 
 @torch_private.never_compiled
 def summed(x: Tensor, ranks: Ranks, *, value: bool, gradient: bool) -> Tensor:
-    """`x`, with its value or its gradient or both added up over the ranks."""
+    """Return `x`, with its value or its gradient or both summed over the ranks."""
     return _Summed.apply(x, ranks, value, gradient)
 
 
 @torch_private.never_compiled
 def exchanged(rows: Tensor, sent: list[int], received: list[int], ranks: Ranks) -> Tensor:
-    """Send so many of `rows` to each rank in turn, and return those that come from each."""
+    """Send `sent[r]` of the rows to each rank r, and return those received from all ranks: an all-to-all."""
     return _Exchanged.apply(rows, sent, received, ranks)
 
 
 @contextmanager
 def own_noise(label: str, device: torch.device) -> Iterator[None]:
-    """Draw other random numbers than the ranks with other labels, and then go on drawing the same as they."""
+    """Draw random numbers that differ from those of ranks with other labels, and afterwards the same as they."""
     seed = derive_seed(int(torch.randint(2**62, ())), label)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(seed)
@@ -108,7 +111,8 @@ def own_noise(label: str, device: torch.device) -> Iterator[None]:
 class _Summed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, ranks: Ranks, value: bool, gradient: bool) -> Tensor:
-        ctx.ranks, ctx.is_summed = ranks, gradient
+        ctx.ranks = ranks
+        ctx.is_summed = gradient
         return all_reduced(x, ranks) if value else x.view_as(x)
 
     @staticmethod

@@ -1,10 +1,12 @@
 """Pipeline parallelism: each stage keeps some consecutive blocks.
 
-Every stage is given the batch and runs the task on it, so a task knows nothing of stages. What a stage lacks of the
-model is a stand-in with no weights: the embedding's receives, and the output layer's gives zeros. Outside the engine's
-passes, every stage is then sent the last one's output, and a call works as it does on one rank.
+Every stage is given the batch and runs the task on it, so a task knows nothing of stages. The modules that a stage
+lacks are placeholders with no weights: the embedding's receives the previous stage's activations, and the output
+layer's returns zeros. Outside the engine's passes, every stage is sent the last one's output, so a call of the model
+works as it does on one rank.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -23,26 +25,31 @@ from megatrain.parallel.mesh import spans
 
 
 def layers_by_stage(settings: ModelSettings, stages: int, has_head: bool) -> list[range]:
-    """So that the busiest has the fewest FLOPs. Later stages get the odd ones, since they keep fewer activations."""
+    """Return each stage's layers, such that the busiest stage has the fewest FLOPs.
+
+    Later stages get the layers that are left over, since they keep fewer activations.
+    """
     count = settings.num_layers
     if stages == 1:
         return [range(count)]
     block = flops_per_token(replace(settings, vocab_size=0), settings.max_position_embeddings) / count
-    head = 6 * settings.vocab_size * settings.hidden_size / block * has_head
-    last = min(
-        range(count - stages + 1, 0, -1), key=lambda own: (max(own + head, -((own - count) // (stages - 1))), -own)
-    )
+    head = 6 * settings.vocab_size * settings.hidden_size / block if has_head else 0  # in blocks
+
+    def busiest(in_last: int) -> float:
+        return max(in_last + head, math.ceil((count - in_last) / (stages - 1)))
+
+    last = min(range(count - stages + 1, 0, -1), key=busiest)  # of equally good ones, the largest
     earlier = [range(count - last - span.stop, count - last - span.start) for span in spans(count - last, stages - 1)]
     return [*reversed(earlier), range(count - last, count)]
 
 
 @dataclass
 class Pass:
-    """What one micro-batch has crossing this stage's borders: one tensor for each call of the model."""
+    """The tensors of one micro-batch that cross this stage's borders, one for each call of the model."""
 
     received: list[Tensor] = field(default_factory=list)
     outgoing: list[Tensor] = field(default_factory=list)
-    returned: list[Tensor] = field(default_factory=list)  # the gradients of those
+    returned: list[Tensor] = field(default_factory=list)  # the gradients of `outgoing`
 
 
 class Stage:
@@ -74,15 +81,17 @@ class Stage:
 
     @contextmanager
     def running(self, training_pass: Pass | None) -> Iterator[None]:
-        """For a pass whose loss only the last stage needs. One that trains sends nothing until it is told to."""
-        self._pass, self._shares_outputs = training_pass, False
+        """Run a pass whose loss only the last stage needs. A training pass sends nothing until it is told to."""
+        self._pass = training_pass
+        self._shares_outputs = False
         try:
             yield
         finally:
-            self._pass, self._shares_outputs = None, True
+            self._pass = None
+            self._shares_outputs = True
 
     def objective(self, own: Tensor) -> Tensor:
-        """What to backpropagate for the running pass, once its gradients have returned."""
+        """Return the number to backpropagate for the running pass, once the next stage has sent its gradients."""
         assert self._pass is not None
         return own + _Returning.apply(self._pass.returned, *self._pass.outgoing) if self._pass.outgoing else own
 
@@ -162,7 +171,7 @@ class _AbsentOutput(nn.Module):
 
 
 class _Returning(torch.autograd.Function):
-    """A zero, whose backward pass gives its inputs the gradients that have meanwhile been put in a list."""
+    """Returns a zero, whose backward pass gives its inputs the gradients that have meanwhile been put in a list."""
 
     @staticmethod
     def forward(ctx: Any, gradients: list[Tensor], *outgoing: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from megatrain.parallel.tensor import Cut, split_layers
 
 @dataclass(frozen=True)
 class Placement:
-    """Parameters are given by name."""
+    """Where this rank's parameters lie in the whole model. They are given by name."""
 
     mesh: Mesh
     aliases: Mapping[str, str]  # the other stored names of the whole model's tied weights
@@ -34,11 +34,11 @@ class Placement:
     stage: Stage | None = None
 
     def holders(self, parameter: str) -> Ranks:
-        """The ranks that have the same part of it."""
+        """Return the ranks that hold the same part of a parameter."""
         return self.mesh.expert_replicas if parameter in self.experts else self.mesh.replicas
 
     def pieces(self, parameter: str, own: Piece) -> Iterator[Piece]:
-        """A piece of this rank's part of a parameter or its moments, as pieces of the whole."""
+        """Yield a piece of this rank's part of a parameter, or of its moments, as pieces of the whole tensor."""
         if cut := self.cuts.get(parameter):
             yield from cut.pieces(own.name, own.start, own.values)
         else:
@@ -134,7 +134,8 @@ def place(model: nn.Module, mesh: Mesh) -> tuple[nn.Module, Placement]:
 
     kept = dict(model.named_parameters())
     copies: set[Tensor | None] = set() if mesh.tensor.is_first else {each for each in kept.values() if each not in cuts}
-    copies |= {stage.tied} if stage and mesh.is_last_stage else set()
+    if stage and mesh.is_last_stage:
+        copies.add(stage.tied)
 
     def names(parameters: set) -> frozenset[str]:
         return frozenset(name for name, parameter in kept.items() if parameter in parameters)
@@ -146,7 +147,7 @@ def place(model: nn.Module, mesh: Mesh) -> tuple[nn.Module, Placement]:
 def allocate(
     model: nn.Module, placement: Placement, dtype: torch.dtype, then: Callable[[nn.Parameter], object]
 ) -> None:
-    """Give each parameter memory with no values. `then` may shard it before the next is made."""
+    """Give each parameter uninitialised memory. `then` may shard it before the next is allocated."""
     mesh = placement.mesh
     for name, parameter in model.named_parameters():
         real = torch.empty(parameter.shape, dtype=dtype, device=mesh.world.device)

@@ -1,7 +1,7 @@
-"""Ulysses (Jacobs and others, 2023): each rank has some positions of all heads, but attends over all of some heads.
+"""Sequence parallelism as in Ulysses (Jacobs and others, 2023).
 
-Every rank ends with the whole loss, and with gradients whose mean over the ranks is the true one, as ZeRO expects.
-A call with a cache is not split.
+Each rank has some positions of all heads, but attends over all positions of some heads. Every rank ends with the whole
+loss, and with gradients whose mean over the ranks is the true one, as ZeRO expects. A call with a cache is not split.
 """
 
 import torch.nn.functional as F
@@ -63,7 +63,7 @@ def split_loss(head: nn.Module, x: Tensor, labels: Tensor, ranks: Ranks) -> Tens
 
 
 def _by_heads(x: Tensor, ranks: Ranks) -> Tensor:
-    """From (B, H, S / ranks, D) to (B, H / ranks, S, D)."""
+    """Exchange (B, H, S / ranks, D) for (B, H / ranks, S, D)."""
     counts = [len(span) for span in spans(x.shape[1], ranks.size)]
     arrived = exchanged(x.transpose(0, 1), counts, [counts[ranks.rank]] * ranks.size, ranks)
     return arrived.unflatten(0, (ranks.size, -1)).permute(2, 1, 0, 3, 4).flatten(2, 3)

@@ -28,17 +28,17 @@ from megatrain.utils import torch_private
 
 @dataclass(frozen=True)
 class Rows:
-    """Some stretches of the first dimension, one after another."""
+    """A cut that keeps some ranges of a tensor's first dimension, concatenated."""
 
     whole: tuple[int, ...]
-    stretches: Sequence[range]
+    ranges: Sequence[range]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (sum(map(len, self.stretches)), *self.whole[1:])
+        return (sum(map(len, self.ranges)), *self.whole[1:])
 
     def pieces(self, name: str, start: int, values: Tensor) -> Iterator[Piece]:
-        """For `values`, which lie at `start` in the part."""
+        """Yield the pieces of the whole tensor for `values`, which begin at element `start` of this rank's part."""
         runs = list(self._runs(start, start + len(values)))
         for run, own in zip(runs, values.split([len(run) for run in runs]), strict=True):
             yield Piece(name, self.whole, run.start, own)
@@ -47,9 +47,10 @@ class Rows:
         return torch.cat([source.read(name, run.start, run.stop) for run in self._runs(start, stop)])
 
     def _runs(self, start: int, stop: int) -> Iterator[range]:
-        width, passed = math.prod(self.whole[1:]), 0
-        for stretch in self.stretches:
-            elements = range(stretch.start * width, stretch.stop * width)
+        width = math.prod(self.whole[1:])
+        passed = 0
+        for rows in self.ranges:
+            elements = range(rows.start * width, rows.stop * width)
             if run := elements[max(0, start - passed) : max(0, stop - passed)]:
                 yield run
             passed += len(elements)
@@ -57,6 +58,8 @@ class Rows:
 
 @dataclass(frozen=True)
 class Columns:
+    """A cut that keeps one range of a matrix's columns."""
+
     whole: tuple[int, ...]
     columns: range
 
@@ -68,7 +71,8 @@ class Columns:
         yield Piece(name, self.whole, start, values, self.columns)
 
     def read(self, source: TensorSource, name: str, start: int, stop: int) -> Tensor:
-        width, own = self.whole[1], len(self.columns)
+        width = self.whole[1]
+        own = len(self.columns)
         first, last = start // own, -(-stop // own)
         rows = source.read(name, first * width, last * width).view(-1, width)
         return rows[:, self.columns.start : self.columns.stop].flatten()[start - first * own : stop - first * own]
@@ -255,22 +259,27 @@ def _moved(span: range, offset: int) -> range:
 
 
 def _among(own: range, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """A row of this rank's for each id, and whether it is that id's."""
+    """Return a row of this rank's for each id, and whether that row really is the id's."""
     return (ids - own.start).clamp(0, len(own) - 1), (own.start <= ids) & (ids < own.stop)
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """In chunks whose gradients are computed while their logits are at hand, as in `models/loss.py`."""
+    """Cross-entropy over a split vocabulary, which never gathers the logits.
+
+    As in `models/loss.py`, each chunk's gradients are computed while its logits are at hand.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, own: range, rows: int, z_loss: float, ranks: Ranks
     ) -> Tensor:
-        ctx.factor, total = expected_gradient.get(), hidden.new_zeros((), dtype=torch.float32)
+        ctx.factor = expected_gradient.get()
+        total = hidden.new_zeros((), dtype=torch.float32)
         hidden_gradient = torch.empty_like(hidden) if any(ctx.needs_input_grad) else None
         weight_gradient = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         for chunk in (slice(start, start + rows) for start in range(0, len(hidden), rows)):
-            logits, counted = (hidden[chunk] @ weight.T).float(), labels[chunk, None] >= 0
+            logits = (hidden[chunk] @ weight.T).float()
+            counted = labels[chunk, None] >= 0
             places, is_own = _among(own, labels[chunk, None])
             shifts = all_reduced(logits.amax(1, keepdim=True), ranks, dist.ReduceOp.MAX)
             picked = logits.sub_(shifts).gather(1, places).where(is_own, 0)

@@ -46,7 +46,7 @@ def build_config(users: DeepSpeedJson, settings: EngineSettings, micro_batch: in
         "fp16": {"enabled": settings.precision == "fp16", "loss_scale": 1},
         "bf16": {"enabled": settings.precision == "bf16"},
         "steps_per_print": None,
-        # DeepSpeed sees the guard, and not the rules inside it.
+        # DeepSpeed sees `GuardedOptimizer`, and not the optimizers inside it.
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
     }

@@ -1,4 +1,4 @@
-"""Phases on DeepSpeed, at any ZeRO stage and precision."""
+"""The engine on DeepSpeed, at any ZeRO stage and precision."""
 
 import logging
 import math
@@ -56,7 +56,9 @@ class DeepSpeedBackend:
         self.mesh = build_mesh(settings.parallel, ranks)
         self.dtype: torch.dtype = hardware.DTYPES[settings.engine.precision]
         self._config = build_config(users, settings.engine, settings.training.micro_batch_size, self.mesh)
-        self._users, self._say, self._training = users, say, settings.training
+        self._users = users
+        self._say = say
+        self._training = settings.training
 
     def sharding(self) -> AbstractContextManager[Callable[[nn.Parameter], object]]:
         return sharding(self._config, self.mesh)
@@ -90,7 +92,8 @@ class DeepSpeedStepper(Stepper):
         monitors: Monitors | None,
     ) -> None:
         super().__init__(spec, placement, timers, router_loss_weight)
-        self._stage, self._monitors = config["zero_optimization"]["stage"], monitors
+        self._stage = config["zero_optimization"]["stage"]
+        self._monitors = monitors
         self._hooks += gather_blocks_whole(self.phase.module) if self._stage == 3 else []
         self._may_branch = self._mesh.replicas.size > 1 and not isinstance(self.phase.module, Backbone)
         self._cleanup = ExitStack()
@@ -136,7 +139,8 @@ class DeepSpeedStepper(Stepper):
         patches.restore_torch()
 
     def _passes(self, micro_batches: Sequence[MicroBatch]) -> None:
-        stage, needs_sums = self._placement.stage, self._stage == 0 and len(micro_batches) > 1
+        stage = self._placement.stage
+        needs_sums = self._stage == 0 and len(micro_batches) > 1
         with accumulating_in_fp32(self.trainable if needs_sums else ()):
             if stage:
                 self._deepspeed.set_gradient_accumulation_boundary(False)
@@ -169,13 +173,13 @@ class DeepSpeedStepper(Stepper):
 
     def _apply(self, step_args: StepArgs) -> None:
         self._deepspeed.step()
-        if (
-            step_args.norm is None
-        ):  # DeepSpeed met an overflow, and never called the guard. The other parts wait to hear.
+        if step_args.norm is None:
+            # DeepSpeed met an overflow, and never called our optimizer. The model's other parts wait for this norm.
             step_args.norm = self._over_all_parts(math.inf, True)
 
     def _gradient_norm(self) -> float:
-        optimizer, placement = self._deepspeed.optimizer, self._placement
+        optimizer = self._deepspeed.optimizer
+        placement = self._placement
         if isinstance(optimizer, Stage12Optimizer | Stage3Optimizer):  # ZeRO has measured it, over the replicas
             return self._over_all_parts(float(optimizer._global_grad_norm), self._mesh.replicas.is_first)
         # The others measure nothing in fp32, or count experts wrongly. They step all their masters in one call.
@@ -191,6 +195,7 @@ class DeepSpeedStepper(Stepper):
         return self._over_all_parts(norm_of(own) if own else 0.0, True)
 
     def _over_all_parts(self, norm: float, counts: bool) -> float:
+        """Combine the norms of a split model's parts. This rank's is included only if it `counts`."""
         if not self._mesh.is_split:
             return norm
         square = norm**2 if norm >= 0 else math.inf  # NaN, or the -1 that DeepSpeed puts for it

@@ -27,7 +27,7 @@ def fastest_adam(settings: OptimizerSettings, offloaded: bool, ranks: Ranks, say
 
 
 def build_operator(offloaded: bool, say: Callable[[str], None]) -> str | None:
-    """Build DeepSpeed's operator if this is its first use. Returns what stood in the way, if anything did."""
+    """Build DeepSpeed's Adam operator if this is its first use, and return the obstacle if there is one."""
     builders = deepspeed.ops.op_builder
     builder = builders.CPUAdamBuilder() if offloaded else builders.FusedAdamBuilder()
     try:
@@ -54,7 +54,8 @@ def _building(announce: Callable[[], None]) -> Iterator[None]:
 
     Another version of ninja would discard the first one's work.
     """
-    path, timer = os.environ.get("PATH", os.defpath), threading.Timer(5, announce)
+    path = os.environ.get("PATH", os.defpath)
+    timer = threading.Timer(5, announce)
     os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), path])
     timer.start()
     try:

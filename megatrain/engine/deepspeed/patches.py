@@ -196,7 +196,7 @@ class ReductionOrder:
     """
 
     def __init__(self, optimizer: Any, model: nn.Module, names: Mapping[nn.Parameter, str], ranks: Ranks) -> None:
-        """Only the parameters in `names` are ordered."""
+        """Take over the optimizer's reductions. Only the parameters in `names` are ordered."""
         self._names = names
         self._ranks = ranks
         self._layer_of: dict[nn.Parameter, list[nn.Parameter]] = {}
