@@ -42,5 +42,5 @@ def _inputs(choices: Choices) -> Iterator[tuple[str, str]]:
 
 
 def _reads(data: Path, run: Path) -> bool:
-    """A folder of data is read at any depth, apart from hidden folders."""
+    """Return whether reading `data` would read `run`. A folder is read at any depth, except for hidden folders."""
     return run.is_relative_to(data) and not any(part.startswith(".") for part in run.relative_to(data).parts)

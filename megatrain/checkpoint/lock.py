@@ -19,7 +19,7 @@ _MISSED_BEATS = 10  # after which the owner counts as dead
 
 
 class RunLock:
-    """For the first rank. The file stays: removing it would let two jobs lock two files of one name."""
+    """The first rank's lock on a run folder. Its file stays, or two jobs could lock two files of one name."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "run.lock"
@@ -43,7 +43,7 @@ class RunLock:
             time.sleep(0.1)
 
     def sign(self) -> None:
-        """Leave this process's name for the message that another job will get."""
+        """Write this process's name into the lock file, for the error message of a job that finds it locked."""
         assert self._file is not None
         self._file.truncate(0)
         self._file.write(f"{this_process()}\n".encode())
@@ -68,13 +68,15 @@ class RunLock:
 
 
 class Heartbeat:
+    """A substitute for a lock on a filesystem that has none: a file that its owner keeps rewriting."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
 
     def start(self) -> bool:
-        """Returns False if a live job has the file. Telling that from a killed job's file takes some beats."""
+        """Start beating, or return False if a live job has the file. Recognising a dead job's file takes some beats."""
         if (seen := self._read()) is not None:
             if self._changes_from(seen):
                 return False

@@ -19,7 +19,7 @@ class DamagedCheckpoint(InputError):
 
 
 def unreadable(path: Path, error: OSError) -> InputError:
-    """A bad disk is damage, but a lack of permission or of descriptors says nothing about the checkpoint."""
+    """Return the error for a failed read. A bad disk is damage; a lack of permission or of descriptors is not."""
     if error.errno in (errno.EIO, errno.EBADMSG, errno.ENOTDIR, errno.EISDIR):
         return DamagedCheckpoint(f"{path} can't be read ({error.strerror})")
     return InputError(f"{path}: {error.strerror}; check the folder")
@@ -67,7 +67,8 @@ class Manifest:
 
 
 def _plain_data_schedule(run: dict[str, Any]) -> dict[str, Any]:
-    """What a data state with only its cursors means: one batch size and blend throughout, and nothing left out."""
-    shares, size = [source["share"] for source in run["data"]], run["settings"]["global_batch_size"]
+    """Return the defaults for a data state that has only cursors: one batch size, one blend and no skipped ranges."""
+    shares = [source["share"] for source in run["data"]]
+    size = run["settings"]["global_batch_size"]
     segment = {"after": 0, "global_batch_size": size, "shares": shares, "blended_from": [0] * len(shares)}
     return {"legs": [segment], "skipped_ranges": []}

@@ -23,7 +23,7 @@ _MOST_MAPPED_BYTES = 2**25  # what has been read of a mapped file counts as the 
 
 class Checkpoint(StoredModel):
     def __init__(self, folder: Path, ranks: Ranks) -> None:
-        """Every rank must call this: they divide the checksums among them, and all raise if any finds damage."""
+        """Open and verify the checkpoint. All ranks call this: they divide the checksums, and all raise on damage."""
         self.folder = folder
         damage = None
         with ranks.together():
@@ -38,9 +38,12 @@ class Checkpoint(StoredModel):
         self._open_files: dict[str, Any] = {}
         self._mapped = 0
         run = self.manifest.run
-        self.name, self.settings, self.is_built_in = str(folder), run["settings"], run["built_in_model"]
+        self.name = str(folder)
+        self.settings = run["settings"]
+        self.is_built_in = run["built_in_model"]
         self.labels, self.transformers_config = run.get("labels"), run.get("transformers_config")
-        self.location, self.recipe = str(folder.resolve()), run.get("recipe")
+        self.location = str(folder.resolve())
+        self.recipe = run.get("recipe")
 
     @property
     def has_optimizer_state(self) -> bool:
@@ -51,16 +54,17 @@ class Checkpoint(StoredModel):
         entry = self.manifest.tensors[name]
         if self._mapped > _MOST_MAPPED_BYTES:
             self.close()
-        strips: defaultdict[tuple[int, ...], list[dict[str, Any]]] = defaultdict(list)
+        by_columns: defaultdict[tuple[int, ...], list[dict[str, Any]]] = defaultdict(list)
         for piece in entry["pieces"]:
-            strips[tuple(piece.get("columns", ()))].append(piece)
-        if not any(strips):
+            by_columns[tuple(piece.get("columns", ()))].append(piece)
+        if not any(by_columns):
             return self._joined(name, entry["pieces"], start, stop)
         width = entry["shape"][1]
-        first, last = start // width, -(-stop // width)
+        first = start // width
+        last = -(-stop // width)
         rows = [
             self._joined(name, pieces, first * (right - left), last * (right - left)).view(-1, right - left)
-            for (left, right), pieces in sorted(strips.items())
+            for (left, right), pieces in sorted(by_columns.items())
         ]
         return torch.cat(rows, dim=1).flatten()[start - first * width : stop - first * width]
 
@@ -88,7 +92,8 @@ class Checkpoint(StoredModel):
     def _joined(self, name: str, pieces: list[dict[str, Any]], start: int, stop: int) -> Tensor:
         values = torch.empty(stop - start, dtype=getattr(torch, self.manifest.tensors[name]["dtype"]))
         for piece in pieces:
-            first, last = max(start, piece["start"]), min(stop, piece["stop"])
+            first = max(start, piece["start"])
+            last = min(stop, piece["stop"])
             if first < last:
                 stored = self._file(piece["file"]).get_slice(piece.get("key", name))
                 values[first - start : last - start] = stored[first - piece["start"] : last - piece["start"]]
@@ -101,7 +106,8 @@ class Checkpoint(StoredModel):
         return self._open_files[name]
 
     def _verify(self, name: str) -> None:
-        path, expected = self.folder / name, self.manifest.files[name]
+        path = self.folder / name
+        expected = self.manifest.files[name]
         if path.name != name or not path.is_file():
             raise DamagedCheckpoint(f"{path} is missing")
         if (size := path.stat().st_size) != expected["bytes"]:
@@ -119,7 +125,7 @@ def copied_to_host(pieces: Iterable[Piece]) -> list[Piece]:
 
 
 class HeldWeights:
-    """Every rank must build this, from its own pieces. Each can then read any run of any tensor."""
+    """Weights in host memory, for a run with no folder. All ranks must build it, and each can read any range."""
 
     def __init__(self, own: list[Piece], aliases: Mapping[str, str], ranks: Ranks) -> None:
         self._aliases = aliases
@@ -141,7 +147,8 @@ def _joined(pieces: Sequence[Piece]) -> Piece:
     for piece in pieces:
         stop = piece.start + len(piece.values)
         if piece.columns:
-            places, width = torch.arange(piece.start, stop), len(piece.columns)
+            places = torch.arange(piece.start, stop)
+            width = len(piece.columns)
             whole.view(first.shape)[places // width, piece.columns.start + places % width] = piece.values
         else:
             whole[piece.start : stop] = piece.values

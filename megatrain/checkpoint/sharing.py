@@ -14,7 +14,7 @@ _PATIENCE_SECONDS = 5  # a network filesystem may show a new file late
 
 
 def check_written_by_all(folder: str, flag: str, ranks: Ranks) -> None:
-    """By a file that the first rank puts there or, for a folder that is yet to be made, in its nearest parent."""
+    """Raise unless all ranks see a probe file that rank 0 writes in the folder, or in its nearest existing parent."""
     path = Path(folder).expanduser().absolute()
     place = next(each for each in [path, *path.parents] if os.path.isdir(each))
     steps_up, name = ranks.share((len(path.parts) - len(place.parts), f".megatrain-{uuid.uuid4().hex}"))
@@ -31,7 +31,7 @@ def check_written_by_all(folder: str, flag: str, ranks: Ranks) -> None:
 
 
 def check_seen_by_all(name: str, flag: str, ranks: Ranks) -> None:
-    """`name` need not be a path at all."""
+    """Raise if rank 0 finds the path `name` and another rank does not. `name` need not be a path at all."""
     exists = os.path.exists(os.path.expanduser(name))
     if ranks.share(exists):
         _refuse_unless(exists, f"{flag} {name}", ranks)
@@ -47,8 +47,8 @@ def _appears(probe: Path) -> bool:
 
 
 def _refuse_unless(is_seen: bool, what: str, ranks: Ranks) -> None:
-    everyones = ranks.gather(None if is_seen else this_process())
-    if blind := [(rank, process) for rank, process in enumerate(everyones) if process]:
+    per_rank = ranks.gather(None if is_seen else this_process())
+    if blind := [(rank, process) for rank, process in enumerate(per_rank) if process]:
         raise InputError(
             f"{what} is not shared: rank {blind[0][0]} ({blind[0][1]}) does not see what rank 0 has there; give a "
             "folder on a filesystem that every host mounts at that path"

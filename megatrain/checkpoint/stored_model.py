@@ -1,4 +1,4 @@
-"""What a run, `generate` or `load_model` needs of stored weights, whoever wrote them."""
+"""`StoredModel`: the interface through which runs, `generate` and `load_model` read weights in any format."""
 
 import hashlib
 import math
@@ -30,7 +30,7 @@ class StoredModel(ABC):
 
     @abstractmethod
     def shapes(self) -> Shapes:
-        """Of the model's tensors, by the names of its `state_dict`."""
+        """Return the shapes of the model's tensors, by their names in its `state_dict`."""
 
     @abstractmethod
     def read(self, name: str, start: int, stop: int) -> Tensor: ...
@@ -46,12 +46,13 @@ class StoredModel(ABC):
         return self.name
 
     def files(self) -> dict[str, Path]:
-        """The local files that hold it, by the names under which they would open in another folder."""
+        """Return the model's local files, keyed by the names that they would need in another folder."""
         return {}
 
     def fingerprint(self, names: Collection[str]) -> str | None:
-        """A digest of both ends of each of these tensors. It is None if one is absent."""
-        digest, shapes = hashlib.sha256(), self.shapes()
+        """Return a digest of both ends of each of these tensors, or None if one is absent."""
+        digest = hashlib.sha256()
+        shapes = self.shapes()
         for name in sorted(names):
             if name not in shapes:
                 return None
@@ -77,7 +78,7 @@ def _shape_words(shape: tuple[int, ...] | None) -> str:
 
 
 class Overlay(StoredModel):
-    """The same model, with some tensors read another way."""
+    """A wrapper of a stored model, whose subclasses read some of its tensors differently."""
 
     def __init__(self, inner: StoredModel) -> None:
         self.inner = inner

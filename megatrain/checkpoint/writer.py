@@ -28,7 +28,7 @@ Bundle = list[Piece]
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What goes into a checkpoint. Only `bundles` differs between ranks."""
+    """The contents of a checkpoint. Only `bundles` differs between ranks."""
 
     run: dict[str, Any]
     state: dict[str, Any]
@@ -40,7 +40,7 @@ class Snapshot:
 
 
 def write_checkpoint(folder: Path, snapshot: Snapshot, ranks: Ranks) -> None:
-    """`folder` appears whole, or not at all."""
+    """Write the checkpoint atomically: `folder` appears complete, or not at all."""
     draft = folder.with_name(f".{folder.name}.tmp")
     try:
         with ranks.together(), reporting_disk_errors(draft):
@@ -49,10 +49,10 @@ def write_checkpoint(folder: Path, snapshot: Snapshot, ranks: Ranks) -> None:
                 draft.mkdir()
         with ranks.together(), reporting_disk_errors(draft):
             written = _write_pieces(draft, snapshot.bundles, ranks.rank)
-        everyones = ranks.gather(written)
+        per_rank = ranks.gather(written)
         with ranks.together(), reporting_disk_errors(draft):
             if ranks.is_first:
-                _write_manifest(draft, snapshot, everyones)
+                _write_manifest(draft, snapshot, per_rank)
                 draft.rename(folder)
                 sync(folder.parent)
     finally:
@@ -100,8 +100,10 @@ def _write_pieces(draft: Path, bundles: Iterable[list[Piece]], rank: int) -> Wri
 
 def _entry(piece: Piece, path: Path, key: str) -> dict[str, Any]:
     place: dict[str, Any] = {"file": path.name, "start": piece.start, "stop": piece.start + len(piece.values)}
-    place |= {} if key == piece.name else {"key": key}
-    place |= {"columns": [piece.columns.start, piece.columns.stop]} if piece.columns else {}
+    if key != piece.name:
+        place["key"] = key
+    if piece.columns:
+        place["columns"] = [piece.columns.start, piece.columns.stop]
     return {"shape": list(piece.shape), "dtype": str(piece.values.dtype).removeprefix("torch."), "pieces": [place]}
 
 
@@ -109,10 +111,10 @@ def _merge(tensors: dict[str, Any], name: str, entry: dict[str, Any]) -> None:
     tensors.setdefault(name, {**entry, "pieces": []})["pieces"] += entry["pieces"]
 
 
-def _write_manifest(draft: Path, snapshot: Snapshot, everyones: list[Written]) -> None:
+def _write_manifest(draft: Path, snapshot: Snapshot, per_rank: list[Written]) -> None:
     tensors: dict[str, Any] = {}
     files: dict[str, Any] = {}
-    for own_tensors, own_files in everyones:
+    for own_tensors, own_files in per_rank:
         files |= own_files
         for name, entry in own_tensors.items():
             _merge(tensors, name, entry)
@@ -129,14 +131,16 @@ def _describe(path: Path) -> dict[str, Any]:
 
 
 class BackgroundWriter:
-    """Writes saves in the order given. It holds no more than `budget` bytes, or else a single file's."""
+    """Writes checkpoints on a thread, in order. It buffers at most `budget` bytes, or one file if that is larger."""
 
     def __init__(self, budget: int) -> None:
-        self._budget, self._held, self._room = budget, 0, threading.Condition()
+        self._budget = budget
+        self._held = 0
+        self._room = threading.Condition()
         self._last: threading.Thread | None = None
 
     def submit(self, pieces: Iterable[Piece], write: Callable[[Iterator[Bundle]], None]) -> "Future[None]":
-        """Returns once the pieces are copied, which for more than the budget means once the first are written."""
+        """Copy the pieces to host memory and queue them. Beyond the budget, wait for the first ones to be written."""
         queue: SimpleQueue[Bundle | Exception | None] = SimpleQueue()
         outcome: Future[None] = Future()
         # A daemon, which an executor's thread is not: a second Ctrl-C must not wait for it.
@@ -203,7 +207,7 @@ def _size(bundle: Bundle) -> int:
 
 
 def _copied(bundle: Bundle) -> Bundle:
-    """From a GPU, into pinned memory, all at once."""
+    """Copy the pieces to host memory. Copies from a GPU go to pinned memory, and are awaited together."""
     copies = []
     for piece in bundle:
         copy = torch.empty(piece.values.shape, dtype=piece.values.dtype, pin_memory=piece.values.is_cuda)

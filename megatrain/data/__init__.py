@@ -1,1 +1,1 @@
-"""From files to batches. Every order is a function of the seed and a position, so any place can be sought."""
+"""Turns files into batches. Data order is a function of the seed and a position, so a run can resume anywhere."""

@@ -26,22 +26,22 @@ class BatchSharder:
     data_ranks: Ranks | None = None  # those that take different samples, if not all do
 
     @property
-    def takers(self) -> Ranks:
+    def data_parallel_ranks(self) -> Ranks:
         return self.data_ranks or self.ranks
 
     def shard(self, blend: Blend, draws: Sequence[Draw], seed: int, first: int = 0) -> Iterator[MicroBatch]:
-        """This rank's micro-batches of `draws`, which stand at position `first` of the data. All ranks get as many."""
+        """Yield this rank's micro-batches of `draws`, which start at position `first`. All ranks get equally many."""
         size = self.micro_batch_size
-        for turn in range(0, len(draws), size * self.takers.size):
-            start = turn + size * self.takers.rank
+        for turn in range(0, len(draws), size * self.data_parallel_ranks.size):
+            start = turn + size * self.data_parallel_ranks.rank
             own = draws[start : start + size]
             data = self.collate(blend.load(own or draws[:size]))
             yield MicroBatch(data, data, len(own), derive_seed(seed, "pass", first + start))
 
 
-def in_global_order(everyones: Sequence[Sequence[Any]]) -> list[Any]:
-    """What each rank made of each of its micro-batches, in the order of the data."""
-    return [own[turn] for turn in range(max(map(len, everyones))) for own in everyones if turn < len(own)]
+def in_global_order(per_rank: Sequence[Sequence[Any]]) -> list[Any]:
+    """Interleave the ranks' results, one for each micro-batch, back into the order of the data."""
+    return [own[turn] for turn in range(max(map(len, per_rank))) for own in per_rank if turn < len(own)]
 
 
 def to_device(batch: MicroBatch, device: torch.device) -> MicroBatch:
@@ -49,7 +49,7 @@ def to_device(batch: MicroBatch, device: torch.device) -> MicroBatch:
 
 
 def _pinned(leaf: Any) -> Any:
-    """A copy from pinned memory does not make the host wait for the GPU."""
+    """Pin a CPU tensor, so that copying it does not make the host wait for the GPU."""
     return leaf.pin_memory() if isinstance(leaf, Tensor) and leaf.is_cpu else leaf
 
 
@@ -67,7 +67,7 @@ def _moved(data: Any, device: torch.device) -> Any:
 
 
 class TrainingBatches:
-    """The endless stream of this rank's share of each iteration.
+    """An endless iterator over this rank's micro-batches for each iteration.
 
     Batches are loaded ahead by `processes`, or else by a thread if the samples are `thread_safe`. Those that draw from
     the global generators are not: they would race with dropout.
@@ -81,13 +81,12 @@ class TrainingBatches:
         processes: int = 0,
         thread_safe: bool = False,
     ) -> None:
-        self.epoch_size, self.by_epochs, self.is_over = (
-            data_schedule.epoch_size,
-            data_schedule.epoch_size is not None,
-            False,
-        )
+        self.epoch_size = data_schedule.epoch_size
+        self.by_epochs = data_schedule.epoch_size is not None
+        self.is_over = False
         self._data_schedule, self._sharder, self._seed = data_schedule, sharder, seed
-        self._processes, self._loads_ahead = processes, processes > 0 or thread_safe
+        self._processes = processes
+        self._loads_ahead = processes > 0 or thread_safe
         self._position = Position(0, data_schedule.padded([]))
         self._began_at = 0  # the samples before the last iteration
         self._loaded: Generator[tuple[list[MicroBatch], Position], None, None] | None = None
@@ -101,7 +100,7 @@ class TrainingBatches:
         micro_batches, self._position = next(self._loaded)
         return micro_batches
 
-    def pass_over(self) -> None:
+    def skip_iteration(self) -> None:
         """Use up an iteration's samples without loading them."""
         self.close()
         self._began_at = self.consumed
@@ -126,7 +125,7 @@ class TrainingBatches:
 
     @property
     def epoch(self) -> int:
-        """The one that the last iteration belonged to."""
+        """The epoch that the last iteration belonged to."""
         return max(0, self.consumed - 1) // self.epoch_size if self.epoch_size else 0
 
     @property
@@ -163,18 +162,20 @@ class TrainingBatches:
 
 
 class EvaluationBatches:
-    """The same samples at every pass, each once."""
+    """The micro-batches of an evaluation set. Each pass yields the same samples, once each."""
 
     def __init__(self, blend: Blend, sharder: BatchSharder, most_samples: int) -> None:
-        self._blend, self._sharder, self._draws = blend, sharder, blend.draw_once(most_samples)
+        self._blend = blend
+        self._sharder = sharder
+        self._draws = blend.draw_once(most_samples)
 
     def __len__(self) -> int:
-        """In samples, over all ranks."""
+        """Return the number of samples over all ranks."""
         return len(self._draws)
 
     @property
     def fingerprint(self) -> int | str:
-        """How many samples each source gives. Losses over other samples can't be compared."""
+        """The number of samples from each source. Losses are comparable only if it is the same."""
         counts = Counter(source for source, _ in self._draws)
         return len(self) if list(counts) == [0] else str(sorted(counts.items()))
 

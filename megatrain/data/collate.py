@@ -13,14 +13,15 @@ Tokens = Mapping[str, np.ndarray]  # one sequence: `tokens`, and perhaps `labels
 
 
 def pack(sequences: Sequence[Tokens], share_rows: bool = True) -> tuple[dict[str, Tensor], np.ndarray]:
-    """The model's inputs, and the flat index at which each sequence starts.
+    """Return the model's inputs, and the flat index at which each sequence starts.
 
     Only the built-in model can `share_rows`, for which `positions` and `documents` keep the sequences apart.
     """
     sizes = [len(sequence["tokens"]) for sequence in sequences]
-    width, starts = max(sizes), np.zeros(len(sizes), np.int64)
+    width = max(sizes)
+    starts = np.zeros(len(sizes), np.int64)
     used: list[int] = []
-    for number in sorted(range(len(sizes)), key=lambda number: -sizes[number] * share_rows):
+    for number in sorted(range(len(sizes)), key=lambda number: -sizes[number] if share_rows else 0):
         roomy = (row for row, taken in enumerate(used) if share_rows and taken + sizes[number] <= width)
         if (row := next(roomy, len(used))) == len(used):
             used.append(0)
@@ -32,7 +33,7 @@ def pack(sequences: Sequence[Tokens], share_rows: bool = True) -> tuple[dict[str
 
 
 def pack_labelled(sequences: Sequence[Tokens], share_rows: bool = True) -> dict[str, Tensor]:
-    """The inputs, with `picks`, the flat indices that have a label, and those `labels`."""
+    """Return the inputs, with `picks`, the flat indices that have a label, and those `labels`."""
     batch, starts = pack(sequences, share_rows)
     return batch | picked(sequences, starts)
 
@@ -45,7 +46,7 @@ def picked(sequences: Sequence[Tokens], starts: Sequence[int] | np.ndarray) -> d
 
 
 def align_right(sequences: Sequence[Tokens]) -> tuple[dict[str, Tensor], np.ndarray]:
-    """As `pack`, but a row for each, padded on the left so that more can follow. `documents` is 0 on the padding."""
+    """Like `pack`, but left-pad each sequence in its own row, for generation. `documents` is 0 on the padding."""
     sizes = np.array([len(sequence["tokens"]) for sequence in sequences])
     starts = sizes.max() * np.arange(1, len(sizes) + 1) - sizes
     return _laid_out(sequences, starts, len(sizes), sizes.max(), numbers=[1] * len(sizes)), starts

@@ -1,4 +1,4 @@
-"""Decides which files a folder means."""
+"""Lists the data files in a folder, and leaves out those that are named as held-out splits."""
 
 import os
 import re

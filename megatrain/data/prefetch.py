@@ -1,4 +1,4 @@
-"""An ordered map that works ahead of its reader, in bounded memory."""
+"""Prefetches in the background: an ordered `map` that runs ahead of its consumer, in bounded memory."""
 
 import multiprocessing
 import os
@@ -18,12 +18,13 @@ _work: Callable[[Any], Any]  # set in each worker process
 
 
 def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], processes: int) -> Generator[Result, None, None]:
-    """`map(work, items)` on forked processes, or on one thread if `processes` is 0. Close it to stop them."""
+    """Yield `map(work, items)` from forked processes, or one thread if `processes` is 0. Closing it stops them."""
     pool: Executor
     if processes:
         # Forked workers inherit `work`, so it need not pickle, and a user's script needs no main guard.
         context = multiprocessing.get_context("fork")
-        pool, work = ProcessPoolExecutor(processes, context, _start_worker, (work,)), _do_work
+        pool = ProcessPoolExecutor(processes, context, _start_worker, (work,))
+        work = _do_work
     else:
         pool = ThreadPoolExecutor(1, "megatrain-prefetch")
     pending: deque[Future[Result]] = deque()
@@ -44,18 +45,18 @@ def _start_worker(work: Callable[[Any], Any]) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the workers have the cores, and its threads do not survive a fork
     # Terminals, launchers and schedulers signal every process of a job. What follows is the parent's to decide.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    for watch in (_leave_with_parent, _leave_when_told):
+    for watch in (_exit_with_parent, _exit_on_parents_signal):
         threading.Thread(target=watch, daemon=True).start()
 
 
-def _leave_when_told() -> None:
-    """The parent ends the rest of a pool that has lost a worker."""
+def _exit_on_parents_signal() -> None:
+    """Exit on a signal from the parent, which is how it ends the rest of a pool that has lost a worker."""
     while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():
         pass
     os._exit(1)
 
 
-def _leave_with_parent() -> None:
+def _exit_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

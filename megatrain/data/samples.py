@@ -54,7 +54,7 @@ def _encipher(values: np.ndarray, half_bits: np.uint64, keys: list[np.uint64]) -
 
 
 class Samples(Protocol):
-    """An endless sequence in which each stretch of `len` samples, an epoch, has an order of its own."""
+    """An endless sequence of samples, in which each epoch of `len` samples has its own order."""
 
     def __len__(self) -> int: ...
 
@@ -62,7 +62,7 @@ class Samples(Protocol):
 
 
 def shuffled_index(position: int, size: int, seed: int) -> tuple[int, int]:
-    """The epoch that a position falls in, and the index that the epoch's shuffle puts there."""
+    """Return the epoch that a position falls in, and the dataset index that the epoch's shuffle puts there."""
     epoch, place = divmod(position, size)
     return epoch, int(_block(place // _BLOCK, size, derive_seed(seed, "order", epoch))[place % _BLOCK])
 
@@ -86,7 +86,7 @@ def seed_generators(seed: int, device: torch.device) -> None:
 
 
 class Examples:
-    """A user's dataset. Whatever its `__getitem__` draws at random is a function of the sample's position."""
+    """A user's dataset as `Samples`. Random draws in its `__getitem__` are seeded by the sample's position."""
 
     def __init__(self, dataset: Any, seed: int) -> None:
         self._dataset, self._seed = dataset, seed
@@ -103,7 +103,7 @@ class Examples:
 
 
 class InOrder(Examples):
-    """A dataset to score, in its own order."""
+    """An evaluation dataset as `Samples`, without shuffling."""
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset, seed=0)

@@ -22,15 +22,19 @@ class Blend:
         return np.array(self.weights, np.float64) / sum(self.weights)
 
     def draw(self, cursors: Sequence[int], count: int, since: Sequence[int] | int = 0) -> tuple[list[Draw], list[int]]:
-        """The next `count` draws, given how many each source has supplied, and the cursors after them.
+        """Return the next `count` draws and the new cursors. `cursors` counts the samples taken from each source.
 
         Megatron's rule: each sample comes from the source that is furthest behind its share, the first on a tie.
         Shares are counted from the cursors `since`.
         """
         if len(self.sources) == 1:
             return [(0, cursors[0] + step) for step in range(count)], [cursors[0] + count]
-        taken, start, shares, draws = np.array(cursors, np.int64), np.array(since, np.int64), self.shares, []
-        unused, done = np.where(shares > 0, 0, -np.inf), int((taken - start).sum())
+        taken = np.array(cursors, np.int64)
+        start = np.array(since, np.int64)
+        shares = self.shares
+        draws = []
+        unused = np.where(shares > 0, 0, -np.inf)
+        done = int((taken - start).sum())
         for index in range(done, done + count):
             source = int(np.argmax(shares * max(index, 1) - (taken - start) + unused))
             draws.append((source, int(taken[source])))
@@ -38,7 +42,7 @@ class Blend:
         return draws, taken.tolist()
 
     def draw_once(self, most: int) -> list[Draw]:
-        """Each source's share of `most` samples, for evaluation. A source with fewer gives all it has, once."""
+        """Return each source's share of `most` draws, for evaluation. A smaller source gives all its samples, once."""
         _, wanted = self.draw([0] * len(self.sources), most)
         return [
             (source, position)
@@ -58,7 +62,7 @@ class Position:
 
 @dataclass(frozen=True)
 class Segment:
-    """A stretch of the run with one batch size, or one ramp, and one blend."""
+    """A range of iterations with one batch size (or batch-size ramp-up) and one blend."""
 
     after: int  # the iteration before its first
     global_batch_size: int
@@ -67,7 +71,7 @@ class Segment:
     ramp: list[int] = field(default_factory=list)  # Megatron's three: a start, an increment, and samples to grow over
 
     def batch_size(self, consumed: int) -> int:
-        """Of the iteration that follows this many samples."""
+        """Return the global batch size of the iteration that follows `consumed` samples."""
         if not self.ramp:
             return self.global_batch_size
         start, increment, samples = self.ramp
@@ -75,7 +79,7 @@ class Segment:
         return start + increment * min(rises, consumed * rises // samples)
 
     def samples_in(self, iterations: int) -> int:
-        """If the run had no other segment."""
+        """Return the number of samples in the first `iterations`, if this were the run's only segment."""
         consumed = 0
         while iterations and (size := self.batch_size(consumed)) < self.global_batch_size:
             consumed, iterations = consumed + size, iterations - 1
@@ -91,7 +95,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class DataSchedule:
-    """Each source is read on from its cursor whatever changes, so no sample is repeated or lost.
+    """Maps iterations to samples. Each source continues from its cursor, so no change repeats or loses a sample.
 
     With an `epoch_size`, no batch crosses the end of an epoch, so the last of each may be short.
     """
@@ -108,7 +112,7 @@ class DataSchedule:
         return cls(blend, [segment], epoch_size)
 
     def following(self, earlier: Sequence[Segment], position: Position) -> "DataSchedule":
-        """The `earlier` segments of the run, and from `position` on, this schedule's batch size and blend."""
+        """Return a schedule of the run's `earlier` segments, and of this batch size and blend from `position` on."""
         wanted = self.segments[-1]
         if earlier[-1].has_sizes(wanted.global_batch_size, wanted.ramp) and earlier[-1].has_shares(wanted.shares):
             return replace(self, segments=earlier)
@@ -122,14 +126,16 @@ class DataSchedule:
         return next((segment for segment in reversed(self.segments) if segment.after < iteration), self.segments[0])
 
     def padded(self, cursors: Sequence[int]) -> list[int]:
-        """With a 0 for each source that was added later."""
+        """Return the cursors with a 0 for each source that was added later."""
         return [*cursors, *[0] * (len(self.blend.sources) - len(cursors))]
 
     def walk(self, position: Position) -> Iterator[tuple[list[Draw], Position]]:
-        """The draws of each iteration after `position`, and where it ends."""
+        """Yield the draws of each iteration after `position`, with the position that follows them."""
         while True:
-            segment, cursors = self.segment_of(position.iteration + 1), self.padded(position.cursors)
-            count, known = segment.batch_size(sum(cursors)), len(segment.shares)
+            segment = self.segment_of(position.iteration + 1)
+            cursors = self.padded(position.cursors)
+            count = segment.batch_size(sum(cursors))
+            known = len(segment.shares)
             if self.epoch_size:
                 count = min(count, self.epoch_size - sum(cursors) % self.epoch_size)
             blend = Blend(self.blend.sources[:known], segment.shares)

@@ -26,7 +26,7 @@ def is_stream(data: Any) -> bool:
 
 @dataclass(frozen=True)
 class Stream:
-    """Its items are examples or, from a `DataLoader`, whole micro-batches."""
+    """An iterable dataset. Its items are examples or, from a `DataLoader`, whole micro-batches."""
 
     source: Iterable[Any]
     name: str
@@ -44,7 +44,7 @@ class Stream:
             raise InputError(f"{self.name} is an iterator, which can be read only once; give an IterableDataset")
 
     def micro_batches(self, sharder: BatchSharder, seed: int, epoch: int = 0, skipped: int = 0) -> Iterator[MicroBatch]:
-        """This rank's, after so many items."""
+        """Yield this rank's micro-batches of an epoch, after skipping `skipped` items."""
         seed = derive_seed(seed, "stream", epoch, sharder.ranks.rank)
         items = self._items(seed, epoch)
         if sum(1 for _ in islice(items, skipped)) < skipped:
@@ -58,7 +58,8 @@ class Stream:
 
     def _items(self, seed: int, epoch: int) -> Iterator[Any]:
         for each in (self.source, getattr(self.source, "dataset", None), getattr(self.source, "sampler", None)):
-            getattr(each, "set_epoch", int)(epoch)
+            if set_epoch := getattr(each, "set_epoch", None):
+                set_epoch(epoch)
             if isinstance(generator := getattr(each, "generator", None), Generator):
                 generator.manual_seed(seed)
         if isinstance(self.source, DataLoader):
@@ -79,7 +80,7 @@ class Stream:
 
 
 class Lockstep:
-    """Gives all ranks as many passes. One whose stream has ended runs an earlier batch again, for nothing."""
+    """Gives all ranks equally many micro-batches. A rank whose stream has ended repeats a batch, with no weight."""
 
     def __init__(self, own: Iterator[MicroBatch], sharder: BatchSharder) -> None:
         self._own, self._ranks = own, sharder.ranks
@@ -96,7 +97,8 @@ class Lockstep:
         examples, goes_on, has_filler = zip(
             *self._ranks.gather(([batch.examples for batch in taken], bool(self._ahead), bool(self._last))), strict=True
         )
-        self.examples, self.has_ended = list(examples), not any(goes_on)
+        self.examples = list(examples)
+        self.has_ended = not any(goes_on)
         if any(has_filler) and not all(has_filler):
             lender = has_filler.index(True)
             lent = self._ranks.gather(self._last if self._ranks.rank == lender else None)[lender]
@@ -106,7 +108,7 @@ class Lockstep:
 
 
 class StreamEvaluation:
-    """The same first batches of each rank at every pass, or all of them."""
+    """The micro-batches of an evaluation stream. Each pass yields the same first batches of each rank, or all."""
 
     fingerprint = "a stream"
 
@@ -125,7 +127,7 @@ class StreamEvaluation:
 
 
 class StreamBatches:
-    """As `TrainingBatches`. An epoch ends when every rank's stream has, and the run after `epochs` of them."""
+    """`TrainingBatches` for a stream. An epoch ends when all ranks' streams have ended, and the run after `epochs`."""
 
     has_just_changed = False
 
@@ -142,7 +144,9 @@ class StreamBatches:
 
     def __next__(self) -> list[MicroBatch]:
         if self.at_epoch_end:
-            self.epoch, self._taken, self._lockstep = self.epoch + 1, [0] * self._sharder.ranks.size, None
+            self.epoch = self.epoch + 1
+            self._taken = [0] * self._sharder.ranks.size
+            self._lockstep = None
         if self._lockstep is None:
             own = self._stream.micro_batches(
                 self._sharder, self._seed, self.epoch, self._taken[self._sharder.ranks.rank]
@@ -155,15 +159,16 @@ class StreamBatches:
         for rank, examples in enumerate(self._lockstep.examples):
             self._taken[rank] += len(examples) if self._stream.is_batched else sum(examples)
         self.global_batch_size = sum(map(sum, self._lockstep.examples))
-        self.consumed, self.at_epoch_end = self.consumed + self.global_batch_size, self._lockstep.has_ended
+        self.consumed = self.consumed + self.global_batch_size
+        self.at_epoch_end = self._lockstep.has_ended
         return batches
 
-    def pass_over(self) -> None:
+    def skip_iteration(self) -> None:
         next(self)
 
     def _check_is_divided(self, batches: list[MicroBatch]) -> None:
-        everyones = self._sharder.ranks.gather(checksums([batch.data for batch in batches if batch.examples]))
-        if len(everyones) > 1 and everyones[0] and all(own == everyones[0] for own in everyones):
+        per_rank = self._sharder.ranks.gather(checksums([batch.data for batch in batches if batch.examples]))
+        if len(per_rank) > 1 and per_rank[0] and all(own == per_rank[0] for own in per_rank):
             raise InputError(
                 f"{self._stream.name} gives every rank the same first examples; each rank reads its own stream, so "
                 "divide the data by rank, or pass a Dataset that has a length"
@@ -182,14 +187,16 @@ class StreamBatches:
         return {"cursors": [self.consumed], "stream": place}
 
     def load_state_dict(self, state: dict[str, Any], iteration: int) -> None:
-        place, ranks = state["stream"], self._sharder.ranks.size
+        place = state["stream"]
+        ranks = self._sharder.ranks.size
         if len(place["taken"]) != ranks and any(place["taken"]) and not place["has_ended"]:
             raise InputError(
                 f"inside an epoch, a stream resumes only on the {len(place['taken'])} ranks that were reading it, and "
                 f"there are {ranks}; start as many, or resume a checkpoint from the end of an epoch"
             )
         (self.consumed,), self.epoch, self.at_epoch_end = state["cursors"], place["epoch"], place["has_ended"]
-        self._taken, self._lockstep = [*place["taken"], *[0] * ranks][:ranks], None
+        self._taken = [*place["taken"], *[0] * ranks][:ranks]
+        self._lockstep = None
 
     def close(self) -> None:
         self._lockstep = None

@@ -1,4 +1,4 @@
-"""This process among others: Slurm's rank variables, the launcher that it should not outlive, and their signals."""
+"""Reads Slurm's rank variables, and finds the launcher that this process should not outlive."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _SCRIPTS = {"deepspeed", "ds", "torchrun", "deepspeed.launcher.launch", "torch.d
 
 
 def from_slurm(environment: Mapping[str, str]) -> dict[str, str]:
-    """torch's variables for a task of `srun`. A launcher's own come first, and a batch script's process is no task."""
+    """Return torch's rank variables for an `srun` task, or none under a launcher or in a batch script."""
     size = environment.get("SLURM_STEP_NUM_TASKS")
     if size is None and environment.get("ENVIRONMENT") != "BATCH":
         size = environment.get("SLURM_NTASKS")
@@ -43,18 +43,18 @@ def from_slurm(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def first_host(hosts: str) -> str:
-    """Of a list such as `gpu[03-05,09],login1`."""
+    """Return the first host of a Slurm list such as `gpu[03-05,09],login1`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0]
 
 
 def tasks_per_node(text: str) -> list[int]:
-    """From a list such as `8(x3),4`."""
+    """Expand a Slurm list such as `8(x3),4` into a count for each node."""
     parts = (part.removesuffix(")").partition("(x") for part in text.split(","))
     return [int(tasks) for tasks, _, nodes in parts for _ in range(int(nodes or 1))]
 
 
 def find_launchers() -> list[psutil.Process]:
-    """The launchers among this process's ancestors. A shell is none: a run may well outlive that."""
+    """Return the launchers among this process's ancestors. Shells do not count, since a run may outlive its shell."""
     launchers = []
     for process in psutil.Process().parents():
         with suppress(psutil.Error):
@@ -66,7 +66,7 @@ def find_launchers() -> list[psutil.Process]:
 
 
 def this_process() -> str:
-    """For messages that send an operator to it."""
+    """Return this process's id and host, for error messages."""
     return f"process {os.getpid()} on {socket.gethostname()}"
 
 

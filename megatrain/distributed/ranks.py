@@ -53,16 +53,17 @@ class Ranks:
         return self.rank == 0
 
     def in_background(self) -> "Ranks":
-        """The same ranks for a second thread, whose collectives must not mingle with the first's."""
+        """Return the same ranks with another process group, so that a second thread's collectives stay separate."""
         return replace(self, host_group=self.background_group, meetings=[0], waiting=[_untimed])
 
     def divided(self, parts: Sequence[Sequence[int]]) -> "Ranks":
-        """The part that this rank is in, numbered from 0. All the run's ranks must call it with the same parts."""
+        """Return this rank's subgroup, renumbered from 0. All the run's ranks must call it with the same `parts`."""
         if len(parts) == 1:
             return self
-        own, everyones = next(part for part in parts if self.rank in part), tuple(map(tuple, parts))
-        group = _own_group(everyones, None)
-        host = group if self.device.type == "cpu" or len(own) == 1 else _own_group(everyones, "gloo")
+        own = next(part for part in parts if self.rank in part)
+        groups = tuple(map(tuple, parts))
+        group = _own_group(groups, None)
+        host = group if self.device.type == "cpu" or len(own) == 1 else _own_group(groups, "gloo")
         return replace(self, rank=own.index(self.rank), size=len(own), group=group, host_group=host)
 
     @contextmanager
@@ -85,7 +86,7 @@ class Ranks:
         return self.sum([flag])[0] > 0
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, on every rank."""
+        """Return the list of all ranks' values, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             with self.waiting[-1]():
@@ -93,7 +94,7 @@ class Ranks:
         return values
 
     def share(self, value: Value) -> Value:
-        """The first rank's value, on every rank."""
+        """Broadcast the first rank's value, and return it."""
         box = [value]
         if self.size > 1:
             with self.waiting[-1]():
@@ -119,7 +120,7 @@ class Ranks:
         return self.together(patience=USERS_CODE_PATIENCE)
 
     def roll_call(self) -> None:
-        """Before collectives that users' code sets off: raise on all ranks if some have left that code instead."""
+        """Raise on all ranks if some have left the user's code. Call it before a collective that such code triggers."""
         self._meet(None, is_roll_call=True)
 
     def _meet(self, failure: Exception | None, patience: timedelta | None = None, is_roll_call: bool = False) -> None:
@@ -152,7 +153,7 @@ class Ranks:
 
 
 def is_shared(error: BaseException) -> bool:
-    """Whether every rank is raising this error, so that they can still act together."""
+    """Return whether every rank is raising this error, so that they can still act together."""
     return getattr(error, "is_on_all_ranks", False)
 
 
@@ -177,9 +178,9 @@ def join(any_device: bool = False) -> Ranks:
             raise InputError(f"this host has {count} GPUs for more ranks; start one rank for each")
         torch.get_device_module(device).set_device(device)
     if not dist.is_initialized():
-        store, rank = meet(size)
+        store, rank = _rendezvous(size)
         dist.init_process_group(_BACKENDS.get(device.type, "gloo"), store=store, rank=rank, world_size=size)
-        atexit.register(_leave)
+        atexit.register(_destroy_process_group)
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
     host, background = (dist.new_group(backend="gloo") if size > 1 else None for _ in range(2))
     return Ranks(dist.get_rank(), size, local_size, device, host, background)
@@ -195,13 +196,13 @@ def pick_device(local_rank: int = 0, ranks: int = 1, any_device: bool = False) -
     return torch.device("cpu")
 
 
-def _leave() -> None:
+def _destroy_process_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
-def meet(size: int) -> tuple[dist.Store, int]:
-    """The store, and this process's rank."""
+def _rendezvous(size: int) -> tuple[dist.Store, int]:
+    """Rendezvous with the other ranks, and return the store and this process's rank."""
     if size == 1:  # a lone rank needs no port, so several runs can share a machine
         return dist.HashStore(), 0
     store, rank, _ = next(dist.rendezvous("env://", timeout=dist.constants.default_pg_timeout))
@@ -213,7 +214,7 @@ def meet(size: int) -> tuple[dist.Store, int]:
 
 
 def _interface_to(master: str) -> str | None:
-    """Gloo listens on the address of this host's name. Where that is the loopback, no other host can reach it."""
+    """Return the interface that leads to `master`, if gloo's default, this host's name, is an unreachable loopback."""
     with suppress(OSError):
         if not ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback:
             return None
@@ -225,8 +226,9 @@ def _interface_to(master: str) -> str | None:
 
 
 def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
-    """torchrun's store outlives a restart, with the dead ranks' addresses in it, and its hosts count restarts apart.
+    """Agree on a key prefix that no earlier attempt of this job has used.
 
+    torchrun's store outlives a restart, with the dead ranks' addresses in it, and each host counts restarts by itself.
     So each rank makes up a name, and trusts only the prefix that the first rank posts under that name.
     """
     name = uuid.uuid4().hex

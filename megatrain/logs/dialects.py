@@ -108,7 +108,7 @@ _PATTERNS = [(kind, re.compile(pattern.replace(b"#", _NUMBER))) for kind, patter
 
 
 def read_shape(shape: bytes, line: bytes) -> Reading | None:
-    """None if the line says nothing of training. Names come from `line`, since a timer's may hold digits."""
+    """Return where a line's fields lie, or None if it has none. Names come from `line`, since they may hold digits."""
     if not _IS_WORTH_READING.search(shape):
         return None
     if starts := list(_ITERATION.finditer(shape)):
@@ -125,7 +125,9 @@ def read_shape(shape: bytes, line: bytes) -> Reading | None:
     for kind, pattern in _PATTERNS:
         if found := pattern.search(shape):
             names = [name for name, text in found.groupdict().items() if text]
-            return Reading(kind, [Field(name, _place(found, name), 1024 ** name.endswith("_mb")) for name in names])
+            return Reading(
+                kind, [Field(name, _place(found, name), 1024 if name.endswith("_mb") else 1) for name in names]
+            )
     return _in_a_block(shape, line)
 
 
@@ -164,23 +166,24 @@ def _timers(named: dict[str, Field]) -> Reading | None:
 
 
 def _in_a_block(shape: bytes, line: bytes) -> Reading | None:
-    """A line of Megatron's timers across ranks, or of its arguments. Each begins with its indent."""
+    """Parse an indented line of Megatron's timers across ranks, or of its arguments."""
     if found := _SETTING.search(shape):
         return Reading(Kind.SETTING, [Field("name", _place(found, 1)), Field("value", _place(found, 2))])
     start = max(0, shape.rfind(b"    ", 0, shape.rfind(b": ")))
     if not (found := _ACROSS_RANKS.search(shape, start) or _LONGEST_RANK.search(shape, start)):
         return None
-    name, most = _text(line, found, 1), _place(found, found.lastindex or 2)
+    name = _text(line, found, 1)
+    most = _place(found, found.lastindex or 2)
     if name in _PAUSES:
         return Reading(Kind.PAUSE, [Field(_PAUSES[name], most)])
     if _START_UP.search(name) or not shape.startswith(b"    ", start):
         return None
-    least = [Field(f"timers_min_ms.{name}", _place(found, 2))] * (found.lastindex == 3)
+    least = [Field(f"timers_min_ms.{name}", _place(found, 2))] if found.lastindex == 3 else []
     return Reading(Kind.TIMERS, [*least, Field(f"timers_max_ms.{name}", most)])
 
 
 def _fields(shape: bytes, line: bytes, start: int, is_closed: bool) -> Iterator[tuple[str, Field]]:
-    """Each `label: number` between bars. If the line `is_closed` by a bar, what follows the last is not a field."""
+    """Yield each `label: number` between bars. If the line `is_closed` by a bar, ignore what follows the last one."""
     for part in shape[start:].split(b"|")[: -1 if is_closed else None]:
         # Another process's output may run on from the end of a line.
         whole, begun = (match(shape, start, start + len(part)) for match in (_FIELD.fullmatch, _FIELD.match))

@@ -30,14 +30,15 @@ class Finding:
 
 
 def findings_of(history: History, summary: Summary) -> list[Finding]:
-    """The costliest first."""
+    """Return the run's findings, the costliest first."""
     found = filter(None, (test(history, summary) for test in _TESTS))
     return sorted(found, key=lambda finding: -finding.seconds_lost)
 
 
 def _total(history: History, kind: nesting.Kind, extreme: str | None = None) -> tuple[str, np.ndarray]:
-    """The timers of a kind, added up: their means over the ranks, or else their `extreme` where the log has it."""
-    names, total = nesting.of_kind(kind, history.timers), np.zeros(len(history.iteration))
+    """Return the names and the sum of a kind's timers: their means over ranks, or their `extreme` if it is logged."""
+    names = nesting.of_kind(kind, history.timers)
+    total = np.zeros(len(history.iteration))
     for name in names:
         key = f"timers_{extreme}_ms.{name}"
         total += history.column(key) if key in history.table else history.timer(name)
@@ -53,7 +54,7 @@ def _part(ms: float, summary: Summary) -> str:
 
 
 def _excess(history: History, times: np.ndarray) -> float:
-    """The seconds of needed work that are beyond its usual share."""
+    """Return the seconds that necessary work takes beyond its usual share of an iteration."""
     usual = _USUAL_SHARE * history.iteration_ms
     return history.seconds(times, beyond := history.steady & (times > usual)) - history.seconds(usual, beyond)
 
@@ -69,7 +70,7 @@ def _waiting_for_data(history: History, summary: Summary) -> Finding | None:
 
 
 def _slow_rank(history: History, summary: Summary) -> Finding | None:
-    """The rank that the others wait for is the one that waits least."""
+    """Find a straggler. The rank that the others wait for is the one that itself waits least."""
     advice = "Look at that rank's host for another process, a slow disk or a throttled card, or leave the host out."
     if "slowest_rank" not in history.table:
         return _uneven_ranks(history, summary, advice)
@@ -80,7 +81,8 @@ def _slow_rank(history: History, summary: Summary) -> Finding | None:
         return None
     names, index = np.unique(ranks[among], return_inverse=True)
     caused = np.bincount(index, waits[among] * history.span[among])
-    rank, iterations = int(names[caused.argmax()]), history.span[among].sum()
+    rank = int(names[caused.argmax()])
+    iterations = history.span[among].sum()
     # Ranks that take turns at being last are only noisy.
     ms = (2 * caused.max() - caused.sum()) / iterations
     if not _is_large(ms, summary, 0.15, 5):
@@ -97,7 +99,7 @@ def _spread(history: History, name: str) -> np.ndarray:
 
 
 def _uneven_ranks(history: History, summary: Summary, advice: str) -> Finding | None:
-    """For logs that give each timer's extremes, and not whose they are."""
+    """Find a straggler in a log that gives each timer's minimum and maximum, but not their ranks."""
     working = [name for name in ("forward-compute", "forward", "forward-backward") if name in history.timers]
     if not working or not _is_large(ms := history.mean(spread := _spread(history, working[0])), summary, 0.15, 5):
         return None
@@ -141,8 +143,10 @@ def _optimizer(history: History, summary: Summary) -> Finding | None:
 
 def _pausing(kind: str, title: str, least_share: float, flags: str) -> Callable[[History, Summary], Finding | None]:
     def test(history: History, summary: Summary) -> Finding | None:
-        pauses, wall = pauses_of(history, kind), summary.wall
-        seconds, working = float(pauses.sum()), wall.training + wall.repeated + wall.evaluation + wall.saving
+        pauses = pauses_of(history, kind)
+        wall = summary.wall
+        seconds = float(pauses.sum())
+        working = wall.training + wall.repeated + wall.evaluation + wall.saving
         # Two are owed in any run: the first, which also warms up, and the last.
         if len(pauses) < 3 or pauses[1:-1].sum() < max(least_share * working, 0.1):
             return None
@@ -220,7 +224,7 @@ def _loss_spikes(history: History, summary: Summary) -> Finding | None:
     if is_spike.any():
         top = np.flatnonzero(is_spike)[losses[is_spike].argmax()]
         count = int((np.diff(is_spike[rows].astype(np.int8), prepend=0) == 1).sum())
-        highest = f", the highest of {count:,} spikes" * (count > 1)
+        highest = f", the highest of {count:,} spikes" if count > 1 else ""
         evidence.append(f"The loss jumped to {losses[top]:.4g} at iteration {history.iteration[top]:,.0f}{highest}.")
     if nans.any():
         evidence.append(f"The loss was not a number at iteration {history.iteration[(nans > 0).argmax()]:,.0f}.")
@@ -228,7 +232,7 @@ def _loss_spikes(history: History, summary: Summary) -> Finding | None:
         evidence.append(f"The run rolled back {counted(summary.rollbacks, 'time')}.")
     if not evidence:
         return None
-    lost = history.seconds(history.iteration_ms, is_spike) + summary.wall.repeated * bool(summary.rollbacks)
+    lost = history.seconds(history.iteration_ms, is_spike) + (summary.wall.repeated if summary.rollbacks else 0)
     lost += float(np.nansum(nans * history.iteration_ms)) / 1000
     advice = "Lower --lr or --clip-grad, or raise --lr-warmup-iters."
     if history.dialect == "megatrain":

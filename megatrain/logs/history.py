@@ -17,16 +17,17 @@ _NOT_OF_A_RECORD = {"train_iters", "skipped_so_far", "allocated_mb", "max_alloca
 
 
 class History:
-    """Arrays have an entry for each record, undone or not. `standing` and `steady` choose among them.
+    """A log's records as arrays. `standing` masks out those that a restart undid, and `steady` also the warm-up.
 
     In a log of 1 GB an array may take 100 MB, so those who use them hold at most two of their own at once.
     """
 
     def __init__(self, log: Log) -> None:
-        self.log, self.table = log, log.train or log.steps
+        self.log = log
+        self.table = log.train or log.steps
         self.dialect = log.dialect or "deepspeed"
         self.iteration = self.table.column("iteration")
-        self.standing = standing_of(self.iteration)
+        self.standing = not_undone(self.iteration)
         announced = {start.row: start.iteration for start in log.starts if start.row < len(log.train)}
         # The first record of each start.
         self.firsts = np.union1d(np.flatnonzero(np.diff(self.iteration) <= 0) + 1, [0, *announced]).astype(int)
@@ -54,19 +55,19 @@ class History:
         return self.table.column(name)
 
     def timer(self, name: str) -> np.ndarray:
-        """Milliseconds in an iteration. Where only the ranks' extremes are logged, the longest."""
+        """Return a timer's milliseconds per iteration. If only the ranks' extremes are logged, return the maximum."""
         key = f"timers_ms.{name}" if f"timers_ms.{name}" in self._timed else f"timers_max_ms.{name}"
         if self._timed is self.table:
             return self.table.column(key)
         # DeepSpeed's, from each step, averaged over the trainer's intervals.
         steps = self._timed.column("iteration")
-        kept = standing_of(steps) & np.isfinite(values := self._timed.column(key))
+        kept = not_undone(steps) & np.isfinite(values := self._timed.column(key))
         ends = [np.searchsorted(steps[kept], edge, "right") for edge in (self.iteration - self.span, self.iteration)]
         totals = np.concatenate([[0], np.cumsum(values[kept])])
         return (totals[ends[1]] - totals[ends[0]]) / np.where(ends[1] > ends[0], ends[1] - ends[0], np.nan)
 
     def mean(self, values: np.ndarray, among: np.ndarray | None = None) -> float:
-        """Over the steady iterations that have a value. NaN if none has."""
+        """Return the mean over the steady iterations that have a value, or NaN if none has."""
         chosen = (self.steady if among is None else among) & np.isfinite(values)
         return self._over_spans(values, chosen) / float(np.sum(self.span, where=chosen)) if chosen.any() else np.nan
 
@@ -86,7 +87,7 @@ class History:
         return list(dict.fromkeys([*names, *(f"timers_ms.{name}" for name in self.timers)]))
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """Those that stand, as the `train` records of metrics.jsonl."""
+        """Yield the records that no restart undid, as `train` records of metrics.jsonl."""
         readers: dict[str, Callable[[int, int], np.ndarray]] = {}
         for name in self.record_keys():
             stored = name if name in self.table else name.replace("timers_ms.", "timers_max_ms.")
@@ -95,12 +96,12 @@ class History:
         return ({"event": "train", **record} for record in _records(readers, self.standing))
 
     def _over_spans(self, values: np.ndarray, chosen: np.ndarray) -> float:
-        """The sum over the chosen records' iterations, by parts, to make no further array."""
+        """Return the sum over the chosen records' iterations. It works in chunks, to avoid another full array."""
         parts = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(values), _ROWS_AT_ONCE))
         return float(sum(np.sum(values[part] * self.span[part], where=chosen[part]) for part in parts))
 
     def _spans(self, announced: dict[int, int]) -> np.ndarray:
-        """How many iterations each record covers. A first one is taken to be like the next, unless the log says."""
+        """Return how many iterations each record covers. If unknown, a start's first is assumed like the next."""
         if self.dialect == "deepspeed" and any(name.startswith("timers_") for name in self.table.columns()):
             return np.broadcast_to(1.0, len(self.table))
         span = np.diff(self.iteration, prepend=0)
@@ -125,8 +126,9 @@ class History:
         return total
 
     def _warm_up(self) -> np.ndarray:
-        """The records at each start that are far slower than the rest: compiling, and filling caches and pools."""
-        warm_up, later = np.zeros(len(self.iteration), bool), np.isfinite(self.iteration_ms)
+        """Return a mask of the slow records after each start, in which the run compiles and fills caches and pools."""
+        warm_up = np.zeros(len(self.iteration), bool)
+        later = np.isfinite(self.iteration_ms)
         later[self.firsts] = False
         if later.any():
             median, usual_most = np.percentile(self.iteration_ms[later], [50, 90], overwrite_input=True)
@@ -140,16 +142,16 @@ class History:
         return warm_up
 
 
-def standing_of(iteration: np.ndarray) -> np.ndarray:
-    """A record is undone by any later one that is no further on."""
+def not_undone(iteration: np.ndarray) -> np.ndarray:
+    """Return a mask of the records that still count. A later record of the same or an earlier iteration undoes one."""
     least_later = np.minimum.accumulate(iteration[::-1])[::-1][1:]
     return np.append(iteration[:-1] < least_later, iteration[-1:] < np.inf)
 
 
 def latest_records(table: ColumnStore) -> list[dict[str, Any]]:
-    """For each iteration, the last."""
+    """Return the records that no restart undid."""
     readers = {name: partial(table.column, name) for name in table.columns()}
-    return list(_records(readers, standing_of(table.column("iteration"))))
+    return list(_records(readers, not_undone(table.column("iteration"))))
 
 
 def _part(values: np.ndarray, start: int, stop: int) -> np.ndarray:
@@ -157,7 +159,7 @@ def _part(values: np.ndarray, start: int, stop: int) -> np.ndarray:
 
 
 def _records(readers: Mapping[str, Callable[[int, int], np.ndarray]], chosen: np.ndarray) -> Iterator[dict[str, Any]]:
-    """Rows as JSON holds them. A missing or endless number is null, or left out of a nested object."""
+    """Yield rows for JSON. A missing or infinite number becomes null, or is left out of a nested object."""
     groups = {name.partition(".")[0] for name in readers if "." in name}
     names = [name for name in readers if name not in groups]
     places = [(*name.partition(".")[::2], name in _COUNTS) for name in names]

@@ -1,4 +1,4 @@
-"""A picture of a run's losses and scores."""
+"""Draws a run's losses and scores as learning_curve.png."""
 
 import io
 import json
@@ -17,7 +17,7 @@ Curves = dict[str, dict[int, float]]
 
 
 def draw_learning_curve(metrics: Path) -> bytes:
-    """A PNG with a panel for each name, where training meets validation."""
+    """Return a PNG with a panel for each loss or score, which shows its training and validation curves."""
     training, validation = _curves(metrics)
     names = list(training | validation)[:_MOST_PANELS] or ["loss"]
     columns = min(3, len(names))

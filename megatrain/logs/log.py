@@ -16,7 +16,7 @@ _ROWS_IN_A_PAGE = 2**15
 
 
 class ColumnStore:
-    """A row may lack any column, which then reads as NaN. The last row can be added to until the next begins."""
+    """A table of numbers. Missing cells read as NaN, and the last row can be extended until the next begins."""
 
     def __init__(self) -> None:
         self.names: dict[str, None] = {}  # in the order of their first appearance
@@ -63,7 +63,8 @@ class ColumnStore:
             return np.broadcast_to(np.nan, max(0, stop - start))  # which takes no memory
         values = np.empty(max(0, stop - start))
         for first in range(start - start % _ROWS_IN_A_PAGE, stop, _ROWS_IN_A_PAGE):
-            begin, end = max(first, start), min(first + _ROWS_IN_A_PAGE, stop)
+            begin = max(first, start)
+            end = min(first + _ROWS_IN_A_PAGE, stop)
             values[begin - start : end - start] = self._page(first // _ROWS_IN_A_PAGE, name)[
                 begin - first : end - first
             ]
@@ -105,20 +106,16 @@ class Start:
 
 @dataclass
 class Log:
-    """Columns have the keys of metrics.jsonl, with a dot inside a nested one: `timers_ms.forward`."""
+    """The tables of one log. Columns have the keys of metrics.jsonl, with dots for nesting: `timers_ms.forward`."""
 
     name: str
     dialect: str = ""
     train: ColumnStore = field(default_factory=ColumnStore)
-    steps: ColumnStore = field(
-        default_factory=ColumnStore
-    )  # DeepSpeed's own lines, which may stand among another trainer's
+    steps: ColumnStore = field(default_factory=ColumnStore)  # DeepSpeed's lines, perhaps among another trainer's
     memory: ColumnStore = field(default_factory=ColumnStore)
     validations: ColumnStore = field(default_factory=ColumnStore)
     epochs: ColumnStore = field(default_factory=ColumnStore)
-    pauses: ColumnStore = field(
-        default_factory=ColumnStore
-    )  # each with the milliseconds of its `evaluation` or `saving`
+    pauses: ColumnStore = field(default_factory=ColumnStore)  # the milliseconds of each `evaluation` or `saving`
     starts: list[Start] = field(default_factory=list)
     parents: dict[str, str] = field(default_factory=dict)  # of nested timers, where the log says
     settings: dict[str, Any] = field(default_factory=dict)

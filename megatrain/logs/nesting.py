@@ -52,7 +52,7 @@ _MEGATRAINS_OUTERMOST = ("forward", "backward", "all-reduce", "optimizer", "batc
 
 
 def parents_of(timers: Collection[str], logged: Mapping[str, str], dialect: str) -> dict[str, str]:
-    """For the nested timers only. `logged` is what the log itself says."""
+    """Return the parent of each nested timer. `logged` has the parents that the log itself records."""
     if dialect == "megatrain":
         usual = (
             {"data loader": "batch generator"}
@@ -72,7 +72,7 @@ def parents_of(timers: Collection[str], logged: Mapping[str, str], dialect: str)
 
 
 def _leads_out(name: str, parents: Mapping[str, str], timers: Collection[str]) -> bool:
-    """Whether its parents are all in the log, and form no ring."""
+    """Return whether a timer's ancestors are all in the log, and form no cycle."""
     for _ in range(len(parents) + 1):
         if name not in parents:
             return name == ANYWHERE or name in timers

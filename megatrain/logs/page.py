@@ -1,4 +1,4 @@
-"""Reports as one HTML page that needs no script and no network."""
+"""Renders reports as one HTML page that needs no script and no network."""
 
 import base64
 import io
@@ -30,7 +30,7 @@ _CHARTED = {
 
 @dataclass(frozen=True)
 class Chart:
-    """The legend is the page's, so that no name from a log passes through matplotlib's markup."""
+    """An SVG chart. The page draws its legend, so that no name from a log passes through matplotlib's markup."""
 
     title: str
     image: str
@@ -68,7 +68,8 @@ def _charts(reports: Sequence[Report]) -> Iterator[Chart]:
 
 
 def _chart(title: str, curves: dict[str, Curve]) -> Chart:
-    figure, legend = Figure((4.6, 2.5)), []
+    figure = Figure((4.6, 2.5))
+    legend = []
     axes = figure.add_axes((0.14, 0.17, 0.82, 0.76))
     for (name, (iterations, values)), colour in zip(curves.items(), cycle(_COLOURS)):
         if len(values):

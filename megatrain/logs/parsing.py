@@ -20,7 +20,8 @@ from megatrain.logs.dialects import DIALECTS, LONGEST_LINE, TO_SHAPE, Kind, Read
 from megatrain.logs.log import Keys, Log, Start
 
 _ESCAPES = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
-_MOST_SHAPES, _MOST_SHAPE_BYTES = 50_000, 2**25
+_MOST_SHAPES = 50_000
+_MOST_SHAPE_BYTES = 2**25
 _NUMBERS = (float, int)
 
 _CHUNK = 2**20
@@ -70,7 +71,9 @@ class Parser:
     def feed(self, content: bytes) -> None:
         content = (self._rest + content).replace(b"\r", b"\n")
         whole, _, rest = content.rpartition(b"\n")
-        self._rest, whole, rules = rest[-LONGEST_LINE:], _ESCAPES.sub(b"", whole), self._rules
+        self._rest = rest[-LONGEST_LINE:]
+        whole = _ESCAPES.sub(b"", whole)
+        rules = self._rules
         for line, shape in zip(whole.split(b"\n"), whole.translate(TO_SHAPE).split(b"\n"), strict=True):
             try:
                 rule = rules[shape]
@@ -81,8 +84,9 @@ class Parser:
                 rule.apply(rule, line)
 
     def finish(self) -> None:
-        """A last line with no line end may have been cut. It counts if it ends as a whole one would."""
-        line, self._rest = _ESCAPES.sub(b"", self._rest), b""
+        """Parse a last line that has no line end. It may have been cut, so it must end like a whole one."""
+        line = _ESCAPES.sub(b"", self._rest)
+        self._rest = b""
         shape = line.translate(TO_SHAPE)
         whole = {(rule.keys, _ending(known)) for known, rule in self._rules.items() if rule}
         if rule := self._learn(shape, line):
@@ -107,7 +111,8 @@ class Parser:
         return rule
 
     def _iteration(self, rule: _Rule, line: bytes) -> None:
-        log, values = self._log, rule.values(line)
+        log = self._log
+        values = rule.values(line)
         if log.train.last_values[: len(values)] == values:  # as when two ranks print it
             return
         log.train.begin(rule.keys, values)
@@ -140,7 +145,8 @@ class Parser:
         self._log.pauses.begin(("iteration", *rule.keys), [self._last_iteration(), *rule.values(line)])
 
     def _resume(self, rule: _Rule, line: bytes) -> None:
-        (iteration,), self._takes_timers = rule.values(line), False
+        (iteration,) = rule.values(line)
+        self._takes_timers = False
         self._start(iteration, is_rollback=b"rolling back" in line)
 
     def _setting(self, rule: _Rule, line: bytes) -> None:
@@ -149,14 +155,15 @@ class Parser:
             self._log.settings[name] = value
 
     def _step(self, rule: _Rule, line: bytes) -> None:
-        steps, values = self._log.steps, rule.values(line)
+        steps = self._log.steps
+        values = rule.values(line)
         if steps.last_values[:1] != values[:1]:
             steps.begin(rule.keys, values)
         elif rule.keys[1] not in steps.last_keys:
             steps.extend(rule.keys[1:], values[1:])
 
     def _step_timers(self, rule: _Rule, line: bytes) -> None:
-        """They come at every step, and say not which."""
+        """Add a line of DeepSpeed's timers. It prints one at every step, without the step's number."""
         steps = self._log.steps
         if not steps.last_keys or rule.keys[0] in steps.last_keys:
             steps.begin(("iteration",), [steps.last_values[0] + 1 if steps.last_keys else 1])
@@ -172,15 +179,17 @@ class Parser:
             self._log.starts.append(start)
 
     def _record(self, line: bytes) -> None:
-        """A line of metrics.jsonl."""
+        """Parse a line of metrics.jsonl."""
         try:
             record = json.loads(line[line.index(b"{") :].decode(errors="replace"))
-            event, (keys, values) = record["event"], _flat(record)
+            event = record["event"]
+            keys, values = _flat(record)
             if not math.isfinite(iteration := values[keys.index("iteration")]):
                 return
         except (ValueError, KeyError, OverflowError, RecursionError):
             return
-        log, row = self._log, {} if event == "train" else dict(zip(keys, values, strict=True))
+        log = self._log
+        row = {} if event == "train" else dict(zip(keys, values, strict=True))
         if event == "train":
             log.dialect = "megatrain"
             log.train.begin(keys, values)
@@ -199,7 +208,7 @@ class Parser:
 
 
 def _flat(record: dict[str, Any]) -> tuple[Keys, list[float]]:
-    """Its numbers, with those of the objects in it."""
+    """Return the keys and values of a record's numbers, including those of nested objects."""
     keys, values = [], []
     for key, value in record.items():
         if type(value) in _NUMBERS or value is None:
@@ -214,7 +223,7 @@ def _flat(record: dict[str, Any]) -> tuple[Keys, list[float]]:
 
 
 def _ending(shape: bytes) -> bytes:
-    """From the last number's decimal point, which is enough to tell that the number is whole."""
+    """Return a line's shape from its last decimal point on, which is enough to tell that the number is complete."""
     return shape[max(shape.rfind(b"."), shape.rfind(b"|")) :].rstrip()
 
 
@@ -226,7 +235,8 @@ class Source:
             self._file: BinaryIO = self.path.open("rb") if self.path else sys.stdin.buffer
         except OSError as error:
             raise InputError(f"{name}: {error.strerror}; give a run folder or a log file") from None
-        self.is_stream, self.has_ended = not self._file.seekable(), False
+        self.is_stream = not self._file.seekable()
+        self.has_ended = False
         self._parser = Parser(self.log)
         self._gzip: Any = None
         self._unpack: Callable[[bytes], Iterator[bytes]] | None = None
@@ -240,7 +250,7 @@ class Source:
         return self.log
 
     def read_on(self) -> bool:
-        """What has come since the last call, without waiting for more. Returns whether anything had."""
+        """Parse what has arrived since the last call, without blocking. Return whether there was anything."""
         has_grown = False
         while not self.is_stream or select.select([self._file], [], [], 0)[0]:
             if not (chunk := self._read(lambda: os.read(self._file.fileno(), _CHUNK))):
@@ -287,10 +297,11 @@ class Source:
             self._parser.feed(self._decoder.decode(content).encode() if self._decoder else content)
 
     def _gunzip(self, chunk: bytes) -> Iterator[bytes]:
-        """By hand, since the gzip module loses the last block of a file that is cut or still growing."""
+        """Decompress with zlib, since the gzip module loses the last block of a file that is cut or still growing."""
         while True:
             if self._gzip is None or self._gzip.eof:
-                self._gzip, chunk = zlib.decompressobj(_GZIP_WINDOW), chunk.lstrip(b"\0")
+                self._gzip = zlib.decompressobj(_GZIP_WINDOW)
+                chunk = chunk.lstrip(b"\0")
             try:
                 yield (content := self._gzip.decompress(chunk, _CHUNK))
             except zlib.error as error:

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from megatrain.logs.findings import Finding, findings_of
-from megatrain.logs.history import History, latest_records, standing_of
+from megatrain.logs.history import History, latest_records, not_undone
 from megatrain.logs.log import Log
 from megatrain.logs.summary import Summary, summarise
 from megatrain.utils.files import finite
@@ -39,14 +39,15 @@ class Report:
         return self.history.log.name
 
     def curve(self, name: str, most: int) -> Curve:
-        """A column of the records, or `validation`, or `allocated_mb`, in at most so many points."""
+        """Return a column of the records, or `validation` or `allocated_mb`, downsampled to at most `most` points."""
         history = self.history
         if name in ("validation", "allocated_mb"):
             table = history.log.validations if name == "validation" else history.memory()
             iterations, values = table.column("iteration"), table.column("loss" if name == "validation" else name)
-            among = standing_of(iterations)
+            among = not_undone(iterations)
         else:
-            iterations, values = history.iteration, history.column(name)
+            iterations = history.iteration
+            values = history.column(name)
             among = history.steady if name.startswith("timers_ms.") or name == "iteration_ms" else history.standing
         among = among & np.isfinite(values)
         values = values[among]  # and the whole column is freed before the next is made
@@ -54,7 +55,7 @@ class Report:
 
 
 def _thinned(iterations: np.ndarray, values: np.ndarray, most: int) -> Curve:
-    """The lowest and the highest point of each stretch, so that no spike is lost."""
+    """Downsample a curve to the lowest and the highest point of each interval, so that no spike is lost."""
     if len(values) <= most:
         return iterations, values
     edges = np.linspace(0, len(values), most // 2 + 1).astype(int)
@@ -64,8 +65,8 @@ def _thinned(iterations: np.ndarray, values: np.ndarray, most: int) -> Curve:
 
 
 @dataclass(frozen=True)
-class Parting:
-    """Where a run's loss leaves the first run's. Only records that cover the same iterations are compared."""
+class Divergence:
+    """The point at which a run's loss diverges from the first run's, among records that cover the same iterations."""
 
     log: str
     compared: int
@@ -78,7 +79,7 @@ class Comparison:
     timers_ms: dict[str, list[float]]  # with the whole iteration first; NaN where a run lacks one
     moved: list[str]  # the timers that moved most come first
     settings: dict[str, list[Any]]  # those that differ, among the runs whose settings are known
-    partings: list[Parting]
+    partings: list[Divergence]
 
 
 def compare(histories: Sequence[History], summaries: Sequence[Summary], tolerance: float) -> Comparison:
@@ -89,12 +90,12 @@ def compare(histories: Sequence[History], summaries: Sequence[Summary], toleranc
     moved = sorted(
         (name for name in timers if name != "iteration" and moves[name] > least[name]), key=moves.__getitem__
     )
-    partings = [_parting(histories[0], other, tolerance) for other in histories[1:]]
+    partings = [_divergence(histories[0], other, tolerance) for other in histories[1:]]
     return Comparison(timers, moved[::-1], _differences([_settings(each) for each in histories]), partings)
 
 
 def _settings(history: History) -> dict[str, Any]:
-    """The run's own record of them, or else what its lines give away."""
+    """Return the settings that the run recorded, with those that its log lines reveal."""
     lasts = {
         name: history.table.column(name, len(history.table) - 1)[0] for name in ("global_batch_size", "train_iters")
     }
@@ -107,9 +108,9 @@ def _differences(runs: list[dict[str, Any]]) -> dict[str, list[Any]]:
     return {name: [run.get(name, "?") for run in runs] for name in names if len(known[name]) > 1}
 
 
-def _parting(first: History, other: History, tolerance: float) -> Parting:
+def _divergence(first: History, other: History, tolerance: float) -> Divergence:
     if not all("loss" in each.table for each in (first, other)):
-        return Parting(other.log.name, 0)
+        return Divergence(other.log.name, 0)
     ours, theirs = (np.flatnonzero(each.standing) for each in (first, other))
     _, left, right = np.intersect1d(first.iteration[ours], other.iteration[theirs], True, return_indices=True)
     # A loss is the mean since the last record that stands, even across a resume.
@@ -118,17 +119,18 @@ def _parting(first: History, other: History, tolerance: float) -> Parting:
     losses = first.column("loss")[ours], other.column("loss")[theirs]
     apart = ~np.isclose(*losses, rtol=0, atol=tolerance, equal_nan=True)
     if not apart.any():
-        return Parting(other.log.name, len(ours))
+        return Divergence(other.log.name, len(ours))
     at = apart.argmax()
-    return Parting(other.log.name, len(ours), int(first.iteration[ours[at]]), (losses[0][at], losses[1][at]))
+    return Divergence(other.log.name, len(ours), int(first.iteration[ours[at]]), (losses[0][at], losses[1][at]))
 
 
 def write_json(reports: Sequence[Report], comparison: Comparison | None, output: TextIO) -> None:
-    """One log's object, or several under `logs` with their `comparison`."""
+    """Write one log's object, or several under `logs` with their `comparison`."""
     output.write('{"logs": [' if comparison else "")
     for number, report in enumerate(reports):
-        output.write(", " * (number > 0) + _dumps(_facts(report))[:-1] + ', "iterations": [')
-        records, separator = report.history.records(), ""
+        output.write((", " if number else "") + _dumps(_facts(report))[:-1] + ', "iterations": [')
+        records = report.history.records()
+        separator = ""
         while some := list(islice(records, 1000)):
             output.write(separator + json.dumps(some)[1:-1])
             separator = ", "
@@ -137,7 +139,7 @@ def write_json(reports: Sequence[Report], comparison: Comparison | None, output:
 
 
 def write_csv(reports: Sequence[Report], output: TextIO) -> None:
-    """A row for each record, and a column for each of its numbers."""
+    """Write a row for each record, and a column for each of its numbers."""
     names = dict.fromkeys(["log", *(name for report in reports for name in report.history.record_keys())])
     writer = csv.writer(output)
     writer.writerow(map(_as_text, names))
@@ -154,13 +156,14 @@ def _cells(record: dict[str, Any], places: list[tuple[str, str]]) -> Iterator[An
 
 
 def _as_text(text: str) -> str:
-    """A spreadsheet would run a cell that begins as a formula does. Some split cells at a semicolon too."""
+    """Escape a cell, since spreadsheets run one that begins like a formula, and some split cells at semicolons."""
     text = printable(text).replace(";", ",")
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def _facts(report: Report) -> dict[str, Any]:
-    log, summary = report.history.log, asdict(report.summary)
+    log = report.history.log
+    summary = asdict(report.summary)
     timers = summary.pop("timers")
     return {
         "log": log.name,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatrain.logs.history import History, standing_of
+from megatrain.logs.history import History, not_undone
 from megatrain.logs.nesting import ANYWHERE, PAUSES
 
 _RATES = ["samples_per_second", "tokens_per_second", "tokens_per_second_per_rank", "tflops_per_rank", "mfu"]
@@ -14,7 +14,7 @@ _RECENT = 20  # records, whose speed predicts the time left
 
 @dataclass(frozen=True)
 class Timer:
-    """Milliseconds in an iteration, with the warm-up left out."""
+    """One timer's statistics, in milliseconds per iteration, without the warm-up."""
 
     name: str
     parent: str | None  # None at the top; ANYWHERE if it is spread over others
@@ -27,7 +27,7 @@ class Timer:
 
 @dataclass(frozen=True)
 class WallTime:
-    """Seconds. Without a clock in the log, the total is only what its lines add up to."""
+    """A breakdown of the wall time, in seconds. If the log has no clock, the total is the sum of its lines."""
 
     total: float
     has_clock: bool
@@ -47,7 +47,7 @@ class WallTime:
 
 @dataclass(frozen=True)
 class Summary:
-    """NaN stands for what the log does not say."""
+    """A run's headline figures. NaN stands for what the log does not say."""
 
     iteration: int
     train_iters: int | None
@@ -70,7 +70,9 @@ class Summary:
 
 def summarise(history: History) -> Summary:
     log, standing = history.log, history.standing
-    iteration, wall, timers = int(history.iteration[-1]), _wall_time(history), list(_timers(history))
+    iteration = int(history.iteration[-1])
+    wall = _wall_time(history)
+    timers = list(_timers(history))
     train_iters = _last(history.table.column("train_iters")) if "train_iters" in history.table else None
     if train_iters is None and isinstance(stored := log.settings.get("train_iters"), int):
         train_iters = stored
@@ -103,14 +105,14 @@ def summarise(history: History) -> Summary:
 
 
 def pauses_of(history: History, kind: str) -> np.ndarray:
-    """The seconds of each evaluation or save. megatrain's text gives them only as a timer of the next interval."""
+    """Return the seconds of each evaluation or save. train.log has them only as a timer of the next interval."""
     if kind in history.log.pauses:
         return _finite(history.log.pauses.column(kind)) / 1000
     return _finite(history.timer(kind) * history.span) / 1000 if kind in history.timers else np.empty(0)
 
 
 def _seconds_for(iterations: float, history: History, wall: WallTime) -> float:
-    """At the recent speed, with the run's share of pauses."""
+    """Estimate the time for more iterations, from the recent speed and the run's share of evaluation and saving."""
     if iterations <= 0:
         return 0.0
     recent = history.iteration_ms[history.steady & np.isfinite(history.iteration_ms)][-_RECENT:]
@@ -119,7 +121,7 @@ def _seconds_for(iterations: float, history: History, wall: WallTime) -> float:
 
 
 def _timers(history: History, parent: str | None = None, depth: int = 0) -> Iterator[Timer]:
-    """Each after its parent. Those that are spread over others come last."""
+    """Yield the timers, each after its parent. Those that run inside several others come last."""
     for name in history.timers:
         if name in PAUSES or history.parents.get(name) != parent:
             continue
@@ -140,12 +142,14 @@ def _timers(history: History, parent: str | None = None, depth: int = 0) -> Iter
 
 
 def _wall_time(history: History) -> WallTime:
-    times, usual = history.iteration_ms, history.mean(history.iteration_ms)
+    times = history.iteration_ms
+    usual = history.mean(history.iteration_ms)
     evaluation, saving = (float(pauses_of(history, kind).sum()) for kind in PAUSES)
     warm_up = max(0.0, history.seconds(times - usual, history.standing & history.warm_up))
     everything = history.seconds(times, np.ones_like(history.standing))
     repeated = history.seconds(times, ~history.standing)
-    total, stopped = everything + evaluation + saving, 0.0
+    total = everything + evaluation + saving
+    stopped = 0.0
     clock = history.table.column("time")
     if has_clock := bool(np.isfinite(clock).all() and (np.diff(clock) >= 0).all()):
         firsts = history.firsts
@@ -169,7 +173,7 @@ def _timed_share(history: History) -> float:
 
 def _best_validation(history: History) -> tuple[int, float] | None:
     iterations, losses = (history.log.validations.column(name) for name in ("iteration", "loss"))
-    among = np.flatnonzero(standing_of(iterations) & np.isfinite(losses) & np.isfinite(iterations))
+    among = np.flatnonzero(not_undone(iterations) & np.isfinite(losses) & np.isfinite(iterations))
     if not len(among):
         return None
     best = among[losses[among].argmin()]

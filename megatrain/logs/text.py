@@ -9,7 +9,7 @@ import numpy as np
 from megatrain.logs.dialects import DIALECTS
 from megatrain.logs.history import latest_records
 from megatrain.logs.nesting import ANYWHERE
-from megatrain.logs.report import Comparison, Curve, Parting, Report
+from megatrain.logs.report import Comparison, Curve, Divergence, Report
 from megatrain.logs.summary import Summary
 from megatrain.utils.wording import counted, duration, figure, printable
 
@@ -32,9 +32,12 @@ def title_of(report: Report) -> str:
 def overview(report: Report) -> dict[str, str]:
     summary, memory = report.summary, report.summary.memory_mb
     rates = {name: rate for name, rate in summary.rates.items() if math.isfinite(rate)}
-    speeds = [f"{summary.iteration_ms:,.1f} ms an iteration"] * math.isfinite(summary.iteration_ms)
+    speeds = [f"{summary.iteration_ms:,.1f} ms an iteration"] if math.isfinite(summary.iteration_ms) else []
     speeds += [form.format(rates[name]) for name, form in _RATES.items() if name in rates]
     counts = [f"{summary.skipped:,} skipped", f"{summary.nan:,} NaN", counted(summary.restarts, "restart")]
+    if summary.rollbacks:
+        counts.append(counted(summary.rollbacks, "rollback"))
+    warm_up = f"{duration(summary.wall.warm_up)} of compiling and first passes, left out of the speeds and timers"
     rows = {
         "progress": _progress(summary),
         "loss": _losses(report),
@@ -42,23 +45,22 @@ def overview(report: Report) -> dict[str, str]:
         "speed": ", ".join(speeds),
         "compute": ", ".join(form.format(rates[name]) for name, form in _WORK.items() if name in rates),
         "memory": f"{memory['allocated']:,.0f} MB allocated, {memory['peak']:,.0f} MB at the peak" if memory else "",
-        "events": ", ".join(counts + [counted(summary.rollbacks, "rollback")] * bool(summary.rollbacks)),
+        "events": ", ".join(counts),
         "wall time": _wall_time(summary),
-        "warm-up": f"{duration(summary.wall.warm_up)} of compiling and first passes, left out of the speeds and timers"
-        * bool(summary.wall.warm_up),
+        "warm-up": warm_up if summary.wall.warm_up else "",
     }
     return {name: text for name, text in rows.items() if text}
 
 
 def timer_rows(summary: Summary) -> Rows:
-    """Nested timers are indented, and their shares in brackets: the others add up to the iteration."""
+    """Return the table of timers. Nested ones are indented, with shares in brackets; the rest add up to 100%."""
     rows = [["timer, ms", "mean", "median", "p95", "share"]]
     spread_from = next((n for n, timer in enumerate(summary.timers) if timer.parent == ANYWHERE), len(summary.timers))
     for timer in summary.timers:
         share = figure(timer.share, ".1%")
         times = [figure(time, ",.2f") for time in (timer.mean, timer.median, timer.p95)]
         rows.append(["  " * timer.depth + timer.name, *times, f"({share})" if timer.depth else share])
-    rest = [["within the above:", "", "", "", ""]] * (spread_from < len(summary.timers))
+    rest = [["within the above:", "", "", "", ""]] if spread_from < len(summary.timers) else []
     if summary.untimed_share >= 0.0005:
         untimed = summary.untimed_share
         rest.insert(0, ["not timed", figure(untimed * summary.iteration_ms, ",.2f"), "", "", f"{untimed:.1%}"])
@@ -72,7 +74,11 @@ def compared_timers(comparison: Comparison) -> Rows:
     rows = [["mean, ms", *_letters(len(comparison.partings) + 1)]]
     for name, (first, *others) in comparison.timers_ms.items():
         rows.append(
-            [name + " *" * (name in comparison.moved), figure(first, ",.2f"), *(cell(t, first) for t in others)]
+            [
+                f"{name} *" if name in comparison.moved else name,
+                figure(first, ",.2f"),
+                *(cell(t, first) for t in others),
+            ]
         )
     return rows
 
@@ -89,8 +95,8 @@ def verdicts(comparison: Comparison) -> list[str]:
     moved = (
         f"Timers that moved (*): {', '.join(comparison.moved)}." if comparison.moved else "No timer moved by a tenth."
     )
-    same = ["No setting is known to differ."] * (not comparison.settings)
-    return [moved, *same, *map(_parting, _letters(len(comparison.partings) + 1)[1:], comparison.partings)]
+    same = [] if comparison.settings else ["No setting is known to differ."]
+    return [moved, *same, *map(_divergence, _letters(len(comparison.partings) + 1)[1:], comparison.partings)]
 
 
 def lettered(reports: Sequence[Report]) -> list[tuple[str, Report]]:
@@ -101,12 +107,12 @@ def _letters(count: int) -> list[str]:
     return [chr(ord("A") + n) if n < 26 else str(n + 1) for n in range(count)]
 
 
-def _parting(letter: str, parting: Parting) -> str:
-    if parting.losses:
-        first, other = parting.losses
-        return f"The losses of A and {letter} part at iteration {parting.iteration:,}: {first:.6g} and {other:.6g}."
-    if parting.compared:
-        return f"The losses of A and {letter} agree in all {counted(parting.compared, 'record')} that they share."
+def _divergence(letter: str, divergence: Divergence) -> str:
+    if divergence.losses:
+        first, other = divergence.losses
+        return f"The losses of A and {letter} part at iteration {divergence.iteration:,}: {first:.6g} and {other:.6g}."
+    if divergence.compared:
+        return f"The losses of A and {letter} agree in all {counted(divergence.compared, 'record')} that they share."
     return f"A and {letter} log no loss over the same iterations, so their losses can't be compared."
 
 
@@ -119,7 +125,7 @@ def _progress(summary: Summary) -> str:
 
 
 def _losses(report: Report) -> str:
-    parts = [f"{report.summary.loss:.4f}"] * ("loss" in report.history.table)
+    parts = [f"{report.summary.loss:.4f}"] if "loss" in report.history.table else []
     if best := report.summary.best_validation:
         parts.append(f"best validation {best[1]:.4f} at iteration {best[0]:,}")
     return ", ".join(parts)
@@ -141,7 +147,7 @@ def _wall_time(summary: Summary) -> str:
 def render(reports: Sequence[Report], comparison: Comparison | None, width: int) -> str:
     blocks = []
     for letter, report in lettered(reports):
-        heading = f"{letter}: " * bool(comparison) + f"{report.name} ({title_of(report)})"
+        heading = (f"{letter}: " if comparison else "") + f"{report.name} ({title_of(report)})"
         facts = (_wrapped(text, width, f"  {name:<10} ") for name, text in overview(report).items())
         blocks.append([*_wrapped(heading, width), *(line for lines in facts for line in lines)])
         if not comparison:
@@ -163,14 +169,14 @@ def _findings(report: Report, width: int) -> Iterator[str]:
     if not report.findings:
         yield "  No findings."
     for number, finding in enumerate(report.findings, 1):
-        cost = f": {duration(finding.seconds_lost)} lost" * (finding.seconds_lost >= 0.05)
+        cost = f": {duration(finding.seconds_lost)} lost" if finding.seconds_lost >= 0.05 else ""
         yield from _wrapped(finding.title + cost, width, f"{number:>3}. ")
         for text in (finding.evidence, finding.advice):
             yield from _wrapped(text, width, " " * 5)
 
 
 def _table(rows: Rows, width: int) -> list[str]:
-    """The widest columns are cut until it fits."""
+    """Format rows as aligned lines. The widest columns lose the middle of their cells until the table fits."""
     rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     while widths and sum(widths) + 2 * len(widths) > width and max(widths) > 8:
@@ -190,7 +196,9 @@ def _chart(curve: Curve, width: int) -> Iterator[str]:
     iterations, losses = curve
     if len(losses) < 2:
         return
-    low, high, columns = losses.min(), losses.max(), width - 13
+    low = losses.min()
+    high = losses.max()
+    columns = width - 13
     across = np.linspace(iterations[0], iterations[-1], columns)
     xs = np.append(np.arange(columns), np.interp(iterations, across, np.arange(columns)).round().astype(int))
     heights = np.interp(np.append(np.interp(across, iterations, losses), losses), [low, high], [0, 3 * _CHART_ROWS - 1])

@@ -43,7 +43,7 @@ def write_sample(folder: Path, name: str, iteration: int, sample: Sample) -> Non
 
 
 def wav_bytes(audio: Audio) -> bytes:
-    """Of 16 bits."""
+    """Encode audio as a 16-bit WAV file."""
     with wave.open(content := io.BytesIO(), "wb") as output:
         output.setparams((len(channels := _channels(audio)), 2, int(audio.sample_rate), 0, "NONE", ""))
         output.writeframes((channels.T * 32767).round().short().contiguous().numpy().tobytes())
@@ -51,7 +51,7 @@ def wav_bytes(audio: Audio) -> bytes:
 
 
 def heat_map(values: Tensor) -> Image:
-    """Of a matrix, with its first row at the bottom, and large enough to see."""
+    """Draw a matrix as a heat map, with its first row at the bottom, enlarged if it is small."""
     from matplotlib import colormaps
 
     values = values.detach().cpu().float().nan_to_num().flip(0)
@@ -71,7 +71,7 @@ def show_sample(summaries: Any, name: str, iteration: int, sample: Sample) -> No
 
 
 def _picture(image: Image) -> Tensor:
-    """Bytes (channels, height, width). Several lie in a square grid."""
+    """Return an image as uint8 (channels, height, width). A batch is tiled into a square grid."""
     pixels = image.pixels.detach().cpu().float().nan_to_num().clamp(0, 1)
     pixels = pixels[None] if pixels.dim() == 2 else pixels
     if pixels.dim() == 4:

@@ -89,14 +89,14 @@ def validation_lines(when: str, loss: float) -> list[str]:
 
 
 def scores_line(when: str, scores: Mapping[str, float]) -> str:
-    """As GLM's, but accuracies are fractions."""
+    """Return the line of validation scores. It is like GLM's, but accuracies are fractions."""
     return f" >> |{when}| overall: " + (
         " ".join(f"{name} = {value:.4f}" for name, value in scores.items()) or "no labels"
     )
 
 
 class WandbMirror:
-    """A resume goes on in the same run there. Curves are drawn against `iteration`, which a rollback may repeat."""
+    """Logs to Weights & Biases, in the same run after a resume. The x-axis is `iteration`, which rollbacks repeat."""
 
     def __init__(self, settings: ReportSettings, config: dict[str, Any], run_folder: Path | None) -> None:
         import wandb
@@ -138,7 +138,7 @@ def _identity(run_folder: Path | None) -> str:
 
 
 class RunLogger:
-    """Lines are held back from the run folder until `open`, so that a run that is refused leaves it as it was."""
+    """The first rank's logger. It buffers lines until `open`, so that a refused run leaves its folder unchanged."""
 
     def __init__(self, is_first_rank: bool) -> None:
         self._active = is_first_rank
@@ -150,7 +150,8 @@ class RunLogger:
         self._unwritable: set[str] = set()
 
     def open(self, folder: Path | None, tensorboard: Path | None, first_iteration: int) -> None:
-        held, self._held = self._held or [], None
+        held = self._held or []
+        self._held = None
         if self._active and folder:
             self._log, self._metrics = _append_to(folder / "train.log"), _append_to(folder / "metrics.jsonl")
             for text in held:
@@ -178,7 +179,7 @@ class RunLogger:
         self.note(text)
 
     def note(self, text: str) -> None:
-        """For train.log alone."""
+        """Write a line to train.log, and not to the terminal."""
         if self._held is not None:
             self._held.append(text)
         if self._log:
@@ -211,7 +212,7 @@ class RunLogger:
 
     @contextmanager
     def writing(self, name: str) -> Iterator[None]:
-        """A full disk or a closed pipe costs log lines, but must not keep the run from saving."""
+        """Turn a write error into a warning. A full disk or a closed pipe must not keep the run from saving."""
         try:
             yield
         except OSError as error:

@@ -15,7 +15,7 @@ _HIGHER = r"accuracy|acc|f1|matthews|mcc|exact_match|em|rouge.*|bleu|precision|r
 
 
 def direction_of(name: str) -> str | None:
-    """The mode, min or max, of a usual name, with or without a prefix such as `val_` or `news/`."""
+    """Return "min" or "max" for a well-known score's name, which may have a prefix such as `val_` or `news/`."""
     plain = re.sub(r"[\s/-]+", "_", name.lower())
     for mode, names in [("min", _LOWER), ("max", _HIGHER)]:
         if re.fullmatch(rf"((val|valid|validation|eval|dev|macro|micro|lm)_)*({names})(_score)?", plain):
@@ -23,17 +23,18 @@ def direction_of(name: str) -> str | None:
     return direction_of(name.partition("/")[2]) if "/" in name else None
 
 
-def of_several_sets(by_set: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
-    """The first set's scores under their own names and, if there are others, every set's under its name."""
+def merge_set_scores(by_set: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    """Merge validation sets' scores: the first set's under plain names and, if there are several, all as `SET/name`."""
     named = {f"{name}/{score}": value for name, scores in by_set.items() for score, value in scores.items()}
     return {**next(iter(by_set.values())), **(named if len(by_set) > 1 else {})}
 
 
 def classification_scores(predicted: np.ndarray, true: np.ndarray, classes: int) -> dict[str, float]:
-    """F1 is that of the last class if there are two, and else the mean over the classes that occur."""
+    """Return accuracy, F1 and Matthews. F1 is the last class's if there are two, else the mean of those that occur."""
     hits = np.bincount(true[predicted == true], minlength=classes).astype(np.float64)
     said, real = (np.bincount(side, minlength=classes).astype(np.float64) for side in (predicted, true))
-    total, occurs = float(len(true)), said + real > 0
+    total = float(len(true))
+    occurs = said + real > 0
     f1 = 2 * hits / np.maximum(said + real, 1)
     spread = math.sqrt((total**2 - said @ said) * (total**2 - real @ real))
     return {
@@ -44,7 +45,7 @@ def classification_scores(predicted: np.ndarray, true: np.ndarray, classes: int)
 
 
 def text_scores(written: Sequence[str], wanted: Sequence[str]) -> dict[str, float]:
-    """Means over the rows. Exact match ignores only spacing. ROUGE is the F1 of lower-cased words, with no stemming."""
+    """Return the mean exact match, which ignores only spacing, and ROUGE: the F1 of lower-cased, unstemmed words."""
     rows = []
     for text, reference in zip(written, wanted, strict=True):
         ours, theirs = _WORD.findall(text.lower()), _WORD.findall(reference.lower())
@@ -59,13 +60,14 @@ def _overlap(first: list[str], second: list[str], size: int) -> float:
 
 
 def _common_length(first: list[str], second: list[str]) -> int:
-    """Of the longest common subsequence."""
-    lengths, others = np.zeros(len(second) + 1, np.int64), np.array(second, object)
+    """Return the length of the longest common subsequence."""
+    lengths = np.zeros(len(second) + 1, np.int64)
+    others = np.array(second, object)
     for word in first:
         lengths[1:] = np.maximum.accumulate(np.where(others == word, lengths[:-1] + 1, lengths[1:]))
     return int(lengths[-1])
 
 
 def selecting_set(names: Collection[str], metric: str | None) -> int:
-    """The place of the set whose score selects the best."""
+    """Return the index of the validation set whose score selects the best checkpoint."""
     return next((place for place, name in enumerate(names) if (metric or "").startswith(f"{name}/")), 0)

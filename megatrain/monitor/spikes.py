@@ -11,7 +11,7 @@ _LEAST_RISE = 0.05  # of the loss, since a large batch has next to no noise
 
 @dataclass
 class Spike:
-    """A spike begins `threshold` deviations above the median of the recent losses, and ends at half that height."""
+    """Detects loss spikes. One begins `threshold` deviations above the recent median and ends at half that height."""
 
     recent: list[float] = field(default_factory=list)  # outside spikes
     began: int | None = None
@@ -19,9 +19,12 @@ class Spike:
 
     def observe(self, iteration: int, loss: float, threshold: float) -> None:
         if loss < self._limit(threshold):  # which NaN is not
-            self.recent, self.began, self.length = [*self.recent, loss][-_WINDOW:], None, 0
+            self.recent = [*self.recent, loss][-_WINDOW:]
+            self.began = None
+            self.length = 0
         else:
-            self.began, self.length = self.began or iteration, self.length + 1
+            self.began = self.began or iteration
+            self.length = self.length + 1
 
     def _limit(self, threshold: float) -> float:
         if len(self.recent) < _LEAST_HISTORY:

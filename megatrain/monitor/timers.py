@@ -25,7 +25,7 @@ class _Open:
 
 
 class Timers:
-    """`with timers("forward"): ...` adds to that name's total, and names that stretch of a profiler's trace.
+    """Named timers. `with timers("forward"): ...` adds to that name's total, and labels the profiler's trace.
 
     Evaluation and saving are no part of an iteration: no timer runs inside them, and those around them stand still.
     """
@@ -39,7 +39,7 @@ class Timers:
 
     @contextmanager
     def __call__(self, name: str, on_host: bool = False) -> Iterator[None]:
-        """`on_host` is for work that the GPU's queue does not see, such as reading and writing files."""
+        """Time a block. Pass `on_host` for work that the GPU's queue does not see, such as file I/O."""
         if any(each.name == name or each.name in PAUSES for each in self._open):
             yield
             return
@@ -65,7 +65,7 @@ class Timers:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """While the loop runs: `timer` adds to these, and what start-up has left in them is dropped."""
+        """Make these the timers that `timer` adds to, and discard the times of start-up."""
         self.take()
         token = _running.set(self)
         try:
@@ -74,7 +74,7 @@ class Timers:
             _running.reset(token)
 
     def take(self) -> dict[str, float]:
-        """Each total in milliseconds since the last call."""
+        """Return each timer's milliseconds since the last call, and reset them."""
         self._collect(wait=True)
         totals = dict(self._totals_ms)
         self._totals_ms.clear()

@@ -1,4 +1,4 @@
-"""What a recipe brings to the loop, and how it divides its examples."""
+"""The model, task and data that a recipe gives the training loop, with helpers to split and collate examples."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ class RecipeParts:
     notices: tuple[str, ...] = ()  # of how the data was understood
 
     def keywords(self, further: Mapping[str, str], most_held_out: int | None) -> dict[str, Any]:
-        """Of `finetune`. `further` names more data to validate on."""
+        """Return the keywords for `finetune`. `further` names more data to validate on."""
         training, *others = self.splits
         scored = self.examples if self.held_out is None else self.held_out
         valid, test = (Subset(scored, own) if (own := each[:most_held_out]) else None for each in others)
@@ -50,7 +50,7 @@ class RecipeParts:
 
 
 def padded(examples: Sequence[Mapping[str, Tensor]], **fills: float) -> dict[str, Tensor]:
-    """A batch with each tensor padded at the end of its first dimension, by 0 unless `fills` says otherwise."""
+    """Collate examples, padding the end of each tensor's first dimension with 0 or with its value in `fills`."""
     columns = {name: [example[name] for example in examples] for name in examples[0]}
     return {
         name: pad_sequence(column, batch_first=True, padding_value=fills.get(name, 0))
@@ -61,8 +61,9 @@ def padded(examples: Sequence[Mapping[str, Tensor]], **fills: float) -> dict[str
 
 
 def shuffled_splits(count: int, split: str, name: str) -> list[list[int]]:
-    """The numbers of the training, validation and test examples. They do not depend on the run's seed."""
-    shares, order = parse_split(split), permute(np.arange(count), count, seed=0).tolist()
+    """Return the indices of the training, validation and test examples. They do not depend on the run's seed."""
+    shares = parse_split(split)
+    order = permute(np.arange(count), count, seed=0).tolist()
     ends = [round(count * end / sum(shares)) for end in accumulate(shares, initial=0.0)]
     if shares[1] and ends[1] == ends[2] and ends[1] > 1:  # a handful of examples still get a best checkpoint
         ends[1] -= 1

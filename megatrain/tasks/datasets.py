@@ -13,7 +13,7 @@ from megatrain.data.schedule import Blend, DataSchedule
 from megatrain.data.streams import Stream, is_stream
 from megatrain.data.tables.table import Row
 from megatrain.data.text.corpus import Corpus, Source, TokenCache, parse_data_path
-from megatrain.data.text.infilling import Blanker, InfillingSamples, segments_of
+from megatrain.data.text.infilling import InfillingSamples, SpanMasker, segments_of
 from megatrain.data.text.packing import SPLIT_NAMES, PackedSamples, Split, parse_split, split_corpus
 from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, Tokenizer
 from megatrain.data.tokenizers.loading import choose_tokenizer
@@ -212,7 +212,7 @@ def text_samples(
     if (markers := markers_of(replace(settings.model, vocab_size=vocab_size))) is None:
         return packed
     segments = segments_of(settings.infilling, settings.data.seq_length)
-    return InfillingSamples(packed, Blanker(settings.infilling, markers, tokenizer), segments, seed or 0)
+    return InfillingSamples(packed, SpanMasker(settings.infilling, markers, tokenizer), segments, seed or 0)
 
 
 def with_text_task(data: RunData, settings: Settings) -> RunData:

@@ -12,7 +12,7 @@ from megatrain.data.schedule import Blend
 from megatrain.data.tables.framing import Frame
 from megatrain.data.tables.table import Table, read_table
 from megatrain.data.text.corpus import TokenCache, parse_data_path
-from megatrain.data.text.infilling import Blanker
+from megatrain.data.text.infilling import SpanMasker
 from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, Tokenizer
 from megatrain.data.tokenizers.loading import choose_tokenizer
 from megatrain.errors import InputError
@@ -102,7 +102,7 @@ def _tables(
     examples: Any = training
     whole: TableTask | WithInfilling = task
     if markers and (weight := settings.infilling.block_lm_ratio):
-        examples = BlankedRows(training, Blanker(settings.infilling, markers, tokenizer), markers)
+        examples = BlankedRows(training, SpanMasker(settings.infilling, markers, tokenizer), markers)
         whole = WithInfilling(task, weight)
     size = f"{len(training):,} rows"
     return RunData(

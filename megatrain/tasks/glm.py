@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from megatrain.config.glm_markers import Markers
 from megatrain.contracts import Batch, Evaluation, Evaluator, Loss, Phase, ScoredTask
 from megatrain.data.collate import Tokens, align_right, pack_labelled, picked
-from megatrain.data.text.infilling import Blanker
+from megatrain.data.text.infilling import SpanMasker
 from megatrain.data.text.packing import NO_LABEL
 from megatrain.models.attention import Memory
 from megatrain.models.calling import logits_of, summed_loss
@@ -99,7 +99,7 @@ class WithInfilling(ScoredTask):
 class BlankedRows:
     """Each row with new blanks in its text, drawn from the generator that its position has seeded."""
 
-    def __init__(self, rows: Rows, blanker: Blanker, markers: Markers) -> None:
+    def __init__(self, rows: Rows, blanker: SpanMasker, markers: Markers) -> None:
         self._rows = rows
         self._blanker = blanker
         self._markers = markers

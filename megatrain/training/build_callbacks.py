@@ -9,7 +9,7 @@ from megatrain.data.batches import BatchSharder, EvaluationBatches
 from megatrain.data.schedule import Blend
 from megatrain.data.streams import Stream, StreamEvaluation
 from megatrain.errors import InputError
-from megatrain.monitor.scores import of_several_sets
+from megatrain.monitor.scores import merge_set_scores
 from megatrain.training.build_model import ModelBundle
 from megatrain.training.callback import Callback
 from megatrain.training.callbacks.best_model import BestModel, Plateau, Selection
@@ -157,4 +157,4 @@ class Callbacks:
 def _tasks_scores(model: nn.Module, epoch: int, context: Context) -> dict[str, float]:
     """Score the validation sets with the task. This is the default end-of-epoch callback."""
     sets = context.valid_data if isinstance(context.valid_data, dict) else {"": context.valid_data}
-    return of_several_sets({name: context.evaluate(data).scores for name, data in sets.items()})
+    return merge_set_scores({name: context.evaluate(data).scores for name, data in sets.items()})

@@ -35,7 +35,7 @@ from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 from megatrain.models.calling import build_foreign
 from megatrain.models.transformer import flops_per_token
-from megatrain.monitor.scores import of_several_sets
+from megatrain.monitor.scores import merge_set_scores
 from megatrain.tasks.datasets import Growth, RunData, open_data
 from megatrain.tasks.finetuning_data import open_files
 from megatrain.tasks.lm import LanguageModelling
@@ -258,6 +258,6 @@ def _check_selection(settings: FinetuningSettings, code: UserCode, data: RunData
             raise InputError("there is nothing to select the best by; give --valid-data or --end-of-epoch-callback")
         if isinstance(code.task, ScoredTask):
             sets = data.held_out[0] if isinstance(data.held_out[0], dict) else [""]
-            selection.name_in(of_several_sets(dict.fromkeys(sets, dict.fromkeys(code.task.score_names, 0.0))))
+            selection.name_in(merge_set_scores(dict.fromkeys(sets, dict.fromkeys(code.task.score_names, 0.0))))
     if selection.metric:
         selection.sign_of(selection.metric)

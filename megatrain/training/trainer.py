@@ -93,7 +93,7 @@ class Trainer:
         while not self.finished():
             self.notify("on_iteration_begin")
             if self.skipping.leave_out(self.progress.iteration + 1):
-                self.batches.pass_over()
+                self.batches.skip_iteration()
                 result = self.engine.leave_out()
             else:
                 result = train_step(self.engine, self.batches, self.timers, self.ranks, self.skipping.accepts)

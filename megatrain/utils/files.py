@@ -1,4 +1,4 @@
-"""Writes that survive a crash, and digests of content."""
+"""Atomic file writes that survive a crash, and content digests."""
 
 import hashlib
 import json
@@ -34,7 +34,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A draft to write, which takes the place of `path`. A reader finds the old content or the new, never a part."""
+    """Yield a temporary path that then replaces `path` atomically: readers find the old content or the new."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         yield draft
@@ -79,7 +79,7 @@ def would_replace(output: Path, flag: str) -> InputError:
 
 
 def file_sized(items: Iterable[Item], size_of: Callable[[Item], int], most_bytes: int) -> Iterator[list[Item]]:
-    """The items in order, as many at a time as fit in `most_bytes`. A larger one comes alone."""
+    """Yield the items in order, in groups of at most `most_bytes`. A larger item comes alone."""
     bundle: list[Item] = []
     size = 0
     for item in items:
@@ -93,7 +93,7 @@ def file_sized(items: Iterable[Item], size_of: Callable[[Item], int], most_bytes
 
 
 def discard_standard_output() -> None:
-    """Once its reader has gone. Python's own last flush would fail too, and change the exit code."""
+    """Send standard output to /dev/null once its pipe is closed, or Python's last flush would change the exit code."""
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
@@ -109,7 +109,7 @@ def json_digest(value: Any) -> str:
 
 @contextmanager
 def writing_to(path: Path, flag: str) -> Iterator[None]:
-    """Make the folder of an output that the user named, and report a failure to write there as their input's."""
+    """Create the folder of an output that the user named, and turn a failure to write there into an `InputError`."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
@@ -118,7 +118,7 @@ def writing_to(path: Path, flag: str) -> Iterator[None]:
 
 
 def finite(value: Any) -> Any:
-    """With null for NaN and infinity, which JSON lacks."""
+    """Return the value with None in place of NaN and infinity, which JSON lacks."""
     if isinstance(value, dict):
         return {name: finite(item) for name, item in value.items()}
     if isinstance(value, list | tuple):

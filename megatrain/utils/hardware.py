@@ -39,7 +39,7 @@ _PEAKS = {
 
 
 def computes_natively(precision: str, device: torch.device) -> bool:
-    """Whether the device has instructions for this precision. Emulated products are slower than fp32's."""
+    """Return whether the device has instructions for this precision. Emulated matmuls are slower than fp32's."""
     if precision == "fp32":
         return True
     if device.type == "cuda":
@@ -52,12 +52,12 @@ def computes_natively(precision: str, device: torch.device) -> bool:
 
 
 def has_slow_bf16_attention() -> bool:
-    """Whether the processor has bf16 instructions, but not AMX, for which torch's flash kernel packs its products."""
+    """Return whether the CPU has bf16 instructions but not AMX, for which torch's flash kernel packs its matmuls."""
     return torch_private.cpu_has_avx512_bf16() and not torch_private.cpu_has_amx()
 
 
 def kind_of(device: torch.device) -> str:
-    """For estimates, in which any GPU counts as CUDA's."""
+    """Return "cpu" or "cuda", for memory estimates, which treat every GPU as a CUDA one."""
     return "cpu" if device.type == "cpu" else "cuda"
 
 
@@ -76,7 +76,7 @@ def describe(device: torch.device) -> str:
 
 
 def memory_for_a_rank(device: torch.device, local_ranks: int) -> int:
-    """The card's, or a share of the host's or its container's."""
+    """Return the bytes available to a rank: its GPU's memory, or its share of the host's or the container's."""
     if device.type in ("cuda", "xpu"):
         return torch.get_device_module(device).get_device_properties(device).total_memory
     limits = [psutil.virtual_memory().total]
@@ -105,7 +105,7 @@ def using_tf32(wanted: bool) -> Iterator[None]:
 
 
 def gives_memory_back(device: str, zero_stage: int, ranks: int) -> bool:
-    """Whether a run is better served by `return_freed_memory` than by `keep_freed_memory`."""
+    """Return whether a run is better served by `return_freed_memory` than by `keep_freed_memory`."""
     return device == "cpu" and zero_stage == 3 and ranks > 1
 
 
@@ -115,7 +115,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """The opposite, for ZeRO-3: the weights that it gathers would leave gaps of several times the model's size."""
+    """Make glibc return large blocks, for ZeRO-3, whose gathered weights would leave gaps of several model sizes."""
     _tune_glibc(mmap_max=2**16, mmap_threshold=2**20)
 
 
@@ -127,7 +127,7 @@ def _tune_glibc(**settings: int) -> None:
 
 
 def peak_tflops(card: str, precision: str, tf32: bool) -> float | None:
-    """None for a card that is not known, and for a slice of one."""
+    """Return a GPU's peak TFLOP/s from its maker's data sheet, or None for an unknown GPU or a MIG slice."""
     for pattern, (half, rounded, single) in _PEAKS.items():
         if re.search(rf"\b({pattern})\b", card) and "MIG" not in card:
             return half if precision != "fp32" else rounded if tf32 else single
@@ -135,7 +135,7 @@ def peak_tflops(card: str, precision: str, tf32: bool) -> float | None:
 
 
 def memory_mb(device: torch.device) -> dict[str, float]:
-    """In units of 2^20 bytes. On a CPU, `allocated` is the whole process's resident memory."""
+    """Return this rank's memory use in MiB. On a CPU, `allocated` is the whole process's resident memory."""
     resident = psutil.Process().memory_info().rss
     peak = max(resident, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
     readings = {"allocated": resident, "max_allocated": peak}

@@ -37,7 +37,7 @@ _decode = json.JSONDecoder(strict=False).raw_decode  # on a short line, twice as
 
 
 def holds_json(path: Path) -> bool:
-    """By its name or, if that does not say, by whether its first line is a JSON object."""
+    """Return whether a file is JSON, by its suffix or else by whether its first line is a JSON object."""
     if suffix_of(path) in (*_TEXT_SUFFIXES, *_JSON_SUFFIXES) or is_parquet(path):
         return suffix_of(path) in _JSON_SUFFIXES
     with closing(read_lines(path, _LONGEST_FIRST_LINE)) as lines:
@@ -49,7 +49,7 @@ def holds_json(path: Path) -> bool:
 
 
 def suffix_of(path: Path) -> str:
-    """In lower case, and before any of compression."""
+    """Return a file's suffix in lower case, ignoring a compression suffix such as `.gz`."""
     name = Path(path.name.lower())
     return Path(name.stem).suffix if name.suffix in _COMPRESSIONS else name.suffix
 
@@ -59,7 +59,7 @@ def is_parquet(path: Path) -> bool:
 
 
 def read_parquet(path: Path, on_read: Callable[[int], Any] | None = None) -> Iterator[dict[str, Any]]:
-    """Its rows, a few at a time."""
+    """Yield the rows of a Parquet file, reading a few at a time."""
     arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
     try:
         with parquet.ParquetFile(path) as file:
@@ -74,7 +74,7 @@ def read_parquet(path: Path, on_read: Callable[[int], Any] | None = None) -> Ite
 def read_lines(
     path: Path, longest: int | None = None, on_read: Callable[[int], Any] | None = None
 ) -> Generator[tuple[int, str], None, None]:
-    """Each line's number and text, ending in a line feed. A line of over `longest` characters comes in parts.
+    """Yield each line's number and text, with its line feed. A line of over `longest` characters comes in parts.
 
     `on_read` is told how many more bytes of the file have been used.
     """
@@ -147,7 +147,7 @@ def print_note(text: str) -> None:
 
 
 def check_nesting(value: Any, place: str, deepest: int = DEEPEST_NESTING) -> None:
-    """Of parsed JSON or YAML, whose aliases may repeat one part without end."""
+    """Raise if parsed JSON or YAML is nested too deeply. YAML's aliases can repeat one part without end."""
     level = [value]
     for _ in range(deepest + 1):
         containers = {id(each): each for each in level if isinstance(each, list | dict)}.values()
@@ -158,7 +158,7 @@ def check_nesting(value: Any, place: str, deepest: int = DEEPEST_NESTING) -> Non
 
 
 def with_decimal_point(text: str) -> str:
-    """A number with a decimal comma, such as 0,5 or 1.234,5, as Python reads it. 1,234 could be either, and stays."""
+    """Rewrite a decimal comma, as in 0,5 or 1.234,5, as Python reads it. 1,234 is ambiguous, and stays unchanged."""
     found = re.fullmatch(r"([+-]?(?:\d*|\d{1,3}(?:\.\d{3})+)),(\d+(?:[eE][+-]?\d+)?)", text.strip())
     if not found or could_have_thousands(text):
         return text
@@ -205,7 +205,7 @@ def _items(path: Path, parts: Iterator[str]) -> Iterator[Record]:
 
 
 class _Window:
-    """The text of a file from a position on, which reads more as it is needed and forgets what has been taken."""
+    """A sliding buffer over a file's text, which reads more on demand and drops what has been parsed."""
 
     def __init__(self, path: Path, parts: Iterator[str]) -> None:
         self._path = path

@@ -4,7 +4,7 @@ import hashlib
 
 
 def derive_seed(*position: int | str) -> int:
-    """A 63-bit seed for a position, such as `(seed, "epoch", 3)`.
+    """Return a 63-bit seed for a position, such as `(seed, "epoch", 3)`.
 
     Stored runs resume through this function, so its values must never change.
     """

@@ -1,4 +1,4 @@
-"""Numbers and users' own text, as people read them."""
+"""Formats numbers and users' own text for messages."""
 
 import math
 
@@ -23,5 +23,5 @@ def counted(number: int, noun: str) -> str:
 
 
 def printable(text: object, keeping: str = "") -> str:
-    """With no other control character, which a terminal would obey."""
+    """Return the text with control characters escaped, except those in `keeping`, since a terminal would obey them."""
     return "".join(each if each.isprintable() or each in keeping else ascii(each)[1:-1] for each in str(text))

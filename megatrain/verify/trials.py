@@ -55,7 +55,7 @@ class Trial:
 
 
 class Trials:
-    """The first is the reference. All have the same global batch and, but for one, the same micro-batch.
+    """The runs to compare, with the reference first. All share the global batch, and all but one the micro-batch.
 
     The model is split as the request asks on each rank count that allows it.
     """
@@ -121,7 +121,7 @@ class Trials:
 
     @property
     def precision(self) -> str:
-        """fp32 unless another is asked for, since rounding would hide a small fault."""
+        """The trials' precision: fp32 unless another is asked for, since rounding would hide a small fault."""
         choice = self._request.choices.get("precision")
         return choice.value if choice else "fp32"
 
@@ -154,10 +154,10 @@ def compare(name: str, steps: Sequence[StepResult], reference: Sequence[StepResu
 
 
 def largest(gaps: Iterable[float]) -> float:
-    """The largest gap, which is infinite if one is NaN or there is none. Python's `max` passes over NaN."""
+    """Return the largest gap, which is infinite if one is NaN or there is none. Python's `max` passes over NaN."""
     return max((math.inf if math.isnan(gap) else gap for gap in gaps), default=math.inf)
 
 
 def _difference(own: float, other: float) -> float:
-    """Absolute, and relative for numbers above 1."""
+    """Return the absolute difference, or the relative one for numbers above 1."""
     return abs(own - other) / max(1.0, abs(other))

@@ -40,19 +40,20 @@ class Curve(Callback):
 
 
 def _has_drawn(generator: torch.Generator) -> bool:
-    """Each pass seeds the generators afresh."""
+    """Return whether a generator has been used since it was seeded, which happens before each pass."""
     fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed())
     return not torch.equal(generator.get_state(), fresh.get_state())
 
 
 class WorkerPool:
-    """`train` is the function that carries out a request. What the ranks print goes to `log`."""
+    """A pool of local ranks. Each calls `train` to carry out a request, and prints to `log`."""
 
     def __init__(self, size: int, train: Callable[..., object], log: Path) -> None:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
-        context, self._log = multiprocessing.get_context("spawn"), log
+        context = multiprocessing.get_context("spawn")
+        self._log = log
         self._pipes, self._processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()

@@ -13,7 +13,7 @@ from megatrain.config.glm_markers import Markers, markers_of
 from megatrain.config.settings import InfillingSettings
 from megatrain.data.collate import pack, pack_labelled
 from megatrain.data.tables.framing import Encoder, Frame, Pattern
-from megatrain.data.text.infilling import Blanker, blank_out
+from megatrain.data.text.infilling import SpanMasker, blank_out
 from megatrain.data.tokenizers.kinds import ByteTokenizer
 from megatrain.models.generation import Sampler, fill
 from megatrain.models.transformer import Transformer
@@ -49,7 +49,7 @@ def test_the_worked_example():
 
 @given(st.text("ab .", min_size=1, max_size=90), st.integers(0, 999))
 def test_the_pieces_restore_the_text_and_cover_their_share(text, seed):
-    blanker = Blanker(InfillingSettings(0.4, 0.3), MARKERS, ByteTokenizer())
+    blanker = SpanMasker(InfillingSettings(0.4, 0.3), MARKERS, ByteTokenizer())
     sequence = blanker(ids(text), random.Random(seed))
     parts, pieces = list(letters(sequence["tokens"][sequence["spans"] == 0])), []
     for place in {*sequence["positions"][sequence["spans"] > 0]}:
@@ -62,7 +62,7 @@ def test_the_pieces_restore_the_text_and_cover_their_share(text, seed):
 
 
 def test_short_spans_follow_the_poisson_law_and_never_touch():
-    spans = sorted(Blanker(InfillingSettings(), MARKERS, None).short_spans(30_000, random.Random(0)))
+    spans = sorted(SpanMasker(InfillingSettings(), MARKERS, None).short_spans(30_000, random.Random(0)))
     assert np.mean([stop - start for start, stop in spans]) == pytest.approx(3 / (1 - np.exp(-3)), abs=0.1)
     assert all(first[1] < second[0] for first, second in pairwise(spans))
 
@@ -78,7 +78,7 @@ def test_the_text_sees_all_of_itself_and_no_piece_and_a_piece_sees_no_later_toke
 
 
 def test_packed_samples_lose_as_much_as_each_alone():
-    blanker, model = Blanker(InfillingSettings(), MARKERS, None), random_glm()
+    blanker, model = SpanMasker(InfillingSettings(), MARKERS, None), random_glm()
     sequences = [blanker(ids("the cat sat on the mat"[:size]), random.Random(size)) for size in (22, 5, 9, 3)]
     alone = sum(model(**pack_labelled([sequence])) for sequence in sequences)
     torch.testing.assert_close(model(**pack_labelled(sequences)), alone)

@@ -62,7 +62,7 @@ class DialogueColumns:
         return columns
 
     def _check_no_passage_is_left_out(self, table: Table) -> None:
-        """Alpaca's `text` is no passage: it only repeats the prompt and the response."""
+        """Raise if an unused column looks like part of the prompt. Alpaca's `text`, which repeats the row, does not."""
         first = {name: str(value).strip() for name, value in table.rows[0].cells.items()}
         parts = [first.get(name, "") for name in (*self.prompts, self.response or "")]
         for name in self.unused(table):
@@ -73,7 +73,7 @@ class DialogueColumns:
                 )
 
     def within(self, table: Table, settings: TableSettings, needs_response: bool) -> Self:
-        """These columns of the training table, in another. One with none of their names is read by its own."""
+        """Find these training columns in another table. If it has none of their names, choose its columns afresh."""
         prompts = [name for name in self.prompts if name in table.columns]
         if self.is_chat or not table.has_header or not prompts:
             return self.choose(table, settings, needs_response)
@@ -104,7 +104,7 @@ class DialogueColumns:
 
 
 def with_instances(table: Table) -> Table:
-    """Self-Instruct lists an instruction's inputs and outputs under it. Each becomes a row."""
+    """Expand Self-Instruct's `instances`, the inputs and outputs listed under an instruction, into a row each."""
     lists: list[Any] = [row.cells.get("instances") for row in table.rows]
     if not all(own and isinstance(own, list) and all(isinstance(one, dict) for one in own) for own in lists):
         return table
@@ -120,13 +120,14 @@ def read_prompt(row: Row, columns: DialogueColumns) -> str:
 
 
 def read_text(row: Row, column: str) -> str:
-    """Lines keep their indentation, as code needs."""
-    text, raw = cell(row, column), row.cells[column]
+    """Return a cell's text. A text of several lines keeps its indentation, as code needs."""
+    text = cell(row, column)
+    raw = row.cells[column]
     return raw.rstrip().lstrip("\r\n") if isinstance(raw, str) and "\n" in raw else text
 
 
 def read_chat(row: Row, columns: DialogueColumns) -> list[Message]:
-    """Replies in the columns before the last are context. Of a chosen chat, only the last reply was chosen."""
+    """Return a row's messages. Replies in earlier columns, or before a chosen chat's last reply, are only context."""
     *earlier, last = columns.prompts
     chat = read_messages(row, last, role_of_text="assistant" if earlier else None)
     if _CHOSEN.fullmatch(last) and not chat[0].is_reply:
@@ -197,7 +198,7 @@ def _chat_columns(table: Table, prompts: list[str], response: str | None) -> lis
 
 
 def _is_whole_chat(table: Table, columns: list[str]) -> bool:
-    """Whether these columns hold the replies too, so that an `answer` beside them is only a remark."""
+    """Return whether these columns hold the replies too, so that an `answer` beside them is only a remark."""
     if not columns or columns == ["prompt"] or not _holds_messages(table.rows[0].cells.get(columns[-1])):
         return False
     return any(read_messages(row, columns[-1], "assistant")[-1].is_reply for row in table.rows)

@@ -40,7 +40,7 @@ class Message:
 
 
 def read_messages(row: Row, column: str, role_of_text: str | None = None) -> list[Message]:
-    """A cell holds a list of messages or one message. With `role_of_text`, it may also hold that role's text."""
+    """Parse a cell that holds one message or a list of them. With `role_of_text`, plain text is that role's message."""
     value = row.cells.get(column)
     if isinstance(value, str) and role_of_text:
         value = {"role": role_of_text, "content": value}

@@ -27,7 +27,7 @@ Fields = Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Reply:
-    """Tokens `start` to `stop` are a reply, and those from there to `end` close it."""
+    """The place of an assistant's reply: tokens `start` to `stop` are its text, and `stop` to `end` close the turn."""
 
     start: int
     stop: int
@@ -61,7 +61,7 @@ class ChatTemplate:
         return None
 
     def transcript(self, messages: Sequence[Message], keywords: Mapping[str, Any]) -> Transcript:
-        """If the template has no token to end the last reply, the end-of-document token is added."""
+        """Tokenise a chat and locate its replies. If nothing ends the last reply, add the end-of-document token."""
         chat = [message.fields for message in messages]
         text = _Squeezed(self._render(chat, keywords))
         ends = self._ends_of_messages(chat, keywords, text)
@@ -78,7 +78,9 @@ class ChatTemplate:
             last = max(first, text.position_after(ends[number]))
             closings = [each for each in self._closings if text.visible.startswith(_squeeze(each), ends[number])]
             closed = text.position_after(ends[number] + len(_squeeze(closings[0]))) if closings else last
-            start, stop, end = bisect_right(stops, first), bisect_left(starts, last), bisect_left(starts, closed)
+            start = bisect_right(stops, first)
+            stop = bisect_left(starts, last)
+            end = bisect_left(starts, closed)
             if not closings and not set(tokens[end : end + 1]).isdisjoint(self._tokenizer.stops):
                 end += 1
             elif not closings and number == len(messages) - 1 and self._tokenizer.eod is not None:
@@ -200,7 +202,7 @@ def _shared_start(one: str, other: str) -> str:
 
 
 def _with_markers(chat: Fields, keep_content: bool) -> Fields:
-    """An empty system message stays empty, since templates test for that."""
+    """Append a numbered marker to each message. An empty system message stays empty, since templates test for that."""
     marked = []
     for number, message in enumerate(chat):
         content = message["content"] if keep_content else ""

@@ -16,7 +16,7 @@ Turn = tuple[str, str, bool]  # what is given, the response to it, and whether t
 
 
 class Transcriber:
-    """A chat follows the tokenizer's template. With none, and in plain rows, the end-of-document token ends a reply."""
+    """Tokenises the rows of `sft`. Chats follow the tokenizer's template; otherwise end-of-document ends each reply."""
 
     def __init__(self, tokenizer: Tokenizer, strips_messages: bool = False) -> None:
         self._tokenizer = tokenizer
@@ -61,7 +61,8 @@ class Transcriber:
         elif self._template is None:
             whole = self._joined(_as_lines([*self._chat(row, columns), _EMPTY_REPLY]), encode)
         else:
-            chat, keywords = self._chat(row, columns), template_keywords(row)
+            chat = self._chat(row, columns)
+            keywords = template_keywords(row)
             with _naming(row, encode):
                 tokens = self._template.prompt(chat, keywords)
             return encode.checked(tokens)
@@ -95,10 +96,11 @@ _EMPTY_REPLY = Message({"role": "assistant", "content": ""})
 
 
 def _as_lines(chat: Sequence[Message]) -> list[Turn]:
-    """A reply takes the space before it, as tokenizers expect."""
+    """Format a chat as `Role: text` lines. A reply includes the space before it, as tokenizers expect."""
     turns, given = [], ""
     for message in chat:
-        role, content = message.role.capitalize(), message.fields["content"].strip()
+        role = message.role.capitalize()
+        content = message.fields["content"].strip()
         if message.is_reply:
             turns.append((f"{given}{role}:", f" {content}", message.is_learnt))
             given = "\n"

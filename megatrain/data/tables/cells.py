@@ -36,7 +36,7 @@ def cell(row: Row, column: str) -> str:
 
 
 def label_of(row: Row, column: str) -> str:
-    """A whole number has one spelling, however a spreadsheet or a data frame wrote it."""
+    """Return a row's label. Whole numbers are normalised, however a spreadsheet or a data frame wrote them."""
     if not (label := cell(row, column)):
         raise InputError(f"{row.place}: the label is empty; mend or remove that row")
     if re.fullmatch(r"\d|-?\d+\.\d+([eE][+-]?\d+)?|-?\d[eE][+-]\d\d", number := with_decimal_point(label)):
@@ -51,7 +51,7 @@ def folded(label: str) -> str:
 
 
 def find_labels(table: Table, column: str, say: Callable[[str], None]) -> list[str]:
-    """Numbers in their order, then words in theirs."""
+    """Return the distinct labels, numbers first and each kind sorted. Raise for a label that looks like a mistake."""
     spellings = Counter(label_of(row, column) for row in table.rows)
     usual = {folded(label): label for label, _ in reversed(spellings.most_common())}
     labels = [usual[folded(label_of(row, column))] for row in table.rows]
@@ -98,7 +98,7 @@ def number_of(row: Row, column: str | None, labels: list[str]) -> int:
 def read_numbers(
     path: str, header: bool | None, features: Sequence[str], target: str | None
 ) -> tuple[list[str], np.ndarray]:
-    """The columns' names and their values in fp64, with the target last."""
+    """Return the columns' names and their values in fp64, with the target last."""
     table = read_table(path, header)
     last = [name for name in table.columns if not is_id_name(name)][-1:] or table.columns[-1:]
     usual = next(name for name in [*_TARGET_NAMES, *last] if name in table.columns)
@@ -142,7 +142,7 @@ def _number(cell: Any, mark: str | None) -> float | None:
         other = "." if mark == "," else ","
         if other in whole and not could_have_thousands(whole, other):
             return None
-        cell = whole.replace(other, "") + "." * (mark in cell) + fraction
+        cell = whole.replace(other, "") + ("." if mark in cell else "") + fraction
     try:
         number = float(cell)
     except (TypeError, ValueError, OverflowError):

@@ -30,14 +30,14 @@ class Columns:
 
     @classmethod
     def choose(cls, table: Table, texts: Sequence[str], label: str | None) -> Self:
-        """The flags' `texts` and `label` come first."""
+        """Choose the training table's columns. `texts` and `label` come from the flags, and override any guess."""
         chosen = [table.column(name, "--text-columns") for name in texts]
         label = table.column(label, "--label-column") if label else _label_of(table, chosen)
         return cls(_checked(table, chosen or _texts_of(table, label), label), label)
 
     @classmethod
     def of_rows_to_predict(cls, table: Table, texts: Sequence[str], label: str | None, labels: Sequence[str]) -> Self:
-        """As `choose`, for a model that knows these `labels`. The table may lack them."""
+        """Like `choose`, for a trained model that knows these `labels`. The table need not have a label column."""
         chosen = [table.column(name, "--text-columns") for name in texts]
         others = [name for name in table.columns if name not in chosen and not is_id_name(name)]
         known = {each.casefold() for each in labels}
@@ -52,7 +52,7 @@ class Columns:
         return cls(_checked(table, chosen or _texts_of(table, None), None), None)
 
     def within(self, table: Table, training: Table, needs_label: bool) -> Self:
-        """These columns of the training table, in another table."""
+        """Find these columns of the training table in another table."""
         label: str | None
         if table is training:
             return self
@@ -63,12 +63,15 @@ class Columns:
                 texts = [table.column(name, "--text-columns") for name in self.texts]
         elif len(table.columns) == len(training.columns) and (needs_label or not self._has_ids_instead(table)):
             place = dict(zip(training.columns, table.columns, strict=True))
-            texts, label = [place[name] for name in self.texts], place[self.label or ""]
+            texts = [place[name] for name in self.texts]
+            label = place[self.label or ""]
             if (named := named_label(table)) and named != label:
-                texts, label = [name for name in table.columns if name != named and not is_id(table, name)], named
+                texts = [name for name in table.columns if name != named and not is_id(table, name)]
+                label = named
         else:
             is_skipped = is_id if table.has_header else _counts_rows
-            texts, label = [name for name in table.columns if not is_skipped(table, name)], None
+            texts = [name for name in table.columns if not is_skipped(table, name)]
+            label = None
         if len(texts) != len(self.texts) or (needs_label and label is None):
             raise InputError(
                 f"{table.path}, line 1: its columns {', '.join(table.columns)} do not match those of {training.path}, "
@@ -78,12 +81,12 @@ class Columns:
         return found if needs_label else found.unless_withheld(table)
 
     def unless_withheld(self, table: Table) -> Self:
-        """GLUE's test sets put -1 for a label that is withheld, and others leave it empty."""
+        """Drop the label column if it holds only -1, as in GLUE's test sets, or is empty."""
         is_withheld = self.label is not None and set(values_of(table, self.label)) <= {"-1", ""}
         return type(self)(self.texts, None) if is_withheld else self
 
     def _has_ids_instead(self, table: Table) -> bool:
-        """Whether a table that is as wide as the training table has ids in place of its labels."""
+        """Return whether a table that is as wide as the training table has ids in place of its labels."""
         if named_label(table):
             return False
         if table.has_header:
@@ -104,7 +107,7 @@ def is_input_name(name: str) -> bool:
 
 
 def is_id(table: Table, name: str) -> bool:
-    """Whether a column holds ids or other numbers, and so no text."""
+    """Return whether a column holds ids or other numbers, and so no text."""
     is_named = table.has_header and is_id_name(name)
     return is_named or _counts_rows(table, name) or all(map(str.isdecimal, values_of(table, name)))
 
@@ -172,19 +175,19 @@ def values_of(table: Table, name: str) -> list[str]:
 
 
 def _holds_classes(table: Table, name: str) -> bool:
-    """Whether a column has so few different values that it can't be running text."""
+    """Return whether a column has so few different values that it can't be running text."""
     rows, different = len(table.rows), len(set(values_of(table, name)))
     return rows >= _FEWEST_ROWS_TO_JUDGE and different <= min(rows / 2, 2 * math.sqrt(rows))
 
 
 def _repeats(table: Table, name: str, label: str) -> bool:
-    """Whether a column spells the label another way, as `label_text` does."""
+    """Return whether a column spells the label another way, as `label_text` does."""
     own, labels = values_of(table, name), values_of(table, label)
     return len(set(zip(own, labels, strict=True))) == len(set(own)) == len(set(labels)) < len(labels)
 
 
 def _counts_rows(table: Table, name: str) -> bool:
-    """Whether a column such as `PhraseId`, or the first with no header, gives each row a code of its own."""
+    """Return whether a column such as `PhraseId`, or the first with no header, gives each row a code of its own."""
     if len(table.columns) < 2 or not (name.endswith("id") if table.has_header else name == "0"):
         return False
     values = values_of(table, name)

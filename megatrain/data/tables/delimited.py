@@ -64,7 +64,7 @@ def is_header(rows: Sequence[Sequence[str]], usual_names: Collection[str]) -> bo
 def _by_its_words(
     first: list[str], columns: list[list[str]], usual_names: Collection[str], is_short: bool
 ) -> bool | None:
-    """For a row of text, none of which comes again in its column."""
+    """Judge by its words whether a first row of text is a header. None of its cells recurs in its column."""
     has_classes = any(map(_are_classes, columns))
     words = {word for name in first for word in re.findall(r"[^\W_]+", name)} if is_short else set()
     has_usual_word = not words.isdisjoint(usual_names)
@@ -77,7 +77,7 @@ def _by_its_words(
 
 
 def _are_classes(cells: list[str]) -> bool:
-    """Whether a column has so few kinds of cell that one more would stand out. It may have a rare slip."""
+    """Return whether a column has so few distinct values, rare typos aside, that a new one would stand out."""
     lone = sum(count == 1 for count in Counter(cells).values())
     return len(cells) > 3 and 10 * lone < len(cells)
 
@@ -119,7 +119,7 @@ def split_records(path: Path, lines: Lines, usual_names: Collection[str], delimi
 
 
 def _delimiter(path: Path, opening: str, usual_names: Collection[str]) -> str:
-    """A tab in the first row, or else the one that most rows have equally often outside quotes."""
+    """Guess the delimiter: a tab if the first row has one, or else the one that most rows have equally often."""
     rows = [row for row in re.sub(r'"[^"]*"', "", opening).split("\n") if row.strip()] or [""]
     if "\t" in rows[0]:
         return "\t"
@@ -139,7 +139,7 @@ def _delimiter(path: Path, opening: str, usual_names: Collection[str]) -> str:
 
 
 def _records(path: Path, lines: Lines, delimiter: str, usual_names: Collection[str]) -> Records:
-    """Most TSV files use no quoting, and their texts hold stray quotes."""
+    """Parse the lines, first trying a TSV without quoting: most have none, and their texts hold stray quotes."""
     plain = _unquoted_records(lines) if delimiter == "\t" else []
     start = _title_length(plain, usual_names)
     has_open_quote = any(cells[-1].count('"') % 2 for _, cells in plain[:start])
@@ -149,7 +149,7 @@ def _records(path: Path, lines: Lines, delimiter: str, usual_names: Collection[s
 
 
 def _title_length(records: Records, usual_names: Collection[str]) -> int:
-    """Lines are a title only above a sure header."""
+    """Return the number of title lines. Lines count as a title only above a row that is certainly a header."""
     rows = [cells for _, cells in records]
     for count, row in enumerate(rows[: min(_MOST_TITLE_LINES + 1, len(rows) - 1)]):
         names = len({column_name(cell) for cell in row} & {*usual_names})
@@ -164,7 +164,7 @@ def _title_length(records: Records, usual_names: Collection[str]) -> int:
 
 
 def unwrapped(cell: str) -> str:
-    """A spreadsheet wraps a text that holds a quote, and doubles that quote."""
+    """Undo a spreadsheet's quoting, which wraps a text that holds a quote and doubles that quote."""
     wrapped = re.fullmatch(r'"((?:[^"]|"")*)"', cell)
     return wrapped[1].replace('""', '"') if wrapped else cell
 
@@ -234,7 +234,7 @@ def _is_header(line: str, usual_names: Collection[str]) -> bool:
 
 
 def _have_ids_or_classes(rows: list[list[str]]) -> bool:
-    """Whether every line begins with a number, or begins or ends with one of a few words. The first may be a header."""
+    """Return whether every line after the first begins with a number, or begins or ends with one of a few words."""
     rows = rows[1:]
     if len(rows) < _FEWEST_LINES_TO_JUDGE or any(len(cells) < 2 for cells in rows):
         return False

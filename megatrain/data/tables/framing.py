@@ -30,24 +30,25 @@ class Frame:
     drops_unknown_characters: bool = False
 
     def filler(self, before: Sequence[int], answer: Sequence[int], after: Sequence[int] | None = None) -> Tokens:
-        """The answer's tokens have labels. Only a GLM reads what comes `after`; with None, the answer ends the text."""
+        """Return a sequence with labels on `answer`. Only a GLM reads `after`, where None ends the text."""
         if self.markers is None:
             ids = np.array([*(before or [self.tokenizer.eod or 0]), *answer], np.int64)
             return {
                 "tokens": ids[:-1],
                 "labels": np.where(np.arange(1, len(ids))[::-1] > len(answer), NO_LABEL, ids[1:]),
             }
-        text, span = np.array([*before, *answer, *(after or [])]), (len(before), len(before) + len(answer))
+        text = np.array([*before, *answer, *(after or [])])
+        span = (len(before), len(before) + len(answer))
         whole = blank_out(text, [span], self.markers.long if after is None else self.markers.short, self.markers)
         return {name: values[:-1] for name, values in whole.items()}
 
     def prompt(self, before: Sequence[int]) -> Tokens:
-        """What the model reads before it writes an answer."""
+        """Return the sequence that the model reads before it generates an answer."""
         return self.filler(before, [0])
 
 
 class Encoder:
-    """Tokenises the texts of one row, and keeps count of how they fit."""
+    """Tokenises the texts of one row, and records the length that they need and the characters that were dropped."""
 
     def __init__(self, frame: Frame, place: str) -> None:
         self._frame = frame
@@ -65,7 +66,8 @@ class Encoder:
 
     def checked(self, ids: list[int]) -> list[int]:
         """Refuse ids that the model's embedding lacks."""
-        size, highest = self._frame.vocab_size, max(ids, default=0)
+        size = self._frame.vocab_size
+        highest = max(ids, default=0)
         if size is not None and highest >= size:
             raise InputError(
                 f"{self._place}: {self._frame.tokenizer.decode([highest])!r} is the token {highest}, and the model has "
@@ -74,7 +76,7 @@ class Encoder:
         return ids
 
     def cut(self, texts: list[list[int]], room: int) -> list[list[int]]:
-        """Each text is sure of an equal share of the room, and may have what the others leave."""
+        """Truncate the texts to `room` tokens in all. Each gets an equal share, plus what the others leave unused."""
         self.needed = self._frame.length - room + sum(map(len, texts))
         kept = list(texts)
         for done, number in enumerate(sorted(range(len(texts)), key=lambda number: (len(texts[number]), -number))):
@@ -99,7 +101,8 @@ def text_names(count: int) -> list[str]:
 
 class Pattern:
     def __init__(self, pattern: str, texts: int, frame: Frame) -> None:
-        self._frame, self._names = frame, text_names(texts)
+        self._frame = frame
+        self._names = text_names(texts)
         # A space goes with the word that follows it, as tokenizers expect.
         literals = re.split(r"( *(?:\{text\d*\}|\[MASK\]))", pattern)
         self._parts = [part for part in literals if part]
@@ -113,13 +116,14 @@ class Pattern:
             raise InputError(f"only a GLM reads what follows {_BLANK}; move it to the end of --pattern {pattern!r}")
 
     def fillers(self, texts: Sequence[str], answers: Sequence[str], encode: Encoder, place: str) -> list[Tokens]:
-        """One sequence for each answer. They all hold the same texts, cut to leave room for the longest."""
+        """Return one sequence for each answer. All hold the same texts, truncated to leave room for the longest."""
         values = dict(zip(self._names, texts, strict=True))
         ids, said, blank, options = {}, "", 0, []
         for number, part in enumerate(self._parts):
             name = part.lstrip(" ")
             if name == _BLANK:
-                blank, options = number, [encode(part.replace(name, answer), said) for answer in answers]
+                blank = number
+                options = [encode(part.replace(name, answer), said) for answer in answers]
                 said += "."
             else:
                 ids[number] = encode(text := part.replace(name, values[name]) if name in values else part, said)
@@ -127,7 +131,8 @@ class Pattern:
         if not all(options):
             raise InputError(f"{place}: the answer {answers[options.index([])]!r} has no tokens; mend it")
 
-        opening, own = self._frame.tokenizer.opening, [n for n in ids if self._parts[n].lstrip(" ") in values]
+        opening = self._frame.tokenizer.opening
+        own = [n for n in ids if self._parts[n].lstrip(" ") in values]
         room = self._frame.length - len(opening) - sum(len(ids[n]) for n in ids if n not in own)
         if room <= len(own):
             raise InputError(f"--seq-length {self._frame.length} leaves no room in the pattern for the text; raise it")
@@ -143,7 +148,7 @@ class Pattern:
 
 
 class Windows(Sequence[Tokens]):
-    """A token is scored in the first window that holds it, which is where it has the most context."""
+    """Sliding windows over a text. Each token after the first is scored in the first window, with the most context."""
 
     def __init__(self, tokens: np.ndarray, frame: Frame, stride: int) -> None:
         self._tokens, self._frame, self._stride = tokens, frame, stride
@@ -154,7 +159,8 @@ class Windows(Sequence[Tokens]):
 
     def __getitem__(self, index: Any) -> Any:
         start = range(len(self))[index] * self._stride
-        window, known = self._tokens[start : start + self._width].tolist(), self._width - self._stride if start else 1
+        window = self._tokens[start : start + self._width].tolist()
+        known = self._width - self._stride if start else 1
         if self._frame.prepend_bos:  # in a later window, it takes the place of a token that is only context
             window[: len(self._frame.tokenizer.opening)] = self._frame.tokenizer.opening
         return self._frame.filler(window[:known], window[known:])

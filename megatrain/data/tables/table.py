@@ -56,11 +56,11 @@ class Table:
     lines: Sequence[int] = ()  # of a list's sentences, if blank lines lie between them
 
     def text(self) -> str:
-        """All the text in its cells, however they are nested."""
+        """Return all the text in the table's cells, however they are nested."""
         return "".join(_texts_in([row.cells for row in self.rows]))
 
     def column(self, wanted: str, flag: str) -> str:
-        """The column that a name or a number from 0 means."""
+        """Return the column that `wanted` refers to, by name or by number from 0."""
         if (name := column_name(wanted)) in self.columns:
             return name
         if name.isdecimal() and int(name) < len(self.columns):
@@ -72,7 +72,7 @@ class Table:
 def read_table(
     name: str, header: bool | None = None, like: Table | None = None, labels: Collection[str] | None = None
 ) -> Table:
-    """`like` is the training table, whose column names help to tell whether this one has a header.
+    """Read a table. `like` is the training table, whose column names help to tell whether this one has a header.
 
     A file to predict for may be a plain list of sentences. Give such a file the `labels` that its rows could end in.
     """
@@ -91,7 +91,7 @@ def read_table(
 
 
 def is_table(path: Path) -> bool:
-    """Whether a file is named as a table, or its first record has a label or a response."""
+    """Return whether a file is named as a table, or its first record has a label or a response."""
     if not (path.is_file() and (is_parquet(path) or holds_json(path))):
         return suffix_of(path) in (".tsv", ".csv")
     first = next(read_parquet(path) if is_parquet(path) else (record for *_, record in read_records(path)), None)
@@ -107,14 +107,14 @@ def _texts_in(value: Any) -> Iterator[str]:
 
 
 def _plain(value: Any) -> Any:
-    """Parquet also has decimals, dates and bytes."""
+    """Convert Parquet's decimals, dates and bytes to text."""
     if isinstance(value, str | int | float | list | dict | None):
         return value
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
 def _from_records(path: Path, records: Iterable[tuple[str, int, Any]]) -> Table:
-    """A record that is only text is a row of one column."""
+    """Build a table from JSON or Parquet records. A bare string becomes a row with one column."""
     rows = []
     for unit, number, record in records:
         place = f"{path}, {unit} {number}"
@@ -180,13 +180,13 @@ def _from_delimited(
 
 
 def _has_only_a_title(rows: list[list[str]]) -> bool:
-    """Whether the first row, alone of several, has nothing after its first cell."""
+    """Return whether the first row, alone of several, has nothing after its first cell."""
     are_bare = [not "".join(cells[1:]).strip() for cells in rows]
     return len(rows) > 4 and are_bare[0] and not any(are_bare[1:])
 
 
 def _from_labelled_lines(path: Path, lines: Lines) -> Table | None:
-    """TREC's `COARSE:fine text`, and fastText's `__label__NAME text`."""
+    """Parse TREC's `COARSE:fine text` or fastText's `__label__NAME text` lines. Return None for any other file."""
     rows = []
     for number, line in (each for each in lines if not each[1].isspace()):
         if not (found := _LABELLED_LINE.fullmatch(line.strip())):

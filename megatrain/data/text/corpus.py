@@ -30,12 +30,15 @@ _FORMAT_VERSION = 1
 _ALWAYS_HASH_BYTES = 2**28
 
 SCAN_LIMIT_BYTES = 2**30
-_PROBES, _PROBE_TOKENS = 256, 2**14
+_PROBES = 256
+_PROBE_TOKENS = 2**14
 
 
 class TokenCache:
-    """Ranks that share the folder take turns at a lock; ranks that don't each build the same bytes. None waits for
-    a file that another was meant to write."""
+    """A cache of tokenised text. Ranks that share the folder take a lock, and others each build the same bytes.
+
+    So no rank waits for a file that another was meant to write.
+    """
 
     def __init__(self, folder: str | None, text: TextSettings, say: Callable[[str], None]) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "megatrain"
@@ -130,7 +133,7 @@ class Source:
 
 
 def parse_data_path(words: Sequence[str]) -> list[Source]:
-    """Read `P ...` or `W P W P ...`."""
+    """Parse `PATH ...` or `WEIGHT PATH WEIGHT PATH ...`."""
     weights = [_weight(word) for word in words]
     if all(weight is None or Path(word).exists() for word, weight in zip(words, weights, strict=True)):
         return [_source(word, None) for word in words]

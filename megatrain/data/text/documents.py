@@ -58,7 +58,7 @@ def _documents(path: Path, settings: TextSettings, on_read: Callable[[int], Any]
 
 
 def _in_parts(text: str) -> Iterator[Passage]:
-    """Text that offers no clean cut is cut all the same, to bound the tokenizer's memory."""
+    """Split a long text into passages. With no clean place to cut it is cut anyway, to bound the tokenizer's memory."""
     start, before = 0, ""
     while start < len(text):
         limit = start + 8 * PASSAGE_CHARACTERS
@@ -99,7 +99,7 @@ def _paragraphs(lines: Lines) -> Iterator[str]:
 
 
 def _text_of(record: Any, key: str, place: str) -> str:
-    """A record is an object that holds its text under `key`, or else that text itself."""
+    """Return a record's text. A record is an object with its text under `key`, or a bare string."""
     text = record
     if isinstance(record, dict):
         names = [key] if key in record else [name for name in record if name.strip().lower() == key.lower()]

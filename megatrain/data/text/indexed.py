@@ -26,7 +26,7 @@ _AT_ONCE = 2**16  # entries of an index, so that no working copy is as large as 
 
 
 def dtype_for(vocab_size: int) -> np.dtype:
-    """The type that Megatron's writers choose."""
+    """Return the token dtype that Megatron's writers choose for this vocabulary."""
     return _DTYPES[8 if vocab_size < 65500 else 4]
 
 
@@ -35,7 +35,7 @@ def pair_of(prefix: str | Path) -> tuple[Path, Path]:
 
 
 class IndexedDataset:
-    """A memory-mapped pair whose index has been checked against its `.bin`."""
+    """A memory-mapped `.bin` and `.idx` pair. Opening it checks the index against the `.bin`."""
 
     def __init__(self, prefix: str | Path) -> None:
         self.bin_path, self.idx_path = pair_of(prefix)
@@ -62,7 +62,7 @@ class IndexedDataset:
         return len(self.document_index) - 1
 
     def documents(self) -> Iterator[list[np.ndarray]]:
-        """Each document as its sequences."""
+        """Yield each document as a list of its sequences."""
         for first, stop in zip(self.document_index[:-1], self.document_index[1:], strict=True):
             yield [self[sequence] for sequence in range(first, stop)]
 
@@ -114,7 +114,7 @@ def _map(path: Path) -> np.ndarray:
 
 
 class _Spool:
-    """A list of whole numbers that only grows, kept in a file so that its length costs no memory."""
+    """An append-only list of integers, kept in a temporary file so that its length costs no memory."""
 
     def __init__(self, folder: Path) -> None:
         self._file, self._waiting = tempfile.TemporaryFile(dir=folder), array("q")  # noqa: SIM115 (see close)
@@ -142,7 +142,7 @@ class _Spool:
 
 
 class IndexedWriter:
-    """Streams tokens into a pair, which appears under its name only when the `with` block succeeds."""
+    """Streams tokens into a `.bin` and `.idx` pair, which appears only when the `with` block succeeds."""
 
     def __init__(self, prefix: str | Path, dtype: DTypeLike) -> None:
         self._dtype = np.dtype(dtype)
@@ -192,7 +192,7 @@ class IndexedWriter:
         self._open_length = 0
 
     def end_document(self) -> None:
-        """A document with no tokens owns no sequence, as in Megatron-LM."""
+        """Close the open document. An empty one has no sequence, as in Megatron-LM."""
         if self._open_length:
             self.end_sequence()
         self._document_index.extend([self._lengths.length])

@@ -24,15 +24,19 @@ _SENTENCE_ENDS = tuple(".?!;\n\u3002\uff1f\uff01\uff1b\u2026")
 
 
 def blank_out(text: np.ndarray, spans: Sequence[Span], mask: int, markers: Markers) -> dict[str, np.ndarray]:
-    """The pieces come in the order of `spans`. Each is fed after a start marker, and predicted with an end marker."""
+    """Mask the `spans`, and append their tokens in that order: each fed after a start marker, up to an end marker."""
     kept: list[int] = []
     places, cursor = {}, 0
     for start, stop in sorted(spans):
         kept += [*text[cursor:start], mask]
-        places[start], cursor = len(kept) - 1, stop
+        places[start] = len(kept) - 1
+        cursor = stop
     kept += [*text[cursor:]]
 
-    tokens, labels, positions, inner = kept, [NO_LABEL] * len(kept), [*range(len(kept))], [0] * len(kept)
+    tokens = kept
+    labels = [NO_LABEL] * len(kept)
+    positions = [*range(len(kept))]
+    inner = [0] * len(kept)
     for start, stop in spans:
         tokens += [markers.start, *text[start:stop]]
         labels += [*text[start:stop], markers.end]
@@ -42,7 +46,7 @@ def blank_out(text: np.ndarray, spans: Sequence[Span], mask: int, markers: Marke
     return {name: np.array(values, np.int64) for name, values in fields.items()}
 
 
-class Blanker:
+class SpanMasker:
     """Chooses a text's blanks. Each text draws its own kind, so the mix does not depend on the batch's layout."""
 
     def __init__(self, settings: InfillingSettings, markers: Markers, tokenizer: Tokenizer | None) -> None:
@@ -52,29 +56,32 @@ class Blanker:
         self._odds = [settings.avg_block_length**length / math.factorial(length) for length in _SPAN_LENGTHS]
         self._ends_sentence = cache(self._decode_end)
 
-    def __call__(self, text: np.ndarray, chance: random.Random) -> dict[str, np.ndarray]:
-        settings, markers, kind = self._settings, self._markers, chance.random()
+    def __call__(self, text: np.ndarray, rng: random.Random) -> dict[str, np.ndarray]:
+        settings = self._settings
+        markers = self._markers
+        kind = rng.random()
         if kind < settings.bert_prob:
-            return blank_out(text, self.short_spans(len(text), chance), markers.short, markers)
+            return blank_out(text, self.short_spans(len(text), rng), markers.short, markers)
         if kind < settings.bert_prob + settings.gap_sentence_prob:
-            return blank_out(text, self.sentences(text, chance), markers.sentence, markers)
-        length = chance.randint(math.ceil(settings.gpt_min_ratio * len(text)), len(text))
+            return blank_out(text, self.sentences(text, rng), markers.sentence, markers)
+        length = rng.randint(math.ceil(settings.gpt_min_ratio * len(text)), len(text))
         return blank_out(text, [(len(text) - length, len(text))], markers.long, markers)
 
-    def short_spans(self, size: int, chance: random.Random) -> list[Span]:
-        """In a shuffled order. No two touch."""
+    def short_spans(self, size: int, rng: random.Random) -> list[Span]:
+        """Return short spans in a shuffled order. No two touch."""
         lengths: list[int] = []
         while sum(lengths) < self._settings.mask_ratio * size and (room := size - sum(lengths) - len(lengths)) > 0:
-            lengths.append(min(room, *chance.choices(_SPAN_LENGTHS, self._odds)))
-        chance.shuffle(lengths)  # the last one drawn tends to be long
-        gaps = sorted(chance.sample(range(size - sum(lengths) + 1), len(lengths)))
+            lengths.append(min(room, *rng.choices(_SPAN_LENGTHS, self._odds)))
+        rng.shuffle(lengths)  # the last one drawn tends to be long
+        gaps = sorted(rng.sample(range(size - sum(lengths) + 1), len(lengths)))
         spans = [(gap + sum(lengths[:n]), gap + sum(lengths[: n + 1])) for n, gap in enumerate(gaps)]
-        return chance.sample(spans, len(spans))
+        return rng.sample(spans, len(spans))
 
-    def sentences(self, text: np.ndarray, chance: random.Random) -> list[Span]:
+    def sentences(self, text: np.ndarray, rng: random.Random) -> list[Span]:
         ends = [place + 1 for place, id in enumerate(text[:-1].tolist()) if self._ends_sentence(id)]
-        left, spans = self._settings.mask_ratio * len(text), []
-        for start, stop in chance.sample(list(pairwise([0, *ends, len(text)])), len(ends) + 1):
+        left = self._settings.mask_ratio * len(text)
+        spans = []
+        for start, stop in rng.sample(list(pairwise([0, *ends, len(text)])), len(ends) + 1):
             if left > 0:
                 spans.append((start, stop))
                 left -= stop - start
@@ -89,18 +96,19 @@ class Blanker:
 class InfillingSamples:
     """Packed text with its blanks. A sample is a list of segments: one, unless there is a memory between them."""
 
-    def __init__(self, texts: Samples, blanker: Blanker, segments: Sequence[Span], seed: int) -> None:
-        self.texts, self._blanker, self._segments, self._seed = texts, blanker, segments, seed
+    def __init__(self, texts: Samples, masker: SpanMasker, segments: Sequence[Span], seed: int) -> None:
+        self.texts, self._masker, self._segments, self._seed = texts, masker, segments, seed
 
     def __len__(self) -> int:
         return len(self.texts)
 
     def sample(self, position: int) -> list[Tokens]:
-        packed, chance = self.texts.sample(position), random.Random(derive_seed(self._seed, "blanks", position))
+        packed = self.texts.sample(position)
+        rng = random.Random(derive_seed(self._seed, "blanks", position))
         text = packed["tokens"][packed["labels"] != NO_LABEL]  # a split's last sample is padded
         segments: list[Tokens] = []
         for start, stop in self._segments:
-            segment = self._blanker(text[start:stop] if start < len(text) else text[:1], chance)
+            segment = self._masker(text[start:stop] if start < len(text) else text[:1], rng)
             if start >= len(text):  # it stands in for padding, so that all ranks make as many passes
                 segment["labels"][:] = NO_LABEL
             segments.append(segment | {"positions": segment["positions"] + start})

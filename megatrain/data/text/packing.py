@@ -23,7 +23,7 @@ _DOCUMENTS_AT_ONCE = 2**16  # the shuffle's working arrays then stay in the cach
 
 @dataclass(frozen=True)
 class Split:
-    """Runs of tokens in a corpus: one for each document."""
+    """The training, validation or test part of a corpus, as one run of tokens for each document."""
 
     corpus: Corpus
     offsets: np.ndarray  # in bytes; these two may be views of the index
@@ -38,7 +38,7 @@ class Split:
         return int(self.offsets[run]) // self.corpus.dataset.dtype.itemsize
 
     def document_of(self, run: int) -> int:
-        """The number in the corpus, from 0, of the document that a run belongs to."""
+        """Return the number in the corpus, from 0, of the document that a run belongs to."""
         dataset = self.corpus.dataset
         if self.first_sequence is None:
             return int(dataset.document_lengths().argmax())
@@ -46,7 +46,7 @@ class Split:
 
 
 def parse_split(text: str) -> tuple[float, ...]:
-    """Three shares that add up to 1."""
+    """Parse `--split` into three shares that add up to 1."""
     try:
         parts = [float(part) for part in re.split("[,/]", text)]
     except ValueError:
@@ -57,22 +57,25 @@ def parse_split(text: str) -> tuple[float, ...]:
 
 
 def boundaries(shares: tuple[float, ...], count: int) -> list[tuple[int, int]]:
-    """Megatron-LM's rule: each boundary is the cumulative share of `count`, rounded."""
+    """Return each split's range. As in Megatron-LM, each boundary is the cumulative share of `count`, rounded."""
     last = max(index for index, share in enumerate(shares) if share)
     ends = [round(total * count) if index < last else count for index, total in enumerate(accumulate(shares))]
     return list(pairwise([0, *ends]))
 
 
 def split_corpus(corpus: Corpus, split: str) -> list[Split | None]:
-    """By sequences, as Megatron does, or by tokens if the corpus is one long document. A share of 0 gives None."""
-    dataset, shares = corpus.dataset, parse_split(split)
+    """Split by sequences, as Megatron does, or by tokens if the corpus is one document. A share of 0 gives None."""
+    dataset = corpus.dataset
+    shares = parse_split(split)
     offsets, lengths, width = dataset.offsets, dataset.lengths, dataset.dtype.itemsize
     if np.count_nonzero(dataset.document_lengths()) == 1 and (np.diff(offsets) // width == lengths[:-1]).all():
-        count, unit = int(lengths.sum(dtype=np.int64)), "tokens"
+        count = int(lengths.sum(dtype=np.int64))
+        unit = "tokens"
         ranges = boundaries(shares, count)
         parts = [Split(corpus, offsets[:1] + first * width, np.array([stop - first])) for first, stop in ranges]
     else:
-        count, unit = len(dataset), "documents"
+        count = len(dataset)
+        unit = "documents"
         ranges = boundaries(shares, count)
         parts = [Split(corpus, offsets[first:stop], lengths[first:stop], first) for first, stop in ranges]
 
@@ -119,7 +122,7 @@ class PackedSamples:
         return self._pack([tokens for *_, tokens in self._parts(position)])
 
     def excerpts(self, position: int) -> list[tuple[int, int, np.ndarray]]:
-        """A sample's tokens, in parts, each after the number of its document and its offset in the corpus."""
+        """Return a sample's parts, each as its document's number, its offset in the corpus and its tokens."""
         return [(self._split.document_of(run), first, tokens) for run, first, tokens in self._parts(position)]
 
     def _parts(self, position: int) -> Iterator[tuple[int, int, np.ndarray]]:
@@ -129,15 +132,18 @@ class PackedSamples:
         stop = min(start + self._settings.seq_length, self._labels) + 1
         while start < stop:
             place = int(np.searchsorted(ends, start, side="right"))
-            run, end = int(order[place]), min(int(ends[place]), stop)
+            run = int(order[place])
+            end = min(int(ends[place]), stop)
             first = self._split.start_of(run) + int(self._split.lengths[run]) - (int(ends[place]) - start)
             yield run, first, self._split.corpus.dataset.tokens[first : first + end - start]
             start = end
 
     def _lay_out(self, epoch: int) -> tuple[np.ndarray, np.ndarray, int]:
-        """The order of the documents, where each ends, and where the first sample starts."""
-        count, shift = len(self._split.lengths), 0
-        order, ends = np.arange(count, dtype=np.min_scalar_type(count)), np.empty(count, np.int64)
+        """Return the order of the documents, where each ends, and where the first sample starts."""
+        count = len(self._split.lengths)
+        shift = 0
+        order = np.arange(count, dtype=np.min_scalar_type(count))
+        ends = np.empty(count, np.int64)
         for first in range(0, count, _DOCUMENTS_AT_ONCE):
             part = slice(first, first + _DOCUMENTS_AT_ONCE)
             if self._seed is not None:
@@ -148,7 +154,8 @@ class PackedSamples:
         return order, np.cumsum(ends, out=ends), shift
 
     def _pack(self, parts: list[np.ndarray]) -> dict[str, np.ndarray]:
-        settings, sizes = self._settings, [len(part) for part in parts]
+        settings = self._settings
+        sizes = [len(part) for part in parts]
         ids = np.concatenate(parts, dtype=np.int64)
         self._split.corpus.check_ids(ids, self._vocab_size)
         documents = np.repeat(np.arange(len(parts)), sizes)

@@ -25,7 +25,7 @@ _Bundle = tuple[tuple[Any, ...], ...]  # some passages, with a tuple for each of
 
 
 @dataclass
-class Tally:
+class TokenCounts:
     documents: int = 0
     empty_documents: int = 0
     tokens: int = 0
@@ -39,7 +39,7 @@ def tokenise_files(
     append_eod: bool,
     workers: int | None,
     overwrite: bool = True,
-) -> Tally:
+) -> TokenCounts:
     """Write `prefix.bin` and `prefix.idx`. The bytes do not depend on the number of workers.
 
     Without `overwrite`, this stops at the first token that differs from those of an earlier dataset there.
@@ -49,7 +49,7 @@ def tokenise_files(
     size = sum(file.stat().st_size for file in files)
     processes = min(workers or os.cpu_count() or 1, size // _BYTES_WORTH_A_PROCESS)
     ending = [tokenizer.eod] if append_eod and tokenizer.eod is not None else []
-    tally = Tally()
+    counts = TokenCounts()
     with (
         tqdm(desc="tokenising", total=size, unit="B", unit_scale=True, disable=None, leave=False) as bar,
         IndexedWriter(prefix, dtype_for(tokenizer.vocab_size)) as writer,
@@ -61,18 +61,19 @@ def tokenise_files(
             is_filled[:1] |= has_begun
             has_begun = len(ids) > ends[-1] if len(ends) else has_begun or len(ids) > 0
             if ending:
-                ids, ends = np.insert(ids, ends[is_filled], ending), ends + np.cumsum(is_filled)
-            if earlier is not None and not _goes_on_with(earlier, tally, ids, ends):
+                ids = np.insert(ids, ends[is_filled], ending)
+                ends = ends + np.cumsum(is_filled)
+            if earlier is not None and not _continues_with(earlier, counts, ids, ends):
                 raise would_replace(earlier.bin_path, "--output-prefix")
             writer.extend_documents(ids, ends.tolist())
-            tally.documents += len(ends)
-            tally.empty_documents += int((~is_filled).sum())
-            tally.tokens += len(ids)
-        if not tally.tokens:
+            counts.documents += len(ends)
+            counts.empty_documents += int((~is_filled).sum())
+            counts.tokens += len(ids)
+        if not counts.tokens:
             raise InputError(f"{', '.join(map(str, files[:3]))} holds no text; check the files")
-        if earlier is not None and (len(earlier.tokens), earlier.document_count) != (tally.tokens, tally.documents):
+        if earlier is not None and (len(earlier.tokens), earlier.document_count) != (counts.tokens, counts.documents):
             raise would_replace(earlier.bin_path, "--output-prefix")
-    return tally
+    return counts
 
 
 def _earlier_dataset(prefix: Path) -> IndexedDataset | None:
@@ -84,8 +85,8 @@ def _earlier_dataset(prefix: Path) -> IndexedDataset | None:
         raise would_replace(present[0], "--output-prefix") from None
 
 
-def _goes_on_with(earlier: IndexedDataset, done: Tally, ids: np.ndarray, ends: np.ndarray) -> bool:
-    """Whether the earlier dataset has these tokens next, with documents that end at the same places."""
+def _continues_with(earlier: IndexedDataset, done: TokenCounts, ids: np.ndarray, ends: np.ndarray) -> bool:
+    """Return whether the earlier dataset has these tokens next, with documents that end at the same places."""
     sequences = earlier.document_index[done.documents + 1 :][: len(ends)]  # the first after each document
     is_inside = sequences < len(earlier)
     their_ends = np.full(len(sequences), len(earlier.tokens))
@@ -102,7 +103,7 @@ def characters_of(files: list[Path], text: TextSettings) -> str:
 
 
 def _bundles(passages: Iterable[Passage]) -> Iterator[_Bundle]:
-    """Enough text at a time to be worth the trip to a worker, in the form that is cheapest to send."""
+    """Group passages into bundles that are worth sending to a worker, in the form that is cheapest to pickle."""
     bundle: list[Passage] = []
     size = 0
     for passage in passages:

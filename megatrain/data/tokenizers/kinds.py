@@ -33,7 +33,7 @@ class Tokenizer(ABC):
         return list(dict.fromkeys(id for id in [self.eod, *self.further_stops] if id is not None))
 
     def opened(self, ids: Sequence[int]) -> list[int]:
-        """Put the start token before `ids`, unless the text has spelt it out."""
+        """Prepend the start token to `ids`, unless they already begin with it."""
         return list(ids) if list(ids[:1]) == list(self.opening) else [*self.opening, *ids]
 
     def lacking(self, text: str) -> set[str]:
@@ -45,34 +45,35 @@ class Tokenizer(ABC):
         """Return how each id is spelt, or None for a special token, which variants of one model rename."""
 
     def agrees_with(self, other: "Tokenizer") -> bool:
-        """Whether each id that both tokenizers have stands for the same text."""
+        """Return whether each id that both tokenizers have stands for the same text."""
         pairs = zip(self.pieces(), other.pieces(), strict=False)
         return all(ours == theirs or None in (ours, theirs) for ours, theirs in pairs)
 
     @abstractmethod
     def encode(self, text: str) -> np.ndarray:
-        """The ids of `text`, with no marker added."""
+        """Return the ids of `text`, with no special token added."""
 
     def encode_all(self, texts: list[str]) -> tuple[np.ndarray, list[int]]:
-        """The ids of the texts end to end, and how many each has."""
+        """Return the concatenated ids of the texts, and the number of ids in each."""
         each = [self.encode(text) for text in texts]
         return np.concatenate([np.empty(0, np.int32), *each]), list(map(len, each))
 
     def encode_after(self, before: str, text: str) -> list[int]:
-        """The ids that `text` adds to `before`. Encoded alone, it might gain the mark of a text's start."""
-        head, whole = self.encode(before).tolist(), self.encode(before + text).tolist()
+        """Return the ids that `text` adds to `before`. Encoded alone, it might gain a start-of-text prefix."""
+        head = self.encode(before).tolist()
+        whole = self.encode(before + text).tolist()
         return whole[len(head) :] if whole[: len(head)] == head else self.encode(text).tolist()
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
 
     def decode_after(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
-        """What `ids` add to a prompt. Decoded alone, they might lose a space at their start."""
+        """Return the text that `ids` add to a prompt. Decoded alone, they might lose a leading space."""
         return self.decode([*prompt, *ids])[len(self.decode(prompt)) :]
 
     @abstractmethod
     def content(self) -> bytes:
-        """All that defines this tokenizer."""
+        """Return the tokenizer, serialised."""
 
     @classmethod
     @abstractmethod
@@ -84,7 +85,7 @@ class Tokenizer(ABC):
 
 
 class ByteTokenizer(Tokenizer):
-    """The bytes of UTF-8, and one more id to end a document."""
+    """A tokenizer whose ids are the bytes of UTF-8, followed by an end-of-document id."""
 
     kind, file_name = "byte", "tokenizer-byte.json"
     vocab_size, eod = 257, 256
@@ -107,7 +108,7 @@ class ByteTokenizer(Tokenizer):
 
 
 class CharTokenizer(Tokenizer):
-    """The characters of a corpus in code-point order, an id to end a document, and those that later data has added."""
+    """A tokenizer whose ids are a corpus's characters in order, then end-of-document, then characters added later."""
 
     kind, file_name = "char", "tokenizer-char.json"
 
@@ -202,8 +203,10 @@ class HuggingFaceTokenizer(Tokenizer):
     ) -> None:
         backend.no_truncation()
         backend.no_padding()
-        self._backend, self.details = backend, details or {}
-        self.vocab_size, self.eod = max(backend.get_vocab().values()) + 1, eod
+        self._backend = backend
+        self.details = details or {}
+        self.vocab_size = max(backend.get_vocab().values()) + 1
+        self.eod = eod
         self.further_stops = [id for id in stops if id != eod and 0 <= id < self.vocab_size]
         self._has_token: set[str] = set()
         marked = backend.encode("" if self.lacking("a") else "a")
@@ -254,7 +257,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return cls(backend, stored["eod"], stored.get("details"), stored.get("stops", ()))
 
     def _lacks(self, character: str) -> bool:
-        """BPE with no unknown token deletes such a character. Normalisers are meant to drop spaces and marks."""
+        """Return whether a character has no token, as when BPE deletes it. Normalisers may drop spaces and marks."""
         try:
             ids = self._backend.encode(character, add_special_tokens=False).ids
         except Exception:  # the unknown token is not in the vocabulary; tokenizers raises nothing narrower
@@ -275,7 +278,7 @@ KINDS: dict[str, type[Tokenizer]] = {
 
 
 def stored_tokenizer(folder: Path) -> Tokenizer | None:
-    """The tokenizer that was saved into a checkpoint's folder."""
+    """Return the tokenizer that was saved into a checkpoint's folder."""
     for kind in KINDS.values():
         if (folder / kind.file_name).is_file():
             return kind.from_content((folder / kind.file_name).read_bytes())

@@ -30,7 +30,7 @@ FORMAT_VERSION = 2  # version 1 is PREFIX.characters.json, which only a char tok
 def choose_tokenizer(
     settings: TokenizerSettings, stored: Tokenizer | None, characters: Callable[[], str]
 ) -> Tokenizer | None:
-    """As `open_tokenizer`, for weights trained with `stored`: the flags may leave it out, but not change its ids."""
+    """Like `open_tokenizer`, for weights trained with `stored`. The flags may omit it, but not change its ids."""
     if stored is None:
         return open_tokenizer(settings, characters)
     if settings.tokenizer == "char" and isinstance(stored, CharTokenizer):
@@ -45,7 +45,7 @@ def choose_tokenizer(
 
 
 def open_tokenizer(settings: TokenizerSettings, characters: Callable[[], str]) -> Tokenizer | None:
-    """None if the flags name none. `characters` finds those of the data, and is called for `char` alone."""
+    """Return the tokenizer that the flags name, if any. `characters` scans the data, and is called only for `char`."""
     name = settings.tokenizer
     if settings.vocab_file or settings.merge_file:
         if name or not (settings.vocab_file and settings.merge_file):
@@ -143,7 +143,8 @@ def record_tokenizer(prefix: Path, tokenizer: Tokenizer) -> None:
 
 def recorded_tokenizer(prefix: Path) -> Tokenizer | None:
     """Return None for a dataset that another program made, also if it has replaced one of ours."""
-    path, first_version = record_path(prefix), Path(f"{prefix}.characters.json")
+    path = record_path(prefix)
+    first_version = Path(f"{prefix}.characters.json")
     try:
         if not path.exists():
             return CharTokenizer.from_content(first_version.read_bytes()) if first_version.exists() else None

@@ -53,12 +53,13 @@ def _lines(files: list[Path], text: TextSettings) -> Iterator[str]:
 
 
 def _sample(lines: Iterable[str], size: int) -> list[str]:
-    """A reservoir sample, the same each time."""
-    chance, kept = random.Random(0), []
+    """Return a deterministic reservoir sample of the lines."""
+    rng = random.Random(0)
+    kept = []
     for seen, line in enumerate(lines):
         if seen < size:
             kept.append(line)
-        elif (slot := chance.randrange(seen + 1)) < size:
+        elif (slot := rng.randrange(seen + 1)) < size:
             kept[slot] = line
     return kept
 

@@ -38,7 +38,7 @@ class Clip:
 
 
 def find_clips(name: str) -> list[Clip]:
-    """In a folder, a clip's labels are the folders that it lies in, and its text is in a .txt file beside it."""
+    """List the clips at a path. In a folder, a clip's labels are its parent folders, and its text is a .txt file."""
     path = Path(name).expanduser()
     if not path.exists():
         raise InputError(f"{name} does not exist; check the path")
@@ -56,12 +56,12 @@ def find_clips(name: str) -> list[Clip]:
 
 
 def read_audio(name: str | Path, rate: int) -> Tensor:
-    """In one channel, at this rate, and with the same peak as every other."""
+    """Return a clip as a mono waveform, resampled to `rate` and normalised to a fixed peak."""
     return _fitted(*_decoded(name), rate)
 
 
 def _decoded(name: str | Path) -> tuple[np.ndarray, int]:
-    """The samples, with a column for each channel, and their rate."""
+    """Return the samples, with a column for each channel, and their rate."""
     soundfile = import_extra("soundfile", "audio")
     try:
         with Path(name).expanduser().open("rb") as file:
@@ -86,14 +86,16 @@ class Recordings:
     def __init__(self, clips: Sequence[Clip], rate: int) -> None:
         self.clips, self.rate = clips, rate
         self._kept: list[Tensor] = []
-        digest, size = hashlib.sha256(), 0
+        digest = hashlib.sha256()
+        size = 0
         for clip in clips:
             channels, own_rate = _decoded(clip.path)
             waveform = _fitted(channels, own_rate, rate)
             digest.update(repr((channels.shape, own_rate, clip.text, clip.labels)).encode())
             digest.update(channels.tobytes())  # not the waveform, whose rounding may differ between machines
             size += waveform.nbytes
-            self._kept += [waveform] * (size <= _MOST_KEPT_BYTES)
+            if size <= _MOST_KEPT_BYTES:
+                self._kept.append(waveform)
         self.fingerprint = digest.hexdigest()
 
     def __len__(self) -> int:
@@ -104,23 +106,25 @@ class Recordings:
 
 
 def random_cut(waveform: Tensor, length: int) -> Tensor:
-    """Along the last dimension. A shorter one lies somewhere in silence."""
+    """Return a random crop of the last dimension. A shorter waveform is padded with silence at a random offset."""
     spare = waveform.shape[-1] - length
     start = int(torch.randint(min(0, spare), max(0, spare) + 1, ()))
     return F.pad(waveform, (-start, start - spare))
 
 
 def _described(file: Path, root: Path, are_digits: bool) -> Clip:
-    text, labels = "", file.relative_to(root).parts[:-1]
+    text = ""
+    labels = file.relative_to(root).parts[:-1]
     if are_digits and (named := _SPOKEN_DIGIT.fullmatch(file.stem)):
-        text, labels = _DIGITS[int(named[1])], (named[2], *labels)
+        text = _DIGITS[int(named[1])]
+        labels = (named[2], *labels)
     if (transcript := file.with_suffix(".txt")).is_file():
         text = " ".join(word for _, line in read_lines(transcript) for word in line.split())
     return Clip(file, text, labels)
 
 
 def _rows_of(metadata: Path) -> Records:
-    """Quotes are text, unless a spreadsheet has saved the file."""
+    """Return the rows of a metadata.csv. Quotes are part of the text, unless a spreadsheet has saved the file."""
     lines = list(read_lines(metadata))
     has_bars = any("|" in line for _, line in lines[:10])
     if any(line.rstrip().endswith(",,") for _, line in lines):  # it was cut at its commas, and padded
@@ -131,8 +135,9 @@ def _rows_of(metadata: Path) -> Records:
 
 
 def _listed_in(metadata: Path) -> list[Clip]:
-    """Each line is `id|text` or `id|text|normalised text`."""
-    records, clips = _rows_of(metadata), []
+    """Return the clips of a metadata.csv, whose lines are `id|text` or `id|text|normalised text`."""
+    records = _rows_of(metadata)
+    clips = []
     second, third = (
         sum(len(cells[place]) for _, cells in records if len(cells) > 2 and cells[2].strip()) for place in (1, 2)
     )

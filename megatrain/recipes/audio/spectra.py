@@ -18,7 +18,7 @@ _MOMENTUM = 0.99  # of fast Griffin-Lim (Perraudin and others, 2013)
 
 @dataclass(frozen=True)
 class Spectra:
-    """Windows are four hops long. Silence is assumed beyond the ends, so padding a waveform changes no frame."""
+    """An STFT with windows of four hops. It pads with silence, so padding a waveform changes no frame."""
 
     sample_rate: int
     hop: int
@@ -44,15 +44,17 @@ class Spectra:
             return self.log_magnitudes(_filters(self, waveforms.device) @ self.magnitudes(waveforms))
 
     def invert(self, log_mel: Tensor, iterations: int = 60) -> Tensor:
-        """A waveform with about this log-mel spectrogram, by Griffin and Lim's method."""
+        """Return a waveform with about this log-mel spectrogram, by the Griffin-Lim algorithm."""
         mel = (log_mel.float().clamp(max=0).exp() - _FLOOR).clamp(min=0)
         magnitudes = (_filters(self, mel.device).pinverse() @ mel).clamp(min=0)
-        window, length = self._window(mel.device), max(1, (mel.shape[-1] - 1) * self.hop)
+        window = self._window(mel.device)
+        length = max(1, (mel.shape[-1] - 1) * self.hop)
         estimate = torch.polar(magnitudes, math.tau * torch.rand_like(magnitudes))
         previous = torch.zeros_like(estimate)
         for _ in range(iterations):
             current = self._transform(torch.istft(estimate, len(window), self.hop, window=window, length=length))
-            estimate, previous = magnitudes * (current + _MOMENTUM * (current - previous)).sgn(), current
+            estimate = magnitudes * (current + _MOMENTUM * (current - previous)).sgn()
+            previous = current
         return torch.istft(estimate, len(window), self.hop, window=window, length=length)
 
     def _transform(self, waveforms: Tensor) -> Tensor:
@@ -64,7 +66,7 @@ class Spectra:
 
 
 def cepstra(log_mel: Tensor) -> Tensor:
-    """The mel-cepstral coefficients from 1, which leave out the loudness."""
+    """Return the mel-cepstral coefficients, without the 0th, which is the loudness."""
     bands = log_mel.shape[-2]
     orders, places = (torch.arange(count, device=log_mel.device) for count in (_CEPSTRA, bands))
     with torch.autocast(log_mel.device.type, enabled=False):
@@ -72,13 +74,13 @@ def cepstra(log_mel: Tensor) -> Tensor:
 
 
 def cepstral_distortion(log_mel: Tensor, other: Tensor) -> Tensor:
-    """Of each frame, in dB (Kubichek, 1993)."""
+    """Return each frame's mel-cepstral distortion, in dB (Kubichek, 1993)."""
     return 10 / math.log(10) * math.sqrt(2) * torch.linalg.vector_norm(cepstra(log_mel - other), dim=-2)
 
 
 @cache
 def _filters(spectra: Spectra, device: torch.device) -> Tensor:
-    """Triangles that are evenly spaced in mels, each of which takes a mean of its bins."""
+    """Return the mel filter bank: evenly spaced triangles, each of which averages its bins."""
     top = spectra.sample_rate / 2
     edges = 700 * (torch.linspace(0, math.log1p(top / 700), spectra.bands + 2).exp() - 1)
     bins = torch.linspace(0, top, 2 * spectra.hop + 1)

@@ -19,7 +19,7 @@ _FORMATS = ["PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF"]  # and s
 
 
 def read_images(name: str, size: int) -> np.ndarray:
-    """Bytes (images, channels, size, size). There are three channels if any image has colour."""
+    """Return uint8 pixels (images, channels, size, size). There are three channels if any image has colour."""
     path = Path(name).expanduser()
     try:
         files = without_held_out(visible_files(path), path) if path.is_dir() else [path]
@@ -61,7 +61,7 @@ def _is_idx(path: Path) -> bool:
 
 
 def _decompress(content: bytes, count: int = -1) -> bytes:
-    """Go by the content and not by the name, since a browser may unpack a download and leave it named `.gz`."""
+    """Decompress by the content and not the name, since a browser may unpack a download and leave it named `.gz`."""
     with xopen(io.BytesIO(content), "rb", threads=0) as file:
         return file.read(count)
 
@@ -75,7 +75,7 @@ def _read_picture(path: Path, size: int) -> np.ndarray:
 
 
 def _fitted(image: Image.Image, size: int) -> np.ndarray:
-    """Its middle square, in RGB. What is transparent is white."""
+    """Return the image's resized centre crop, in RGB. Transparent pixels become white."""
     if image.mode.startswith("I"):  # of 16 bits, which converting would clip
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:

@@ -19,7 +19,8 @@ class SlotMemory(nn.Module):
     def __init__(self, settings: MemoryGanSettings) -> None:
         super().__init__()
         slots = settings.memory_size
-        self.nearest, self.uses_em = min(slots, settings.nearest_slots), settings.em
+        self.nearest = min(slots, settings.nearest_slots)
+        self.uses_em = settings.em
         self.concentration, self.smoothing = settings.concentration, settings.smoothing
         self.keys = nn.Buffer(F.normalize(torch.randn(slots, settings.key_size)))
         self.values = nn.Buffer((torch.arange(slots) % 2).float())
@@ -27,18 +28,18 @@ class SlotMemory(nn.Module):
         self.histogram = nn.Buffer(torch.full((slots,), 1e-5))
 
     def forward(self, queries: Tensor) -> Tensor:
-        """The probability that each is real: the values of the likeliest slots, weighted by their posterior."""
+        """Return the probability that each query is real: the likeliest slots' values, weighted by their posterior."""
         logits, slots = self._log_joint(queries.float(), self.keys, self.histogram).topk(self.nearest)
         real = (logits.softmax(-1) * self.values[slots]).sum(-1)
         return _LEAST_PROBABILITY + (1 - 2 * _LEAST_PROBABILITY) * real
 
     def real_keys(self, chances: Tensor) -> Tensor:
-        """For each number from 0 to 1, the key of a real slot, drawn in proportion to the histogram."""
+        """Sample a real slot's key for each uniform number in `chances`, in proportion to the histogram."""
         ends = (self.values * (self.histogram + self.smoothing)).cumsum(0)
         return self.keys[torch.searchsorted(ends, chances * ends[-1], right=True).clamp(max=len(ends) - 1)]
 
     def write(self, queries: Tensor, labels: Tensor) -> None:
-        """A whole batch at once. A query with no slot of its label among the likeliest takes the oldest."""
+        """Write a whole batch. A query with no slot of its label among the likeliest replaces the oldest slot."""
         log_joint = self._log_joint(queries, self.keys, self.histogram)
         slots = log_joint.topk(self.nearest).indices  # (Q, K)
         is_right = self.values[slots] == labels[:, None]
@@ -61,10 +62,12 @@ class SlotMemory(nn.Module):
         return self.concentration * queries @ keys.T + (histogram + self.smoothing).log()
 
     def _maximise(self, queries: Tensor, slots: Tensor, is_right: Tensor) -> None:
-        """Incremental EM: each step replaces the queries' earlier responsibilities with new ones."""
+        """Update slots by incremental EM: each step replaces the queries' earlier responsibilities with new ones."""
         allowed = is_right.new_zeros(len(queries), len(self.keys)).scatter(1, slots, is_right)
         touched = allowed.any(0)
-        allowed, past_keys, past = allowed[:, touched], self.keys[touched], _DECAY * self.histogram[touched]
+        allowed = allowed[:, touched]
+        past_keys = self.keys[touched]
+        past = _DECAY * self.histogram[touched]
         keys, histogram = past_keys, past
         for _ in range(_EM_STEPS):
             responsibilities = self._log_joint(queries, keys, histogram).where(allowed, -torch.inf).softmax(-1)
@@ -73,17 +76,20 @@ class SlotMemory(nn.Module):
         self.keys[touched], self.histogram[touched], self.ages[touched] = keys, histogram, 0
 
     def _average(self, queries: Tensor, slots: Tensor, is_right: Tensor) -> None:
-        """The rule of Kaiser and others (2017). The histogram stays even."""
+        """Update slots by the rule of Kaiser and others (2017). The histogram stays uniform."""
         nearest = slots.gather(1, is_right.int().argmax(1, keepdim=True))[:, 0]
-        sums, touched = F.one_hot(nearest, len(self.keys)).T.float() @ queries, nearest.unique()
-        self.keys[touched], self.ages[touched] = F.normalize(self.keys[touched] + F.normalize(sums[touched])), 0
+        sums = F.one_hot(nearest, len(self.keys)).T.float() @ queries
+        touched = nearest.unique()
+        self.keys[touched] = F.normalize(self.keys[touched] + F.normalize(sums[touched]))
+        self.ages[touched] = 0
 
 
 class Generator(nn.Module):
     def __init__(self, settings: MemoryGanSettings, colours: int, brightness: float) -> None:
         super().__init__()
-        width, side = settings.channels, settings.image_size // 4
-        inputs = settings.noise_size + settings.key_size * (settings.memory and settings.conditioning)
+        width = settings.channels
+        side = settings.image_size // 4
+        inputs = settings.noise_size + (settings.key_size if settings.memory and settings.conditioning else 0)
         self.layers = nn.Sequential(
             *(nn.Linear(inputs, 16 * width), nn.LayerNorm(16 * width), nn.ReLU()),
             *(nn.Linear(16 * width, 2 * width * side**2), nn.Unflatten(1, (2 * width, side, side))),
@@ -94,14 +100,15 @@ class Generator(nn.Module):
         last.bias = nn.Parameter(torch.full((colours,), brightness).logit(0.01))  # or that alone gives fakes away
 
     def forward(self, noise: Tensor, keys: Tensor | None) -> Tensor:
-        """Keys are unit vectors, and are scaled to features as large as the noise's."""
+        """Generate images. The keys are unit vectors, so they are scaled up to match the noise."""
         return self.layers(noise if keys is None else torch.cat([noise, keys * keys.shape[1] ** 0.5], dim=1))
 
 
 class Discriminator(nn.Module):
     def __init__(self, settings: MemoryGanSettings, colours: int) -> None:
         super().__init__()
-        width, side = settings.channels, settings.image_size // 4
+        width = settings.channels
+        side = settings.image_size // 4
         self.layers = nn.Sequential(
             *(nn.Conv2d(colours, width, 4, 2, 1), nn.LeakyReLU(0.2)),
             *(nn.Conv2d(width, 2 * width, 4, 2, 1), nn.GroupNorm(1, 2 * width), nn.LeakyReLU(0.2), nn.Flatten()),
@@ -111,7 +118,7 @@ class Discriminator(nn.Module):
         self.memory = SlotMemory(settings) if settings.memory else None
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-odds that each is real, and its query."""
+        """Return the log-odds that each image is real, and its query."""
         features = self.layers(2 * images - 1).float()
         if self.memory is None:
             return features[:, 0], features
@@ -122,7 +129,8 @@ class Discriminator(nn.Module):
 class MemoryGan(nn.Module):
     def __init__(self, settings: MemoryGanSettings, colours: int, brightness: float = 0.5) -> None:
         super().__init__()
-        self.generator, self.discriminator = Generator(settings, colours, brightness), Discriminator(settings, colours)
+        self.generator = Generator(settings, colours, brightness)
+        self.discriminator = Discriminator(settings, colours)
         self.noise_size, self._is_conditioned = settings.noise_size, settings.conditioning
 
     def keys_for(self, chances: Tensor) -> Tensor | None:
@@ -130,7 +138,8 @@ class MemoryGan(nn.Module):
         return memory.real_keys(chances) if memory and self._is_conditioned else None
 
     def draw(self, count: int) -> Tensor:
-        """From torch's generator on the CPU, so that a seed gives the same on any device."""
+        """Sample images. The noise is drawn on the CPU, so that a seed gives the same images on any device."""
         device = next(self.parameters()).device
-        noise, chances = torch.randn(count, self.noise_size), torch.rand(count)
+        noise = torch.randn(count, self.noise_size)
+        chances = torch.rand(count)
         return self.generator(noise.to(device), self.keys_for(chances.to(device)))

@@ -1,4 +1,4 @@
-"""The two phases, and their data."""
+"""The memory GAN's two training phases, and their dataset."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -21,45 +21,54 @@ _GRID = 100
 
 
 class NoisyImages:
-    """Each image comes with all the noise of its pass, which then follows the example and not the layout."""
+    """A dataset of images, each with all the noise for its pass, so that the noise does not depend on the layout."""
 
     def __init__(self, pixels: np.ndarray, settings: MemoryGanSettings) -> None:
-        self._pixels, self._settings = torch.from_numpy(pixels), settings
+        self._pixels = torch.from_numpy(pixels)
+        self._settings = settings
 
     def __len__(self) -> int:
         return len(self._pixels)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        real, noise = self._pixels[index] / 255, torch.randn(self._settings.noise_size)
+        real = self._pixels[index] / 255
+        noise = torch.randn(self._settings.noise_size)
         on_real, on_fake = self._settings.instance_noise * torch.randn(2, *real.shape)
         return {"real": real, "noise": noise, "chance": torch.rand(()), "on_real": on_real, "on_fake": on_fake}
 
 
-class Adversaries(Task):
-    """The generator runs once, in the discriminator's turn."""
+class GanTask(Task):
+    """The GAN's two phases. The generator runs once, in the discriminator's phase."""
 
     def __init__(self, information_weight: float) -> None:
         self._information_weight = information_weight
 
     def phases(self, model: nn.Module) -> Sequence[Phase]:
         assert isinstance(model, MemoryGan)
-        remember = _remember if model.discriminator.memory else None
+        remember = _write_memory if model.discriminator.memory else None
         return [
-            Phase("discriminator", model.discriminator, None, partial(self._judge, model), after_step=remember),
-            Phase("generator", model.generator, None, partial(self._forge, model)),
+            Phase(
+                "discriminator",
+                model.discriminator,
+                None,
+                partial(self._discriminator_losses, model),
+                after_step=remember,
+            ),
+            Phase("generator", model.generator, None, partial(self._generator_losses, model)),
         ]
 
     def samples(self, model: nn.Module, context: Any) -> Mapping[str, Image]:
         assert isinstance(model, MemoryGan)
         return {"grid": Image(model.draw(_GRID))}
 
-    def _judge(self, model: MemoryGan, discriminator: nn.Module, batch: Batch) -> Mapping[str, Term]:
+    def _discriminator_losses(self, model: MemoryGan, discriminator: nn.Module, batch: Batch) -> Mapping[str, Term]:
         batch["keys"] = model.keys_for(batch["chance"])
         batch["fake"] = model.generator(batch["noise"], batch["keys"])
         odds, queries = discriminator(
             torch.cat([batch["real"] + batch["on_real"], batch["fake"].detach() + batch["on_fake"]])
         )
-        (real, fake), (real_queries, fake_queries) = odds.chunk(2), queries.chunk(2)
+        real, fake = odds.chunk(2)
+        real_queries, fake_queries = queries.chunk(2)
         terms: dict[str, Term] = {
             "real_accuracy": Metric((real > 0).sum(), len(real)),
             "fake_accuracy": Metric((fake < 0).sum(), len(fake)),
@@ -72,27 +81,27 @@ class Adversaries(Task):
         terms["adversarial"] = (F.softplus(-real) + F.softplus(fake)).mean()
         return terms | self._information(batch, fake_queries)
 
-    def _forge(self, model: MemoryGan, generator: nn.Module, batch: Batch) -> Mapping[str, Term]:
+    def _generator_losses(self, model: MemoryGan, generator: nn.Module, batch: Batch) -> Mapping[str, Term]:
         if not generator.training:
             return {"distance": energy_distance(batch["real"], batch["fake"])}
         odds, queries = model.discriminator(batch["fake"] + batch["on_fake"])
         return {"adversarial": F.softplus(-odds).mean()} | self._information(batch, queries)
 
     def _information(self, batch: Batch, queries: Tensor) -> dict[str, Term]:
-        """A fake's query should point where its key did."""
+        """Return the information loss, which pulls a fake image's query towards the key that it was made from."""
         if batch["keys"] is None:
             return {}
         return {"information": self._information_weight * (1 - (queries * batch["keys"]).sum(-1)).mean()}
 
 
-def _remember(discriminator: nn.Module, queries: Mapping[str, Tensor]) -> None:
+def _write_memory(discriminator: nn.Module, queries: Mapping[str, Tensor]) -> None:
     real, fake = queries["real"], queries["fake"]
     memory: Any = discriminator.memory
     memory.write(torch.cat([real, fake]), torch.cat([real.new_ones(len(real)), fake.new_zeros(len(fake))]))
 
 
 def energy_distance(real: Tensor, fake: Tensor) -> Tensor:
-    """Between two samples of images. Its expectation, whatever their size, is 0 only for the same distribution."""
+    """Return the energy distance of two samples. At any size, its mean is 0 only for equal distributions."""
 
     def apart(some: Tensor, others: Tensor) -> Tensor:
         distances = torch.cdist(some.flatten(1).float(), others.flatten(1).float()).fill_diagonal_(0)
@@ -107,7 +116,7 @@ def prepare(settings: MemoryGanSettings, path: str, split: str) -> RecipeParts:
     pixels = read_images(path, settings.image_size)
     return RecipeParts(
         model=partial(MemoryGan, settings, pixels.shape[1], float(pixels.mean()) / 255),
-        task=Adversaries(settings.information_weight),
+        task=GanTask(settings.information_weight),
         examples=NoisyImages(pixels, settings),
         splits=shuffled_splits(len(pixels), split, path),
         fingerprint=hashlib.sha256(pixels.tobytes() + split.encode()).hexdigest(),

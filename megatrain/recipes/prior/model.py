@@ -22,7 +22,7 @@ from megatrain.recipes.vqvae.model import VqVae
 
 @dataclass(frozen=True)
 class Layout:
-    """The ids are the codes, the end, the start, the labels and the characters, in that order."""
+    """The vocabulary: codes, end, start, labels, characters. A sequence is labels, lyrics, start, codes, end."""
 
     codes: int
     labels: Sequence[str]
@@ -43,7 +43,7 @@ class Layout:
         return 1 + 3 * self.codes + self.ratio
 
     def prefix(self, labels: Sequence[str], lyrics: str) -> tuple[Tensor, Tensor]:
-        """The tokens before the codes, and what each but the last is to predict among the characters."""
+        """Return the tokens before the codes, and the lyrics target of each but the last."""
         if unknown := [label for label in labels if label not in self.labels]:
             hint = suggestion(unknown[0], self.labels) or f"; it has {', '.join(self.labels[:20]) or 'none'}"
             raise InputError(f"the prior has no label {unknown[0]}{hint}")
@@ -54,10 +54,11 @@ class Layout:
         return torch.tensor(tokens), torch.tensor([NO_LABEL] * len(named) + letters + [NO_LABEL])
 
     def hints(self, above: Tensor | None, count: int) -> Tensor:
-        """For each of `count` codes (count, 4): the code above it with its two neighbours, and its place under it."""
+        """Return each code's conditioning (count, 4): the code above, that code's neighbours, and the offset."""
         if above is None:
             return torch.zeros(count, 4, dtype=torch.int64)
-        places, above = torch.arange(count), F.pad(above.cpu() + 1, (1, 2))
+        places = torch.arange(count)
+        above = F.pad(above.cpu() + 1, (1, 2))
         near = (above[places // self.ratio + shift] for shift in range(3))
         near_ids = [(each + self.codes * table).where(each > 0, 0) for table, each in enumerate(near)]
         return torch.stack([*near_ids, 1 + 3 * self.codes + places % self.ratio], dim=1)
@@ -100,7 +101,7 @@ class CodeTransformer(nn.Module):
     def forward(
         self, tokens: Tensor, hints: Tensor, caches: Sequence[KeyValueCache] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The logits of the next code, and of the next character."""
+        """Return the logits of the next code, and of the next character."""
         added = (self.hints(hints) * (hints > 0)[..., None]).sum(-2) if self.hints else 0
         with self.backbone.embedding.register_forward_hook(lambda _, inputs, x: x + added):
             x = self.backbone.norm(self.backbone.hidden(tokens, None, None, caches))
@@ -110,14 +111,16 @@ class CodeTransformer(nn.Module):
 class Prior(nn.Module):
     def __init__(self, settings: PriorSettings, vqvae: VqVae, labels: Sequence[str], characters: str) -> None:
         super().__init__()
-        self.settings, self.level = settings, level_of(settings, vqvae)
+        self.settings = settings
+        self.level = level_of(settings, vqvae)
         self.layout = layout_of(settings, vqvae, labels, characters)
-        self.transformer, self.vqvae = CodeTransformer(settings, self.layout), vqvae.requires_grad_(False)
+        self.transformer = CodeTransformer(settings, self.layout)
+        self.vqvae = vqvae.requires_grad_(False)
 
     def sample(
         self, labels: Sequence[str], lyrics: str, primer: Tensor, above: Tensor | None, most: int, temperature: float
     ) -> Tensor:
-        """`primer` and up to `most` more codes, or under `above` as many as that has room for.
+        """Return `primer` followed by up to `most` sampled codes or, given `above`, by as many as that covers.
 
         A full context drops its older half.
         """
@@ -126,18 +129,20 @@ class Prior(nn.Module):
         prefix = layout.prefix(labels, lyrics)[0].tolist()
         codes = primer.tolist()[:total]
         hints = layout.hints(above, total + 1)
-        chance = torch.Generator().manual_seed(int(torch.randint(2**62, ())))
+        rng = torch.Generator().manual_seed(int(torch.randint(2**62, ())))
         while len(codes) < total:
             first = max(0, len(codes) - context // 2)
             caches = [KeyValueCache() for _ in self.transformer.backbone.blocks]
-            tokens, own = prefix + codes[first:], F.pad(hints[first : len(codes) + 1], (0, 0, len(prefix) - 1, 0))
+            tokens = prefix + codes[first:]
+            own = F.pad(hints[first : len(codes) + 1], (0, 0, len(prefix) - 1, 0))
             while len(codes) < min(total, first + context):
                 logits = self.transformer(torch.tensor([tokens], device=device), own[None].to(device), caches)[0][0, -1]
                 may_end = above is None and len(codes) > len(primer)
-                if (code := Sampler(temperature).pick(logits[: layout.end + may_end], chance)) == layout.end:
+                if (code := Sampler(temperature).pick(logits[: layout.end + may_end], rng)) == layout.end:
                     return torch.tensor(codes, device=device)
                 codes.append(code)
-                tokens, own = [code], hints[len(codes), None]
+                tokens = [code]
+                own = hints[len(codes), None]
         return torch.tensor(codes, device=device)
 
 

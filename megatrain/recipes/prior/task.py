@@ -1,4 +1,4 @@
-"""Its losses, its data and its samples."""
+"""The prior's losses, dataset and samples."""
 
 import hashlib
 import math
@@ -30,7 +30,7 @@ _SAMPLE_SECONDS = 2
 
 @dataclass(frozen=True)
 class Sequences:
-    """Clips are encoded as they are drawn. To train, each is first shifted and scaled, which gives it other codes."""
+    """A dataset that encodes clips on demand. For training, a random shift and gain first vary each clip's codes."""
 
     recordings: Recordings
     settings: PriorSettings
@@ -42,7 +42,8 @@ class Sequences:
         return len(self.recordings)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        clip, (codes, above, ends) = self.recordings.clips[index], self.encoded(index)
+        clip = self.recordings.clips[index]
+        codes, above, ends = self.encoded(index)
         return self.layout.example(self.labels_of(clip), clip.text, codes, above, ends)
 
     def labels_of(self, clip: Clip) -> list[str]:
@@ -50,8 +51,9 @@ class Sequences:
 
     @torch.no_grad()
     def encoded(self, index: int) -> tuple[Tensor, Tensor | None, bool]:
-        """The codes, those of the level above, and whether the clip ends with them."""
-        number, waveform = level_of(self.settings, self.vqvae), self.recordings[index]
+        """Return the codes, those of the level above, and whether the clip ends with them."""
+        number = level_of(self.settings, self.vqvae)
+        waveform = self.recordings[index]
         level = self.vqvae.level(number)
         if self.varied:
             waveform = F.pad(waveform, (int(torch.randint(level.hop, ())), 0)) * (0.7 + 0.3 * torch.rand(()))
@@ -61,9 +63,11 @@ class Sequences:
         return level.encode(cut[None])[0], above, len(waveform) <= room
 
 
-class CodeModelling(Task):
+class PriorTask(Task):
     def __init__(self, settings: PriorSettings, held_out: Sequences, clip: Clip, index: int) -> None:
-        self._settings, self._clip, self._labels = settings, clip, held_out.labels_of(clip)
+        self._settings = settings
+        self._clip = clip
+        self._labels = held_out.labels_of(clip)
         self._codes, self._above, _ = held_out.encoded(index)
 
     def phases(self, model: nn.Module) -> Sequence[Phase]:
@@ -73,9 +77,10 @@ class CodeModelling(Task):
         return [Phase("prior", model.transformer, self._counts, partial(self._losses, model.layout), weights)]
 
     def samples(self, model: nn.Module, context: Any) -> Mapping[str, Audio]:
-        """With the conditions of a held-out clip: from nothing, and primed with the start of it."""
+        """Sample with a held-out clip's labels and lyrics, once from nothing and once primed with the clip's start."""
         assert isinstance(model, Prior)
-        level, rate = model.vqvae.level(model.level), model.vqvae.settings.sample_rate
+        level = model.vqvae.level(model.level)
+        rate = model.vqvae.settings.sample_rate
         most = _SAMPLE_SECONDS * rate // level.hop
         above = None if self._above is None else self._above[: max(1, most // model.layout.ratio)]
         primers = {"sample": self._codes[:0], "primed": self._codes[: min(most, len(self._codes)) // 3]}
@@ -106,14 +111,16 @@ def prepare(settings: PriorSettings, path: str, split: str) -> RecipeParts:
         raise InputError(f"--level {settings.level} is beyond {settings.vqvae}, whose top is {len(vqvae.levels) - 1}")
     clips = find_clips(path)
     labels = sorted({label for clip in clips for label in clip.labels}) if settings.labels else []
-    characters = "".join(sorted({each for clip in clips for each in clip.text.lower()})) * settings.lyrics
-    recordings, layout = Recordings(clips, vqvae.settings.sample_rate), layout_of(settings, vqvae, labels, characters)
+    characters = "".join(sorted({each for clip in clips for each in clip.text.lower()})) if settings.lyrics else ""
+    recordings = Recordings(clips, vqvae.settings.sample_rate)
+    layout = layout_of(settings, vqvae, labels, characters)
     training, held_out = (Sequences(recordings, settings, vqvae, layout, varied) for varied in (True, False))
     splits = shuffled_splits(len(clips), split, path)
-    index, books = (splits[1] or splits[0])[0], b"".join(each.numpy().tobytes() for each in vqvae.buffers())
+    index = (splits[1] or splits[0])[0]
+    books = b"".join(each.numpy().tobytes() for each in vqvae.buffers())
     return RecipeParts(
         model=lambda: Prior(settings, deepcopy(vqvae), labels, characters),
-        task=CodeModelling(settings, held_out, clips[index], index),
+        task=PriorTask(settings, held_out, clips[index], index),
         examples=training,
         splits=splits,
         fingerprint=recordings.fingerprint + split + hashlib.sha256(books).hexdigest(),
@@ -130,7 +137,7 @@ def restore(settings: PriorSettings, facts: Mapping[str, Any]) -> Prior:
 
 
 def synthesize(model: Prior, request: SynthesizeSettings) -> Audio:
-    """From the top level down. Without the priors above it, a lower one takes their codes from `--input`."""
+    """Sample from the top level down. A prior with none above it takes that level's codes from `--input`."""
     vqvae, rate, device = model.vqvae, model.vqvae.settings.sample_rate, next(model.parameters()).device
     priors = [model, *(load_recipe(path, "--above", ["prior"])[1].to(device) for path in request.above)]
     priors.sort(key=lambda prior: -prior.level)
@@ -150,7 +157,8 @@ def synthesize(model: Prior, request: SynthesizeSettings) -> Audio:
             raise InputError(
                 f"a prior of level {priors[0].level} needs the level above; give --above RUN or --input FILE"
             )
-        above, given = vqvae.level(priors[0].level + 1).encode(given)[0], None
+        above = vqvae.level(priors[0].level + 1).encode(given)[0]
+        given = None
     for prior in priors:
         level = vqvae.level(prior.level)
         primer = torch.zeros(0, dtype=torch.int64) if given is None else level.encode(given)[0]

@@ -19,7 +19,7 @@ from megatrain.recipes.regression.config import RegressionSettings
 
 
 class Regressor(nn.Sequential):
-    """It works in standard units. The table's are turned into those in fp64, so that no column loses its digits."""
+    """An MLP on standardised columns. They are standardised in fp64, so that no column loses its digits."""
 
     def __init__(self, settings: RegressionSettings, facts: Mapping[str, Any]) -> None:
         widths = [len(facts["columns"]) - 1, *[settings.hidden_size] * settings.hidden_layers, 1]
@@ -27,7 +27,7 @@ class Regressor(nn.Sequential):
         self.mean, self.deviation = np.array(facts["mean"]), np.array(facts["deviation"])
 
     def predict(self, rows: ArrayLike) -> np.ndarray:
-        """From and to the table's own units."""
+        """Predict the target for rows of features, both in the table's own units."""
         standard = torch.from_numpy((np.asarray(rows) - self.mean[:-1]) / self.deviation[:-1]).float()
         answers = self(standard.to(next(self.parameters()).device)).detach()[..., 0].cpu().double().numpy()
         return answers * self.deviation[-1] + self.mean[-1]
@@ -41,10 +41,11 @@ class Regression(Task):
         return [Phase("model", model, None, self.losses)]
 
     def losses(self, model: nn.Module, batch: Batch) -> Mapping[str, Term]:
-        """The loss is a share of the target's variance, so that one rate suits any units."""
+        """Return the squared error as a share of the target's variance, so that one learning rate suits any units."""
         assert isinstance(model, Regressor)
         features, targets = batch
-        errors, unit = model(features)[:, 0].float() - targets, float(model.deviation[-1])
+        errors = model(features)[:, 0].float() - targets
+        unit = float(model.deviation[-1])
         return {
             "error": errors.square().mean(),
             "mse": Metric(errors.square().sum() * unit**2, len(errors)),
@@ -52,7 +53,7 @@ class Regression(Task):
         }
 
     def samples(self, model: nn.Module, context: Any) -> Mapping[str, str]:
-        """The linear form's coefficients, from its answers around the mean."""
+        """Return a linear model's coefficients, computed from its predictions around the mean."""
         assert isinstance(model, Regressor)
         if not self._is_linear:
             return {}
@@ -66,7 +67,8 @@ class Regression(Task):
 def prepare(settings: RegressionSettings, path: str, split: str) -> RecipeParts:
     columns, numbers = read_numbers(path, settings.header, settings.feature_columns, settings.label_column)
     splits = shuffled_splits(len(numbers), split, path)
-    mean, deviation = numbers[splits[0]].mean(0), numbers[splits[0]].std(0)
+    mean = numbers[splits[0]].mean(0)
+    deviation = numbers[splits[0]].std(0)
     deviation[deviation == 0] = 1
     rows = torch.from_numpy((numbers - mean) / deviation).float()
     facts = {"columns": columns, "mean": mean.tolist(), "deviation": deviation.tolist()}

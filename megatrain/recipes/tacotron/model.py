@@ -24,7 +24,7 @@ _END = 1  # 0 pads a text, and is CTC's blank
 
 
 class LocationSensitiveAttention(nn.Module):
-    """Chorowski and others (2015): it also sees where it has just attended, and how much so far."""
+    """Attention that also sees its previous and its cumulative weights (Chorowski and others, 2015)."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class LocationSensitiveAttention(nn.Module):
         self.energy = nn.Linear(inner, 1, bias=False)
 
     def forward(self, query: Tensor, keys: Tensor, history: Tensor, is_text: Tensor) -> Tensor:
-        """The weights (B, N). The mask is applied in fp32, where any constant is safe."""
+        """Return the attention weights (B, N). The mask is applied in fp32, where any constant is safe."""
         energies = self.energy(torch.tanh(self.query(query)[:, None] + keys + self.location(self.filters(history).mT)))
         return energies[..., 0].float().where(is_text, -torch.inf).softmax(-1)
 
@@ -50,18 +50,20 @@ class Decoder(nn.Module):
         width, self.bands = settings.channels, settings.mel_bands
         narrow = max(32, width // 2)
         self.prenet = nn.ModuleList([nn.Linear(self.bands, narrow), nn.Linear(narrow, narrow)])
-        self.attention_rnn, self.attention = nn.LSTMCell(narrow + width, 2 * width), LocationSensitiveAttention(width)
+        self.attention_rnn = nn.LSTMCell(narrow + width, 2 * width)
+        self.attention = LocationSensitiveAttention(width)
         self.rnn = nn.LSTMCell(3 * width, 2 * width)
         self.frames, self.stop = nn.Linear(3 * width, settings.reduction_factor * self.bands), nn.Linear(3 * width, 1)
 
     def forward(
         self, text: Tensor, is_text: Tensor, previous: Tensor | None, most_steps: int = 0
     ) -> tuple[Tensor, ...]:
-        """The frames (B, S, F), the logits of a stop (B, S) and the alignments (B, S, N).
+        """Return the frames (B, S, F), the logits of a stop (B, S) and the alignments (B, S, N).
 
         `previous` is the true frame before each step. Without it, one clip follows its own frames until it stops.
         """
-        steps, outputs = self._steps(text, is_text), []
+        steps = self._steps(text, is_text)
+        outputs = []
         next(steps)
         if previous is not None:
             outputs = [steps.send(each) for each in self._narrowed(previous).unbind(1)]
@@ -78,8 +80,11 @@ class Decoder(nn.Module):
         return frames
 
     def _steps(self, text: Tensor, is_text: Tensor) -> Generator[tuple[Tensor, Tensor], Tensor, None]:
-        """Is sent each step's input, and gives its state and its attention's weights."""
-        keys, context, first, second = self.attention.keys(text), torch.zeros_like(text[:, 0]), None, None
+        """Run the decoder as a coroutine: send each step's input, and it yields the state and attention weights."""
+        keys = self.attention.keys(text)
+        context = torch.zeros_like(text[:, 0])
+        first = None
+        second = None
         weights = total = torch.zeros_like(is_text, dtype=torch.float32)
         state = context
         while True:
@@ -87,7 +92,8 @@ class Decoder(nn.Module):
             first = self.attention_rnn(torch.cat([narrowed, context], dim=1), first)
             query = F.dropout(first[0], _DROPOUT, self.training)
             weights = self.attention(query, keys, torch.stack([weights, total], dim=1), is_text)
-            context, total = (weights[:, None].to(text.dtype) @ text)[:, 0], total + weights
+            context = (weights[:, None].to(text.dtype) @ text)[:, 0]
+            total = total + weights
             second = self.rnn(torch.cat([query, context], dim=1), second)
             state = torch.cat([F.dropout(second[0], _DROPOUT, self.training), context], dim=1)
 
@@ -100,7 +106,7 @@ class Speech(NamedTuple):
 
 
 class _Convolutions(nn.Module):
-    """Over (B, length, channels). With `ends_plain`, the last has no norm or activation."""
+    """A stack of convolutions over (B, length, channels). With `ends_plain`, the last has no norm or activation."""
 
     def __init__(
         self, widths: Sequence[int], activation: Callable[[Tensor], Tensor], dropout: float, ends_plain: bool
@@ -123,9 +129,12 @@ class Tacotron(nn.Module):
         super().__init__()
         self.settings, self.characters, self.speakers = settings, characters, speakers
         self.spectra = Spectra.every(settings.hop_ms, settings.sample_rate, settings.mel_bands)
-        width, bands, symbols = settings.channels, settings.mel_bands, len(characters) + 2
+        width = settings.channels
+        bands = settings.mel_bands
+        symbols = len(characters) + 2
         dropout = 0.5 if width >= 256 else 0.1  # the paper's rate would starve a narrow layer
-        self.embedding, self.encoder = nn.Embedding(symbols, width), _Convolutions([width] * 4, F.relu, dropout, False)
+        self.embedding = nn.Embedding(symbols, width)
+        self.encoder = _Convolutions([width] * 4, F.relu, dropout, False)
         self.lstm = nn.LSTM(width, width // 2, batch_first=True, bidirectional=True)
         self.speaker_embedding = nn.Embedding(len(speakers), width) if len(speakers) > 1 else None
         self.decoder = Decoder(settings)
@@ -137,8 +146,9 @@ class Tacotron(nn.Module):
     def forward(
         self, text: Tensor, speakers: Tensor, frames: Tensor | None, is_frame: Tensor | None, most_steps: int = 0
     ) -> Speech:
-        """Given the true `frames`, each step is fed the one before it."""
-        is_text, every = text > 0, self.settings.reduction_factor
+        """Predict speech. Given the true `frames`, it uses teacher forcing."""
+        is_text = text > 0
+        every = self.settings.reduction_factor
         x = self.encoder(self.embedding(text), is_text)
         x = pad_packed_sequence(self.lstm(pack_padded_sequence(x, is_text.sum(1).cpu(), True, False))[0], True)[0]
         if self.speaker_embedding:
@@ -155,7 +165,8 @@ class Tacotron(nn.Module):
         if speaker is not None and speaker not in self.speakers:
             hint = suggestion(speaker, self.speakers) or f"; it has {', '.join(self.speakers[:20]) or 'only one'}"
             raise InputError(f"this Tacotron has no speaker {speaker}{hint}")
-        device, number = next(self.parameters()).device, 0 if speaker is None else self.speakers.index(speaker)
+        device = next(self.parameters()).device
+        number = 0 if speaker is None else self.speakers.index(speaker)
         steps = max(1, round(1000 * seconds / self.settings.hop_ms / self.settings.reduction_factor))
         return self(
             encode(text, self.characters)[None].to(device), torch.tensor([number], device=device), None, None, steps
@@ -170,6 +181,6 @@ def encode(text: str, characters: str) -> Tensor:
 
 
 def frames_of(waveform: Tensor, spectra: Spectra, multiple: int) -> Tensor:
-    """(T, M), with silence up to a multiple of frames."""
+    """Return the normalised log-mel frames (T, M), padded with silence to a multiple of `multiple`."""
     missing = -(len(waveform) // spectra.hop + 1) % multiple
     return (spectra.log_mel(F.pad(waveform, (0, missing * spectra.hop))).T - _CENTRE) / _SPREAD

@@ -41,9 +41,12 @@ class Utterances:
         return len(self._recordings)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        clip, every = self._recordings.clips[index], self._settings.reduction_factor
-        text, frames = encode(clip.text, self._characters), frames_of(self._recordings[index], self._spectra, every)
-        shape, folder = (len(frames) // every, len(text)), self._settings.alignments
+        clip = self._recordings.clips[index]
+        every = self._settings.reduction_factor
+        text = encode(clip.text, self._characters)
+        frames = frames_of(self._recordings[index], self._spectra, every)
+        shape = (len(frames) // every, len(text))
+        folder = self._settings.alignments
         costs = _given_costs(Path(folder).expanduser() / f"{clip.path.stem}.npy", shape) if folder else _guide(shape)
         return {
             "text": text,
@@ -65,7 +68,7 @@ def _guide(shape: tuple[int, int]) -> Tensor:
 
 
 def _given_costs(path: Path, shape: tuple[int, int]) -> Tensor:
-    """Its frames may be of any length: they are stretched to the decoder's steps."""
+    """Load an alignment as attention costs. Its frames, of any length, are stretched to the decoder's steps."""
     try:
         given = torch.from_numpy(np.load(path, allow_pickle=False).astype(np.float32))
     except (OSError, ValueError, EOFError, AttributeError) as error:
@@ -80,7 +83,7 @@ def _given_costs(path: Path, shape: tuple[int, int]) -> Tensor:
     return 1 - weights / weights.amax(1, keepdim=True).clamp(min=1e-9)
 
 
-class Speaking(Task):
+class TacotronTask(Task):
     def __init__(self, settings: TacotronSettings, clip: Clip, example: Batch) -> None:
         self._settings, self._clip, self._example = settings, clip, example
 
@@ -90,7 +93,7 @@ class Speaking(Task):
         return [Phase("model", model, self._counts, self._losses, weights, after_step=adapt)]
 
     def samples(self, model: nn.Module, context: Any) -> Mapping[str, Audio | Image]:
-        """Of one clip. The spectrograms are the true one, the one made with that fed in, and the free one."""
+        """Return one clip's samples. Its spectrograms are the true, the teacher-forced and the free-running one."""
         assert isinstance(model, Tacotron)
         batch = {name: tensor.to(context.device) for name, tensor in self._example.items()}
         forced = model(batch["text"], batch["speaker"], batch["frames"], batch["is_frame"])
@@ -105,7 +108,8 @@ class Speaking(Task):
 
     def _counts(self, batch: Batch) -> dict[str, int]:
         frames = int(batch["is_frame"].sum())
-        steps, settings = frames // self._settings.reduction_factor, self._settings
+        steps = frames // self._settings.reduction_factor
+        settings = self._settings
         counts = {"mel": frames, "postnet": frames, "stop": steps}
         if settings.alignment_weight:
             counts["alignment"] = steps
@@ -115,7 +119,8 @@ class Speaking(Task):
 
     def _losses(self, model: nn.Module, batch: Batch) -> Mapping[str, Term]:
         assert isinstance(model, Tacotron)
-        speech, is_frame = model(batch["text"], batch["speaker"], batch["frames"], batch["is_frame"]), batch["is_frame"]
+        speech = model(batch["text"], batch["speaker"], batch["frames"], batch["is_frame"])
+        is_frame = batch["is_frame"]
         is_step = is_frame[:, :: self._settings.reduction_factor]
         is_last = (is_step & ~F.pad(is_step, (-1, 1))).float()
         stops = F.binary_cross_entropy_with_logits(speech.stops.float(), is_last, reduction="none")
@@ -134,19 +139,21 @@ class Speaking(Task):
         if self._settings.alignment_weight:
             terms["alignment"] = over(is_step, (speech.alignments * batch["costs"]).sum(-1))
         if self._settings.mutual_information:
-            terms |= _reading_back(model, batch, coarse, speech.coarse.float().clone())
+            terms |= _ctc_terms(model, batch, coarse, speech.coarse.float().clone())
         return terms
 
     def _adapt(self, model: nn.Module, gathered: Mapping[str, Tensor]) -> None:
-        """The gradient-adaptive factor makes the two losses pull on the frames equally hard."""
-        factor, (mel, reading) = model.get_buffer("adaptive_factor"), gathered["pulls"].sum(0).sqrt()
+        """Update the gradient-adaptive factor, so that the two losses' gradients on the frames are equally large."""
+        factor = model.get_buffer("adaptive_factor")
+        mel, reading = gathered["pulls"].sum(0).sqrt()
         if mel > 0 and reading > 0:
             factor.copy_((factor * mel / reading).clamp(max=self._settings.largest_adaptive_factor))
 
 
-def _reading_back(model: Tacotron, batch: Batch, for_mel: Tensor, for_reading: Tensor) -> dict[str, Term]:
-    """A loss whose weight moves can't compare checkpoints, so validation only reports it."""
-    logits, characters = model.recogniser(for_reading, batch["is_frame"]).float(), (batch["text"] > 0).sum(1)
+def _ctc_terms(model: Tacotron, batch: Batch, for_mel: Tensor, for_reading: Tensor) -> dict[str, Term]:
+    """Return the CTC terms. Validation only reports them, since a changing weight can't rank checkpoints."""
+    logits = model.recogniser(for_reading, batch["is_frame"]).float()
+    characters = (batch["text"] > 0).sum(1)
     lengths = (batch["is_frame"].sum(1), characters)
     total = F.ctc_loss(
         logits.log_softmax(-1).transpose(0, 1), batch["text"], *lengths, reduction="sum", zero_infinity=True
@@ -159,14 +166,14 @@ def _reading_back(model: Tacotron, batch: Batch, for_mel: Tensor, for_reading: T
         return terms
     pulls = logits.new_zeros(len(logits), 2)  # each clip's squared gradients, which the backward pass fills in
     for column, frames in enumerate([for_mel, for_reading]):
-        frames.register_hook(partial(_note_pull, pulls[:, column]))
+        frames.register_hook(partial(_record_gradient, pulls[:, column]))
     return terms | {
         "mutual_information": Loss(model.adaptive_factor.clone() * total, characters.sum()),
         "pulls": Gathered(pulls),
     }
 
 
-def _note_pull(pulls: Tensor, gradient: Tensor) -> None:
+def _record_gradient(pulls: Tensor, gradient: Tensor) -> None:
     pulls.copy_(gradient.square().sum((1, 2)))
 
 
@@ -181,11 +188,14 @@ def prepare(settings: TacotronSettings, path: str, split: str) -> RecipeParts:
     if silent := next((clip for clip in clips if not clip.text), None):
         raise InputError(f"{silent.path} has no transcript; put one in {silent.path.stem}.txt, or give a metadata.csv")
     others = {each for clip in clips for each in clip.text.lower()} - set(_USUAL_CHARACTERS)
-    characters, speakers = _USUAL_CHARACTERS + "".join(sorted(others)), sorted({clip.speaker for clip in clips})
+    characters = _USUAL_CHARACTERS + "".join(sorted(others))
+    speakers = sorted({clip.speaker for clip in clips})
     facts: dict[str, Any] = {"characters": characters, "speakers": speakers if any(speakers) else []}
-    recordings, splits = Recordings(clips, settings.sample_rate), shuffled_splits(len(clips), split, path)
-    utterances, shown = Utterances(recordings, settings, **facts), (splits[1] or splits[0])[0]
-    task = Speaking(settings, clips[shown], collate([utterances[shown]]))
+    recordings = Recordings(clips, settings.sample_rate)
+    splits = shuffled_splits(len(clips), split, path)
+    utterances = Utterances(recordings, settings, **facts)
+    shown = (splits[1] or splits[0])[0]
+    task = TacotronTask(settings, clips[shown], collate([utterances[shown]]))
     return RecipeParts(
         partial(restore, settings, facts),
         task,

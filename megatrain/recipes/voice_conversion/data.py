@@ -22,14 +22,16 @@ _LARGEST_SHIFT = 1.3
 
 
 class Pairs:
-    """Whole pairs, as they are scored. With no source, one is made from the target."""
+    """A dataset of whole pairs, for evaluation. A target with no source gets a perturbed copy of itself."""
 
     def __init__(self, path: str, settings: VoiceConversionSettings) -> None:
-        clips, speaker = find_clips(path), settings.target_speaker
+        clips = find_clips(path)
+        speaker = settings.target_speaker
         self.numbers = (
             _by_text(clips, speaker, path) if speaker else _by_name(clips) or [(None, n) for n in range(len(clips))]
         )
-        self.recordings, self._is_warped = Recordings(clips, settings.sample_rate), settings.align or bool(speaker)
+        self.recordings = Recordings(clips, settings.sample_rate)
+        self._is_warped = settings.align or bool(speaker)
         self._given = lru_cache(_KEPT_PAIRS)(self._fitted)
 
     def __len__(self) -> int:
@@ -49,10 +51,11 @@ class Pairs:
 
 
 class Excerpts:
-    """A random cut of each pair, and the places of the samples that the discriminators see."""
+    """A dataset of random crops of the pairs, each with the indices of the slice that the discriminators see."""
 
     def __init__(self, pairs: Pairs, settings: VoiceConversionSettings) -> None:
-        self._pairs, self._length = pairs, max(1, round(settings.clip_seconds * settings.sample_rate))
+        self._pairs = pairs
+        self._length = max(1, round(settings.clip_seconds * settings.sample_rate))
         self._slice = min(self._length, max(1, round(settings.slice_seconds * settings.sample_rate)))
 
     def __len__(self) -> int:
@@ -66,10 +69,11 @@ class Excerpts:
 
 
 def _by_name(clips: Sequence[Clip]) -> list[tuple[int | None, int]]:
-    """source/NAME and target/NAME, or NAME_original and NAME_converted. Nothing, if no clip is named so."""
+    """Pair source/NAME with target/NAME, or NAME_original with NAME_converted. Return none if no clip is so named."""
     sides: defaultdict[tuple[str, ...], dict[str, int]] = defaultdict(dict)
     for number, clip in enumerate(clips):
-        parts, (stem, _, ending) = clip.path.with_suffix("").parts, clip.path.stem.rpartition("_")
+        parts = clip.path.with_suffix("").parts
+        stem, _, ending = clip.path.stem.rpartition("_")
         if side := next((label for label in clip.labels if label in ("source", "target")), None):
             sides[tuple(part for part in parts if part not in ("source", "target"))][side] = number
         elif ending in ("original", "converted"):
@@ -82,7 +86,7 @@ def _by_name(clips: Sequence[Clip]) -> list[tuple[int | None, int]]:
 
 
 def _by_text(clips: Sequence[Clip], speaker: str, path: str) -> list[tuple[int | None, int]]:
-    """The others' clips of a text take turns at the speaker's."""
+    """Pair the other speakers' clips with the target speaker's clips of the same text, in rotation."""
     targets: defaultdict[str, list[int]] = defaultdict(list)
     for number, clip in enumerate(clips):
         if clip.speaker == speaker and clip.text:
@@ -107,7 +111,7 @@ def warped(source: Tensor, target: Tensor, rate: int) -> Tensor:
 
 
 def perturbed(target: Tensor, rate: int) -> Tensor:
-    """Pitch and formants move by one factor of up to 1.3 either way, and a smooth filter of about 6 dB colours it."""
+    """Shift pitch and formants by a random factor of up to 1.3 either way, and apply a smooth filter of about 6 dB."""
     factor = _LARGEST_SHIFT ** (2 * torch.rand(()).item() - 1)
     hop = Spectra.every(_GRAIN_MS, rate).hop
     size = len(target)
@@ -119,7 +123,7 @@ def perturbed(target: Tensor, rate: int) -> Tensor:
 
 
 def warping_path(costs: np.ndarray) -> np.ndarray:
-    """For each row, the mean column of the cheapest path from corner to corner that never goes back."""
+    """Run dynamic time warping, and return the mean column of the cheapest path in each row."""
     totals = np.full((len(costs) + 1, costs.shape[1] + 1), math.inf)
     totals[0, 0] = 0
     for row, own in enumerate(costs, 1):
@@ -128,7 +132,9 @@ def warping_path(costs: np.ndarray) -> np.ndarray:
         totals[row, 1:] = along + np.minimum.accumulate(
             np.minimum(totals[row - 1, :-1], totals[row - 1, 1:]) + own - along
         )
-    (row, column), sums, counts = costs.shape, np.zeros(len(costs)), np.zeros(len(costs))
+    row, column = costs.shape
+    sums = np.zeros(len(costs))
+    counts = np.zeros(len(costs))
     while row:
         sums[row - 1], counts[row - 1] = sums[row - 1] + column - 1, counts[row - 1] + 1
         row, column = min(
@@ -138,15 +144,17 @@ def warping_path(costs: np.ndarray) -> np.ndarray:
 
 
 def _features(log_mel: Tensor) -> Tensor:
-    """Less their mean, which is mostly the speaker's and the microphone's."""
+    """Return cepstral features minus their mean, which mostly reflects the speaker and the microphone."""
     features = torch.cat([0.5 * log_mel.mean(0, keepdim=True), cepstra(log_mel)]).T
     return features - features.mean(0)
 
 
 def _rearranged(waveform: Tensor, centres: np.ndarray, hop: int) -> Tensor:
-    """Overlaps grains from near these places, each where it best continues the last (Verhelst and Roelands, 1993)."""
-    signal, window = np.pad(waveform.numpy(), 4 * hop), torch.hann_window(2 * hop).numpy()
-    output, start = np.zeros((len(centres) + 2) * hop, np.float32), None
+    """Overlap-add grains from near `centres`, each where it best continues the last (Verhelst and Roelands, 1993)."""
+    signal = np.pad(waveform.numpy(), 4 * hop)
+    window = torch.hann_window(2 * hop).numpy()
+    output = np.zeros((len(centres) + 2) * hop, np.float32)
+    start = None
     for place, centre in enumerate(centres):
         nominal = min(round(centre), len(waveform)) + 3 * hop
         if start is not None:

@@ -26,13 +26,13 @@ _LEAST_SAMPLES = 400  # one frame of wav2vec 2.0
 
 
 class History:
-    """The last frames that each layer saw. Before the first come zeros."""
+    """A cache of the last frames that each layer saw. It starts as zeros."""
 
     def __init__(self) -> None:
         self._frames: dict[nn.Module, Tensor] = {}
 
     def before(self, layer: nn.Module, x: Tensor, count: int) -> Tensor:
-        """(B, T, W) with `count` earlier frames in front."""
+        """Return `x` (B, T, W) with the layer's `count` earlier frames in front."""
         both = torch.cat([self._frames[layer], x], dim=1) if layer in self._frames else F.pad(x, (0, 0, count, 0))
         self._frames[layer] = both[:, -count:]
         return both
@@ -43,7 +43,8 @@ class _Basis(nn.Module):
 
     def __init__(self, start: Tensor) -> None:
         super().__init__()
-        self.start, self.change = nn.Buffer(start, persistent=False), nn.Parameter(torch.zeros_like(start))
+        self.start = nn.Buffer(start, persistent=False)
+        self.change = nn.Parameter(torch.zeros_like(start))
 
     def forward(self, x: Tensor, history: History) -> Tensor:
         both = history.before(self, x, 1)
@@ -53,11 +54,13 @@ class _Basis(nn.Module):
 class _DilatedBlock(nn.Module):
     def __init__(self, width: int, dilation: int) -> None:
         super().__init__()
-        self.dilation, self.norm = dilation, nn.LayerNorm(width)
+        self.dilation = dilation
+        self.norm = nn.LayerNorm(width)
         self.taps, self.out = nn.Linear(3 * width, width), nn.Linear(width, width)
 
     def forward(self, x: Tensor, history: History) -> Tensor:
-        both, length = history.before(self, self.norm(x), 2 * self.dilation), x.shape[1]
+        both = history.before(self, self.norm(x), 2 * self.dilation)
+        length = x.shape[1]
         taps = [both[:, start : start + length] for start in (0, self.dilation, 2 * self.dilation)]
         return x + self.out(F.gelu(self.taps(torch.cat(taps, dim=-1))))
 
@@ -65,7 +68,9 @@ class _DilatedBlock(nn.Module):
 class _RecentAttention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm, self.qkv, self.out = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
         self.distances = nn.Parameter(torch.zeros(_HEADS, _ATTENDED_FRAMES))
 
     def forward(self, x: Tensor, history: History) -> Tensor:
@@ -77,24 +82,28 @@ class _RecentAttention(nn.Module):
 
 
 class Generator(nn.Module):
-    """It starts as the identity."""
+    """The causal voice converter, initialised to the identity."""
 
     def __init__(self, settings: VoiceConversionSettings) -> None:
         super().__init__()
-        self.hop, width, bins = settings.hop, settings.channels, settings.hop + 1
+        self.hop = settings.hop
+        width = settings.channels
+        bins = settings.hop + 1
         window = torch.hann_window(2 * self.hop).sqrt()
         forwards = torch.view_as_real(torch.fft.rfft(window.diag(), norm="ortho")).flatten(1)
         units = torch.view_as_complex(torch.eye(2 * bins).view(-1, bins, 2))
         first_half, second_half = (torch.fft.irfft(units, norm="ortho") * window).chunk(2, dim=1)
         self.analysis, self.synthesis = _Basis(forwards), _Basis(torch.cat([second_half, first_half]))
-        self.inward, self.norm, self.outward = nn.Linear(bins, width), nn.LayerNorm(width), nn.Linear(width, 3 * bins)
+        self.inward = nn.Linear(bins, width)
+        self.norm = nn.LayerNorm(width)
+        self.outward = nn.Linear(width, 3 * bins)
         dilated = [_DilatedBlock(width, 2**layer) for layer in range(settings.num_layers)]
         self.blocks = nn.ModuleList([*dilated, _RecentAttention(width)])
         for parameter in self.outward.parameters():
             nn.init.zeros_(parameter)
 
     def forward(self, waveforms: Tensor, history: History | None = None) -> Tensor:
-        """A whole clip or, with a `history`, some hops of a stream, whose output is one hop late."""
+        """Convert a whole clip or, with a `history`, some hops of a stream, whose output is one hop late."""
         if history is None:
             length = waveforms.shape[1]
             late = self.forward(F.pad(waveforms, (0, -length % self.hop + self.hop)), History())
@@ -112,19 +121,25 @@ class Generator(nn.Module):
         ).flatten(1)
 
     def stream(self, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
-        """Chunks of any lengths in, and as many samples out in all, as soon as they are known."""
-        history, waiting, owed, late = History(), self.synthesis.start.new_zeros(0), 0, self.hop
+        """Convert chunks of any length, yielding samples as soon as they are known. The total length is unchanged."""
+        history = History()
+        waiting = self.synthesis.start.new_zeros(0)
+        owed = 0
+        late = self.hop
         for chunk in chunks:
-            waiting, owed = torch.cat([waiting, chunk]), owed + len(chunk)
+            waiting = torch.cat([waiting, chunk])
+            owed = owed + len(chunk)
             if ready := len(waiting) // self.hop * self.hop:
-                output, waiting, late = self(waiting[None, :ready], history)[0, late:], waiting[ready:], 0
+                output = self(waiting[None, :ready], history)[0, late:]
+                waiting = waiting[ready:]
+                late = 0
                 owed -= len(output)
                 yield output
         yield self(F.pad(waiting, (0, 2 * self.hop - len(waiting)))[None], history)[0, late:][:owed]
 
 
-class _Judge(nn.Module):
-    """It sees every `period`-th sample as a signal of its own, after averaging over `scale` samples."""
+class _SubDiscriminator(nn.Module):
+    """Averages over `scale` samples and splits them by `period`. It returns each layer's output, the score last."""
 
     def __init__(self, layers: Sequence[nn.Conv1d], period: int, scale: int) -> None:
         super().__init__()
@@ -157,19 +172,21 @@ def _by_scale(width: int) -> list[nn.Conv1d]:
 class Discriminators(nn.Module):
     def __init__(self, settings: VoiceConversionSettings) -> None:
         super().__init__()
-        width, scales = settings.discriminator_channels, [1, 2, 4] if settings.discriminator == "hifigan" else []
-        self.judges = nn.ModuleList(_Judge(_by_period(width), period, 1) for period in settings.periods)
-        self.judges.extend(_Judge(_by_scale(width), 1, scale) for scale in scales)
+        width = settings.discriminator_channels
+        scales = [1, 2, 4] if settings.discriminator == "hifigan" else []
+        self.judges = nn.ModuleList(_SubDiscriminator(_by_period(width), period, 1) for period in settings.periods)
+        self.judges.extend(_SubDiscriminator(_by_scale(width), 1, scale) for scale in scales)
 
     def forward(self, waveforms: Tensor) -> list[list[Tensor]]:
         return [judge(waveforms) for judge in self.judges]
 
 
 class SpeechFeatures:
-    """It is no part of the trained model, so it stays in fp32 and out of the checkpoints."""
+    """A loss on a frozen speech model's features, to preserve the words. It stays in fp32 and out of checkpoints."""
 
     def __init__(self, name: str, rate: int) -> None:
-        transformers, self._rate = import_hf("transformers"), rate
+        transformers = import_hf("transformers")
+        self._rate = rate
         try:
             self._model: Any = transformers.AutoModel.from_pretrained(
                 name, use_safetensors=True, trust_remote_code=False

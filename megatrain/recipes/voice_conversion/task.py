@@ -1,4 +1,4 @@
-"""The two phases, the scores and the conversion."""
+"""Voice conversion's two training phases, its scores and its synthesis."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -25,14 +25,18 @@ _HOP_MS = 8
 class Converter(nn.Module):
     def __init__(self, settings: VoiceConversionSettings) -> None:
         super().__init__()
-        self.settings, self.generator, self.discriminators = settings, Generator(settings), Discriminators(settings)
+        self.settings = settings
+        self.generator = Generator(settings)
+        self.discriminators = Discriminators(settings)
 
 
-class Conversion(Task):
-    """The generator runs once, in the discriminators' turn. Validation has no adversarial term."""
+class VoiceConversionTask(Task):
+    """The two GAN phases. The generator runs once, in the discriminators' phase. Validation has no adversarial term."""
 
     def __init__(self, settings: VoiceConversionSettings, example: Mapping[str, Tensor]) -> None:
-        self._settings, self._example, self._spectra = settings, example, Spectra.every(_HOP_MS, settings.sample_rate)
+        self._settings = settings
+        self._example = example
+        self._spectra = Spectra.every(_HOP_MS, settings.sample_rate)
         self._speech = SpeechFeatures(settings.speech_model, settings.sample_rate) if settings.speech_model else None
 
     def phases(self, model: nn.Module) -> Sequence[Phase]:
@@ -41,8 +45,8 @@ class Conversion(Task):
         weights = {"mel": settings.mel_weight, "features": settings.feature_weight}
         weights |= {"speech": settings.speech_weight} if self._speech else {}
         return [
-            Phase("discriminator", model.discriminators, None, partial(self._judge, model)),
-            Phase("generator", model.generator, None, partial(self._forge, model), weights),
+            Phase("discriminator", model.discriminators, None, partial(self._discriminator_losses, model)),
+            Phase("generator", model.generator, None, partial(self._generator_losses, model), weights),
         ]
 
     def samples(self, model: nn.Module, context: Any) -> Mapping[str, Audio | Image]:
@@ -51,7 +55,7 @@ class Conversion(Task):
         waveforms = {"source": source, "converted": model.generator(source[None])[0], "target": target}
         return side_by_side(waveforms, self._spectra)
 
-    def _judge(self, model: Converter, discriminators: nn.Module, batch: Batch) -> Mapping[str, Term]:
+    def _discriminator_losses(self, model: Converter, discriminators: nn.Module, batch: Batch) -> Mapping[str, Term]:
         if not discriminators.training:
             return {}
         batch["converted"] = model.generator(batch["source"]).float()
@@ -61,28 +65,29 @@ class Conversion(Task):
         errors = [(1 - real).square().mean() + fake.square().mean() for real, fake in verdicts]
         return {"adversarial": torch.stack(errors).sum()}
 
-    def _forge(self, model: Converter, generator: nn.Module, batch: Batch) -> Mapping[str, Term]:
+    def _generator_losses(self, model: Converter, generator: nn.Module, batch: Batch) -> Mapping[str, Term]:
         if not generator.training:
             return self._scores(generator(batch["source"]).float(), batch)
         converted = batch["converted"]
-        everyones = [
+        layer_outputs = [
             [each.float().chunk(2) for each in outputs] for outputs in model.discriminators(_slices(batch, converted))
         ]
         return {
             "mel": F.l1_loss(self._spectra.log_mel(converted), self._spectra.log_mel(batch["target"])),
-            "adversarial": torch.stack([(1 - outputs[-1][1]).square().mean() for outputs in everyones]).sum(),
+            "adversarial": torch.stack([(1 - outputs[-1][1]).square().mean() for outputs in layer_outputs]).sum(),
             "features": torch.stack(
-                [F.l1_loss(fake, real.detach()) for outputs in everyones for real, fake in outputs]
+                [F.l1_loss(fake, real.detach()) for outputs in layer_outputs for real, fake in outputs]
             ).sum(),
             **({"speech": self._speech.loss(converted, batch["target"])} if self._speech else {}),
         }
 
     def _scores(self, converted: Tensor, batch: Batch) -> Mapping[str, Term]:
-        """Over every frame of whole clips."""
+        """Return the validation scores, over every frame of whole clips."""
         converted = converted * (torch.arange(converted.shape[1], device=converted.device) < batch["length"][:, None])
         ours, source, target = (self._spectra.log_mel(each) for each in (converted, batch["source"], batch["target"]))
         is_frame = torch.arange(ours.shape[-1], device=ours.device) < self._spectra.frames(batch["length"])[:, None]
-        error, frames = (ours - target).abs().mean(1)[is_frame].sum(), is_frame.sum()
+        error = (ours - target).abs().mean(1)[is_frame].sum()
+        frames = is_frame.sum()
         distortions = {"mcd": ours, "source_mcd": source}
         scores = {name: cepstral_distortion(each, target)[is_frame].sum() for name, each in distortions.items()}
         metrics = {name: Metric(total, frames) for name, total in {"mel_loss": error, **scores}.items()}
@@ -90,7 +95,7 @@ class Conversion(Task):
 
 
 def _slices(batch: Batch, converted: Tensor) -> Tensor:
-    """The targets', and then the conversions'."""
+    """Return the slices for the discriminators: the targets', followed by the conversions'."""
     return torch.cat([each.gather(1, batch["slice"]) for each in (batch["target"], converted)])
 
 
@@ -107,7 +112,7 @@ def prepare(settings: VoiceConversionSettings, path: str, split: str) -> RecipeP
     splits = [[index for index, (_, target) in enumerate(pairs.numbers) if target in own] for own in chosen]
     return RecipeParts(
         model=partial(Converter, settings),
-        task=Conversion(settings, InOrder(pairs).sample((splits[1] or splits[0])[0])),
+        task=VoiceConversionTask(settings, InOrder(pairs).sample((splits[1] or splits[0])[0])),
         examples=Excerpts(pairs, settings),
         splits=splits,
         fingerprint=pairs.recordings.fingerprint + split,

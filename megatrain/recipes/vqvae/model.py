@@ -17,7 +17,7 @@ _GAIN = 8  # brings speech to about unit variance
 
 
 class Codebook(nn.Module):
-    """Each code is the moving average of the latents that chose it."""
+    """A codebook in which each code is the moving average of the latents that chose it."""
 
     def __init__(self, settings: VqVaeSettings) -> None:
         super().__init__()
@@ -31,8 +31,9 @@ class Codebook(nn.Module):
             return (self.codes.square().sum(1) - 2 * latents.float() @ self.codes.T).argmin(-1)
 
     def update(self, latents: Tensor) -> None:
-        """With those of the global batch. At first every code is unused, and so starts from one of them."""
-        chosen, size = self.nearest(latents), len(self.codes)
+        """Update from the global batch's latents. Unused codes, which at first means all, restart at random latents."""
+        chosen = self.nearest(latents)
+        size = len(self.codes)
         shares = chosen.bincount(minlength=size) / len(latents) * (1 - self.decay)
         sums = torch.zeros_like(self.codes).index_put_((chosen,), latents, accumulate=True)
         sums = sums / len(latents) * (1 - self.decay)
@@ -41,12 +42,13 @@ class Codebook(nn.Module):
         self.codes.copy_((past[:, None] * self.codes + sums) / self.shares[:, None].clamp(min=1e-12))
 
         is_dead = (self.shares < _LEAST_SHARE / size) | (self.updates == 0)
-        chance = torch.Generator().manual_seed(derive_seed("restart", int(self.updates.add_(1))))
-        rows = torch.randint(len(latents), (size,), generator=chance).to(latents.device)
-        self.codes[is_dead], self.shares[is_dead] = latents[rows][is_dead], 2 * _LEAST_SHARE / size
+        rng = torch.Generator().manual_seed(derive_seed("restart", int(self.updates.add_(1))))
+        rows = torch.randint(len(latents), (size,), generator=rng).to(latents.device)
+        self.codes[is_dead] = latents[rows][is_dead]
+        self.shares[is_dead] = 2 * _LEAST_SHARE / size
 
     def statistics(self) -> dict[str, Tensor]:
-        """The entropy in bits, and the share of the codes that have stayed in use since they were restarted."""
+        """Return the entropy in bits, and the share of the codes that have stayed in use since they were restarted."""
         shares = F.normalize(self.shares, p=1, dim=0)
         entropy = torch.special.entr(shares).sum() / torch.tensor(2.0).log()
         return {"entropy": entropy, "usage": (self.shares > 2 * _LEAST_SHARE / len(shares)).float().mean()}
@@ -63,8 +65,8 @@ class _Residual(nn.Module):
 
 
 @dataclass(frozen=True)
-class Passage:
-    """Of a batch through one level."""
+class LevelOutput:
+    """The outputs of one level for a batch."""
 
     latents: Tensor  # (B, C, D)
     quantised: Tensor
@@ -81,7 +83,8 @@ class Level(nn.Module):
         down: list[nn.Module] = []
         up: list[nn.Module] = []
         for place, stride in enumerate(strides):
-            outer, shape = width if place else 1, (2 * stride, stride, stride // 2)
+            outer = width if place else 1
+            shape = (2 * stride, stride, stride // 2)
             down += [nn.Conv1d(outer, width, *shape), *(_Residual(width, 3**n) for n in range(settings.depth))]
             up += [nn.ConvTranspose1d(width, outer, *shape), *(_Residual(width, 3**n) for n in range(settings.depth))]
         self.encoder = nn.Sequential(*down, nn.Conv1d(width, settings.code_size, 3, padding=1))
@@ -90,10 +93,10 @@ class Level(nn.Module):
         for layer in (each for each in self.modules() if isinstance(each, nn.Conv1d | nn.ConvTranspose1d)):
             nn.init.zeros_(layer.get_parameter("bias"))  # or the biases would drown a signal this quiet
 
-    def forward(self, waveforms: Tensor) -> Passage:
+    def forward(self, waveforms: Tensor) -> LevelOutput:
         latents = self._latents(waveforms)
         quantised = self.codebook.codes[self.codebook.nearest(latents)]
-        return Passage(latents, quantised, self._waveforms(latents + (quantised - latents).detach()))
+        return LevelOutput(latents, quantised, self._waveforms(latents + (quantised - latents).detach()))
 
     def encode(self, waveforms: Tensor) -> Tensor:
         return self.codebook.nearest(self._latents(waveforms))
@@ -111,7 +114,8 @@ class Level(nn.Module):
 class VqVae(nn.Module):
     def __init__(self, settings: VqVaeSettings) -> None:
         super().__init__()
-        self.settings, self.levels = settings, nn.ModuleList(Level(settings, hop) for hop in settings.hops)
+        self.settings = settings
+        self.levels = nn.ModuleList(Level(settings, hop) for hop in settings.hops)
 
     def level(self, number: int) -> Level:
         level = self.levels[number]

@@ -1,4 +1,4 @@
-"""Its losses, its data and its reconstructions."""
+"""The VQ-VAE's losses, dataset and reconstructions."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -21,7 +21,7 @@ _RESOLUTIONS_MS = (16, 8, 3)
 _SAMPLE_SECONDS = 5
 
 
-class Cuts:
+class RandomCrops:
     def __init__(self, recordings: Recordings, length: int) -> None:
         self._recordings, self._length = recordings, length
 
@@ -32,9 +32,10 @@ class Cuts:
         return random_cut(self._recordings[index], self._length) * (0.5 + 0.5 * torch.rand(()))
 
 
-class Reconstruction(Task):
+class VqVaeTask(Task):
     def __init__(self, settings: VqVaeSettings, example: Tensor) -> None:
-        self._settings, self._example = settings, example[: _SAMPLE_SECONDS * settings.sample_rate]
+        self._settings = settings
+        self._example = example[: _SAMPLE_SECONDS * settings.sample_rate]
         self._resolutions = [Spectra.every(each, settings.sample_rate) for each in _RESOLUTIONS_MS]
 
     def phases(self, model: nn.Module) -> Sequence[Phase]:
@@ -48,24 +49,25 @@ class Reconstruction(Task):
         return side_by_side({"input": example} | outputs, self._resolutions[1])
 
     def _losses(self, model: nn.Module, waveforms: Tensor) -> Mapping[str, Term]:
-        """Each is a sum over the levels."""
+        """Return the losses, each summed over the levels."""
         assert isinstance(model, VqVae)
-        passages = [level(waveforms) for level in model.levels]
-        outputs = torch.stack([each.output for each in passages])
+        results = [level(waveforms) for level in model.levels]
+        outputs = torch.stack([each.output for each in results])
         terms: dict[str, Term] = {
             "reconstruction": (outputs - waveforms).square().mean((1, 2)).sum(),
             "spectral": torch.stack([_spectral_loss(each, outputs, waveforms) for each in self._resolutions]).mean(),
-            "commitment": torch.stack([F.mse_loss(each.latents, each.quantised) for each in passages]).sum(),
+            "commitment": torch.stack([F.mse_loss(each.latents, each.quantised) for each in results]).sum(),
         }
-        for number, passage in enumerate(passages):
+        for number, result in enumerate(results):
             statistics = model.level(number).codebook.statistics()
             terms |= {f"level{number}_{name}": Metric(value, 1) for name, value in statistics.items()}
-            terms |= {str(number): Gathered(passage.latents.flatten(0, 1))} if model.training else {}
+            if model.training:
+                terms[str(number)] = Gathered(result.latents.flatten(0, 1))
         return terms
 
 
 def _spectral_loss(spectra: Spectra, outputs: Tensor, waveforms: Tensor) -> Tensor:
-    """The magnitudes' relative error, which follows the loud parts, and that of their logarithms, for the quiet."""
+    """Return the magnitudes' relative error, for the loud parts, plus their logarithms' error, for the quiet ones."""
     ours, theirs = spectra.magnitudes(outputs), spectra.magnitudes(waveforms)
     error, size = (torch.linalg.vector_norm(each, dim=(-2, -1)) for each in (ours - theirs, theirs))
     logarithms = (spectra.log_magnitudes(ours) - spectra.log_magnitudes(theirs)).abs().mean((-2, -1))
@@ -85,8 +87,10 @@ def prepare(settings: VqVaeSettings, path: str, split: str) -> RecipeParts:
     recordings = Recordings(find_clips(path), settings.sample_rate)
     splits = shuffled_splits(len(recordings), split, path)
     length = max(1, round(settings.clip_seconds * settings.sample_rate / hops[-1])) * hops[-1]
-    task = Reconstruction(settings, recordings[(splits[1] or splits[0])[0]])
-    return RecipeParts(partial(VqVae, settings), task, Cuts(recordings, length), splits, recordings.fingerprint + split)
+    task = VqVaeTask(settings, recordings[(splits[1] or splits[0])[0]])
+    return RecipeParts(
+        partial(VqVae, settings), task, RandomCrops(recordings, length), splits, recordings.fingerprint + split
+    )
 
 
 def restore(settings: VqVaeSettings, facts: Mapping[str, Any]) -> VqVae:
@@ -96,6 +100,7 @@ def restore(settings: VqVaeSettings, facts: Mapping[str, Any]) -> VqVae:
 def synthesize(model: VqVae, request: SynthesizeSettings) -> Audio:
     if request.input is None or (request.level or 0) >= len(model.levels):
         raise InputError(f"a VQ-VAE reconstructs a clip; give --input FILE, and a --level below {len(model.levels)}")
-    rate, level = model.settings.sample_rate, model.level(request.level or 0)
+    rate = model.settings.sample_rate
+    level = model.level(request.level or 0)
     waveform = read_audio(request.input, rate).to(level.codebook.codes.device)
     return Audio(level.decode(level.encode(waveform[None]))[0, : len(waveform)], rate)

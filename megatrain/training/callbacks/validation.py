@@ -10,7 +10,7 @@ from megatrain.checkpoint.writer import reporting_disk_errors
 from megatrain.contracts import MicroBatch, Piece
 from megatrain.engine.contract import StepResult
 from megatrain.monitor.run_logger import RunLogger, named_line, scores_line, validation_lines
-from megatrain.monitor.scores import of_several_sets
+from megatrain.monitor.scores import merge_set_scores
 from megatrain.training.callback import Callback
 from megatrain.training.callbacks.best_model import BestModel
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
@@ -53,7 +53,7 @@ class ClosingTest(Callback):
 def _score(trainer: Trainer, sets: Sets, logger: RunLogger, split: str) -> dict[str, float]:
     iteration = trainer.progress.iteration
     started = time.perf_counter()
-    scores = of_several_sets({name: trainer.evaluate(batches) for name, batches in sets.items()})
+    scores = merge_set_scores({name: trainer.evaluate(batches) for name, batches in sets.items()})
     when = f"iteration {iteration} on test set" if split == "test" else f"iteration {iteration}"
     logger.say(*validation_lines(when, scores["loss"]))
     if len(scores) > 1:

@@ -16,14 +16,14 @@ _UNWINDING_SECONDS = 2
 
 @contextmanager
 def stopping_on_signals(stop: Callable[[str], None], is_first_rank: bool) -> Iterator[None]:
-    """Python lets only the main thread do this. Under nohup, SIGHUP stays ignored."""
+    """Call `stop` on a signal. Only the main thread can set handlers. Under nohup, SIGHUP stays ignored."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     listener = _Listener(is_first_rank)
 
     def handle(number: int, frame: FrameType | None) -> None:
-        if listener.insisted:
+        if listener.is_forced:
             raise KeyboardInterrupt
         stop(signal.Signals(number).name)
 
@@ -40,11 +40,12 @@ def stopping_on_signals(stop: Callable[[str], None], is_first_rank: bool) -> Ite
 
 
 class _Listener:
-    """Hears of signals through a pipe. A handler would not run while the main thread is stuck in a collective."""
+    """Receives signals through a pipe, since no handler runs while the main thread is stuck in a collective."""
 
-    def __init__(self, speaks: bool) -> None:
-        self.insisted = False
-        self._speaks, self._closed = speaks, threading.Event()
+    def __init__(self, reports: bool) -> None:
+        self.is_forced = False
+        self._reports = reports
+        self._closed = threading.Event()
         self._reader, self.pipe = os.pipe()
         os.set_blocking(self.pipe, False)
         threading.Thread(target=self._listen, name="megatrain-signals", daemon=True).start()
@@ -57,21 +58,21 @@ class _Listener:
     def _listen(self) -> None:
         interrupted_at = 0.0
         while number := os.read(self._reader, 1)[0]:  # `close` writes a 0
-            if number in STOP_SIGNALS and self._speaks:
-                self._speaks = False
-                hint = "; a second SIGINT stops at once, without saving" * (number == signal.SIGINT)
+            if number in STOP_SIGNALS and self._reports:
+                self._reports = False
+                hint = "; a second SIGINT stops at once, without saving" if number == signal.SIGINT else ""
                 with suppress(OSError):
                     os.write(2, f"{signal.Signals(number).name}: stopping after this iteration{hint}\n".encode())
             # torchrun passes on the first Ctrl-C as it is, and the second as SIGTERM.
             is_relayed = interrupted_at and number == signal.SIGTERM and "TORCHELASTIC_RUN_ID" in os.environ
             if number == signal.SIGINT or is_relayed:
                 interrupted_at = interrupted_at or time.monotonic()
-                if time.monotonic() - interrupted_at > _ECHO_SECONDS and not self.insisted:
-                    self._insist()
+                if time.monotonic() - interrupted_at > _ECHO_SECONDS and not self.is_forced:
+                    self._force_exit()
         os.close(self._reader)
 
-    def _insist(self) -> None:
-        self.insisted = True
+    def _force_exit(self) -> None:
+        self.is_forced = True
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
         if not self._closed.wait(_UNWINDING_SECONDS):
             os._exit(130)

@@ -26,7 +26,7 @@ _ANSWER_SECONDS = 5  # for the other ranks' watchdogs, and for the main thread t
 
 
 class StatusStore:
-    """Keys in the store that the ranks met through. It may have died with its host: then it looks empty."""
+    """Messages between ranks when collectives fail, kept in the rendezvous store. If that has died, it looks empty."""
 
     def __init__(self, ranks: Ranks) -> None:
         store = dist.distributed_c10d._get_default_store() if ranks.size > 1 else dist.HashStore()
@@ -34,7 +34,7 @@ class StatusStore:
         self._is_gone = False
 
     def post(self, key: str, value: Any) -> None:
-        """The first value for a key stands."""
+        """Set a key, unless it already has a value."""
         self._call("compare_set", key, "", json.dumps(value))
 
     def replace(self, key: str, value: Any) -> None:
@@ -57,7 +57,7 @@ class StatusStore:
             return None
 
 
-class Whereabouts(TypedDict):
+class RankState(TypedDict):
     process: str
     collectives: dict[str, int]
     stack: str
@@ -68,12 +68,13 @@ def process_groups() -> list[Any]:
 
 
 def collectives_begun() -> dict[str, int]:
-    """By this rank, in each of its groups. A rank with fewer than another has not joined it."""
+    """Return how many collectives this rank has begun in each group. A rank with fewer than another is late."""
     return {group.group_name: group._get_sequence_number_for_group() for group in process_groups()}
 
 
-def whereabouts() -> Whereabouts:
-    frames, parts = sys._current_frames(), []
+def rank_state() -> RankState:
+    frames = sys._current_frames()
+    parts = []
     for thread in threading.enumerate():
         is_working = thread is threading.main_thread() or thread.name.startswith(("megatrain-save", "megatrain-pre"))
         if is_working and thread.ident in frames:
@@ -81,8 +82,8 @@ def whereabouts() -> Whereabouts:
     return {"process": this_process(), "collectives": collectives_begun(), "stack": "".join(parts)}
 
 
-def hang_report(answers: Mapping[int, Whereabouts], size: int, minutes: float, suspect: int | None = None) -> str:
-    """`suspect` is the rank to name if the others could not even be asked."""
+def hang_report(answers: Mapping[int, RankState], size: int, minutes: float, suspect: int | None = None) -> str:
+    """Return the stacks and the diagnosis of a hang. `suspect` is the rank to name if no other could be asked."""
     silent = [rank for rank in range(size) if rank not in answers] if suspect is None else [suspect]
     furthest: Counter[str] = Counter()
     for answer in answers.values():
@@ -112,24 +113,28 @@ def _named(ranks: list[int]) -> str:
 
 
 class Watchdog:
-    """Two threads on each rank: one talks to the status store, and one keeps time, since that store may hang too."""
+    """Runs two threads on each rank: one talks to the status store, and one keeps time, since the store may hang."""
 
     def __init__(self, ranks: Ranks, minutes: float | None, note: Callable[[str], None]) -> None:
-        self._ranks, self._note, self._status = ranks, note, StatusStore(ranks)
-        self._minutes = _DEFAULT_MINUTES * (ranks.size > 1) if minutes is None else minutes
-        self._closed, self._is_stalled = threading.Event(), False
-        self._answers: dict[int, Whereabouts] = {}
+        self._ranks = ranks
+        self._note = note
+        self._status = StatusStore(ranks)
+        default = _DEFAULT_MINUTES if ranks.size > 1 else 0
+        self._minutes = default if minutes is None else minutes
+        self._closed = threading.Event()
+        self._is_stalled = False
+        self._answers: dict[int, RankState] = {}
         self._failure: tuple[int, str, int] | None = None  # the first: its rank, message and exit code
 
     def __enter__(self) -> None:
-        self.relieve_torch()
+        self.extend_torch_timeout()
         if self._minutes or self._ranks.size > 1:
             threading.Thread(target=self._listen, name="megatrain-watchdog", daemon=True).start()
         if self._minutes:
             threading.Thread(target=self._time, name="megatrain-watchdog", daemon=True).start()
 
-    def relieve_torch(self) -> None:
-        """Its own limit on a collective would end the run first, and name nobody."""
+    def extend_torch_timeout(self) -> None:
+        """Lengthen torch's own timeout, which would otherwise end the run first without naming a rank."""
         if self._ranks.size == 1:
             return
         for group in process_groups():
@@ -141,7 +146,7 @@ class Watchdog:
             return
         kind_of, message = report_of(error)
         self._status.post("failure", [self._ranks.rank, message, kind_of.exit_code])
-        self._hear_of_failure()
+        self._poll_failure()
         self._status.await_all(self._keys("heard"), _ANSWER_SECONDS)  # the status store may go with this process
         if self._failure and self._failure[0] != self._ranks.rank and _is_lost_connection(error):
             rank, message, code = self._failure
@@ -150,58 +155,60 @@ class Watchdog:
             ) from None
 
     def _time(self) -> None:
-        """In ticks, and not by the clock, so that a job that was suspended as a whole has not hung."""
-        last, waited, limit = None, 0.0, 60 * self._minutes
+        """Report a hang at the timeout. It counts ticks and not clock time, so a suspended job is not taken to hang."""
+        last = None
+        waited = 0.0
+        limit = 60 * self._minutes
         while not self._closed.wait(_TICK_SECONDS):
             now = (self._ranks.meetings[0], collectives_begun())
             last, waited = now, waited + _TICK_SECONDS if now == last else 0
             self._is_stalled = waited >= max(limit / 2, limit - 3 * _ANSWER_SECONDS)
-            if (
-                waited and waited + 2 * _TICK_SECONDS >= limit
-            ):  # a tick may have passed unseen, and the report takes one
+            # A tick may have passed unseen, and the report takes one.
+            if waited and waited + 2 * _TICK_SECONDS >= limit:
                 self._report_hang()
 
     def _listen(self) -> None:
         while not self._closed.wait(_TICK_SECONDS):
-            self._compare_whereabouts()
-            if self._hear_of_failure() and self._failure and not self._closed.wait(_ANSWER_SECONDS):
+            self._exchange_states()
+            if self._poll_failure() and self._failure and not self._closed.wait(_ANSWER_SECONDS):
                 rank, message, code = self._failure
-                self._leave(f"megatrain: error: on rank {rank}: {message}", code, quietly=not self._speaks_for(rank))
+                self._exit(f"megatrain: error: on rank {rank}: {message}", code, quietly=not self._reports_for(rank))
 
-    def _compare_whereabouts(self) -> None:
-        """Ahead of the limit, so that the report waits for no one."""
+    def _exchange_states(self) -> None:
+        """Exchange stacks and collective counts shortly before the timeout, so that the report need not wait."""
         keys = self._keys("whereabouts")
         if self._is_stalled:
-            self._status.replace(keys[self._ranks.rank], own := whereabouts())
+            self._status.replace(keys[self._ranks.rank], own := rank_state())
             self._answers[self._ranks.rank] = own
             for rank in (rank for rank in range(self._ranks.size) if rank not in self._answers):
-                self._answers |= {rank: answer} if (answer := self._status.read(keys[rank])) else {}
+                if answer := self._status.read(keys[rank]):
+                    self._answers[rank] = answer
         elif self._answers:
             self._answers = {}
             self._status.replace(keys[self._ranks.rank], None)
 
-    def _hear_of_failure(self) -> bool:
+    def _poll_failure(self) -> bool:
         self._failure = self._failure or self._status.read("failure")
         if self._failure:
             self._status.post(f"heard/{self._ranks.rank}", True)
         return self._failure is not None
 
-    def _speaks_for(self, failed_rank: int) -> bool:
+    def _reports_for(self, failed_rank: int) -> bool:
         return self._ranks.rank == (1 if failed_rank == 0 else 0)
 
     def _report_hang(self) -> NoReturn:
-        answers = dict(sorted({**self._answers, self._ranks.rank: whereabouts()}.items()))
-        speaks = self._ranks.rank == min(answers)
-        if not speaks:
+        answers = dict(sorted({**self._answers, self._ranks.rank: rank_state()}.items()))
+        reports = self._ranks.rank == min(answers)
+        if not reports:
             time.sleep(_ANSWER_SECONDS)  # a launcher ends all ranks when the first leaves
         is_cut_off = len(answers) == 1 and not self._ranks.is_first  # from the status store, which is the first rank's
         report = hang_report(answers, self._ranks.size, self._minutes, 0 if is_cut_off else None)
-        self._leave(report, 1, quietly=not speaks)
+        self._exit(report, 1, quietly=not reports)
 
     def _keys(self, name: str) -> list[str]:
         return [f"{name}/{rank}" for rank in range(self._ranks.size)]
 
-    def _leave(self, report: str, code: int, quietly: bool = False) -> NoReturn:
+    def _exit(self, report: str, code: int, quietly: bool = False) -> NoReturn:
         if not quietly:
             with suppress(OSError):
                 os.write(2, f"{report}\n".encode(errors="backslashreplace"))
