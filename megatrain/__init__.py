@@ -43,7 +43,7 @@ _HOMES = {
     "finetune": "commands.finetune",
     "load_model": "commands.load_model",
     "pretrain": "commands.pretrain",
-    "timer": "metrics.timers",
+    "timer": "monitor.timers",
 }
 
 
