@@ -130,11 +130,12 @@ def test_a_copied_run_keeps_its_best_and_a_damaged_best_is_set_aside(tmp_path, s
     whole, damaged = (shutil.copytree(tmp_path / "a", tmp_path / name, symlinks) for name in "bc")
     assert scripted(whole, [1.0], train_iters=2).best_iteration == 1
     assert (whole / "best").is_symlink()
-    (damaged / "best_step1/manifest.json").write_text("{")
+    for name in ["best", "best_step1"]:
+        (damaged / name / "manifest.json").write_text("{")
     with pytest.warns(match="is cut .*; using .*global_step1"):
         megatrain.load_model(damaged, into=torch.nn.Linear(1, 1))
     assert scripted(damaged, [1.0], train_iters=2).best_iteration == 2
-    assert len(list(damaged.glob("best*.damaged"))) == 1
+    assert len(list(damaged.glob("best*.damaged"))) == (1 if symlinks else 2)
 
 
 class StopsAtThree(megatrain.Callback):
