@@ -10,21 +10,17 @@ from megatrain.config.settings import Settings
 from megatrain.models.compile import blocks_of, hidden_matrices
 from megatrain.models.experts import Mixture
 from megatrain.models.loss import rows_in_a_chunk
+from megatrain.optim.table import OPTIMIZERS
 
 
 @dataclass(frozen=True)
 class ParamCounts:
     parameters: int
     trainable: int
-    under_muon: int
+    moments: int  # the numbers in the optimizer's state
     in_experts: int  # counts only trainable ones
     largest_tensor: int
     largest_block: int
-
-    @property
-    def moments(self) -> int:
-        """Return the number of optimizer moments. Adam keeps two for each parameter, and Muon one."""
-        return 2 * self.trainable - self.under_muon
 
 
 def count_parameters(model: nn.Module, optimizer: str) -> ParamCounts:
@@ -34,11 +30,14 @@ def count_parameters(model: nn.Module, optimizer: str) -> ParamCounts:
         return sum(tensor.numel() for tensor in tensors)
 
     experts = (module.experts for module in model.modules() if isinstance(module, Mixture))
+    trainable = count(parameter for parameter in model.parameters() if parameter.requires_grad)
+    chosen = OPTIMIZERS[optimizer]
+    taken = count(map(model.get_parameter, hidden_matrices(model))) if chosen.takes_whole_matrices else trainable
     return ParamCounts(
         in_experts=count(parameter for each in experts for parameter in each.parameters() if parameter.requires_grad),
         parameters=count(model.parameters()),
-        trainable=count(parameter for parameter in model.parameters() if parameter.requires_grad),
-        under_muon=count(map(model.get_parameter, hidden_matrices(model))) if optimizer == "muon" else 0,
+        trainable=trainable,
+        moments=chosen.moments * taken + OPTIMIZERS["adam"].moments * (trainable - taken),
         largest_tensor=max((parameter.numel() for parameter in model.parameters()), default=0),
         largest_block=max(count(block.parameters()) for block in blocks_of(model)),
     )

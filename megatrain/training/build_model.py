@@ -10,7 +10,6 @@ from torch import nn
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.contracts import Phase, TensorSource
 from megatrain.convert.bases import Base, OverBase
-from megatrain.convert.overlays import GrownVocabulary
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.backends import Backend, start_backend
 from megatrain.engine.contract import Engine
@@ -29,24 +28,37 @@ from megatrain.monitor.timers import Timers
 from megatrain.optim.loss_scale import LossScale
 from megatrain.parallel.placement import Placement, allocate, place
 from megatrain.training.prepare import RunSpec
-from megatrain.training.warm_start import WarmStart, add_lora, choose_tensors, freeze, thawing_afterwards
+from megatrain.training.warm_start import (
+    WarmStart,
+    add_lora,
+    choose_tensors,
+    freeze,
+    grown_tensors,
+    starting_weights,
+    thawing_afterwards,
+)
 from megatrain.utils import hardware
 
 
 @dataclass(frozen=True)
 class ModelBundle:
     model: nn.Module  # this rank's part
-    whole: ParamCounts
+    whole: ParamCounts  # of the model before it was split
     engine: Engine
     backend: Backend
     phases: Sequence[PhaseSpec]
     timers: Timers
     base: Base | None  # which keeps the frozen tensors, so that checkpoints need not
 
+    @property
+    def names_in_base(self) -> set[str]:
+        """The stored names of the tensors that checkpoints leave out."""
+        return self.base.stored_names if self.base else set()
+
 
 @contextmanager
 def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) -> Iterator[ModelBundle]:
-    """When the block ends, a user's own model holds the trained weights and is a plain module again."""
+    """Yield the model on its engine. Afterwards a user's own model is a plain module with the trained weights."""
     settings = run_spec.settings
     code = run_spec.code
     start_point = run_spec.start_point
@@ -54,9 +66,9 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
     timers = Timers(ranks.device)
     with ExitStack() as cleanup:
         cleanup.enter_context(hardware.using_tf32(settings.engine.tf32))
-        weights = _starting_weights(run_spec)
+        weights = starting_weights(start_point, settings, is_built_in=code.model is None)
         model, loaded = _build(run_spec, weights, ranks, say, cleanup)
-        base = _freeze(model, run_spec, loaded - weights.grown if isinstance(weights, GrownVocabulary) else loaded)
+        base = _freeze(model, run_spec, loaded - grown_tensors(weights))
         updates = InitialUpdates(model, shapes_of(model), settings.training.seed)
         if start_point.checkpoint and start_point.weights:
             start_point.weights.check_fits(shapes_of(model), start_point.way_out)
@@ -78,12 +90,18 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
         closing = cleanup.enter_context(ExitStack())
         steppers = []
         for module, spec in zip(modules, phase_specs, strict=True):
-            tuning = (bool(settings.engine.compile), settings.engine.recomputation, _has_fixed_shapes(run_spec))
-            tune(module, *tuning, on_gpu=ranks.device.type == "cuda")
+            tune(
+                module,
+                bool(settings.engine.compile),
+                settings.engine.recomputation,
+                _has_fixed_shapes(run_spec),
+                on_gpu=ranks.device.type == "cuda",
+            )
             steppers.append(backend.stepper(spec, placement, timers))
             closing.callback(steppers[-1].close)
         engine = PhasedEngine(model, steppers, placement)
 
+        # Each tensor comes from the stored weights if they have it, and else is initialised.
         initial: TensorSource = user_model or InitialWeights(settings.model, settings.training.seed)
         initial = WarmStart(updates, initial, updates.names)
         engine.load_weights(WarmStart(weights, initial, loaded) if weights else initial)
@@ -103,20 +121,12 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
                 torch.compiler.reset()  # torch would stop compiling after the eighth model of one process
 
 
-def _starting_weights(run_spec: RunSpec) -> StoredModel | None:
-    pretrained = run_spec.start_point.pretrained
-    model = run_spec.settings.model
-    is_built_in = run_spec.code.model is None and pretrained is not None and pretrained.is_built_in
-    if pretrained and is_built_in and model.vocab_size > pretrained.settings["vocab_size"]:
-        return GrownVocabulary(pretrained, model, run_spec.settings.training.seed)
-    return run_spec.start_point.weights
-
-
 def _build(
     run_spec: RunSpec, weights: StoredModel | None, ranks: Ranks, say: Callable[[str], None], cleanup: ExitStack
 ) -> tuple[nn.Module, set[str]]:
     """Return the whole model, on the meta device if it is built in, and the names of the tensors to load."""
-    settings, model = run_spec.settings, nn.Module()
+    settings = run_spec.settings
+    model = nn.Module()
     if run_spec.code.model is None:
         with torch.device("meta"):
             model = built_in_model(settings.model, run_spec.data.labels)
@@ -124,9 +134,9 @@ def _build(
         with ranks.together():
             model = run_spec.code.build_model(settings.model, settings.training.seed)
         cleanup.enter_context(thawing_afterwards(model))
-    loaded = set(plain := shapes_of(model))
+    loaded = set(shapes_of(model))
     if weights and run_spec.start_point.pretrained:
-        loaded = choose_tensors(weights, plain, run_spec.data.labels, settings.checkpoints, say)
+        loaded = choose_tensors(weights, shapes_of(model), run_spec.data.labels, settings.checkpoints, say)
     with torch.device("meta" if run_spec.code.model is None else "cpu"):
         add_lora(model, settings.freezing)
     return model, loaded

@@ -14,7 +14,7 @@ from megatrain.memory.model_sizes import count_parameters
 from megatrain.models.transformer import built_in_model
 from megatrain.parallel.mesh import Mesh
 from megatrain.training.prepare import RunSpec
-from megatrain.training.warm_start import add_lora, freeze
+from megatrain.training.warm_start import add_lora, freeze, grown_tensors, starting_weights
 from megatrain.utils import hardware
 
 _LESS_THAN_WHAT_FAILED = 0.8
@@ -54,6 +54,8 @@ def _outline(run_spec: RunSpec) -> nn.Module:
         )
         pretrained = set(model.state_dict()) - {"score.weight"}  # a classifier's output layer is new
         add_lora(model, settings.freezing)
+    if settings.freezing.lora_rank:
+        pretrained -= grown_tensors(starting_weights(run_spec.start_point, settings, run_spec.code.model is None))
     freeze(model, settings.freezing, pretrained)
     return model
 

@@ -11,13 +11,13 @@ from torch.utils.data import default_collate
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.settings import CheckpointSettings
 from megatrain.config.values import parse_ranges
-from megatrain.convert.bases import keep_base
+from megatrain.convert.bases import Base, keep_base
 from megatrain.data.batches import BatchSharder, TrainingBatches
 from megatrain.data.streams import StreamBatches
 from megatrain.distributed.ranks import Ranks, report_of
 from megatrain.engine.backends import Backend
 from megatrain.monitor.run_logger import RunLogger, WandbMirror
-from megatrain.training.build_callbacks import Callbacks
+from megatrain.training.build_callbacks import build_callbacks
 from megatrain.training.build_model import ModelBundle, running_engine
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
 from megatrain.training.forecast import minding_memory
@@ -59,12 +59,12 @@ def train(run_spec: RunSpec, job: Job) -> Result:
         training = run_spec.settings.training
         collate = run_spec.code.collate_fn or data.collate or default_collate
         sharder = BatchSharder(ranks, training.micro_batch_size, collate, bundle.backend.mesh.data)
-        callbacks = Callbacks(run_spec, bundle, sharder, checkpoints, job)
+        callbacks = build_callbacks(run_spec, bundle, sharder, checkpoints, job)
         trainer = Trainer(
             model=bundle.model,
             engine=bundle.engine,
             batches=_batches(run_spec, sharder),
-            callbacks=list(callbacks),
+            callbacks=callbacks.in_order,
             timers=bundle.timers,
             ranks=ranks,
             train_iters=training.train_iters,
@@ -72,14 +72,16 @@ def train(run_spec: RunSpec, job: Job) -> Result:
             skipping=Skipping(guards.ignore_grad_norm or math.inf, parse_ranges(guards.skip_iterations)),
         )
         _restore(trainer, run_spec.start_point, run_spec.settings.checkpoints)
-        _open_folder(run_spec, bundle, checkpoints, trainer, job)
+        if checkpoints:
+            _open_run_folder(run_spec.start_point, checkpoints, bundle.base, trainer.is_complete, job)
+        _open_logs(run_spec, checkpoints.run.path if checkpoints else None, trainer, job)
         if trainer.is_complete:
             length = "--epochs" if run_spec.by_epochs else "--train-iters"
             logger.say(f"nothing is left to train, so no new setting of training is used; raise {length} to go on")
         with closing(trainer.batches), closing(callbacks), stopping_on_signals(trainer.stop, ranks.is_first):
-            _run(trainer, bundle.backend, checkpoints, logger)
+            _run_loop(trainer, bundle.backend, checkpoints, logger)
 
-    callbacks.check()
+    callbacks.raise_failure()
     progress, best = trainer.progress, callbacks.best
     if trainer.is_complete:
         logger.record("end", iteration=progress.iteration)
@@ -94,7 +96,9 @@ def _batches(run_spec: RunSpec, sharder: BatchSharder) -> TrainingBatches | Stre
     if data.stream:
         if settings.guards.max_rollbacks:
             data.stream.check_repeats()
-        epochs = 1 if not run_spec.by_epochs else None if training.train_iters else settings.finetuning.epochs
+        epochs: int | None = 1
+        if run_spec.by_epochs:
+            epochs = None if training.train_iters else settings.finetuning.epochs
         return StreamBatches(
             data.stream, sharder, training.seed, training.gradient_accumulation_steps, epochs, run_spec.by_epochs
         )
@@ -102,7 +106,7 @@ def _batches(run_spec: RunSpec, sharder: BatchSharder) -> TrainingBatches | Stre
     return TrainingBatches(data_schedule, sharder, training.seed, settings.data.num_workers, data.tokens_per_sample > 0)
 
 
-def _run(trainer: Trainer, backend: Backend, checkpoints: CheckpointManager | None, logger: RunLogger) -> None:
+def _run_loop(trainer: Trainer, backend: Backend, checkpoints: CheckpointManager | None, logger: RunLogger) -> None:
     try:
         waiting = partial(trainer.timers, "communication", on_host=True)
         with trainer.timers.running(), trainer.ranks.timed(waiting), backend.timing_collectives(trainer.timers):
@@ -121,10 +125,9 @@ def _checkpoints(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks, logger: R
         return None
     attachments = {tokenizer.file_name: tokenizer.content()} if tokenizer else {}
     run = RunFolder(save)
-    in_base = bundle.base.stored_names if bundle.base else set()
     buffer_bytes = run_spec.settings.checkpoints.save_buffer_mb * 2**20
     return CheckpointManager(
-        run, identity(run_spec, bundle, run.path, ranks), attachments, in_base, logger, buffer_bytes
+        run, identity(run_spec, bundle, run.path, ranks), attachments, bundle.names_in_base, logger, buffer_bytes
     )
 
 
@@ -139,41 +142,44 @@ def _restore(trainer: Trainer, start_point: StartPoint, settings: CheckpointSett
         start_point.weights.close()
 
 
-def _open_folder(
-    run_spec: RunSpec, bundle: ModelBundle, checkpoints: CheckpointManager | None, trainer: Trainer, job: Job
+def _open_run_folder(
+    start_point: StartPoint, checkpoints: CheckpointManager, base: Base | None, is_complete: bool, job: Job
 ) -> None:
-    start_point = run_spec.start_point
-    ranks = job.ranks
-    logger = job.logger
-    iteration = trainer.progress.iteration
-    folder = checkpoints.run.path if checkpoints else None
-    tensorboard = folder / "tensorboard" if folder else None
-    if named := run_spec.settings.reports.tensorboard_dir:
-        tensorboard = Path(named).expanduser()
-    if checkpoints and start_point.checkpoint and trainer.is_complete and not start_point.is_resumed_in(str(folder)):
-        places = {name: checkpoints.identity["settings"][name] for name in ("save", "load", "test_data")}
-        checkpoints.identity["settings"] = start_point.checkpoint.settings | places  # the weights are only copied
-    with ranks.together():
-        if ranks.is_first and checkpoints:
-            with writing_to(checkpoints.run.path / "config.json", "--save"):
-                job.claim(checkpoints.run)
-                if not (
-                    start_point.is_resumed_in(run_spec.settings.checkpoints.save) and checkpoints.run.read_config()
-                ):
-                    checkpoints.run.write_config(checkpoints.identity)
-                checkpoints.run.clear_drafts()
-                if bundle.base:
-                    keep_base(bundle.base.model, checkpoints.run)
+    """Make the first writes to `--save`, now that the run is sure to start."""
+    run = checkpoints.run
+    is_resumed_here = start_point.is_resumed_in(str(run.path))
+    if start_point.checkpoint and is_complete and not is_resumed_here:
+        # A finished run is only copied here, so it keeps the settings that it was trained with.
+        paths = {name: checkpoints.identity["settings"][name] for name in ("save", "load", "test_data")}
+        checkpoints.identity["settings"] = start_point.checkpoint.settings | paths
+    with job.ranks.together():
+        if job.ranks.is_first:
+            with writing_to(run.path / "config.json", "--save"):
+                job.claim(run)
+                if not (is_resumed_here and run.read_config()):
+                    run.write_config(checkpoints.identity)
+                run.clear_drafts()
+                if base:
+                    keep_base(base.model, run)
                 for damaged in start_point.damaged:
-                    if start_point.checkpoint and damaged.parent == folder:
-                        logger.say(f"  it is set aside as {checkpoints.run.set_aside(damaged, 'damaged')}")
-        if ranks.is_first and tensorboard:
-            with writing_to(tensorboard, "--tensorboard-dir" if named else "--save"):
-                logger.open(folder, tensorboard, iteration + 1)
-        if ranks.is_first and run_spec.settings.reports.wandb_project:
-            logger.mirror = WandbMirror(run_spec.settings.reports, run_spec.settings.flat(), folder)
-    if start_point.checkpoint:
-        changed = {} if trainer.is_complete else start_point.changes(run_spec.settings.flat())
-        logger.record(
-            "resume", iteration=iteration, checkpoint=start_point.checkpoint.name, ranks=ranks.size, changed=changed
+                    if start_point.checkpoint and damaged.parent == run.path:
+                        job.logger.say(f"  it is set aside as {run.set_aside(damaged, 'damaged')}")
+
+
+def _open_logs(run_spec: RunSpec, folder: Path | None, trainer: Trainer, job: Job) -> None:
+    reports = run_spec.settings.reports
+    iteration = trainer.progress.iteration
+    tensorboard = folder / "tensorboard" if folder else None
+    if reports.tensorboard_dir:
+        tensorboard = Path(reports.tensorboard_dir).expanduser()
+    with job.ranks.together():
+        if job.ranks.is_first and tensorboard:
+            with writing_to(tensorboard, "--tensorboard-dir" if reports.tensorboard_dir else "--save"):
+                job.logger.open(folder, tensorboard, iteration + 1)
+        if job.ranks.is_first and reports.wandb_project:
+            job.logger.mirror = WandbMirror(reports, run_spec.settings.flat(), folder)
+    if checkpoint := run_spec.start_point.checkpoint:
+        changed = {} if trainer.is_complete else run_spec.start_point.changes(run_spec.settings.flat())
+        job.logger.record(
+            "resume", iteration=iteration, checkpoint=checkpoint.name, ranks=job.ranks.size, changed=changed
         )

@@ -8,12 +8,14 @@ from fnmatch import fnmatchcase
 from torch import Tensor, nn
 
 from megatrain.checkpoint.stored_model import Shapes, StoredModel
-from megatrain.config.settings import CheckpointSettings, FreezingSettings
+from megatrain.config.settings import CheckpointSettings, FreezingSettings, Settings
 from megatrain.contracts import WEIGHTS, TensorSource
+from megatrain.convert.overlays import GrownVocabulary
 from megatrain.engine.shards import shape_of
 from megatrain.errors import InputError
 from megatrain.models.compile import blocks_of
 from megatrain.models.lora import add_update, is_linear, remove_updates
+from megatrain.training.resume import StartPoint
 
 _OUTPUT_LAYERS = ["head", "score", "lm_head", "embed_out", "classifier"]
 
@@ -28,6 +30,20 @@ class WarmStart:
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         return (self.pretrained if name.removeprefix(WEIGHTS) in self.loaded else self.initial).read(name, start, stop)
+
+
+def starting_weights(start_point: StartPoint, settings: Settings, is_built_in: bool) -> StoredModel | None:
+    """Return the stored weights, with further rows in the embedding if the run has a larger vocabulary."""
+    pretrained = start_point.pretrained
+    can_grow = is_built_in and pretrained is not None and pretrained.is_built_in
+    if pretrained and can_grow and settings.model.vocab_size > pretrained.settings["vocab_size"]:
+        return GrownVocabulary(pretrained, settings.model, settings.training.seed)
+    return start_point.weights
+
+
+def grown_tensors(weights: StoredModel | None) -> set[str]:
+    """Return the tensors that have gained rows. They train even under LoRA."""
+    return set(weights.grown) if isinstance(weights, GrownVocabulary) else set()
 
 
 def choose_tensors(
