@@ -101,3 +101,12 @@ def test_a_frozen_base_stays_exact_in_low_precision(base, corpus, tmp_path):
 def test_what_would_not_train_is_refused(keywords, message, base, corpus):
     with pytest.raises(InputError, match=message):
         finetune(**{"load_pretrained": base, "train_data": corpus} | keywords)
+
+
+def test_a_loaded_built_in_model_comes_back_with_its_own_modules(base):
+    model, tokens = megatrain.load_model(base), torch.arange(24).view(4, 6) % 5
+    modules, before = dict(model.named_modules()), model(tokens)
+    run = {"train_data": list(tokens), "epochs": 3, "lora_rank": 2, "recompute_granularity": "full"}
+    finetune("zero3", model=model, forward_step=lambda model, batch: model(batch, batch), **run)
+    assert dict(model.named_modules()) == modules
+    assert not torch.equal(model(tokens), before)

@@ -141,3 +141,11 @@ def test_a_killed_builds_lock_does_not_hang_the_next_and_deepspeed_starts_quietl
 def test_the_norm_of_a_large_gradient_keeps_its_digits():
     tensors = [torch.rand(2**24 + 5, generator=torch.Generator().manual_seed(0)), torch.ones(3, 3)]
     assert norm_of(tensors) == pytest.approx(torch.cat([t.flatten() for t in tensors]).double().norm().item(), rel=1e-6)
+
+
+def test_a_patch_whose_target_is_gone_stops_the_run(corpus, monkeypatch):
+    from megatrain.engine.deepspeed.zero import Stage12Optimizer
+
+    monkeypatch.delattr(Stage12Optimizer, "_average_expert_grad_norms")
+    with pytest.raises(RuntimeError, match="patches _average_expert_grad_norms"):
+        train(corpus, "zero1")

@@ -11,11 +11,16 @@ from hypothesis import strategies as st
 from megatrain import InputError
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.writer import Snapshot, write_checkpoint
+from megatrain.config.settings import ParallelSettings
 from megatrain.distributed.ranks import Ranks
+from megatrain.models.compile import tune
 from megatrain.models.experts import Mixture
-from megatrain.parallel.mesh import spans
+from megatrain.models.transformer import Transformer
+from megatrain.parallel.mesh import Mesh, spans
 from megatrain.parallel.pipeline import layers_by_stage
+from megatrain.parallel.placement import place
 from megatrain.parallel.tensor import Columns, Rows
+from megatrain.training.warm_start import add_lora
 from tests.helpers import ROOT, command, settings_of, train
 from tests.parallel.layouts import EXPERT, MIXTURE, PIPELINE, SEQUENCE, TENSOR
 
@@ -148,3 +153,18 @@ def test_the_balancing_loss_evens_the_load(corpus):
         return sum(max(step.experts.chosen[0]) for step in curve.steps[-5:])
 
     assert busiest(1.0) < 0.8 * busiest(0)
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_a_split_adapted_and_recomputed_model_keeps_its_names_and_has_no_patched_method(stage):
+    split = TENSOR | PIPELINE | SEQUENCE | EXPERT
+    settings = settings_of(hidden_size=16, num_attention_heads=4, lora_rank=2, **MIXTURE)
+    with torch.device("meta"):
+        whole = Transformer(settings.model)
+        add_lora(whole, settings.freezing)
+    names = set(whole.state_dict())
+    part, _ = place(whole, Mesh.imagined(ParallelSettings(**split), 16, stage))
+    tune(part, compile=False, recomputation="full")
+    assert set() < set(part.state_dict()) < names
+    for module in part.modules():
+        assert not [name for name in vars(module) if callable(getattr(type(module), name, None))]
