@@ -43,7 +43,7 @@ def test_logs(kind, tmp_path, capsys):
 
 def test_synthesize(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("megatrain.commands.synthesize.load_recipe", lambda *_: ("vqvae", torch.nn.Identity()))
-    monkeypatch.setattr("megatrain.recipes.vqvae.synthesize", lambda *_: Audio(torch.rand(80), 8000))
+    monkeypatch.setattr("megatrain.recipes.vqvae.task.synthesize", lambda *_: Audio(torch.rand(80), 8000))
     output = tmp_path / "made.wav"
     words = ["synthesize", *flags(load="run", output=output)]
     check_replacing(words, [*words, "--seed", "2"], output, capsys)

@@ -16,12 +16,12 @@ class PriorSettings:
     )
     labels: bool = option(True, "Condition on a clip's speaker and folders.")
     lyrics: bool = option(True, "Read a clip's transcript first, if it has one.")
-    lyrics_length: int = option(64, "Characters of it that are read.", least=1, paper=384)
-    lyrics_weight: float = option(0.1, "Of the loss on those.", least=0, paper=0.4)
+    lyrics_length: int = option(64, "Characters of the transcript that are read.", least=1, paper=384)
+    lyrics_weight: float = option(0.1, "Weight of the loss on the transcript.", least=0, paper=0.4)
     seq_length: int = option(256, "Codes in the context.", least=4, paper=8192)
     num_layers: int = option(3, "Transformer blocks.", least=1, paper=72)
-    hidden_size: int = option(96, "Their width.", least=2, paper=4800)
-    num_attention_heads: int = option(4, "Their heads.", least=1, paper=8)
+    hidden_size: int = option(96, "Hidden size of the transformer.", least=2, paper=4800)
+    num_attention_heads: int = option(4, "Attention heads in each block.", least=1, paper=8)
 
 
 def _code() -> AudioRecipeCode:

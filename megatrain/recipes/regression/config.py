@@ -18,8 +18,8 @@ class RegressionSettings:
     )
     feature_columns: tuple[str, ...] = option((), "Default: all others that are not named as ids.", metavar="C")
     header: bool | None = option(None, "Whether the table starts with column names. Default: if they are no numbers.")
-    hidden_layers: int = option(1, "0 is the linear form.", least=0, aliases=["num_layers"], paper=3)
-    hidden_size: int = option(32, "Their width.", least=1, paper=256)
+    hidden_layers: int = option(1, "Hidden layers; 0 gives a linear model.", least=0, aliases=["num_layers"], paper=3)
+    hidden_size: int = option(32, "Width of the hidden layers.", least=1, paper=256)
 
 
 def _code() -> RecipeCode:

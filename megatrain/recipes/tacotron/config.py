@@ -11,11 +11,11 @@ class TacotronSettings:
     """Tacotron 2"""
 
     sample_rate: int = option(8000, "Clips are resampled to this rate.", least=2000, paper=24000)
-    hop_ms: float = option(16.0, "Between frames, each of which covers four times as much.", least=1, paper=12.5)
-    mel_bands: int = option(48, "In a frame.", least=8, paper=80)
+    hop_ms: float = option(16.0, "Time between frames. A window is four times as long.", least=1, paper=12.5)
+    mel_bands: int = option(48, "Mel bands in a frame.", least=8, paper=80)
     reduction_factor: int = option(3, "Frames for each step of the decoder.", least=1, paper=1)
-    channels: int = option(64, "Of the encoder and the post-net. The decoder has twice as many.", least=8, paper=512)
-    alignment_weight: float = option(1.0, "Of the loss on guided or given alignments.", least=0, paper=0.0)
+    channels: int = option(64, "Channels of the encoder and post-net; the decoder has double.", least=8, paper=512)
+    alignment_weight: float = option(1.0, "Weight of the loss on guided or given alignments.", least=0, paper=0.0)
     alignments: str | None = option(
         None, "A folder with CLIP.npy for each clip, as frames by characters. Default: a diagonal guide.", metavar="DIR"
     )

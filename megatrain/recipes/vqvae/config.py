@@ -11,16 +11,16 @@ class VqVaeSettings:
     """VQ-VAE"""
 
     sample_rate: int = option(8000, "Clips are resampled to this rate.", least=2000, paper=44100)
-    clip_seconds: float = option(0.5, "Of each example, cut from a clip at random.", above=0, paper=8.9)
+    clip_seconds: float = option(0.5, "Length of each example, cropped from a clip at random.", above=0, paper=8.9)
     hops: tuple[int, ...] = option((32, 128), "Samples for each code, at each level.", least=2, paper=(8, 32, 128))
-    largest_stride: int = option(8, "Of the convolutions that lead there.", choices=[2, 4, 8, 16], paper=2)
-    channels: int = option(48, "Of the convolutions.", least=1, paper=64)
+    largest_stride: int = option(8, "Largest stride of a convolution.", choices=[2, 4, 8, 16], paper=2)
+    channels: int = option(48, "Channels of the convolutions.", least=1, paper=64)
     depth: int = option(2, "Dilated residual blocks after each stride.", least=1, paper=4)
     codebook_size: int = option(256, "Codes at each level.", least=2, paper=2048)
     code_size: int = option(16, "Features in a code.", least=1, paper=64)
-    codebook_decay: float = option(0.98, "Of the codebooks' moving averages.", above=0, below=1, paper=0.99)
-    spectral_weight: float = option(1.0, "Of the spectral loss, beside the waveform's.", least=0)
-    commitment_weight: float = option(0.02, "Of the loss that keeps the encoder near its codes.", least=0)
+    codebook_decay: float = option(0.98, "Decay of the codebooks' moving averages.", above=0, below=1, paper=0.99)
+    spectral_weight: float = option(1.0, "Weight of the spectral loss, beside the waveform's.", least=0)
+    commitment_weight: float = option(0.02, "Weight of the loss that keeps the encoder near its codes.", least=0)
 
 
 def _code() -> AudioRecipeCode:
