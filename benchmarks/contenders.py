@@ -14,7 +14,7 @@ from turns import DEVICE, PRECISION, TakeTurns, end_turn, trainers_turns
 from megatrain.config.keywords import read_keywords
 from megatrain.config.resolve import OPTIONS, gather, resolve
 from megatrain.config.settings import Settings
-from megatrain.convert.families import config_of
+from megatrain.convert.families.table import config_of
 from megatrain.models.transformer import flops_per_token
 from megatrain.utils import hardware
 

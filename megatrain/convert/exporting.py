@@ -16,7 +16,7 @@ from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.resolve import stored_model_settings
 from megatrain.config.settings import ModelSettings
 from megatrain.contracts import WEIGHTS, tensors_of
-from megatrain.convert.families import config_of, family_to_export, parts_of
+from megatrain.convert.families.table import config_of, family_to_export, parts_of
 from megatrain.convert.loading import model_of
 from megatrain.data.chats.transcripts import Transcriber
 from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, HuggingFaceTokenizer, Tokenizer

@@ -16,8 +16,8 @@ from torch import Tensor
 from megatrain.checkpoint.stored_model import Shapes, StoredModel
 from megatrain.config.settings import ModelSettings, TokenizerSettings
 from megatrain.contracts import WEIGHTS, tensors_of
-from megatrain.convert.families import family_to_import, is_exactly_built_in, parts_of
-from megatrain.convert.families.base import Family, Part
+from megatrain.convert.families.contract import Family, Part
+from megatrain.convert.families.table import family_to_import, is_exactly_built_in, parts_of
 from megatrain.convert.weight_files import (
     LazyTensors,
     are_equal,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from megatrain.config import presets
 from megatrain.config.settings import ModelSettings
-from megatrain.convert.families.base import Config, Family, Part
+from megatrain.convert.families.contract import Config, Family, Part
 
 # In each table the built-in model's name is the key.
 _FIELDS = {

@@ -5,7 +5,7 @@ from typing import Any
 
 from megatrain.config import presets
 from megatrain.config.settings import ModelSettings
-from megatrain.convert.families.base import LLAMA3_BANDS, Config, Family, Part
+from megatrain.convert.families.contract import LLAMA3_BANDS, Config, Family, Part
 
 # In each table the built-in model's name is the key.
 _FIELDS = {

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from megatrain.config.settings import ModelSettings
-from megatrain.convert.families.base import Config
+from megatrain.convert.families.contract import Config
 from megatrain.convert.families.llama import Llama, expert_modules, has_llama_layers
 
 
