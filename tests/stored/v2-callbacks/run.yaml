@@ -1,0 +1,17 @@
+train_data: train.txt
+valid_data: valid.txt
+tokenizer: char
+num_layers: 1
+hidden_size: 8
+num_attention_heads: 2
+seq_length: 8
+global_batch_size: 8
+precision: fp32
+epochs: 30
+lr: 0.05
+lr_decay_style: plateau
+lr_patience: 1
+early_stopping_patience: 5
+max_rollbacks: 1
+log_interval: 4
+keep_last: 1
