@@ -34,7 +34,7 @@ def carry_out(request: Request, started: float, **own: Any) -> "Result":
     """Train as requested. torch and DeepSpeed are imported late, so that a mistake is reported without that wait."""
     launchers = find_launchers()
 
-    from megatrain.checkpoint.inputs import check_inputs
+    from megatrain.checkpoint.checks import check_inputs
     from megatrain.training.job import open_job
     from megatrain.training.prepare import prepare_run
     from megatrain.training.speed import settle_speed

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from megatrain.checkpoint.checks import check_seen_by_all, check_written_by_all
 from megatrain.checkpoint.finding import find_newest, followed
 from megatrain.checkpoint.manifest import MANIFEST
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import FORMAT_VERSION, RunFolder
-from megatrain.checkpoint.sharing import check_seen_by_all, check_written_by_all
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.options import flag_of
 from megatrain.config.resolve import stored_model_settings, stored_values

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -47,6 +48,14 @@ def test_20_iterations_equal_10_and_10_bit_for_bit(corpus, tmp_path, on, config,
 @pytest.mark.parametrize("extra", [{"compile": True}, {"checkpoint_activations": True}, {"model": "llama"}])
 def test_other_paths_resume_bit_for_bit(corpus, tmp_path, extra):
     run = {**DROPOUT, "train_iters": 6, **extra}
+    train(corpus, "zero2", save=tmp_path, exit_interval=3, **run)
+    assert train(corpus, "zero2", save=tmp_path, **run).steps == train(corpus, "zero2", **run).steps[3:]
+
+
+def test_a_resume_is_bit_for_bit_on_several_threads(corpus, tmp_path, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    run = {**DROPOUT, "train_iters": 6, "hidden_size": 192, "ffn_hidden_size": 512}  # large enough to be divided
     train(corpus, "zero2", save=tmp_path, exit_interval=3, **run)
     assert train(corpus, "zero2", save=tmp_path, **run).steps == train(corpus, "zero2", **run).steps[3:]
 

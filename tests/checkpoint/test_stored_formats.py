@@ -9,7 +9,7 @@ import pytest
 import megatrain
 from megatrain.checkpoint import manifest, run_folder
 from megatrain.commands.main import main
-from tests.helpers import ROOT, Recorder, command, contents
+from tests.helpers import ROOT, Recorder, command, contents, records
 
 # How each run went on when it was not stopped. It was saved at iteration 4, the first two on 2 ranks.
 CONTINUATIONS = {
@@ -44,6 +44,22 @@ def test_a_run_with_earlier_defaults_keeps_them_through_its_resumes(name, train,
     for stop in (6, None):
         train(config=f"{name}.yaml", save=name, exit_interval=stop, callbacks=[recorder])
     assert [step.loss for step in recorder.steps] == pytest.approx(losses, abs=2e-6)
+
+
+def test_every_built_in_callback_finds_its_stored_state(tmp_path, monkeypatch):
+    """The run was stopped at iteration 10, inside a log interval and one epoch after its best."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/v2-callbacks", tmp_path / "runs", symlinks=True))
+
+    def keys_at(iteration):
+        return set(json.loads(Path(f"run/global_step{iteration}/manifest.json").read_text())["state"]["callbacks"])
+
+    stored, recorder = keys_at(10), Recorder()
+    result = megatrain.finetune(config="run.yaml", save="run", callbacks=[recorder])
+    assert (len(stored), keys_at(24)) == (6, stored)
+    assert (result.best_iteration, result.iteration) == (9, 24)
+    assert [step.lr for step in recorder.steps] == pytest.approx([0.05] * 5 + [0.005] * 6 + [0.0005] * 3)
+    logged = {entry["iteration"]: entry["loss"] for entry in records("run", "train")}
+    assert [logged[12], logged[24]] == pytest.approx([0.238963, 0.055579], abs=1e-4)
 
 
 @pytest.mark.parametrize("version", CONTINUATIONS)
