@@ -54,10 +54,6 @@ def write_json(path: Path, value: Any) -> None:
     write_atomically(path, json.dumps(value, indent=2) + "\n")
 
 
-def write_json_lines(path: Path, values: Iterable[Any]) -> None:
-    write_atomically(path, "".join(json.dumps(value) + "\n" for value in values))
-
-
 def check_output(output: Path, flag: str, inputs: Iterable[str | Path]) -> None:
     """Raise if writing `output` would replace one of the command's inputs, by any name or link."""
     for name in inputs:

@@ -142,16 +142,13 @@ def read_deepspeed_json(source: str | Mapping[str, Any]) -> DeepSpeedJson:
 def _parse(path: str) -> dict[str, Any]:
     """Parse a config as DeepSpeed does, with comments and trailing commas."""
     text = read_settings_file(path, "--deepspeed_config", "ds_configs")
+    if path.endswith((".yml", ".yaml")):
+        raise InputError(
+            f"{path} is YAML, in which GPT-NeoX mixes its flags with DeepSpeed's keys; put the flags in a run file for "
+            "--config, and the keys in a JSON file"
+        )
     try:
-        try:
-            config = json.loads(text, object_pairs_hook=partial(_with_each_key_once, path))
-        except json.JSONDecodeError:
-            if path.endswith((".yml", ".yaml")):
-                raise InputError(
-                    f"{path} is YAML, in which GPT-NeoX mixes its flags with DeepSpeed's keys; put the flags in a run "
-                    "file for --config, and the keys in a JSON file"
-                ) from None
-            config = hjson.loads(text, object_pairs_hook=partial(_with_each_key_once, path))
+        config = hjson.loads(text, object_pairs_hook=partial(_with_each_key_once, path))
     except hjson.HjsonDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}); mend that line") from None
     except (RecursionError, IndexError):
