@@ -1,19 +1,18 @@
 """Keeps a second job out of a run folder. The kernel holds the lock, so it ends with its process."""
 
-import fcntl
 import threading
 import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+
+from filelock import FileLock, Timeout
 
 from megatrain.distributed.launch import this_process
 from megatrain.errors import InputError
 from megatrain.utils.files import writing_to
 
 _PATIENCE_SECONDS = 3  # for a job that is on its way out
-
 BEAT_SECONDS = 2.0
 _MISSED_BEATS = 10  # after which the owner counts as dead
 
@@ -23,48 +22,34 @@ class RunLock:
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "run.lock"
+        self._lock = FileLock(self._path, thread_local=False, fallback_to_soft=False, preserve_lock_file=True)
         self._heartbeat = Heartbeat(folder / "run.alive")
-        self._file: BinaryIO | None = None
-
-    @property
-    def is_held(self) -> bool:
-        return self._file is not None
+        self.is_held = False
 
     def take(self) -> None:
         with writing_to(self._path, "--save"):
-            self._file = self._path.open("ab", buffering=0)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not self._try(self._file):
-            if time.monotonic() > deadline:
-                owner = self._path.read_text(errors="replace").strip() or "one that is starting"
-                raise InputError(
-                    f"{self._path.parent} is locked by another job ({owner}); let it end, or choose another --save"
-                )
-            time.sleep(0.1)
+            self._path.touch()
+            try:
+                self._lock.acquire(timeout=_PATIENCE_SECONDS)
+                self.is_held = True
+            except Timeout:
+                pass
+            except OSError:  # the filesystem has no locks
+                self.is_held = self._heartbeat.start()
+        if not self.is_held:
+            owner = self._path.read_text(errors="replace").strip() or "one that is starting"
+            raise InputError(
+                f"{self._path.parent} is locked by another job ({owner}); let it end, or choose another --save"
+            )
 
     def sign(self) -> None:
         """Write this process's name into the lock file, for the error message of a job that finds it locked."""
-        assert self._file is not None
-        self._file.truncate(0)
-        self._file.write(f"{this_process()}\n".encode())
+        self._path.write_text(f"{this_process()}\n")
 
     def close(self) -> None:
         self._heartbeat.stop()
-        if self._file is not None:
-            with suppress(OSError):
-                fcntl.flock(self._file, fcntl.LOCK_UN)  # closing is not enough while a forked child has it open
-            self._file.close()
-            self._file = None
-
-    def _try(self, file: BinaryIO) -> bool:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        except OSError:  # the filesystem has no locks
-            with writing_to(self._path, "--save"):
-                return self._heartbeat.start()
-        return True
+        self._lock.release()
+        self.is_held = False
 
 
 class Heartbeat:
