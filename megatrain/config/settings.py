@@ -300,7 +300,7 @@ class ScheduleSettings:
     )
     lr_patience: int = option(10, "Validations with no better score that plateau allows before it falls.", least=0)
     reset_lr_schedule: bool = option(False, "Start the schedule afresh, once, at the checkpoint that is resumed.")
-    lr_schedule_start: int = option(0, "Steps before the schedule starts. Default: 0, or where it was reset.", least=0)
+    lr_schedule_start: int = option(0, "Steps before the schedule starts. A reset of the schedule sets it.", least=0)
     gentle_start: bool = option(True, "Give pretraining from --load-pretrained its lower default rate and its warm-up.")
     stop_at_zero_lr: bool = option(False, "End the run once the rate has reached 0.")
 

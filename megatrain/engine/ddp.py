@@ -71,13 +71,13 @@ class DdpStepper(Stepper):
                 find_unused_parameters=not isinstance(self.phase.module, Backbone),
                 gradient_as_bucket_view=True,
             )
-        self._hold(whole_shards(self.parameters))
+        self._register_shards(whole_shards(self.parameters))
 
-    def call(self, batch: MicroBatch, instead: Callable[..., Any] | None = None) -> Any:
+    def call(self, batch: MicroBatch, forward_override: Callable[..., Any] | None = None) -> Any:
         """Run the objective under autocast. Predictions run in fp32, as users' code expects."""
-        is_low = self._dtype != torch.float32 and instead is None
+        is_low = self._dtype != torch.float32 and forward_override is None
         with torch.autocast(self._mesh.world.device.type, self._dtype) if is_low else nullcontext():
-            return (self._ddp if self._ddp and self.objective.training else self.objective)(batch, instead)
+            return (self._ddp if self._ddp and self.objective.training else self.objective)(batch, forward_override)
 
     def refresh(self) -> None:
         """Do nothing: the weights are their own masters."""
@@ -91,8 +91,8 @@ class DdpStepper(Stepper):
         objective.backward()
 
     def _apply(self, step_args: StepArgs) -> None:
-        self._guard.step()
-        self._guard.zero_grad()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
 
     def _gradient_norm(self) -> float:
-        return norm_of(self._guard.gradients())
+        return norm_of(self._optimizer.gradients())

@@ -86,9 +86,9 @@ class Objective(nn.Module):
         )
         self._planned = dict(zip(names, totals, strict=True))
 
-    def forward(self, batch: MicroBatch, instead: Callable[[nn.Module, Batch], Any] | None = None) -> Any:
-        if instead is not None:
-            return instead(self.model, batch.data)
+    def forward(self, batch: MicroBatch, forward_override: Callable[[nn.Module, Batch], Any] | None = None) -> Any:
+        if forward_override is not None:
+            return forward_override(self.model, batch.data)
         if not self.training:
             self._add(batch)
             return None

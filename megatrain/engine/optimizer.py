@@ -53,7 +53,7 @@ class ParamGroups:
                 )
             self.name = f"{self._rule.name} for {len(self._taken)} matrices, and {adam.name}"
 
-    def groups(self) -> list[dict[str, Any]]:
+    def for_torch(self) -> list[dict[str, Any]]:
         """Return torch's parameter groups. As in Megatron, vectors (biases and norms' gains) do not decay."""
         members: defaultdict[tuple[bool, bool, bool], list[Tensor]] = defaultdict(list)
         for name, parameter in self._trainable.items():
@@ -104,12 +104,12 @@ class GuardedOptimizer(torch.optim.Optimizer):
     Outside a turn it does nothing too, since stage 0 takes a step of its own while it starts in low precision.
     """
 
-    def __init__(self, rules: ParamGroups, settings: OptimizerSettings) -> None:
-        super().__init__(rules.groups(), {"lr": 0.0})
-        self._rules = rules
+    def __init__(self, groups: ParamGroups, settings: OptimizerSettings) -> None:
+        super().__init__(groups.for_torch(), {"lr": 0.0})
+        self._groups = groups
         self._clip = settings.clip_grad
         self._largest_element = settings.clip_grad_value
-        self.state = rules.adam.state  # where DeepSpeed's own tools look for the moments
+        self.state = groups.adam.state  # where DeepSpeed's own tools look for the moments
         self.step_args: StepArgs | None = None
         self.steps_taken = 0
 
@@ -132,7 +132,7 @@ class GuardedOptimizer(torch.optim.Optimizer):
         if most := self._largest_element:
             for gradient in gradients:
                 gradient.clamp_(-most, most)
-        self._rules.step(self.param_groups, step_args.lr, self.steps_taken)
+        self._groups.step(self.param_groups, step_args.lr, self.steps_taken)
 
     def gradients(self) -> list[Tensor]:
         masters = [master for group in self.param_groups for master in group["params"]]

@@ -75,12 +75,12 @@ class NamedTensors:
         self,
         shards: list[Shard],
         placement: Placement,
-        rules: "ParamGroups | None" = None,
+        groups: "ParamGroups | None" = None,
         keeps_averages: bool = False,
     ) -> None:
         self._shards = {shard.name: shard for shard in shards}
         self._placement = placement
-        self._rules = rules
+        self._groups = groups
         self._averages = {shard.name: shard.values.clone() for shard in shards if shard.trainable and keeps_averages}
         self._keeps_averages = keeps_averages
         for shard in shards:
@@ -138,7 +138,7 @@ class NamedTensors:
         return whole
 
     @contextmanager
-    def sparing(self, names: Collection[str]) -> Iterator[None]:
+    def leaving_unchanged(self, names: Collection[str]) -> Iterator[None]:
         """Undo a step for these parameters. Adam steps a whole flat partition, with or without their gradients."""
         spared = [self._shards[name] for name in names if name in self._shards]
         views = [view for shard in spared for view in (_weights(shard) | self._moments(shard)).values()]
@@ -151,7 +151,7 @@ class NamedTensors:
         return {AVERAGES + shard.name: self._averages[shard.name]} if shard.name in self._averages else {}
 
     def _moments(self, shard: Shard) -> dict[str, Tensor]:
-        moments = self._rules.moments(shard) if self._rules and shard.trainable else {}
+        moments = self._groups.moments(shard) if self._groups and shard.trainable else {}
         return {f"optimizer/{kind}/{shard.name}": values for kind, values in moments.items()}
 
     def _fill(self, views: dict[str, Tensor], shard: Shard, source: TensorSource) -> None:

@@ -30,14 +30,14 @@ class PhaseSpec:
     phase: Phase
     parameters: Mapping[str, nn.Parameter]  # its module's, by their names in the whole model
     settings: OptimizerSettings
-    rules: ParamGroups
+    groups: ParamGroups
     schedule: Schedule
     loss_scale: LossScale | None
-    is_alone: bool  # in its task
+    is_only_phase: bool
 
 
 class Stepper(ABC):
-    """A subclass wraps `objective`, and then says which shards it holds."""
+    """Takes one phase through an iteration. A subclass wraps `objective`, and then calls `_register_shards`."""
 
     def __init__(self, spec: PhaseSpec, placement: Placement, timers: Timers, router_loss_weight: float | None) -> None:
         self.phase = spec.phase
@@ -50,19 +50,19 @@ class Stepper(ABC):
         self._timers = timers
         self._placement = placement
         self._mesh = placement.mesh
-        self._guard = GuardedOptimizer(spec.rules, spec.settings)
+        self._optimizer = GuardedOptimizer(spec.groups, spec.settings)
         self._reached: set[Tensor] = set()
         self._hooks: list[Any] = []
         self._around_backward: Callable[[], AbstractContextManager[Any]] = nullcontext
 
-    def _hold(self, shards: list[Shard]) -> None:
+    def _register_shards(self, shards: list[Shard]) -> None:
         own = self._spec
-        own.rules.adopt(shards)
-        self.tensors = NamedTensors(shards, self._placement, own.rules, keeps_averages=own.settings.ema_decay > 0)
+        own.groups.adopt(shards)
+        self.tensors = NamedTensors(shards, self._placement, own.groups, keeps_averages=own.settings.ema_decay > 0)
         self._hooks += [parameter.register_post_accumulate_grad_hook(self._reached.add) for parameter in self.trainable]
 
     @abstractmethod
-    def call(self, batch: MicroBatch, instead: Callable[..., Any] | None = None) -> Any:
+    def call(self, batch: MicroBatch, forward_override: Callable[..., Any] | None = None) -> Any:
         """Call the objective through the engine's wrapper."""
 
     @abstractmethod
@@ -78,7 +78,7 @@ class Stepper(ABC):
 
     @abstractmethod
     def _apply(self, step_args: StepArgs) -> None:
-        """Step the guard, so that `step_args` has its norm, and clear the gradients."""
+        """Step the `GuardedOptimizer`, which sets `step_args.norm`, and clear the gradients."""
 
     @abstractmethod
     def _gradient_norm(self) -> float: ...
@@ -108,10 +108,10 @@ class Stepper(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         loss_scale = self._loss_scale.state_dict() if self._loss_scale else None
-        return {"adam_steps": self._guard.steps_taken, **self.schedule.state_dict(), "loss_scale": loss_scale}
+        return {"adam_steps": self._optimizer.steps_taken, **self.schedule.state_dict(), "loss_scale": loss_scale}
 
     def load_state_dict(self, state: dict[str, Any], with_moments: bool) -> None:
-        self._guard.steps_taken = state["adam_steps"] if with_moments else 0
+        self._optimizer.steps_taken = state["adam_steps"] if with_moments else 0
         self.schedule.load_state_dict(state)
         if self._loss_scale and state["loss_scale"]:
             self._loss_scale.load_state_dict(state["loss_scale"])
@@ -133,7 +133,7 @@ class Stepper(ABC):
     def _timing(self, name: str) -> Iterator[None]:
         with (
             self._timers(name),
-            nullcontext() if self._spec.is_alone else self._timers(f"{self.phase.name} {name}"),
+            nullcontext() if self._spec.is_only_phase else self._timers(f"{self.phase.name} {name}"),
         ):
             yield
 
@@ -145,10 +145,10 @@ class Stepper(ABC):
         step_args = StepArgs(
             lr, means.correction / scale, lambda norm: math.isfinite(means.loss) and accept(norm), self._gradient_norm
         )
-        self._guard.step_args = step_args
-        with self.tensors.sparing(idle):
+        self._optimizer.step_args = step_args
+        with self.tensors.leaving_unchanged(idle):
             self._apply(step_args)
-        self._guard.step_args = None
+        self._optimizer.step_args = None
         if idle:
             self.refresh()
 
@@ -156,7 +156,7 @@ class Stepper(ABC):
         if self._loss_scale:
             self._loss_scale.update(overflowed=math.isinf(step_args.norm))
         if step_args.accepted:
-            self._guard.steps_taken += 1
+            self._optimizer.steps_taken += 1
             self.schedule.steps += 1
             settings = self._spec.settings
             steps = self.schedule.steps

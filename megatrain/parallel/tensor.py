@@ -27,7 +27,7 @@ from megatrain.utils import torch_private
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowCut:
     """A cut that keeps some ranges of a tensor's first dimension, concatenated."""
 
     whole: tuple[int, ...]
@@ -57,7 +57,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Columns:
+class ColumnCut:
     """A cut that keeps one range of a matrix's columns."""
 
     whole: tuple[int, ...]
@@ -78,12 +78,15 @@ class Columns:
         return rows[:, self.columns.start : self.columns.stop].flatten()[start - first * own : stop - first * own]
 
 
-Cut = Rows | Columns
+Cut = RowCut | ColumnCut
 Cuts = dict[Tensor, Cut]
 
 
 class RowParallelLinear(Replacement, Linear):
-    """A linear layer over this rank's input features. The ranks' outputs add up to the whole layer's."""
+    """A linear layer over this rank's input features. The ranks' outputs add up to the whole layer's.
+
+    The name is Megatron's, which describes the transposed weight: here the weight has a `ColumnCut`.
+    """
 
     def __init__(self, layer: Linear, ranks: Ranks) -> None:
         super().__init__(layer)
@@ -104,9 +107,9 @@ class _TensorParallel(Replacement):
         self._has_dropout = any(getattr(module, "dropout", 0) for module in sublayer.modules())
 
     def forward(self, x: Tensor, *rest: Any) -> Tensor:
-        x = summed(x, self._ranks, value=False, gradient=True)
+        x = summed(x, self._ranks, value=False, gradient=True)  # Megatron's f
         partial = self._with_own_noise(x, *rest) if self._has_dropout and self.training else super().forward(x, *rest)
-        return summed(partial, self._ranks, value=True, gradient=False)
+        return summed(partial, self._ranks, value=True, gradient=False)  # Megatron's g
 
     @torch_private.never_compiled
     def _with_own_noise(self, x: Tensor, *rest: Any) -> Tensor:
@@ -215,7 +218,7 @@ def _split_vocabulary(model: Backbone, ranks: Ranks) -> Cuts:
     if isinstance(model, Transformer):
         model.head = VocabParallelHead(model.head, ids_by_rank, ranks)
         weights.append(model.head.weight)
-    return {weight: Rows(tuple(weight.shape), [own]) for weight in weights}
+    return {weight: RowCut(tuple(weight.shape), [own]) for weight in weights}
 
 
 def _split_attention(block: Block, ranks: Ranks) -> Cuts:
@@ -242,12 +245,12 @@ def _split_feed_forward(block: Block, ranks: Ranks) -> Cuts:
 
 def _cut_outputs(layer: nn.Linear, rows: Sequence[range]) -> Cuts:
     parameters = (value for name, value in layer.named_parameters() if name != "lora.right")
-    return {parameter: Rows(tuple(parameter.shape), rows) for parameter in parameters}
+    return {parameter: RowCut(tuple(parameter.shape), rows) for parameter in parameters}
 
 
 def _cut_inputs(layer: nn.Linear, columns: range) -> Cuts:
     parameters = (value for name, value in layer.named_parameters() if name in ("weight", "lora.right"))
-    return {parameter: Columns(tuple(parameter.shape), columns) for parameter in parameters}
+    return {parameter: ColumnCut(tuple(parameter.shape), columns) for parameter in parameters}
 
 
 def _scaled(span: range, factor: int) -> range:

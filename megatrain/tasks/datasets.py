@@ -52,6 +52,11 @@ class RunData:
     rows: Sequence[Row] = ()  # of a table: the one behind each training example
 
     @property
+    def valid_data(self) -> Any:
+        """The validation set of a finetuning run, several by name, or None."""
+        return self.held_out[0]
+
+    @property
     def found_settings(self) -> dict[str, Any]:
         """The settings whose values only the data could tell."""
         return self.columns | ({"vocab_size": self.vocab_size} if self.vocab_size else {})

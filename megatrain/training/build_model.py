@@ -151,10 +151,10 @@ def _phase_specs(
         own = set(phase.module.parameters())
         optimizer = settings.optimizer
         parameters = {name: parameter for name, parameter in model.named_parameters() if parameter in own}
-        rules = ParamGroups(phase.module, parameters, settings, backend.adam(optimizer), precision, placement)
+        groups = ParamGroups(phase.module, parameters, settings, backend.adam(optimizer), precision, placement)
         loss_scale = LossScale(settings.loss_scale) if precision == "fp16" else None
         schedule = backend.schedule(settings.schedule)
-        phase_specs.append(PhaseSpec(phase, parameters, optimizer, rules, schedule, loss_scale, len(phases) == 1))
+        phase_specs.append(PhaseSpec(phase, parameters, optimizer, groups, schedule, loss_scale, len(phases) == 1))
     return phase_specs
 
 

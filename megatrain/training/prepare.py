@@ -1,6 +1,6 @@
 """Takes a request down to a `RunSpec`: the stored state, then the data, then the final settings.
 
-All that can be refused before DeepSpeed starts is refused here. The settings are resolved before the data is opened,
+It validates everything that does not need DeepSpeed. The settings are resolved before the data is opened,
 so that a wrong flag does not wait for a corpus to be tokenised, and once more with what the data has decided.
 """
 
@@ -59,7 +59,7 @@ class RunSpec:
     start_point: StartPoint
     data: RunData
     validates_inside_epochs: bool  # as a finetuning run does if it is given `--eval-interval`
-    settings_of_phases: Callable[[Sequence[Phase]], list[PhaseSettings]]  # which only the built model can name
+    settings_of_phases: Callable[[Sequence[Phase]], list[PhaseSettings]]  # phases exist only once the model is built
 
     @property
     def flops_per_token(self) -> int | None:
@@ -74,16 +74,21 @@ class RunSpec:
         return (self.flops_per_token or 0) * samples_in_run(self.settings.training) * self.data.tokens_per_sample
 
 
-def prepare_run(request: Request, code: UserCode, ranks: Ranks, size: int, say: Callable[[str], None]) -> RunSpec:
-    """Return the run for `size` ranks. Its precision and compiling are still open: `speed.py` settles those."""
+def prepare_run(request: Request, code: UserCode, ranks: Ranks, world_size: int, say: Callable[[str], None]) -> RunSpec:
+    """Return the run, with its precision and compiling still open: `speed.py` settles those.
+
+    `world_size` differs from `ranks.size` when `megatrain plan` prepares a run for ranks that do not exist.
+    """
     for notice in request.notices:
         say(notice)
     checkpoints = request.section(CheckpointSettings)
     start_point = find_start_point(checkpoints, ranks)
     with ranks.together():
         code = code.completed(request.choices)
-        request = _with_stored_state(_with_loaders_batches(request, code.train_data), start_point)
-        resolver = partial(resolve, ranks=size, resumed=start_point.resumed_settings, base=start_point.base_settings)
+        request = _with_stored_state(_with_dataloader_batch_size(request, code.train_data), start_point)
+        resolver = partial(
+            resolve, ranks=world_size, resumed=start_point.resumed_settings, base=start_point.base_settings
+        )
 
         settings = resolver(request)
         _check_task_is_named(request)
@@ -115,7 +120,7 @@ def prepare_run(request: Request, code: UserCode, ranks: Ranks, size: int, say: 
     )
 
 
-def _with_loaders_batches(request: Request, data: Any) -> Request:
+def _with_dataloader_batch_size(request: Request, data: Any) -> Request:
     if not (isinstance(data, DataLoader) and data.batch_size):
         return request
     choices = dict(request.choices)
@@ -155,7 +160,7 @@ def _open_data(
     if settings.model.block_lm and code.model:
         raise InputError("blank infilling is for the built-in model; leave out your own, or --block-lm")
 
-    growth = _growth(settings, request.choices, start_point, is_own_model=code.model is not None)
+    growth = _allowed_growth(settings, request.choices, start_point, is_own_model=code.model is not None)
     if request.by_epochs and not has_datasets:
         return open_files(settings, tokenizer, code.model is None and not start_point.transformers_config, growth, say)
     data = open_data(settings, code.datasets, tokenizer, growth, say)
@@ -164,16 +169,18 @@ def _open_data(
     return data
 
 
-def _growth(settings: Settings, asked: Choices, start_point: StartPoint, is_own_model: bool) -> Growth:
+def _allowed_growth(settings: Settings, asked: Choices, start_point: StartPoint, is_own_model: bool) -> Growth:
     if start_point.checkpoint:
         return Growth()
     has_context = start_point.weights is not None or bool(asked.keys() & {"max_position_embeddings", "preset"})
     context = settings.model.max_position_embeddings if has_context else _LONGEST_FOR_A_NEW_MODEL
     fits = settings.tables.fit_seq_length
     if fits is None:
-        fits = "seq_length" not in asked and not is_own_model  # whose context is not known
+        fits = "seq_length" not in asked and not is_own_model  # the context of a user's model is not known
     is_resizable = start_point.weights is None or (start_point.weights.is_built_in and not is_own_model)
-    return Growth(context if fits else None, is_resizable and not settings.tables.drop_unknown_characters)
+    return Growth(
+        longest=context if fits else None, adds_characters=is_resizable and not settings.tables.drop_unknown_characters
+    )
 
 
 def _with_implied_code(code: UserCode, data: RunData, start_point: StartPoint, asked: Choices) -> UserCode:
@@ -222,7 +229,7 @@ def _with_length_of_rows(request: Request, settings: Settings, data: RunData) ->
 
 def _has_scores(settings: Settings, code: UserCode, data: RunData, by_epochs: bool) -> bool:
     if by_epochs:
-        return data.held_out[0] is not None or code.end_of_epoch_callback is not None
+        return data.valid_data is not None or code.end_of_epoch_callback is not None
     return bool(data.validation and settings.reports.eval_iters)
 
 
@@ -254,10 +261,11 @@ def _check_selection(settings: FinetuningSettings, code: UserCode, data: RunData
     """Refuse now a choice of the best that would otherwise fail only after an epoch."""
     selection = Selection(settings.validation_metric, settings.validation_mode)
     if code.end_of_epoch_callback is None:
-        if data.held_out[0] is None and (selection.metric or settings.early_stopping_patience):
+        if data.valid_data is None and (selection.metric or settings.early_stopping_patience):
             raise InputError("there is nothing to select the best by; give --valid-data or --end-of-epoch-callback")
         if isinstance(code.task, ScoredTask):
-            sets = data.held_out[0] if isinstance(data.held_out[0], dict) else [""]
+            sets = data.valid_data if isinstance(data.valid_data, dict) else [""]
+            # This raises if the task has no score of that name.
             selection.name_in(merge_set_scores(dict.fromkeys(sets, dict.fromkeys(code.task.score_names, 0.0))))
     if selection.metric:
-        selection.sign_of(selection.metric)
+        selection.sign_of(selection.metric)  # which raises if it is not known which way is better

@@ -11,8 +11,8 @@ from megatrain.utils import hardware
 _FLOPS_WORTH_COMPILING = {"cpu": 3e13, "cuda": 2e16}
 
 
-def settle_speed(run_spec: RunSpec, size: int, ranks: Ranks, say: Callable[[str], None]) -> RunSpec:
-    """Choose for `size` ranks like these. A user's own model has no known FLOPs, and is compiled only on request."""
+def settle_speed(run_spec: RunSpec, world_size: int, ranks: Ranks, say: Callable[[str], None]) -> RunSpec:
+    """Choose for ranks like these. A user's own model has no known FLOPs, and is compiled only on request."""
     device = ranks.device
 
     def everywhere(able: bool) -> bool:
@@ -29,21 +29,23 @@ def settle_speed(run_spec: RunSpec, size: int, ranks: Ranks, say: Callable[[str]
         )
     compile = run_spec.settings.engine.compile
     if compile is None:
-        compile = run_spec.flops / size >= _FLOPS_WORTH_COMPILING[hardware.kind_of(device)] and device.type != "mps"
+        compile = (
+            run_spec.flops / world_size >= _FLOPS_WORTH_COMPILING[hardware.kind_of(device)] and device.type != "mps"
+        )
     if compile and not everywhere(hardware.can_compile_models(device)):
         say("note: there is no compiler for torch.compile, so the model runs eagerly")
         compile = False
     return _with_speed(run_spec, precision, compile)
 
 
-def assume_speed(run_spec: RunSpec, size: int, device: str) -> RunSpec:
+def assume_speed(run_spec: RunSpec, world_size: int, device: str) -> RunSpec:
     """Choose for a kind of device that this machine lacks. A GPU is taken to have bf16, and a CPU not to."""
     precision = run_spec.settings.engine.precision
     if precision == "auto":
         precision = "bf16" if device == "cuda" and _allows_bf16(run_spec) else "fp32"
     compile = run_spec.settings.engine.compile
     if compile is None:
-        compile = run_spec.flops / size >= _FLOPS_WORTH_COMPILING[device]
+        compile = run_spec.flops / world_size >= _FLOPS_WORTH_COMPILING[device]
     return _with_speed(run_spec, precision, compile)
 
 

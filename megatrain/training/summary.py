@@ -104,7 +104,7 @@ def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
         rate = _rate(each.schedule.settings, users)
         rows |= (
             {"optimizer": optimizer, "rate": rate}
-            if each.is_alone
+            if each.is_only_phase
             else {f"phase {number}": f"{each.phase.name}: {optimizer}; rate {rate}"}
         )
     rows["run folder"] = settings.checkpoints.save or "none: nothing is kept without --save"
@@ -131,7 +131,7 @@ def _length(run_spec: RunSpec) -> str:
 def _optimizer(spec: PhaseSpec) -> str:
     settings = spec.settings
     return _listed(
-        spec.rules.name,
+        spec.groups.name,
         f"weight decay {settings.weight_decay:g}",
         f"clipping at {settings.clip_grad:g}" if settings.clip_grad else "",
         f"elements clipped at {settings.clip_grad_value:g}" if settings.clip_grad_value else "",

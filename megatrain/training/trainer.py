@@ -20,7 +20,7 @@ from megatrain.training.callback import Callback
 
 @dataclass
 class Progress:
-    """A skipped iteration uses up its number and its data."""
+    """The counters of a run. A skipped iteration uses up its number and its data."""
 
     iteration: int = 0
     skipped_iterations: int = 0
@@ -36,23 +36,23 @@ class Progress:
 
 @dataclass
 class Skipping:
-    """Ranges are of iterations, with both ends included."""
+    """Decides which iterations are skipped. A range of iterations includes both of its ends."""
 
     largest_norm: float = math.inf
-    asked: Sequence[tuple[int, int]] = ()  # by the user, who may yet think again
-    ranges: list[tuple[int, int]] = field(default_factory=list)  # saved: those passed, and those of rollbacks
+    asked: Sequence[tuple[int, int]] = ()  # by `--skip-iterations`; not saved, so a resume may change them
+    ranges: list[tuple[int, int]] = field(default_factory=list)  # already skipped, or rolled back; saved
 
     def accepts(self, norm: float) -> bool:
         return math.isfinite(norm) and norm <= self.largest_norm
 
-    def leave_out(self, iteration: int) -> bool:
+    def record_if_skipped(self, iteration: int) -> bool:
         """Return whether this iteration's data is left out, and if so record that."""
         if found := any(first <= iteration <= last for first, last in [*self.ranges, *self.asked]):
             self.add(iteration, iteration)
         return found
 
     def add(self, first: int, last: int) -> None:
-        """Ranges that touch become one."""
+        """Add a range, and merge it with those that it touches."""
         touching = [(start, end) for start, end in self.ranges if start <= last + 1 and first <= end + 1]
         starts, ends = zip(*touching, (first, last), strict=True)
         self.ranges = sorted({*self.ranges} - {*touching} | {(min(starts), max(ends))})
@@ -74,7 +74,10 @@ def train_step(
 
 @dataclass
 class Trainer:
-    """Users' callbacks may rely on `model`, `progress`, `epoch`, `rank` and `stop`."""
+    """Runs iterations and calls the callbacks.
+
+    Users' callbacks may rely on `model`, `progress`, `epoch`, `rank` and `stop`.
+    """
 
     model: nn.Module
     engine: Engine
@@ -90,9 +93,9 @@ class Trainer:
 
     def train(self) -> None:
         self.notify("on_train_begin")
-        while not self.finished():
+        while not self.should_exit():
             self.notify("on_iteration_begin")
-            if self.skipping.leave_out(self.progress.iteration + 1):
+            if self.skipping.record_if_skipped(self.progress.iteration + 1):
                 self.batches.skip_iteration()
                 result = self.engine.leave_out()
             else:
@@ -122,7 +125,8 @@ class Trainer:
         """Make this iteration the run's last. Every rank must call it."""
         self.train_iters = self.progress.iteration
 
-    def finished(self) -> bool:
+    def should_exit(self) -> bool:
+        """Return whether the run is complete or any rank wants to stop. Every rank must call this."""
         # A signal may set the reason at any moment, so only what the ranks have agreed on may decide.
         with self.timers("callbacks", on_host=True):
             if is_stopping := self.ranks.any(self.stop_reason is not None):
@@ -143,7 +147,7 @@ class Trainer:
 
     @property
     def epoch(self) -> int | None:
-        """The one that the last iteration belonged to, counted from 0. None when pretraining."""
+        """The epoch of the last iteration, counted from 0. None when pretraining."""
         return self.batches.epoch if self.batches.by_epochs else None
 
     @property

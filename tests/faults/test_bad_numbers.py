@@ -188,7 +188,7 @@ def test_ranges_are_read_and_merged(spans):
     for first, last in parse_ranges([f"{start}-{start + more}" if more else f"{start}," for start, more in spans]):
         skipping.add(first, last)
     wanted = {start + step for start, more in spans for step in range(more + 1)}
-    assert set(filter(skipping.leave_out, range(40))) == wanted
+    assert set(filter(skipping.record_if_skipped, range(40))) == wanted
     assert [first for first, _ in skipping.ranges] == sorted(number for number in wanted if number - 1 not in wanted)
 
 

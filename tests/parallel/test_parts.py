@@ -19,7 +19,7 @@ from megatrain.models.transformer import Transformer
 from megatrain.parallel.mesh import Mesh, spans
 from megatrain.parallel.pipeline import layers_by_stage
 from megatrain.parallel.placement import place
-from megatrain.parallel.tensor import Columns, Rows
+from megatrain.parallel.tensor import ColumnCut, RowCut
 from megatrain.training.warm_start import add_lora
 from tests.helpers import ROOT, command, settings_of, train
 from tests.parallel.layouts import EXPERT, MIXTURE, PIPELINE, SEQUENCE, TENSOR
@@ -33,7 +33,9 @@ def cuts(by_rows, ranks):
     for own in spans(5 if by_rows else 7, ranks):
         again = range(own.start + 5, own.stop + 5)
         yield (
-            (Rows((10, 7), [own, again]), WHOLE[[*own, *again]]) if by_rows else (Columns((10, 7), own), WHOLE[:, own])
+            (RowCut((10, 7), [own, again]), WHOLE[[*own, *again]])
+            if by_rows
+            else (ColumnCut((10, 7), own), WHOLE[:, own])
         )
 
 

@@ -110,6 +110,14 @@ ONLY_THE_LAST = "User: a\nAssistant: b$\nUser: c\nAssistant: D$"
         ({"context": CONTEXT, "chosen": reply("d"), "rejected": reply("e")}, ONLY_THE_LAST),
         ({"prompt": CONTEXT, "completion": [*CONTEXT, reply("d")]}, ONLY_THE_LAST),
         ({"prompt": CONTEXT[:2], "completion": [user("c"), reply("d")]}, ONLY_THE_LAST),
+        (
+            {"prompt": "a", "completion": [{"role": "system", "content": "s"}, reply("b")]},
+            "System: s\nUser: a\nAssistant: B$",
+        ),
+        (
+            {"prompt": "a", "chosen": [{"role": "developer", "content": "s"}, user("a"), reply("b")]},
+            "Developer: s\nUser: a\nAssistant: B$",
+        ),
         ({"instruction": "a", "input": "b", "chosen": [reply("c")]}, "User: a\nb\nAssistant: C$"),
         *(
             ({"messages": [user("a"), reply("b", **mark), user("c"), reply("d")]}, ONLY_THE_LAST)

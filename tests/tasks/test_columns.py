@@ -59,6 +59,20 @@ def test_a_validation_file_must_have_the_training_files_response(table):
         columns.within(table({"question": "q", "topic": "t"}), TableSettings(), True)
 
 
+def test_a_validation_file_must_have_the_training_files_question(table):
+    columns = DialogueColumns.choose(table({"context": "c", "question": "q", "answer": "a"}), TableSettings(), True)
+    assert columns.within(table({"question": "q", "answer": "a"}), TableSettings(), True).prompts == ["question"]
+    with pytest.raises(InputError, match="no column question"):
+        columns.within(table({"context": "c", "answer": "a"}), TableSettings(), True)
+
+
+def test_a_response_column_that_is_asked_for_is_never_guessed(table):
+    rows = table({"question": "q", "answer": "a", "gold": "g"})
+    assert DialogueColumns.choose(rows, TableSettings(label_column="2"), needs_response=False).response == "gold"
+    with pytest.raises(InputError, match="did you mean gold"):
+        DialogueColumns.choose(rows, TableSettings(label_column="glod"), needs_response=False)
+
+
 def test_evaluate_reads_a_file_as_the_run_read_its_own(base, tmp_path):
     rows = [{"text": "the", "choice1": "cat", "choice2": "dog sat", "label": 0, "gold": gold} for gold in (1, 1, 2)]
     train, valid = write_rows(tmp_path / "train.jsonl", rows), write_rows(tmp_path / "valid.jsonl", rows[:2])

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any, Self
 
 from megatrain.config.settings import TableSettings
@@ -16,6 +17,8 @@ _CHAT_NAMES = ["messages", "conversations", "conversation"]
 _SYSTEM_NAMES = ["system", "system_prompt"]
 _PROMPT_NAMES = [*_SYSTEM_NAMES, "instruction", "prompt", "context", "question", "query", "problem", "input"]
 _ASK_NOTHING = {*_SYSTEM_NAMES, "context"}
+_OPTIONAL_PROMPT_NAMES = {*_ASK_NOTHING, "input"}
+_INSTRUCTING_ROLES = ("system", "developer")
 _RESPONSE_NAMES = ["response", "completion", "output", "answer", "solution", "target", "summary"]
 _PASSAGE_NAMES = [*TEXT_NAMES, "passage", "paragraph", "article", "story", "dialogue"]
 _TEMPLATE_NAMES = ["tools", "documents", "chat_template_kwargs"]  # columns that `apply_chat_template` takes too
@@ -28,35 +31,17 @@ _NEVER_CLASSES = {"true", "false", "chosen", "accepted", "rejected", "desirable"
 
 @dataclass(frozen=True)
 class DialogueColumns:
-    prompts: list[str]  # or the columns of a chat, whose last has the replies to learn
+    prompts: list[str]  # for a chat, these are all its columns, and the last one holds the replies to learn
     response: str | None
     is_chat: bool = False
 
     @classmethod
     def choose(cls, table: Table, settings: TableSettings, needs_response: bool) -> Self:
         prompts = [table.column(name, "--text-columns") for name in settings.text_columns]
-        response = None
-        if settings.label_column and (needs_response or settings.label_column.lower() in table.columns):
-            response = table.column(settings.label_column, "--label-column")
+        response = table.column(settings.label_column, "--label-column") if settings.label_column else None
         if chat := _chat_columns(table, prompts, response):
             return cls(chat, None, is_chat=True)
-
-        response = response or _named_response(table, prompts)
-        named = prompts or [name for name in _PROMPT_NAMES if name in table.columns and name != response]
-        needs_question = not (prompts or set(named) - _ASK_NOTHING)
-        others = [name for name in table.columns if name not in (*named, response) and _could_be_text(table, name)]
-        questions = [name for name in others if not is_id(table, name)]  # a response may be a number, but no prompt is
-        if response is None and (needs_response or len(questions) > int(needs_question)):
-            response = _only_response(table, questions[:1] if needs_question else [], others)
-        questions = [name for name in questions if name != response] if needs_question else []
-        if len(questions) > 1:
-            raise _ambiguous(table, questions, "the prompt", "--text-columns")
-        if not named + questions:
-            raise InputError(
-                f"{table.path}, line 1: no prompt among the columns {', '.join(table.columns)}; give a prompt and a "
-                "response, or messages"
-            )
-        columns = cls(named + questions, response)
+        columns = cls(*_plain_columns(table, prompts, response or _named_response(table, prompts), needs_response))
         if not prompts:
             columns._check_no_passage_is_left_out(table)
         return columns
@@ -76,7 +61,12 @@ class DialogueColumns:
         """Find these training columns in another table. If it has none of their names, choose its columns afresh."""
         prompts = [name for name in self.prompts if name in table.columns]
         if self.is_chat or not table.has_header or not prompts:
+            if not (needs_response or table.has_column(settings.label_column or "")):
+                settings = replace(settings, label_column=None)  # a test file may lack the responses
             return self.choose(table, settings, needs_response)
+        for name in self.prompts:
+            if name not in _OPTIONAL_PROMPT_NAMES:
+                table.column(name, "--text-columns")  # which refuses a table that lacks it
         has_responses = any(row.cells.get(self.response or "") not in (None, "") for row in table.rows)
         if not (has_responses or needs_response):
             return type(self)(prompts, None)
@@ -135,7 +125,7 @@ def read_chat(row: Row, columns: DialogueColumns) -> list[Message]:
     if earlier:
         chat = _after_prompt(row, earlier, chat)
     system = next((name for name in _SYSTEM_NAMES if row.cells.get(name)), None)
-    if system and chat[0].role != "system":
+    if system and chat[0].role not in _INSTRUCTING_ROLES:
         chat[:0] = read_messages(row, system, role_of_text="system")
     return chat
 
@@ -159,20 +149,22 @@ def is_to_learn(row: Row, marks: list[str]) -> bool:
 
 def _after_prompt(row: Row, prompt_columns: list[str], messages: list[Message]) -> list[Message]:
     """Return the whole chat. The `messages` either continue the prompt, or begin by repeating it."""
+    instructions = list(takewhile(lambda message: message.role in _INSTRUCTING_ROLES, messages))
+    turns = messages[len(instructions) :]
     if not any(_holds_messages(row.cells.get(name)) for name in prompt_columns):
-        if messages[0].role in ("system", "user"):
+        if turns and turns[0].role == "user":
             return messages
         texts = [row.cells[name] for name in prompt_columns if row.cells.get(name) not in (None, "")]
         joined = Row(row.place, {prompt_columns[0]: "\n".join(map(str, texts)) if texts else None})
-        return [*read_messages(joined, prompt_columns[0], role_of_text="user"), *messages]
+        return [*instructions, *read_messages(joined, prompt_columns[0], role_of_text="user"), *turns]
 
     prompt = _as_context([message for name in prompt_columns for message in read_messages(row, name, "user")])
-    given, again = ([_gist(each) for each in chat if each.role != "system"] for chat in (prompt, messages))
-    if not given or given[:1] != again[:1]:
+    prompt_instructions = list(takewhile(lambda message: message.role in _INSTRUCTING_ROLES, prompt))
+    prompt_turns = prompt[len(prompt_instructions) :]
+    if not (prompt_turns and turns and _gist(prompt_turns[0]) == _gist(turns[0])):
         return [*prompt, *messages]
-    system = prompt[:1] if prompt[0].role == "system" and messages[0].role != "system" else []
-    repeated = min(len(messages) - len(again) + len(given), len(messages) - 1)
-    return [*system, *_as_context(messages[:repeated]), *messages[repeated:]]
+    repeated = min(len(prompt_turns), len(turns) - 1)  # the last turn is always the one to learn
+    return [*(instructions or prompt_instructions), *_as_context(turns[:repeated]), *turns[repeated:]]
 
 
 def _gist(message: Message) -> tuple[str, str]:
@@ -183,8 +175,31 @@ def _as_context(messages: list[Message]) -> list[Message]:
     return [replace(message, is_learnt=False) for message in messages]
 
 
+def _plain_columns(
+    table: Table, prompts: list[str], response: str | None, needs_response: bool
+) -> tuple[list[str], str | None]:
+    """Return the columns of the prompt and of the response. A column with an unusual name takes a role that is open."""
+    named = prompts or [name for name in _PROMPT_NAMES if name in table.columns and name != response]
+    lacks_question = not prompts and set(named) <= _ASK_NOTHING
+    unnamed = [name for name in table.columns if name not in (*named, response) and _could_be_text(table, name)]
+    texts = [name for name in unnamed if not is_id(table, name)]  # a response may be a number, but no prompt is
+
+    question = texts[:1] if lacks_question else []
+    if response is None and (needs_response or len(texts) > len(question)):
+        response = _only_response(table, question, unnamed)
+    questions = [name for name in texts if name != response] if lacks_question else []
+    if len(questions) > 1:
+        raise _ambiguous(table, questions, "the prompt", "--text-columns")
+    if not named + questions:
+        raise InputError(
+            f"{table.path}, line 1: no prompt among the columns {', '.join(table.columns)}; give a prompt and a "
+            "response, or messages"
+        )
+    return named + questions, response
+
+
 def _chat_columns(table: Table, prompts: list[str], response: str | None) -> list[str]:
-    """Return nothing for a table of plain text."""
+    """Return the columns of a chat, or none if no cell holds messages."""
     first = table.rows[0].cells
     start = prompts or [name for name in _CHAT_NAMES if name in table.columns][:1]
     if not start:
@@ -244,7 +259,7 @@ def _only_response(table: Table, question: list[str], others: list[str]) -> str 
     left = [name for name in left if not is_id(table, name)] or left
     if len(left) > 1:
         raise _ambiguous(table, left, "the response", "--label-column")
-    if question and not left:
+    if question and not left:  # the only text beside a `context` or a `system` message answers it
         return question[0]
     return left[0] if left else table.column("response", "--label-column")
 

@@ -59,6 +59,10 @@ class Table:
         """Return all the text in the table's cells, however they are nested."""
         return "".join(_texts_in([row.cells for row in self.rows]))
 
+    def has_column(self, wanted: str) -> bool:
+        name = column_name(wanted)
+        return name in self.columns or (name.isdecimal() and int(name) < len(self.columns))
+
     def column(self, wanted: str, flag: str) -> str:
         """Return the column that `wanted` refers to, by name or by number from 0."""
         if (name := column_name(wanted)) in self.columns:

@@ -72,7 +72,7 @@ class DeepSpeedBackend:
     def stepper(self, spec: PhaseSpec, placement: Placement, timers: Timers) -> Stepper:
         monitors = None
         if self._users.monitors:
-            prefix = "" if spec.is_alone else f"{spec.phase.name}/"
+            prefix = "" if spec.is_only_phase else f"{spec.phase.name}/"
             monitors = Monitors(self._users, prefix, self._training.global_batch_size, self.mesh.world)
         weight = self._training.router_aux_loss_coef
         return DeepSpeedStepper(spec, placement, timers, weight, deepcopy(self._config), monitors)
@@ -100,7 +100,7 @@ class DeepSpeedStepper(Stepper):
         self._cleanup.enter_context(patches.declaring_splits(self.objective, self.phase.module, placement))
         with patches.reducing_by_parameter():
             self._deepspeed, *_ = deepspeed.initialize(
-                model=self.objective, optimizer=self._guard, config=config, mpu=mpu_of(self._mesh)
+                model=self.objective, optimizer=self._optimizer, config=config, mpu=mpu_of(self._mesh)
             )
         self._deepspeed.enable_backward_allreduce = self._stage >= 2
         patches.correct_gradient_norm(self._deepspeed.optimizer)
@@ -112,12 +112,12 @@ class DeepSpeedStepper(Stepper):
                 self._deepspeed.optimizer, self.phase.module, names, self._mesh.replicas
             )
         self._shards = find_shards(self.parameters, self._deepspeed.optimizer, self._stage, self._mesh.replicas)
-        self._hold(self._shards)
+        self._register_shards(self._shards)
         if placement.stage:
             placement.stage.waiting = partial(timers, "pipeline bubble")
 
-    def call(self, batch: MicroBatch, instead: Callable[..., Any] | None = None) -> Any:
-        return self._deepspeed(batch, instead)
+    def call(self, batch: MicroBatch, forward_override: Callable[..., Any] | None = None) -> Any:
+        return self._deepspeed(batch, forward_override)
 
     def refresh(self) -> None:
         refresh_working_copies(self._deepspeed.optimizer, self._stage)
@@ -183,7 +183,7 @@ class DeepSpeedStepper(Stepper):
         if isinstance(optimizer, Stage12Optimizer | Stage3Optimizer):  # ZeRO has measured it, over the replicas
             return self._over_all_parts(float(optimizer._global_grad_norm), self._mesh.replicas.is_first)
         # The others measure nothing in fp32, or count experts wrongly. They step all their masters in one call.
-        gradients = self._guard.gradients()
+        gradients = self._optimizer.gradients()
         if not self._mesh.is_split:
             return float(optimizer._global_grad_norm) if self._stage else norm_of(gradients)
         own = [
