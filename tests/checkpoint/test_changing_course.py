@@ -22,7 +22,7 @@ def test_through_any_changes_no_sample_is_repeated_or_lost_and_the_past_can_be_r
     for weights, size, iterations in changes:
         wanted = DataSchedule.straight(Blend([None] * 3, weights), size)
         data_schedule, before = (
-            wanted.following(data_schedule.legs, position) if data_schedule else wanted,
+            wanted.following(data_schedule.segments, position) if data_schedule else wanted,
             position.cursors,
         )
         steps = list(islice(data_schedule.walk(position), iterations))
@@ -119,7 +119,7 @@ def test_a_ramp_has_megatrons_sizes_and_draws_the_same_samples(start, increment,
         stretches = int(Fraction(len(drawn) * rises, samples))
         assert len(draws) == min(final, start + increment * stretches)
         drawn += draws
-    assert drawn == [(0, place) for place in range(data_schedule.legs[0].samples_in(30))]
+    assert drawn == [(0, place) for place in range(data_schedule.segments[0].samples_in(30))]
 
 
 def test_the_log_and_samples_follow_a_ramp(corpus, tmp_path):

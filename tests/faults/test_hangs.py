@@ -1,7 +1,12 @@
 """One rank hangs or fails, and the others wait for it."""
 
+import threading
+import time
+
 import pytest
 
+from megatrain.distributed.ranks import join
+from megatrain.training.watchdog.watchdog import StatusStore, Watchdog
 from tests.helpers import records, train
 
 SHORT = {"distributed_timeout_minutes": 0.1}
@@ -40,3 +45,16 @@ def test_ranks_find_each_other_by_slurms_variables(start, run, corpus, pair):
     job = start(variables=slurm_variables)
     assert job.exit_codes() == [0, 0], job.output
     assert [entry["loss"] for entry in records(run, "train")] == pair(train, corpus, micro_batch_size=4).losses
+
+
+def test_the_watchdog_leaves_no_thread_inside_torch(monkeypatch):
+    is_reading = threading.Event()
+
+    def slow_read(self, key):
+        is_reading.set()
+        time.sleep(0.3)
+
+    monkeypatch.setattr(StatusStore, "read", slow_read)
+    with Watchdog(join(), minutes=1, note=print):
+        assert is_reading.wait(30)
+    assert "megatrain-watchdog" not in [thread.name for thread in threading.enumerate()]

@@ -122,6 +122,7 @@ class Watchdog:
         default = _DEFAULT_MINUTES if ranks.size > 1 else 0
         self._minutes = default if minutes is None else minutes
         self._closed = threading.Event()
+        self._threads: list[threading.Thread] = []
         self._is_stalled = False
         self._answers: dict[int, RankState] = {}
         self._failure: tuple[int, str, int] | None = None  # the first: its rank, message and exit code
@@ -129,9 +130,11 @@ class Watchdog:
     def __enter__(self) -> None:
         self.extend_torch_timeout()
         if self._minutes or self._ranks.size > 1:
-            threading.Thread(target=self._listen, name="megatrain-watchdog", daemon=True).start()
+            self._threads.append(threading.Thread(target=self._listen, name="megatrain-watchdog", daemon=True))
         if self._minutes:
-            threading.Thread(target=self._time, name="megatrain-watchdog", daemon=True).start()
+            self._threads.append(threading.Thread(target=self._time, name="megatrain-watchdog", daemon=True))
+        for thread in self._threads:
+            thread.start()
 
     def extend_torch_timeout(self) -> None:
         """Lengthen torch's own timeout, which would otherwise end the run first without naming a rank."""
@@ -142,6 +145,8 @@ class Watchdog:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         self._closed.set()
+        for thread in self._threads:  # one that is still inside torch when Python exits would abort the process
+            thread.join(_ANSWER_SECONDS)
         if not isinstance(error, Exception) or is_shared(error) or self._ranks.size == 1:
             return
         kind_of, message = report_of(error)
