@@ -20,7 +20,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PRECISION = "bf16" if hardware.computes_natively("bf16", DEVICE) else "fp32"
 _TURN_ENDED = "turn ended, peak MB:"
 
-StepArgs = tuple[float, float]  # its seconds, and the peak memory so far
+Turn = tuple[float, float]  # its seconds, and the peak memory so far
 
 
 def end_turn() -> None:
@@ -47,7 +47,7 @@ def trainers_turns() -> Any:
     return TakeTurns()
 
 
-def run_sides(sides: Iterable[str], steps: int, *flags: str) -> dict[str, list[StepArgs]]:
+def run_sides(sides: Iterable[str], steps: int, *flags: str) -> dict[str, list[Turn]]:
     """Start this script again with `--side` for each. A side's first turn includes its start-up."""
     processes, turns = {}, {}
     for side in sides:
@@ -62,7 +62,7 @@ def run_sides(sides: Iterable[str], steps: int, *flags: str) -> dict[str, list[S
     return turns
 
 
-def _take_turn(process: "subprocess.Popen[str]", is_first: bool = False) -> StepArgs:
+def _take_turn(process: "subprocess.Popen[str]", is_first: bool = False) -> Turn:
     assert process.stdin and process.stdout
     started, said = time.perf_counter(), []
     if not is_first:
