@@ -25,6 +25,7 @@ from megatrain.training.context import Context
 from megatrain.training.user_code import UserCode
 from megatrain.utils import hardware
 from megatrain.utils.files import check_output, finite, write_output
+from megatrain.utils.kernels import using_kernels
 
 
 def run(choices: Choices) -> None:
@@ -40,7 +41,7 @@ def run(choices: Choices) -> None:
     output = Path(settings.predictions).expanduser() if settings.predictions else None
     if output:
         check_output(output, "--predictions", [settings.data])
-    with redirect_stdout(sys.stderr):  # whatever the user's code prints
+    with using_kernels(), redirect_stdout(sys.stderr):  # whatever the user's code prints
         stored, tokenizer = open_for_command(settings.load, choices, ranks)
         with ranks.together():
             eval_set = open_eval_set(choices, stored, tokenizer, say)

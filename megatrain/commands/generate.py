@@ -11,6 +11,7 @@ from megatrain.distributed.ranks import Ranks, pick_device
 from megatrain.errors import InputError
 from megatrain.models.generation import Sampler
 from megatrain.tasks.writing import write
+from megatrain.utils.kernels import using_kernels
 
 
 def run(choices: Choices) -> None:
@@ -24,7 +25,8 @@ def run(choices: Choices) -> None:
             f"{settings.load} was trained on ids with no tokenizer; name the one that made them, with --tokenizer"
         )
     sampler = Sampler(settings.temperature, settings.top_k, settings.top_p)
-    written = write(model, tokenizer, settings.prompt, sampler, settings.seed, settings.max_new_tokens)
+    with using_kernels():
+        written = write(model, tokenizer, settings.prompt, sampler, settings.seed, settings.max_new_tokens)
     if settings.json:
         print(json.dumps({"prompt": settings.prompt, **asdict(written), "checkpoint": stored.name}))
     else:

@@ -16,6 +16,7 @@ from megatrain.recipes.audio.config import AudioRecipe, SynthesizeSettings
 from megatrain.recipes.loading import load_recipe
 from megatrain.recipes.table import RECIPES
 from megatrain.utils.files import check_output, write_output
+from megatrain.utils.kernels import using_kernels
 
 _AUDIO_RECIPES = {name: recipe for name, recipe in RECIPES.items() if isinstance(recipe, AudioRecipe)}
 _FLAGS = {flag for recipe in _AUDIO_RECIPES.values() for flag in recipe.synthesize_flags}
@@ -32,7 +33,7 @@ def run(choices: Choices) -> None:
     recipe = _AUDIO_RECIPES[name]
     refuse_any(choices, sorted(_FLAGS.difference(recipe.synthesize_flags)), f"has no effect on a {name}; remove it")
     seed_generators(settings.seed % 2**63, device)
-    with torch.no_grad():
+    with using_kernels(), torch.no_grad():
         audio = recipe.code().synthesize(model.to(device), settings)
     write_output(output, wav_bytes(audio), "--output", build(OutputSettings, choices).overwrite)
     seconds = len(audio.waveform) / audio.sample_rate

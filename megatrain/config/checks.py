@@ -1,7 +1,6 @@
 """Refuses settings that are each valid, but do not go together or would have no effect."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
 from importlib.util import find_spec
 
 from megatrain.config.compat.deepspeed_json import DeepSpeedJson
@@ -155,7 +154,7 @@ def check_schedules(phases: Sequence[Settings], asked: Choices) -> None:
 def _check_engine(settings: Settings, asked: Choices, deepspeed: DeepSpeedJson) -> None:
     if settings.engine.engine != "ddp":
         return
-    sharding = ["zero_stage", *(name for name, size in asdict(settings.parallel).items() if size > 1)]
+    sharding = ["zero_stage", *(name for name, size in settings.parallel.sizes.items() if size > 1)]
     refuse_any(asked, sharding, "needs DeepSpeed; remove either it or --engine ddp")
     if deepspeed.scheduler:
         raise InputError(f'"scheduler" in {deepspeed.name} needs DeepSpeed; use --lr-decay-style, or no --engine ddp')

@@ -1,13 +1,11 @@
 """How the ranks divide the model and the batch and, for a layout that does not work, the nearest one that does."""
 
 import math
-from dataclasses import asdict, astuple
 from itertools import product
 
 from megatrain.config.options import Choice, Choices, flag_of
 from megatrain.config.settings import ModelSettings, ParallelSettings, TrainingSettings
 from megatrain.errors import InputError
-from megatrain.optim.table import OPTIMIZERS
 from megatrain.utils.wording import counted
 
 _HIGHEST_STAGE = {"pipeline": 1, "expert": 2}
@@ -21,42 +19,53 @@ def highest_stage(parallel: ParallelSettings) -> int:
     return min(_HIGHEST_STAGE.get(kind, 3) if size > 1 else 3 for kind, size in _by_kind(parallel).items())
 
 
-def check_layout(
-    parallel: ParallelSettings, stage: int, ranks: int, model: ModelSettings, optimizer: str, asked: Choices
-) -> None:
-    if (obstacle := _obstacle(parallel, stage, ranks, model, optimizer)) is None:
+def check_layout(parallel: ParallelSettings, stage: int, ranks: int, model: ModelSettings, asked: Choices) -> None:
+    if (obstacle := obstacle_to(parallel, stage, ranks, model)) is None:
+        _check_chunks(parallel, model.num_layers)
         return
     divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
     candidates = [
-        (other := ParallelSettings(*sizes), min(stage, highest_stage(other)))
-        for sizes in product(*(divisors if size > 1 else [1] for size in astuple(parallel)))
+        (other := ParallelSettings(**dict(zip(parallel.sizes, sizes, strict=True))), min(stage, highest_stage(other)))
+        for sizes in product(*(divisors if size > 1 else [1] for size in parallel.sizes.values()))
     ]
     nearest, nearest_stage = min(
-        (each for each in candidates if _obstacle(*each, ranks, model, optimizer) is None),
+        (each for each in candidates if obstacle_to(*each, ranks, model) is None),
         key=lambda each: (_distance(parallel, each[0]), -each[1]),
     )
-    changes = [f"{flag_of(name)} {size}" for name, size in asdict(nearest).items() if size != getattr(parallel, name)]
+    changes = [f"{flag_of(name)} {size}" for name, size in nearest.sizes.items() if size != getattr(parallel, name)]
     if nearest_stage != stage:
         is_in_json = "zero_optimization" in asked["zero_stage"].origin
         changes.append(
             f"--deepspeed_config ds_configs/zero{nearest_stage}.json" if is_in_json else f"--zero-stage {nearest_stage}"
         )
     enough = -(-ranks // parallel.fewest_ranks) * parallel.fewest_ranks
-    more = "" if _obstacle(parallel, stage, enough, model, optimizer) else f", or start {enough} ranks"
+    more = "" if obstacle_to(parallel, stage, enough, model) else f", or start {enough} ranks"
     raise InputError(f"{obstacle}; the nearest layout that works has {' '.join(changes)}{more}")
 
 
-def _obstacle(parallel: ParallelSettings, stage: int, ranks: int, model: ModelSettings, optimizer: str) -> str | None:
+def _check_chunks(parallel: ParallelSettings, layers: int) -> None:
+    size = parallel.num_layers_per_virtual_pipeline_stage
+    stages = parallel.pipeline_model_parallel_size
+    if size is None or (stages > 1 and layers % (stages * size) == 0):
+        return
+    flag = f"--num-layers-per-virtual-pipeline-stage {size}"
+    if stages == 1:
+        raise InputError(f"{flag} needs a pipeline; add --pipeline-model-parallel-size, or remove it")
+    fitting = [str(each) for each in range(1, layers // stages) if layers % (stages * each) == 0]
+    way_out = f"use {' or '.join(fitting)}" if fitting else "remove it"
+    raise InputError(f"{flag} on {stages} stages does not divide --num-layers {layers}; {way_out}")
+
+
+def obstacle_to(parallel: ParallelSettings, stage: int, ranks: int, model: ModelSettings) -> str | None:
+    """Return why this layout does not work, or None if it does."""
     sizes = _by_kind(parallel)
-    flags = {name.partition("_")[0]: f"{flag_of(name)} {size}" for name, size in asdict(parallel).items() if size > 1}
+    flags = {name.partition("_")[0]: f"{flag_of(name)} {size}" for name, size in parallel.sizes.items() if size > 1}
     for first, second in _CLASHES:
         if first in flags and second in flags:
             return f"{flags[first]} does not combine with {flags[second]}"
     for kind, highest in _HIGHEST_STAGE.items():
         if kind in flags and stage > highest:
             return f"{flags[kind]} does not combine with ZeRO stage {stage}"
-    if "tensor" in flags and OPTIMIZERS[optimizer].takes_whole_matrices:
-        return f"{flags['tensor']} does not combine with --optimizer {optimizer}, which needs whole matrices"
     most = [
         ("tensor", "num_attention_heads"),
         ("tensor", "ffn_hidden_size"),
@@ -74,11 +83,11 @@ def _obstacle(parallel: ParallelSettings, stage: int, ranks: int, model: ModelSe
 
 
 def _by_kind(parallel: ParallelSettings) -> dict[str, int]:
-    return {name.partition("_")[0]: size for name, size in asdict(parallel).items()}
+    return {name.partition("_")[0]: size for name, size in parallel.sizes.items()}
 
 
 def _distance(one: ParallelSettings, other: ParallelSettings) -> float:
-    pairs = [pair for pair in zip(astuple(one), astuple(other), strict=True) if pair[0] != pair[1]]
+    pairs = [pair for pair in zip(one.sizes.values(), other.sizes.values(), strict=True) if pair[0] != pair[1]]
     return sum(1 + abs(math.log(first / second)) for first, second in pairs)
 
 

@@ -140,9 +140,8 @@ def resolve(
     data = build(sections.DataSettings, choices)
     engine = build(sections.EngineSettings, choices)
     model = _model(choices, data.seq_length)
-    optimizer = build(sections.OptimizerSettings, choices)
     parallel = build(sections.ParallelSettings, choices)
-    check_layout(parallel, engine.zero_stage, ranks, model, optimizer.optimizer, asked)
+    check_layout(parallel, engine.zero_stage, ranks, model, asked)
     sizes = settle_batch_sizes(
         asked, ranks, parallel.ranks_for_a_sample, fallback, bool(resumed), request.usual_micro_batch
     )

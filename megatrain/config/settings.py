@@ -262,6 +262,10 @@ class OptimizerSettings:
     adam_beta1: float = option(0.9, "Decay of Adam's first moment.", least=0, below=1)
     adam_beta2: float = option(0.999, "Decay of Adam's second moment.", least=0, below=1)
     adam_eps: float = option(1e-8, "Adam's epsilon.", above=0)
+    exp_avg_dtype: str = option(
+        "fp32", "How Adam's first moment is held; 16 bits halve its memory.", choices=["fp32", "bf16", "fp16"]
+    )
+    exp_avg_sq_dtype: str = option("fp32", "How its second moment is held.", choices=["fp32", "bf16", "fp16"])
 
 
 @dataclass(frozen=True)
@@ -341,6 +345,7 @@ class EngineSettings:
         choices=["full", "selective"],
     )
     tf32: bool = option(False, "Let a GPU round the inputs of fp32 products to 10 bits, which is several times faster.")
+    deterministic_mode: bool = option(False, "Use only deterministic kernels, so that a GPU repeats a run bit for bit.")
 
     @property
     def recomputation(self) -> str:
@@ -355,6 +360,9 @@ class ParallelSettings:
         1, "Ranks that divide each layer's heads and features.", least=1, aliases=["model_parallel_size"]
     )
     pipeline_model_parallel_size: int = option(1, "Stages that divide the layers.", least=1)
+    num_layers_per_virtual_pipeline_stage: int | None = option(
+        None, "Deal the layers to the stages in chunks of this many, which shortens the pipeline's bubble.", least=1
+    )
     sequence_parallel_size: int = option(
         1, "Ranks that divide each sample's positions.", least=1, aliases=["ds_sequence_parallel_size"]
     )
@@ -366,6 +374,17 @@ class ParallelSettings:
     )
 
     @property
+    def sizes(self) -> dict[str, int]:
+        """The ranks along each axis, by the name of its setting."""
+        return {name: size for name, size in dataclasses.asdict(self).items() if name.endswith("_size")}
+
+    def chunks(self, num_layers: int) -> int:
+        """Return the number of virtual stages that each pipeline rank runs."""
+        if self.num_layers_per_virtual_pipeline_stage is None:
+            return 1
+        return num_layers // (self.pipeline_model_parallel_size * self.num_layers_per_virtual_pipeline_stage)
+
+    @property
     def ranks_for_a_sample(self) -> int:
         return self.tensor_model_parallel_size * self.pipeline_model_parallel_size * self.sequence_parallel_size
 
@@ -375,8 +394,7 @@ class ParallelSettings:
 
     def describe(self) -> str:
         """Return words such as `tensor 2 x pipeline 4`, or nothing if the model is not split."""
-        sizes = dataclasses.asdict(self).items()
-        return " x ".join(f"{name.partition('_')[0]} {size}" for name, size in sizes if size > 1)
+        return " x ".join(f"{name.partition('_')[0]} {size}" for name, size in self.sizes.items() if size > 1)
 
 
 @dataclass(frozen=True)

@@ -146,6 +146,16 @@ class PlanSettings:
 
 
 @dataclass(frozen=True)
+class RehearseSettings:
+    """Rehearsing"""
+
+    ranks: int = option(MISSING, "The ranks that the job will have.", least=1, aliases=["num_gpus", "world_size"])
+    rank: int = option(0, "The one to run. Pipeline stages lie furthest apart, so the last is in the last.", least=0)
+    iterations: int = option(3, "Iterations to run. The last is the one that is reported.", least=2)
+    json: bool = option(False, _JSON_HELP)
+
+
+@dataclass(frozen=True)
 class LogsSettings:
     """Reading logs"""
 

@@ -91,7 +91,8 @@ class NamedTensors:
             # What several ranks hold is divided, so that all share the writing.
             holders = self._placement.holders(shard.name)
             rank, size = (holders.rank, holders.size) if shard.replicated else (0, 1)
-            first, stop = shard.length * rank // size, shard.length * (rank + 1) // size
+            width = -(-shard.length // size)  # the same for all but the last, which keeps the manifest short
+            first, stop = rank * width, min(shard.length, (rank + 1) * width)
             views = _weights(shard) | self._average(shard) | (self._moments(shard) if with_optimizer else {})
             for name, values in views.items():
                 if first < stop and name not in without:

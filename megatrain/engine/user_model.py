@@ -46,7 +46,8 @@ class UserModel:
             tensor.data = (tensor.data.float() if isinstance(tensor, nn.Parameter) else tensor.data).contiguous()
             values = tensor.detach().to("cpu", copy=True)
             if ranks.size > 1:
-                dist.broadcast(values, 0, group=ranks.host_group)
+                dist.broadcast(values := values.to(ranks.device), 0)
+                values = values.cpu()
             self._initial[WEIGHTS + name] = values.view(-1)
         model.to(ranks.device)
         if not model.training:  # as loaders leave it. Parts that the user alone set to evaluation stay so.

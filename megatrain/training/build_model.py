@@ -37,7 +37,7 @@ from megatrain.training.warm_start import (
     starting_weights,
     thawing_afterwards,
 )
-from megatrain.utils import hardware
+from megatrain.utils.kernels import using_kernels
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,8 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
     backend = start_backend(settings, run_spec.deepspeed, ranks, say)
     timers = Timers(ranks.device)
     with ExitStack() as cleanup:
-        cleanup.enter_context(hardware.using_tf32(settings.engine.tf32))
+        fixed_shapes = _has_fixed_shapes(run_spec)
+        cleanup.enter_context(using_kernels(settings.engine.tf32, settings.engine.deterministic_mode, fixed_shapes))
         weights = starting_weights(start_point, settings, is_built_in=code.model is None)
         model, loaded = _build(run_spec, weights, ranks, say, cleanup)
         base = _freeze(model, run_spec, loaded - grown_tensors(weights))
@@ -94,7 +95,7 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
                 module,
                 bool(settings.engine.compile),
                 settings.engine.recomputation,
-                _has_fixed_shapes(run_spec),
+                fixed_shapes,
                 on_gpu=ranks.device.type == "cuda",
             )
             steppers.append(backend.stepper(spec, placement, timers))

@@ -7,8 +7,7 @@ import re
 import resource
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -90,18 +89,6 @@ def share_cores(local_ranks: int) -> None:
     if local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // local_ranks)))
-
-
-@contextmanager
-def using_tf32(wanted: bool) -> Iterator[None]:
-    before = torch.backends.cuda.matmul.allow_tf32 if wanted else None
-    if wanted:
-        torch.backends.cuda.matmul.allow_tf32 = True
-    try:
-        yield
-    finally:
-        if wanted:
-            torch.backends.cuda.matmul.allow_tf32 = before
 
 
 def gives_memory_back(device: str, zero_stage: int, ranks: int) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 
 from megatrain.config.compat.deepspeed_keys import MONITORS
 from megatrain.config.layouts import DEFAULT_MICRO_BATCH, highest_stage
@@ -96,7 +96,7 @@ class Trials:
             "zero_stage": layout.zero_stage,
             "micro_batch_size": layout.micro_batch_size,
             "global_batch_size": self.global_batch_size,
-            **asdict(layout.split),
+            **layout.split.sizes,
             "precision": self.precision,
             "router_aux_loss_coef": 0.0,  # it follows the passes, and would hide any other difference
             "compile": bool(self._asked("compile")),
@@ -105,6 +105,8 @@ class Trials:
         }
         choices: Choices = {name: choice for name, choice in request.choices.items() if name not in _IGNORED}
         choices |= {name: Choice(value, f"{flag_of(name)} {value} (from verify)") for name, value in values.items()}
+        if layout.split.num_layers_per_virtual_pipeline_stage is None:
+            choices.pop("num_layers_per_virtual_pipeline_stage", None)
         if self._request.section(ScheduleSettings).lr_decay_style == "plateau":  # a trial has no validation to follow
             choices = {name: choice for name, choice in choices.items() if name not in ("lr_gamma", "lr_patience")}
             choices["lr_decay_style"] = Choice("constant", "--lr-decay-style constant (from verify)")

@@ -35,14 +35,44 @@ def test_the_log_of_a_known_card_has_its_mfu(corpus, tmp_path, monkeypatch):
     assert f"MFU: {100 * record['mfu']:.2f}% |" in iteration_line(record, 1)
 
 
-def test_tf32_lasts_as_long_as_the_run(corpus):
-    class Spy(megatrain.Callback):
-        def on_train_begin(self, trainer):
-            seen.append(torch.backends.cuda.matmul.allow_tf32)
+def kernel_switches():
+    return {
+        "matmul tf32": torch.backends.cuda.matmul.allow_tf32,
+        "cudnn tf32": torch.backends.cudnn.allow_tf32,
+        "cudnn attention": torch.backends.cuda.cudnn_sdp_enabled(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }
 
-    seen = []
-    train(corpus, train_iters=1, tf32=True, callbacks=[Spy()])
-    assert (seen, torch.backends.cuda.matmul.allow_tf32) == ([True], False)
+
+class Switches(megatrain.Callback):
+    def on_train_begin(self, trainer):
+        self.on = {name for name, value in kernel_switches().items() if value}
+        with trainer.engine.evaluating():
+            self.on_in_evaluation = {name for name, value in kernel_switches().items() if value}
+
+
+@pytest.mark.parametrize(
+    ("flags", "on"),
+    [
+        ({}, {"cudnn attention"}),
+        ({"tf32": True}, {"matmul tf32", "cudnn tf32", "cudnn attention"}),
+        ({"deterministic_mode": True}, {"deterministic"}),
+        ({"model": "glm"}, set()),  # its samples differ in length
+    ],
+)
+def test_the_choice_of_kernels_lasts_as_long_as_the_run(corpus, flags, on):
+    before = kernel_switches()
+    train(corpus, train_iters=1, callbacks=[switches := Switches()], **flags)
+    assert switches.on == on
+    assert switches.on_in_evaluation == on - {"cudnn attention"}
+    assert kernel_switches() == before
+
+
+@pytest.mark.gpu
+def test_a_deterministic_resume_is_exact(corpus, tmp_path):
+    run = WIDE | {"deterministic_mode": True, "precision": "bf16", "attention_dropout": 0.1}
+    halves = [train(corpus, save=tmp_path, exit_interval=5, **run) for _ in range(2)]
+    assert halves[0].losses + halves[1].losses == train(corpus, **run).losses
 
 
 @pytest.mark.gpu

@@ -23,7 +23,7 @@ WITHOUT_EFFECT = frozenset(
     partition_activations recompute_method recompute_num_layers resume_dataloader sequence_parallel
     synchronize_each_layer tensorboard_log_interval tensorboard_queue_size timing_log_level timing_log_option
     transformer_impl use_cpu_initialization use_flash_attn use_flash_attn_builder use_flash_attn_triton
-    use_flash_attn_v1 use_flash_attn_v2 use_mcore_models use_pin_memory use_tutel
+    use_flash_attn_v1 use_flash_attn_v2 use_mcore_models use_pin_memory use_precision_aware_optimizer use_tutel
     """.split()  # noqa: SIM905 (a list would take a line for each)
 )
 
@@ -44,7 +44,6 @@ LACKED = {
     **dict.fromkeys(["start_weight_decay", "end_weight_decay"], "use one --weight-decay"),
     "cpu_optimizer": "use --deepspeed_config ds_configs/zero2_offload.json",
     "no_save_optim": "remove it; best/ holds no optimizer state",
-    "num_layers_per_virtual_pipeline_stage": "remove it, and give the pipeline more passes instead",
     "test_data_path": "score that file with `megatrain evaluate`",
     "transformer_xl": "use --model glm with --mem-length",
 }
