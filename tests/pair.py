@@ -6,9 +6,16 @@ import socket
 import traceback
 from multiprocessing.connection import wait
 
+import torch
+
 from megatrain.errors import MegatrainError
 
 TIMEOUT_SECONDS = 300
+
+# Ranks are forked from a server that has made the slow imports. On a GPU, DeepSpeed's would start CUDA there.
+FORKS = multiprocessing.get_context("forkserver")
+_IMPORTS = ["megatrain.training.run", "torch.utils.tensorboard", "torch._dynamo", "tests.helpers"]
+FORKS.set_forkserver_preload(_IMPORTS + ([] if torch.cuda.is_available() else ["megatrain.engine.deepspeed.engine"]))
 
 
 def free_port():
@@ -66,9 +73,9 @@ class Pair:
         self._processes, self._pipes = [], []
 
     def _start(self):
-        context, port = multiprocessing.get_context("spawn"), free_port()
+        port = free_port()
         for rank in range(self._size):
-            ours, theirs = context.Pipe()
-            self._processes.append(context.Process(target=_serve, args=(rank, self._size, port, theirs)))
+            ours, theirs = FORKS.Pipe()
+            self._processes.append(FORKS.Process(target=_serve, args=(rank, self._size, port, theirs)))
             self._processes[-1].start()
             self._pipes.append(ours)
