@@ -11,6 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from megatrain.checkpoint.index import overlapping
 from megatrain.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, unreadable
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.contracts import AVERAGES, WEIGHTS, Piece
@@ -19,6 +20,7 @@ from megatrain.distributed.ranks import Ranks
 from megatrain.utils.files import file_digest
 
 _MOST_MAPPED_BYTES = 2**25  # what has been read of a mapped file counts as the process's memory
+_MOST_OPEN_FILES = 256
 
 
 class Checkpoint(StoredModel):
@@ -91,17 +93,18 @@ class Checkpoint(StoredModel):
 
     def _joined(self, name: str, pieces: list[dict[str, Any]], start: int, stop: int) -> Tensor:
         values = torch.empty(stop - start, dtype=getattr(torch, self.manifest.tensors[name]["dtype"]))
-        for piece in pieces:
+        for piece in overlapping(pieces, start, stop):
             first = max(start, piece["start"])
             last = min(stop, piece["stop"])
-            if first < last:
-                stored = self._file(piece["file"]).get_slice(piece.get("key", name))
-                values[first - start : last - start] = stored[first - piece["start"] : last - piece["start"]]
+            stored = self._file(piece["file"]).get_slice(piece.get("key", name))
+            values[first - start : last - start] = stored[first - piece["start"] : last - piece["start"]]
         self._mapped += values.nbytes
         return values
 
     def _file(self, name: str) -> Any:
         if name not in self._open_files:
+            if len(self._open_files) == _MOST_OPEN_FILES:
+                self.close()
             self._open_files[name] = safe_open(self.folder / name, framework="pt")
         return self._open_files[name]
 

@@ -14,6 +14,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from megatrain.checkpoint.index import Index, entry_of, file_name, merged
 from megatrain.checkpoint.manifest import Manifest
 from megatrain.checkpoint.run_folder import INTERIM
 from megatrain.contracts import Piece
@@ -49,10 +50,10 @@ def write_checkpoint(folder: Path, snapshot: Snapshot, ranks: Ranks) -> None:
                 draft.mkdir()
         with ranks.together(), reporting_disk_errors(draft):
             written = _write_pieces(draft, snapshot.bundles, ranks.rank)
-        per_rank = ranks.gather(written)
+        index = ranks.merged_on_first(written, merged)
         with ranks.together(), reporting_disk_errors(draft):
             if ranks.is_first:
-                _write_manifest(draft, snapshot, per_rank)
+                _write_manifest(draft, snapshot, index)
                 draft.rename(folder)
                 sync(folder.parent)
     finally:
@@ -78,46 +79,23 @@ def reporting_disk_errors(path: Path) -> Iterator[None]:
         raise MegatrainError(f"could not write {path}: {cause}; earlier checkpoints are untouched") from None
 
 
-Written = tuple[dict[str, Any], dict[str, Any]]  # one rank's entries for the manifest's tensors and files
-
-
-def _write_pieces(draft: Path, bundles: Iterable[list[Piece]], rank: int) -> Written:
-    tensors: dict[str, Any] = {}
-    files = {}
+def _write_pieces(draft: Path, bundles: Iterable[list[Piece]], rank: int) -> Index:
+    indexes = []
     for number, bundle in enumerate(bundles):
-        path = draft / f"rank{rank:05d}-{number:03d}.safetensors"
+        path = draft / file_name(rank, number)
         keyed: dict[str, Piece] = {}
         for piece in bundle:
             keyed[f"{piece.name}#{len(keyed)}" if piece.name in keyed else piece.name] = piece
         save_file({key: piece.values for key, piece in keyed.items()}, path)
         path.chmod(draft.stat().st_mode & 0o666)  # safetensors would leave it readable by its owner alone
         sync(path)
-        files[path.name] = _describe(path)
-        for key, piece in keyed.items():
-            _merge(tensors, piece.name, _entry(piece, path, key))
-    return tensors, files
+        indexes.append(Index({}, {path.name: _describe(path)}))
+        indexes += [Index({piece.name: entry_of(piece, path.name, key)}, {}) for key, piece in keyed.items()]
+    return merged(indexes)
 
 
-def _entry(piece: Piece, path: Path, key: str) -> dict[str, Any]:
-    place: dict[str, Any] = {"file": path.name, "start": piece.start, "stop": piece.start + len(piece.values)}
-    if key != piece.name:
-        place["key"] = key
-    if piece.columns:
-        place["columns"] = [piece.columns.start, piece.columns.stop]
-    return {"shape": list(piece.shape), "dtype": str(piece.values.dtype).removeprefix("torch."), "pieces": [place]}
-
-
-def _merge(tensors: dict[str, Any], name: str, entry: dict[str, Any]) -> None:
-    tensors.setdefault(name, {**entry, "pieces": []})["pieces"] += entry["pieces"]
-
-
-def _write_manifest(draft: Path, snapshot: Snapshot, per_rank: list[Written]) -> None:
-    tensors: dict[str, Any] = {}
-    files: dict[str, Any] = {}
-    for own_tensors, own_files in per_rank:
-        files |= own_files
-        for name, entry in own_tensors.items():
-            _merge(tensors, name, entry)
+def _write_manifest(draft: Path, snapshot: Snapshot, index: Index) -> None:
+    tensors, files = index
     for name, content in snapshot.attachments.items():
         write_atomically(draft / name, content)
         files[name] = _describe(draft / name)

@@ -1,38 +1,33 @@
-"""Starts the process group, and provides the collectives by which ranks reach the same numbers and decisions."""
+"""The collectives by which ranks reach the same numbers and decisions."""
 
-import atexit
-import ipaddress
 import os
-import socket
-import time
-import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cache
+from itertools import groupby, islice
 from typing import Any, TypeVar
 
-import psutil
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from megatrain.distributed.launch import from_slurm
+from megatrain.distributed.rendezvous import STAND_IN, new_host_group, start_process_group
 from megatrain.errors import InputError, MegatrainError
 
 Value = TypeVar("Value")
 
 USERS_CODE_PATIENCE = timedelta(seconds=30)
-_BACKENDS = {"cuda": "nccl", "xpu": "xccl"}
+_CARRIED = 14  # the numbers that a meeting can sum. Its size is fixed, since a rank that has failed brings none.
 
 
 def _untimed(on_host: bool = True) -> AbstractContextManager[None]:
     return nullcontext()
 
 
-@cache
-def _own_group(parts: tuple[tuple[int, ...], ...], backend: str | None) -> Any:
-    return dist.new_subgroups_by_enumeration([list(part) for part in parts], backend=backend)[0]
+_groups: dict[tuple[Any, ...], Any] = {}
 
 
 @dataclass(frozen=True)
@@ -41,30 +36,38 @@ class Ranks:
     size: int = 1
     local_size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (a device is immutable)
-    host_group: Any = None  # gloo, so that small numbers travel without stalling a GPU
-    background_group: Any = None  # another, for the thread that saves
+    control_group: Any = None  # for the methods below, so that they never pair with a collective of the model
+    background_group: Any = None  # on the host, for the thread that saves
     meetings: list[int] = field(default_factory=lambda: [0])  # a sign of life, even from a lone rank
     waiting: list[Callable[..., AbstractContextManager[Any]]] = field(default_factory=lambda: [_untimed])
     """The last of these is entered around each collective, to time it. One on the device passes `on_host=False`."""
-    group: Any = None  # for tensors on the device. None is torch's default, of all the run's ranks
+    group: Any = None  # for the model's tensors. None is torch's default, of all the run's ranks
+    is_rehearsed: bool = False  # the other ranks do not exist, so this one does the first's work too
 
     @property
     def is_first(self) -> bool:
-        return self.rank == 0
+        return self.rank == 0 or self.is_rehearsed
 
     def in_background(self) -> "Ranks":
         """Return the same ranks with another process group, so that a second thread's collectives stay separate."""
-        return replace(self, host_group=self.background_group, meetings=[0], waiting=[_untimed])
+        host = torch.device("cpu")
+        return replace(self, device=host, control_group=self.background_group, meetings=[0], waiting=[_untimed])
 
-    def divided(self, parts: Sequence[Sequence[int]]) -> "Ranks":
-        """Return this rank's subgroup, renumbered from 0. All the run's ranks must call it with the same `parts`."""
-        if len(parts) == 1:
-            return self
-        own = next(part for part in parts if self.rank in part)
-        groups = tuple(map(tuple, parts))
-        group = _own_group(groups, None)
-        host = group if self.device.type == "cpu" or len(own) == 1 else _own_group(groups, "gloo")
-        return replace(self, rank=own.index(self.rank), size=len(own), group=group, host_group=host)
+    def divided(self, parts: Sequence[Sequence[int]], name: str, is_exclusive: bool = False) -> "Ranks":
+        """Return this rank's subgroup, renumbered from 0. All the run's ranks must make the same calls.
+
+        Calls with the same `parts` share a process group, unless it `is_exclusive` to this name. A rank creates only
+        its own groups, so that its start-up does not grow with the world.
+        """
+        if len(parts) == 1 and not is_exclusive:
+            return replace(self, is_rehearsed=False)
+        own = list(next(part for part in parts if self.rank in part))
+        key = (tuple(map(tuple, parts)), is_exclusive and name)
+        if key not in _groups:
+            _groups[key] = dist.new_group(own, use_local_synchronization=True, group_desc=name)
+        group = _groups[key]
+        rank = own.index(self.rank)
+        return replace(self, rank=rank, size=len(own), group=group, control_group=group, is_rehearsed=False)
 
     @contextmanager
     def timed(self, timer: Callable[..., AbstractContextManager[Any]]) -> Iterator[None]:
@@ -74,13 +77,30 @@ class Ranks:
         finally:
             self.waiting.pop()
 
-    def sum(self, values: Sequence[float]) -> list[float]:
-        if self.size == 1:
-            return list(values)
-        totals = torch.tensor(values, dtype=torch.float64)
+    def sum(self, values: Sequence[Tensor | float]) -> list[float]:
+        """Return the sums over the ranks, in fp64. A tensor stands for its elements, and adds no wait of its own."""
+        if self.size == 1 and not any(isinstance(value, Tensor) for value in values):
+            return [float(value) for value in values]
+        totals = self._vector(values)
         with self.waiting[-1]():
-            dist.all_reduce(totals, group=self.host_group)
-        return totals.tolist()
+            if self.size > 1:
+                dist.all_reduce(totals, group=self.control_group)
+            return totals.tolist()
+
+    def sum_each(self, parts: Mapping[str, Sequence[Tensor | float]]) -> dict[str, list[float]]:
+        """Return the `sum` of each part, from a single collective."""
+        totals = iter(self.sum([value for part in parts.values() for value in part]))
+        sizes = {name: sum(map(_count_of, part)) for name, part in parts.items()}
+        return {name: list(islice(totals, size)) for name, size in sizes.items()}
+
+    def _vector(self, values: Sequence[Tensor | float]) -> Tensor:
+        device = torch.device("cpu") if self.device.type == "mps" else self.device  # MPS has no fp64
+        parts = []
+        for is_tensor, run in groupby(values, lambda value: isinstance(value, Tensor)):
+            items: list[Any] = list(run)
+            tensors = items if is_tensor else [torch.tensor(items, dtype=torch.float64)]
+            parts += [each.detach().to(device, non_blocking=device.type == "cuda").flatten() for each in tensors]
+        return torch.cat([part.double() for part in parts]) if parts else torch.zeros(0, device=device)
 
     def any(self, flag: bool) -> bool:
         return self.sum([flag])[0] > 0
@@ -90,16 +110,34 @@ class Ranks:
         values = [value] * self.size
         if self.size > 1:
             with self.waiting[-1]():
-                dist.all_gather_object(values, value, group=self.host_group)
+                dist.all_gather_object(values, value, group=self.control_group)
         return values
 
     def share(self, value: Value) -> Value:
         """Broadcast the first rank's value, and return it."""
         box = [value]
-        if self.size > 1:
+        if self.size > 1 and not self.is_rehearsed:
             with self.waiting[-1]():
-                dist.broadcast_object_list(box, group=self.host_group, group_src=0)
+                dist.broadcast_object_list(box, group=self.control_group, group_src=0)
         return box[0]
+
+    def merged_on_first(self, value: Value, merge: Callable[[list[Value]], Value]) -> Value:
+        """Return, on the first rank, the merge of all ranks' values. Elsewhere it is only a part of that.
+
+        The values climb a binary tree whose branches are runs of ranks, so each rank talks to at most three others.
+        """
+        parent, children = _place_in_tree(self.rank, self.size)
+        if self.is_rehearsed:
+            parent, children = None, []
+        values = [value] * (1 + len(children))
+        with self.waiting[-1]():
+            for index, child in enumerate(children, 1):
+                dist.recv_object_list(box := [value], group=self.control_group, group_src=child)
+                values[index] = box[0]
+            merged = merge(values)
+            if parent is not None:
+                dist.send_object_list([merged], group=self.control_group, group_dst=parent)
+        return merged
 
     @contextmanager
     def together(self, patience: timedelta | None = None) -> Iterator[None]:
@@ -108,13 +146,24 @@ class Ranks:
         The block must hold no collective, apart from nested blocks like itself. With `patience` it may: a rank that
         fails then waits only so long for the others, which may be stuck in one, before it raises alone.
         """
+        with self.ahead_of_meeting(patience):
+            yield
+        self.meet()
+
+    @contextmanager
+    def ahead_of_meeting(self, patience: timedelta | None = None) -> Iterator[None]:
+        """Run a block as `together` does, but leave it to the next collective, which must be `meet`, to check."""
         try:
             yield
         except Exception as error:
             if not is_shared(error):
                 self._meet(error, patience=patience)
             raise
-        self._meet(None)
+
+    def meet(self, numbers: Sequence[float] = ()) -> list[float]:
+        """Raise if a block ahead of this meeting failed on any rank, and otherwise return the `sum` of the numbers."""
+        totals = self._meet(None, numbers[:_CARRIED])
+        return totals + self.sum(numbers[_CARRIED:]) if len(numbers) > _CARRIED else totals
 
     def around_users_code(self) -> AbstractContextManager[None]:
         return self.together(patience=USERS_CODE_PATIENCE)
@@ -123,22 +172,30 @@ class Ranks:
         """Raise on all ranks if some have left the user's code. Call it before a collective that such code triggers."""
         self._meet(None, is_roll_call=True)
 
-    def _meet(self, failure: Exception | None, patience: timedelta | None = None, is_roll_call: bool = False) -> None:
-        """Raise on every rank if any has failed."""
+    def _meet(
+        self,
+        failure: Exception | None,
+        numbers: Sequence[float] = (),
+        patience: timedelta | None = None,
+        is_roll_call: bool = False,
+    ) -> list[float]:
+        """Raise on every rank if any has failed, and otherwise return the sums of the numbers."""
         self.meetings[0] += 1
-        counts = torch.tensor([failure is not None, is_roll_call], dtype=torch.int64)
+        counts = [failure is not None, is_roll_call, *numbers] + [0.0] * (_CARRIED - len(numbers))
         if self.size > 1:
+            vector = self._vector(counts)
             options = dist.AllreduceOptions()
             if patience:
-                options.timeout = patience
+                options.timeout = patience  # for gloo. NCCL takes it in `wait`.
             try:
                 with self.waiting[-1]():
-                    self.host_group.allreduce([counts], options).wait()
+                    self.control_group.allreduce([vector], options).wait(patience or timedelta(0))
+                    counts = vector.tolist()
             except RuntimeError:
                 if failure is None:
                     raise
-                return
-        failures, callers = counts.tolist()
+                return []
+        failures, callers, *totals = map(float, counts)
         if failures:
             reports = self.gather(None if failure is None else report_of(failure))
             rank, (kind, message) = next((rank, report) for rank, report in enumerate(reports) if report)
@@ -150,6 +207,22 @@ class Ranks:
         if failure is not None:
             vars(failure)["is_on_all_ranks"] = True
             raise failure
+        return totals[: len(numbers)]
+
+
+def _count_of(value: Tensor | float) -> int:
+    return value.numel() if isinstance(value, Tensor) else 1
+
+
+def _place_in_tree(rank: int, size: int) -> tuple[int | None, list[int]]:
+    """Return a rank's parent and children. The first of each run of ranks is the parent of both halves of the rest."""
+    parent, run = None, range(size)
+    while True:
+        middle = (len(run) + 2) // 2
+        halves = [half for half in (run[1:middle], run[middle:]) if half]
+        if run[0] == rank:
+            return parent, [half[0] for half in halves]
+        parent, run = run[0], next(half for half in halves if rank in half)
 
 
 def is_shared(error: BaseException) -> bool:
@@ -178,12 +251,14 @@ def join(any_device: bool = False) -> Ranks:
             raise InputError(f"this host has {count} GPUs for more ranks; start one rank for each")
         torch.get_device_module(device).set_device(device)
     if not dist.is_initialized():
-        store, rank = _rendezvous(size)
-        dist.init_process_group(_BACKENDS.get(device.type, "gloo"), store=store, rank=rank, world_size=size)
-        atexit.register(_destroy_process_group)
+        start_process_group(device.type, size)
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
-    host, background = (dist.new_group(backend="gloo") if size > 1 else None for _ in range(2))
-    return Ranks(dist.get_rank(), size, local_size, device, host, background)
+    if size == 1:
+        return Ranks(local_size=local_size, device=device)
+    groups = (dist.new_group(group_desc="control"), new_host_group())
+    ranks = Ranks(dist.get_rank(), size, local_size, device, *groups, is_rehearsed=dist.get_backend() == STAND_IN)
+    ranks.in_background().meet()  # connects the neighbours, so that a save notices at once if one has died
+    return ranks
 
 
 def pick_device(local_rank: int = 0, ranks: int = 1, any_device: bool = False) -> torch.device:
@@ -194,52 +269,3 @@ def pick_device(local_rank: int = 0, ranks: int = 1, any_device: bool = False) -
     if any_device and ranks == 1 and torch.mps.is_available():  # MPS has no collectives
         return torch.device("mps")
     return torch.device("cpu")
-
-
-def _destroy_process_group() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
-def _rendezvous(size: int) -> tuple[dist.Store, int]:
-    """Rendezvous with the other ranks, and return the store and this process's rank."""
-    if size == 1:  # a lone rank needs no port, so several runs can share a machine
-        return dist.HashStore(), 0
-    store, rank, _ = next(dist.rendezvous("env://", timeout=dist.constants.default_pg_timeout))
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        store = dist.PrefixStore(_fresh_prefix(store, rank, size), store)
-    if interface := _interface_to(os.environ["MASTER_ADDR"]):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    return store, rank
-
-
-def _interface_to(master: str) -> str | None:
-    """Return the interface that leads to `master`, if gloo's default, this host's name, is an unreachable loopback."""
-    with suppress(OSError):
-        if not ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback:
-            return None
-    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((master, 1))  # which only looks up the route
-        own = probe.getsockname()[0]
-        return next((name for name, all in psutil.net_if_addrs().items() if own in (a.address for a in all)), None)
-    return None
-
-
-def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
-    """Agree on a key prefix that no earlier attempt of this job has used.
-
-    torchrun's store outlives a restart, with the dead ranks' addresses in it, and each host counts restarts by itself.
-    So each rank makes up a name, and trusts only the prefix that the first rank posts under that name.
-    """
-    name = uuid.uuid4().hex
-    if rank:
-        store.set(f"name/{rank}", name)
-        prefix = store.get(f"prefix/{name}").decode()
-        store.set(f"{prefix}/told/{rank}", "yes")
-        return prefix
-    while untold := [other for other in range(1, size) if not store.check([f"{name}/told/{other}"])]:
-        for other in untold:
-            if store.check([f"name/{other}"]):
-                store.set(f"prefix/{store.get(f'name/{other}').decode()}", name)
-        time.sleep(0.05)
-    return name

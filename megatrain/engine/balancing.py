@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from megatrain.contracts import Batch
 from megatrain.errors import InputError
 from megatrain.models.calling import is_transformers, text_mask
-from megatrain.models.experts import Mixture, Routing
-from megatrain.models.transformer import Backbone
+from megatrain.models.experts import Routing
+from megatrain.models.transformer import Backbone, Block
 from megatrain.parallel.mesh import Mesh
 
 
@@ -32,8 +32,7 @@ class Balancing:
         self._settings = model.settings
         self._mesh = mesh
         layers = (model.blocks[layer] for layer in model.settings.expert_layers)
-        found = (getattr(block, "feed_forward", None) for block in layers)
-        self._mixtures = {row: each for row, each in enumerate(found) if isinstance(each, Mixture)}
+        self._blocks = {row: block for row, block in enumerate(layers) if isinstance(block, Block)}
         self._penalties: list[Tensor] = []
         self.begin()
 
@@ -49,14 +48,14 @@ class Balancing:
     @contextmanager
     def watching(self, batch: Batch, share: float) -> Iterator[None]:
         """Record the routing of a pass, which has this `share` of the iteration's examples."""
-        routings: dict[int, list[Routing]] = {row: [] for row in self._mixtures}
-        for row, mixture in self._mixtures.items():
-            mixture.routings = routings[row]
+        routings: dict[int, list[Routing]] = {row: [] for row in self._blocks}
+        for row, block in self._blocks.items():
+            block.routings = routings[row]
         try:
             yield
         finally:
-            for mixture in self._mixtures.values():
-                mixture.routings = None
+            for block in self._blocks.values():
+                block.routings = None
         self._penalties = []
         for row, calls in routings.items():
             for call in calls:
@@ -73,9 +72,12 @@ class Balancing:
         weight = self._settings.moe_loss_coeff
         return sum(penalties) * weight / self._mesh.tensor.size if weight else 0.0
 
-    def finish(self) -> ExpertLoad:
-        own = self._sums if self._mesh.tensor.is_first else torch.zeros_like(self._sums)
-        sums = torch.tensor(self._mesh.world.sum(own.flatten().tolist()), dtype=torch.float64).view(own.shape)
+    def own_sums(self) -> Sequence[Tensor]:
+        return [self._sums if self._mesh.tensor.is_first else torch.zeros_like(self._sums)]
+
+    def load(self, totals: Sequence[float]) -> ExpertLoad:
+        """Return the iteration's load, given `own_sums` summed over all ranks."""
+        sums = torch.tensor(totals, dtype=torch.float64).view(self._sums.shape)
         return ExpertLoad(sums[:, :-2].tolist(), sums[:, -2].sum().item(), sums[:, -1].mean().item())
 
 
@@ -166,10 +168,14 @@ class ForeignBalancing:
         self._penalties = []
         return self._weight * sum(penalties)
 
-    def finish(self) -> ExpertLoad | None:
+    def own_sums(self) -> Sequence[Tensor]:
+        return [] if self._chosen is None else [self._imbalance, self._chosen]
+
+    def load(self, totals: Sequence[float]) -> ExpertLoad | None:
+        """Return the iteration's load, given `own_sums` summed over all ranks."""
         if self._chosen is None:
             return None
-        imbalance, *counts = self._mesh.world.sum([self._imbalance.item(), *self._chosen.flatten().tolist()])
+        imbalance, *counts = totals
         return ExpertLoad(torch.tensor(counts).view(self._chosen.shape).tolist(), 0.0, imbalance)
 
 

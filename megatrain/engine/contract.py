@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from torch import nn
 
 from megatrain.contracts import Batch, MicroBatch, Piece, TensorSource
+from megatrain.distributed.votes import Votes
 from megatrain.engine.balancing import ExpertLoad
 
 
@@ -48,8 +49,11 @@ class Inference(Protocol):
 
 
 class Engine(Inference, Protocol):
-    def run(self, micro_batches: Sequence[MicroBatch], accept: Callable[[float], bool]) -> StepResult:
-        """Take the passes of a whole iteration, and then the step, if `accept` passes the global gradient norm."""
+    def run(self, micro_batches: Sequence[MicroBatch], accept: Callable[[float], bool], votes: Votes) -> StepResult:
+        """Take the passes of a whole iteration, and then the step, if `accept` passes the global gradient norm.
+
+        Its first collective is `Ranks.meet`, and it counts the `votes` before the step.
+        """
 
     def leave_out(self) -> StepResult:
         """Return the result of an iteration that is not run."""

@@ -24,3 +24,9 @@ def condensed(tensor: Tensor) -> Tensor:
 
 def norm_of(tensors: Sequence[Tensor]) -> float:
     return torch.cat([condensed(tensor).reshape(-1).float() for tensor in tensors]).cpu().double().norm().item()
+
+
+def squared_norm_of(tensors: Sequence[Tensor]) -> Tensor | float:
+    """Return the square of `norm_of`, without waiting for the device."""
+    parts = [condensed(tensor).reshape(-1).double() for tensor in tensors]
+    return torch.cat(parts).square().sum() if parts else 0.0

@@ -75,15 +75,14 @@ class Objective(nn.Module):
             return
         if self.balancing:
             self.balancing.begin()
-        with self._mesh.world.together():
+        with self._mesh.world.ahead_of_meeting():
             counts = [self._phase.counts(batch.on_host) if self._phase.counts else {} for batch in micro_batches]
         names = sorted(counts[0])
         own = [count for count, batch in zip(counts, micro_batches, strict=True) if batch.examples]
         examples = sum(batch.examples for batch in micro_batches)
-        # With no counts the examples stand in, and `finish` gives the correction.
-        self.examples, *totals = self._mesh.data.sum(
-            [examples, *(sum(int(count[name]) for count in own) for name in names)]
-        )
+        # With no counts the examples stand in, and `means` gives the correction.
+        numbers = [examples, *(sum(int(count[name]) for count in own) for name in names)]
+        self.examples, *totals = self._mesh.world.meet(numbers if self._mesh.reports_the_loss else [0] * len(numbers))
         self._planned = dict(zip(names, totals, strict=True))
 
     def forward(self, batch: MicroBatch, forward_override: Callable[[nn.Module, Batch], Any] | None = None) -> Any:
@@ -108,13 +107,22 @@ class Objective(nn.Module):
 
     def finish(self) -> Means:
         """Return the means of all passes since `begin`."""
+        return self.means(self._mesh.world.sum(self.own_sums()))
+
+    def own_sums(self) -> Sequence[Tensor | float]:
+        """Return this rank's total and count of each term and metric since `begin`."""
         kinds = [(kind, name) for kind in (self._terms, self._metrics) for name in sorted(kind)]
-        own = [
+        if not self._mesh.reports_the_loss:
+            return [0.0] * 2 * len(kinds)
+        return [
             _exact_sum(getattr(each, part) for each in kind[name])
             for kind, name in kinds
             for part in ("total", "count")
         ]
-        sums = iter(self._mesh.world.sum(own if self._mesh.reports_the_loss else [0.0] * len(own)))
+
+    def means(self, totals: Sequence[float]) -> Means:
+        """Return the means, given `own_sums` summed over all ranks."""
+        sums = iter(totals)
         terms, metrics = (
             {name: (next(sums), next(sums)) for name in sorted(kind)} for kind in (self._terms, self._metrics)
         )
@@ -164,11 +172,12 @@ class Objective(nn.Module):
     def _add(self, batch: MicroBatch) -> Mapping[str, Loss]:
         """Run the task on a batch, record its values and return the terms to minimise.
 
-        Of a filler batch, only the names are recorded.
+        Of a filler batch, and of a pipeline's earlier chunks, only the names are recorded.
         """
+        counts = batch.examples and (self._stage is None or self._stage.is_in_last_chunk)
 
         def keep(kind: dict[str, list[Any]], name: str, value: object) -> None:
-            kind.setdefault(name, []).extend([value] if batch.examples else [])
+            kind.setdefault(name, []).extend([value] if counts else [])
 
         returned = self._phase.losses(self.model, batch.data)
         terms = {}
@@ -186,10 +195,13 @@ class Objective(nn.Module):
         return terms
 
 
-def _exact_sum(values: Iterable[Tensor | float]) -> float:
-    """Return the sum in fp64, which some devices lack, with only one wait for the device."""
+def _exact_sum(values: Iterable[Tensor | float]) -> Tensor | float:
+    """Return the sum in fp64, without waiting for the device, unless that lacks fp64."""
     tensors = [torch.as_tensor(value).reshape(()) for value in values]
-    return torch.stack([each.to(tensors[0].device) for each in tensors]).cpu().double().sum().item() if tensors else 0.0
+    if not tensors:
+        return 0.0
+    stacked = torch.stack([each.to(tensors[0].device) for each in tensors])
+    return (stacked.cpu() if stacked.is_mps else stacked).double().sum()
 
 
 def _number(name: str, total: Tensor | float) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from megatrain.contracts import Batch, MicroBatch, Piece, TensorSource
 from megatrain.data.samples import seed_generators
 from megatrain.distributed.ranks import is_shared
+from megatrain.distributed.votes import Votes
 from megatrain.engine.contract import StepResult
 from megatrain.engine.objective import by_name, scores_of
 from megatrain.engine.shards import Buffers, NamedTensors, whole_shards
@@ -34,7 +35,7 @@ class PhasedEngine:
         rest = {name: parameter for name, parameter in model.named_parameters() if name not in taken}  # all frozen
         self._tensors = [*(stepper.tensors for stepper in steppers), NamedTensors(whole_shards(rest), placement)]
 
-    def run(self, micro_batches: Sequence[MicroBatch], accept: Callable[[float], bool]) -> StepResult:
+    def run(self, micro_batches: Sequence[MicroBatch], accept: Callable[[float], bool], votes: Votes) -> StepResult:
         """Run one iteration of each phase.
 
         A later phase is frozen only for the backward passes, so that it can reuse what an earlier one computed.
@@ -44,7 +45,8 @@ class PhasedEngine:
             restore_buffers = self._buffers.keep()
             own = [_for_phase(batch, index) for batch in micro_batches]
             with _frozen(self._steppers[:index]):
-                results.append(stepper.run(own, accept, partial(_frozen, self._steppers[index + 1 :])))
+                results.append(stepper.run(own, accept, votes, partial(_frozen, self._steppers[index + 1 :])))
+            self._share_tied_weight()
             if results[-1].skipped:
                 restore_buffers()
         return self._joined(results)
@@ -103,17 +105,26 @@ class PhasedEngine:
         for stepper in self._steppers:
             if stepper.tensors.swap_averages() and among_all:
                 stepper.refresh()
+                self._share_tied_weight()
+
+    def _share_tied_weight(self) -> None:
+        if stage := self._placement.stage:
+            stage.share_tied_weight()
 
     def evaluate(self, micro_batches: Iterable[MicroBatch]) -> dict[str, float]:
-        with self.evaluating(), ExitStack() as context:
-            if self._placement.stage:
-                context.enter_context(self._placement.stage.running(None))
+        def forward(batch: MicroBatch) -> None:
+            for index, stepper in enumerate(self._steppers):
+                seed_generators(_for_phase(batch, index).seed, self._placement.mesh.world.device)
+                stepper.call(batch)
+
+        with self.evaluating():
             for stepper in self._steppers:
                 stepper.objective.begin()
-            for batch in micro_batches:
-                for index, stepper in enumerate(self._steppers):
-                    seed_generators(_for_phase(batch, index).seed, self._placement.mesh.world.device)
-                    stepper.call(batch)
+            if stage := self._placement.stage:
+                stage.evaluate(micro_batches, forward)
+            else:
+                for batch in micro_batches:
+                    forward(batch)
             return scores_of({stepper.phase.name: stepper.objective.finish() for stepper in self._steppers})
 
     def infer(self, step: Callable[[nn.Module, Batch], Any], batch: MicroBatch) -> Any:

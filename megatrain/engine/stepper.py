@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from megatrain.config.settings import OptimizerSettings
 from megatrain.contracts import MicroBatch, Phase
 from megatrain.data.samples import seed_generators
+from megatrain.distributed.votes import Votes
 from megatrain.engine.contract import StepResult
 from megatrain.engine.objective import Objective
 from megatrain.engine.optimizer import GuardedOptimizer, ParamGroups, StepArgs
@@ -81,12 +82,18 @@ class Stepper(ABC):
         """Step the `GuardedOptimizer`, which sets `step_args.norm`, and clear the gradients."""
 
     @abstractmethod
-    def _gradient_norm(self) -> float: ...
+    def _gradient_norm(self) -> float:
+        """Return the gradient's global norm, from inside the step."""
+
+    def _own_squared_norm(self) -> Tensor | float | None:
+        """Return this rank's share of the squared norm, if it is known before the step. It spares `_gradient_norm`."""
+        return None
 
     def run(
         self,
         micro_batches: Sequence[MicroBatch],
         accept: Callable[[float], bool],
+        votes: Votes,
         around_backward: Callable[[], AbstractContextManager[Any]],
     ) -> StepResult:
         with self._timing("forward"):
@@ -95,7 +102,7 @@ class Stepper(ABC):
         self._around_backward = around_backward
         self._passes(micro_batches)
         with self._timing("optimizer"):
-            result = self._step(accept)
+            result = self._step(accept, votes)
             if self.phase.after_step and not result.skipped:
                 gathered = self.objective.gathered()
                 with torch.no_grad(), self._mesh.world.around_users_code():
@@ -137,13 +144,29 @@ class Stepper(ABC):
         ):
             yield
 
-    def _step(self, accept: Callable[[float], bool]) -> StepResult:
-        means = self.objective.finish()
+    def _step(self, accept: Callable[[float], bool], votes: Votes) -> StepResult:
+        balancing = self.objective.balancing
+        square = self._own_squared_norm()
+        sums = self._mesh.world.sum_each(
+            {
+                "losses": self.objective.own_sums(),
+                "experts": balancing.own_sums() if balancing else [],
+                "squared norm": [] if square is None else [square],
+                "unreached": [len(self.trainable.keys() - self._reached)],
+                "votes": votes.cast(),
+            }
+        )
+        votes.count(sums["votes"])
+        means = self.objective.means(sums["losses"])
+        idle = self._idle_parameters() if any(sums["unreached"]) else set()
+
+        def measure() -> float:
+            return self._gradient_norm() if square is None else math.sqrt(sums["squared norm"][0])
+
         lr = self.schedule.rate()
         scale = self.scale
-        idle = self._idle_parameters()
         step_args = StepArgs(
-            lr, means.correction / scale, lambda norm: math.isfinite(means.loss) and accept(norm), self._gradient_norm
+            lr, means.correction / scale, lambda norm: math.isfinite(means.loss) and accept(norm), measure
         )
         self._optimizer.step_args = step_args
         with self.tensors.leaving_unchanged(idle):
@@ -163,14 +186,13 @@ class Stepper(ABC):
             self.tensors.update_averages(
                 min(settings.ema_decay, (1 + steps) / (10 + steps) if settings.ema_warmup else 1)
             )
-        load = self.objective.balancing.finish() if self.objective.balancing else None
         return StepResult(
             means.loss,
             step_args.norm,
             lr,
             scale,
             not step_args.accepted,
-            experts=load,
+            experts=balancing.load(sums["experts"]) if balancing else None,
             terms=means.terms,
             metrics=means.metrics,
         )

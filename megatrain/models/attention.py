@@ -1,61 +1,25 @@
-"""Self-attention with grouped queries, rotary positions, masks, and a key-value cache or a memory.
+"""Self-attention with grouped queries, rotary positions, and a key-value cache or a memory.
 
 Shapes: B samples, S positions, H heads, D features in a head.
 """
 
 import math
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from megatrain.config.settings import ModelSettings
 from megatrain.models.layers import Linear, make_norm
+from megatrain.models.masks import Mask, Visibility, attend_by_rows, attend_densely
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, (B or 1, 1, S, D / 2)
-Mask = Tensor | BlockMask | None  # None is the plain causal mask
-Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # takes the indices of a sample, head, query and key
-MaskMaker = Callable[[Rule, int, int, int, torch.device], Mask]
 
 # Limits of chunked attention. A shorter sequence gains nothing, and a longer one's scores take too much memory.
 _SHORTEST, _LONGEST = 256, 2048
 _LEAST_ROWS, _MOST_CHUNKS = 128, 4  # each chunk is compiled separately
-
-
-def mask_for(
-    tokens: Tensor, past: int, documents: Tensor | None, spans: Tensor | None, window: int | None, make: MaskMaker
-) -> Mask:
-    """Return the attention mask for `tokens` (B, S), which follow `past` cached ones.
-
-    `documents` numbers both the cached and the new tokens, and `spans` only the new.
-    """
-    length = past + tokens.shape[1]
-    reach = window or length
-    if not past and documents is None and spans is None and reach >= length:
-        return None
-    in_view = None if spans is None else F.pad(spans == 0, (past, 0))
-
-    def sees(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        seen = (key <= query + past) & (key > query + (past - reach))
-        if in_view is not None:
-            seen = seen | in_view[sample, key]
-        return seen if documents is None else seen & (documents[sample, query + past] == documents[sample, key])
-
-    return make(sees, len(tokens), tokens.shape[1], length, tokens.device)
-
-
-def dense(rule: Rule, samples: int, queries: int, keys: int, device: torch.device) -> Mask:
-    """Return the mask as a boolean tensor."""
-    sample, query, key = (torch.arange(size, device=device) for size in (samples, queries, keys))
-    return rule(sample[:, None, None, None], sample[:1], query[:, None], key)
-
-
-def by_blocks(rule: Rule, samples: int, queries: int, keys: int, device: torch.device) -> Mask:
-    """Return the mask for FlexAttention, which skips the blocks that no query sees, such as other documents'."""
-    return create_block_mask(rule, samples, None, queries, keys, device)
 
 
 def rotation_at(positions: Tensor, settings: ModelSettings) -> Rotation:
@@ -171,17 +135,12 @@ def _suit_chunks(queries: Tensor) -> bool:
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, dropout: float) -> Tensor:
-    groups = queries.shape[1] // keys.shape[1]
     if isinstance(mask, BlockMask):
-        return flex_attention(queries, keys, values, block_mask=mask, enable_gqa=groups > 1)
-    if groups > 1 and queries.is_cuda and (mask is not None or queries.dtype == torch.float32):
-        # The fused kernel for these cases takes no groups, and torch would fall back to storing every score.
-        keys = keys.repeat_interleave(groups, 1)
-        values = values.repeat_interleave(groups, 1)
-        groups = 1
-    return F.scaled_dot_product_attention(
-        queries, keys, values, attn_mask=mask, dropout_p=dropout, is_causal=mask is None, enable_gqa=groups > 1
-    )
+        return flex_attention(queries, keys, values, block_mask=mask, enable_gqa=queries.shape[1] > keys.shape[1])
+    if isinstance(mask, Visibility):
+        seed = torch.randint(2**62, ()) if dropout else None
+        return attend_by_rows(queries, keys, values, *mask, dropout, seed)
+    return attend_densely(queries, keys, values, mask, dropout)
 
 
 def attend_in_chunks(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

@@ -9,15 +9,23 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from megatrain.config.settings import ModelSettings
-from megatrain.models.attention import Cache, CoreAttention, Mask, Rotation, by_blocks
+from megatrain.models.attention import Cache, CoreAttention, Rotation
+from megatrain.models.experts import Mixture
 from megatrain.models.layers import Replacement
 from megatrain.models.loss import exponentiate
+from megatrain.models.masks import Mask, by_blocks
 from megatrain.models.transformer import Backbone, Block, Transformer
 from megatrain.utils import hardware, torch_private
 
 Forward = Callable[..., Any]
 
-_PRODUCTS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, *torch_private.ATTENTION_KERNELS]
+_PRODUCTS = [
+    torch.ops.aten.mm.default,
+    torch.ops.aten.addmm.default,
+    torch.ops.megatrain.attend_by_rows.default,
+    *torch_private.ATTENTION_KERNELS,
+    *torch_private.TRACED_COLLECTIVES,
+]
 _products_kept = partial(create_selective_checkpoint_contexts, _PRODUCTS)
 
 
@@ -47,9 +55,9 @@ class TunedBlock(Replacement, Block):
 
     def __init__(self, block: Block, wrap: Callable[[Forward], Forward]) -> None:
         super().__init__(block)
-        self._run = wrap(super().forward)
+        self._run = wrap(super().compute)
 
-    def forward(self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None) -> Tensor:
+    def compute(self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None) -> tuple[Tensor, ...]:
         return self._run(x, rotation, mask, cache)
 
 
@@ -58,18 +66,21 @@ def tune(
 ) -> None:
     """Compile the model's blocks, or have them recomputed, or both.
 
-    It wraps a block's `forward` and not its `__call__`, so that the engine's hooks stay outside. Blocks of one class
+    It wraps a block's computation and not its `__call__`, so that the engine's hooks stay outside. Blocks of one class
     share their compiled code, so the time to compile does not grow with depth.
     """
     if not compile and recomputation == "none":
         return
     dynamic = False if fixed_shapes and isinstance(model, Transformer) else None  # None: once a shape has changed
+    has_experts = any(isinstance(module, Mixture) for module in model.modules())
 
     def wrap(forward: Forward) -> Forward:
         if recomputation == "selective":  # inside the compiled code, where it steers what the graph keeps
             forward = _keeping_products(forward)
         if compile:
             forward = torch.compile(forward, dynamic=dynamic)
+        if compile and has_experts:
+            forward = torch_private.with_data_dependent_shapes(forward)
         if recomputation == "full":
             forward = partial(checkpoint, forward, use_reentrant=False)
         return forward

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,6 +20,20 @@ LOGITS_IN_A_CHUNK = {"cpu": 2**26, "cuda": 2**28}
 _LOGITS_IN_A_CORES_CACHE = 2**19
 _LARGEST_SAFE_LOSS = 50  # fp32 ends at e^88, and the exponentials are yet to be multiplied
 expected_gradient: ContextVar[float] = ContextVar("expected_gradient", default=1.0)
+
+
+@dataclass(frozen=True)
+class VocabularyPart:
+    """This rank's ids, if tensor ranks divide the output layer. They exchange three numbers for each row."""
+
+    ids: range
+    widest: int  # the most ids on any rank
+    all_reduce: Callable[[Tensor, str], Tensor]
+
+
+def rows_among(own: range, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a row of this rank's for each id, and whether that row really is the id's."""
+    return (ids - own.start).clamp(0, len(own) - 1), (own.start <= ids) & (ids < own.stop)
 
 
 @contextmanager
@@ -80,6 +95,26 @@ def _softmax(
     return losses, normaliser, multiple
 
 
+def _softmax_over_ranks(
+    logits: Tensor, labels: Tensor, kernel: Kernel, factor: Tensor, part: VocabularyPart
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Do what `_softmax` does, given this rank's logits."""
+    places, is_own = rows_among(part.ids, labels)
+    picked = logits.gather(1, places).float().where(is_own, 0)
+    shifts = part.all_reduce(logits.amax(1, keepdim=True).float(), "max")
+    if logits.dtype != torch.float16:
+        _, own_total = kernel(logits, shifts, factor)
+        picked, total = part.all_reduce(torch.stack([picked, own_total]), "sum")
+        multiple = total
+    else:
+        own_normaliser, multiple = kernel(logits, None, factor)  # it gives the softmax among this rank's ids
+        own_total = (own_normaliser - shifts).exp()
+        picked, total = part.all_reduce(torch.stack([picked, own_total]), "sum")
+        logits.mul_(own_total / total)
+    normaliser = shifts + total.log()
+    return normaliser - picked, normaliser, multiple
+
+
 def alignment_of(weight: Tensor) -> int:
     """Return the multiple to pad the vocabulary to. Fast products on a GPU, or in 16 bits, need aligned rows."""
     return 1 if weight.is_cpu and weight.itemsize >= 4 else 64
@@ -92,7 +127,12 @@ def rows_in_a_chunk(rows: int, vocabulary: int, device: str) -> int:
 
 
 def chunked_cross_entropy(
-    hidden: Tensor, weight: Tensor, labels: Tensor, kernel: Kernel = exponentiate_eagerly, z_loss: float = 0.0
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    kernel: Kernel = exponentiate_eagerly,
+    z_loss: float = 0.0,
+    part: VocabularyPart | None = None,
 ) -> Tensor:
     """Return the summed cross-entropy of `hidden @ weight.T`, in fp32. A label of -100 is ignored.
 
@@ -100,20 +140,31 @@ def chunked_cross_entropy(
     """
     if not len(hidden):
         return hidden.sum().float() + 0 * weight[0, 0]  # with gradients, which the other ranks will wait for
-    rows = rows_in_a_chunk(len(hidden), len(weight), hidden.device.type)
+    rows = rows_in_a_chunk(len(hidden), part.widest if part else len(weight), hidden.device.type)
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
-        return _ChunkedCrossEntropy.apply(hidden, weight, labels, rows, kernel, z_loss)
-    losses = [
-        F.cross_entropy(F.linear(part, weight).float(), targets, reduction="sum")
-        for part, targets in zip(hidden.split(rows), labels.split(rows), strict=True)
-    ]
-    return torch.stack(losses).sum()
+        return _ChunkedCrossEntropy.apply(hidden, weight, labels, rows, kernel, z_loss, part)
+    chunks = zip(hidden.split(rows), labels.split(rows), strict=True)
+    return torch.stack([_summed_loss(F.linear(x, weight).float(), targets, part) for x, targets in chunks]).sum()
+
+
+def _summed_loss(logits: Tensor, labels: Tensor, part: VocabularyPart | None) -> Tensor:
+    if part is None:
+        return F.cross_entropy(logits, labels, reduction="sum")
+    losses, *_ = _softmax_over_ranks(logits, labels[:, None], exponentiate_eagerly, logits.new_ones(()), part)
+    return losses.where(labels[:, None] >= 0, 0).sum()
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, rows: int, kernel: Kernel, z_loss: float
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        rows: int,
+        kernel: Kernel,
+        z_loss: float,
+        part: VocabularyPart | None,
     ) -> Tensor:
         ctx.factor = expected_gradient.get()
         vocabulary = len(weight)
@@ -129,15 +180,23 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             logits = buffer[: len(labels[chunk])]
-            loss, normaliser, multiple = _softmax(
-                hidden[chunk], weight, labels[chunk], logits, vocabulary, kernel, factor
-            )
+            if part is None:
+                loss, normaliser, multiple = _softmax(
+                    hidden[chunk], weight, labels[chunk], logits, vocabulary, kernel, factor
+                )
+            else:
+                torch.mm(hidden[chunk], weight.T, out=logits)[:, vocabulary:] = -math.inf
+                loss, normaliser, multiple = _softmax_over_ranks(logits, labels[chunk], kernel, factor, part)
             losses.append(loss)
             # The gradient is the softmax, less 1 at the label. That entry is made in fp32, to keep its digits.
             pull = 2 * z_loss * normaliser
             at_label = (torch.expm1(-loss) + pull / (1 + pull)) * multiple
             own_row = torch.arange(len(logits), device=logits.device)[:, None]
-            logits[own_row, labels[chunk]] = at_label.to(logits.dtype)  # on a CPU, `scatter_` would widen all to fp32
+            places = labels[chunk]
+            if part is not None:
+                places, is_own = rows_among(part.ids, places)
+                at_label = at_label.where(is_own, logits[own_row, places])
+            logits[own_row, places] = at_label.to(logits.dtype)  # on a CPU, `scatter_` would widen all to fp32
             # Each row's factor goes on the narrow side of the products, which saves a pass over the logits.
             factors = counted[chunk] * factor * (1 + pull) / multiple
             torch.mm(logits, weight, out=hidden_gradient[chunk]).mul_(factors)
@@ -154,4 +213,4 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         correction = gradient / ctx.factor
         exact = gradient.is_cpu and correction.item() == 1  # on a GPU, asking would cost more than multiplying
         gradients = [saved if exact or saved is None else saved * correction for saved in ctx.saved_tensors]
-        return *gradients, None, None, None, None
+        return *gradients, None, None, None, None, None

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from megatrain.config.glm_markers import embedding_rows
 from megatrain.config.settings import ModelSettings
-from megatrain.models.attention import Attention, Cache, Mask, MaskMaker, Rotation, dense, mask_for, rotation_at
-from megatrain.models.experts import Mixture
+from megatrain.models.attention import Attention, Cache, Rotation, rotation_at
+from megatrain.models.experts import Mixture, Routing
 from megatrain.models.layers import EmbeddingTable, FeedForward, Linear, make_norm
 from megatrain.models.loss import Kernel, chunked_cross_entropy, exponentiate_eagerly
+from megatrain.models.masks import Mask, MaskMaker, mask_for, plain
 from megatrain.utils import torch_private
 
 
@@ -48,10 +49,20 @@ class Block(nn.Module):
         self.feed_forward_norm = make_norm(settings)
         self.feed_forward = Mixture(settings) if has_experts else FeedForward(settings)
         self.dropout = nn.Dropout(settings.hidden_dropout)
+        self.routings: list[Routing] | None = None  # the engine sets a list here to record a mixture's calls
 
     def forward(self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None) -> Tensor:
+        x, *routing = self.compute(x, rotation, mask, cache)
+        if routing and self.routings is not None:
+            self.routings.append(Routing(*routing))
+        return x
+
+    def compute(self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None) -> tuple[Tensor, ...]:
+        """Return the output and then the fields of any `Routing`. It has no side effect, so it can be recomputed."""
         x = x + self.dropout(self.attention(self.attention_norm(x), rotation, mask, cache))
-        return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
+        update = self.feed_forward(self.feed_forward_norm(x))
+        update, routing = update if isinstance(self.feed_forward, Mixture) else (update, ())
+        return x + self.dropout(update), *routing
 
 
 class Head(nn.Module):
@@ -84,7 +95,7 @@ class Backbone(nn.Module):
             Block(settings, layer in settings.expert_layers) for layer in range(settings.num_layers)
         )
         self.norm = make_norm(settings)
-        self.training_mask: MaskMaker = dense  # an attribute, so that a GPU's compiled blocks can be given another
+        self.training_mask: MaskMaker = plain  # an attribute, so that a GPU's compiled blocks can be given another
 
     def hidden(
         self,
@@ -106,11 +117,15 @@ class Backbone(nn.Module):
         if spans is None and settings.block_lm:
             spans = torch.zeros_like(tokens)
 
-        make = self.training_mask if self.training and not caches else dense
+        make = self.training_mask if self.training and not caches else plain
         mask = mask_for(tokens, past, documents, spans, settings.window_size, make)
         rotation = rotation_at(positions, settings) if settings.use_rotary_position_embeddings else None
 
         x = self.embed(tokens, positions, spans, is_cached=bool(caches))  # (B, S, W)
+        return self.run_blocks(x, rotation, mask, caches)
+
+    def run_blocks(self, x: Tensor, rotation: Rotation | None, mask: Mask, caches: Sequence[Cache] | None) -> Tensor:
+        """Apply the blocks. A split model overrides this."""
         for layer, block in enumerate(self.blocks):
             x = block(x, rotation, mask, caches[layer] if caches else None)
         return x
@@ -194,7 +209,11 @@ class Classifier(Backbone):
     ) -> Tensor:
         """Return logits for each row of tokens or, if sequences share a row, for each flat index in `ends`."""
         x = self.hidden(tokens, positions, documents)
-        return self.score(self.norm(x[:, -1] if ends is None else x.flatten(0, 1)[ends]))
+        return self.predict(self.norm(x[:, -1] if ends is None else x.flatten(0, 1)[ends]))
+
+    def predict(self, x: Tensor) -> Tensor:
+        """Apply the output layer. A split model overrides this."""
+        return self.score(x)
 
 
 def built_in_model(settings: ModelSettings, labels: list[str] | None) -> nn.Module:

@@ -20,17 +20,19 @@ class ParallelExperts(Replacement, Experts):
             if number not in self._own:
                 self[number] = nn.Identity()
 
-    def forward(self, rows: Tensor, counts: list[int]) -> Tensor:
+    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
         ranks = self._ranks
+        own = len(self._own)
         one_each = [1] * ranks.size
-        outgoing = torch.tensor(counts, device=rows.device).view(ranks.size, -1)
-        incoming = exchanged(outgoing, one_each, one_each, ranks).cpu()  # from each rank, for each expert here
-        sent = [sum(row) for row in outgoing.tolist()]
-        received = incoming.sum(1).tolist()
+        outgoing = counts.view(ranks.size, own)
+        incoming = exchanged(outgoing, one_each, one_each, ranks)  # from each rank, for each expert here
+        numbers = torch.cat([outgoing.sum(1), incoming.flatten()]).tolist()  # the one wait for the device
+        sent, sizes = numbers[: ranks.size], numbers[ranks.size :]
+        received = [sum(sizes[first : first + own]) for first in range(0, len(sizes), own)]
 
-        parts = exchanged(rows, sent, received, ranks).split(incoming.flatten().tolist())
+        parts = exchanged(rows, sent, received, ranks).split(sizes)
         outputs = [
-            self[number](torch.cat(parts[index :: len(self._own)])).split(incoming[:, index].tolist())
+            self[number](torch.cat(parts[index::own])).split(sizes[index::own])
             for index, number in enumerate(self._own)
         ]
         by_rank = torch.cat([part for parts in zip(*outputs, strict=True) for part in parts])

@@ -1,10 +1,10 @@
 """The process groups that this rank belongs to, and differentiable collectives over them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,13 @@ from megatrain.config.settings import ParallelSettings
 from megatrain.distributed.ranks import Ranks
 from megatrain.utils import torch_private
 from megatrain.utils.seeds import derive_seed
+
+
+class Link(NamedTuple):
+    """A kind of message between stages. NCCL keeps all that two ranks exchange in a group in one queue."""
+
+    step: int  # 1 for activations, and -1 for gradients
+    wraps: bool  # from the last rank round to the first, or back
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,8 @@ class Mesh:
     expert: Ranks
     expert_replicas: Ranks  # hold the same experts
     ends: Ranks  # the first and the last stage, for those two
+    links: Mapping[Link, Ranks] = field(default_factory=dict)  # the pipeline's ranks again, for each kind of message
+    layers_in_a_chunk: int | None = None  # if the stages are interleaved
 
     @classmethod
     def unsplit(cls, ranks: Ranks) -> "Mesh":
@@ -50,6 +59,7 @@ class Mesh:
             expert=Ranks(size=settings.expert_parallel_size),
             expert_replicas=Ranks(size=replicas // settings.expert_parallel_size),
             ends=Ranks(),
+            layers_in_a_chunk=settings.num_layers_per_virtual_pipeline_stage,
         )
 
     @property
@@ -67,7 +77,57 @@ class Mesh:
     @property
     def reports_the_loss(self) -> bool:
         """Return True on exactly one of the ranks that work on the same sample."""
-        return self.is_last_stage and self.tensor.is_first and self.sequence.is_first
+        return (self.is_last_stage and self.tensor.is_first and self.sequence.is_first) or self.world.is_rehearsed
+
+
+def build_mesh(settings: ParallelSettings, ranks: Ranks) -> Mesh:
+    """Return this rank's groups. The axes that communicate most vary fastest, so that their ranks share a host."""
+    if not settings.describe():
+        return Mesh.unsplit(ranks)
+    sizes = {
+        "pipeline": settings.pipeline_model_parallel_size,
+        "rest": ranks.size // settings.fewest_ranks,
+        "expert": settings.expert_parallel_size,
+        "sequence": settings.sequence_parallel_size,
+        "tensor": settings.tensor_model_parallel_size,
+    }
+    grid = torch.arange(ranks.size).view(*sizes.values())
+
+    def along(*axes: str) -> list[list[int]]:
+        moved = grid.movedim([list(sizes).index(axis) for axis in axes], list(range(-len(axes), 0)))
+        return moved.flatten(-len(axes)).flatten(0, -2).tolist()
+
+    pipelines = along("pipeline")
+    ends = [sorted({each[0], each[-1]}) for each in pipelines] + [[rank] for each in pipelines for rank in each[1:-1]]
+    chunk = settings.num_layers_per_virtual_pipeline_stage
+    kinds = [Link(step, wraps) for wraps in ([False, True] if chunk else [False]) for step in (1, -1)]
+    return Mesh(
+        world=ranks,
+        data=ranks.divided(along("rest", "expert"), "data"),
+        replicas=ranks.divided(along("rest", "expert", "sequence"), "data"),
+        tensor=ranks.divided(along("tensor"), "tensor"),
+        pipeline=ranks.divided(pipelines, "pipeline"),
+        sequence=ranks.divided(along("sequence"), "sequence"),
+        expert=ranks.divided(along("expert"), "expert"),
+        expert_replicas=ranks.divided(along("rest", "sequence"), "expert data"),
+        ends=ranks.divided(ends, "tied embedding"),
+        links={kind: _connected(ranks, pipelines, kind) for kind in kinds if sizes["pipeline"] > 1},
+        layers_in_a_chunk=chunk,
+    )
+
+
+def _connected(world: Ranks, pipelines: list[list[int]], link: Link) -> Ranks:
+    """Return a link's group, after one message between each of its pairs. NCCL's first blocks until both are there."""
+    name = ("activations" if link.step > 0 else "gradients") + (" of the next chunk" if link.wraps else "")
+    ranks = world.divided(pipelines, name, is_exclusive=True)
+    message = torch.zeros(1, device=ranks.device)
+    for sender in range(ranks.size):
+        wraps, receiver = divmod(sender + link.step, ranks.size)
+        if bool(wraps) == link.wraps and ranks.rank == sender:
+            dist.send(message, group=ranks.group, group_dst=receiver)
+        if bool(wraps) == link.wraps and ranks.rank == receiver:
+            dist.recv(message, group=ranks.group, group_src=sender)
+    return ranks
 
 
 def spans(count: int, parts: int) -> list[range]:
@@ -77,21 +137,21 @@ def spans(count: int, parts: int) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(ends)]
 
 
-def all_reduced(x: Tensor, ranks: Ranks, op: Any = dist.ReduceOp.SUM) -> Tensor:
+def all_reduced(x: Tensor, ranks: Ranks, op: str = "sum") -> Tensor:
     """Return the reduction over the ranks as a new tensor, with no gradient."""
+    if torch.compiler.is_compiling():
+        return torch_private.traced_all_reduce(x.contiguous(), op, ranks.group)
     total = x.detach().clone(memory_format=torch.contiguous_format)
     with ranks.waiting[-1](on_host=False):
-        dist.all_reduce(total, op, ranks.group)
+        dist.all_reduce(total, getattr(dist.ReduceOp, op.upper()), ranks.group)
     return total
 
 
-@torch_private.never_compiled
 def summed(x: Tensor, ranks: Ranks, *, value: bool, gradient: bool) -> Tensor:
     """Return `x`, with its value or its gradient or both summed over the ranks."""
     return _Summed.apply(x, ranks, value, gradient)
 
 
-@torch_private.never_compiled
 def exchanged(rows: Tensor, sent: list[int], received: list[int], ranks: Ranks) -> Tensor:
     """Send `sent[r]` of the rows to each rank r, and return those received from all ranks: an all-to-all."""
     return _Exchanged.apply(rows, sent, received, ranks)
@@ -124,11 +184,17 @@ class _Exchanged(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], ranks: Ranks) -> Tensor:
         ctx.way_back = (received, sent, ranks)
-        arrived = rows.new_empty(sum(received), *rows.shape[1:])
-        with ranks.waiting[-1](on_host=False):
-            dist.all_to_all_single(arrived, rows.contiguous(), received, sent, ranks.group)
-        return arrived
+        return _all_to_all(rows, sent, received, ranks)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _Exchanged.apply(gradient, *ctx.way_back), None, None, None
+        return _all_to_all(gradient, *ctx.way_back), None, None, None
+
+
+def _all_to_all(rows: Tensor, sent: list[int], received: list[int], ranks: Ranks) -> Tensor:
+    if torch.compiler.is_compiling():
+        return torch_private.traced_all_to_all(rows.contiguous(), received, sent, ranks.group)
+    arrived = rows.new_empty(sum(received), *rows.shape[1:])
+    with ranks.waiting[-1](on_host=False):
+        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, ranks.group)
+    return arrived

@@ -1,15 +1,17 @@
-"""Pipeline parallelism: each stage keeps some consecutive blocks.
+"""Pipeline parallelism: each rank keeps one or more chunks of consecutive blocks.
 
-Every stage is given the batch and runs the task on it, so a task knows nothing of stages. The modules that a stage
-lacks are placeholders with no weights: the embedding's receives the previous stage's activations, and the output
-layer's returns zeros. Outside the engine's passes, every stage is sent the last one's output, so a call of the model
-works as it does on one rank.
+Every stage is given the batch and runs the task on it, so a task knows nothing of stages. A stage skips the modules
+that it lacks: it receives the previous stage's activations in place of the embedding, and gives zeros in place of the
+output. Outside the engine's passes, every stage is sent the last one's output, so a call of the model works as it does
+on one rank.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -17,11 +19,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatrain.config.settings import ModelSettings
-from megatrain.distributed.ranks import Ranks
-from megatrain.models.attention import Cache
-from megatrain.models.layers import Replacement
-from megatrain.models.transformer import Backbone, Embedding, Transformer, flops_per_token
-from megatrain.parallel.mesh import spans
+from megatrain.contracts import MicroBatch
+from megatrain.models.attention import Cache, Rotation
+from megatrain.models.masks import Mask
+from megatrain.models.transformer import Backbone, Transformer, flops_per_token
+from megatrain.parallel.mesh import Link, Mesh, spans
+from megatrain.parallel.schedule import forward_steps, most_unconfirmed, training_steps
 
 
 def layers_by_stage(settings: ModelSettings, stages: int, has_head: bool) -> list[range]:
@@ -43,122 +46,183 @@ def layers_by_stage(settings: ModelSettings, stages: int, has_head: bool) -> lis
     return [*reversed(earlier), range(count - last, count)]
 
 
-@dataclass
-class Pass:
-    """The tensors of one micro-batch that cross this stage's borders, one for each call of the model."""
+def chunks_of(settings: ModelSettings, mesh: Mesh, has_head: bool) -> list[range]:
+    """Return the layers of each of this rank's chunks."""
+    ranks = mesh.pipeline
+    if (size := mesh.layers_in_a_chunk) is None:
+        return [layers_by_stage(settings, ranks.size, has_head)[ranks.rank]]
+    return [range(first, first + size) for first in range(ranks.rank * size, settings.num_layers, ranks.size * size)]
 
+
+@dataclass
+class _Pass:
+    """One micro-batch in one chunk, with the tensors that cross its borders: one for each call of the model."""
+
+    chunk: int
     received: list[Tensor] = field(default_factory=list)
     outgoing: list[Tensor] = field(default_factory=list)
     returned: list[Tensor] = field(default_factory=list)  # the gradients of `outgoing`
 
 
 class Stage:
-    """This rank's stage: it sends and receives the activations and gradients that cross the stage's borders."""
+    """This rank's stage: it orders the passes, and sends and receives what crosses the borders of its chunks."""
 
-    def __init__(self, model: Backbone, ranks: Ranks) -> None:
-        """Replace the modules of `model` that belong to other stages with placeholders. The rest keep their names."""
-        self.ranks = ranks
+    def __init__(self, model: Backbone, mesh: Mesh) -> None:
+        """Drop the modules of `model` that belong to other stages. The rest keep their names."""
+        self.ranks = ranks = mesh.pipeline
         self.waiting: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self._mesh = mesh
         self._blocks = model.blocks
         self._width = model.settings.hidden_size
-        self._pass: Pass | None = None
-        self._shares_outputs = True
-        self._is_last = ranks.rank == ranks.size - 1
+        self._chunks = chunks_of(model.settings, mesh, isinstance(model, Transformer))
+        self._pass: _Pass | None = None
+        self._sends: deque[list[tuple[Any, Tensor]]] = deque()  # of each recent step; a tensor outlives its send
 
-        own = layers_by_stage(model.settings, ranks.size, isinstance(model, Transformer))[ranks.rank]
-        for layer in set(range(len(model.blocks))) - set(own):
-            model.blocks[layer] = _AbsentBlock()
+        for layer in set(range(len(model.blocks))) - set(chain(*self._chunks)):
+            model.blocks[layer] = nn.Identity()
         self.tied: Tensor | None = None  # the weight of which the first and the last stage each have a copy
         if isinstance(model, Transformer) and model.is_tied:
             model.is_tied = False
-            self.tied = model.head.weight if ranks.is_first or self._is_last else None
+            self.tied = model.head.weight if ranks.is_first or mesh.is_last_stage else None
         if not ranks.is_first:
-            model.embedding = _ReceivingEmbedding(model.embedding, self)
-        if not self._is_last:
-            name = "head" if isinstance(model, Transformer) else "score"
+            for name, _ in list(model.embedding.named_children()):
+                if name != "tokens" or self.tied is None:
+                    setattr(model.embedding, name, None)
+        name = "head" if isinstance(model, Transformer) else "score"
+        self.absent_output = _AbsentOutput(len(model.get_parameter(f"{name}.weight")))
+        if not mesh.is_last_stage:
             model.norm = nn.Identity()
-            setattr(model, name, _AbsentOutput(len(model.get_parameter(f"{name}.weight"))))
+            setattr(model, name, self.absent_output)
 
-    @contextmanager
-    def running(self, training_pass: Pass | None) -> Iterator[None]:
-        """Run a pass whose loss only the last stage needs. A training pass sends nothing until it is told to."""
-        self._pass = training_pass
-        self._shares_outputs = False
-        try:
-            yield
-        finally:
-            self._pass = None
-            self._shares_outputs = True
+    @property
+    def number(self) -> int:
+        """The virtual stage at which the running call of the model starts."""
+        return (self._pass.chunk if self._pass else 0) * self.ranks.size + self.ranks.rank
+
+    @property
+    def is_in_last_chunk(self) -> bool:
+        return self._pass is None or self._pass.chunk == len(self._chunks) - 1
+
+    @property
+    def has_output(self) -> bool:
+        return self._mesh.is_last_stage and self.is_in_last_chunk
+
+    def train(
+        self,
+        micro_batches: Sequence[MicroBatch],
+        forward: Callable[[MicroBatch], Tensor],
+        backward: Callable[[Tensor, MicroBatch], None],
+    ) -> None:
+        """Take this rank through the forward and backward passes of an iteration."""
+        under_way: dict[tuple[int, int], tuple[_Pass, Tensor]] = {}
+        for step in training_steps(len(micro_batches), self.ranks.size, len(self._chunks), self.ranks.rank):
+            batch = micro_batches[step.batch]
+            if step.is_forward:
+                with self._running(_Pass(step.chunk)) as own:
+                    under_way[step.batch, step.chunk] = own, forward(batch)
+                continue
+            own, objective = under_way.pop((step.batch, step.chunk))
+            with self._running(own):
+                own.returned += [self._receive(x.new_empty(x.shape), -1) for x in own.outgoing]
+                backward(objective, batch)
+                for x in own.received:
+                    self._send(torch.zeros_like(x) if x.grad is None else x.grad, -1)
+        self._await_sends()
+        with self.waiting():  # for the first stage's last pass, which the step would otherwise be charged with
+            dist.all_reduce(torch.zeros(1, device=self.ranks.device), group=self.ranks.group)
+
+    def evaluate(self, micro_batches: Iterable[MicroBatch], forward: Callable[[MicroBatch], None]) -> None:
+        """Run forward passes whose loss only the last stage needs, with enough under way to keep the stages busy."""
+        batches = iter(micro_batches)
+        while taken := list(islice(batches, 4 * self.ranks.size)):
+            for step in forward_steps(len(taken), self.ranks.size, len(self._chunks)):
+                with self._running(_Pass(step.chunk)):
+                    forward(taken[step.batch])
+            self._await_sends()
 
     def objective(self, own: Tensor) -> Tensor:
         """Return the number to backpropagate for the running pass, once the next stage has sent its gradients."""
         assert self._pass is not None
         return own + _Returning.apply(self._pass.returned, *self._pass.outgoing) if self._pass.outgoing else own
 
-    def send_activations(self, done: Pass) -> None:
-        for x in done.outgoing:
-            self._send(x, +1)
+    def room_for_activations(self, tokens: Tensor) -> Tensor:
+        return next(self._blocks.parameters()).new_empty(*tokens.shape, self._width)
 
-    def receive_gradients(self, done: Pass) -> None:
-        done.returned += [self._fill(x.new_empty(x.shape), +1) for x in done.outgoing]
-
-    def send_gradients(self, done: Pass) -> None:
-        for x in done.received:
-            self._send(torch.zeros_like(x) if x.grad is None else x.grad, -1)
-
-    def receive_activations(self, tokens: Tensor) -> Tensor:
-        x = self._fill(next(self._blocks.parameters()).new_empty(*tokens.shape, self._width), -1)
-        if self._pass is not None:
-            self._pass.received.append(x.requires_grad_())
+    def run_blocks(self, x: Tensor, rotation: Rotation | None, mask: Mask, caches: Sequence[Cache] | None) -> Tensor:
+        """Run the chunk of the running pass or, outside a pass, each chunk in its turn."""
+        running = self._pass
+        chunks = [running.chunk] if running else range(len(self._chunks))
+        if running is None:
+            self._sends.append([])
+        for chunk in chunks:
+            if chunk or not self.ranks.is_first:
+                x = self._receive(x.new_empty(x.shape), +1)
+                if running and torch.is_grad_enabled():
+                    running.received.append(x.requires_grad_())
+            for layer in self._chunks[chunk]:
+                x = self._blocks[layer](x, rotation, mask, caches[layer] if caches else None)
+            if chunk < len(self._chunks) - 1 or not self._mesh.is_last_stage:
+                self._send(x, +1)
+                if running and torch.is_grad_enabled():
+                    running.outgoing.append(x)
+                x = x.detach()
+        ran = {layer for chunk in chunks for layer in self._chunks[chunk]}
+        nothing = x.new_empty(len(x), 0, x.shape[1], 0)
+        for layer, cache in enumerate(caches or ()):
+            if layer not in ran:  # it must still count the tokens
+                cache.extend(nothing, nothing)
+        if running is None:
+            self._await_sends()
         return x
-
-    def pass_on(self, x: Tensor) -> Tensor:
-        """Send the output of this stage's blocks to the next stage or, in a training pass, queue it for sending."""
-        if self._is_last:
-            return x
-        if self._pass is None:
-            self._send(x, +1)
-        else:
-            self._pass.outgoing.append(x)
-        return x.detach()
 
     def share_output(self, output: Tensor) -> Tensor:
         """Return the last stage's output on every stage, unless the engine is running a pass."""
-        if self._shares_outputs:
+        if self._pass is None:
             output = output.detach().contiguous()
             dist.broadcast(output, group=self.ranks.group, group_src=self.ranks.size - 1)
         return output
 
+    def collect_tied_gradient(self, gradient: Tensor) -> None:
+        """Add the last stage's gradient of the tied embedding to the first's. Only the first's step counts."""
+        dist.reduce(gradient, group=self._mesh.ends.group, group_dst=0)
+
+    def share_tied_weight(self) -> None:
+        """Give the last stage the first's tied embedding. Stepped apart, the two would round differently."""
+        if self.tied is not None and self.tied.requires_grad:
+            dist.broadcast(self.tied.data, group=self._mesh.ends.group, group_src=0)
+
+    @contextmanager
+    def _running(self, own: _Pass) -> Iterator[_Pass]:
+        self._await_sends(but_last=most_unconfirmed(self.ranks.size))
+        self._sends.append([])
+        self._pass = own
+        try:
+            yield own
+        except BaseException:
+            self._sends.clear()
+            raise
+        finally:
+            self._pass = None
+
     def _send(self, x: Tensor, step: int) -> None:
-        with self.waiting():
-            dist.send(x.detach().contiguous(), group=self.ranks.group, group_dst=self.ranks.rank + step)
+        wraps, receiver = divmod(self.ranks.rank + step, self.ranks.size)
+        group = self._mesh.links[Link(step, bool(wraps))].group
+        x = x.detach().contiguous()
+        self._sends[-1].append((dist.isend(x, group=group, group_dst=receiver), x))
 
-    def _fill(self, x: Tensor, step: int) -> Tensor:
+    def _receive(self, x: Tensor, step: int) -> Tensor:
+        wraps, sender = divmod(self.ranks.rank - step, self.ranks.size)
         with self.waiting():
-            dist.recv(x, group=self.ranks.group, group_src=self.ranks.rank + step)
+            dist.recv(x, group=self._mesh.links[Link(step, bool(wraps))].group, group_src=sender)
         return x
 
-
-class _ReceivingEmbedding(Replacement, Embedding):
-    """Returns the previous stage's activations. It keeps only the token table, if the output layer is tied to it."""
-
-    def __init__(self, embedding: Embedding, stage: Stage) -> None:
-        super().__init__(embedding)
-        self._stage = stage
-        for name, _ in list(self.named_children()):
-            if name != "tokens" or stage.tied is None:
-                setattr(self, name, None)
-
-    def forward(self, tokens: Tensor, positions: Tensor, spans: Tensor | None) -> Tensor:
-        return self._stage.receive_activations(tokens)
-
-
-class _AbsentBlock(nn.Module):
-    def forward(self, x: Tensor, rotation: Any, mask: Any, cache: Cache | None) -> Tensor:
-        if cache is not None:  # which must still count the tokens
-            nothing = x.new_empty(len(x), 0, x.shape[1], 0)
-            cache.extend(nothing, nothing)
-        return x
+    def _await_sends(self, but_last: int = 0) -> None:
+        """Let go of the tensors that have been received, and wait for those of all steps but the last few."""
+        sends = self._sends
+        while sends and (len(sends) > but_last or all(work.is_completed() for work, _ in sends[0])):
+            with self.waiting():
+                for work, _ in sends.popleft():
+                    work.wait()
 
 
 class _AbsentOutput(nn.Module):

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from megatrain.contracts import WEIGHTS, Piece, TensorSource
 from megatrain.distributed.ranks import Ranks
-from megatrain.models.attention import Cache
+from megatrain.models.attention import Cache, Rotation
 from megatrain.models.layers import Replacement
+from megatrain.models.masks import Mask
 from megatrain.models.transformer import Backbone, Classifier, Transformer
 from megatrain.parallel.experts import split_experts
 from megatrain.parallel.mesh import Mesh, all_reduced, own_noise
@@ -83,16 +84,21 @@ class SplitModel(Replacement, Backbone):
         return gather_positions(x, ranks)[:, :length]
 
     def embed(self, tokens: Tensor, positions: Tensor, spans: Tensor | None, is_cached: bool) -> Tensor:
+        if self._stage and self._stage.number:
+            return self._stage.room_for_activations(tokens)
         if self._sequence.size == 1 or is_cached:
             return self.embedding(tokens, positions, spans)
         return self.embedding(*(own_positions(values, self._sequence) for values in (tokens, positions, spans)))
 
+    def run_blocks(self, x: Tensor, rotation: Rotation | None, mask: Mask, caches: Sequence[Cache] | None) -> Tensor:
+        run = self._stage.run_blocks if self._stage else super().run_blocks
+        return run(x, rotation, mask, caches)
+
     def _run_stage(self, *inputs: Any) -> Tensor:
         if self._stage is None:
             return super().hidden(*inputs)
-        with self._own_dropout(f"stage {self._stage.ranks.rank}", inputs[0].device):
-            x = super().hidden(*inputs)
-        return self._stage.pass_on(x)
+        with self._own_dropout(f"stage {self._stage.number}", inputs[0].device):
+            return super().hidden(*inputs)
 
     def _own_dropout(self, label: str, device: torch.device) -> AbstractContextManager[None]:
         return own_noise(label, device) if self.training and self.settings.has_dropout else nullcontext()
@@ -100,6 +106,8 @@ class SplitModel(Replacement, Backbone):
 
 class SplitTransformer(SplitModel, Transformer):
     def predict(self, x: Tensor, labels: Tensor | None) -> Tensor:
+        if self._stage and not self._stage.has_output:
+            return self._stage.absent_output(x, labels)
         if self._sequence.size == 1 or labels is None:
             return self.head(x, labels)
         return split_loss(self.head, x, labels, self._sequence)
@@ -107,6 +115,9 @@ class SplitTransformer(SplitModel, Transformer):
 
 class SplitClassifier(SplitModel, Classifier):
     """Every sequence rank scores all the sequences."""
+
+    def predict(self, x: Tensor) -> Tensor:
+        return self._stage.absent_output(x) if self._stage and not self._stage.has_output else self.score(x)
 
 
 def place(model: nn.Module, mesh: Mesh) -> tuple[nn.Module, Placement]:
@@ -124,7 +135,7 @@ def place(model: nn.Module, mesh: Mesh) -> tuple[nn.Module, Placement]:
     assert isinstance(model, Backbone)
     experts = split_experts(model, mesh.expert) if mesh.expert.size > 1 else set()
     cuts, summands = split_layers(model, mesh.tensor) if mesh.tensor.size > 1 else ({}, set())
-    stage = Stage(model, mesh.pipeline) if mesh.pipeline.size > 1 else None
+    stage = Stage(model, mesh) if mesh.pipeline.size > 1 else None
     if mesh.sequence.size > 1:
         split_attention(model, mesh.sequence)
     kind = SplitTransformer if isinstance(model, Transformer) else SplitClassifier

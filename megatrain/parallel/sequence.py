@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.distributed.ranks import Ranks
-from megatrain.models.attention import Attention, Cache, Mask, Rotation
+from megatrain.models.attention import Attention, Cache, Rotation
+from megatrain.models.masks import Mask
 from megatrain.models.transformer import Backbone
 from megatrain.parallel.mesh import exchanged, spans, summed
 

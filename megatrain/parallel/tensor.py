@@ -10,17 +10,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.contracts import Piece, TensorSource
 from megatrain.distributed.ranks import Ranks
 from megatrain.models.attention import Attention
-from megatrain.models.experts import Mixture
+from megatrain.models.experts import Mixture, Routing
 from megatrain.models.layers import EmbeddingTable, FeedForward, Linear, Replacement
 from megatrain.models.lora import LoraLinear
-from megatrain.models.loss import expected_gradient, rows_in_a_chunk
+from megatrain.models.loss import VocabularyPart, chunked_cross_entropy, rows_among
 from megatrain.models.transformer import Backbone, Block, Head, Transformer
 from megatrain.parallel.mesh import all_reduced, own_noise, spans, summed
 from megatrain.utils import torch_private
@@ -106,13 +105,18 @@ class _TensorParallel(Replacement):
         self._ranks = ranks
         self._has_dropout = any(getattr(module, "dropout", 0) for module in sublayer.modules())
 
-    def forward(self, x: Tensor, *rest: Any) -> Tensor:
+    def forward(self, x: Tensor, *rest: Any) -> Any:
+        return self._joined(self._own_part(x, *rest))
+
+    def _own_part(self, x: Tensor, *rest: Any) -> Any:
         x = summed(x, self._ranks, value=False, gradient=True)  # Megatron's f
-        partial = self._with_own_noise(x, *rest) if self._has_dropout and self.training else super().forward(x, *rest)
+        return self._with_own_noise(x, *rest) if self._has_dropout and self.training else super().forward(x, *rest)
+
+    def _joined(self, partial: Tensor) -> Tensor:
         return summed(partial, self._ranks, value=True, gradient=False)  # Megatron's g
 
     @torch_private.never_compiled
-    def _with_own_noise(self, x: Tensor, *rest: Any) -> Tensor:
+    def _with_own_noise(self, x: Tensor, *rest: Any) -> Any:
         with own_noise(f"tensor {self._ranks.rank}", x.device):
             return super().forward(x, *rest)
 
@@ -123,6 +127,10 @@ class TensorParallelFeedForward(_TensorParallel, FeedForward):
 
 class TensorParallelMixture(_TensorParallel, Mixture):
     """A mixture with this rank's share of each expert's inner features."""
+
+    def forward(self, x: Tensor, *rest: Any) -> tuple[Tensor, Routing]:
+        partial, routing = self._own_part(x)
+        return self._joined(partial), routing
 
 
 class TensorParallelAttention(_TensorParallel, Attention):
@@ -171,7 +179,7 @@ class VocabParallelEmbedding(Replacement, EmbeddingTable):
         self._ranks = ranks
 
     def forward(self, tokens: Tensor) -> Tensor:
-        rows, is_own = _among(self._own, tokens)
+        rows, is_own = rows_among(self._own, tokens)
         found = F.embedding(rows, self.weight, sparse=self.sparse) * is_own[..., None]
         return summed(found, self._ranks, value=True, gradient=False)
 
@@ -191,9 +199,8 @@ class VocabParallelHead(Replacement, Head):
         if labels is None:
             placed = F.pad(F.linear(x, self.weight), (own.start, self._ids_by_rank[-1].stop - own.stop))
             return summed(placed, ranks, value=True, gradient=False)
-        rows = rows_in_a_chunk(max(1, labels.numel()), len(self._ids_by_rank[0]), x.device.type)
-        weight = self.weight if torch.is_grad_enabled() else self.weight.detach()
-        return _CrossEntropy.apply(x.flatten(0, -2), weight, labels.flatten(), own, rows, self.z_loss, ranks)
+        part = VocabularyPart(own, len(self._ids_by_rank[0]), lambda values, op: all_reduced(values, ranks, op))
+        return chunked_cross_entropy(x.flatten(0, -2), self.weight, labels.flatten(), self.kernel, self.z_loss, part)
 
 
 def split_layers(model: Backbone, ranks: Ranks) -> tuple[Cuts, set[Tensor]]:
@@ -259,48 +266,3 @@ def _scaled(span: range, factor: int) -> range:
 
 def _moved(span: range, offset: int) -> range:
     return range(span.start + offset, span.stop + offset)
-
-
-def _among(own: range, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Return a row of this rank's for each id, and whether that row really is the id's."""
-    return (ids - own.start).clamp(0, len(own) - 1), (own.start <= ids) & (ids < own.stop)
-
-
-class _CrossEntropy(torch.autograd.Function):
-    """Cross-entropy over a split vocabulary, which never gathers the logits.
-
-    As in `models/loss.py`, each chunk's gradients are computed while its logits are at hand.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, own: range, rows: int, z_loss: float, ranks: Ranks
-    ) -> Tensor:
-        ctx.factor = expected_gradient.get()
-        total = hidden.new_zeros((), dtype=torch.float32)
-        hidden_gradient = torch.empty_like(hidden) if any(ctx.needs_input_grad) else None
-        weight_gradient = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        for chunk in (slice(start, start + rows) for start in range(0, len(hidden), rows)):
-            logits = (hidden[chunk] @ weight.T).float()
-            counted = labels[chunk, None] >= 0
-            places, is_own = _among(own, labels[chunk, None])
-            shifts = all_reduced(logits.amax(1, keepdim=True), ranks, dist.ReduceOp.MAX)
-            picked = logits.sub_(shifts).gather(1, places).where(is_own, 0)
-            picked, sums = all_reduced(torch.stack([picked, logits.exp_().sum(1, keepdim=True)]), ranks)
-            total += (sums.log() - picked).where(counted, 0).sum()
-            if hidden_gradient is None:
-                continue
-            factors = counted * ctx.factor
-            logits.mul_(factors * (1 + 2 * z_loss * (shifts + sums.log())) / sums)
-            gradient = logits.scatter_add_(1, places, -factors * is_own).to(weight.dtype)
-            torch.mm(gradient, weight, out=hidden_gradient[chunk])
-            if weight_gradient is not None:
-                weight_gradient.addmm_(gradient.T, hidden[chunk])
-        ctx.save_for_backward(hidden_gradient, weight_gradient)
-        return total
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = [None if saved is None else saved * (gradient / ctx.factor) for saved in ctx.saved_tensors]
-        return *gradients, None, None, None, None, None

@@ -85,7 +85,8 @@ def train(run_spec: RunSpec, job: Job) -> Result:
     progress, best = trainer.progress, callbacks.best
     if trainer.is_complete:
         logger.record("end", iteration=progress.iteration)
-    logger.say(closing_line(trainer, best, saved=checkpoints is not None))
+    if not ranks.is_rehearsed:  # whose folder is about to go
+        logger.say(closing_line(trainer, best, saved=checkpoints is not None))
     return Result(progress.iteration, progress.skipped_iterations, best.iteration, best.scores, callbacks.test.scores)
 
 

@@ -13,6 +13,7 @@ from megatrain.contracts import MicroBatch
 from megatrain.data.batches import TrainingBatches, to_device
 from megatrain.data.streams import StreamBatches
 from megatrain.distributed.ranks import Ranks
+from megatrain.distributed.votes import Votes
 from megatrain.engine.contract import Engine, StepResult
 from megatrain.monitor.timers import Timers
 from megatrain.training.callback import Callback
@@ -64,12 +65,13 @@ def train_step(
     timers: Timers,
     ranks: Ranks,
     accept: Callable[[float], bool],
+    votes: Votes,
 ) -> StepResult:
     with timers("batch generator", on_host=True):
-        with ranks.together(), timers("data loader", on_host=True):
+        with ranks.ahead_of_meeting(), timers("data loader", on_host=True):
             micro_batches = next(batches)
         micro_batches = [to_device(batch, ranks.device) for batch in micro_batches]
-    return engine.run(micro_batches, accept)
+    return engine.run(micro_batches, accept, votes)
 
 
 @dataclass
@@ -91,15 +93,21 @@ class Trainer:
     progress: Progress = field(default_factory=Progress)
     stop_reason: str | None = None
 
+    def __post_init__(self) -> None:
+        self.votes = Votes(self.ranks)
+        self.votes.ask("stop", lambda: self.stop_reason is not None)
+
     def train(self) -> None:
         self.notify("on_train_begin")
         while not self.should_exit():
+            self.votes.expire()
             self.notify("on_iteration_begin")
             if self.skipping.record_if_skipped(self.progress.iteration + 1):
                 self.batches.skip_iteration()
                 result = self.engine.leave_out()
             else:
-                result = train_step(self.engine, self.batches, self.timers, self.ranks, self.skipping.accepts)
+                accept = self.skipping.accepts
+                result = train_step(self.engine, self.batches, self.timers, self.ranks, accept, self.votes)
             self.progress.advance(result, self.batches.consumed, self.tokens_per_sample)
             self.notify("on_iteration_end", result)
             if self.at_epoch_end:
@@ -121,6 +129,11 @@ class Trainer:
         """Save and leave after this iteration. A call on any one rank is enough."""
         self.stop_reason = self.stop_reason or reason
 
+    def stop_all(self, reason: str) -> None:
+        """Call `stop` for a reason that every rank has found, after this iteration's vote. Every rank must call it."""
+        self.stop(reason)
+        self.votes.expire()
+
     def end_here(self) -> None:
         """Make this iteration the run's last. Every rank must call it."""
         self.train_iters = self.progress.iteration
@@ -129,7 +142,7 @@ class Trainer:
         """Return whether the run is complete or any rank wants to stop. Every rank must call this."""
         # A signal may set the reason at any moment, so only what the ranks have agreed on may decide.
         with self.timers("callbacks", on_host=True):
-            if is_stopping := self.ranks.any(self.stop_reason is not None):
+            if is_stopping := self.votes.passed("stop"):
                 self.stop_reason = next(filter(None, self.ranks.gather(self.stop_reason)))
         return self.is_complete or is_stopping
 

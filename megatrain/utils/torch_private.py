@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.utils import _pytree
@@ -37,10 +38,40 @@ ATTENTION_KERNELS = [
     torch.ops.aten._scaled_dot_product_cudnn_attention.default,
 ]
 
+_collectives = torch.ops._c10d_functional
+TRACED_COLLECTIVES = [_collectives.all_reduce.default, _collectives.all_to_all_single.default]
+completed_work = torch._C._distributed_c10d._create_work_from_future  # type: ignore[attr-defined]
+
 
 def never_compiled(function: Function) -> Function:
     """Decorate as `torch.compiler.disable` does, but leave the slow import of the compiler to the first call."""
     return cast(Function, torch._disable_dynamo(function))
+
+
+def with_data_dependent_shapes(function: Function) -> Function:
+    """Decorate a compiled function, so that a tensor's `tolist` gives symbolic sizes and does not break the graph."""
+    return cast(Function, torch._dynamo.config.patch(capture_scalar_outputs=True)(function))
+
+
+def compiler_counts() -> tuple[int, int]:
+    """Return the graphs that this process has compiled, and the times that it broke a graph or gave up on one."""
+    from torch._dynamo.utils import counters  # slow to import
+
+    return counters["stats"]["unique_graphs"], counters["graph_break"].total() + counters["unimplemented"].total()
+
+
+def traced_all_reduce(x: Tensor, op: str, group: Any) -> Tensor:
+    """All-reduce inside a compiled graph."""
+    return _collectives.wait_tensor(_collectives.all_reduce(x, op, _name_of(group)))
+
+
+def traced_all_to_all(rows: Tensor, received: list[int], sent: list[int], group: Any) -> Tensor:
+    return _collectives.wait_tensor(_collectives.all_to_all_single(rows, received, sent, _name_of(group)))
+
+
+def _name_of(group: Any) -> str:
+    group = dist.group.WORLD if group is None else group
+    return group.group_name
 
 
 def cpu_has_fp16() -> bool:

@@ -36,7 +36,7 @@ class Curve(Callback):
         generators = [torch.default_generator, *torch.cuda.default_generators[device.index or 0 :][:1]]
         self.is_random |= any(map(_has_drawn, generators))
         if trainer.progress.iteration >= self.last:
-            trainer.stop("verify has seen enough")
+            trainer.stop_all("verify has seen enough")
 
 
 def _has_drawn(generator: torch.Generator) -> bool:

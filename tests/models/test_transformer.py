@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatrain.models import attention, loss
+from megatrain.models import attention, loss, masks
 from megatrain.models.attention import KeyValueCache
 from megatrain.models.compile import tune
 from megatrain.models.generation import Sampler, generate
@@ -240,7 +240,7 @@ def test_flex_attentions_mask_is_the_dense_one(family, window):
     layout |= {"spans": (places - 4).clamp(min=0)} if family == "glm" else {}
     with torch.no_grad():  # it has no backward pass on a CPU
         dense = model(TOKENS, **layout)
-        model.training_mask = attention.by_blocks
+        model.training_mask = masks.by_blocks
         torch.testing.assert_close(model(TOKENS, **layout), dense, atol=1e-4, rtol=0)
 
 

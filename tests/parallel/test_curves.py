@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+from megatrain.utils import torch_private
 from tests.comparing import assert_close
 from tests.helpers import records, stored_tensors, train
 from tests.parallel.layouts import EXPERT, GPT, KINDS, LLAMA, MIXTURE, PIPELINE, SEQUENCE, TENSOR, numbers
@@ -76,9 +77,28 @@ def test_recomputation_repeats_the_collectives(corpus, pair, kind, recomputation
     assert_close(numbers(curve), alone(corpus, MIXTURE))
 
 
+def _compiled(corpus, **keywords):
+    before = torch_private.compiler_counts()
+    curve = train(corpus, compile=True, **keywords)
+    return curve, *(now - then for now, then in zip(torch_private.compiler_counts(), before, strict=True))
+
+
 @pytest.mark.slow
-def test_compiled_blocks_leave_the_collectives_outside(corpus, pair):
-    assert_close(numbers(pair(train, corpus, compile=True, **GPT, **TENSOR)), alone(corpus, GPT))
+@pytest.mark.parametrize(
+    ("model", "kind", "recomputation"),
+    [
+        (GPT | {"num_layers": 10}, TENSOR, None),
+        (MODELS["one key head"], TENSOR, "selective"),
+        (LLAMA, SEQUENCE, "selective"),
+        (MIXTURE | {"moe_loss_coeff": 0.5}, EXPERT, "selective"),
+        (MIXTURE | {"moe_loss_coeff": 0.5, "moe_train_capacity_factor": 1.0}, TENSOR, "full"),
+    ],
+    ids=["tensor", "tensor-selective", "sequence-selective", "expert-selective", "mixture-full"],
+)
+def test_split_blocks_share_one_graph_with_no_break(corpus, pair, model, kind, recomputation):
+    curve, graphs, breaks = pair(_compiled, corpus, recompute_granularity=recomputation, **model, **kind)
+    assert (graphs, breaks) == (2, 0)  # the block's, and the loss's
+    assert_close(numbers(curve), alone(corpus, model))
 
 
 @pytest.mark.parametrize("kind", [TENSOR, PIPELINE, EXPERT])

@@ -134,7 +134,6 @@ def test_a_mixture_is_its_definition_token_by_token(choices, capacity):
     mixture, x = Mixture(settings), torch.randn(12, 8)
     for parameter in mixture.parameters():
         torch.nn.init.normal_(parameter, std=0.5)
-    mixture.routings = []
 
     probabilities, expected, taken = mixture.router(x).softmax(-1), torch.zeros_like(x), [0, 0, 0]
     for choice, token in itertools.product(range(choices), range(12)):
@@ -143,8 +142,8 @@ def test_a_mixture_is_its_definition_token_by_token(choices, capacity):
         if not capacity or taken[experts[choice]] <= 6:
             gate = gates[choice] / (gates.sum() if choices > 1 else 1)
             expected[token] += gate * mixture.experts[experts[choice]](x[token])
-    torch.testing.assert_close(mixture(x.view(2, 6, 8)).view(12, 8), expected)
-    (routing,) = mixture.routings
+    output, routing = mixture(x.view(2, 6, 8))
+    torch.testing.assert_close(output.view(12, 8), expected)
     assert routing.chosen.tolist() == taken
     assert routing.dropped == sum(max(0, count - 6) for count in taken) * bool(capacity)
     torch.testing.assert_close(routing.imbalance, 3 * probabilities.mean(0) @ torch.tensor(taken).div(12 * choices))

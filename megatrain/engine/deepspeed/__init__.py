@@ -9,7 +9,6 @@ if not torch.cuda.is_available():
 
 import deepspeed
 import deepspeed.moe.layer
-import deepspeed.runtime.pipe.schedule
 import deepspeed.runtime.zero.stage3
 
 __all__ = ["deepspeed"]

@@ -16,12 +16,15 @@ from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.settings import OptimizerSettings, ScheduleSettings, Settings
 from megatrain.contracts import MicroBatch
 from megatrain.distributed.ranks import Ranks
+from megatrain.distributed.votes import Votes
 from megatrain.engine.contract import StepResult
 from megatrain.engine.deepspeed import deepspeed, patches
 from megatrain.engine.deepspeed.config import Monitors, build_config, scheduler_of
 from megatrain.engine.deepspeed.operators import fastest_adam
-from megatrain.engine.deepspeed.topology import add_tied_gradients, build_mesh, mpu_of, run_stage
+from megatrain.engine.deepspeed.overlap import OverlappedReduction
+from megatrain.engine.deepspeed.topology import mpu_of
 from megatrain.engine.deepspeed.zero import (
+    BF16Optimizer,
     Stage3Optimizer,
     Stage12Optimizer,
     accumulating_in_fp32,
@@ -31,13 +34,15 @@ from megatrain.engine.deepspeed.zero import (
     refresh_working_copies,
     sharding,
 )
-from megatrain.engine.norms import norm_of
+from megatrain.engine.norms import norm_of, squared_norm_of
 from megatrain.engine.optimizer import StepArgs
+from megatrain.engine.shards import Shard
 from megatrain.engine.stepper import PhaseSpec, Stepper
 from megatrain.models.transformer import Backbone
 from megatrain.monitor.timers import Timers
 from megatrain.optim.adam import Adam
 from megatrain.optim.schedule import Schedule
+from megatrain.parallel.mesh import build_mesh
 from megatrain.parallel.placement import Placement
 from megatrain.utils import hardware
 
@@ -53,6 +58,8 @@ def start_deepspeed() -> None:
 class DeepSpeedBackend:
     def __init__(self, settings: Settings, users: DeepSpeedJson, ranks: Ranks, say: Callable[[str], None]) -> None:
         start_deepspeed()
+        if ranks.is_rehearsed:
+            patches.trust_stand_ins()
         self.mesh = build_mesh(settings.parallel, ranks)
         self.dtype: torch.dtype = hardware.DTYPES[settings.engine.precision]
         self._config = build_config(users, settings.engine, settings.training.micro_batch_size, self.mesh)
@@ -105,6 +112,11 @@ class DeepSpeedStepper(Stepper):
         self._deepspeed.enable_backward_allreduce = self._stage >= 2
         patches.correct_gradient_norm(self._deepspeed.optimizer)
         patches.skip_needless_copies(self._deepspeed.optimizer, self._mesh.replicas.size)
+        self._overlap = None
+        if isinstance(self._deepspeed.optimizer, BF16Optimizer):
+            patches.skip_gradient_norm(self._deepspeed.optimizer)
+            self._overlap = OverlappedReduction(self._deepspeed, self.trainable, placement, not self._may_branch)
+            self._hooks += self._overlap.hooks
         self._order = None
         if self._stage >= 2 and self._may_branch:
             names = {each: name for each, name in self.trainable.items() if not is_reduced_with_block(each)}
@@ -141,18 +153,28 @@ class DeepSpeedStepper(Stepper):
     def _passes(self, micro_batches: Sequence[MicroBatch]) -> None:
         stage = self._placement.stage
         needs_sums = self._stage == 0 and len(micro_batches) > 1
+
+        def backward(objective: Tensor, batch: MicroBatch) -> None:
+            if self._overlap:
+                self._overlap.is_last_pass = batch is micro_batches[-1]
+            self._backward(objective)
+
         with accumulating_in_fp32(self.trainable if needs_sums else ()):
             if stage:
                 self._deepspeed.set_gradient_accumulation_boundary(False)
-                run_stage(stage, micro_batches, self._forward, self._backward)
+                stage.train(micro_batches, self._forward, backward)
                 self._deepspeed.set_gradient_accumulation_boundary(True)
             else:
                 for batch in micro_batches:
                     self._deepspeed.set_gradient_accumulation_boundary(batch is micro_batches[-1])
-                    self._backward(self._forward(batch))
-        if stage:
+                    backward(self._forward(batch), batch)
+        if stage and stage.tied is not None and stage.tied.requires_grad:
             with self._timers("all-reduce"):
-                add_tied_gradients(stage, self._mesh)
+                stage.collect_tied_gradient(self._accumulated_gradient(stage.tied))
+        if self._overlap:
+            with self._timers("all-reduce"):
+                self._overlap.finish()
+            return
         if self._order:
             self._order.check()
         if self._stage == 1 and self._may_branch:
@@ -162,11 +184,18 @@ class DeepSpeedStepper(Stepper):
             with self._timers("all-reduce"):
                 self._deepspeed.allreduce_gradients()
 
+    def _accumulated_gradient(self, parameter: Tensor) -> Tensor:
+        """Return a parameter's gradient so far. Each of DeepSpeed's optimizers keeps it in a place of its own."""
+        if self._overlap:
+            return self._overlap.gradients[parameter]
+        places = (getattr(parameter, name, None) for name in ("grad_accum", "grad"))
+        return next(each for each in places if each is not None)
+
     def _backpropagate(self, objective: Tensor) -> None:
         self._deepspeed.backward(objective, scale_wrt_gas=False)
 
-    def _step(self, accept: Callable[[float], bool]) -> StepResult:
-        result = super()._step(accept)
+    def _step(self, accept: Callable[[float], bool], votes: Votes) -> StepResult:
+        result = super()._step(accept, votes)
         if self._monitors:
             self._monitors.write(result, self.objective.examples, has_loss_scale=self._loss_scale is not None)
         return result
@@ -177,22 +206,37 @@ class DeepSpeedStepper(Stepper):
             # DeepSpeed met an overflow, and never called our optimizer. The model's other parts wait for this norm.
             step_args.norm = self._over_all_parts(math.inf, True)
 
+    def _own_squared_norm(self) -> Tensor | float | None:
+        if self._overlap is None:
+            return None
+        gradients = self._overlap.gradients
+        return squared_norm_of(
+            [
+                gradients[self.parameters[shard.name]][shard.start : shard.start + shard.length]
+                for shard in self._measured_shards()
+            ]
+        )
+
     def _gradient_norm(self) -> float:
         optimizer = self._deepspeed.optimizer
-        placement = self._placement
         if isinstance(optimizer, Stage12Optimizer | Stage3Optimizer):  # ZeRO has measured it, over the replicas
             return self._over_all_parts(float(optimizer._global_grad_norm), self._mesh.replicas.is_first)
-        # The others measure nothing in fp32, or count experts wrongly. They step all their masters in one call.
+        # Stage 0 measures nothing in fp32, or counts experts wrongly. It steps all its masters in one call.
         gradients = self._optimizer.gradients()
         if not self._mesh.is_split:
-            return float(optimizer._global_grad_norm) if self._stage else norm_of(gradients)
-        own = [
-            shard.within(shard.gradient)
+            return norm_of(gradients)
+        own = [shard.within(shard.gradient) for shard in self._measured_shards()]
+        return self._over_all_parts(norm_of(own) if own else 0.0, True)
+
+    def _measured_shards(self) -> list[Shard]:
+        """Return the shards that this rank counts in the norm. Over all ranks, each element is counted once."""
+        placement = self._placement
+        return [
+            shard
             for shard in self._shards
             if shard.trainable and shard.name not in placement.copies
             if placement.holders(shard.name).is_first or not shard.replicated
         ]
-        return self._over_all_parts(norm_of(own) if own else 0.0, True)
 
     def _over_all_parts(self, norm: float, counts: bool) -> float:
         """Combine the norms of a split model's parts. This rank's is included only if it `counts`."""

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.deepspeed import deepspeed
 from megatrain.engine.deepspeed.topology import group_of
-from megatrain.engine.deepspeed.zero import BF16Optimizer, Stage3Optimizer, Stage12Optimizer, is_reduced_with_block
+from megatrain.engine.deepspeed.zero import Stage3Optimizer, Stage12Optimizer, is_reduced_with_block
 from megatrain.engine.norms import condensed
 from megatrain.errors import InputError
 from megatrain.monitor.timers import Timers
@@ -57,6 +57,11 @@ def adapt_to_cpus() -> None:
             raise _missing("deepspeed_shm_comm")
     # Its shared-memory all-reduce takes most of a minute to build, and leaves 69 MB for each rank in /dev/shm.
     operators["deepspeed_shm_comm"] = False
+
+
+def trust_stand_ins() -> None:
+    """Turn off ZeRO-3's check that all ranks call the same modules, which a rehearsal's stand-ins can't answer."""
+    _patch(deepspeed.runtime.zero.partitioned_param_coordinator, "assert_ints_same_as_other_ranks", lambda ints: None)
 
 
 def restore_torch() -> None:
@@ -138,6 +143,12 @@ def correct_gradient_norm(optimizer: Any) -> None:
     measure = _patch(optimizer, "get_grad_norm_direct", measure_condensed)
 
 
+def skip_gradient_norm(optimizer: Any) -> None:
+    """Spare ZeRO-1 in bf16 its norm, a pass over the whole gradient on every rank. The engine measures its shards."""
+    _patch(optimizer, "get_grads_for_norm", lambda: ([], {}))
+    _patch(optimizer, "has_moe_layers", False)
+
+
 def skip_needless_copies(optimizer: Any, ranks: int) -> None:
     """Spare ZeRO 1 and 2 the copies that change no value. On a CPU each is a pass over the whole model.
 
@@ -173,11 +184,6 @@ def fill_missing_gradients(optimizer: Any, parameters: Iterable[nn.Parameter]) -
     ZeRO reduces the gradients that a rank has. If a model branches on its data, it would add one rank's gradient of
     one parameter to another rank's of another, and notice nothing.
     """
-    if isinstance(optimizer, BF16Optimizer):  # it reduces all, but measures only those that this rank had
-        _patch(
-            optimizer, "fp32_groups_has_gradients", [[True] * len(each) for each in optimizer.fp32_groups_has_gradients]
-        )
-        return
     for parameter in parameters:
         if optimizer.get_gradient_for_reduction(parameter) is not None:
             continue

@@ -59,6 +59,7 @@ class CheckpointManager:
         self._is_background = buffer_bytes > 0
         self._pending: list[tuple[_Save, Future[None]]] = []
         self._sizes: dict[bool, int] = {}
+        self._own_sizes: dict[bool, int] = {}
         self._longest_save: float | None = None
 
     def save(
@@ -103,13 +104,12 @@ class CheckpointManager:
         if not self._is_background:
             self.finish(trainer)
 
-    def poll(self, trainer: Trainer) -> None:
-        """Announce the saves that have ended on every rank, or raise what went wrong in one."""
-        while self._pending and not trainer.ranks.any(not self._pending[0][1].done()):
-            self._announce()
+    def has_saves_to_announce(self) -> bool:
+        """Return whether there are saves, and this rank's part of them all has ended."""
+        return bool(self._pending) and all(outcome.done() for _, outcome in self._pending)
 
     def finish(self, trainer: Trainer) -> None:
-        """Wait for all saves."""
+        """Wait for all saves and announce them, or raise what went wrong in one."""
         while self._pending:
             with trainer.timers("saving", on_host=True):
                 wait([self._pending[0][1]])
@@ -122,13 +122,23 @@ class CheckpointManager:
     def size(self, trainer: Trainer, with_optimizer: bool = True) -> int:
         """Return the size of a checkpoint, in bytes."""
         if with_optimizer not in self._sizes:
-            own = sum(piece.values.nbytes for piece in trainer.engine.owned_pieces(with_optimizer, self._in_base))
-            self._sizes[with_optimizer] = int(trainer.ranks.sum([own])[0]) + sum(map(len, self._attachments.values()))
+            own = self._own_bytes(trainer, with_optimizer)
+            total = own if trainer.ranks.is_rehearsed else int(trainer.ranks.sum([own])[0])
+            self._sizes[with_optimizer] = total + sum(map(len, self._attachments.values()))
         return self._sizes[with_optimizer]
 
+    def _own_bytes(self, trainer: Trainer, with_optimizer: bool = True) -> int:
+        if with_optimizer not in self._own_sizes:
+            pieces = trainer.engine.owned_pieces(with_optimizer, self._in_base)
+            self._own_sizes[with_optimizer] = sum(piece.values.nbytes for piece in pieces)
+        return self._own_sizes[with_optimizer]
+
     def seconds_to_leave(self, trainer: Trainer) -> float:
-        """Return a cautious guess at how long one more save would take, after those under way."""
-        each = self._longest_save or self.size(trainer) / _SLOW_DISK_BYTES_PER_SECOND
+        """Return a cautious guess at how long one more save would take, after those under way.
+
+        The ranks write at once, so until a save has been timed, the guess is for this rank's share.
+        """
+        each = self._longest_save or self._own_bytes(trainer) / _SLOW_DISK_BYTES_PER_SECOND
         return 1.5 * each * (1 + len(self._pending))
 
     def load_weights(self, trainer: Trainer, checkpoint: Checkpoint) -> None:

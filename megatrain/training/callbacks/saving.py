@@ -22,8 +22,6 @@ class Saving(Callback):
     """Saves at an interval and wherever the run stops, and keeps one interim checkpoint between those saves.
 
     It comes after the callbacks that have state, so that a checkpoint holds their state after its iteration.
-
-
     In a run that may roll back, `known_good` gives the last iteration that it could go back to.
     """
 
@@ -51,6 +49,8 @@ class Saving(Callback):
             ) from None
         checkpoints = self._checkpoints
         iteration = trainer.progress.iteration
+        trainer.votes.ask("interim save", lambda: time.monotonic() - self._last_save_time >= INTERIM_SECONDS)
+        trainer.votes.ask("still saving", lambda: not checkpoints.has_saves_to_announce())
         if not trainer.is_complete:
             size = checkpoints.size(trainer)
             checkpoints.change(trainer, lambda run: check_room(run.path, size))
@@ -64,7 +64,8 @@ class Saving(Callback):
         self._validated_at = trainer.progress.iteration
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
-        self._checkpoints.poll(trainer)
+        if not trainer.votes.passed("still saving"):
+            self._checkpoints.finish(trainer)
         if trainer.at_epoch_end:  # an epoch is scored first
             return
         if self._is_due(trainer):
@@ -109,8 +110,7 @@ class Saving(Callback):
 
     def _save_interim_if_due(self, trainer: Trainer) -> None:
         """The ranks' clocks differ, so the first to find the time up decides for all."""
-        is_late = time.monotonic() - self._last_save_time >= INTERIM_SECONDS
-        if self._validated_at == trainer.progress.iteration or trainer.ranks.any(is_late):
+        if self._validated_at == trainer.progress.iteration or trainer.votes.passed("interim save"):
             self.save(trainer, is_interim=True)
 
     def _is_due(self, trainer: Trainer) -> bool:

@@ -34,23 +34,27 @@ class ExitConditions(Callback):
         self._last_end: float | None = None
         self._longest_iteration = 0.0  # with its validation; the first, which compiles, does not count
 
+    def on_train_begin(self, trainer: Trainer) -> None:
+        if minutes := self._settings.exit_duration_in_mins:
+            trainer.votes.ask("time is up", lambda: self._seconds_to_the_next_exit(trainer) >= 60 * minutes)
+
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
+        now = time.monotonic()
+        self._longest_iteration = max(self._longest_iteration, now - (self._last_end or now))
+        self._last_end = now
         interval = self._settings.exit_interval
         minutes = self._settings.exit_duration_in_mins
         if interval and trainer.progress.iteration % interval == 0:
-            trainer.stop(f"--exit-interval {interval}")
-        if minutes and self._seconds_to_the_next_exit(trainer) >= 60 * minutes:
-            trainer.stop(f"--exit-duration-in-mins {minutes:g}")
+            trainer.stop_all(f"--exit-interval {interval}")
+        if minutes and trainer.votes.passed("time is up"):
+            trainer.stop_all(f"--exit-duration-in-mins {minutes:g}")
         if not all(map(is_alive, self._launchers)):
             trainer.stop("the launcher has died")
 
     def _seconds_to_the_next_exit(self, trainer: Trainer) -> float:
-        """Since the start, if the run went on for one more iteration and then saved."""
-        now = time.monotonic()
-        self._longest_iteration = max(self._longest_iteration, now - (self._last_end or now))
-        self._last_end = now
+        """Return the seconds from the start to the exit, if the run went on for one more iteration and then saved."""
         saving = self._checkpoints.seconds_to_leave(trainer) if self._checkpoints else 0
-        return now - self._started + self._longest_iteration + saving + _LEAVING_SECONDS
+        return time.monotonic() - self._started + self._longest_iteration + saving + _LEAVING_SECONDS
 
 
 class SkipStreak(Callback):
@@ -77,7 +81,7 @@ class SkipStreak(Callback):
             f"{cause}, or look at the data with `megatrain samples RUN --iteration {last}`"
         )
         self._length = 0  # a resume gets a fresh allowance
-        trainer.stop("too many skipped iterations")
+        trainer.stop_all("too many skipped iterations")
 
     def check(self) -> None:
         """Once the run has stopped and saved."""

@@ -1,0 +1,99 @@
+"""Accumulates and reduces the gradients of ZeRO-1 in bf16, beside the last backward pass.
+
+DeepSpeed would keep a bf16 gradient beside each fp32 one, and reduce a copy of them all once the passes had ended.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatrain.engine.deepspeed import deepspeed
+from megatrain.parallel.placement import Placement
+
+BUCKET_ELEMENTS = 2**25
+_MOST_UNDER_WAY = 3  # each may have a copy in the type that is sent
+
+
+@dataclass(frozen=True)
+class _Bucket:
+    parameters: Sequence[Tensor]
+    gradients: Tensor  # theirs, a slice of DeepSpeed's flat buffer
+    group: Any
+
+
+class OverlappedReduction:
+    """Every rank reduces the same buckets in the same order, from the last layers to the first."""
+
+    def __init__(self, engine: Any, parameters: Iterable[Tensor], placement: Placement, overlaps: bool) -> None:
+        """`parameters` are in the model's order. It `overlaps` only if a pass gives each a gradient at most once."""
+        optimizer = engine.optimizer
+        self.is_last_pass = False
+        self.gradients: dict[Tensor, Tensor] = {}  # flat, in fp32
+        for members, gradients in zip(optimizer.bf16_groups, optimizer.fp32_groups_gradients, strict=True):
+            self.gradients |= dict(zip(members, gradients, strict=True))
+        order = {parameter: index for index, parameter in enumerate(parameters)}
+        self._buckets = sorted(_buckets_of(optimizer), key=lambda bucket: -order[bucket.parameters[0]])
+        self._own_partitions = optimizer.fp32_groups_gradient_flat_partition
+        self._replicas = placement.mesh.replicas.size
+        self._sent_type = engine.communication_data_type
+        self._overlaps = overlaps
+        self._tied = placement.stage.tied if placement.stage else None  # it waits for another stage's gradient
+        self._complete: set[Tensor] = set()
+        self._started = 0
+        self._under_way: deque[tuple[_Bucket, Tensor, Any]] = deque()
+        self.hooks = [parameter.register_post_accumulate_grad_hook(self._on_gradient) for parameter in self.gradients]
+
+    def finish(self) -> None:
+        """Reduce the remaining buckets, and wait for all. This rank's partition then holds the mean gradient."""
+        while self._started < len(self._buckets):
+            self._start_next()
+        while self._under_way:
+            self._end_oldest()
+        self._started = 0
+        self._complete.clear()
+        if self._replicas > 1:  # experts too, since their gradients come from the tokens of all the replicas
+            for partition in self._own_partitions:
+                partition.mul_(1 / self._replicas)
+
+    @torch.no_grad()
+    def _on_gradient(self, parameter: Tensor) -> None:
+        if parameter.grad is not None:
+            self.gradients[parameter].view(parameter.shape).add_(parameter.grad.to_dense())
+            parameter.grad = None
+        if not (self._overlaps and self.is_last_pass) or parameter is self._tied:
+            return
+        self._complete.add(parameter)
+        while self._started < len(self._buckets) and self._complete.issuperset(self._buckets[self._started].parameters):
+            self._start_next()
+
+    def _start_next(self) -> None:
+        bucket = self._buckets[self._started]
+        self._started += 1
+        if deepspeed.comm.get_world_size(bucket.group) == 1:
+            return
+        if len(self._under_way) == _MOST_UNDER_WAY:
+            self._end_oldest()
+        sent = bucket.gradients.to(self._sent_type)
+        work = deepspeed.comm.all_reduce(sent, group=bucket.group, async_op=True)
+        self._under_way.append((bucket, sent, work))
+
+    def _end_oldest(self) -> None:
+        bucket, sent, work = self._under_way.popleft()
+        work.wait()
+        bucket.gradients.copy_(sent)
+
+
+def _buckets_of(optimizer: Any) -> Iterator[_Bucket]:
+    buffers = zip(optimizer.bf16_groups, optimizer.fp32_groups_gradients_flat, strict=True)
+    for (members, flat), group in zip(buffers, optimizer.real_dp_process_group, strict=True):
+        offsets = list(accumulate((member.numel() for member in members), initial=0))
+        first = 0
+        for stop in range(1, len(members) + 1):
+            if offsets[stop] - offsets[first] >= BUCKET_ELEMENTS or stop == len(members):
+                yield _Bucket(members[first:stop], flat[offsets[first] : offsets[stop]], group)
+                first = stop

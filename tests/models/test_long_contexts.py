@@ -1,0 +1,89 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from megatrain.models import masks
+from megatrain.models.attention import KeyValueCache
+from tests.comparing import assert_close
+from tests.helpers import train
+from tests.models.test_transformer import TOKENS, build
+
+
+@pytest.fixture
+def by_rows(monkeypatch):
+    """Makes a few tokens count as a long context."""
+
+    def switch():
+        monkeypatch.setattr(masks, "LONGEST_DENSE", 4)
+        monkeypatch.setattr(masks, "ROWS", 3)
+
+    return switch
+
+
+@pytest.mark.parametrize(("family", "window"), [("gpt", None), ("llama", None), ("llama", 4), ("glm", None)])
+def test_attention_by_rows_has_the_dense_masks_values_and_gradients(by_rows, family, window):
+    model = build(family, window_size=window)
+    places = torch.arange(TOKENS.shape[1]).expand_as(TOKENS)
+    layout = {"documents": places // torch.arange(5, 5 + len(TOKENS))[:, None]}
+    layout |= {"spans": (places - 3).clamp(min=0)} if family == "glm" else {}
+
+    def results():
+        loss = model(TOKENS, TOKENS, **layout)
+        caches = [KeyValueCache() for _ in model.blocks]
+        with torch.no_grad():
+            model(TOKENS[:, :2], caches=caches)
+            continued = model(TOKENS[:, 2:], caches=caches, documents=layout["documents"])
+        return loss, continued, torch.autograd.grad(loss, list(model.parameters()))
+
+    dense = results()
+    by_rows()
+    torch.testing.assert_close(results(), dense, atol=1e-3, rtol=1e-3)
+
+
+def test_its_backward_pass_repeats_the_dropout(by_rows):
+    by_rows()
+    torch.manual_seed(0)
+    queries, keys, values = (torch.randn(1, 2, 8, 4, requires_grad=True) for _ in range(3))
+    output = masks.attend_by_rows(queries, keys, values, 0, 8, None, None, 0.5, torch.tensor(1))
+    assert not torch.allclose(output, masks.attend_by_rows(queries, keys, values, 0, 8, None, None, 0.0, None))
+    (gradient,) = torch.autograd.grad(output.sum(), values)
+    torch.testing.assert_close((gradient * values).sum(), output.sum())  # the output is linear in the values
+
+
+class Largest(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        self.elements = max(self.elements, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_no_mask_of_packed_documents_is_length_by_length(monkeypatch, training):
+    length = 4096
+    model = build("llama", num_layers=1, max_position_embeddings=length).train(training)
+    tokens = torch.zeros(1, length, dtype=torch.int64)
+    rows, attend = [], masks.attend_densely
+
+    def counting(queries, *arguments, **keywords):
+        rows.append(queries.shape[2])
+        return attend(queries, *arguments, **keywords)
+
+    monkeypatch.setattr(masks, "attend_densely", counting)
+    with Largest() as largest, torch.set_grad_enabled(training):
+        loss = model(tokens, tokens, documents=torch.arange(length)[None] // 1000)
+    if training:
+        loss.backward()
+    assert largest.elements < length * 512
+    assert set(rows) == {512}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recomputation", [None, "selective"])
+def test_a_compiled_block_calls_it(corpus, by_rows, recomputation):
+    run = {"model": "llama", "hidden_size": 24, "reset_attention_mask": True, "train_iters": 3}
+    dense = train(corpus, **run)
+    by_rows()
+    curve = train(corpus, compile=True, recompute_granularity=recomputation, **run)
+    assert_close(curve.losses + curve.validations, dense.losses + dense.validations)
