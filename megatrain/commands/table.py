@@ -14,6 +14,7 @@ from megatrain.config.tools import (
     OutputSettings,
     PlanSettings,
     PreprocessSettings,
+    RehearseSettings,
     SamplesSettings,
     TrainTokenizerSettings,
     VerifySettings,
@@ -40,6 +41,7 @@ COMMANDS = {
         for name, each in RECIPES.items()
     },
     "plan": Command("Predict a run's memory and work on any ranks, without training.", (PlanSettings, *TRAINING)),
+    "rehearse": Command("Run one rank of a large job here, and report its costs.", (RehearseSettings, *TRAINING)),
     "verify": Command("Check that layouts and a resume agree on your model and data.", (VerifySettings, *TRAINING)),
     "logs": Command("Read timer logs: is the run healthy, and where does its time go?", (LogsSettings, OutputSettings)),
     "doctor": Command("Report what this machine has for training, and how to mend what it lacks.", (DoctorSettings,)),

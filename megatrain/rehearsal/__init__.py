@@ -1,0 +1,1 @@
+"""Runs one rank of a large job on this machine, with stand-ins for the others."""
