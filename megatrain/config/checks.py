@@ -24,6 +24,7 @@ _PRETRAINING_ONLY = {
     "split": "--valid-data and --test-data",
     "rampup_batch_size": "one --global-batch-size",
 }
+_LEAST_EPS_FOR_FP16 = 1e-8  # a smaller one would not hide the rounding of the smallest moments
 BETWEEN_DOCUMENTS = ["reset_attention_mask", "reset_position_ids", "eod_mask_loss"]
 
 
@@ -60,6 +61,12 @@ def check_combinations(settings: Settings, asked: Choices, deepspeed: DeepSpeedJ
         refuse_any(asked, ["lora_alpha", "lora_dropout", "lora_targets"], "needs LoRA; add --lora-rank 8")
         if not settings.freezing.freeze:
             refuse_any(asked, ["unfreeze"], "makes exceptions to --freeze or --lora-rank; add one of them")
+    optimizer = settings.optimizer
+    if "fp16" in (optimizer.exp_avg_dtype, optimizer.exp_avg_sq_dtype) and optimizer.adam_eps < _LEAST_EPS_FOR_FP16:
+        raise InputError(
+            f"moments in fp16 are too coarse for {asked['adam_eps']}; hold them in bf16, or raise it to "
+            f"{_LEAST_EPS_FOR_FP16:g}"
+        )
     check_table_flags(settings.training.task, asked)
     _check_infilling(settings, asked)
     _check_guards(settings, asked)

@@ -33,6 +33,7 @@ class ParamGroups:
         placement: Placement,
     ) -> None:
         self.adam = adam
+        self._placement = placement
         self._experts = placement.experts
         self._expert_group = placement.mesh.expert_group_name
         self._trainable = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
@@ -41,7 +42,8 @@ class ParamGroups:
 
         chosen = settings.optimizer.optimizer
         optimizer = OPTIMIZERS[chosen]
-        self._rule = optimizer.build(RuleInputs(settings.rule, precision, placement.mesh, self._shards, adam))
+        inputs = RuleInputs(settings.rule, precision, placement.mesh, placement.cuts, self._shards, adam)
+        self._rule = optimizer.build(inputs)
         self._taken = set(parameters)
         self.name = self._rule.name
         if optimizer.takes_whole_matrices:
@@ -70,8 +72,9 @@ class ParamGroups:
         ]
 
     def adopt(self, shards: Sequence[Shard]) -> None:
-        """Tell the rule how the engine has cut the parameters."""
+        """Tell the rules how the engine has cut the parameters."""
         self._shards[:] = shards
+        self.adam.adopt(shards, self._placement)
 
     def moments(self, shard: Shard) -> dict[str, Tensor]:
         """Return the optimizer's state for a shard, by name."""

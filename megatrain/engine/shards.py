@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from megatrain.contracts import AVERAGES, WEIGHTS, Piece, TensorSource, tensors_of
 from megatrain.distributed.ranks import Ranks
+from megatrain.optim.rounding import converted
 from megatrain.parallel.placement import Placement
 from megatrain.utils import torch_private
 
@@ -93,10 +94,11 @@ class NamedTensors:
             rank, size = (holders.rank, holders.size) if shard.replicated else (0, 1)
             width = -(-shard.length // size)  # the same for all but the last, which keeps the manifest short
             first, stop = rank * width, min(shard.length, (rank + 1) * width)
-            views = _weights(shard) | self._average(shard) | (self._moments(shard) if with_optimizer else {})
-            for name, values in views.items():
+            moments = self._moments(shard) if with_optimizer else {}
+            for name, values in (_weights(shard) | self._average(shard) | moments).items():
                 if first < stop and name not in without:
-                    own = Piece(name, shard.shape, shard.start + first, values[first:stop].float())
+                    part = values[first:stop] if name in moments else values[first:stop].float()
+                    own = Piece(name, shard.shape, shard.start + first, part)
                     yield from self._placement.pieces(shard.name, own)
 
     def load_weights(self, source: TensorSource, without: Collection[str] = ()) -> None:
@@ -112,7 +114,9 @@ class NamedTensors:
 
     def load_moments(self, source: TensorSource) -> None:
         for shard in self._shards.values():
-            self._fill(self._moments(shard), shard, source)
+            for name, view in self._moments(shard).items():
+                kind = name.split("/")[1]
+                view.copy_(converted(kind, self._read(name, shard, source), view.dtype))
 
     def update_averages(self, decay: float) -> None:
         if self._averages:
@@ -157,7 +161,10 @@ class NamedTensors:
 
     def _fill(self, views: dict[str, Tensor], shard: Shard, source: TensorSource) -> None:
         for name, view in views.items():
-            view.copy_(self._placement.read(shard.name, source, name, shard.start, shard.start + shard.length))
+            view.copy_(self._read(name, shard, source))
+
+    def _read(self, name: str, shard: Shard, source: TensorSource) -> Tensor:
+        return self._placement.read(shard.name, source, name, shard.start, shard.start + shard.length)
 
 
 def _weights(shard: Shard) -> dict[str, Tensor]:

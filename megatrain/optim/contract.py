@@ -1,6 +1,6 @@
 """The contract of an optimizer. It imports no torch, so that `--help` can list every optimizer's flags quickly."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
     from megatrain.engine.shards import Shard
     from megatrain.parallel.mesh import Mesh
+    from megatrain.parallel.tensor import Cut
 
 
 class UpdateRule(Protocol):
@@ -30,6 +31,7 @@ class RuleInputs:
     settings: Any  # an instance of the optimizer's own settings class
     precision: str
     mesh: "Mesh"
+    cuts: "Mapping[str, Cut]"  # by name, this tensor rank's part of each parameter that those ranks divide
     shards: "Sequence[Shard]"  # which part of which parameter each master holds; filled before the first step
     adam: UpdateRule  # the fastest Adam that this machine has
 

@@ -130,8 +130,10 @@ def _length(run_spec: RunSpec) -> str:
 
 def _optimizer(spec: PhaseSpec) -> str:
     settings = spec.settings
+    moments = (settings.exp_avg_dtype, settings.exp_avg_sq_dtype)
     return _listed(
         spec.groups.name,
+        f"moments in {' and '.join(dict.fromkeys(moments))}" if moments != ("fp32", "fp32") else "",
         f"weight decay {settings.weight_decay:g}",
         f"clipping at {settings.clip_grad:g}" if settings.clip_grad else "",
         f"elements clipped at {settings.clip_grad_value:g}" if settings.clip_grad_value else "",

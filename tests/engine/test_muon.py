@@ -11,7 +11,8 @@ from megatrain import InputError
 from megatrain.optim.muon.rule import orthogonalised
 from tests.comparing import assert_close
 from tests.engine.test_parity import assert_follows
-from tests.helpers import LAYOUTS, layout, stored_tensors, train
+from tests.helpers import LAYOUTS, finetune, layout, stored_tensors, train
+from tests.parallel.layouts import EXPERT, GPT, LLAMA, MIXTURE, PIPELINE, TENSOR, numbers
 from tests.reference import gpt_logits
 
 MUON = {"optimizer": "muon", "eod_mask_loss": True}
@@ -74,6 +75,43 @@ def test_zero3_may_step_its_groups_in_parts(corpus, reference, pair):
     config = layout("zero3")
     config["zero_optimization"]["sub_group_size"] = 500
     assert_follows(pair(train, corpus, config, **MUON), reference, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "config", "split", "model"),
+    [
+        (2, "zero0", TENSOR, GPT),
+        (4, "zero3", TENSOR, LLAMA),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                *((4, config, TENSOR, LLAMA) for config in ["zero0", "zero1", "zero2", "zero2_offload"]),
+                (4, "zero2", {"tensor_model_parallel_size": 4}, LLAMA),
+                (4, "zero1", TENSOR | PIPELINE, GPT),
+                (4, "zero2", TENSOR | EXPERT, MIXTURE),
+                (4, "zero3", TENSOR, MIXTURE),
+            ]
+        ),
+    ],
+)
+def test_tensor_ranks_orthogonalise_whole_matrices(corpus, on, ranks, config, split, model):
+    run = model | MUON
+    assert_close(numbers(on(ranks)(train, corpus, config, **run, **split)), numbers(train(corpus, **run)))
+
+
+@pytest.mark.parametrize(("ranks", "config"), [(2, "zero1"), pytest.param(4, "zero3", marks=pytest.mark.slow)])
+def test_tensor_ranks_orthogonalise_loras_factors(base, corpus, on, ranks, config):
+    run = {"load_pretrained": base, "train_data": corpus, "lora_rank": 2, "optimizer": "muon", "micro_batch_size": 2}
+    assert_close(on(ranks)(finetune, config, **run, **TENSOR), finetune(**run))
+
+
+def test_zero3s_groups_must_be_the_same_on_the_tensor_ranks(corpus, pair):
+    config = layout("zero3")
+    config["zero_optimization"]["sub_group_size"] = 500
+    with pytest.raises(InputError, match="sub_group_size"):
+        pair(train, corpus, config, **MUON, **TENSOR)
+    even = LLAMA | MUON | {"ffn_hidden_size": 26}
+    assert_close(numbers(pair(train, corpus, config, **even, **TENSOR)), numbers(train(corpus, **even)))
 
 
 @pytest.mark.parametrize(("config", "precision"), [("zero0", "bf16"), ("zero2", "fp16"), ("zero3", "bf16")])
