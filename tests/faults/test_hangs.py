@@ -2,11 +2,16 @@
 
 import threading
 import time
+from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
+import torch.distributed as dist
 
 from megatrain.distributed.ranks import join
-from megatrain.training.watchdog.watchdog import StatusStore, Watchdog
+from megatrain.training.watchdog import watchdog
+from megatrain.training.watchdog.watchdog import StatusStore, Watchdog, hang_report
+from tests.faults.processes import wait_until
 from tests.helpers import records, train
 
 SHORT = {"distributed_timeout_minutes": 0.1}
@@ -41,8 +46,14 @@ def slurm_variables(rank, size, port):
     return {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "SLURM_NTASKS": size, "MASTER_PORT": port}
 
 
-def test_ranks_find_each_other_by_slurms_variables(start, run, corpus, pair):
-    job = start(variables=slurm_variables)
+def open_mpi_variables(rank, size, port):
+    place = {"RANK": rank, "LOCAL_RANK": rank, "SIZE": size, "LOCAL_SIZE": size}
+    return {f"OMPI_COMM_WORLD_{name}": value for name, value in place.items()} | {"MASTER_PORT": port}
+
+
+@pytest.mark.parametrize("variables", [slurm_variables, open_mpi_variables])
+def test_ranks_find_each_other_by_the_variables_of_slurm_or_open_mpi(start, run, corpus, pair, variables):
+    job = start(variables=variables)
     assert job.exit_codes() == [0, 0], job.output
     assert [entry["loss"] for entry in records(run, "train")] == pair(train, corpus, micro_batch_size=4).losses
 
@@ -50,11 +61,94 @@ def test_ranks_find_each_other_by_slurms_variables(start, run, corpus, pair):
 def test_the_watchdog_leaves_no_thread_inside_torch(monkeypatch):
     is_reading = threading.Event()
 
-    def slow_read(self, key):
+    def slow_call(self, *arguments):
         is_reading.set()
         time.sleep(0.3)
 
-    monkeypatch.setattr(StatusStore, "read", slow_read)
-    with Watchdog(join(), minutes=1, note=print):
+    dog = Watchdog(join(), minutes=1, note=print)
+    monkeypatch.setattr(StatusStore, "_call", slow_call)
+    with dog:
         assert is_reading.wait(30)
     assert "megatrain-watchdog" not in [thread.name for thread in threading.enumerate()]
+
+
+class Kennel:
+    """The watchdogs of many ranks as threads around one store. It notes the keys that each asks about."""
+
+    def __init__(self, monkeypatch, size, minutes):
+        store, call = dist.HashStore(), StatusStore._call
+        self.keys, self.exits = defaultdict(set), {}
+
+        def noting(status, method, key, *rest):
+            self.keys[status].update(key if isinstance(key, list) else [key])
+            return call(status, method, key, *rest)
+
+        def leave(dog, report, code, quietly=False):
+            self.exits[dog._ranks.rank] = None if quietly else report
+            dog._closed.set()
+
+        with monkeypatch.context() as briefly:
+            briefly.setattr(dist.distributed_c10d, "_get_default_store", lambda: store)
+            self.ranks = [
+                SimpleNamespace(rank=rank, size=size, local_size=8, is_first=not rank, meetings=[0], share=len)
+                for rank in range(size)
+            ]
+            self.dogs = [Watchdog(ranks, minutes, print) for ranks in self.ranks]
+        monkeypatch.setattr(StatusStore, "_call", noting)
+        monkeypatch.setattr(Watchdog, "_exit", leave)
+        monkeypatch.setattr(Watchdog, "extend_torch_timeout", lambda dog: None)
+        monkeypatch.setattr(watchdog, "_ANSWER_SECONDS", 1)
+
+    def outcome(self, leaving):
+        """The reports once so many ranks have left, and the most keys that one rank has used."""
+        wait_until(lambda: len(self.exits) >= leaving)
+        for dog in self.dogs:
+            dog.__exit__(None, None, None)
+        return [report for report in self.exits.values() if report], max(map(len, self.keys.values()))
+
+
+@pytest.mark.parametrize(("frozen", "words"), [([37], "rank 37 is"), (range(8), "ranks 0-7 are")])
+def test_a_hang_costs_each_of_many_ranks_a_few_keys_and_is_reported_once(monkeypatch, frozen, words):
+    kennel = Kennel(monkeypatch, 64, minutes=0.1)
+    for rank in set(range(64)) - set(frozen):
+        kennel.dogs[rank].__enter__()
+    (report,), keys = kennel.outcome(64 - len(frozen))
+    assert keys <= 4
+    assert f"{words} late, and gave no answer" in report
+
+
+def test_a_failure_costs_each_of_many_ranks_a_few_keys_and_is_reported_once(monkeypatch):
+    kennel = Kennel(monkeypatch, 64, minutes=0)
+    for dog in kennel.dogs:
+        dog.__enter__()
+    kennel.dogs[37].__exit__(KeyError, KeyError("mine"), None)
+    reports, keys = kennel.outcome(63)
+    assert keys <= 4
+    assert reports == ["megatrain: error: on rank 37: KeyError('mine')"]
+
+
+def test_a_stall_that_passes_is_forgotten(monkeypatch):
+    kennel = Kennel(monkeypatch, 2, minutes=0)
+    monkeypatch.setattr(watchdog, "_TICK_SECONDS", 0.01)
+    first, second = kennel.dogs
+    with first, second:
+        for _ in range(2):
+            second._is_stalled = True
+            wait_until(lambda: len(first._answers) == 2)
+            second._is_stalled = False
+            wait_until(lambda: not (first._roll_call or second._roll_call))
+    assert not kennel.exits
+
+
+def test_the_report_on_thousands_of_ranks_is_short_and_leads_with_the_late():
+    def state(rank):
+        is_late = rank in (2000, 2001)
+        stack = "in read\n" if is_late else f"in wait {rank % 100}\n"
+        return {"process": f"process {rank}", "collectives": {"0": 7 - is_late}, "stack": stack}
+
+    report = hang_report({rank: state(rank) for rank in range(4096)}, 4096, 30)
+    assert len(report) < 2000
+    assert report.startswith("stack of rank 2000 (process 2000), and of rank 2001:\nin read\n")
+    assert "ranks 2000-2001 are late (process 2000, process 2001)" in report
+    halved = hang_report({rank: state(rank) for rank in range(0, 4096, 2)}, 4096, 30)
+    assert "ranks 1, 3, 5, 7, 9, 11, 13, 15 and 2,040 more are late" in halved

@@ -1,0 +1,94 @@
+"""What a rank says of itself in a hang, and the report on all of them, which is as short for thousands as for ten."""
+
+import sys
+import threading
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any, TypedDict
+
+import torch.distributed as dist
+
+from megatrain.distributed.launch import this_process
+
+_MOST_SHOWN = 8  # of stacks, of processes, and of runs of ranks
+
+
+class RankState(TypedDict):
+    process: str
+    collectives: dict[str, int]
+    stack: str
+
+
+def process_groups() -> list[Any]:
+    return list(dist.distributed_c10d._world.pg_map) if dist.is_initialized() else []
+
+
+def collectives_begun() -> dict[str, int]:
+    """Return how many collectives this rank has begun in each group. A rank with fewer than another is late."""
+    return {group.group_name: group._get_sequence_number_for_group() for group in process_groups()}
+
+
+def rank_state() -> RankState:
+    frames = sys._current_frames()
+    parts = []
+    for thread in threading.enumerate():
+        is_working = thread is threading.main_thread() or thread.name.startswith(("megatrain-save", "megatrain-pre"))
+        if is_working and thread.ident in frames:
+            parts += [f" thread {thread.name}\n", *traceback.format_stack(frames[thread.ident])]
+    return {"process": this_process(), "collectives": collectives_begun(), "stack": "".join(parts)}
+
+
+def hang_report(answers: Mapping[int, RankState], size: int, minutes: float, suspect: int | None = None) -> str:
+    """Return the stacks and the diagnosis of a hang. `suspect` is the rank to name if no other could be asked."""
+    silent = [rank for rank in range(size) if rank not in answers] if suspect is None else [suspect]
+    furthest: Counter[str] = Counter()
+    for answer in answers.values():
+        for group, count in answer["collectives"].items():
+            furthest[group] = max(furthest[group], count)
+    behind = [
+        rank
+        for rank, answer in sorted(answers.items())
+        if size == 1 or any(count < furthest[group] for group, count in answer["collectives"].items())
+    ]
+    if silent:
+        verdict = f"{_are_late(silent)}, and gave no answer, so look at that host and the network to it"
+    elif len(behind) == size > 1:
+        verdict = "the ranks wait in different collectives, so look for code that not all of them run"
+    elif behind:
+        verdict = f"{_are_late(behind)} ({', '.join(answers[rank]['process'] for rank in behind[:_MOST_SHOWN])})"
+    else:
+        verdict = "all ranks have begun the same collectives, so look at their stacks and at the network"
+    return _stacks(answers, set(behind)) + (
+        f"megatrain: error: no progress for {minutes:g} minutes: {verdict}; if the work is only slow, "
+        "raise --distributed-timeout-minutes"
+    )
+
+
+def _stacks(answers: Mapping[int, RankState], late: set[int]) -> str:
+    """Return each different stack once: those of late ranks first, and then the rarest."""
+    holders = defaultdict(list)
+    for rank, answer in sorted(answers.items()):
+        holders[answer["stack"]].append(rank)
+    stacks = sorted(holders, key=lambda stack: (late.isdisjoint(holders[stack]), len(holders[stack])))
+    text = ""
+    for stack in stacks[:_MOST_SHOWN]:
+        first, *others = holders[stack]
+        also = f", and of {_named(others)}" if others else ""
+        text += f"stack of rank {first} ({answers[first]['process']}){also}:\n{stack}"
+    if rest := sorted(rank for stack in stacks[_MOST_SHOWN:] for rank in holders[stack]):
+        text += f"the stacks of {_named(rest)} are left out\n"
+    return text
+
+
+def _are_late(ranks: list[int]) -> str:
+    return f"{_named(ranks)} {'is' if len(ranks) == 1 else 'are'} late"
+
+
+def _named(ranks: list[int]) -> str:
+    """Return words such as `ranks 0-7, 12` for sorted ranks."""
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
+    shown = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MOST_SHOWN])
+    more = sum(map(len, runs[_MOST_SHOWN:]))
+    return f"rank{'s' if len(ranks) > 1 else ''} {shown}" + (f" and {more:,} more" if more else "")
