@@ -7,6 +7,7 @@
 #SBATCH --job-name=megatrain
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
 #SBATCH --requeue
 #SBATCH --open-mode=append
 # The warning must leave time for an iteration and a save.
@@ -15,8 +16,14 @@ set -u
 
 most_failures=${MEGATRAIN_MOST_FAILURES:-3}
 failures=".megatrain-failures-$SLURM_JOB_ID" # a line for each since the last clean stop
+# A rank that fails leaves its exit code here, since srun reports the signal with which it killed the others.
+export MEGATRAIN_EXIT_FILE="$PWD/.megatrain-exit-$SLURM_JOB_ID"
+: >"$MEGATRAIN_EXIT_FILE"
+trap 'rm -f "$MEGATRAIN_EXIT_FILE"' EXIT
+cores=${SLURM_CPUS_PER_TASK:-1} # not every version of srun takes it over from sbatch
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$cores}
 
-srun --kill-on-bad-exit=1 python launch/pretrain.py "$@" &
+srun --kill-on-bad-exit=1 --cpus-per-task="$cores" python launch/pretrain.py "$@" &
 step=$!
 warned=false
 trap 'warned=true; kill -USR1 "$step"' USR1 # srun passes it on to every rank
@@ -28,6 +35,9 @@ status=$?
 if $warned; then # the signal cut the first wait short
     wait "$step"
     status=$?
+fi
+if ((status != 0)) && read -r first <"$MEGATRAIN_EXIT_FILE"; then
+    status=$first
 fi
 
 if ((status != 0 && status != 2)); then # 2 is bad input, which no restart cures

@@ -6,11 +6,14 @@ import re
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 
 import megatrain
 from megatrain.commands.flags import parse_flags
 from megatrain.commands.table import COMMANDS
+from megatrain.distributed.launch import from_srun
 from megatrain.errors import InputError, MegatrainError, suggestion
 from megatrain.recipes.table import RECIPES
 from megatrain.utils.files import discard_standard_output
@@ -23,16 +26,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = [word for word in (sys.argv[1:] if arguments is None else arguments) if not _is_local_rank(word)]
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text is printed, whatever the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    is_task_of_srun = False
     try:
+        is_task_of_srun = bool(from_srun(os.environ))
         _dispatch(words)
     except MegatrainError as error:
-        where = ""
-        if os.environ.get("LOCAL_RANK", "0") != "0":
-            # Usually every rank has the error: the first reports it, and the launcher then ends the rest. A rank that
-            # outlives this wait was alone with it.
-            time.sleep(_GRACE_SECONDS)
-            where = f"on rank {os.environ.get('RANK')}: "
-        print(f"megatrain: error: {where}{error}", file=sys.stderr, flush=True)
+        (_report_under_srun if is_task_of_srun else _report)(error)
         return error.exit_code
     except BrokenPipeError:
         if words[0] in ("pretrain", "finetune", "recipe"):  # these outlive their output, so it is some other pipe
@@ -42,6 +41,30 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _report(error: MegatrainError) -> None:
+    where = ""
+    if os.environ.get("LOCAL_RANK", os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK", "0")) != "0":
+        # Usually every rank has the error: the first reports it, and the launcher then ends the rest. A rank that
+        # outlives this wait was alone with it.
+        time.sleep(_GRACE_SECONDS)
+        where = f"on rank {os.environ.get('RANK', os.environ.get('OMPI_COMM_WORLD_RANK'))}: "
+    print(f"megatrain: error: {where}{error}", file=sys.stderr, flush=True)
+
+
+def _report_under_srun(error: MegatrainError) -> None:
+    """Report at once, unless another rank has, and leave the exit code in the batch script's file.
+
+    `srun` kills the other ranks when one exits, and then gives that signal as the job's result, whatever the cause.
+    """
+    file = Path(os.environ.get("MEGATRAIN_EXIT_FILE") or os.devnull)
+    with suppress(OSError):
+        if file.read_text():
+            return
+    print(f"megatrain: error: {error}", file=sys.stderr, flush=True)
+    with suppress(OSError), file.open("a") as codes:
+        print(error.exit_code, file=codes)
 
 
 def _is_local_rank(word: str) -> bool:

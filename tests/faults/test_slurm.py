@@ -1,13 +1,15 @@
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from megatrain import InputError
-from megatrain.distributed.launch import first_host, from_slurm, tasks_per_node
+from megatrain.commands.main import main
+from megatrain.distributed.launch import first_host, rank_variables, tasks_per_node
 from tests.helpers import ROOT
 
 TASK = {
@@ -23,13 +25,38 @@ TASK = {
 
 
 def test_a_task_of_srun_is_a_rank_and_nothing_else_is():
-    assert list(from_slurm(TASK).values()) == ["17", "20", "1", "4", "gpu03", "20016"]
-    assert from_slurm(TASK | {"MASTER_ADDR": "mine"})["MASTER_ADDR"] == "mine"
-    assert not from_slurm(TASK | {"WORLD_SIZE": "2"})
-    assert not from_slurm({"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "ENVIRONMENT": "BATCH"})
-    assert not from_slurm({"SLURM_NTASKS": "8"})
+    assert list(rank_variables(TASK).values()) == ["17", "20", "1", "4", "gpu03", "20016"]
+    assert rank_variables(TASK | {"MASTER_ADDR": "mine"})["MASTER_ADDR"] == "mine"
+    assert not rank_variables(TASK | {"WORLD_SIZE": "2"})
+    assert not rank_variables({"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "ENVIRONMENT": "BATCH"})
+    assert not rank_variables({"SLURM_NTASKS": "8"})
     with pytest.raises(InputError, match="Slurm's variables"):
-        from_slurm(TASK | {"SLURM_NODEID": "7"})
+        rank_variables(TASK | {"SLURM_NODEID": "7"})
+
+
+@pytest.mark.parametrize(
+    ("variables", "gpu"),
+    [
+        ({"SLURM_GPUS_PER_TASK": "1", "CUDA_VISIBLE_DEVICES": "1"}, "0"),
+        ({"SLURM_TRES_PER_TASK": "cpu=8,gres/gpu=1", "CUDA_VISIBLE_DEVICES": "0"}, "0"),
+        ({"SLURM_GPUS_PER_TASK": "1", "SLURM_GPU_BIND": "none", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}, "1"),
+        ({"SLURM_TRES_PER_TASK": "cpu=8", "CUDA_VISIBLE_DEVICES": "0"}, "1"),  # too few GPUs, which is refused
+    ],
+)
+def test_a_task_that_is_shown_only_its_own_gpu_takes_that(variables, gpu):
+    found = rank_variables(TASK | variables)
+    assert (found["LOCAL_RANK"], found["LOCAL_WORLD_SIZE"]) == (gpu, "4")
+
+
+def test_a_process_of_mpirun_is_a_rank_even_inside_a_slurm_job():
+    place = {"RANK": "9", "SIZE": "16", "LOCAL_RANK": "1", "LOCAL_SIZE": "8"}
+    process = TASK | {f"OMPI_COMM_WORLD_{name}": value for name, value in place.items()}
+    named = process | {"MASTER_ADDR": "mine", "MASTER_PORT": "5"}
+    assert list(rank_variables(named).values()) == ["9", "16", "1", "8", "mine", "5"]
+    assert rank_variables(process | {"OMPI_COMM_WORLD_LOCAL_SIZE": "16"})["MASTER_ADDR"] == "127.0.0.1"
+    assert not rank_variables(process | {"WORLD_SIZE": "2"})
+    with pytest.raises(InputError, match="-x MASTER_ADDR=HOST"):
+        rank_variables(process)
 
 
 NUMBERS = st.lists(st.from_regex(r"[0-9]{1,3}(-[0-9]{1,3})?", fullmatch=True), min_size=1, max_size=3)
@@ -55,6 +82,8 @@ def submit(folder, step, warn=False):
         (folder / name).write_text(f"#!/bin/bash\n{body}\n")
         (folder / name).chmod(0o755)
     variables = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    variables["SLURM_CPUS_PER_TASK"] = "6"
+    variables.pop("OMP_NUM_THREADS", None)
     with subprocess.Popen(
         [ROOT / "launch/pretrain.slurm"], cwd=folder, env=variables, stdout=subprocess.PIPE
     ) as script:
@@ -71,3 +100,29 @@ def test_the_script_requeues_at_the_time_limit_and_after_a_few_failures(tmp_path
     assert submit(tmp_path, "exit 1") == (1, True)
     assert submit(tmp_path, until_warned, warn=True) == (0, True)
     assert [submit(tmp_path, "exit 1")[1] for _ in range(3)] == [True, True, False]
+
+
+def test_the_script_gives_each_rank_its_cores(tmp_path):
+    assert "#SBATCH --cpus-per-task=" in (ROOT / "launch/pretrain.slurm").read_text()
+    submit(tmp_path, 'echo "$OMP_NUM_THREADS $*" >said')
+    assert (tmp_path / "said").read_text().startswith("6 --kill-on-bad-exit=1 --cpus-per-task=6 ")
+
+
+def test_bad_input_is_said_once_and_not_requeued_although_srun_reports_a_signal(tmp_path):
+    rank = f"SLURM_NTASKS=3 PYTHONPATH={ROOT} {sys.executable} -m megatrain pretrain --no-such-flag 2>>said"
+    assert submit(tmp_path, f"SLURM_PROCID=1 {rank}; SLURM_PROCID=0 {rank}; exit 137") == (2, False)
+    assert (tmp_path / "said").read_text().count("unknown flag") == 1
+    assert not list(tmp_path.glob(".megatrain*"))
+    assert submit(tmp_path, "exit 137") == (137, True)
+
+
+def test_no_task_of_srun_waits_to_be_killed(monkeypatch, capsys):
+    def refuse_after_joining(words):
+        os.environ.update(rank_variables(os.environ))
+        raise InputError("no such file")
+
+    monkeypatch.setattr(os, "environ", dict(TASK))
+    monkeypatch.setattr("megatrain.commands.main._dispatch", refuse_after_joining)
+    monkeypatch.setattr("time.sleep", lambda seconds: pytest.fail("it waited"))
+    assert main([]) == 2
+    assert "no such file" in capsys.readouterr().err
