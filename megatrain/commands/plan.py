@@ -1,27 +1,39 @@
-"""`megatrain run_spec`."""
+"""`megatrain plan`."""
 
 import json
+import math
 import sys
 from dataclasses import asdict, replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
+from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.layouts import describe_batch
-from megatrain.config.options import Choice, Choices, build, options_of
-from megatrain.config.presets import published_vocabulary
-from megatrain.config.resolve import Request, gather
-from megatrain.config.settings import ParallelSettings
+from megatrain.config.options import Choice, Choices, build, flag_of, options_of
+from megatrain.config.presets import PRESETS, published_vocabulary
+from megatrain.config.resolve import Request, gather, with_defaults
+from megatrain.config.settings import CheckpointSettings, FreezingSettings, ModelSettings, ParallelSettings
 from megatrain.config.tools import PlanSettings
 from megatrain.config.values import parse_size
+from megatrain.convert.described import DescribedModel, open_description
 from megatrain.data.schedule import samples_in_run
 from megatrain.distributed.ranks import Ranks, pick_device
-from megatrain.memory.advice import advice_for, readable, suggest
-from megatrain.memory.footprint import Workload, footprint_of
+from megatrain.errors import InputError
+from megatrain.memory.advice import Advice, Suggestion, advise, flags_to, in_words, readable, steps_to
+from megatrain.memory.footprint import footprint_of
+from megatrain.memory.search import Hardware
+from megatrain.memory.timing import timing_of
+from megatrain.memory.workload import Workload
+from megatrain.models.transformer import flops_per_token
 from megatrain.training.forecast import workload_of
 from megatrain.training.prepare import RunSpec, prepare_run
+from megatrain.training.resume import StartPoint, find_start_point
 from megatrain.training.speed import assume_speed, settle_speed
 from megatrain.training.user_code import UserCode
+from megatrain.utils.cards import CARDS, STAND_INS, Card
+from megatrain.utils.wording import duration
 
 _GIVE_A_VOCABULARY = {"vocab_size", "tokenizer", "vocab_file", "load_pretrained", "load"}
 
@@ -32,40 +44,95 @@ def _say(text: str) -> None:
 
 def run(choices: Choices) -> None:
     settings = build(PlanSettings, choices)
-    budget = parse_size(settings.memory_budget, "--memory-budget") if settings.memory_budget else None
-    here = pick_device().type
-    device = settings.device or here
+    if settings.gpu and settings.device == "cpu":
+        raise InputError(f"{choices['gpu']} contradicts {choices['device']}; remove one")
+    device = "cuda" if settings.gpu else settings.device or pick_device().type
+    hardware = _hardware(settings, device)
     request = gather(
         {name: choice for name, choice in choices.items() if name not in options_of(PlanSettings)}, by_epochs=None
     )
     ranks = settings.ranks or request.section(ParallelSettings).fewest_ranks
-    run_spec, has_data = _draft(request, ranks)
-    if device == here:
-        run_spec = settle_speed(run_spec, ranks, Ranks(device=torch.device(here)), _say)
+    run_spec, has_data = _draft(_with_a_split(request, ranks, hardware) if hardware.memory else request, ranks)
+    if settings.gpu or device != pick_device().type:
+        run_spec = assume_speed(_within_reach_of(hardware.card, run_spec), ranks, device)
     else:
-        run_spec = assume_speed(run_spec, ranks, device)
+        run_spec = settle_speed(run_spec, ranks, Ranks(device=torch.device(device)), _say)
 
     work = workload_of(run_spec, ranks, device)
     facts = _facts(run_spec, work, has_data)
-    if budget:
-        suggestion = suggest(work, budget) if work.is_built_in else None
-        facts |= {"memory_budget_bytes": budget, "fits": facts["peak_memory_bytes"] <= budget}
-        facts["suggestion"] = asdict(suggestion) if suggestion else None
-    print(
-        json.dumps(facts | {"settings": run_spec.settings.flat()}) if settings.json else "\n".join(_lines(facts, work))
-    )
+    timed = hardware.card if settings.gpu else None
+    if timed:
+        facts |= {"gpu": settings.gpu, **_estimates(work, timed, facts["samples"])}
+    advice = advise(work, hardware) if hardware.memory and work.has_known_shape else Advice(None)
+    if hardware.memory:
+        facts |= {"memory_budget_bytes": hardware.memory, "fits": hardware.fits(work, footprint_of(work))}
+        for key, each in [("suggestion", advice.best), ("after_removals", advice.after_removals)]:
+            facts[key] = each and _suggestion(each, work) | _estimates(each.work, timed, facts["samples"])
+    if settings.json:
+        print(json.dumps(facts | {"settings": run_spec.settings.flat()}))
+    else:
+        print(*_lines(facts, work), *_advice_lines(facts, advice, work, hardware), sep="\n")
+
+
+def _hardware(settings: PlanSettings, device: str) -> Hardware:
+    """Return the hardware to plan for. Its memory is 0 if there is no budget."""
+    card = CARDS[settings.gpu] if settings.gpu else STAND_INS[device]
+    card = replace(card, per_host=settings.gpus_per_host, network_gbps=settings.network_gbps or card.network_gbps)
+    memory = round(card.memory_gib * 2**30) if settings.gpu else 0
+    if settings.memory_budget:
+        memory = parse_size(settings.memory_budget, "--memory-budget")
+    return Hardware(card, memory, parse_size(settings.host_memory_budget, "--host-memory-budget"))
+
+
+def _within_reach_of(card: Card, run_spec: RunSpec) -> RunSpec:
+    """Settle the precision as a run on a card with no bf16 would."""
+    engine = run_spec.settings.engine
+    if card.has_bf16 or engine.precision in ("fp32", "fp16"):
+        return run_spec
+    if engine.precision == "bf16":
+        raise InputError("this card has no bf16 instructions; plan with --precision fp16 or fp32")
+    return replace(run_spec, settings=replace(run_spec.settings, engine=replace(engine, precision="fp32")))
+
+
+def _with_a_split(request: Request, ranks: int, hardware: Hardware) -> Request:
+    """Give the search a layout to start from, if the user chose none and there are more ranks than samples."""
+    choices = request.choices
+    batch = PRESETS[choices["preset"].value].get("global_batch_size") if "preset" in choices else None
+    batch = choices["global_batch_size"].value if "global_batch_size" in choices else batch
+    if not batch or ranks <= batch or ranks % batch or choices.keys() & options_of(ParallelSettings):
+        return request
+    tensor = math.gcd(ranks // batch, hardware.card.per_host)
+    sizes = {"tensor_model_parallel_size": tensor, "pipeline_model_parallel_size": ranks // batch // tensor}
+    flags = " ".join(f"{flag_of(name)} {size}" for name, size in sizes.items() if size > 1)
+    _say(f"note: with more ranks than the {batch} samples of a batch, this assumes {flags}")
+    return with_defaults(request, "the assumed split", **sizes)
 
 
 def _draft(request: Request, ranks: int) -> tuple[RunSpec, bool]:
     """Return the run, and whether it has data. Without any, its samples are taken to be packed text."""
-    if request.choices.keys() & {"data_path", "train_data"}:
-        return prepare_run(request, UserCode(), Ranks(), ranks, _say), True
-    if not request.choices.keys() & _GIVE_A_VOCABULARY:
+    has_data = bool(request.choices.keys() & {"data_path", "train_data"})
+    if not (has_data or request.choices.keys() & _GIVE_A_VOCABULARY):
         size = published_vocabulary(request.choices["preset"].value if "preset" in request.choices else "")
         _say(f"note: with no data or tokenizer, this assumes --vocab-size {size}")
         request = replace(request, choices=request.choices | {"vocab_size": Choice(size, "the assumed vocabulary")})
-    run_spec = prepare_run(request, UserCode(train_data=[None]), Ranks(), ranks, _say)
-    return replace(run_spec, data=replace(run_spec.data, tokens_per_sample=run_spec.settings.data.seq_length)), False
+    code = UserCode() if has_data else UserCode(train_data=[None])
+    with patch("megatrain.training.prepare.find_start_point", return_value=_start_point(request)):
+        run_spec = prepare_run(request, code, Ranks(), ranks, _say)
+    if not has_data:
+        run_spec = replace(run_spec, data=replace(run_spec.data, tokens_per_sample=run_spec.settings.data.seq_length))
+    return run_spec, has_data
+
+
+def _start_point(request: Request) -> StartPoint:
+    """Return what the run starts from. Unlike a run, a plan can do without the pretrained weights themselves."""
+    checkpoints = request.section(CheckpointSettings)
+    is_new = not (checkpoints.load or (checkpoints.save and RunFolder(checkpoints.save).has_saved()))
+    if is_new and checkpoints.load_pretrained:
+        if described := open_description(checkpoints.load_pretrained, "--load-pretrained"):
+            return StartPoint(weights=described, is_given_pretrained=True)
+    elif is_new and request.section(FreezingSettings).lora_rank and ":" not in request.section(ModelSettings).model:
+        return StartPoint(weights=DescribedModel("the model to adapt"))
+    return find_start_point(checkpoints, Ranks())
 
 
 def _facts(run_spec: RunSpec, work: Workload, has_data: bool) -> dict[str, Any]:
@@ -77,6 +144,8 @@ def _facts(run_spec: RunSpec, work: Workload, has_data: bool) -> dict[str, Any]:
         size = len(data.training.sources[0])
         epochs, rest = divmod(training.train_iters, data.iterations_in_an_epoch(training.global_batch_size))
         samples = epochs * size + rest * training.global_batch_size
+    tokens = samples * data.tokens_per_sample
+    flops = flops_per_token(work.settings.model, data.tokens_per_sample) if work.has_known_shape and tokens else None
     corpora = zip(data.fingerprints, data.passes(samples), strict=False) if has_data else []
     return {
         "parameters": work.counts.parameters,
@@ -86,14 +155,48 @@ def _facts(run_spec: RunSpec, work: Workload, has_data: bool) -> dict[str, Any]:
         "device": work.device,
         "iterations": training.train_iters,
         "samples": samples,
-        "tokens": samples * data.tokens_per_sample or None,
-        "flops_per_token": run_spec.flops_per_token,
-        "flops": run_spec.flops or None,
+        "tokens": tokens or None,
+        "flops_per_token": flops,
+        "flops": flops and flops * tokens,
         "peak_memory_bytes": memory.pop("peak"),
         "host_memory_bytes": memory.pop("on_host"),
-        "memory_bytes": memory | ({} if work.is_built_in else {"activations": None}),
+        "memory_bytes": memory | ({} if work.has_known_shape else {"activations": None}),
         "checkpoint_bytes": work.checkpoint_bytes,
         "corpora": [{"name": corpus["name"], "passes": passes} for corpus, passes in corpora],
+    }
+
+
+def _estimates(work: Workload, card: Card | None, samples: int) -> dict[str, Any]:
+    """Return the times on a known card, for samples of the full length."""
+    if card is None:
+        return {}
+    if not work.has_known_shape:
+        return dict.fromkeys(["tokens_per_second", "days", "gpu_hours", "iteration_seconds"])
+    timing = timing_of(work, card)
+    samples_per_second = work.settings.training.global_batch_size / timing.total
+    hours = samples / samples_per_second / 3600
+    return {
+        "tokens_per_second": samples_per_second * work.settings.data.seq_length,
+        "days": hours / 24,
+        "gpu_hours": hours * work.ranks,
+        "iteration_seconds": asdict(timing),
+    }
+
+
+def _suggestion(suggestion: Suggestion, asked: Workload) -> dict[str, Any]:
+    work = suggestion.work
+    return {
+        "is_current": work is asked,
+        "flags": flags_to(work, asked),
+        "remove": suggestion.remove,
+        "ranks": work.ranks,
+        **asdict(work.settings.parallel),
+        "zero_stage": work.settings.engine.zero_stage,
+        "offload": work.offloads("optimizer") or work.offloads("param"),
+        "micro_batch_size": work.settings.training.micro_batch_size,
+        "recomputation": work.settings.engine.recomputation,
+        "peak_memory_bytes": suggestion.footprint.peak,
+        "host_memory_bytes": suggestion.footprint.on_host,
     }
 
 
@@ -106,6 +209,9 @@ def _lines(facts: dict[str, Any], work: Workload) -> list[str]:
     amount = f"{facts['tokens']:,} tokens" if facts["tokens"] else f"{facts['samples']:,} examples"
     offloaded = "".join(f", {what} offload" for what in ("optimizer", "param") if work.offloads(what))
     sharding = "DDP" if engine.engine == "ddp" else f"ZeRO-{engine.zero_stage}"
+    split = work.settings.parallel.describe()
+    if (chunks := work.settings.parallel.chunks(work.settings.model.num_layers)) > 1:
+        split += f", interleaved in {chunks} chunks"
     rows = [
         ("parameters", parameters),
         ("length", f"{facts['iterations']:,} iterations, {amount}"),
@@ -115,9 +221,9 @@ def _lines(facts: dict[str, Any], work: Workload) -> list[str]:
         (
             "layout",
             f"{sharding}{offloaded}, {engine.precision}, {'compiled' if engine.compile else 'eager'}, "
-            f"{engine.recomputation.replace('none', 'no')} recomputation, on {work.device}",
+            f"{engine.recomputation.replace('none', 'no')} recomputation, on {facts.get('gpu', work.device)}",
         ),
-        *([("split", split)] if (split := work.settings.parallel.describe()) else []),
+        *([("split", split)] if split else []),
         ("checkpoint", readable(facts["checkpoint_bytes"])),
     ]
     sizes = {kind.replace("_", " "): size for kind, size in facts["memory_bytes"].items() if size != 0}
@@ -128,8 +234,30 @@ def _lines(facts: dict[str, Any], work: Workload) -> list[str]:
         f"memory of {'the fullest' if len(work.parts) > 1 else 'each'} rank",
     ]
     lines += [f"  {kind:<12} {'unknown' if size is None else readable(size):>12}" for kind, size in sizes.items()]
+    if not work.has_known_shape:
+        return [*lines, "the peak leaves out activations, which like the time are unknown for a model of your own"]
     if not work.is_built_in:
-        return [*lines, "the peak leaves out activations, which are known for the built-in model only"]
-    if budget := facts.get("memory_budget_bytes"):
-        lines += [f"this layout {'fits' if facts['fits'] else 'does not fit'}", advice_for(work, budget)]
+        lines.append("the activations and the FLOPs are those of a Llama of the same sizes")
+    if seconds := facts.get("iteration_seconds"):
+        lines.append("estimated time of an iteration" + ("" if facts["tokens"] else ", with rows of the full length"))
+        lines += [f"  {kind:<14} {taken:>8.3f} s" for kind, taken in seconds.items() if taken]
+        lines.append(f"estimated {_speed(facts)}")
     return lines
+
+
+def _advice_lines(facts: dict[str, Any], advice: Advice, work: Workload, hardware: Hardware) -> list[str]:
+    if not (hardware.memory and work.has_known_shape):
+        return []
+    lines = [f"this layout {'fits' if facts['fits'] else 'does not fit'}", in_words(advice, work, hardware)]
+    if advice.best and advice.best.work is not work and "gpu" in facts:
+        lines.append(f"that gives an estimated {_speed(facts['suggestion'])}")
+    if advice.best and (other := advice.after_removals):
+        gain = advice.best.seconds / other.seconds - 1
+        lines.append(f"no flag overrides what keeps it from an estimated {gain:.0%} more: {steps_to(other, work)}")
+    return lines
+
+
+def _speed(estimates: dict[str, Any]) -> str:
+    hours = estimates["gpu_hours"]
+    cost = f"{hours:,.0f}" if hours >= 100 else f"{hours:.2g}"
+    return f"{estimates['tokens_per_second']:,.0f} tokens/s, {duration(estimates['days'] * 86400)}, {cost} GPU-hours"

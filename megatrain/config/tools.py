@@ -3,6 +3,7 @@
 from dataclasses import MISSING, dataclass
 
 from megatrain.config.options import option
+from megatrain.utils.cards import CARDS
 
 _INPUT_HELP = "Text, JSON or Parquet files, plain or compressed, or folders of them."
 _LOAD_HELP = "A checkpoint, a run (its best checkpoint, else its latest), or a Hugging Face name or folder."
@@ -139,9 +140,17 @@ class PlanSettings:
         aliases=["num_gpus", "world_size"],
     )
     device: str | None = option(None, "What they compute on. Default: what this machine has.", choices=["cpu", "cuda"])
+    gpu: str | None = option(
+        None, "A known card. It adds estimates of the time, and its memory is the default budget.", choices=[*CARDS]
+    )
+    gpus_per_host: int = option(8, "The cards that share a host, and so the fast links.", least=1)
+    network_gbps: float | None = option(
+        None, "Gigabits a second between hosts, for each card. Default: what is usual for the card.", above=0
+    )
     memory_budget: str | None = option(
         None, "Memory for each rank, such as 80GB or 24GiB. The fastest layout that fits is suggested.", metavar="SIZE"
     )
+    host_memory_budget: str = option("256GB", "The host's memory that each rank may offload to.", metavar="SIZE")
     json: bool = option(False, _JSON_HELP)
 
 

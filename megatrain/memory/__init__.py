@@ -1,1 +1,1 @@
-"""What a run will need, worked out from its settings with no allocation."""
+"""The memory and the time that a run will need, worked out from its settings with no allocation."""

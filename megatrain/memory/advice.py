@@ -1,55 +1,110 @@
-"""Finds the fastest layout that fits a memory budget. It keeps the global batch, and so the loss curve."""
+"""Picks the fastest layout that fits, and words it as flags that work at the end of the user's command."""
 
-from collections.abc import Iterator
+import shlex
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import product
+from typing import Any
 
-from megatrain.config.layouts import highest_stage
-from megatrain.memory.footprint import Workload, footprint_of
+from megatrain.config.options import flag_of
+from megatrain.config.resolve import OPTIONS
+from megatrain.errors import InputError
+from megatrain.memory.footprint import Footprint, footprint_of
+from megatrain.memory.search import Hardware, fitting_layouts, rank_counts
+from megatrain.memory.timing import timing_of
+from megatrain.memory.workload import Workload
 
-# Rough shares of an iteration's time. They only rank the layouts.
-_COST_OF_RECOMPUTING = {"none": 0.0, "selective": 0.08, "full": 0.3}
-_COST_OF_SHARDING = {"zero0": 0.0, "zero1": 0.01, "zero2": 0.02, "zero3": 0.1}
-_COST_OF_OFFLOADING = {"zero2_offload": 0.6, "zero3_offload": 0.9}
-_TOKENS_LOST_IN_A_PASS = 200
+_WORTH_A_CHANGE = 1.03  # the estimates can't tell layouts apart by less
+# Between layouts that are about as fast, these shares of the time favour spare memory and fewer parts to go wrong.
+_FOR_ALL_THE_MEMORY, _FOR_A_COMPLICATION = 0.01, 0.002
+_NEARLY_FULL, _FOR_THAT_RISK = 0.9, 0.15  # the estimate of the memory may be a tenth too low
+_OFF = {"recompute_granularity": "none", "num_layers_per_virtual_pipeline_stage": 0}
 
 
 @dataclass(frozen=True)
 class Suggestion:
-    ranks: int
-    zero_stage: int
-    offload: bool
-    micro_batch_size: int
-    recomputation: str
-    peak_memory_bytes: int
-    flags: str
+    work: Workload
+    footprint: Footprint
+    seconds: float  # of an iteration
+    remove: tuple[str, ...]  # what the user has set, and no flag can override
 
 
-def suggest(work: Workload, budget: float) -> Suggestion | None:
-    """Return the fastest layout that fits these ranks or, failing that, the fewest more that divide the batch.
-
-    The model's split over ranks stays as it is.
-    """
-    total = work.settings.training.global_batch_size
-    parallel = work.settings.parallel
-    counts = range(work.data_ranks, total + 1, parallel.expert_parallel_size)
-    for ranks in (count * parallel.ranks_for_a_sample for count in counts if total % count == 0):
-        fitting = [each for each in _layouts(replace(work, ranks=ranks)) if each[1].peak_memory_bytes <= budget]
-        if fitting:
-            return min(fitting, key=lambda each: each[0])[1]
-    return None
+@dataclass(frozen=True)
+class Advice:
+    best: Suggestion | None  # its `work` is the very one that was asked about, if that is already the fastest
+    after_removals: Suggestion | None = None  # a faster one, to which flags alone can't lead
 
 
-def advice_for(work: Workload, budget: float) -> str:
-    suggestion = suggest(work, budget)
-    within = f"{readable(budget)} for each rank"
-    if suggestion is None and work.settings.engine.engine == "ddp":
+def advise(work: Workload, hardware: Hardware) -> Advice:
+    """Search the workload's own ranks or, if nothing fits those, the fewest more."""
+
+    def cost(each: Suggestion) -> tuple[bool, float]:
+        """Sequence parallelism is the last resort, for samples that fit in no other way."""
+        settings = each.work.settings
+        complications = settings.engine.zero_stage / 3 + sum(size > 1 for size in settings.parallel.sizes.values())
+        complications += bool(settings.parallel.num_layers_per_virtual_pipeline_stage)
+        filled = each.footprint.peak / hardware.memory
+        risk = _FOR_ALL_THE_MEMORY * filled + _FOR_THAT_RISK * (filled > _NEARLY_FULL)
+        weighted = each.seconds * (1 + risk + _FOR_A_COMPLICATION * complications)
+        return settings.parallel.sequence_parallel_size > 1, weighted
+
+    def suggested(trial: Workload, footprint: Footprint) -> Suggestion:
+        return Suggestion(trial, footprint, timing_of(trial, hardware.card).total, _obstacles(work, trial))
+
+    current = suggested(work, footprint_of(work))
+    fits = hardware.fits(work, current.footprint)
+    for ranks in rank_counts(work, hardware.card) if current.footprint.runtime < hardware.memory else []:
+        found = [suggested(*each) for each in fitting_layouts(replace(work, ranks=ranks), hardware)]
+        if found := sorted([current] * fits + found, key=cost):
+            best = next((each for each in found if not each.remove), found[0])
+            if fits and current.seconds <= _WORTH_A_CHANGE * best.seconds:
+                best = current
+            is_held_back = found[0].remove and best.seconds > _WORTH_A_CHANGE * found[0].seconds
+            return Advice(best, found[0] if is_held_back else None)
+    return Advice(None)
+
+
+def in_words(advice: Advice, work: Workload, hardware: Hardware) -> str:
+    within = f"{readable(hardware.memory)} for each rank"
+    best = advice.best
+    if best is None and work.settings.engine.engine == "ddp":
         return f"no layout of --engine ddp fits {within}; leave that flag out, so that ZeRO can divide the model"
-    if suggestion is None:
-        return f"no layout fits {within}; split the model further, shorten --seq-length, or take a smaller one"
-    where = "" if suggestion.ranks == work.ranks else f"start {suggestion.ranks} ranks and "
-    needed = readable(suggestion.peak_memory_bytes)
-    return f"for the most speed in {within}, {where}use {suggestion.flags}, which needs {needed}"
+    if best is None:
+        return f"no layout fits {within}; shorten --seq-length, or take a smaller model"
+    if best.work is work:
+        return f"this layout is already the fastest in {within}"
+    return f"for the most speed in {within}, {steps_to(best, work)}"
+
+
+def steps_to(suggestion: Suggestion, work: Workload) -> str:
+    """Return what the user must do to get from `work` to the suggestion, and what memory that needs."""
+    steps = [f"remove {' and '.join(suggestion.remove)}"] if suggestion.remove else []
+    steps += [f"start {suggestion.work.ranks} ranks"] if suggestion.work.ranks != work.ranks else []
+    needs = readable(suggestion.footprint.peak)
+    if suggestion.work.offloads("optimizer") or suggestion.work.offloads("param"):
+        needs += f", and {readable(suggestion.footprint.on_host)} of the host's memory for each rank"
+    return f"{' and '.join([*steps, f'use {flags_to(suggestion.work, work)}'])}, which needs {needs}"
+
+
+def flags_to(target: Workload, work: Workload) -> str:
+    """Return the flags that turn `work` into `target`. They override a run file, and earlier flags."""
+    before, after = _layout_of(work), _layout_of(target)
+    values: dict[str, Any] = {}
+    if target.deepspeed is not work.deepspeed:  # what else the user's config has said must then be said in flags
+        values["deepspeed_config"] = target.deepspeed.name
+        values |= {name: choice.value for name, choice in work.deepspeed.choices.items() if name not in after}
+        if work.deepspeed.disabled_precisions:
+            values["precision"] = work.settings.engine.precision
+        if work.deepspeed.rest.get("communication_data_type") == "fp32":
+            values["accumulate_allreduce_grads_in_fp32"] = True
+    for name, value in after.items():
+        is_unused = value == before[name] == (1 if name.endswith("parallel_size") else _OFF.get(name))
+        if not is_unused and _can_be_said(name, value):
+            values[name] = value
+    if work.settings.engine.checkpoint_activations and target.settings.engine.recomputation != "full":
+        values["checkpoint_activations"] = False
+    if target.ranks != work.ranks and work.settings.engine.compile:  # by default, it depends on a rank's work
+        values["compile"] = True
+    return " ".join(_flag(name, value) for name, value in values.items())
 
 
 def readable(size: float) -> str:
@@ -59,41 +114,41 @@ def readable(size: float) -> str:
     return f"{size / 2**20:,.1f} MiB"
 
 
-def _layouts(work: Workload) -> Iterator[tuple[float, Suggestion]]:
-    """Yield each layout for these ranks, with its cost in speed."""
+def _layout_of(work: Workload) -> dict[str, Any]:
     settings = work.settings
-    share = settings.training.global_batch_size // work.data_ranks
-    sizes = [size for size in range(1, share + 1) if share % size == 0]
-    configs = _COST_OF_SHARDING | (_COST_OF_OFFLOADING if work.device == "cuda" else {})
-    highest = 0 if settings.engine.engine == "ddp" else highest_stage(settings.parallel)
-    for config, recomputation, size in product(configs, _COST_OF_RECOMPUTING, sizes):
-        stage = int(config[4])
-        offload = config in _COST_OF_OFFLOADING
-        if stage > highest:
-            continue
-        offloaded = ["offload_optimizer", "offload_param"][: stage - 1] if offload else []
-        training = replace(settings.training, micro_batch_size=size, gradient_accumulation_steps=share // size)
-        granularity = None if recomputation == "none" else recomputation
-        engine = replace(
-            settings.engine, zero_stage=stage, recompute_granularity=granularity, checkpoint_activations=False
-        )
-        trial = replace(
-            work,
-            settings=replace(settings, training=training, engine=engine),
-            zero={key: {"device": "cpu"} for key in offloaded},
-        )
-        flags = [
-            f"--deepspeed_config ds_configs/{config}.json"
-            if offload or settings.sources.deepspeed_config
-            else f"--zero-stage {stage}",
-            f"--micro-batch-size {size} --global-batch-size {training.global_batch_size}",
-        ]
-        if granularity:
-            flags.append(f"--recompute-granularity {granularity}")
-        cost = configs[config] + _COST_OF_RECOMPUTING[recomputation]
-        cost += _TOKENS_LOST_IN_A_PASS / (size * settings.data.seq_length)
-        cost += (settings.parallel.pipeline_model_parallel_size - 1) / (share // size)
-        yield (
-            cost,
-            Suggestion(work.ranks, stage, offload, size, recomputation, footprint_of(trial).peak, " ".join(flags)),
-        )
+    return {
+        **settings.parallel.sizes,
+        "num_layers_per_virtual_pipeline_stage": settings.parallel.num_layers_per_virtual_pipeline_stage or 0,
+        "zero_stage": settings.engine.zero_stage,
+        "micro_batch_size": settings.training.micro_batch_size,
+        "gradient_accumulation_steps": settings.training.gradient_accumulation_steps,
+        "global_batch_size": settings.training.global_batch_size,
+        "recompute_granularity": settings.engine.recompute_granularity or "none",
+    }
+
+
+def _obstacles(work: Workload, target: Workload) -> tuple[str, ...]:
+    """Return the settings that stand in the way: the DeepSpeed config's, and those that no flag turns off."""
+    before, after = _layout_of(work), _layout_of(target)
+    fixed = target.deepspeed.choices
+    return (
+        *(str(fixed[name]) for name, value in after.items() if name in fixed and fixed[name].value != value),
+        *(
+            _flag(name, before[name])
+            for name, off in _OFF.items()
+            if before[name] != after[name] == off and not _can_be_said(name, off)
+        ),
+    )
+
+
+def _can_be_said(name: str, value: Any) -> bool:
+    with suppress(InputError):
+        OPTIONS[name].read(value, name)
+        return True
+    return False
+
+
+def _flag(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return flag_of(name if value else f"no_{name}")
+    return f"{'--deepspeed_config' if name == 'deepspeed_config' else flag_of(name)} {shlex.quote(str(value))}"

@@ -1,13 +1,11 @@
 """The peak memory of one rank, by kind."""
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from megatrain.config.compat.deepspeed_json import CPU_BUCKET
-from megatrain.config.settings import Settings
-from megatrain.memory.model_sizes import ParamCounts, activation_bytes, element_bytes, logit_bytes
+from megatrain.memory.activations import activation_bytes, element_bytes, logit_bytes, whole_logit_bytes
+from megatrain.memory.model_sizes import ParamCounts, Part
+from megatrain.memory.workload import Workload
 from megatrain.utils.hardware import gives_memory_back
 
 _MB = 2**20
@@ -15,70 +13,6 @@ _MB = 2**20
 _RUNTIME = {"cpu": 400 * _MB, "cuda": 1500 * _MB}
 _COMPILER = {"cpu": 100 * _MB, "cuda": 0}
 _UNUSED = {"cpu": 0.3, "cuda": 0.1}  # for each byte that comes and goes, what the allocator holds in gaps
-
-_DEFAULTS = {
-    "reduce_bucket_size": 5e8,
-    "stage3_max_reuse_distance": 1e9,
-    "stage3_prefetch_bucket_size": 5e7,
-    "zero_hpz_partition_size": 1,
-}
-
-
-@dataclass(frozen=True)
-class Part:
-    """What one rank holds of the model, before ZeRO shards it."""
-
-    counts: ParamCounts
-    stage: int
-    layers: range
-
-
-@dataclass(frozen=True)
-class Workload:
-    """Everything that a rank's memory depends on. The settings' precision and compiling are already resolved."""
-
-    settings: Settings
-    zero: Mapping[str, Any]  # the user's "zero_optimization"
-    counts: ParamCounts  # of the whole model
-    parts: Sequence[Part]  # those that may be the largest
-    ranks: int
-    device: str
-    is_built_in: bool  # or else its activations are unknown
-    validates: bool
-
-    @property
-    def data_ranks(self) -> int:
-        return self.ranks // self.settings.parallel.ranks_for_a_sample
-
-    @property
-    def replicas(self) -> int:
-        """Return the number of ranks that ZeRO shards over."""
-        return self.data_ranks * self.settings.parallel.sequence_parallel_size
-
-    @property
-    def keeps_averages(self) -> bool:
-        return self.settings.optimizer.ema_decay > 0
-
-    def share_of(self, counts: ParamCounts) -> float:
-        """Return the fraction of its part that ZeRO leaves a rank. Experts have fewer replicas."""
-        in_experts = counts.in_experts / max(1, counts.trainable)
-        return (1 + in_experts * (self.settings.parallel.expert_parallel_size - 1)) / self.replicas
-
-    def offloads(self, what: str) -> bool:
-        return self.zero.get(f"offload_{what}", {}).get("device") == "cpu"
-
-    def tunable(self, key: str) -> float:
-        default = CPU_BUCKET if key == "reduce_bucket_size" and self.device == "cpu" else _DEFAULTS[key]
-        value = self.zero.get(key)
-        return value if isinstance(value, int | float) else default
-
-    @property
-    def checkpoint_bytes(self) -> int:
-        """Return the size of a checkpoint, which leaves out frozen pretrained weights."""
-        counts = self.counts
-        weights = counts.trainable if self.settings.checkpoints.load_pretrained else counts.parameters
-        averages = counts.trainable if self.keeps_averages else 0
-        return 4 * (weights + counts.moments + averages)
 
 
 @dataclass(frozen=True)
@@ -112,12 +46,12 @@ def _footprint(work: Workload, part: Part) -> Footprint:
     save, save_beside_training = _save(work)
 
     activations = logits = evaluation = 0.0
-    if work.is_built_in:
-        stages_left = settings.parallel.pipeline_model_parallel_size - part.stage
-        if stages_left == 1:
-            logits, evaluation = (logit_bytes(settings, device, training) for training in (True, False))
-        under_way = min(stages_left, settings.training.gradient_accumulation_steps)
-        activations = activation_bytes(settings, device, part.layers, under_way) + logits
+    if work.is_built_in and part.is_last:
+        logits, evaluation = (logit_bytes(settings, device, training) for training in (True, False))
+    elif work.has_known_shape and not work.is_built_in:
+        logits = evaluation = whole_logit_bytes(settings)
+    if work.has_known_shape:
+        activations = activation_bytes(settings, device, part.layers, part.routed, part.stage) + logits
     largest = element_bytes(settings) * counts.largest_tensor
     # Before the first backward pass of an iteration, only ZeRO-3 holds room for gradients.
     is_standing = settings.engine.zero_stage == 3 or settings.training.gradient_accumulation_steps > 1
@@ -156,7 +90,7 @@ def _footprint(work: Workload, part: Part) -> Footprint:
 def _optimizer(work: Workload, counts: ParamCounts) -> float:
     engine = work.settings.engine
     is_offloaded = work.offloads("optimizer")
-    size = 4 * counts.moments
+    size = work.moment_bytes(counts)
     if engine.precision != "fp32" or engine.zero_stage == 3 or is_offloaded:  # else the weights are their own masters
         size += 4 * counts.trainable
     if work.keeps_averages:
@@ -216,7 +150,7 @@ def _gradients(work: Workload, counts: ParamCounts) -> tuple[float, float]:
             return 4 * count, max(size * count, (4 + size) * in_bucket)
         return size * count, max(0 if is_fp32 else 4 * count, size * in_bucket)
     if stage == 1:
-        return (4 * count, 2 * share if ranks > 1 else share) if is_fp32 else (6 * count, 0)
+        return (4 * count, 2 * share if ranks > 1 else share) if is_fp32 else (4 * count, 0)
     if stage == 2:
         standing = share + bucket if ranks > 1 or not is_fp32 else share
         return standing, share if is_fp32 else 0

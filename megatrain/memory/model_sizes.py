@@ -1,115 +1,158 @@
-"""The sizes of a model that its memory depends on: its parameter counts, and the activations that it keeps."""
+"""Counts a model's parameters: all of them, and those that one rank holds under any split."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from megatrain.config.glm_markers import embedding_rows
-from megatrain.config.settings import Settings
+from megatrain.config.presets import FAMILIES
+from megatrain.config.settings import ModelSettings, ParallelSettings
 from megatrain.models.compile import blocks_of, hidden_matrices
-from megatrain.models.experts import Mixture
-from megatrain.models.loss import rows_in_a_chunk
 from megatrain.optim.table import OPTIMIZERS
+
+# The built-in model's tensors that tensor parallelism cuts.
+_CUT = re.compile(r"\.(qkv|up)\.(weight|bias|lora\.left)$|\.out\.(weight|lora\.right)$|(tokens|^head)\.weight$")
 
 
 @dataclass(frozen=True)
 class ParamCounts:
     parameters: int
     trainable: int
-    moments: int  # the numbers in the optimizer's state
+    under_adam: int  # the other trainable ones are under an optimizer that takes whole matrices
     in_experts: int  # counts only trainable ones
     largest_tensor: int
     largest_block: int
 
 
+@dataclass(frozen=True)
+class Part:
+    """What one rank holds of the model, before ZeRO shards it."""
+
+    counts: ParamCounts
+    stage: int
+    is_last: bool
+    layers: int
+    routed: int  # the layers that have experts
+
+
 def count_parameters(model: nn.Module, optimizer: str) -> ParamCounts:
     """Count the parameters of a model, which may be on the meta device."""
+    return Outline(model, optimizer).whole
 
-    def count(tensors: Iterable[Tensor]) -> int:
-        return sum(tensor.numel() for tensor in tensors)
 
-    experts = (module.experts for module in model.modules() if isinstance(module, Mixture))
-    trainable = count(parameter for parameter in model.parameters() if parameter.requires_grad)
-    chosen = OPTIMIZERS[optimizer]
-    taken = count(map(model.get_parameter, hidden_matrices(model))) if chosen.takes_whole_matrices else trainable
+class Outline:
+    """The sizes of a model's tensors. It works out a split by arithmetic, since a search tries hundreds."""
+
+    def __init__(self, model: nn.Module, optimizer: str) -> None:
+        matrices = hidden_matrices(model) if OPTIMIZERS[optimizer].takes_whole_matrices else set()
+        layers = {each: layer for layer, block in enumerate(blocks_of(model)) for each in block.parameters()}
+        self._tensors: dict[int | str, dict[str, ParamCounts]] = defaultdict(dict)  # by layer, or else by name
+        for name, parameter in model.named_parameters():
+            size = parameter.numel()
+            trainable = size * parameter.requires_grad
+            counts = ParamCounts(
+                size, trainable, trainable * (name not in matrices), trainable * (".experts." in name), size, 0
+            )
+            self._tensors[layers.get(parameter, name)][name] = counts
+        self._is_tied = getattr(model, "is_tied", False)
+        self._has_head = hasattr(model, "head")
+        self._shares: dict[tuple[int, int], dict[int | str, ParamCounts]] = {}
+        self._parts: dict[ParallelSettings, list[Part]] = {}
+        self.whole = _total(self._shares_of(1, 1, 1).values())
+
+    def parts(self, model: ModelSettings, parallel: ParallelSettings) -> list[Part]:
+        """Return the parts that may be the largest or the slowest, or have the least to train."""
+        if parallel not in self._parts:
+            parts = [self._part(model, parallel, *each) for each in enumerate(self._stages(model, parallel))]
+            longest = max(parts, key=lambda part: (part.routed, part.layers))
+            idlest = min(parts, key=lambda part: part.counts.trainable > 0)
+            self._parts[parallel] = list(dict.fromkeys([parts[0], longest, idlest, parts[-1]]))
+        return self._parts[parallel]
+
+    def _stages(self, model: ModelSettings, parallel: ParallelSettings) -> list[Collection[int]]:
+        stages = parallel.pipeline_model_parallel_size
+        layers = range(model.num_layers)
+        if stages == 1:
+            return [layers]
+        if chunk := parallel.num_layers_per_virtual_pipeline_stage:
+            return [[layer for layer in layers if layer // chunk % stages == stage] for stage in range(stages)]
+        from megatrain.parallel.pipeline import layers_by_stage  # which imports torch's compiler, and that is slow
+
+        return [*layers_by_stage(model, stages, self._has_head)]
+
+    def _part(self, model: ModelSettings, parallel: ParallelSettings, stage: int, layers: Collection[int]) -> Part:
+        is_last = stage == parallel.pipeline_model_parallel_size - 1
+
+        def is_held(place: int | str) -> bool:
+            if isinstance(place, int):
+                return place in layers or (stage == 0 and is_last)
+            if not place.startswith("embedding."):
+                return is_last
+            return stage == 0 or (is_last and self._is_tied and place == "embedding.tokens.weight")
+
+        sizes = (parallel.tensor_model_parallel_size, parallel.expert_parallel_size, model.num_attention_heads)
+        counts = _total([share for place, share in self._shares_of(*sizes).items() if is_held(place)])
+        return Part(counts, stage, is_last, len(layers), sum(layer in model.expert_layers for layer in layers))
+
+    def _shares_of(self, tensor: int, expert: int, heads: int) -> dict[int | str, ParamCounts]:
+        """Return the first rank's share of each layer, and of each tensor outside them."""
+
+        def share(name: str, counts: ParamCounts) -> ParamCounts:
+            cut = math.ceil(heads / tensor) / heads if ".attention." in name else 1 / tensor
+            cut = cut if _CUT.search(name) else 1
+            kept = cut / (expert if ".experts." in name else 1)
+            sums = (counts.parameters, counts.trainable, counts.under_adam, counts.in_experts)
+            return ParamCounts(*(round(count * kept) for count in sums), round(counts.parameters * cut), 0)  # type: ignore[call-arg]
+
+        if (tensor, expert) not in self._shares:
+            shares = self._shares[tensor, expert] = {}
+            for place, tensors in self._tensors.items():
+                total = _total([share(name, counts) for name, counts in tensors.items()])
+                shares[place] = replace(total, largest_block=total.parameters if isinstance(place, int) else 0)
+        return self._shares[tensor, expert]
+
+
+def _total(counts: Collection[ParamCounts]) -> ParamCounts:
     return ParamCounts(
-        in_experts=count(parameter for each in experts for parameter in each.parameters() if parameter.requires_grad),
-        parameters=count(model.parameters()),
-        trainable=trainable,
-        moments=chosen.moments * taken + OPTIMIZERS["adam"].moments * (trainable - taken),
-        largest_tensor=max((parameter.numel() for parameter in model.parameters()), default=0),
-        largest_block=max(count(block.parameters()) for block in blocks_of(model)),
+        sum(each.parameters for each in counts),
+        sum(each.trainable for each in counts),
+        sum(each.under_adam for each in counts),
+        sum(each.in_experts for each in counts),
+        max((each.largest_tensor for each in counts), default=0),
+        max((each.largest_block for each in counts), default=0),
     )
 
 
-def element_bytes(settings: Settings) -> int:
-    return 4 if settings.engine.precision == "fp32" else 2
+def llama_like(model: Any, settings: ModelSettings) -> ModelSettings:
+    """Return the dense Llama that is as wide and as deep as a model of `transformers`, and does as much for a token."""
+    config = model.config.get_text_config()
 
+    def first_of(*names: str) -> int:
+        return next((size for name in names if isinstance(size := getattr(config, name, None), int) and size), 0)
 
-def kept_by_a_block(settings: Settings, device: str, has_experts: bool, recomputation: str = "none") -> float:
-    """Return the bytes that a block keeps for its backward pass, for one token.
-
-    `w` is the hidden size, `q` and `k` the widths of all queries and of all keys, and `i` the feed-forward layer's.
-    Tensor ranks divide the last three, and sequence ranks the tokens.
-    """
-    model = settings.model
-    size = element_bytes(settings)
-    length = settings.data.seq_length
-    is_eager = has_experts or not settings.engine.compile
-    parts = settings.parallel.tensor_model_parallel_size
-    copies = model.topk if has_experts else 1
-    w, i = model.hidden_size, copies * model.ffn_hidden_size / parts
-    q, k = model.query_size / parts, model.key_size / parts
-    if recomputation == "full":
-        return size * w
-    qkv = q + 2 * k
-    up = 2 * i if model.swiglu else i
-    if recomputation == "selective":  # the input, and the result of each product
-        return size * (w + qkv + q + w + up + (w * copies if is_eager else 0))
-
-    # Without a fused kernel, RMSNorm keeps what it has normalised as well as its input and its output.
-    norm = 3 if model.normalization == "rmsnorm" and is_eager and device == "cpu" else 2
-    elements = 2 * norm * w + qkv + q + up + (2 * i if model.swiglu and is_eager else i)
-    if has_experts:  # what goes to the experts, and what comes back
-        elements += 2 * copies * w
-    if settings.parallel.sequence_parallel_size > 1:  # attention's tensors, rearranged
-        elements += 2 * (q + k)
-    if model.use_rotary_position_embeddings or model.qk_layernorm:
-        elements += q + k
-    if model.qk_layernorm and norm == 3:
-        elements += q + k
-    has_mask = settings.data.reset_attention_mask or model.block_lm or (model.window_size or length) < length
-    if has_mask and (device == "cpu" or is_eager):  # a row of the mask
-        elements += length
-    kept = size * elements
-    if model.hidden_dropout:  # its two masks
-        kept += 2 * w * (size if is_eager and device == "cpu" else 1)
-    if model.attention_dropout and device == "cpu":  # the attention scores
-        kept += 3 * 4 * model.num_attention_heads / parts * length
-    return kept
-
-
-def activation_bytes(settings: Settings, device: str, layers: range, passes: int) -> float:
-    """Return the bytes of `passes` micro-batches after their forward passes, and of one block's backward pass."""
-    model = settings.model
-    recomputation = settings.engine.recomputation
-    routed = sum(layer in model.expert_layers for layer in layers)
-    kept = (len(layers) - routed) * kept_by_a_block(settings, device, False, recomputation)
-    kept += routed * kept_by_a_block(settings, device, True, recomputation)
-    at_work = kept_by_a_block(settings, device, routed > 0) * (0.5 if recomputation == "none" else 1.5)
-    at_the_ends = 4 * model.hidden_size * element_bytes(settings)
-    per_token = (passes * kept + at_work) / settings.parallel.sequence_parallel_size + at_the_ends
-    return settings.training.micro_batch_size * settings.data.seq_length * per_token
-
-
-def logit_bytes(settings: Settings, device: str, training: bool) -> float:
-    """Return the bytes of one chunk of logits and its copies. Evaluation holds its log-softmax too, both in fp32."""
-    parts = settings.parallel.tensor_model_parallel_size
-    size = element_bytes(settings)
-    tokens = settings.training.micro_batch_size * settings.data.seq_length
-    vocabulary = -(-embedding_rows(settings.model) // parts)
-    rows = rows_in_a_chunk(-(-tokens // settings.parallel.sequence_parallel_size), vocabulary, device)
-    if size < 4 and (parts > 1 or (device == "cuda" and not settings.engine.compile)):
-        size += 4  # a copy in fp32
-    return rows * vocabulary * (size if training else 8)
+    blocks = blocks_of(model)
+    width = first_of("hidden_size") or model.get_input_embeddings().weight.shape[1]
+    heads = first_of("num_attention_heads")
+    head_size = first_of("head_dim") or width // (heads or 1)
+    key_heads = first_of("num_key_value_heads") or heads
+    experts = first_of("num_local_experts", "n_routed_experts", "num_experts")
+    chosen = (first_of("num_experts_per_tok", "moe_topk") or 1) / experts if experts else 1
+    used = sum(
+        parameter.numel() * (chosen if ".experts." in f".{name}" else 1)
+        for block in blocks
+        for name, parameter in block.named_parameters()
+    )
+    in_attention = 2 * width * head_size * (heads + key_heads)
+    sizes: Mapping[str, Any] = {
+        "num_layers": len(blocks),
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "kv_channels": head_size,
+        "ffn_hidden_size": max(1, round((used / len(blocks) - in_attention) / (3 * width))),
+    }
+    return replace(settings, **FAMILIES["llama"], **sizes)

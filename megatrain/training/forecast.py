@@ -1,21 +1,25 @@
-"""A plan's needs in memory, and the advice for when they are not met."""
+"""A run's needs in memory, and the advice for when they are not met."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import nn
 
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import MegatrainError
-from megatrain.memory.advice import advice_for, readable
-from megatrain.memory.footprint import Part, Workload, footprint_of
-from megatrain.memory.model_sizes import count_parameters
+from megatrain.memory.advice import advise, in_words, readable
+from megatrain.memory.footprint import footprint_of
+from megatrain.memory.model_sizes import Outline, llama_like
+from megatrain.memory.search import Hardware
+from megatrain.memory.workload import Workload
+from megatrain.models.calling import is_transformers
 from megatrain.models.transformer import built_in_model
-from megatrain.parallel.mesh import Mesh
 from megatrain.training.prepare import RunSpec
 from megatrain.training.warm_start import add_lora, freeze, grown_tensors, starting_weights
 from megatrain.utils import hardware
+from megatrain.utils.cards import STAND_INS, card_called
 
 _LESS_THAN_WHAT_FAILED = 0.8
 
@@ -23,28 +27,20 @@ _LESS_THAN_WHAT_FAILED = 0.8
 def workload_of(run_spec: RunSpec, ranks: int, device: str) -> Workload:
     settings = run_spec.settings
     data = run_spec.data
-    optimizer = run_spec.settings.optimizer.optimizer
-    whole = count_parameters(_outline(run_spec), optimizer)
-    parts = [Part(whole, 0, range(settings.model.num_layers))]
-    if settings.parallel.describe():
-        # These import torch's compiler, which takes longer than the forecast.
-        from megatrain.parallel.pipeline import layers_by_stage
-        from megatrain.parallel.placement import place
-
-        stages = layers_by_stage(settings.model, settings.parallel.pipeline_model_parallel_size, not data.labels)
-        parts = []
-        for stage in sorted({0, stages.index(max(stages, key=len)), len(stages) - 1}):
-            model, _ = place(_outline(run_spec), Mesh.imagined(settings.parallel, ranks, stage))
-            parts.append(Part(count_parameters(model, optimizer), stage, stages[stage]))
+    model = _on_meta_device(run_spec)
+    outline = Outline(model, settings.optimizer.optimizer)
+    is_built_in = run_spec.code.model is None
+    is_foreign = not is_built_in and run_spec.start_point.transformers_config is not None and is_transformers(model)
+    if is_foreign:
+        settings = replace(settings, model=llama_like(model, settings.model))
     validates = bool((data.validation or data.test) and settings.reports.eval_iters) or any(
         each is not None for each in data.held_out
     )
-    zero = run_spec.deepspeed.rest.get("zero_optimization", {})
-    return Workload(settings, zero, whole, parts, ranks, device, run_spec.code.model is None, validates)
+    has_known_shape = is_built_in or is_foreign
+    return Workload(settings, run_spec.deepspeed, outline, ranks, device, is_built_in, has_known_shape, validates)
 
 
-def _outline(run_spec: RunSpec) -> nn.Module:
-    """Build the model on the meta device."""
+def _on_meta_device(run_spec: RunSpec) -> nn.Module:
     settings = run_spec.settings
     with torch.device("meta"):
         model: nn.Module = (
@@ -67,7 +63,7 @@ def minding_memory(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
     room = hardware.memory_for_a_rank(ranks.device, ranks.local_size)
     needed = footprint_of(work).peak if work else 0
     if work and needed > room:
-        say(f"warning: a rank may need {readable(needed)}; {advice_for(work, room)}")
+        say(f"warning: a rank may need {readable(needed)}; {_advice(work, ranks, room)}")
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -75,8 +71,16 @@ def minding_memory(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
             raise
         advice = "lower --micro-batch-size, raise --zero-stage on more ranks, or add --recompute-granularity full"
         if work:
-            advice = advice_for(work, min(room, _LESS_THAN_WHAT_FAILED * needed))
+            advice = _advice(work, ranks, min(room, _LESS_THAN_WHAT_FAILED * needed))
         raise MegatrainError(f"out of memory on {hardware.describe(ranks.device)}; {advice}") from error
+
+
+def _advice(work: Workload, ranks: Ranks, memory: float) -> str:
+    card = card_called(hardware.describe(ranks.device)) or STAND_INS[work.device]
+    if ranks.local_size < ranks.size:
+        card = replace(card, per_host=ranks.local_size)
+    here = Hardware(card, memory, hardware.memory_for_a_rank(torch.device("cpu"), ranks.local_size))
+    return in_words(advise(work, here), work, here)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -11,7 +11,7 @@ from megatrain import InputError
 from megatrain.commands.main import main
 from megatrain.config.values import parse_size
 from megatrain.errors import MegatrainError
-from megatrain.memory.model_sizes import kept_by_a_block
+from megatrain.memory.activations import kept_by_a_block
 from megatrain.models.attention import rotation_at
 from megatrain.models.transformer import Block
 from tests.helpers import ROOT, TINY, command, flags, records, settings_of, stored_tensors, train
@@ -114,7 +114,7 @@ def test_running_out_of_memory_gives_the_plans_advice(corpus):
             torch.empty(2**60, dtype=torch.uint8, device=trainer.ranks.device)
 
     sizes = {"hidden_size": 300, "num_layers": 8, "seq_length": 512, "global_batch_size": 64, "micro_batch_size": 64}
-    with pytest.raises(MegatrainError, match=r"out of memory on .* use --zero-stage 0 --micro-batch-size \d+ --global"):
+    with pytest.raises(MegatrainError, match=r"out of memory on .* use --zero-stage 0 --micro-batch-size \d+ --grad"):
         train(corpus, callbacks=[Greedy()], **sizes)
 
 

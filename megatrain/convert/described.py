@@ -1,0 +1,78 @@
+"""Pretrained weights that `plan` knows without having them: by a config.json, or not at all."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatrain.checkpoint.stored_model import Shapes, StoredModel
+from megatrain.config.resolve import stored_model_settings
+from megatrain.config.settings import TokenizerSettings
+from megatrain.contracts import tensors_of
+from megatrain.convert.families.table import family_to_import, is_exactly_built_in
+from megatrain.convert.importing import _LONGEST_DEFAULT_SEQUENCE, _fetch
+from megatrain.convert.loading import _is_hugging_face, is_on_the_hub
+from megatrain.convert.weight_files import has_safetensors
+from megatrain.convert.zero_checkpoints import find_tag
+from megatrain.data.tokenizers.kinds import Tokenizer
+from megatrain.data.tokenizers.loading import open_tokenizer
+from megatrain.errors import InputError, import_hf
+from megatrain.models.calling import positions_of
+from megatrain.models.transformer import Transformer
+
+
+class DescribedModel(StoredModel):
+    """A stored model that has settings and no tensors. With no config, the run's own flags describe it."""
+
+    def __init__(self, name: str, config: dict[str, Any] | None = None, has_tokenizer: bool = False) -> None:
+        self.name = self.location = name
+        self.settings = {}
+        self._has_tokenizer = has_tokenizer
+        if config is None:
+            return
+        family = family_to_import(config)
+        if family and is_exactly_built_in(config):
+            self.is_built_in = True
+            self.settings = asdict(family.read_config(config))
+        else:
+            self.transformers_config = config
+            sizes = import_hf("transformers").AutoConfig.for_model(**config).get_text_config()
+            self.settings = {"max_position_embeddings": positions_of(sizes), "vocab_size": sizes.vocab_size}
+        self.settings["seq_length"] = min(self.settings["max_position_embeddings"], _LONGEST_DEFAULT_SEQUENCE)
+
+    def shapes(self) -> Shapes:
+        """Return the shapes of a built-in model, which a run needs if it grows the vocabulary."""
+        with torch.device("meta"):
+            model = Transformer(stored_model_settings(self.settings))
+        return {name: tuple(tensor.shape) for name, tensor in tensors_of(model).items()}
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        raise InputError(f"{self.name} has no weights; copy them beside its config.json")
+
+    def tokenizer(self) -> Tokenizer | None:
+        return open_tokenizer(TokenizerSettings(tokenizer=self.name), str) if self._has_tokenizer else None
+
+    def close(self) -> None:
+        """No file is open."""
+
+
+def open_description(name: str, flag: str) -> DescribedModel | None:
+    """Describe a Hugging Face model whose weights are not on this disk, or return None. No weights are downloaded."""
+    folder = Path(name).expanduser()
+    if not _is_hugging_face(name) or has_safetensors(folder) or find_tag(folder):
+        return None
+    has_tokenizer = any(any(folder.glob(pattern)) for pattern in ["tokenizer*", "vocab.json"])
+    if is_on_the_hub(name):
+        has_tokenizer = True
+        try:
+            folder = Path(import_hf("huggingface_hub").hf_hub_download(name, "config.json")).parent
+        except Exception as error:  # the hub's client raises many kinds
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"{flag} {name} is not a run, and did not load from Hugging Face ({cause}); check the path or name"
+            ) from None
+    _, config, _ = _fetch(str(folder), flag, None)
+    config.pop("transformers_weights", None)
+    return DescribedModel(name, config, has_tokenizer)

@@ -1,0 +1,115 @@
+"""The activations that a model keeps for its backward pass, in bytes."""
+
+from megatrain.config.glm_markers import embedding_rows
+from megatrain.config.settings import Settings
+from megatrain.models.loss import rows_in_a_chunk
+
+_LONGEST_DENSE_MASK = 2048
+_ROWS_OF_A_LONGER_MASK = 512  # which exist at a time, and which no layer keeps
+
+
+def element_bytes(settings: Settings) -> int:
+    return 4 if settings.engine.precision == "fp32" else 2
+
+
+def kept_by_a_block(settings: Settings, device: str, has_experts: bool, recomputation: str = "none") -> float:
+    """Return the bytes that a block keeps for its backward pass, for one token.
+
+    `w` is the hidden size, `q` and `k` the widths of all queries and of all keys, and `i` the feed-forward layer's.
+    Tensor ranks divide the last three, and sequence ranks the tokens.
+    """
+    model = settings.model
+    size = element_bytes(settings)
+    length = settings.data.seq_length
+    is_eager = not settings.engine.compile
+    parts = settings.parallel.tensor_model_parallel_size
+    copies = model.topk if has_experts else 1
+    w, i = model.hidden_size, copies * model.ffn_hidden_size / parts
+    q, k = model.query_size / parts, model.key_size / parts
+    if recomputation == "full":
+        return size * w
+    qkv = q + 2 * k
+    up = 2 * i if model.swiglu else i
+    if recomputation == "selective":  # the input, and the result of each product
+        return size * (w + qkv + q + w + up + (w * copies if is_eager or has_experts else 0))
+
+    # Without a fused kernel, RMSNorm keeps what it has normalised as well as its input and its output.
+    norm = 3 if model.normalization == "rmsnorm" and is_eager and device == "cpu" else 2
+    elements = 2 * norm * w + qkv + q + up + (2 * i if model.swiglu and is_eager else i)
+    if has_experts:  # what goes to the experts, and what comes back
+        elements += 2 * copies * w
+    if settings.parallel.sequence_parallel_size > 1:  # attention's tensors, rearranged
+        elements += 2 * (q + k)
+    if model.use_rotary_position_embeddings or model.qk_layernorm:
+        elements += q + k
+    if model.qk_layernorm and norm == 3:
+        elements += q + k
+    if _has_dense_mask(settings, device) and (length <= _LONGEST_DENSE_MASK or model.block_lm):  # a row of it
+        elements += length
+    kept = size * elements
+    if model.hidden_dropout:  # its two masks
+        kept += 2 * w * (size if is_eager and device == "cpu" else 1)
+    if model.attention_dropout and device == "cpu":  # the attention scores
+        kept += 3 * 4 * model.num_attention_heads / parts * length
+    return kept
+
+
+def _has_dense_mask(settings: Settings, device: str) -> bool:
+    length = settings.data.seq_length
+    model = settings.model
+    has_mask = settings.data.reset_attention_mask or model.block_lm or (model.window_size or length) < length
+    return has_mask and (device == "cpu" or not settings.engine.compile)
+
+
+def chunks_under_way(settings: Settings, stage: int) -> int:
+    """Return how many forward passes of a chunk of layers a pipeline stage holds at once, in Megatron's schedules."""
+    stages = settings.parallel.pipeline_model_parallel_size
+    chunks = settings.parallel.chunks(settings.model.num_layers)
+    if chunks == 1:
+        return min(passes_of(settings), stages - stage)
+    return min(passes_of(settings) * chunks, 2 * (stages - stage - 1) + (chunks - 1) * stages + 1)
+
+
+def passes_of(settings: Settings) -> int:
+    """Return a rank's passes in an iteration, which interleaving pads to a multiple of the stages."""
+    passes = settings.training.gradient_accumulation_steps
+    is_interleaved = settings.parallel.chunks(settings.model.num_layers) > 1
+    return passes + (-passes % settings.parallel.pipeline_model_parallel_size if is_interleaved else 0)
+
+
+def activation_bytes(settings: Settings, device: str, layers: int, routed: int, stage: int) -> float:
+    """Return the bytes of a stage's forward passes under way, and of one block's backward pass.
+
+    Of its `layers`, `routed` have experts.
+    """
+    model = settings.model
+    size = element_bytes(settings)
+    length = settings.data.seq_length
+    recomputation = settings.engine.recomputation
+    kept = (layers - routed) * kept_by_a_block(settings, device, False, recomputation)
+    kept += routed * kept_by_a_block(settings, device, True, recomputation)
+    at_work = kept_by_a_block(settings, device, routed > 0) * (0.5 if recomputation == "none" else 1.5)
+    under_way = chunks_under_way(settings, stage)
+    kept *= under_way / settings.parallel.chunks(model.num_layers)
+    at_the_ends = (3 + under_way) * model.hidden_size * size  # each pass also holds what it has sent on
+    per_token = (kept + at_work) / settings.parallel.sequence_parallel_size + at_the_ends
+    if _has_dense_mask(settings, device) and length > _LONGEST_DENSE_MASK:
+        per_token += _ROWS_OF_A_LONGER_MASK * (1 + size)
+    return settings.training.micro_batch_size * length * per_token
+
+
+def logit_bytes(settings: Settings, device: str, training: bool) -> float:
+    """Return the bytes of one chunk of logits and its copies. Evaluation holds its log-softmax too, both in fp32."""
+    parts = settings.parallel.tensor_model_parallel_size
+    size = element_bytes(settings)
+    tokens = settings.training.micro_batch_size * settings.data.seq_length
+    vocabulary = -(-embedding_rows(settings.model) // parts)
+    rows = rows_in_a_chunk(-(-tokens // settings.parallel.sequence_parallel_size), vocabulary, device)
+    if size < 4 and not settings.engine.compile and (parts > 1 or device == "cuda"):
+        size += 4  # a copy in fp32
+    return rows * vocabulary * (size if training else 8)
+
+
+def whole_logit_bytes(settings: Settings) -> float:
+    """Return the same for a model of `transformers`: all the logits, with their log-softmax and gradients in fp32."""
+    return 12 * settings.training.micro_batch_size * settings.data.seq_length * settings.model.vocab_size
