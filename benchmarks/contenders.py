@@ -60,8 +60,10 @@ class Case:
 _SCALE = 4 if DEVICE.type == "cuda" else 1  # a GPU is idle between the kernels of a small batch
 CASES = {
     "gpt-30m": Case("gpt-30m", 50_304, 8 * _SCALE),
-    "gpt2": Case("gpt2", 50_257, 2 * _SCALE),
+    "gpt2": Case("gpt2", 50_257, 16 if DEVICE.type == "cuda" else 2),
     "llama-100m": Case("llama-100m", 32_000, 2 * _SCALE),
+    "gpt-1.3b": Case("gpt-1.3b", 50_257, 2 * _SCALE),
+    "tiny": Case("tiny", 512, 8),
 }
 
 

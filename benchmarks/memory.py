@@ -1,9 +1,10 @@
 """The peak memory that `megatrain plan` predicts, against that of a short run.
 
-    python benchmarks/memory.py [--fitted | --split]
+    python benchmarks/memory.py [--fitted | --split | --gpu | --small]
 
 The constants of the prediction were chosen on the settings that --fitted runs. The others were held out.
 --split runs one model under each kind of parallelism: from its start to a save, and again from that checkpoint.
+--gpu runs models that fill a good part of one GPU of 80 GB, and --small one that takes seconds.
 """
 
 import argparse
@@ -64,6 +65,15 @@ SPLIT = [
     (2, "zero3", f"{LARGE} {SAVING}"),
     (4, "zero3", f"{LARGE} {SAVING} --global-batch-size 4"),
 ]
+BILLION = "--preset gpt-1.3b --global-batch-size 8"
+GPU = [
+    (1, "zero1", f"{BILLION} --micro-batch-size 8 --compile"),
+    (1, "zero2", f"{BILLION} --micro-batch-size 4 --recompute-granularity selective --compile"),
+    (1, "zero0", f"{BILLION} --micro-batch-size 2 --model llama --split 9,1 --eval-iters 1"),
+    (1, "zero3", f"{BILLION} --micro-batch-size 8 --recompute-granularity full"),
+    (1, "zero2_offload", f"{BILLION} --micro-batch-size 4"),
+]
+CASES = {"fitted": FITTED, "split": SPLIT, "gpu": GPU, "small": HELD_OUT[:1]}
 
 
 def output_of(*words: object) -> str:
@@ -99,15 +109,15 @@ def train(words: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--fitted", action="store_true")
+    for name in CASES:
+        parser.add_argument(f"--{name}", dest="cases", action="store_const", const=name)
     parser.add_argument("--train", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    parser.add_argument("--split", action="store_true")
     arguments = parser.parse_args()
     if arguments.train:
         return train(arguments.train)
-    for ranks, config, flags in FITTED if arguments.fitted else SPLIT if arguments.split else HELD_OUT:
+    for ranks, config, flags in CASES.get(arguments.cases, HELD_OUT):
         with tempfile.TemporaryDirectory() as folder:
-            for _ in range(1 + arguments.split):
+            for _ in range(2 if arguments.cases == "split" else 1):
                 predicted, measured = compare(ranks, config, flags, Path(folder))
                 error = f"{predicted / measured - 1:+6.1%}"
                 print(f"{predicted:6.0f} MB for {measured:6.0f} MB, {error}: {ranks} x {config} {flags}", flush=True)

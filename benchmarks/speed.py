@@ -1,11 +1,13 @@
 """Tokens per second of megatrain and its peers, and their share of this machine's matrix-product peak.
 
-    python benchmarks/speed.py [--models gpt-30m gpt2 llama-100m] [--steps 8] [--zero-stage 2]
+    python benchmarks/speed.py [--models gpt-30m gpt2 llama-100m] [--steps 8] [--zero-stage 2] [--apart]
 
 For each model, every trainer and the large products run in processes of their own. They take turns, one step at a time
 while the others sleep, so a machine whose speed drifts slows all alike. Ratios are taken within a turn. All use bf16
 where the hardware has it and fp32 elsewhere, apart from the Trainer's defaults, which are always fp32. The time to the
 first iteration depends on the compiler's cache; point TORCHINDUCTOR_CACHE_DIR at an empty folder to see it cold.
+
+With --apart each side finishes before the next starts, so that only one needs to fit in memory.
 """
 
 import argparse
@@ -25,7 +27,7 @@ from contenders import (
     run_products,
     run_trainer,
 )
-from turns import DEVICE, PRECISION, run_sides
+from turns import DEVICE, PRECISION, Turn, run_sides
 
 from megatrain.utils import hardware
 
@@ -43,15 +45,19 @@ def spread(values: Sequence[float], form: str) -> str:
     return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
-def race(name: str, case: Case, steps: int) -> None:
-    turns = run_sides([*TRAINERS, *PEAKS], WARM_UP_STEPS + steps, "--models", name)
+def race(name: str, case: Case, steps: int, peers: list[str], apart: bool) -> None:
+    trainers = ["megatrain", *peers]
+    sides = [*trainers, *PEAKS]
+    turns: dict[str, list[Turn]] = {}
+    for together in [[side] for side in sides] if apart else [sides]:
+        turns |= run_sides(together, WARM_UP_STEPS + steps, "--models", name)
     seconds = {side: [taken for taken, _ in each[WARM_UP_STEPS:]] for side, each in turns.items()}
     peaks = [2 * PEAK_SIZE**3 * PEAK_PRODUCTS / taken for taken in min((seconds[side] for side in PEAKS), key=median)]
     batch = f"{case.batch} x {case.settings.data.seq_length} tokens"
     print(f"\n{name}, {batch}; the peak is {spread([peak / 1e9 for peak in peaks], ',.0f')} GFLOP/s\n")
     print("| | Tokens/s | megatrain is faster by | Share of the peak | Peak memory, MB | First iteration, s |")
     print("| --- " * 6 + "|")
-    for side in TRAINERS:
+    for side in trainers:
         ratios = [theirs / ours for ours, theirs in zip(seconds["megatrain"], seconds[side], strict=True)]
         cells = [
             side,
@@ -62,11 +68,15 @@ def race(name: str, case: Case, steps: int) -> None:
             f"{turns[side][0][0]:.0f}",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
+    if rated := hardware.peak_tflops(hardware.describe(DEVICE), PRECISION, tf32=False):
+        print(f"\nmegatrain's MFU: {case.flops_per_step / median(seconds['megatrain']) / rated / 1e12:.1%}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--models", nargs="+", choices=CASES, default=["gpt-30m", "gpt2", "llama-100m"])
+    parser.add_argument("--peers", nargs="+", choices=list(TRAINERS)[1:], default=list(TRAINERS)[1:])
+    parser.add_argument("--apart", action="store_true")
     parser.add_argument("--steps", type=int, default=8, help="timed steps of each side")
     parser.add_argument("--zero-stage", type=int, default=2)
     parser.add_argument("--side", help=argparse.SUPPRESS)
@@ -78,7 +88,7 @@ def main() -> None:
         return
     print(f"{hardware.describe(DEVICE)}, {PRECISION}, ZeRO-{flags.zero_stage}")
     for name in flags.models:
-        race(name, CASES[name], flags.steps)
+        race(name, CASES[name], flags.steps, flags.peers, flags.apart)
 
 
 if __name__ == "__main__":
