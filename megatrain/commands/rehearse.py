@@ -19,13 +19,14 @@ from megatrain.config.compat.deepspeed_keys import MONITORS
 from megatrain.config.options import Choice, Choices, build, flag_of, options_of
 from megatrain.config.presets import published_vocabulary
 from megatrain.config.resolve import Request, gather
-from megatrain.config.settings import EngineSettings
+from megatrain.config.settings import EngineSettings, Settings
 from megatrain.config.tools import RehearseSettings
 from megatrain.data.text.indexed import IndexedWriter
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 from megatrain.memory.advice import readable
 from megatrain.memory.footprint import footprint_of
+from megatrain.optim.table import OPTIMIZERS
 from megatrain.rehearsal.measuring import Measuring, whole_manifest_bytes
 from megatrain.rehearsal.stand_in import join_stand_ins
 from megatrain.training.forecast import workload_of
@@ -93,6 +94,7 @@ def _rehearse(request: Request, settings: RehearseSettings, started: float) -> d
     with open_job(save, request.section(EngineSettings).engine, started, []) as job:
         run_spec = prepare_run(request, UserCode(callbacks=[measuring]), job.ranks, settings.ranks, job.logger.say)
         run_spec = settle_speed(run_spec, settings.ranks, job.ranks, job.logger.say)
+        _check_optimizer(run_spec.settings)
         planned = _planned_peak(run_spec, job.ranks)
         result = train(run_spec, job)
     manifest = Manifest.read(RunFolder(save).step(result.iteration))
@@ -106,6 +108,13 @@ def _rehearse(request: Request, settings: RehearseSettings, started: float) -> d
         "saved_bytes": sum(file["bytes"] for file in manifest.files.values()),
         "manifest_bytes": whole_manifest_bytes(manifest, run_spec.settings, settings.ranks),
     }
+
+
+def _check_optimizer(settings: Settings) -> None:
+    name = settings.optimizer.optimizer
+    is_cut = settings.engine.zero_stage or settings.parallel.tensor_model_parallel_size > 1
+    if OPTIMIZERS[name].takes_whole_matrices and is_cut:
+        raise InputError(f"{name} joins each matrix from pieces that stand-ins lack; rehearse with --optimizer adam")
 
 
 def _planned_peak(run_spec: RunSpec, ranks: Ranks) -> int:
