@@ -42,6 +42,7 @@ class Ranks:
     waiting: list[Callable[..., AbstractContextManager[Any]]] = field(default_factory=lambda: [_untimed])
     """The last of these is entered around each collective, to time it. One on the device passes `on_host=False`."""
     group: Any = None  # for the model's tensors. None is torch's default, of all the run's ranks
+    group_name: str = ""  # by which compiled code finds that group
     is_rehearsed: bool = False  # the other ranks do not exist, so this one does the first's work too
 
     @property
@@ -66,8 +67,8 @@ class Ranks:
         if key not in _groups:
             _groups[key] = dist.new_group(own, use_local_synchronization=True, group_desc=name)
         group = _groups[key]
-        rank = own.index(self.rank)
-        return replace(self, rank=rank, size=len(own), group=group, control_group=group, is_rehearsed=False)
+        groups = {"group": group, "control_group": group, "group_name": group.group_name}
+        return replace(self, rank=own.index(self.rank), size=len(own), is_rehearsed=False, **groups)
 
     @contextmanager
     def timed(self, timer: Callable[..., AbstractContextManager[Any]]) -> Iterator[None]:
@@ -255,8 +256,17 @@ def join(any_device: bool = False) -> Ranks:
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
     if size == 1:
         return Ranks(local_size=local_size, device=device)
-    groups = (dist.new_group(group_desc="control"), new_host_group())
-    ranks = Ranks(dist.get_rank(), size, local_size, device, *groups, is_rehearsed=dist.get_backend() == STAND_IN)
+    world: Any = dist.group.WORLD
+    ranks = Ranks(
+        dist.get_rank(),
+        size,
+        local_size,
+        device,
+        control_group=dist.new_group(group_desc="control"),
+        background_group=new_host_group(),
+        group_name=world.group_name,
+        is_rehearsed=dist.get_backend() == STAND_IN,
+    )
     ranks.in_background().meet()  # connects the neighbours, so that a save notices at once if one has died
     return ranks
 

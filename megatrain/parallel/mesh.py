@@ -140,7 +140,7 @@ def spans(count: int, parts: int) -> list[range]:
 def all_reduced(x: Tensor, ranks: Ranks, op: str = "sum") -> Tensor:
     """Return the reduction over the ranks as a new tensor, with no gradient."""
     if torch.compiler.is_compiling():
-        return torch_private.traced_all_reduce(x.contiguous(), op, ranks.group)
+        return torch_private.traced_all_reduce(x.contiguous(), op, ranks.group_name)
     total = x.detach().clone(memory_format=torch.contiguous_format)
     with ranks.waiting[-1](on_host=False):
         dist.all_reduce(total, getattr(dist.ReduceOp, op.upper()), ranks.group)
@@ -193,7 +193,7 @@ class _Exchanged(torch.autograd.Function):
 
 def _all_to_all(rows: Tensor, sent: list[int], received: list[int], ranks: Ranks) -> Tensor:
     if torch.compiler.is_compiling():
-        return torch_private.traced_all_to_all(rows.contiguous(), received, sent, ranks.group)
+        return torch_private.traced_all_to_all(rows.contiguous(), received, sent, ranks.group_name)
     arrived = rows.new_empty(sum(received), *rows.shape[1:])
     with ranks.waiting[-1](on_host=False):
         dist.all_to_all_single(arrived, rows.contiguous(), received, sent, ranks.group)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
@@ -60,18 +59,13 @@ def compiler_counts() -> tuple[int, int]:
     return counters["stats"]["unique_graphs"], counters["graph_break"].total() + counters["unimplemented"].total()
 
 
-def traced_all_reduce(x: Tensor, op: str, group: Any) -> Tensor:
+def traced_all_reduce(x: Tensor, op: str, group_name: str) -> Tensor:
     """All-reduce inside a compiled graph."""
-    return _collectives.wait_tensor(_collectives.all_reduce(x, op, _name_of(group)))
+    return _collectives.wait_tensor(_collectives.all_reduce(x, op, group_name))
 
 
-def traced_all_to_all(rows: Tensor, received: list[int], sent: list[int], group: Any) -> Tensor:
-    return _collectives.wait_tensor(_collectives.all_to_all_single(rows, received, sent, _name_of(group)))
-
-
-def _name_of(group: Any) -> str:
-    group = dist.group.WORLD if group is None else group
-    return group.group_name
+def traced_all_to_all(rows: Tensor, received: list[int], sent: list[int], group_name: str) -> Tensor:
+    return _collectives.wait_tensor(_collectives.all_to_all_single(rows, received, sent, group_name))
 
 
 def cpu_has_fp16() -> bool:
