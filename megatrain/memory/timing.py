@@ -87,7 +87,8 @@ def _pass_seconds(work: Workload, card: Card, part: Part) -> float:
 
     activations = (part.layers - part.routed) * kept_by_a_block(settings, work.device, False)
     activations += part.routed * kept_by_a_block(settings, work.device, True) if part.routed else 0
-    activations *= 1 if settings.engine.recomputation == "none" else 4 / 3
+    repeated = 1 if settings.engine.recomputation == "none" else 4 / 3
+    activations *= repeated
     logits = model.vocab_size * part.is_last * (size if work.is_built_in else 4)
     parts = settings.parallel.tensor_model_parallel_size
     tokens = _tokens_in_a_pass(work)
@@ -97,7 +98,8 @@ def _pass_seconds(work: Workload, card: Card, part: Part) -> float:
     moved += 2 * size * (counts.parameters + counts.trainable) + 8 * summed
 
     seconds = tokens * flops / parts / _peak(work, card) + moved / _delivered(card.memory_rate)
-    return max(seconds, part.layers * _LAUNCHING_A_BLOCK[compiled])
+    hooked = 2 if settings.engine.zero_stage == 3 else 1  # its hooks run on the host
+    return max(seconds, part.layers * _LAUNCHING_A_BLOCK[compiled] * repeated * hooked)
 
 
 def _split_seconds(work: Workload, card: Card, part: Part) -> float:

@@ -83,6 +83,14 @@ def test_a_large_model_is_split_and_then_called_the_fastest(capsys):
     assert f"estimated {advice['tokens_per_second']:,.0f} tokens/s" in output
 
 
+def test_a_small_model_is_neither_split_nor_recomputed():
+    advice = command("plan", preset="gpt2", gpu="h100", ranks=64, global_batch_size=256, micro_batch_size=1)[
+        "suggestion"
+    ]
+    assert (advice["micro_batch_size"], advice["recomputation"]) == (4, "none")
+    assert advice["zero_stage"] < 3
+
+
 def test_offload_is_advised_only_if_the_host_has_room(capsys):
     run = {"preset": "llama2-7b", "gpu": "a100-40gb"}
     advice = command("plan", **run)["suggestion"]
@@ -97,7 +105,7 @@ def test_offload_is_advised_only_if_the_host_has_room(capsys):
 def test_the_estimates_of_published_runs_are_those_in_the_docs(run):
     name, published, flags = run
     estimate = PUBLISHED["estimate"](flags)
-    assert estimate == pytest.approx(published, rel=0.25)
+    assert estimate == pytest.approx(published, rel=0.15)
     assert f"| {name} | {published:,} | {estimate:,.0f} |" in (ROOT / "docs" / "planning.md").read_text()
 
 
