@@ -46,7 +46,7 @@ def check_layout(parallel: ParallelSettings, stage: int, ranks: int, model: Mode
 def _check_chunks(parallel: ParallelSettings, layers: int) -> None:
     size = parallel.num_layers_per_virtual_pipeline_stage
     stages = parallel.pipeline_model_parallel_size
-    if size is None or (stages > 1 and layers % (stages * size) == 0):
+    if not size or (stages > 1 and layers % (stages * size) == 0):
         return
     flag = f"--num-layers-per-virtual-pipeline-stage {size}"
     if stages == 1:

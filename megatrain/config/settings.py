@@ -342,7 +342,7 @@ class EngineSettings:
         None,
         "full is --checkpoint-activations. selective keeps the results of matrix products and recomputes the rest, "
         "which saves less and costs little.",
-        choices=["full", "selective"],
+        choices=["full", "selective", "none"],
     )
     tf32: bool = option(False, "Let a GPU round the inputs of fp32 products to 10 bits, which is several times faster.")
     deterministic_mode: bool = option(False, "Use only deterministic kernels, so that a GPU repeats a run bit for bit.")
@@ -361,7 +361,7 @@ class ParallelSettings:
     )
     pipeline_model_parallel_size: int = option(1, "Stages that divide the layers.", least=1)
     num_layers_per_virtual_pipeline_stage: int | None = option(
-        None, "Deal the layers to the stages in chunks of this many, which shortens the pipeline's bubble.", least=1
+        None, "Deal the layers to the stages in chunks of this many, for a shorter bubble; 0 is off.", least=0
     )
     sequence_parallel_size: int = option(
         1, "Ranks that divide each sample's positions.", least=1, aliases=["ds_sequence_parallel_size"]
@@ -380,7 +380,7 @@ class ParallelSettings:
 
     def chunks(self, num_layers: int) -> int:
         """Return the number of virtual stages that each pipeline rank runs."""
-        if self.num_layers_per_virtual_pipeline_stage is None:
+        if not self.num_layers_per_virtual_pipeline_stage:
             return 1
         return num_layers // (self.pipeline_model_parallel_size * self.num_layers_per_virtual_pipeline_stage)
 

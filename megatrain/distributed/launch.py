@@ -25,9 +25,6 @@ def rank_variables(environment: Mapping[str, str]) -> dict[str, str]:
     return from_mpirun(environment) or from_srun(environment)
 
 
-from_slurm = rank_variables
-
-
 def from_mpirun(environment: Mapping[str, str]) -> dict[str, str]:
     """Return torch's rank variables for a process of Open MPI, which does not say where the first rank is."""
     if "WORLD_SIZE" in environment or environment.get("OMPI_COMM_WORLD_SIZE", "1") == "1":

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatrain.distributed.launch import from_slurm
+from megatrain.distributed.launch import rank_variables
 from megatrain.distributed.rendezvous import STAND_IN, new_host_group, start_process_group
 from megatrain.errors import InputError, MegatrainError
 
@@ -243,7 +243,7 @@ def join(any_device: bool = False) -> Ranks:
     They compute on CUDA or the CPU or, with `any_device`, also on MPS or XPU.
     """
     if not dist.is_initialized():
-        os.environ.update(from_slurm(os.environ))
+        os.environ.update(rank_variables(os.environ))
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))  # DeepSpeed requires it
     device = pick_device(local_rank, size, any_device)

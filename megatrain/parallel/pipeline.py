@@ -49,7 +49,7 @@ def layers_by_stage(settings: ModelSettings, stages: int, has_head: bool) -> lis
 def chunks_of(settings: ModelSettings, mesh: Mesh, has_head: bool) -> list[range]:
     """Return the layers of each of this rank's chunks."""
     ranks = mesh.pipeline
-    if (size := mesh.layers_in_a_chunk) is None:
+    if not (size := mesh.layers_in_a_chunk):
         return [layers_by_stage(settings, ranks.size, has_head)[ranks.rank]]
     return [range(first, first + size) for first in range(ranks.rank * size, settings.num_layers, ranks.size * size)]
 

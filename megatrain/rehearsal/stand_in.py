@@ -75,11 +75,12 @@ class _StandIn(_ProcessGroup):
         return self._done("all-gather", (self.size() - 1) * _bytes(inputs), inputs)
 
     def all_gather_single(self, output: Tensor, own: Tensor, options: Any = None) -> Any:
-        output.detach().view(self.size(), -1).copy_(own.detach().flatten().clone())
+        whole = own.detach().flatten().clone().expand(self.size(), -1)
+        output.detach().view(whole.shape).copy_(_as_the_backend_holds(whole))
         return self._done("all-gather", (self.size() - 1) * own.nbytes, [output])
 
     def reduce_scatter_single(self, output: Tensor, whole: Tensor, options: Any = None) -> Any:
-        output.detach().view(-1).copy_(whole.detach().view(self.size(), -1)[self.rank()].clone())
+        output.detach().view(-1).copy_(_as_the_backend_holds(whole.detach()).view(self.size(), -1)[self.rank()])
         return self._done("reduce-scatter", self._others_share([whole]), [output])
 
     def all_to_all_single(
@@ -111,6 +112,12 @@ class _StandIn(_ProcessGroup):
     def getBackendName(self) -> str:
         return STAND_IN
 
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupName(self) -> str:
+        return self._name
+
     def _get_sequence_number_for_group(self) -> int:
         return self._begun
 
@@ -127,6 +134,11 @@ class _StandIn(_ProcessGroup):
         future: Any = torch.futures.Future()
         future.set_result(list(results))
         return torch_private.completed_work(future)
+
+
+def _as_the_backend_holds(whole: Tensor) -> Tensor:
+    """Return a copy on a CPU, where gloo gathers and scatters in a buffer of its own. NCCL works in place."""
+    return whole.clone(memory_format=torch.contiguous_format) if whole.is_cpu else whole
 
 
 def _bytes(tensors: Sequence[Tensor]) -> int:

@@ -1,6 +1,5 @@
 """The `megatrain` program as ranks of their own, forked from a server that has already imported DeepSpeed."""
 
-import multiprocessing
 import os
 import sys
 import time
@@ -8,13 +7,10 @@ from pathlib import Path
 
 from megatrain.commands.main import main
 from tests.helpers import TINY, flags
-from tests.pair import free_port
+from tests.pair import FORKS, free_port
 
 FAULTY = f"{Path(__file__).parent / 'tasks.py'}:Faulty"
 PATIENCE_SECONDS = 180
-
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["megatrain.training.run", "torch.utils.tensorboard", "torch._dynamo", __name__])
 
 
 def wait_until(condition):
@@ -44,7 +40,7 @@ class Job:
         shared = {"FAULT": fault, "XDG_CACHE_HOME": os.environ["XDG_CACHE_HOME"]}
         log.touch()
         self.ranks = [
-            _CONTEXT.Process(target=_rank, args=(words, shared | variables(rank, ranks, port), log))
+            FORKS.Process(target=_rank, args=(words, shared | variables(rank, ranks, port), log))
             for rank in range(ranks)
         ]
         for rank in self.ranks:

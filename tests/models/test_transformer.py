@@ -140,7 +140,7 @@ def test_compiled_strips_in_bf16_stay_near_fp32(monkeypatch, recomputation):
     assert (outcomes[1] - outcomes[0]).norm() < 0.05 * outcomes[0].norm()
 
 
-def test_a_mixture_of_experts_stays_outside_its_compiled_block(monkeypatch):
+def test_a_mixture_of_experts_is_inside_its_compiled_block(monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     model, traced = build("llama", num_experts=4, topk=2, num_layers=1).train(), []
     expected, block = model(TOKENS, TOKENS), model.blocks[0]
@@ -149,7 +149,7 @@ def test_a_mixture_of_experts_stays_outside_its_compiled_block(monkeypatch):
     torch.compiler.reset()
     tune(model, compile=True)
     torch.testing.assert_close(model(TOKENS, TOKENS), expected)
-    assert traced == [True, False]
+    assert traced == [True, True]
 
 
 @given(st.integers(0, 150_000), st.integers(1, 70_000))
