@@ -40,7 +40,7 @@ COMMANDS = {
         f"recipe {name}": Command(each.summary, (*TRAINING, RecipeSettings, each.settings))
         for name, each in RECIPES.items()
     },
-    "plan": Command("Predict a run's memory and work on any ranks, without training.", (PlanSettings, *TRAINING)),
+    "plan": Command("Predict a run's memory and time on any ranks, and advise a layout.", (PlanSettings, *TRAINING)),
     "rehearse": Command("Run one rank of a large job here, and report its costs.", (RehearseSettings, *TRAINING)),
     "verify": Command("Check that layouts and a resume agree on your model and data.", (VerifySettings, *TRAINING)),
     "logs": Command("Read timer logs: is the run healthy, and where does its time go?", (LogsSettings, OutputSettings)),
