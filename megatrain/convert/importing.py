@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatrain.checkpoint.stored_model import Shapes, StoredModel
 from megatrain.config.settings import ModelSettings, TokenizerSettings
 from megatrain.contracts import WEIGHTS, tensors_of
+from megatrain.convert.arranging import Arrangement
 from megatrain.convert.families.contract import Family, Part
 from megatrain.convert.families.table import family_to_import, is_exactly_built_in, parts_of
 from megatrain.convert.weight_files import (
@@ -176,29 +177,48 @@ class ConvertedModel(_HuggingFaceModel):
 
 
 class UnconvertedModel(_HuggingFaceModel):
-    """A Hugging Face model under its own names.
+    """A Hugging Face model under its own names. It is read one slice of one tensor at a time.
 
-    Each rank loads it whole, since `transformers` may rearrange a file's tensors on the way in.
+    If the files do not plainly hold all its tensors, `transformers` loads it whole, or says what is wrong.
     """
 
     def __init__(self, source: _Source, config: dict[str, Any], zero: ZeroCheckpoint | None) -> None:
         sizes = import_hf("transformers").AutoConfig.for_model(**config).get_text_config()
         super().__init__(source, {"max_position_embeddings": positions_of(sizes), "vocab_size": sizes.vocab_size})
         self._zero = zero
-        self.transformers_config = _untied(config) if self._has_own_head(config) else config
+        with torch.device("meta"):
+            outline = build_foreign(config, None)
+        self._arranged = self._arrangement_of(outline) if source.is_strict and not zero else None
+        self.transformers_config = _untied(config) if self._has_own_head(outline) else config
 
     def shapes(self) -> Shapes:
+        if self._arranged:
+            return self._arranged.shapes
         return (
             self._zero.shapes() if self._zero else {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
         )
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
+        if self._arranged:
+            return self._arranged.read(name.removeprefix(WEIGHTS), start, stop)
         if self._zero:
             return self._zero.read(name, start, stop)
         return self._tensors[name.removeprefix(WEIGHTS)].detach().reshape(-1)[start:stop]
 
     def close(self) -> None:
         vars(self).pop("_tensors", None)
+        if self._arranged:
+            self._arranged.close()
+
+    def _arrangement_of(self, outline: nn.Module) -> Arrangement | None:
+        try:
+            arranged = Arrangement(outline, self._source.tensors)
+        except Exception:  # a converter raises anything for tensors that do not fit it
+            return None
+        if not arranged.is_complete:
+            return None
+        self._unused = unused_tensors(self.name, arranged.unused, arranged.shapes)
+        return arranged
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
@@ -215,10 +235,8 @@ class UnconvertedModel(_HuggingFaceModel):
             self._unused = unused_tensors(self.name, report["unexpected_keys"], tensors)
         return tensors
 
-    def _has_own_head(self, config: dict[str, Any]) -> bool:
+    def _has_own_head(self, model: Any) -> bool:
         """Return whether config.json ties the output layer to the embedding although their weights differ."""
-        with torch.device("meta"):
-            model: Any = build_foreign(config, None)
         embedding = model.get_input_embeddings().weight
         names = [name for name, each in model.named_parameters(remove_duplicate=False) if each is embedding]
         stored = [shape for shape, _ in self._source.tensors.values() if shape == list(embedding.shape)]

@@ -1,10 +1,11 @@
 """Opens the weights that a name refers to, whoever wrote them, and builds a whole model from them."""
 
 import re
+from collections.abc import Container
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from megatrain.checkpoint.finding import find_weights, followed
 from megatrain.checkpoint.reader import Checkpoint
@@ -20,6 +21,8 @@ from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 from megatrain.models.calling import build_foreign
 from megatrain.models.transformer import built_in_model
+
+_COMPARED_AT_ONCE = 2**22
 
 
 def open_weights(
@@ -67,26 +70,35 @@ def _is_hugging_face(name: str) -> bool:
 
 
 @torch.no_grad()
-def model_of(stored: StoredModel, into: nn.Module | None = None) -> nn.Module:
-    """Return a whole model with the stored weights: a new one, or `into`."""
-    model = _build(stored).eval() if into is None else into
+def model_of(stored: StoredModel, into: nn.Module | None = None, without: Container[Tensor] = frozenset()) -> nn.Module:
+    """Return a model with the stored weights: a new one, or `into`. Its tensors in `without` are left as they are."""
+    model = blank_model(stored).eval() if into is None else into
     tensors = tensors_of(model)
     stored.check_fits(
         {name: tuple(tensor.shape) for name, tensor in tensors.items()}, "pass the model that was trained"
     )
-    first_names: dict[int, str] = {}
+    first_names: dict[Tensor, str] = {}
     for name, tensor in tensors.items():
-        values = stored.read(WEIGHTS + name, 0, tensor.numel()).view(tensor.shape)
-        first = first_names.setdefault(id(tensor), name)
-        if first == name:  # as in training, a tied tensor has the values of its first name
-            tensor.copy_(values)
-        elif into is not None and not torch.allclose(tensor, values.to(tensor), rtol=0, atol=0, equal_nan=True):
+        first = first_names.setdefault(tensor, name)
+        if first == name and tensor not in without:  # as in training, a tied tensor has the values of its first name
+            tensor.copy_(stored.read(WEIGHTS + name, 0, tensor.numel()).view(tensor.shape))
+        elif first != name and into is not None and _differ(stored, first, name, tensor):
             raise InputError(f"{stored.name} has different values for {first} and {name}; untie them in the model")
     stored.close()
     return model
 
 
-def _build(stored: StoredModel) -> nn.Module:
+def _differ(stored: StoredModel, first: str, second: str, like: Tensor) -> bool:
+    for start in range(0, like.numel(), _COMPARED_AT_ONCE):
+        stop = min(start + _COMPARED_AT_ONCE, like.numel())
+        one, other = (stored.read(WEIGHTS + name, start, stop).to(like.dtype) for name in (first, second))
+        if not torch.allclose(one, other, rtol=0, atol=0, equal_nan=True):
+            return True
+    return False
+
+
+def blank_model(stored: StoredModel) -> nn.Module:
+    """Return the model that the weights are for, without them."""
     if stored.transformers_config:
         return build_foreign(stored.transformers_config, stored.labels)
     if not stored.is_built_in:

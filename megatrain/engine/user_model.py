@@ -1,7 +1,7 @@
 """Trains a user's own module in place, and gives it back as a plain fp32 module."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from megatrain.contracts import WEIGHTS, tensors_of
 from megatrain.distributed.ranks import Ranks
+from megatrain.engine.backends import Backend
 from megatrain.models.compile import TunedBlock
+from megatrain.models.deferred import DeferredWeights
 from megatrain.models.layers import undo_replacements
 from megatrain.utils import torch_private
 
@@ -31,39 +33,62 @@ _ADDED_NAMES = {
 class UserModel:
     """A user's module while it trains.
 
-    It is also the source of the initial weights: the first rank's, before any rounding to low precision.
+    It is also the source of the initial weights: the first rank's, before any rounding to low precision. Under ZeRO-3
+    a rank keeps only its own partition of them.
     """
 
-    def __init__(self, model: nn.Module, parts: Iterable[nn.Module], dtype: torch.dtype, ranks: Ranks) -> None:
-        """Prepare `model` for training in `dtype`. `parts` are the phases' modules."""
+    def __init__(
+        self,
+        model: nn.Module,
+        parts: Sequence[nn.Module],
+        deferred: DeferredWeights,
+        loaded: Collection[str],
+        backend: Backend,
+        is_sharded: bool,
+    ) -> None:
+        """Prepare `model` for training. `parts` are the phases' modules. `loaded` tensors need no initial values."""
+        ranks = backend.mesh.world
+        never_held = sum(map(Tensor.numel, deferred.parameters))
+        self.is_given_back = 2 * never_held <= sum(map(Tensor.numel, model.parameters()))  # or it may fit on no rank
         self._model = model
-        self._dtype = dtype
+        self._dtype = backend.dtype
         self._device = next(model.parameters()).device
         self._before = {module: _structure(module) for module in model.modules()}
         self._parameters = {module: dict(torch_private.registered_parameters(module)) for module in model.modules()}
-        self._initial = {}
-        for name, tensor in tensors_of(model).items():
-            tensor.data = (tensor.data.float() if isinstance(tensor, nn.Parameter) else tensor.data).contiguous()
-            values = tensor.detach().to("cpu", copy=True)
-            if ranks.size > 1:
-                dist.broadcast(values := values.to(ranks.device), 0)
-                values = values.cpu()
-            self._initial[WEIGHTS + name] = values.view(-1)
+        sharded = {parameter for part in parts for parameter in part.parameters()} if is_sharded else set()
+        # A frozen parameter has no fp32 master to come back from.
+        self._kept = {name for name, each in model.named_parameters() if self.is_given_back and not each.requires_grad}
+        self._initial: dict[str, tuple[int, Tensor]] = {}  # where each run of values starts, and that run
+        buffers = {name: each for name, each in tensors_of(model).items() if not isinstance(each, nn.Parameter)}
+        for name, tensor in (dict(model.named_parameters()) | buffers).items():
+            if name in self._kept or name not in loaded:
+                values = _of_the_first_rank(tensor, deferred, ranks)
+                rank, size = (ranks.rank, ranks.size) if tensor in sharded and name not in self._kept else (0, 1)
+                width = -(-len(values) // size)
+                self._initial[name] = (rank * width, values[rank * width : (rank + 1) * width].to("cpu", copy=True))
+        with backend.sharding() as shard:
+            for parameter in model.parameters():
+                if parameter in deferred.parameters:
+                    parameter.data = torch.empty(parameter.shape, dtype=self._dtype, device=ranks.device)
+                parameter.data = parameter.data.to(ranks.device, self._dtype).contiguous()
+                if parameter in sharded:
+                    shard(parameter)
+        for buffer in buffers.values():
+            buffer.data = buffer.data.contiguous()
         model.to(ranks.device)
         if not model.training:  # as loaders leave it. Parts that the user alone set to evaluation stay so.
             model.train()
-        if dtype != torch.float32:
-            cast_at_the_borders(model, dtype, parts)
-            for parameter in (each for each in model.parameters() if not each.requires_grad):  # some are in no phase
-                parameter.data = parameter.data.to(dtype)
+        if self._dtype != torch.float32:
+            cast_at_the_borders(model, self._dtype, parts)
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        return self._initial[name][start:stop]
+        first, values = self._initial[name.removeprefix(WEIGHTS)]
+        assert first <= start and stop <= first + len(values)
+        return values[start - first : stop - first]
 
     def forget_initial_weights(self) -> None:
-        """Free the initial weights, except for the frozen ones, which have no fp32 master to come back from."""
-        frozen = [WEIGHTS + name for name, parameter in self._model.named_parameters() if not parameter.requires_grad]
-        self._initial = {name: self._initial[name] for name in frozen}
+        """Free the initial weights, except for those that `give_back` needs."""
+        self._initial = {name: self._initial[name] for name in self._kept}
 
     def give_back(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Make new parameters of `weights`, and drop every hook and attribute that training added."""
@@ -71,7 +96,7 @@ class UserModel:
         old = dict(self._model.named_parameters())
         new: dict[nn.Parameter | None, nn.Parameter] = {}
         for name, values in weights:
-            unrounded = self._initial.get(WEIGHTS + name)
+            unrounded = self._initial[name][1] if name in self._initial else None
             if unrounded is not None and torch.equal(unrounded.to(self._dtype).float(), values.cpu().view(-1)):
                 values = unrounded.view(values.shape)
             new[old[name]] = nn.Parameter(values.to(self._device), old[name].requires_grad)
@@ -84,6 +109,15 @@ class UserModel:
             parameters = {name: new.get(value) for name, value in self._parameters[module].items()}
             torch_private.set_registered_parameters(module, parameters)
         self._model.to(self._device)
+
+
+def _of_the_first_rank(tensor: Tensor, deferred: DeferredWeights, ranks: Ranks) -> Tensor:
+    """Return the first rank's values of a tensor, flattened, on every rank. A parameter's are in fp32."""
+    values = deferred.values_of(tensor) if ranks.is_first else tensor.detach().clone()
+    values = (values.float() if isinstance(tensor, nn.Parameter) else values).contiguous().view(-1)
+    if ranks.size > 1:
+        dist.broadcast(values := values.to(ranks.device), 0)
+    return values
 
 
 def _is_structure(name: str) -> bool:

@@ -1,7 +1,7 @@
 """Builds the model and its engine, and puts the starting weights in."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +21,7 @@ from megatrain.engine.user_model import UserModel
 from megatrain.errors import InputError
 from megatrain.memory.model_sizes import ParamCounts, count_parameters
 from megatrain.models.compile import tune
+from megatrain.models.deferred import DeferredWeights
 from megatrain.models.layers import InitialWeights
 from megatrain.models.lora import InitialUpdates, merge_updates
 from megatrain.models.transformer import built_in_model
@@ -58,7 +59,7 @@ class ModelBundle:
 
 @contextmanager
 def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) -> Iterator[ModelBundle]:
-    """Yield the model on its engine. Afterwards a user's own model is a plain module with the trained weights."""
+    """Yield the model on its engine. Afterwards a user's model is plain and trained, unless it was born sharded."""
     settings = run_spec.settings
     code = run_spec.code
     start_point = run_spec.start_point
@@ -68,7 +69,11 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
         fixed_shapes = _has_fixed_shapes(run_spec)
         cleanup.enter_context(using_kernels(settings.engine.tf32, settings.engine.deterministic_mode, fixed_shapes))
         weights = starting_weights(start_point, settings, is_built_in=code.model is None)
-        model, loaded = _build(run_spec, weights, ranks, say, cleanup)
+        is_sharded = settings.engine.zero_stage == 3
+        deferred = DeferredWeights(skips_draws=code.builds_foreign)
+        is_deferred = code.builds_foreign or (code.model is not None and is_sharded and ranks.size > 1)
+        deferring = deferred if is_deferred else nullcontext()
+        model, loaded = _build(run_spec, weights, ranks, say, cleanup, deferring)
         base = _freeze(model, run_spec, loaded - grown_tensors(weights))
         updates = InitialUpdates(model, shapes_of(model), settings.training.seed)
         if start_point.checkpoint and start_point.weights:
@@ -82,12 +87,15 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
         if code.model is None:
             with backend.sharding() as shard:
                 allocate(model, placement, backend.dtype, shard)
-        with ranks.together():
+        with ranks.together(), deferring:  # a task may copy the model
             phases = code.phases_of(model)
         phase_specs = _phase_specs(phases, model, run_spec, backend, placement)
 
         modules = [phase.module for phase in phases]
-        user_model = None if code.model is None else UserModel(model, modules, backend.dtype, ranks)
+        user_model = None
+        if code.model is not None:
+            deferred.settle(model)
+            user_model = UserModel(model, modules, deferred, loaded if weights else (), backend, is_sharded)
         closing = cleanup.enter_context(ExitStack())
         steppers = []
         for module, spec in zip(modules, phase_specs, strict=True):
@@ -113,8 +121,8 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
             yield ModelBundle(model, whole, engine, backend, phase_specs, timers, base)
             can_gather = True
         finally:
-            if user_model and can_gather:
-                trained = list(engine.whole_weights())
+            if user_model and user_model.is_given_back and can_gather:
+                trained = [(name, values.cpu()) for name, values in engine.whole_weights()]
                 closing.close()
                 user_model.give_back(trained)
                 merge_updates(model)
@@ -123,7 +131,12 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
 
 
 def _build(
-    run_spec: RunSpec, weights: StoredModel | None, ranks: Ranks, say: Callable[[str], None], cleanup: ExitStack
+    run_spec: RunSpec,
+    weights: StoredModel | None,
+    ranks: Ranks,
+    say: Callable[[str], None],
+    cleanup: ExitStack,
+    deferring: AbstractContextManager[object],
 ) -> tuple[nn.Module, set[str]]:
     """Return the whole model, on the meta device if it is built in, and the names of the tensors to load."""
     settings = run_spec.settings
@@ -132,7 +145,7 @@ def _build(
         with torch.device("meta"):
             model = built_in_model(settings.model, run_spec.data.labels)
     else:
-        with ranks.together():
+        with ranks.together(), deferring:
             model = run_spec.code.build_model(settings.model, settings.training.seed)
         cleanup.enter_context(thawing_afterwards(model))
     loaded = set(shapes_of(model))

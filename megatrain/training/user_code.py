@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -13,6 +14,7 @@ from megatrain.config.settings import ModelSettings
 from megatrain.contracts import Phase, Task
 from megatrain.data.samples import Collate, seed_host_generators
 from megatrain.errors import InputError
+from megatrain.models.calling import build_foreign
 from megatrain.tasks.table import TABLE_TASKS
 from megatrain.tasks.user_task import ForwardStep, as_task, check_instance, import_named
 from megatrain.training.callback import Callback
@@ -40,6 +42,11 @@ class UserCode:
     @property
     def datasets(self) -> list[Any]:
         return [self.train_data, self.valid_data, self.test_data]
+
+    @property
+    def builds_foreign(self) -> bool:
+        """Whether the model is not the user's, but the class of `transformers` that the stored weights name."""
+        return isinstance(self.model, partial) and self.model.func is build_foreign
 
     def completed(self, choices: Choices) -> "UserCode":
         """Return this with the code that the flags name, and with a task whichever way that was given."""
