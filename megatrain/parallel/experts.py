@@ -1,5 +1,8 @@
 """Expert parallelism: each rank keeps some of every layer's experts, and tokens travel to their experts and back."""
 
+from functools import reduce
+from operator import add
+
 import torch
 from torch import Tensor, nn
 
@@ -28,7 +31,8 @@ class ParallelExperts(Replacement, Experts):
         incoming = exchanged(outgoing, one_each, one_each, ranks)  # from each rank, for each expert here
         numbers = torch.cat([outgoing.sum(1), incoming.flatten()]).tolist()  # the one wait for the device
         sent, sizes = numbers[: ranks.size], numbers[ranks.size :]
-        received = [sum(sizes[first : first + own]) for first in range(0, len(sizes), own)]
+        # The compiler fails on the built-in `sum` of a single symbolic size.
+        received = [reduce(add, sizes[first : first + own]) for first in range(0, len(sizes), own)]
 
         parts = exchanged(rows, sent, received, ranks).split(sizes)
         outputs = [

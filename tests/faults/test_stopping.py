@@ -13,7 +13,6 @@ import pytest
 import megatrain
 from megatrain import InputError
 from megatrain.distributed.launch import is_alive
-from megatrain.distributed.ranks import Ranks
 from tests.commands.test_pretrain import SCRIPTS
 from tests.faults.processes import FAULTY, wait_until
 from tests.helpers import ROOT, TINY, flags, records, train
@@ -42,14 +41,15 @@ def test_a_signal_to_one_rank_makes_all_save_and_exit_0(start, run, corpus, pair
 def train_with_a_signal_inside_the_vote(corpus):
     class Signalled(megatrain.Callback):
         def on_train_begin(self, trainer):
-            class Late(Ranks):
-                def any(self, flag):
-                    agreed = super().any(flag)
-                    if self.rank == 0 and trainer.progress.iteration == 2:
-                        trainer.stop()
-                    return agreed
+            passed = trainer.votes.passed
 
-            trainer.ranks = Late(**vars(trainer.ranks))
+            def late(name):
+                agreed = passed(name)
+                if trainer.rank == 0 and trainer.progress.iteration == 2:
+                    trainer.stop()
+                return agreed
+
+            trainer.votes.passed = late
 
     return train(corpus, callbacks=[Signalled()]).result.iteration
 
