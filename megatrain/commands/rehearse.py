@@ -118,8 +118,9 @@ def _check_optimizer(settings: Settings) -> None:
 
 
 def _planned_peak(run_spec: RunSpec, ranks: Ranks) -> int:
-    """Return what `plan` expects of the fullest rank, and refuse a rank that this machine can't hold."""
-    peak = footprint_of(workload_of(run_spec, ranks.size, hardware.kind_of(ranks.device))).peak
+    """Return what `plan` expects of this rank's stage, and refuse a rank that this machine can't hold."""
+    stage = ranks.rank * run_spec.settings.parallel.pipeline_model_parallel_size // ranks.size
+    peak = footprint_of(workload_of(run_spec, ranks.size, hardware.kind_of(ranks.device)), stage).peak
     if peak > (room := hardware.memory_for_a_rank(ranks.device, 1)):
         raise InputError(
             f"a rank would need {readable(peak)}, and this machine has {readable(room)}; rehearse a shorter "
@@ -132,7 +133,7 @@ def _lines(facts: dict[str, Any]) -> list[str]:
     graphs = f"{facts['graphs']} graphs, {facts['graph_breaks']} graph breaks" if facts["compiled"] else "nothing"
     rows = {
         "start-up": f"{facts['start_up_seconds']:.1f} s",
-        "peak memory": f"{readable(facts['peak_memory_bytes'])}; plan gives the fullest rank "
+        "peak memory": f"{readable(facts['peak_memory_bytes'])}; plan predicts "
         f"{readable(facts['planned_memory_bytes'])}",
         "compiled": graphs,
         "open files": f"{facts['open_files']}, apart from the sockets of the device's backend",

@@ -29,8 +29,10 @@ class Footprint:
     on_host: int  # beside a GPU: what is offloaded, and the save's copy
 
 
-def footprint_of(work: Workload) -> Footprint:
-    """Return the footprint of the rank that needs most."""
+def footprint_of(work: Workload, stage: int | None = None) -> Footprint:
+    """Return the footprint of the rank that needs most, in this pipeline stage or in any."""
+    if stage is not None:
+        return _footprint(work, work.outline.part_of_stage(work.settings.model, work.settings.parallel, stage))
     return max((_footprint(work, part) for part in work.parts), key=lambda footprint: footprint.peak)
 
 

@@ -73,6 +73,9 @@ class Outline:
             self._parts[parallel] = list(dict.fromkeys([parts[0], longest, idlest, parts[-1]]))
         return self._parts[parallel]
 
+    def part_of_stage(self, model: ModelSettings, parallel: ParallelSettings, stage: int) -> Part:
+        return self._part(model, parallel, stage, self._stages(model, parallel)[stage])
+
     def _stages(self, model: ModelSettings, parallel: ParallelSettings) -> list[Collection[int]]:
         stages = parallel.pipeline_model_parallel_size
         layers = range(model.num_layers)
