@@ -46,6 +46,7 @@ def test_20_iterations_equal_10_and_10_bit_for_bit(corpus, tmp_path, on, config,
 
 
 @pytest.mark.parametrize("extra", [{"compile": True}, {"checkpoint_activations": True}, {"model": "llama"}])
+@pytest.mark.slow
 def test_other_paths_resume_bit_for_bit(corpus, tmp_path, extra):
     run = {**DROPOUT, "train_iters": 6, **extra}
     train(corpus, "zero2", save=tmp_path, exit_interval=3, **run)

@@ -17,6 +17,7 @@ JOB = [
 ]
 
 
+@pytest.mark.slow
 def test_a_wheel_runs_the_main_job_from_an_empty_folder(tmp_path, corpus):
     def run(*words, folder=tmp_path):
         done = subprocess.run([sys.executable, *map(str, words)], cwd=folder, capture_output=True, text=True)

@@ -20,6 +20,7 @@ from megatrain.training.trainer import Skipping
 from tests.helpers import command, record, records, stored_tensors, train
 
 
+@pytest.mark.slow
 def test_a_streak_of_nan_on_one_rank_stops_both_with_the_weights_intact(start, run):
     job = start(fault="not_a_number 1 3", zero_stage=3, train_iters=100, save_interval=2, max_skipped_in_a_row=5)
     assert job.exit_codes() == [1, 1]
@@ -165,6 +166,7 @@ def test_rollbacks_are_limited_and_reach_further_each_time(run):
     assert (run / "latest").read_text() == "global_step35"  # the newest from before the third spike
 
 
+@pytest.mark.slow
 def test_on_clean_data_and_a_spike_that_recovers_the_guards_do_nothing(tmp_path):
     for name, bad in [("clean", []), ("blip", [41, 42])]:
         guarded = regression(bad, tmp_path / name, ignore_grad_norm=1000, **GUARDED)

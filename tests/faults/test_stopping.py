@@ -147,6 +147,7 @@ def test_torchrun_restarts_a_killed_run_on_the_same_curve(corpus, run, pair):
 
 
 @pytest.mark.usefixtures("pair")
+@pytest.mark.slow
 def test_kills_inside_saves_leave_every_loss_and_weight_as_it_was(tmp_path):
     (text := tmp_path / "numbers.txt").write_text(" ".join(str(number**2) for number in range(3000)))
     command = [sys.executable, ROOT / "benchmarks/kills.py", text, "--kills", "2"]

@@ -101,6 +101,7 @@ def test_a_cut_link_ends_both_hosts_in_time_and_the_same_command_resumes_the_cur
     assert_close(list(losses.values()), train(corpus, **settings).losses)
 
 
+@pytest.mark.slow
 def test_a_deepspeed_hostfile_starts_both(hosts, corpus, tmp_path):
     (tmp_path / "hostfile").write_text("".join(f"{address} slots=1\n" for address in ADDRESSES))
 
