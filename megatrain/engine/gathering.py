@@ -29,11 +29,11 @@ def divide(model: nn.Module, source: TensorSource, dtype: torch.dtype, ranks: Ra
     A block's are gathered together, and any other by itself.
     """
     names = large_parameters(model)
-    blocks = [list(block.parameters()) for block in blocks_of(model) if block is not model]
+    blocks: list[list[Tensor]] = [list(block.parameters()) for block in blocks_of(model) if block is not model]
     uses = Counter(parameter for block in blocks for parameter in block)
     groups = [[each for each in block if each in names and uses[each] == 1] for block in blocks]
     groups += [[each] for each in names if uses[each] != 1]
-    units = {}
+    units: dict[Tensor, _Unit] = {}
     for group in filter(None, groups):
         units |= dict.fromkeys(group, _Unit({each: names[each] for each in group}, source, dtype, ranks))
     gathered: dict[Tensor, Tensor] = {}
