@@ -81,11 +81,10 @@ def test_zero3_may_step_its_groups_in_parts(corpus, reference, pair):
     ("ranks", "config", "split", "model"),
     [
         (2, "zero0", TENSOR, GPT),
-        (4, "zero3", TENSOR, LLAMA),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
-                *((4, config, TENSOR, LLAMA) for config in ["zero0", "zero1", "zero2", "zero2_offload"]),
+                *((4, config, TENSOR, LLAMA) for config in ["zero0", "zero1", "zero2", "zero3", "zero2_offload"]),
                 (4, "zero2", {"tensor_model_parallel_size": 4}, LLAMA),
                 (4, "zero1", TENSOR | PIPELINE, GPT),
                 (4, "zero2", TENSOR | EXPERT, MIXTURE),
