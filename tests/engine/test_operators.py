@@ -34,7 +34,9 @@ def builds(tmp_path, monkeypatch):
     return folders
 
 
-def test_ranks_that_start_together_build_once_and_load_at_the_same_time(builds, monkeypatch):
+def test_ranks_that_start_together_build_once_and_load_at_the_same_time(builds, tmp_path, monkeypatch):
+    # Unlike ranks, these threads would see each other's change of TORCH_EXTENSIONS_DIR.
+    monkeypatch.setattr(operators.torch_private, "extension_build_folder", lambda name: tmp_path)
     all_are_loading = threading.Barrier(4, timeout=60)
     imported = operators._imported
 
@@ -86,3 +88,11 @@ def attempts_at_a_failing_build(cache):
 def test_a_build_that_fails_is_tried_by_one_rank(pair, tmp_path):
     name = "torch's fused AdamW (DeepSpeed's did not build: no header)"
     assert pair.each(attempts_at_a_failing_build, tmp_path) == [(name, 1), (name, 0)]
+
+
+@pytest.mark.gpu
+def test_the_cuda_build_is_loaded_again_without_deepspeeds_loader(monkeypatch):
+    assert build_operator(False, print) is None
+    monkeypatch.delitem(BUILDER._loaded_ops, "fused_adam")
+    monkeypatch.setattr(BUILDER, "jit_load", None)
+    assert fastest_adam(settings_of().optimizer, False, join(), print).name == "DeepSpeed's FusedAdam"
