@@ -5,7 +5,6 @@ import math
 import sys
 from dataclasses import asdict, replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -116,8 +115,7 @@ def _draft(request: Request, ranks: int) -> tuple[RunSpec, bool]:
         _say(f"note: with no data or tokenizer, this assumes --vocab-size {size}")
         request = replace(request, choices=request.choices | {"vocab_size": Choice(size, "the assumed vocabulary")})
     code = UserCode() if has_data else UserCode(train_data=[None])
-    with patch("megatrain.training.prepare.find_start_point", return_value=_start_point(request)):
-        run_spec = prepare_run(request, code, Ranks(), ranks, _say)
+    run_spec = prepare_run(request, code, Ranks(), ranks, _say, _start_point(request))
     if not has_data:
         run_spec = replace(run_spec, data=replace(run_spec.data, tokens_per_sample=run_spec.settings.data.seq_length))
     return run_spec, has_data

@@ -12,8 +12,8 @@ from megatrain.config.resolve import stored_model_settings
 from megatrain.config.settings import TokenizerSettings
 from megatrain.contracts import tensors_of
 from megatrain.convert.families.table import family_to_import, is_exactly_built_in
-from megatrain.convert.importing import _LONGEST_DEFAULT_SEQUENCE, _fetch
-from megatrain.convert.loading import _is_hugging_face, is_on_the_hub
+from megatrain.convert.importing import LONGEST_DEFAULT_SEQUENCE, fetch
+from megatrain.convert.loading import is_on_the_hub, names_hugging_face
 from megatrain.convert.weight_files import has_safetensors
 from megatrain.convert.zero_checkpoints import find_tag
 from megatrain.data.tokenizers.kinds import Tokenizer
@@ -40,7 +40,7 @@ class DescribedModel(StoredModel):
             self.transformers_config = config
             sizes = import_hf("transformers").AutoConfig.for_model(**config).get_text_config()
             self.settings = {"max_position_embeddings": positions_of(sizes), "vocab_size": sizes.vocab_size}
-        self.settings["seq_length"] = min(self.settings["max_position_embeddings"], _LONGEST_DEFAULT_SEQUENCE)
+        self.settings["seq_length"] = min(self.settings["max_position_embeddings"], LONGEST_DEFAULT_SEQUENCE)
 
     def shapes(self) -> Shapes:
         """Return the shapes of a built-in model, which a run needs if it grows the vocabulary."""
@@ -61,7 +61,7 @@ class DescribedModel(StoredModel):
 def open_description(name: str, flag: str) -> DescribedModel | None:
     """Describe a Hugging Face model whose weights are not on this disk, or return None. No weights are downloaded."""
     folder = Path(name).expanduser()
-    if not _is_hugging_face(name) or has_safetensors(folder) or find_tag(folder):
+    if not names_hugging_face(name) or has_safetensors(folder) or find_tag(folder):
         return None
     has_tokenizer = any(any(folder.glob(pattern)) for pattern in ["tokenizer*", "vocab.json"])
     if is_on_the_hub(name):
@@ -73,6 +73,6 @@ def open_description(name: str, flag: str) -> DescribedModel | None:
             raise InputError(
                 f"{flag} {name} is not a run, and did not load from Hugging Face ({cause}); check the path or name"
             ) from None
-    _, config, _ = _fetch(str(folder), flag, None)
+    _, config, _ = fetch(str(folder), flag, None)
     config.pop("transformers_weights", None)
     return DescribedModel(name, config, has_tokenizer)

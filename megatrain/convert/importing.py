@@ -36,7 +36,7 @@ from megatrain.errors import InputError, import_hf
 from megatrain.models.calling import build_foreign, positions_of
 from megatrain.models.transformer import Transformer
 
-_LONGEST_DEFAULT_SEQUENCE = 1024
+LONGEST_DEFAULT_SEQUENCE = 1024
 _ADAPTER = "adapter_config.json"
 
 
@@ -60,7 +60,7 @@ def open_hugging_face(
     Without `is_strict`, the model is read as checkpoints from before version 3 read their base: from every shard in the
     folder, with the tensors that config.json implies, and as the built-in model wherever a family reads its config.
     """
-    folder, config, revision = _fetch(name, flag, revision)
+    folder, config, revision = fetch(name, flag, revision)
     if entry := find_entry(folder, config):
         zero = None
         shards = (
@@ -94,7 +94,7 @@ class _HuggingFaceModel(StoredModel):
         self.revision = source.revision
         self._source = source
         self.location = source.name if source.revision else str(source.folder.resolve())
-        self.settings = settings | {"seq_length": min(settings["max_position_embeddings"], _LONGEST_DEFAULT_SEQUENCE)}
+        self.settings = settings | {"seq_length": min(settings["max_position_embeddings"], LONGEST_DEFAULT_SEQUENCE)}
         self._unused: list[str] = []  # the file's tensors that are no part of a language model
 
     def describe(self) -> str:
@@ -251,7 +251,7 @@ def _untied(config: dict[str, Any]) -> dict[str, Any]:
     return config | inner | {"tie_word_embeddings": False}
 
 
-def _fetch(name: str, flag: str, revision: str | None) -> tuple[Path, dict[str, Any], str | None]:
+def fetch(name: str, flag: str, revision: str | None) -> tuple[Path, dict[str, Any], str | None]:
     """Return the folder of the weights, the config and the hub's commit. Unusable weights are not downloaded."""
     transformers = import_hf("transformers")
     folder = Path(name).expanduser()

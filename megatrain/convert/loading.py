@@ -34,7 +34,7 @@ def open_weights(
     `open_hugging_face`.
     """
     path = Path(name).expanduser()
-    is_hugging_face, tag = ranks.share((_is_hugging_face(name), find_tag(path)))
+    is_hugging_face, tag = ranks.share((names_hugging_face(name), find_tag(path)))
     if not (is_hugging_face or tag):
         found = find_weights(name, flag, ranks)
         whole = with_base(found.checkpoint, ranks)
@@ -61,7 +61,7 @@ def is_on_the_hub(name: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None and not followed(Path(name).parts[0]).exists()
 
 
-def _is_hugging_face(name: str) -> bool:
+def names_hugging_face(name: str) -> bool:
     path = Path(name).expanduser()
     if path.is_dir():
         content = (path / "config.json").read_bytes() if (path / "config.json").is_file() else b""

@@ -74,15 +74,23 @@ class RunSpec:
         return (self.flops_per_token or 0) * samples_in_run(self.settings.training) * self.data.tokens_per_sample
 
 
-def prepare_run(request: Request, code: UserCode, ranks: Ranks, world_size: int, say: Callable[[str], None]) -> RunSpec:
+def prepare_run(
+    request: Request,
+    code: UserCode,
+    ranks: Ranks,
+    world_size: int,
+    say: Callable[[str], None],
+    start_point: StartPoint | None = None,
+) -> RunSpec:
     """Return the run, with its precision and compiling still open: `speed.py` settles those.
 
-    `world_size` differs from `ranks.size` when `megatrain plan` prepares a run for ranks that do not exist.
+    `megatrain plan` prepares a run for a `world_size` of ranks that do not exist, and may give a `start_point` whose
+    weights are only described.
     """
     for notice in request.notices:
         say(notice)
     checkpoints = request.section(CheckpointSettings)
-    start_point = find_start_point(checkpoints, ranks)
+    start_point = start_point or find_start_point(checkpoints, ranks)
     with ranks.together():
         code = code.completed(request.choices)
         request = _with_stored_state(_with_dataloader_batch_size(request, code.train_data), start_point)

@@ -16,6 +16,7 @@ from megatrain.engine.stepper import PhaseSpec
 from megatrain.models.calling import is_transformers
 from megatrain.models.transformer import Backbone
 from megatrain.parallel.pipeline import layers_by_stage
+from megatrain.parallel.schedule import idle_share
 from megatrain.training.build_model import ModelBundle
 from megatrain.training.callbacks.best_model import BestModel
 from megatrain.training.prepare import RunSpec
@@ -96,8 +97,11 @@ def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
         f"on {hardware.describe(ranks.device)}",
     )
     if (stages := settings.parallel.pipeline_model_parallel_size) > 1:
-        layers = ", ".join(str(len(code)) for code in layers_by_stage(model, stages, has_head=not data.labels))
-        idle = (stages - 1) / (training.gradient_accumulation_steps + stages - 1)
+        chunks = settings.parallel.chunks(model.num_layers)
+        layers = ", ".join(str(len(own)) for own in layers_by_stage(model, stages, has_head=not data.labels))
+        if size := settings.parallel.num_layers_per_virtual_pipeline_stage:
+            layers = f"{counted(chunks, 'chunk')} of {size}"
+        idle = idle_share(training.gradient_accumulation_steps, stages, chunks)
         rows["stages"] = f"of {layers} layers, each idle for at least {idle:.0%} of the passes"
     for number, each in enumerate(bundle.phases, 1):
         optimizer = _optimizer(each)

@@ -76,6 +76,7 @@ def nested():
 
 
 @pytest.mark.parametrize("tuning", ["checkpoint_activations", "compile"])
+@pytest.mark.slow
 def test_an_own_models_blocks_can_be_tuned_under_zero3(tuning):
     run = {"model": nested, "forward_step": mean_step, "train_data": examples(8), **CONSTANT}
     assert record("zero3", **run, **{tuning: True}).norms == pytest.approx(record(**run).norms, abs=1e-5)
