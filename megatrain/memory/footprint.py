@@ -41,7 +41,7 @@ def _footprint(work: Workload, part: Part) -> Footprint:
     counts = part.counts
     device = work.device
     on_cpu = work.device == "cpu"
-    (weights, gathered) = _weights(work, counts)
+    (weights, gathered, lingering) = _weights(work, counts)
     optimizer = _optimizer(work, counts)
     (standing, at_step) = _gradients(work, counts)
     offloaded_gradients = _offloaded_gradients(work, counts)
@@ -62,7 +62,7 @@ def _footprint(work: Workload, part: Part) -> Footprint:
         copies_of_largest += 2
     transient = max(
         gathered + activations + largest + (standing if is_standing else 0),  # at the loss
-        gathered + standing + largest * copies_of_largest,  # at the embedding
+        lingering + standing + largest * copies_of_largest,  # at the embedding
         standing + at_step,
         gathered + (evaluation if work.validates else 0),
     )
@@ -120,17 +120,20 @@ def _save(work: Workload) -> tuple[float, float]:
     return save, min(save, 4 * work.counts.trainable / work.ranks) if has_bests else 0
 
 
-def _weights(work: Workload, counts: ParamCounts) -> tuple[float, float]:
-    """Return the bytes of weights that a rank always holds, and of those that ZeRO-3 gathers for the passes."""
+def _weights(work: Workload, counts: ParamCounts) -> tuple[float, float, float]:
+    """Return the bytes of weights that a rank always holds, that ZeRO-3 gathers, and of those that are not in use."""
     size = element_bytes(work.settings)
     if work.settings.engine.zero_stage < 3 or work.replicas == 1:
-        return size * counts.parameters, 0
-    # The last blocks stay for the backward pass, if it will be back to them within the reuse distance.
-    lingering = work.tunable("stage3_max_reuse_distance") / 2
-    in_use = work.tunable("stage3_prefetch_bucket_size") + 2 * max(counts.largest_block, counts.largest_tensor)
+        return size * counts.parameters, 0, 0
+    # The last blocks stay for the backward pass, if it will be back to them within the reuse distance. The output
+    # layer takes up some of that.
+    lingering = max(0, work.tunable("stage3_max_reuse_distance") / 2 - counts.largest_tensor)
+    lingering += work.tunable("stage3_prefetch_bucket_size")
+    gathered = lingering + 2 * max(counts.largest_block, counts.largest_tensor)
     host = min(work.tunable("zero_hpz_partition_size"), work.replicas)  # hpZ divides a second copy among these
     share = 1 / work.replicas + (1 / host if host > 1 else 0)
-    return size * counts.parameters * share, size * min(counts.parameters, lingering + in_use)
+    whole = counts.parameters
+    return size * whole * share, size * min(whole, gathered), size * min(whole, lingering)
 
 
 def _gradients(work: Workload, counts: ParamCounts) -> tuple[float, float]:

@@ -100,7 +100,7 @@ def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
         chunks = settings.parallel.chunks(model.num_layers)
         layers = ", ".join(str(len(own)) for own in layers_by_stage(model, stages, has_head=not data.labels))
         if size := settings.parallel.num_layers_per_virtual_pipeline_stage:
-            layers = f"{counted(chunks, 'chunk')} of {size}"
+            layers = f"{chunks} x {size}"
         idle = idle_share(training.gradient_accumulation_steps, stages, chunks)
         rows["stages"] = f"of {layers} layers, each idle for at least {idle:.0%} of the passes"
     for number, each in enumerate(bundle.phases, 1):

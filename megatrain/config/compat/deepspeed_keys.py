@@ -31,7 +31,7 @@ PASSED_ON = [
     *(f"{monitor}.{name}" for monitor in MONITORS for name in KEYS[monitor]),
 ]
 
-_OWN_PRECISION = "megatrain keeps fp32 masters and moments; remove it, and use --bf16 or --fp16"
+_OWN_PRECISION = "megatrain keeps fp32 masters; remove it, and use --bf16, --fp16 or --exp-avg-dtype"
 _OWN_BATCHES = "it would change the batches, which megatrain makes itself; remove it"
 _BY_LAYOUT = "its rounding would make the curve depend on the layout; remove it"
 _OWN_STEP = "it would step the optimizer outside megatrain's guards; remove it"
