@@ -133,7 +133,7 @@ class HeldWeights:
     def __init__(self, own: list[Piece], aliases: Mapping[str, str], ranks: Ranks) -> None:
         self._aliases = aliases
         self.pieces: defaultdict[str, list[Piece]] = defaultdict(list)
-        for pieces in ranks.gather(own):
+        for pieces in ranks.gather_on_host(own):
             for piece in pieces:
                 self.pieces[piece.name].append(piece)
 

@@ -19,7 +19,7 @@ from megatrain.config.compat.deepspeed_keys import MONITORS
 from megatrain.config.options import Choice, Choices, build, flag_of, options_of
 from megatrain.config.presets import published_vocabulary
 from megatrain.config.resolve import Request, gather
-from megatrain.config.settings import EngineSettings, Settings
+from megatrain.config.settings import EngineSettings, FinetuningSettings, Settings
 from megatrain.config.tools import RehearseSettings
 from megatrain.data.text.indexed import IndexedWriter
 from megatrain.distributed.ranks import Ranks
@@ -59,6 +59,7 @@ def run(choices: Choices) -> None:
     request = gather(flags, by_epochs=None)
     with tempfile.TemporaryDirectory(prefix="megatrain-rehearsal-") as folder, redirect_stdout(sys.stderr):
         print(f"Rehearsing rank {settings.rank} of {settings.ranks}. The others are stand-ins: no loss means anything.")
+        print("Its run folder is a temporary one, which is deleted at the end.")
         facts = _rehearse(_confined(request, Path(folder)), settings, started)
     print(json.dumps(facts) if settings.json else "\n".join(_lines(facts)))
 
@@ -70,6 +71,8 @@ def _confined(request: Request, folder: Path) -> Request:
     if not request.by_epochs:
         values["eval_iters"] = 0
     if not choices.keys() & {"data_path", "train_data"}:
+        if choices.keys() & options_of(FinetuningSettings):
+            raise InputError("a finetuning run is rehearsed on its own rows; give --train-data")
         if not choices.keys() & _GIVE_A_VOCABULARY:
             values["vocab_size"] = published_vocabulary(choices["preset"].value if "preset" in choices else "")
         ids = choices["vocab_size"].value if "vocab_size" in choices else values.get("vocab_size", 256)
@@ -147,5 +150,5 @@ def _lines(facts: dict[str, Any]) -> list[str]:
     for each in facts["communication"]:
         group = f"{each['group']} ({each['ranks']} ranks)"
         sent = readable(each["bytes_sent"])
-        lines.append(f"  {group:<40} {each['operation']:<15} {each['calls']:>7,} calls {sent:>12}")
+        lines.append(f"  {group:<40} {each['operation']:<15} {each['calls']:>7,} {sent:>12}")
     return lines

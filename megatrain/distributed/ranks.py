@@ -114,6 +114,15 @@ class Ranks:
                 dist.all_gather_object(values, value, group=self.control_group)
         return values
 
+    def gather_on_host(self, value: Value) -> list[Value]:
+        """Do what `gather` does, for values too large to pass through a GPU. All the run's ranks must call it."""
+        if self.size == 1:
+            return [value]
+        members = dist.get_process_group_ranks(self.control_group)
+        if (key := (self.control_group, "host")) not in _groups:
+            _groups[key] = new_host_group("host", members)
+        return replace(self, control_group=_groups[key]).gather(value)
+
     def share(self, value: Value) -> Value:
         """Broadcast the first rank's value, and return it."""
         box = [value]
@@ -262,8 +271,8 @@ def join(any_device: bool = False) -> Ranks:
         size,
         local_size,
         device,
-        control_group=dist.new_group(group_desc="control"),
-        background_group=new_host_group(),
+        control_group=dist.new_group(group_desc="control", timeout=dist.constants.default_pg_timeout),
+        background_group=new_host_group("background"),
         group_name=world.group_name,
         is_rehearsed=dist.get_backend() == STAND_IN,
     )

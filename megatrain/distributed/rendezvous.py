@@ -26,14 +26,15 @@ def start_process_group(device_type: str, size: int) -> None:
     atexit.register(_destroy_process_group)
 
 
-def new_host_group() -> Any:
-    """Return a gloo group of all ranks that connects only the pairs that talk. The default opens a socket for each."""
+def new_host_group(name: str, members: list[int] | None = None) -> Any:
+    """Return a gloo group that connects only the pairs that talk. The default opens a socket for each member."""
+    options: dict[str, Any] = {"group_desc": name, "use_local_synchronization": members is not None}
     if dist.get_backend() == STAND_IN:
-        return dist.new_group(group_desc="background")
+        return dist.new_group(members, **options)
     asked = os.environ.get(_LAZY)
     os.environ.setdefault(_LAZY, "1")
     try:
-        return dist.new_group(backend="gloo", group_desc="background")
+        return dist.new_group(members, backend="gloo", **options)
     finally:
         if asked is None:
             del os.environ[_LAZY]

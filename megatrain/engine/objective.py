@@ -142,7 +142,8 @@ class Objective(nn.Module):
 
     def gathered(self) -> dict[str, Tensor]:
         """Return all ranks' `Gathered` rows since `begin`, in the order of the data."""
-        by_rank = self._mesh.data.gather({name: [rows.cpu() for rows in own] for name, own in self._gathered.items()})
+        on_host = {name: [rows.cpu() for rows in own] for name, own in self._gathered.items()}
+        by_rank = self._mesh.data.gather_on_host(on_host)
         return {
             name: torch.cat(in_global_order([own[name] for own in by_rank])).to(self._mesh.world.device)
             for name in self._gathered

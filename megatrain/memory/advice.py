@@ -111,7 +111,7 @@ def readable(size: float) -> str:
     for unit, step in [("TiB", 2**40), ("GiB", 2**30)]:
         if size >= step:
             return f"{size / step:,.2f} {unit}"
-    return f"{size / 2**20:,.1f} MiB"
+    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**10:,.1f} KiB"
 
 
 def _layout_of(work: Workload) -> dict[str, Any]:

@@ -27,7 +27,7 @@ _MOST_FILLED = 6  # storages, which is what `trunc_normal_` works with at once
 _BLIND = {
     *("__get__", "__set__", "__len__", "size", "dim", "ndimension", "numel", "nelement", "stride", "element_size"),
     *("is_floating_point", "is_complex", "is_contiguous", "detach", "requires_grad_", "register_hook", "view", "t"),
-    *("_has_compatible_shallow_copy_type", "new_empty", "new_zeros", "new_tensor"),
+    *("_has_compatible_shallow_copy_type", "new_empty", "new_zeros"),
 }
 _PURE = {
     *("empty", "zeros", "ones", "full", "rand", "randn", "normal", "zeros_like", "ones_like", "rand_like"),
@@ -88,7 +88,14 @@ class DeferredWeights(TorchFunctionMode):
 
     def settle(self, model: nn.Module) -> None:
         """Fill every tensor that is not one of the model's parameters, such as its buffers."""
-        self.parameters = {each: self._view_of(each) for each in model.parameters() if self._is_recorded(each)}
+        attributes = tree_leaves([list(vars(module).values()) for module in model.modules()])
+        others = [each for each in attributes if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)]
+        shared = {each.untyped_storage() for each in others if self._is_recorded(each)}  # a detached weight, say
+        self.parameters = {
+            each: self._view_of(each)
+            for each in model.parameters()
+            if self._is_recorded(each) and each.untyped_storage() not in shared
+        }
         storages = {parameter.untyped_storage() for parameter in self.parameters}
         for storage in storages:
             self._release(storage)

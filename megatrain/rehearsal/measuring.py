@@ -36,6 +36,8 @@ class Measuring(Callback):
         calls = traffic.calls - self._before.calls
         sent = traffic.bytes_sent - self._before.bytes_sent
         self._before = deepcopy(traffic)
+        for kind in [kind for kind in calls if kind.group == "background"]:  # a save's
+            del calls[kind], sent[kind]
         graphs, graph_breaks = torch_private.compiler_counts()
         self.facts |= {
             "collectives": calls.total(),

@@ -61,7 +61,7 @@ class Context:
             output = self._engine.infer(step, batch)
             if batch.examples:
                 own.append(torch_private.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), output))
-        return torch_private.tree_map(_joined, *in_global_order(self._sharder.data_parallel_ranks.gather(own)))
+        return torch_private.tree_map(_joined, *in_global_order(self._sharder.data_parallel_ranks.gather_on_host(own)))
 
     def generate(self, prompt: str, max_new_tokens: int = 50, temperature: float = 0.0, seed: int = 0) -> str:
         """Return the continuation of a prompt or, from a GLM, what fills its blanks."""

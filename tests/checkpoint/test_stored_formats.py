@@ -16,6 +16,7 @@ CONTINUATIONS = {
     "v1": [2.393008, 2.431104, 2.425744, 2.404237],  # under ZeRO-2
     "v2": [2.395033, 2.433206, 2.427399, 2.407026],  # split by tensors, with experts and a moving average
     "v3": [2.421195, 2.405473, 2.422143, 2.39783],  # on a dataset that records its tokenizer
+    "v3-two-ranks": [2.421195, 2.405473, 2.422143, 2.39783],  # whose pieces are listed with a count
     "v3-fp16-moments": [2.421195, 2.405473, 2.422141, 2.397829],  # which are scaled, and the second a root
 }
 

@@ -63,6 +63,19 @@ def built(builder):
     return builder(), torch.get_rng_state()
 
 
+def test_a_deferred_weight_that_other_tensors_share_or_copy_gives_them_its_values():
+    def builder():
+        model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(9)))
+        model.register_buffer("first", model[0].weight.detach())
+        model.register_buffer("second", torch.zeros(1).new_tensor(model[1].weight.data))
+        return model
+
+    with DeferredWeights() as deferred:
+        model, _ = built(builder)
+    deferred.settle(model)
+    torch.testing.assert_close(list(model.buffers()), list(built(builder)[0].buffers()), atol=0, rtol=0)
+
+
 def test_a_deferred_model_has_the_values_that_its_builder_gives():
     expected, state = built(Varied)
     with DeferredWeights() as deferred:

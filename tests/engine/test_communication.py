@@ -37,7 +37,7 @@ def _sockets_of_a_host_group():
     dist.all_reduce(torch.zeros(1), group=eager)
     ranks.meet()
     between = psutil.Process().num_fds()
-    lazy = new_host_group()
+    lazy = new_host_group("lazy")
     dist.all_reduce(torch.zeros(1), group=lazy)
     ranks.meet()
     return between - before, psutil.Process().num_fds() - between
