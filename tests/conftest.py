@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 from itertools import groupby
@@ -25,6 +26,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each of DeepSpeed's collections walks through all that has been imported
 
 
 def cases_with_no_new_value(cases):

@@ -1,5 +1,6 @@
 """Long-lived ranks, usually two, that run the tests' functions, since starting DeepSpeed costs seconds."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -15,7 +16,8 @@ TIMEOUT_SECONDS = 300
 # Ranks are forked from a server that has made the slow imports. On a GPU, DeepSpeed's would start CUDA there.
 FORKS = multiprocessing.get_context("forkserver")
 _IMPORTS = ["megatrain.training.run", "torch.utils.tensorboard", "torch._dynamo", "tests.helpers"]
-FORKS.set_forkserver_preload(_IMPORTS + ([] if torch.cuda.is_available() else ["megatrain.engine.deepspeed.engine"]))
+_DEEPSPEED = ["megatrain.engine.deepspeed.engine", "deepspeed.runtime.zero.muon.muon_optimizer"]
+FORKS.set_forkserver_preload(_IMPORTS + ([] if torch.cuda.is_available() else _DEEPSPEED))
 
 
 def free_port():
@@ -25,6 +27,7 @@ def free_port():
 
 
 def _serve(rank, size, port, pipe):
+    gc.freeze()
     layout = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in layout.items()}, MASTER_ADDR="127.0.0.1")
     while (call := pipe.recv()) is not None:

@@ -80,12 +80,12 @@ class Ranks:
 
     def sum(self, values: Sequence[Tensor | float]) -> list[float]:
         """Return the sums over the ranks, in fp64. A tensor stands for its elements, and adds no wait of its own."""
-        if self.size == 1 and not any(isinstance(value, Tensor) for value in values):
-            return [float(value) for value in values]
+        if self.size == 1:
+            has_tensors = any(isinstance(value, Tensor) for value in values)
+            return self._vector(values).tolist() if has_tensors else [float(value) for value in values]
         totals = self._vector(values)
         with self.waiting[-1]():
-            if self.size > 1:
-                dist.all_reduce(totals, group=self.control_group)
+            dist.all_reduce(totals, group=self.control_group)
             return totals.tolist()
 
     def sum_each(self, parts: Mapping[str, Sequence[Tensor | float]]) -> dict[str, list[float]]:

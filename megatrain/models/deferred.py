@@ -113,7 +113,8 @@ class DeferredWeights(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in _BLIND:
             return func(*args, **kwargs)
-        tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+        read = (args[1:], kwargs) if name == "new_tensor" else arguments  # which takes only the type from its first
+        tensors = [leaf for leaf in tree_leaves(read) if isinstance(leaf, Tensor)]
         storages = [tensor.untyped_storage() for tensor in tensors if self._is_recorded(tensor)]
         can_repeat = all(self._is_recorded(each) or _is_small(each) for each in tensors)
         can_repeat &= kwargs.get("out") is None and not kwargs.get("pin_memory")

@@ -63,6 +63,7 @@ def built(builder):
     return builder(), torch.get_rng_state()
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
 def test_a_deferred_weight_that_other_tensors_share_or_copy_gives_them_its_values():
     def builder():
         model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(9)))

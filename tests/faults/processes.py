@@ -1,5 +1,6 @@
 """The `megatrain` program as ranks of their own, forked from a server that has already imported DeepSpeed."""
 
+import gc
 import os
 import sys
 import time
@@ -25,6 +26,7 @@ def torch_variables(rank, size, port):
 
 
 def _rank(words, variables, log):
+    gc.freeze()
     os.environ.update({name: str(value) for name, value in variables.items()}, MASTER_ADDR="127.0.0.1")
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
