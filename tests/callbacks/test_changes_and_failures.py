@@ -59,6 +59,7 @@ def test_the_best_is_set_aside_when_the_set_that_selects_it_changes(tmp_path):
 
 
 @pytest.mark.parametrize("own", [{"num_workers": 1, "persistent_workers": True}, {"generator": torch.Generator()}])
+@pytest.mark.slow
 def test_a_loader_sets_the_micro_batch_and_resumes_on_its_curve(tmp_path, own):
     def losses(size=16, **run):
         loader = DataLoader(EXAMPLES, size, shuffle=True, **own)

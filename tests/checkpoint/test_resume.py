@@ -53,6 +53,7 @@ def test_other_paths_resume_bit_for_bit(corpus, tmp_path, extra):
     assert train(corpus, "zero2", save=tmp_path, **run).steps == train(corpus, "zero2", **run).steps[3:]
 
 
+@pytest.mark.slow
 def test_a_resume_is_bit_for_bit_on_several_threads(corpus, tmp_path, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)

@@ -48,6 +48,7 @@ def test_real_launchers_resume_each_other_and_a_new_process_is_bit_exact(corpus,
     assert [entry["loss"] for entry in records(tmp_path, "train")] == pair(train, corpus, "zero2", **run).losses
 
 
+@pytest.mark.slow
 def test_bad_input_under_the_launcher_exits_2_with_one_message(tmp_path):
     done = launch("deepspeed", 2, "--data-path", "missing.txt", "--save", tmp_path / "run")
     assert done.returncode == 2
@@ -86,6 +87,7 @@ def test_the_closing_line_counts_skipped_iterations(corpus, capsys):
     assert "done at iteration 2; 2 iterations were skipped" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_the_time_left(corpus):
     reader, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 80))

@@ -43,6 +43,7 @@ def test_a_ranks_costs_do_not_grow_from_64_ranks_to_4096(layout):
     assert many["skipped_iterations"] == 0
 
 
+@pytest.mark.slow
 def test_every_stage_creates_the_same_groups_and_sends_what_its_schedule_says(tmp_path):
     layout = SMALL | SPLIT | {"num_layers": 8, "num_layers_per_virtual_pipeline_stage": 1, "save": tmp_path / "run"}
     first, middle = (rehearse(ranks=16, rank=rank, tensorboard_dir=tmp_path / "curves", **layout) for rank in (0, 5))

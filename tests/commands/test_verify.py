@@ -9,6 +9,7 @@ from tests.helpers import TINY, flags
 pytestmark = pytest.mark.usefixtures("pair")  # for its skip on a single GPU
 
 
+@pytest.mark.slow
 def test_a_built_in_model_with_dropout_passes_and_the_users_folder_is_left_alone(corpus, tmp_path, capsys):
     words = flags(data_path=corpus, save=tmp_path / "run", model="llama", hidden_dropout=0.1, **TINY)
     assert main(["verify", "--deepspeed_config", "ds_configs/zero3_offload.json", *words]) == 0
@@ -17,7 +18,6 @@ def test_a_built_in_model_with_dropout_passes_and_the_users_folder_is_left_alone
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.slow
 def test_a_loss_that_depends_on_the_rank_fails(corpus, capsys, monkeypatch):
     monkeypatch.setenv("FAULT", "lopsided 1 0")
     assert main(["verify", "--json", *flags(data_path=corpus, task=FAULTY, zero_stages=2, **TINY)]) == 1

@@ -19,9 +19,13 @@ REFUSED = {
     "ds_config_cl": "curriculum_learning.enabled",
     "125M.yml": "YAML",
 }
+REAL_CONFIGS = [
+    pytest.param(path, id=path.name, marks=[pytest.mark.slow] if "compile" in path.name else [])
+    for path in sorted(SHARED.glob("ds-configs/*"))
+]
 
 
-@pytest.mark.parametrize("path", sorted(SHARED.glob("ds-configs/*")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", REAL_CONFIGS)
 def test_a_real_config_trains_or_is_refused_by_key(path, corpus, tmp_path, capsys):
     words = f"pretrain {SIZES} --tokenizer char --split 1 --train-iters 2 --log-interval 1 --data-path {corpus}".split()
     status = main([*words, "--deepspeed_config", str(path), "--save", str(tmp_path)])

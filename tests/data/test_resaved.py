@@ -155,6 +155,7 @@ def test_what_is_ambiguous_or_beyond_a_limit_is_named(tmp_path, monkeypatch):
     ("training", "validation", "rows", "labels"),
     [("trec/train_5500.label", "trec/TREC_10.label", 5452, 6), ("sst2/train.tsv", "sst2/dev.tsv", 6920, 2)],
 )
+@pytest.mark.slow
 def test_real_tables_train_as_they_are(shared, tmp_path, training, validation, rows, labels):
     found = examples(shared / training)
     assert (len(found), len({label for _, label in found})) == (rows, labels)

@@ -28,6 +28,7 @@ def test_autocast_stays_near(corpus, pair, precision, tolerance):
     assert largest_gap(low.losses, exact.losses) > 2e-6
 
 
+@pytest.mark.slow
 def test_a_run_moves_from_ddp_to_zero3_and_back(corpus, tmp_path, pair):
     run = {"train_iters": 12, "ema_decay": 0.9, "eval_interval": 4}
     legs = [
@@ -61,6 +62,7 @@ def test_gradients_are_reduced_once_in_an_iteration_of_four_passes(corpus, pair)
     assert pair(reductions, corpus) == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_it_runs_where_deepspeed_cannot_be_imported(corpus, tmp_path):
     script = """
 import sys

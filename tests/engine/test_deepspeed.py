@@ -50,6 +50,7 @@ def test_a_value_that_deepspeed_refuses_is_named(corpus):
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("keys", [{"overlap_comm": True}, {"contiguous_gradients": False}, {"reduce_bucket_size": 300}])
+@pytest.mark.slow
 def test_communication_settings_leave_the_curve_alone(corpus, pair, stage, keys):
     curve = pair(train, corpus, {"zero_optimization": {"stage": stage, **keys}}, train_iters=4)
     assert curve.norms == pytest.approx(train(corpus, train_iters=4).norms, abs=1e-5)
@@ -90,6 +91,7 @@ def weights_alive_after_forward(corpus, compile):
 
 
 @pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.slow
 def test_zero3_frees_a_blocks_weights_after_its_forward_pass(corpus, pair, compile):
     assert pair(weights_alive_after_forward, corpus, compile) == [False, False]
 
@@ -113,6 +115,7 @@ def test_zero3_leaves_torch_as_it_found_it(corpus):
     assert F.linear is torch._C._nn.linear
 
 
+@pytest.mark.slow
 def test_a_killed_builds_lock_does_not_hang_the_next_and_deepspeed_starts_quietly(corpus):
     train(corpus, train_iters=1)
     stale = Path(torch.utils.cpp_extension._get_build_directory("fused_adam", False), "lock")

@@ -71,6 +71,7 @@ def test_muon_follows_a_plain_loop_on_every_layout(corpus, reference, on, config
     assert_follows(on(ranks)(train, corpus, config, **MUON), reference, 1e-4)
 
 
+@pytest.mark.slow
 def test_zero3_may_step_its_groups_in_parts(corpus, reference, pair):
     config = layout("zero3")
     config["zero_optimization"]["sub_group_size"] = 500
@@ -99,11 +100,13 @@ def test_tensor_ranks_orthogonalise_whole_matrices(corpus, on, ranks, config, sp
 
 
 @pytest.mark.parametrize(("ranks", "config"), [(2, "zero1"), pytest.param(4, "zero3", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_tensor_ranks_orthogonalise_loras_factors(base, corpus, on, ranks, config):
     run = {"load_pretrained": base, "train_data": corpus, "lora_rank": 2, "optimizer": "muon", "micro_batch_size": 2}
     assert_close(on(ranks)(finetune, config, **run, **TENSOR), finetune(**run))
 
 
+@pytest.mark.slow
 def test_zero3s_groups_must_be_the_same_on_the_tensor_ranks(corpus, pair):
     config = layout("zero3")
     config["zero_optimization"]["sub_group_size"] = 500
@@ -114,10 +117,12 @@ def test_zero3s_groups_must_be_the_same_on_the_tensor_ranks(corpus, pair):
 
 
 @pytest.mark.parametrize(("config", "precision"), [("zero0", "bf16"), ("zero2", "fp16"), ("zero3", "bf16")])
+@pytest.mark.slow
 def test_low_precision_stays_near(corpus, reference, pair, config, precision):
     assert_follows(pair(train, corpus, config, precision=precision, initial_loss_scale=1024, **MUON), reference, 0.1)
 
 
+@pytest.mark.slow
 def test_the_modern_recipe_resumes_exactly_and_through_layouts(corpus, pair, tmp_path):
     run = MODERN | {"rampup_batch_size": [2, 3, 25], "skip_iterations": "4"}
     whole = train(corpus, "zero2", **run).losses

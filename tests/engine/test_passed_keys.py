@@ -43,11 +43,13 @@ def test_every_key_that_is_passed_on_is_tried():
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda config: json.dumps(config["zero_optimization"])[:90])
+@pytest.mark.slow
 def test_the_keys_leave_the_curve_alone(corpus, pair, plain, config):
     assert_close(numbers(pair(train, corpus, config, **RUN)), plain)
 
 
 @pytest.mark.parametrize(("stage", "kind"), [(0, "fp32"), (1, "fp32"), (2, "fp32"), (3, "fp32"), (2, "bf16")])
+@pytest.mark.slow
 def test_bf16_gradients_may_be_reduced_in_either_type(corpus, pair, plain, stage, kind):
     config = {"zero_optimization": {"stage": stage}, "communication_data_type": kind}
     assert_close(numbers(pair(train, corpus, config, precision="bf16", **RUN)), plain, 0.05)
@@ -66,6 +68,7 @@ def norm_over_many_passes(config, precision):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 5e-3), ("fp16", 1e-3)])
 @pytest.mark.parametrize("config", [*LAYOUTS, "zero1_offload"])
+@pytest.mark.crossing
 def test_gradients_add_up_in_fp32(config, precision, tolerance):
     if config == "zero1_offload":
         config = {"zero_optimization": layout("zero2_offload")["zero_optimization"] | {"stage": 1}}
@@ -88,6 +91,7 @@ def types_of_gradients(corpus, **run):
 
 
 @pytest.mark.parametrize("split", [{}, TENSOR, PIPELINE, EXPERT], ids=str)
+@pytest.mark.slow
 def test_stage_0_adds_up_in_fp32_however_the_model_is_split(corpus, pair, split):
     run = MIXTURE | {"train_iters": 2}
     norms, types = pair(types_of_gradients, corpus, precision="bf16", **run, **split)

@@ -123,7 +123,10 @@ def test_a_gan_follows_a_plain_loop(on, ranks, engine, order, tmp_path):
     assert records(tmp_path, "validation")[0]["g/size"] == pytest.approx(size, abs=1e-5)
 
 
-@pytest.mark.parametrize(("engine", "ranks"), [("ddp", 1), ("ddp", 2), ("zero1", 1), ("zero2", 2), ("zero3", 2)])
+@pytest.mark.parametrize(
+    ("engine", "ranks"),
+    [("ddp", 1), ("ddp", 2), ("zero1", 1), ("zero2", 2), pytest.param("zero3", 2, marks=pytest.mark.slow)],
+)
 def test_a_gan_resumes_bit_for_bit_with_ema_and_a_plateau(on, ranks, engine, tmp_path):
     run = {"ema_decay": 0.8, "ema_warmup": True, "train_iters": 15, "eval_interval": 1, "micro_batch_size": 4}
     run |= {"lr_decay_style": "plateau", "lr_patience": 1, "lr_gamma": 0.7}
@@ -138,6 +141,7 @@ def test_a_gan_resumes_bit_for_bit_with_ema_and_a_plateau(on, ranks, engine, tmp
 
 @pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.slow
 def test_a_gan_in_low_precision_stays_near(pair, engine, precision):
     curve = pair(gan, engine, precision=precision, initial_loss_scale=256, train_iters=3, ema_decay=0.5)[0]
     exact = gan("zero0", train_iters=3, ema_decay=0.5)[0]

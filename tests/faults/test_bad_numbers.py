@@ -35,6 +35,7 @@ def test_a_falling_loss_scale_is_no_streak(corpus):
 
 
 @pytest.mark.parametrize(("config", "precision"), [("zero0", "fp16"), ("zero1", "bf16"), ("zero3", "fp32")])
+@pytest.mark.slow
 def test_a_large_norm_is_skipped_as_if_its_data_had_been_left_out(corpus, run, pair, config, precision):
     same = {"precision": precision, "loss_scale": 8, "train_iters": 6}
     limit = 0.999 * pair(train, corpus, config, **same).norms[0]
@@ -109,6 +110,7 @@ def test_a_rollback_ends_where_a_run_that_left_the_data_out_does(tmp_path, run, 
     assert [point.step for point in curves.Scalars("train/lr")] == list(range(1, 71))
 
 
+@pytest.mark.slow
 def test_stops_before_inside_and_after_a_rollback_change_nothing(tmp_path, run):
     regression(BAD, tmp_path / "unbroken", **GUARDED)
     for stop in [40, 43, 46, 38, 70]:
@@ -121,6 +123,7 @@ class Crash(megatrain.Callback):
         raise ZeroDivisionError
 
 
+@pytest.mark.slow
 def test_a_rollback_over_a_change_of_batch_size_keeps_it_through_a_crash(tmp_path, run):
     changed = {"bad": range(40, 46), "wild": math.inf, "global_batch_size": 96, **GUARDED}
     for folder in (run, tmp_path / "unbroken"):

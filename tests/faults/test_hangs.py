@@ -27,6 +27,7 @@ def test_the_watchdog_names_the_late_rank_and_prints_every_stack(start, run, lat
 
 
 @pytest.mark.parametrize("late", [0, 1])
+@pytest.mark.slow
 def test_a_frozen_rank_is_named_too(start, late):
     job = start(fault=f"freeze {late} 3", **SHORT)
     assert job.exit_code(1 - late) == 1

@@ -96,12 +96,14 @@ def test_a_real_healthy_run_has_no_finding_and_its_timers_cover_it(corpus, tmp_p
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_a_real_slow_loader_is_the_first_finding(corpus, tmp_path, on, ranks):
     on(ranks)(train, corpus, save=tmp_path, collate_fn=slow_collate, **RUN | {"train_iters": 16})
     assert kinds(command("logs", tmp_path))[0] == "data"
 
 
 @pytest.mark.parametrize("config", ["zero0", "zero2", "zero3"])
+@pytest.mark.slow
 def test_a_real_slow_rank_is_the_first_finding_by_name(corpus, tmp_path, pair, config):
     pair(train, corpus, config, save=tmp_path, forward_step=slow_on_the_last_rank, **RUN)
     for source in (tmp_path, tmp_path / "train.log"):

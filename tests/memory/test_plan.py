@@ -125,6 +125,7 @@ def test_a_run_that_will_not_fit_is_warned_first(corpus, monkeypatch, capsys):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="benchmarks/memory.py measures a GPU's")
+@pytest.mark.slow
 def test_the_peak_is_a_real_runs(corpus, tmp_path):
     run = flags(
         data_path=corpus, save=tmp_path, **TINY | {"hidden_size": 768, "ffn_hidden_size": 3072, "train_iters": 3}

@@ -100,6 +100,7 @@ def test_the_curve_is_near_that_of_fp32_moments(corpus, alone, capsys):
 
 
 @pytest.mark.parametrize("config", LAYOUTS)
+@pytest.mark.slow
 def test_the_curve_is_the_same_at_every_stage(corpus, alone, pair, config):
     assert_close(pair(train, corpus, config, **MIXED).losses, alone, 1e-5)
 
@@ -109,6 +110,7 @@ def test_the_curve_is_the_same_at_every_stage(corpus, alone, pair, config):
     [(TENSOR, LLAMA), (PIPELINE, GPT), (EXPERT, MIXTURE), (TENSOR, GPT | {"optimizer": "muon"})],
     ids=["tensor", "pipeline", "expert", "muon"],
 )
+@pytest.mark.slow
 def test_a_split_model_rounds_as_one_rank_does(corpus, pair, split, model, tmp_path):
     run = model | both("bf16") | {"train_iters": 4}
     assert_close(

@@ -31,23 +31,38 @@ def alone(corpus, keywords):
     return _alone(corpus, json.dumps(keywords))
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", ["gpt", "llama"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_on_two_ranks(corpus, pair, kind, model):
     assert_close(numbers(pair(train, corpus, **MODELS[model], **kind)), alone(corpus, MODELS[model]))
 
 
+@pytest.mark.parametrize("model", [name for name in MODELS if name not in ("gpt", "llama")])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.crossing
+def test_each_kind_splits_the_other_models(corpus, pair, kind, model):
+    assert_close(numbers(pair(train, corpus, **MODELS[model], **kind)), alone(corpus, MODELS[model]))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "config", "split", "model"),
+    [(4, "zero1", TENSOR | PIPELINE, GPT), (4, "zero3", TENSOR, LLAMA), (2, "zero2", EXPERT, MIXTURE)],
+    ids=["tensor-pipeline", "tensor-zero3", "expert-zero2"],
+)
+def test_the_usual_combinations(corpus, on, ranks, config, split, model):
+    assert_close(numbers(on(ranks)(train, corpus, config, **model, **split)), alone(corpus, model))
+
+
 @pytest.mark.parametrize(
     ("ranks", "config", "split", "model"),
     [
-        (4, "zero1", TENSOR | PIPELINE, GPT),
-        *((4, config, TENSOR, LLAMA) for config in ["zero0", "zero1", "zero2", "zero3", "zero3_offload"]),
+        *((4, config, TENSOR, LLAMA) for config in ["zero0", "zero1", "zero2", "zero3_offload"]),
         *((4, config, PIPELINE, GPT) for config in ["zero0", "zero1"]),
         (4, "zero1", {"pipeline_model_parallel_size": 4}, GPT | {"num_layers": 5, "optimizer": "muon"}),
         (4, "zero2", {"tensor_model_parallel_size": 4}, LLAMA),
         (4, "zero2", SEQUENCE, GPT),
         (2, "zero3", SEQUENCE, LLAMA | {"optimizer": "muon"}),
-        *((2, config, EXPERT, MIXTURE) for config in ["zero0", "zero1", "zero2", "zero2_offload"]),
+        *((2, config, EXPERT, MIXTURE) for config in ["zero0", "zero1", "zero2_offload"]),
         (2, "zero2", EXPERT, MIXTURE | {"topk": 1, "expert_interval": 2}),
         (4, "zero2", EXPERT, MIXTURE | {"optimizer": "muon"}),
         (4, "zero1", EXPERT | TENSOR, MIXTURE),
@@ -55,7 +70,7 @@ def test_each_kind_on_two_ranks(corpus, pair, kind, model):
     ],
     ids=lambda value: "-".join(name[:6] for name in value if name not in GPT) if isinstance(value, dict) else None,
 )
-@pytest.mark.crossing
+@pytest.mark.slow
 def test_kinds_combine_with_each_other_and_with_zero(corpus, on, ranks, config, split, model):
     assert_close(numbers(on(ranks)(train, corpus, config, **model, **split)), alone(corpus, model))
 
@@ -71,7 +86,7 @@ def test_low_precision_stays_near(corpus, pair, kind, precision, config):
 
 @pytest.mark.parametrize("kind", [*KINDS, EXPERT])
 @pytest.mark.parametrize("recomputation", ["full", "selective"])
-@pytest.mark.crossing
+@pytest.mark.slow
 def test_recomputation_repeats_the_collectives(corpus, pair, kind, recomputation):
     curve = pair(train, corpus, recompute_granularity=recomputation, **MIXTURE, **kind)
     assert_close(numbers(curve), alone(corpus, MIXTURE))
@@ -102,6 +117,7 @@ def test_split_blocks_share_one_graph_with_no_break(corpus, pair, model, kind, r
 
 
 @pytest.mark.parametrize("kind", [TENSOR, PIPELINE, EXPERT])
+@pytest.mark.slow
 def test_the_balancing_loss_follows_only_the_micro_batches(corpus, pair, kind):
     balanced = MIXTURE | {"moe_loss_coeff": 0.5, "moe_train_capacity_factor": 1.0}
     assert_close(numbers(pair(train, corpus, **balanced, **kind)), alone(corpus, balanced))
@@ -133,6 +149,7 @@ def test_a_run_changes_its_layout_by_resuming(corpus, tmp_path, on, model, legs)
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_with_dropout_a_resume_on_the_same_layout_is_exact(corpus, tmp_path, pair, kind):
     run = GPT | kind | {"hidden_dropout": 0.2, "attention_dropout": 0.2, "train_iters": 6}
     pair(train, corpus, "zero1", save=tmp_path / "whole", **run)

@@ -85,6 +85,7 @@ def spoiled_alone(corpus, tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ALL_KINDS)
+@pytest.mark.slow
 def test_a_bad_gradient_on_one_part_is_skipped_by_all_and_a_spike_is_rolled_back(
     corpus, tmp_path, pair, kind, spoiled_alone
 ):

@@ -93,6 +93,7 @@ def test_each_trains_tags_a_best_and_resumes_on_two_ranks(name, settings, clips,
         ("voice-conversion", "--precision bf16 --engine ddp", "mel"),
     ],
 )
+@pytest.mark.slow
 def test_options_train(name, words, logged, settings, tmp_path):
     run = {key: value for key, value in settings(name).items() if f"--{key}" not in words}
     assert recipe(name, *words.split(), save=tmp_path, **run) == 0
@@ -101,6 +102,7 @@ def test_options_train(name, words, logged, settings, tmp_path):
     assert not records(tmp_path, "skip")
 
 
+@pytest.mark.slow
 def test_a_lower_prior_samples_from_the_one_above(settings, tmp_path, capsys):
     for level in (0, 1):
         assert recipe("prior", level=level, save=tmp_path / str(level), **settings("prior")) == 0
@@ -109,6 +111,7 @@ def test_a_lower_prior_samples_from_the_one_above(settings, tmp_path, capsys):
     assert "--above" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_warm_prior_keeps_the_vqvae_that_it_trains_on(settings, tmp_path):
     assert recipe("vqvae", seed=1, save=tmp_path / "other", **settings("vqvae")) == 0
     assert recipe("prior", save=tmp_path / "first", **settings("prior")) == 0
@@ -118,6 +121,7 @@ def test_a_warm_prior_keeps_the_vqvae_that_it_trains_on(settings, tmp_path):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
+@pytest.mark.slow
 def test_tacotron_follows_given_alignments_and_starts_warm(settings, clips, tmp_path):
     for clip in clips.iterdir():
         letters = len(["zero", "one", "two", "three", "four"][int(clip.name[0])])

@@ -71,6 +71,7 @@ def test_a_test_file_needs_no_labels_but_an_unknown_one_is_refused(base, files, 
         classify(load_pretrained=base, **files | {"valid_data": other})
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_with_or_without_its_base_and_in_another_folder(base, files, tmp_path):
     run = {"epochs": 2, "lr": None, **files}
     whole = classify(load_pretrained=base, **run)

@@ -136,6 +136,7 @@ def glm(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 def test_generate_fills_a_mask(glm):
     result = command("generate", load=glm, prompt="the cat [MASK] on a dog!", temperature=0)
     assert result["text"] == f"the cat{result['completion']} on a dog!"
@@ -153,6 +154,7 @@ def test_cloze_with_infilling_mixed_in_learns_on_any_layout(glm, files, pair, tm
     assert evaluate(load=tmp_path, data=files["test_data"])["accuracy"] == records(tmp_path, "test")[0]["accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_a_glm_learns_to_respond_and_to_classify_with_a_head(glm, files, tmp_path):
     data = write_rows(
         tmp_path / "rows.jsonl", [{"prompt": "a cat", "response": "sat"}, {"prompt": "dog", "response": "on a"}]

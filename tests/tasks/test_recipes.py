@@ -38,6 +38,7 @@ def images(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_the_linear_form_reaches_least_squares(tmp_path):
     chance = np.random.default_rng(0)
     x = chance.normal(size=(200, 3)) @ [[100, 1, 0], [0, 1, 0.01], [0, 0, 0.01]] + [500, -3, 1]
@@ -94,6 +95,7 @@ def test_the_memory_gan_keeps_its_curve_and_memory_on_any_layout_and_through_a_r
 
 
 @pytest.mark.parametrize("flag", ["--no-memory", "--no-em", "--no-conditioning", "--preset=paper", "--bf16"])
+@pytest.mark.slow
 def test_each_form_of_the_gan_trains_and_resumes_only_as_itself(images, tmp_path, flag, capsys):
     run = {"data_path": images, "save": tmp_path, **SMALL, "epochs": 1}
     if flag == "--bf16":
