@@ -19,7 +19,6 @@ from megatrain.utils import hardware
 _EXTRAS = {
     "hf": ["transformers", "tokenizers"],
     "audio": ["soundfile", "scipy"],
-    "parquet": ["pyarrow"],
     "wandb": ["wandb"],
 }
 

@@ -14,8 +14,8 @@ import numpy as np
 from megatrain.config.options import Choices, build
 from megatrain.config.tools import LogsSettings, OutputSettings
 from megatrain.errors import InputError
-from megatrain.logs.parsing import Source
 from megatrain.logs.report import Report, compare, write_csv, write_json
+from megatrain.logs.source import Source
 from megatrain.logs.text import render
 from megatrain.utils.files import write_output
 

@@ -45,13 +45,24 @@ class ColumnStore:
                 self.names |= dict.fromkeys(new[: MOST_COLUMNS - len(self.names)])
             numbers.append(self._closed % _ROWS_IN_A_PAGE)
             flat.extend(self.last_values)
-            self._closed += 1
-            if self._closed % _ROWS_IN_A_PAGE == 0:
-                self._write_page()
+            self._count_closed(1)
         self.last_keys, self.last_values = keys, values
 
     def add(self, **row: float) -> None:
         self.begin(tuple(row), list(row.values()))
+
+    def add_rows(self, keys: Keys, rows: np.ndarray) -> None:
+        """Add the rows of a matrix, whose columns are among `names`."""
+        self.begin((), [])
+        rows, last = rows[:-1], rows[-1]
+        while len(rows):
+            place = self._closed % _ROWS_IN_A_PAGE
+            fitting, rows = np.split(rows, [_ROWS_IN_A_PAGE - place])
+            numbers, flat = self._recent[keys]
+            numbers.extend(range(place, place + len(fitting)))
+            flat.frombytes(fitting.tobytes())
+            self._count_closed(len(fitting))
+        self.begin(keys, last.tolist())
 
     def extend(self, keys: Keys, values: Iterable[float]) -> None:
         self.last_keys += keys
@@ -72,6 +83,11 @@ class ColumnStore:
 
     def close(self) -> None:
         self._file.close()
+
+    def _count_closed(self, rows: int) -> None:
+        self._closed += rows
+        if self._closed % _ROWS_IN_A_PAGE == 0:
+            self._write_page()
 
     def _page(self, page: int, name: str) -> np.ndarray:
         if page < len(self._pages) and name in self._pages[page]:
@@ -120,6 +136,11 @@ class Log:
     parents: dict[str, str] = field(default_factory=dict)  # of nested timers, where the log says
     settings: dict[str, Any] = field(default_factory=dict)
     ended_at: float | None = None  # the iteration at which the run was complete
+
+    def announce_start(self, iteration: float, is_rollback: bool) -> None:
+        start = Start(len(self.train), int(min(iteration, 2**53)), is_rollback)
+        if start not in self.starts[-1:]:
+            self.starts.append(start)
 
     def close(self) -> None:
         for table in (self.train, self.steps, self.memory, self.validations, self.epochs, self.pauses):

@@ -13,7 +13,7 @@ from typing import Any
 
 from xopen import xopen
 
-from megatrain.errors import InputError, import_extra
+from megatrain.errors import InputError
 
 LONGEST_LINE = 2**28  # characters
 DEEPEST_NESTING = 100
@@ -60,14 +60,15 @@ def is_parquet(path: Path) -> bool:
 
 def read_parquet(path: Path, on_read: Callable[[int], Any] | None = None) -> Iterator[dict[str, Any]]:
     """Yield the rows of a Parquet file, reading a few at a time."""
-    arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
+    import pyarrow.parquet  # here, so that other files do not wait for it
+
     try:
-        with parquet.ParquetFile(path) as file:
+        with pyarrow.parquet.ParquetFile(path) as file:
             for batch in file.iter_batches(batch_size=256):
                 yield from batch.to_pylist()
                 if on_read:
                     on_read(path.stat().st_size * len(batch) // file.metadata.num_rows)
-    except (OSError, UnicodeError, arrow.ArrowException) as error:
+    except (OSError, UnicodeError, pyarrow.ArrowException) as error:
         raise InputError(f"{path} is no whole Parquet file ({error}); copy it again") from None
 
 

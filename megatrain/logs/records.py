@@ -1,0 +1,107 @@
+"""Parses the records of metrics.jsonl: one by one until their keys are known, and from then on in bulk by Arrow."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from megatrain.logs.log import ColumnStore, Keys, Log
+
+_NUMBERS = (float, int)
+_FEWEST_IN_BULK = 200  # lines
+_BYTES_FOR_A_THREAD = 2**18
+_RECORD = b'{"event": "'
+_TRAIN = b'{"event": "train"'
+_MEMORY = b'{"event": "memory"'
+_STARTS = (b'{"event": "resume"', b'{"event": "rollback"')
+
+
+def add_record(log: Log, line: bytes) -> None:
+    """Add a line of metrics.jsonl to the log, unless it is damaged."""
+    try:
+        record = json.loads(line[line.index(b"{") :].decode(errors="replace"))
+        event = record["event"]
+        keys, values = _flat(record)
+        if not math.isfinite(iteration := values[keys.index("iteration")]):
+            return
+    except (ValueError, KeyError, OverflowError, RecursionError):
+        return
+    row = {} if event == "train" else dict(zip(keys, values, strict=True))
+    if event == "train":
+        log.dialect = "megatrain"
+        log.train.begin(keys, values)
+    elif event in ("resume", "rollback"):
+        log.ended_at = None
+        log.announce_start(iteration, event == "rollback")
+    elif event == "end":
+        log.ended_at = iteration
+    elif event == "timers" and isinstance(parents := record.get("parents"), dict):
+        log.parents |= {name: parent for name, parent in parents.items() if isinstance(parent, str)}
+    elif event in ("memory", "validation", "epoch"):
+        {"memory": log.memory, "validation": log.validations, "epoch": log.epochs}[event].begin(keys, values)
+    pause = ("saving", "stall_ms") if event == "checkpoint" else ("evaluation", "duration_ms")
+    if pause[1] in row:
+        log.pauses.add(iteration=iteration, time=row.get("time", math.nan), **{pause[0]: row[pause[1]]})
+
+
+def add_records(log: Log, content: bytes) -> bool:
+    """Add many lines at once. If they must be parsed one by one, add none and return False.
+
+    That is so if a line is damaged or no record, has a new key, or is a start, whose place among the rows matters.
+    """
+    if log.dialect != "megatrain" or not content.startswith(_RECORD):
+        return False
+    train: list[bytes] = []
+    memory: list[bytes] = []
+    others: list[bytes] = []
+    for line in filter(None, content.split(b"\n")):
+        (train if line.startswith(_TRAIN) else memory if line.startswith(_MEMORY) else others).append(line)
+    if len(train) < _FEWEST_IN_BULK or any(line.startswith(_STARTS) or not line.startswith(_RECORD) for line in others):
+        return False
+    tables = [(log.train, train), (log.memory, memory)]
+    try:
+        parsed = [(table, _columns(lines, table)) for table, lines in tables if lines]
+    except ValueError:
+        return False
+    for table, columns in parsed:
+        table.add_rows(tuple(columns), np.column_stack(list(columns.values())))
+    for line in others:
+        add_record(log, line)
+    return True
+
+
+def _columns(lines: list[bytes], table: ColumnStore) -> dict[str, np.ndarray]:
+    """Parse lines into columns that the table already has. Raise a ValueError if any does not fit them."""
+    import pyarrow.json  # here, since a log of ordinary size is read sooner than this is imported
+
+    nested: dict[str, list[str]] = {}
+    for key, _, inner in (name.partition(".") for name in table.names):
+        nested.setdefault(key, []).extend([inner] if inner else [])
+    number = pyarrow.float64()
+    fields = {key: pyarrow.struct(dict.fromkeys(inner, number)) if inner else number for key, inner in nested.items()}
+    schema = pyarrow.schema(fields | {"event": pyarrow.string()})
+    parsed = pyarrow.json.read_json(
+        pyarrow.BufferReader(b"\n".join(lines)),
+        read_options=pyarrow.json.ReadOptions(block_size=_BYTES_FOR_A_THREAD),
+        parse_options=pyarrow.json.ParseOptions(schema, unexpected_field_behavior="error"),
+    ).flatten()
+    columns = {name: parsed[name].to_numpy() for name in parsed.column_names if name != "event"}
+    if len(parsed) != len(lines) or not np.isfinite(columns.get("iteration", math.nan)).all():
+        raise ValueError("a line is not one record of an iteration")
+    return columns
+
+
+def _flat(record: dict[str, Any]) -> tuple[Keys, list[float]]:
+    """Return the keys and values of a record's numbers, including those of nested objects."""
+    keys, values = [], []
+    for key, value in record.items():
+        if type(value) in _NUMBERS or value is None:
+            keys.append(key)
+            values.append(math.nan if value is None else float(value))
+        elif type(value) is dict:
+            for name, number in value.items():
+                if type(number) in _NUMBERS:
+                    keys.append(f"{key}.{name}")
+                    values.append(float(number))
+    return tuple(keys), values
