@@ -36,6 +36,7 @@ from megatrain.training.run import train
 from megatrain.training.speed import settle_speed
 from megatrain.training.user_code import UserCode
 from megatrain.utils import hardware
+from megatrain.utils.wording import counted
 
 # These would read or write a real run, or do work that no ordinary iteration does.
 _DROPPED = [
@@ -133,14 +134,15 @@ def _planned_peak(run_spec: RunSpec, ranks: Ranks) -> int:
 
 
 def _lines(facts: dict[str, Any]) -> list[str]:
-    graphs = f"{facts['graphs']} graphs, {facts['graph_breaks']} graph breaks" if facts["compiled"] else "nothing"
+    graphs = f"{counted(facts['graphs'], 'graph')}, {counted(facts['graph_breaks'], 'graph break')}"
+    polls = f"{facts['store_polls_per_second']:g} a second by the watchdog"
     rows = {
         "start-up": f"{facts['start_up_seconds']:.1f} s",
         "peak memory": f"{readable(facts['peak_memory_bytes'])}; plan predicts "
         f"{readable(facts['planned_memory_bytes'])}",
-        "compiled": graphs,
+        "compiled": graphs if facts["compiled"] else "nothing",
         "open files": f"{facts['open_files']}, apart from the sockets of the device's backend",
-        "store": f"{facts['store_calls']} calls, and {facts['store_polls_per_second']:g} a second by the watchdog",
+        "store": f"{counted(facts['store_calls'], 'call')}, and {polls}",
         "save": f"{readable(facts['saved_bytes'])} from this rank; the job's manifest takes up to about "
         f"{readable(facts['manifest_bytes'])}",
         "an iteration": f"{facts['collectives']:,} collectives, {readable(facts['bytes_sent'])} sent",

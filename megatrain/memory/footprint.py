@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 
+import torch
+
 from megatrain.memory.activations import activation_bytes, element_bytes, logit_bytes, whole_logit_bytes
 from megatrain.memory.model_sizes import ParamCounts, Part
 from megatrain.memory.workload import Workload
-from megatrain.utils.hardware import gives_memory_back
+from megatrain.utils.hardware import computes_natively, gives_memory_back
 
 _MB = 2**20
 # On a CPU these were fitted by benchmarks/memory.py. On a GPU they are allowances for CUDA's and NCCL's own memory.
@@ -66,6 +68,9 @@ def _footprint(work: Workload, part: Part) -> Footprint:
         standing + at_step,
         gathered + (evaluation if work.validates else 0),
     )
+    if part.is_last and _emulates_bf16(work):  # the output layer's gradient is computed in fp32, beside its own memory
+        in_use = min(gathered, lingering + largest)
+        transient = max(transient, in_use + activations + 3 * largest + (standing if is_standing else 0))
     unused = 0 if gives_memory_back(device, settings.engine.zero_stage, work.ranks) else _UNUSED[device]
     heap = transient + unused * (transient + logits)
 
@@ -87,6 +92,11 @@ def _footprint(work: Workload, part: Part) -> Footprint:
         "on_host": 0 if on_cpu else offloaded + save,
     }
     return Footprint(**{kind: round(size) for kind, size in sizes.items()})
+
+
+def _emulates_bf16(work: Workload) -> bool:
+    is_bf16_on_cpu = work.device == "cpu" and work.settings.engine.precision == "bf16"
+    return is_bf16_on_cpu and not computes_natively("bf16", torch.device("cpu"))
 
 
 def _optimizer(work: Workload, counts: ParamCounts) -> float:

@@ -232,3 +232,14 @@ def test_lora_on_a_large_model_is_planned_without_its_weights(kind, tmp_path):
 def test_a_wrong_card_is_refused(words, message, capsys):
     assert main(["plan", *words.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_cpu_that_emulates_bf16_holds_the_output_layers_gradient_in_fp32(monkeypatch):
+    """A rehearsal of this rank peaks at 6.95 GB on a processor with bf16, and at 9.07 GB on one without."""
+    if torch.cuda.is_available():
+        pytest.skip("plans for this machine's CPU")
+    run = {"preset": "llama3-70b", "num_layers": 2, "seq_length": 64, "ranks": 512, "zero_stage": 3}
+    run |= {"micro_batch_size": 1, "global_batch_size": 512, "precision": "bf16", "eval_iters": 0}
+    for is_native, measured in [(True, 6.95e9), (False, 9.07e9)]:
+        monkeypatch.setattr("megatrain.memory.footprint.computes_natively", lambda *_, answer=is_native: answer)
+        assert command("plan", **run)["peak_memory_bytes"] == pytest.approx(measured, rel=0.1)
