@@ -53,6 +53,15 @@ def _private_token_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(private)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _operators(_private_token_cache):
+    """Two workers each build one of DeepSpeed's operators, or else both would wait for each in turn."""
+    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+        from megatrain.engine.deepspeed.operators import build_operator
+
+        build_operator(offloaded=worker == "gw1", say=print)
+
+
 @pytest.fixture(scope="session")
 def pair():
     if torch.cuda.device_count() == 1:

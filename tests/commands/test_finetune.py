@@ -72,7 +72,7 @@ def test_9_examples_or_1_on_two_ranks_each_count_once_an_epoch(pair, config, cou
         assert (curve.losses, curve.norms) == (pytest.approx(losses, abs=1e-5), pytest.approx(norms, abs=1e-5))
 
 
-@pytest.mark.parametrize("stop", [4, 6])
+@pytest.mark.parametrize("stop", [4, pytest.param(6, marks=pytest.mark.slow)])
 def test_a_resume_inside_or_at_the_end_of_epoch_2_follows_the_unbroken_run(tmp_path, pair, stop):
     run = {"valid_data": examples(5), "test_data": examples(3)}
     whole = pair(tune, save=tmp_path / "whole", **run)
@@ -202,6 +202,7 @@ def test_early_stopping_ends_the_run_and_a_resume_does_not_go_on(tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_the_closing_test_uses_the_best_weights(tmp_path, on, ranks):
     result = on(ranks)(tune, save=tmp_path, end_of_epoch_callback=Scripted(0.9, 0.5, 0.4), test_data=examples(7)).result
     expected = mean_step(megatrain.load_model(tmp_path, into=Network()), default_collate(examples(7))).item()

@@ -53,6 +53,7 @@ def test_comments_legacy_keys_and_idle_keys(tmp_path):
     assert "no effect here: steps_per_print" in read.notices[0]
 
 
+@pytest.mark.slow
 def test_the_llama_script_of_megatron_deepspeed_trains_on_four_ranks(four, corpus, tmp_path):
     (tmp_path / "c.jsonl").write_text(corpus.read_text() * 50)
     corpus = tmp_path / "c.jsonl"

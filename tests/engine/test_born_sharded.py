@@ -111,6 +111,7 @@ def test_a_builders_model_starts_and_resumes_the_same_when_it_is_born_sharded(pa
     assert_close(parts[0].norms + parts[1].norms, alone.norms, 1e-3)
 
 
+@pytest.mark.slow
 def test_a_new_layer_of_a_transformers_model_starts_the_same_on_any_layout(pair, corpus, tmp_path):
     saved_with_tokenizer(transformers.GPTNeoXConfig(**SIZES | {"hidden_size": 256}, intermediate_size=256), tmp_path)
     run = {"load_pretrained": tmp_path, "train_data": corpus, "ignore_layers": ["*.layers.1.mlp"], "seq_length": 16}

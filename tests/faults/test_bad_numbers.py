@@ -93,7 +93,8 @@ def final_tensors(run):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "config"), [(1, "zero0"), (2, "zero3"), pytest.param(1, "zero2", marks=pytest.mark.gpu)]
+    ("ranks", "config"),
+    [(1, "zero0"), pytest.param(2, "zero3", marks=pytest.mark.slow), pytest.param(1, "zero2", marks=pytest.mark.gpu)],
 )
 def test_a_rollback_ends_where_a_run_that_left_the_data_out_does(tmp_path, run, on, ranks, config):
     on(ranks)(regression, BAD, run, config, **GUARDED)

@@ -17,7 +17,7 @@ from tests.helpers import records, train
 SHORT = {"distributed_timeout_minutes": 0.1}
 
 
-@pytest.mark.parametrize(("late", "stage"), [(1, 3), (0, 2)])
+@pytest.mark.parametrize(("late", "stage"), [(1, 3), pytest.param(0, 2, marks=pytest.mark.slow)])
 def test_the_watchdog_names_the_late_rank_and_prints_every_stack(start, run, late, stage):
     job = start(fault=f"dawdle {late} 3", zero_stage=stage, **SHORT)
     assert job.exit_codes() == [1, 1]

@@ -25,7 +25,10 @@ def saved_at(run):
     return int((run / "latest_checkpointed_iteration.txt").read_text())
 
 
-@pytest.mark.parametrize(("number", "rank"), [(signal.SIGTERM, 1), (signal.SIGINT, 0), (signal.SIGUSR1, 1)])
+@pytest.mark.parametrize(
+    ("number", "rank"),
+    [(signal.SIGTERM, 1), (signal.SIGINT, 0), pytest.param(signal.SIGUSR1, 1, marks=pytest.mark.slow)],
+)
 def test_a_signal_to_one_rank_makes_all_save_and_exit_0(start, run, corpus, pair, number, rank):
     job = start(zero_stage=2, **ENDLESS)
     job.wait_for("iteration        3/")

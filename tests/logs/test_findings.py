@@ -88,6 +88,7 @@ def slow_on_the_last_rank(model, batch):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_a_real_healthy_run_has_no_finding_and_its_timers_cover_it(corpus, tmp_path, on, ranks):
     on(ranks)(train, corpus, "zero2", save=tmp_path, **RUN | {"train_iters": 60, "save_interval": 40})
     found = command("logs", tmp_path)

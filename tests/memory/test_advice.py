@@ -185,6 +185,7 @@ CONFIGS = {"llama": GROUPED, "qwen3": GROUPED, "gpt_neox": SMALL, "mixtral": GRO
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.slow
 def test_a_config_alone_is_planned_as_the_model_would_run(kind, tmp_path):
     config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind])
     config.save_pretrained(tmp_path)

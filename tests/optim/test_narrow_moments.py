@@ -123,7 +123,10 @@ def test_a_split_model_rounds_as_one_rank_does(corpus, pair, split, model, tmp_p
         assert (one[name] == two[name]).float().mean() > 0.95, name
 
 
-@pytest.mark.parametrize(("dtype", "config", "ranks"), [("bf16", "zero2", 1), ("fp16", "zero3_offload", 2)])
+@pytest.mark.parametrize(
+    ("dtype", "config", "ranks"),
+    [("bf16", "zero2", 1), pytest.param("fp16", "zero3_offload", 2, marks=pytest.mark.slow)],
+)
 def test_a_resume_is_exact_and_the_moments_take_half_the_space(corpus, on, dtype, config, ranks, tmp_path):
     whole = on(ranks)(train, corpus, config, save=tmp_path / "whole", **both(dtype))
     parts = [on(ranks)(train, corpus, config, save=tmp_path / "parts", exit_interval=5, **both(dtype)) for _ in "12"]

@@ -39,7 +39,7 @@ def test_each_kind_on_two_ranks(corpus, pair, kind, model):
 
 @pytest.mark.parametrize("model", [name for name in MODELS if name not in ("gpt", "llama")])
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.crossing
+@pytest.mark.slow
 def test_each_kind_splits_the_other_models(corpus, pair, kind, model):
     assert_close(numbers(pair(train, corpus, **MODELS[model], **kind)), alone(corpus, MODELS[model]))
 

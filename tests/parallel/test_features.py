@@ -28,7 +28,7 @@ def mixture(corpus, tmp_path_factory):
 
 @pytest.mark.parametrize("kind", ALL_KINDS)
 @pytest.mark.parametrize("task", ["classify", "lora", "sft", "multiple-choice"])
-@pytest.mark.crossing
+@pytest.mark.slow
 def test_finetuning_scores_selects_and_tests_as_on_one_rank(mixture, files, tmp_path, pair, kind, task):
     rows = write_rows(tmp_path / "rows.jsonl", PAIRS if task == "sft" else QUESTIONS)
     run = {"task": task, "train_data": rows, "valid_data": rows, "test_data": rows, "epochs": 2}
@@ -110,6 +110,7 @@ def test_an_overflow_on_one_stage_halves_the_loss_scale_of_all(corpus, tmp_path,
         (EXPERT, MIXTURE | LLAMA | {"topk": 1, "expert_interval": 2}, "qwen2_moe"),
     ],
 )
+@pytest.mark.slow
 def test_the_checkpoint_is_one_ranks_and_exports(corpus, tmp_path, pair, kind, model, theirs):
     model = model | {"train_iters": 2, "init_method_std": 0.2, "adam_eps": 1e-4, "ffn_hidden_size": 28}
     train(corpus, save=tmp_path / "one", **model)

@@ -116,6 +116,7 @@ def test_a_memory_reaches_back_its_length_passes_no_gradient_and_ignores_padding
 
 
 @pytest.mark.parametrize("extra", [{}, {"mem_length": 6, "segment_length": 4, "checkpoint_activations": True}])
+@pytest.mark.slow
 def test_the_curve_is_the_same_on_any_layout_and_through_a_resume(extra, corpus, pair, tmp_path):
     run = GLM | extra | {"train_iters": 6, "eval_iters": 9}
     whole = train(corpus, **run)
