@@ -42,8 +42,10 @@ def merged(indexes: Iterable[Index]) -> Index:
     for entry in whole.tensors.values():
         runs: list[Entry] = []
         for piece in sorted(entry["pieces"], key=lambda piece: (piece.get("columns", []), piece["start"])):
-            joined = _joined(runs[-1], piece) if runs else None
-            runs[len(runs) - bool(joined) :] = [joined or piece]
+            if runs and (joined := _joined(runs[-1], piece)):
+                runs[-1] = joined
+            else:
+                runs.append(piece)
         entry["pieces"] = runs
     return whole
 

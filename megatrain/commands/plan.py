@@ -11,7 +11,7 @@ import torch
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.layouts import describe_batch
 from megatrain.config.options import Choice, Choices, build, flag_of, options_of
-from megatrain.config.presets import PRESETS, published_vocabulary
+from megatrain.config.presets import PRESETS, assumed_vocabulary
 from megatrain.config.resolve import Request, gather, with_defaults
 from megatrain.config.settings import CheckpointSettings, FreezingSettings, ModelSettings, ParallelSettings
 from megatrain.config.tools import PlanSettings
@@ -33,8 +33,6 @@ from megatrain.training.speed import assume_speed, settle_speed
 from megatrain.training.user_code import UserCode
 from megatrain.utils.cards import CARDS, STAND_INS, Card
 from megatrain.utils.wording import duration
-
-_GIVE_A_VOCABULARY = {"vocab_size", "tokenizer", "vocab_file", "load_pretrained", "load"}
 
 
 def _say(text: str) -> None:
@@ -110,8 +108,7 @@ def _with_a_split(request: Request, ranks: int, hardware: Hardware) -> Request:
 def _draft(request: Request, ranks: int) -> tuple[RunSpec, bool]:
     """Return the run, and whether it has data. Without any, its samples are taken to be packed text."""
     has_data = bool(request.choices.keys() & {"data_path", "train_data"})
-    if not (has_data or request.choices.keys() & _GIVE_A_VOCABULARY):
-        size = published_vocabulary(request.choices["preset"].value if "preset" in request.choices else "")
+    if not has_data and (size := assumed_vocabulary(request.choices)):
         _say(f"note: with no data or tokenizer, this assumes --vocab-size {size}")
         request = replace(request, choices=request.choices | {"vocab_size": Choice(size, "the assumed vocabulary")})
     code = UserCode() if has_data else UserCode(train_data=[None])
@@ -190,7 +187,7 @@ def _suggestion(suggestion: Suggestion, asked: Workload) -> dict[str, Any]:
         "ranks": work.ranks,
         **asdict(work.settings.parallel),
         "zero_stage": work.settings.engine.zero_stage,
-        "offload": work.offloads("optimizer") or work.offloads("param"),
+        "offload": work.offloads_any,
         "micro_batch_size": work.settings.training.micro_batch_size,
         "recomputation": work.settings.engine.recomputation,
         "peak_memory_bytes": suggestion.footprint.peak,

@@ -17,7 +17,7 @@ from megatrain.checkpoint.manifest import Manifest
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.compat.deepspeed_keys import MONITORS
 from megatrain.config.options import Choice, Choices, build, flag_of, options_of
-from megatrain.config.presets import published_vocabulary
+from megatrain.config.presets import assumed_vocabulary
 from megatrain.config.resolve import Request, gather
 from megatrain.config.settings import EngineSettings, FinetuningSettings, Settings
 from megatrain.config.tools import RehearseSettings
@@ -45,7 +45,6 @@ _DROPPED = [
     *("profile_iterations", "profile_ranks", "valid_data", "test_data", "sample_prompts", "sample_interval"),
     *("end_of_epoch_callback", "validation_metric", "validation_mode", "early_stopping_patience", "eval_interval"),
 ]
-_GIVE_A_VOCABULARY = {"vocab_size", "tokenizer", "vocab_file", "load_pretrained"}
 _DOCUMENTS, _LONGEST_DOCUMENT = 1024, 4096
 
 
@@ -74,8 +73,8 @@ def _confined(request: Request, folder: Path) -> Request:
     if not choices.keys() & {"data_path", "train_data"}:
         if choices.keys() & options_of(FinetuningSettings):
             raise InputError("a finetuning run is rehearsed on its own rows; give --train-data")
-        if not choices.keys() & _GIVE_A_VOCABULARY:
-            values["vocab_size"] = published_vocabulary(choices["preset"].value if "preset" in choices else "")
+        if size := assumed_vocabulary(choices):
+            values["vocab_size"] = size
         ids = choices["vocab_size"].value if "vocab_size" in choices else values.get("vocab_size", 256)
         values |= {"data_path": (_random_corpus(folder / "tokens", ids),), "split": "1,0,0"}
     choices |= {name: Choice(value, f"{flag_of(name)} {value} (from rehearse)") for name, value in values.items()}

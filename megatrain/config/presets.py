@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from megatrain.config.options import Choices
+
 
 def _family(llama: bool) -> dict[str, Any]:
     return {
@@ -64,6 +66,9 @@ PRESETS = {
 }
 
 
-def published_vocabulary(preset: str) -> int:
-    """Return the vocabulary size that `plan` assumes with no data or tokenizer: GPT-2's, except for a Llama."""
+def assumed_vocabulary(choices: Choices) -> int | None:
+    """Return the vocabulary size for a run with no data, unless the choices give one: GPT-2's, except for a Llama."""
+    if choices.keys() & {"vocab_size", "tokenizer", "vocab_file", "load_pretrained", "load"}:
+        return None
+    preset = choices["preset"].value if "preset" in choices else ""
     return 128_256 if preset.startswith("llama3") else 32_000 if preset.startswith("llama") else 50_257

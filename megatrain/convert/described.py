@@ -63,16 +63,7 @@ def open_description(name: str, flag: str) -> DescribedModel | None:
     folder = Path(name).expanduser()
     if not names_hugging_face(name) or has_safetensors(folder) or find_tag(folder):
         return None
-    has_tokenizer = any(any(folder.glob(pattern)) for pattern in ["tokenizer*", "vocab.json"])
-    if is_on_the_hub(name):
-        has_tokenizer = True
-        try:
-            folder = Path(import_hf("huggingface_hub").hf_hub_download(name, "config.json")).parent
-        except Exception as error:  # the hub's client raises many kinds
-            cause = str(error).strip().partition("\n")[0]
-            raise InputError(
-                f"{flag} {name} is not a run, and did not load from Hugging Face ({cause}); check the path or name"
-            ) from None
-    _, config, _ = fetch(str(folder), flag, None)
+    has_tokenizer = is_on_the_hub(name) or any(any(folder.glob(pattern)) for pattern in ["tokenizer*", "vocab.json"])
+    _, config, _ = fetch(name, flag, None, with_weights=False)
     config.pop("transformers_weights", None)
     return DescribedModel(name, config, has_tokenizer)

@@ -251,7 +251,9 @@ def _untied(config: dict[str, Any]) -> dict[str, Any]:
     return config | inner | {"tie_word_embeddings": False}
 
 
-def fetch(name: str, flag: str, revision: str | None) -> tuple[Path, dict[str, Any], str | None]:
+def fetch(
+    name: str, flag: str, revision: str | None, with_weights: bool = True
+) -> tuple[Path, dict[str, Any], str | None]:
     """Return the folder of the weights, the config and the hub's commit. Unusable weights are not downloaded."""
     transformers = import_hf("transformers")
     folder = Path(name).expanduser()
@@ -268,7 +270,7 @@ def fetch(name: str, flag: str, revision: str | None) -> tuple[Path, dict[str, A
         is_usable = is_causal and not config.is_encoder_decoder and not hasattr(config, "quantization_config")
         content = json.loads(json.dumps(config.to_dict() | {"_name_or_path": ""}))
         content["transformers_weights"] = getattr(config, "transformers_weights", None)
-        if is_usable and commit:
+        if is_usable and commit and with_weights:
             _download_weights(name, folder, content)
     except Exception as error:  # the hub's client and transformers raise many kinds
         raise InputError(

@@ -3,9 +3,8 @@
 from megatrain.config.glm_markers import embedding_rows
 from megatrain.config.settings import Settings
 from megatrain.models.loss import rows_in_a_chunk
-
-_LONGEST_DENSE_MASK = 2048
-_ROWS_OF_A_LONGER_MASK = 512  # which exist at a time, and which no layer keeps
+from megatrain.models.masks import LONGEST_DENSE, ROWS
+from megatrain.parallel.schedule import warm_up_steps
 
 
 def element_bytes(settings: Settings) -> int:
@@ -44,7 +43,7 @@ def kept_by_a_block(settings: Settings, device: str, has_experts: bool, recomput
         elements += q + k
     if model.qk_layernorm and norm == 3:
         elements += q + k
-    if _has_dense_mask(settings, device) and (length <= _LONGEST_DENSE_MASK or model.block_lm):  # a row of it
+    if _has_dense_mask(settings, device) and (length <= LONGEST_DENSE or model.block_lm):  # a row of it
         elements += length
     kept = size * elements
     if model.hidden_dropout:  # its two masks
@@ -65,9 +64,7 @@ def chunks_under_way(settings: Settings, stage: int) -> int:
     """Return how many forward passes of a chunk of layers a pipeline stage holds at once, in Megatron's schedules."""
     stages = settings.parallel.pipeline_model_parallel_size
     chunks = settings.parallel.chunks(settings.model.num_layers)
-    if chunks == 1:
-        return min(passes_of(settings), stages - stage)
-    return min(passes_of(settings) * chunks, 2 * (stages - stage - 1) + (chunks - 1) * stages + 1)
+    return min(passes_of(settings) * chunks, warm_up_steps(stages, chunks, stage) + 1)
 
 
 def passes_of(settings: Settings) -> int:
@@ -93,8 +90,8 @@ def activation_bytes(settings: Settings, device: str, layers: int, routed: int, 
     kept *= under_way / settings.parallel.chunks(model.num_layers)
     at_the_ends = (3 + under_way) * model.hidden_size * size  # each pass also holds what it has sent on
     per_token = (kept + at_work) / settings.parallel.sequence_parallel_size + at_the_ends
-    if _has_dense_mask(settings, device) and length > _LONGEST_DENSE_MASK:
-        per_token += _ROWS_OF_A_LONGER_MASK * (1 + size)
+    if _has_dense_mask(settings, device) and length > LONGEST_DENSE:
+        per_token += ROWS * (1 + size)  # those rows of the mask exist at a time, and no layer keeps them
     return settings.training.micro_batch_size * length * per_token
 
 

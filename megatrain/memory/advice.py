@@ -1,13 +1,10 @@
 """Picks the fastest layout that fits, and words it as flags that work at the end of the user's command."""
 
 import shlex
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from megatrain.config.options import flag_of
-from megatrain.config.resolve import OPTIONS
-from megatrain.errors import InputError
 from megatrain.memory.footprint import Footprint, footprint_of
 from megatrain.memory.search import Hardware, fitting_layouts, rank_counts
 from megatrain.memory.timing import timing_of
@@ -48,7 +45,7 @@ def advise(work: Workload, hardware: Hardware) -> Advice:
         return settings.parallel.sequence_parallel_size > 1, weighted
 
     def suggested(trial: Workload, footprint: Footprint) -> Suggestion:
-        return Suggestion(trial, footprint, timing_of(trial, hardware.card).total, _obstacles(work, trial))
+        return Suggestion(trial, footprint, timing_of(trial, hardware.card).total, _obstacles(trial))
 
     current = suggested(work, footprint_of(work))
     fits = hardware.fits(work, current.footprint)
@@ -80,7 +77,7 @@ def steps_to(suggestion: Suggestion, work: Workload) -> str:
     steps = [f"remove {' and '.join(suggestion.remove)}"] if suggestion.remove else []
     steps += [f"start {suggestion.work.ranks} ranks"] if suggestion.work.ranks != work.ranks else []
     needs = readable(suggestion.footprint.peak)
-    if suggestion.work.offloads("optimizer") or suggestion.work.offloads("param"):
+    if suggestion.work.offloads_any:
         needs += f", and {readable(suggestion.footprint.on_host)} of the host's memory for each rank"
     return f"{' and '.join([*steps, f'use {flags_to(suggestion.work, work)}'])}, which needs {needs}"
 
@@ -98,7 +95,7 @@ def flags_to(target: Workload, work: Workload) -> str:
             values["accumulate_allreduce_grads_in_fp32"] = True
     for name, value in after.items():
         is_unused = value == before[name] == (1 if name.endswith("parallel_size") else _OFF.get(name))
-        if not is_unused and _can_be_said(name, value):
+        if not is_unused:
             values[name] = value
     if work.settings.engine.checkpoint_activations and target.settings.engine.recomputation != "full":
         values["checkpoint_activations"] = False
@@ -127,25 +124,11 @@ def _layout_of(work: Workload) -> dict[str, Any]:
     }
 
 
-def _obstacles(work: Workload, target: Workload) -> tuple[str, ...]:
-    """Return the settings that stand in the way: the DeepSpeed config's, and those that no flag turns off."""
-    before, after = _layout_of(work), _layout_of(target)
+def _obstacles(target: Workload) -> tuple[str, ...]:
+    """Return the settings of the DeepSpeed config that stand in the way."""
     fixed = target.deepspeed.choices
-    return (
-        *(str(fixed[name]) for name, value in after.items() if name in fixed and fixed[name].value != value),
-        *(
-            _flag(name, before[name])
-            for name, off in _OFF.items()
-            if before[name] != after[name] == off and not _can_be_said(name, off)
-        ),
-    )
-
-
-def _can_be_said(name: str, value: Any) -> bool:
-    with suppress(InputError):
-        OPTIONS[name].read(value, name)
-        return True
-    return False
+    layout = _layout_of(target)
+    return tuple(str(fixed[name]) for name, value in layout.items() if name in fixed and fixed[name].value != value)
 
 
 def _flag(name: str, value: Any) -> str:

@@ -58,6 +58,10 @@ class Workload:
     def offloads(self, what: str) -> bool:
         return self.deepspeed.offloads(what)
 
+    @property
+    def offloads_any(self) -> bool:
+        return self.offloads("optimizer") or self.offloads("param")
+
     def tunable(self, key: str) -> float:
         default = CPU_BUCKET if key == "reduce_bucket_size" and self.device == "cpu" else _DEFAULTS[key]
         value = self.deepspeed.rest.get("zero_optimization", {}).get(key)

@@ -44,24 +44,6 @@ class Mesh:
         alone = Ranks(device=ranks.device)
         return cls(ranks, ranks, ranks, alone, alone, alone, alone, ranks, alone)
 
-    @classmethod
-    def imagined(cls, settings: ParallelSettings, ranks: int, stage: int) -> "Mesh":
-        """Return the mesh of a stage's first rank without creating any group, for a memory forecast."""
-        data = ranks // settings.ranks_for_a_sample
-        replicas = data * settings.sequence_parallel_size
-        return cls(
-            world=Ranks(size=ranks),
-            data=Ranks(size=data),
-            replicas=Ranks(size=replicas),
-            tensor=Ranks(size=settings.tensor_model_parallel_size),
-            pipeline=Ranks(stage, settings.pipeline_model_parallel_size),
-            sequence=Ranks(size=settings.sequence_parallel_size),
-            expert=Ranks(size=settings.expert_parallel_size),
-            expert_replicas=Ranks(size=replicas // settings.expert_parallel_size),
-            ends=Ranks(),
-            layers_in_a_chunk=settings.num_layers_per_virtual_pipeline_stage,
-        )
-
     @property
     def is_split(self) -> bool:
         return self.expert_replicas.size < self.world.size or self.sequence.size > 1

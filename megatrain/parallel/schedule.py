@@ -23,12 +23,17 @@ def forward_steps(batches: int, stages: int, chunks: int) -> list[Step]:
     ]
 
 
+def warm_up_steps(stages: int, chunks: int, rank: int) -> int:
+    """Return how many forward steps a rank takes before it begins to alternate."""
+    later = stages - 1 - rank
+    return later if chunks == 1 else 2 * later + (chunks - 1) * stages
+
+
 def training_steps(batches: int, stages: int, chunks: int, rank: int) -> list[Step]:
     """Return a rank's steps for any number of micro-batches. A short last round leaves its missing steps out."""
     forwards = forward_steps(batches + -batches % stages, stages, chunks)
     backwards = [Step(False, step.batch, chunks - 1 - step.chunk) for step in forwards]
-    later = stages - 1 - rank
-    ahead = min(len(forwards), later if chunks == 1 else 2 * later + (chunks - 1) * stages)
+    ahead = min(len(forwards), warm_up_steps(stages, chunks, rank))
     steady = len(forwards) - ahead
     alternating = chain(*zip(forwards[ahead:], backwards[:steady], strict=True))
     return [step for step in [*forwards[:ahead], *alternating, *backwards[steady:]] if step.batch < batches]

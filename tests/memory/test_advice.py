@@ -14,10 +14,10 @@ from megatrain.memory.activations import chunks_under_way
 from megatrain.memory.model_sizes import Outline, count_parameters
 from megatrain.models.calling import build_foreign
 from megatrain.models.transformer import Transformer
-from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.placement import place
 from megatrain.training.warm_start import add_lora
 from tests.helpers import ROOT, command, settings_of
+from tests.parallel.layouts import imagined_mesh
 
 GIB = 2**30
 NO_SEARCH = {"gpu": "h100", "memory_budget": "1MB"}
@@ -157,7 +157,7 @@ def test_a_parts_arithmetic_is_what_a_rank_is_given(split):
         return built
 
     for part in Outline(model(), "muon").parts(settings.model, settings.parallel):
-        placed, _ = place(model(), Mesh.imagined(settings.parallel, 12, part.stage))
+        placed, _ = place(model(), imagined_mesh(settings.parallel, 12, part.stage))
         assert part.counts == count_parameters(placed, "muon")
 
 

@@ -1,5 +1,8 @@
 import pytest
 
+from megatrain.distributed.ranks import Ranks
+from megatrain.parallel.mesh import Mesh
+
 TENSOR, PIPELINE = {"tensor_model_parallel_size": 2}, {"pipeline_model_parallel_size": 2}
 SEQUENCE, EXPERT = {"sequence_parallel_size": 2}, {"expert_parallel_size": 2}
 KINDS = [pytest.param(kind, id=next(iter(kind)).partition("_")[0]) for kind in (TENSOR, PIPELINE, SEQUENCE)]
@@ -12,3 +15,21 @@ MIXTURE = GPT | {"num_experts": 4, "topk": 2, "moe_loss_coeff": 0}
 
 def numbers(curve):
     return curve.losses + curve.norms + curve.validations
+
+
+def imagined_mesh(settings, ranks, stage):
+    """The mesh of a stage's first rank, with no process group."""
+    data = ranks // settings.ranks_for_a_sample
+    replicas = data * settings.sequence_parallel_size
+    return Mesh(
+        world=Ranks(size=ranks),
+        data=Ranks(size=data),
+        replicas=Ranks(size=replicas),
+        tensor=Ranks(size=settings.tensor_model_parallel_size),
+        pipeline=Ranks(stage, settings.pipeline_model_parallel_size),
+        sequence=Ranks(size=settings.sequence_parallel_size),
+        expert=Ranks(size=settings.expert_parallel_size),
+        expert_replicas=Ranks(size=replicas // settings.expert_parallel_size),
+        ends=Ranks(),
+        layers_in_a_chunk=settings.num_layers_per_virtual_pipeline_stage,
+    )

@@ -16,13 +16,13 @@ from megatrain.distributed.ranks import Ranks
 from megatrain.models.compile import tune
 from megatrain.models.experts import Mixture
 from megatrain.models.transformer import Transformer
-from megatrain.parallel.mesh import Mesh, spans
+from megatrain.parallel.mesh import spans
 from megatrain.parallel.pipeline import layers_by_stage
 from megatrain.parallel.placement import place
 from megatrain.parallel.tensor import ColumnCut, RowCut
 from megatrain.training.warm_start import add_lora
 from tests.helpers import ROOT, command, settings_of, train
-from tests.parallel.layouts import EXPERT, MIXTURE, PIPELINE, SEQUENCE, TENSOR
+from tests.parallel.layouts import EXPERT, MIXTURE, PIPELINE, SEQUENCE, TENSOR, imagined_mesh
 
 WHOLE = torch.arange(70.0).view(10, 7)
 RUN = {"settings": {"global_batch_size": 1}, "built_in_model": False, "data": []}
@@ -165,7 +165,7 @@ def test_a_split_adapted_and_recomputed_model_keeps_its_names_and_has_no_patched
         whole = Transformer(settings.model)
         add_lora(whole, settings.freezing)
     names = set(whole.state_dict())
-    part, _ = place(whole, Mesh.imagined(ParallelSettings(**split), 16, stage))
+    part, _ = place(whole, imagined_mesh(ParallelSettings(**split), 16, stage))
     tune(part, compile=False, recomputation="full")
     assert set() < set(part.state_dict()) < names
     for module in part.modules():
