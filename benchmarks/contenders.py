@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from turns import DEVICE, PRECISION, TakeTurns, end_turn, trainers_turns
+from peers.environments import command_of
+from peers.turn import end_turn, trainers_turns
+from turns import DEVICE, PRECISION, TakeTurns
 
 from megatrain.config.keywords import read_keywords
 from megatrain.config.resolve import OPTIONS, gather, resolve
@@ -129,6 +131,27 @@ def run_plain_loop(case: Case, steps: int, folder: Path) -> None:
         optimizer.step()
         optimizer.zero_grad()
         end_turn()
+
+
+def litgpt_command(case: Case, steps: int) -> list[str]:
+    """litgpt has no learned positions, so its GPT rotates a quarter of each head, as its GPT-NeoX does."""
+    model = case.settings.model
+    config: dict[str, Any] = {
+        "block_size": case.settings.data.seq_length,
+        "n_layer": model.num_layers,
+        "n_embd": model.hidden_size,
+        "n_head": model.num_attention_heads,
+        "n_query_groups": model.num_key_value_heads,
+        "intermediate_size": model.ffn_hidden_size,
+        "vocab_size": case.vocabulary,
+        "padding_multiple": 64,
+        "parallel_residual": False,
+        "bias": not model.disable_bias_linear,
+    }
+    if model.swiglu:
+        config |= {"mlp_class_name": "LLaMAMLP", "norm_class_name": "RMSNorm", "rotary_percentage": 1.0}
+    training = {"batch": case.batch, "steps": steps, "rate": RATE, "decay": DECAY, "clip": CLIP, "precision": PRECISION}
+    return command_of("litgpt", config=config, tied=not model.untie_embeddings_and_output_weights, **training)
 
 
 def run_products(case: Case, steps: int, folder: Path, by_onednn: bool) -> None:

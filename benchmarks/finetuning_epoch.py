@@ -10,7 +10,8 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from turns import DEVICE, PRECISION, TakeTurns, run_sides, trainers_turns
+from peers.turn import trainers_turns
+from turns import DEVICE, PRECISION, TakeTurns, run_sides
 
 import megatrain
 from megatrain.utils import hardware

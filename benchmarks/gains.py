@@ -17,8 +17,8 @@ from unittest.mock import patch
 import torch
 import torch.nn.functional as F
 from contenders import CASES, Case, run_megatrain
-from speed import WARM_UP_STEPS, spread
-from turns import run_sides
+from speed import WARM_UP_STEPS
+from turns import run_sides, spread
 
 from megatrain.engine.deepspeed import config, patches
 

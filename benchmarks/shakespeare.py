@@ -1,25 +1,67 @@
 """The validation loss of `--preset shakespeare-char` over the whole split, for several seeds.
 
-python benchmarks/shakespeare.py input.txt [--seeds 1 2 3]
+    python benchmarks/shakespeare.py input.txt [--seeds 1 2 3] [--ablations | --widths]
+
+--ablations leaves out one part of the recipe at a time, and --widths finds the best rate at two widths. Both are
+tuning, so they score the end of the training text, and never see the validation split.
 """
 
 import argparse
+import contextlib
+import io
+import tempfile
+from pathlib import Path
 from statistics import mean
+from typing import Any
+
+from turns import Stopwatch
 
 import megatrain
+
+ABLATIONS: list[dict[str, Any]] = [
+    {},
+    {"value_residual": False},
+    {"muon_momentum": 0.95},
+    {"rope_theta": 10_000},
+]
+RATES = [1.25e-3, 2.5e-3, 5e-3, 1e-2, 2e-2]
+WIDTHS = [
+    {"num_layers": 2, "train_iters": 150, "hidden_size": width, "num_attention_heads": width // 32, "lr": rate}
+    for width in (128, 512)
+    for rate in RATES
+]
+
+
+def report(text: Path, seeds: list[int], changes: dict[str, Any], **more: Any) -> None:
+    losses, seconds = [], []
+    for seed in seeds:
+        watch = Stopwatch()
+        with contextlib.redirect_stdout(io.StringIO()):
+            run: dict[str, Any] = {"preset": "shakespeare-char", "data_path": text, "seed": seed, "callbacks": [watch]}
+            scores = megatrain.pretrain(**run | changes | more).best_scores
+        assert scores is not None
+        losses.append(scores["loss"])
+        seconds.append(watch.seconds)
+    each = ", ".join(f"{loss:.4f}" for loss in losses)
+    print(f"loss {mean(losses):.4f} ({each}) in {mean(seconds):.1f} s: {changes or 'the preset'}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("text")
+    parser.add_argument("text", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--ablations", dest="trials", action="store_const", const=ABLATIONS)
+    parser.add_argument("--widths", dest="trials", action="store_const", const=WIDTHS)
     flags = parser.parse_args()
-    losses = []
-    for seed in flags.seeds:
-        scores = megatrain.pretrain(preset="shakespeare-char", data_path=flags.text, seed=seed).best_scores
-        assert scores is not None
-        losses.append(scores["loss"])
-    print(f"validation loss {mean(losses):.4f}, the mean of {', '.join(f'{loss:.4f}' for loss in losses)}")
+    if not flags.trials:
+        report(flags.text, flags.seeds, {})
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        whole = flags.text.read_text()
+        training = Path(folder) / "training.txt"
+        training.write_text(whole[: len(whole) * 9 // 10])
+        for changes in flags.trials:
+            report(training, flags.seeds, changes, split="92,8,0")
 
 
 if __name__ == "__main__":

@@ -7,12 +7,14 @@ while the others sleep, so a machine whose speed drifts slows all alike. Ratios 
 where the hardware has it and fp32 elsewhere, apart from the Trainer's defaults, which are always fp32. The time to the
 first iteration depends on the compiler's cache; point TORCHINDUCTOR_CACHE_DIR at an empty folder to see it cold.
 
+litgpt is installed into ~/.cache/megatrain/peers at its first use.
+
 With --apart each side finishes before the next starts, so that only one needs to fit in memory.
 """
 
 import argparse
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -22,12 +24,13 @@ from contenders import (
     PEAK_PRODUCTS,
     PEAK_SIZE,
     Case,
+    litgpt_command,
     run_megatrain,
     run_plain_loop,
     run_products,
     run_trainer,
 )
-from turns import DEVICE, PRECISION, Turn, run_sides
+from turns import DEVICE, PRECISION, Turn, run_sides, spread
 
 from megatrain.utils import hardware
 
@@ -38,19 +41,17 @@ TRAINERS: dict[str, Callable[..., None]] = {
     "Trainer, compiled": partial(run_trainer, tuned=True),
     "plain loop, compiled": run_plain_loop,
 }
+PEERS = [*list(TRAINERS)[1:], "litgpt"]
 PEAKS = {"products": partial(run_products, by_onednn=False), "oneDNN": partial(run_products, by_onednn=True)}
-
-
-def spread(values: Sequence[float], form: str) -> str:
-    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def race(name: str, case: Case, steps: int, peers: list[str], apart: bool) -> None:
     trainers = ["megatrain", *peers]
     sides = [*trainers, *PEAKS]
+    commands = {"litgpt": [litgpt_command(case, WARM_UP_STEPS + steps)]} if "litgpt" in peers else {}
     turns: dict[str, list[Turn]] = {}
     for together in [[side] for side in sides] if apart else [sides]:
-        turns |= run_sides(together, WARM_UP_STEPS + steps, "--models", name)
+        turns |= run_sides(together, WARM_UP_STEPS + steps, "--models", name, commands=commands)
     seconds = {side: [taken for taken, _ in each[WARM_UP_STEPS:]] for side, each in turns.items()}
     peaks = [2 * PEAK_SIZE**3 * PEAK_PRODUCTS / taken for taken in min((seconds[side] for side in PEAKS), key=median)]
     batch = f"{case.batch} x {case.settings.data.seq_length} tokens"
@@ -75,7 +76,7 @@ def race(name: str, case: Case, steps: int, peers: list[str], apart: bool) -> No
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=CASES, default=["gpt-30m", "gpt2", "llama-100m"])
-    parser.add_argument("--peers", nargs="+", choices=list(TRAINERS)[1:], default=list(TRAINERS)[1:])
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--apart", action="store_true")
     parser.add_argument("--steps", type=int, default=8, help="timed steps of each side")
     parser.add_argument("--zero-stage", type=int, default=2)

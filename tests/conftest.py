@@ -51,6 +51,7 @@ def _private_token_cache(tmp_path_factory):
     private = tmp_path_factory.mktemp("cache")
     (private / operators.name).symlink_to(operators)
     os.environ["XDG_CACHE_HOME"] = str(private)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(operators.with_name("megatrain-tests"))
 
 
 @pytest.fixture(scope="session", autouse=True)

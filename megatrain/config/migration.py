@@ -6,6 +6,8 @@ resume takes these settings from its checkpoint, unless a flag gives them.
 
 from typing import Any
 
+from megatrain.config.presets import PRESETS
+
 BEFORE_THEY_EXISTED: dict[str, Any] = {
     "prepend_bos": False,
     "cut_long_rows": True,
@@ -14,7 +16,27 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "router_aux_loss_coef": 0.0,
     "muon_scale_mode": "match_rms_adamw",
     "gentle_start": False,
+    "preset_version": 1,
 }
+
+# The values of version 1 of the presets, where today's differ.
+_FIRST_MODERN = {"value_residual": False, "lr_base_width": 0, "embedding_lr_scale": 1.0}
+_FIRST_SHAKESPEARE = {
+    "global_batch_size": 12,
+    "train_iters": 400,
+    "eval_iters": 150,
+    "rope_theta": 10_000.0,
+    "muon_momentum": 0.95,
+}
+_EARLIER_PRESETS = {
+    ("shakespeare-char", 1): _FIRST_MODERN | _FIRST_SHAKESPEARE,
+    ("modern-30m", 1): _FIRST_MODERN,
+    ("modern-124m", 1): _FIRST_MODERN,
+}
+
+
+def preset_at(name: str, version: int) -> dict[str, Any]:
+    return PRESETS[name] | _EARLIER_PRESETS.get((name, version), {})
 
 
 def migrated(run: dict[str, Any]) -> dict[str, Any]:

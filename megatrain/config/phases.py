@@ -19,7 +19,8 @@ from megatrain.config.settings import (
 )
 from megatrain.errors import InputError, suggestion
 
-_OF_THE_WHOLE_RUN = ("reset_lr_schedule", "lr_schedule_start", "stop_at_zero_lr", "gentle_start")
+RATE_SCALES = ("embedding_lr_scale", "output_lr_scale", "lr_base_width")
+_OF_THE_WHOLE_RUN = (*RATE_SCALES, "reset_lr_schedule", "lr_schedule_start", "stop_at_zero_lr", "gentle_start")
 _OPTIONS = {
     name: option
     for name, option in options_of(OptimizerSettings, *OPTIMIZER_SECTIONS, ScheduleSettings, LossScaleSettings).items()

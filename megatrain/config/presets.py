@@ -34,18 +34,31 @@ _MODERN = {
     "squared_relu": True,
     "qk_layernorm": True,
     "zero_init_projections": True,
+    "value_residual": True,
     "optimizer": "muon",
     "lr_decay_style": "linear",
     "lr_decay_ratio": 0.0,
 }
-_SHAKESPEARE = {"tokenizer": "char", "split": "90,10,0", "global_batch_size": 12, "train_iters": 400, "eval_iters": 150}
+_TIED = {"untie_embeddings_and_output_weights": False, "embedding_lr_scale": 4.0}
+_SHAKESPEARE = {
+    "tokenizer": "char",
+    "split": "90,10,0",
+    "global_batch_size": 8,
+    "train_iters": 300,
+    "eval_iters": 225,
+    "rope_theta": 200.0,  # for so short a context
+    "muon_momentum": 0.85,  # and so few steps
+}
+
+
+def _modern(layers: int, width: int, heads: int, context: int, lr: float, **more: Any) -> dict[str, Any]:
+    return _preset("llama", layers, width, heads, context, lr, **_MODERN, lr_base_width=width, **more)
+
 
 PRESETS = {
-    "shakespeare-char": _preset("llama", 4, 128, 4, 64, 5e-3, **_MODERN, **_SHAKESPEARE),
-    "modern-30m": _preset("llama", 6, 384, 6, 256, 2e-3, untie_embeddings_and_output_weights=False, **_MODERN),
-    "modern-124m": _preset(
-        "llama", 12, 768, 12, 1024, 1e-3, untie_embeddings_and_output_weights=False, global_batch_size=512, **_MODERN
-    ),
+    "shakespeare-char": _modern(4, 128, 4, 64, 5e-3, **_SHAKESPEARE),
+    "modern-30m": _modern(6, 384, 6, 256, 2e-3, **_TIED),
+    "modern-124m": _modern(12, 768, 12, 1024, 1e-3, **_TIED, global_batch_size=512),
     "tiny": _preset("gpt", 2, 64, 2, 64, 3e-3),
     "gpt-30m": _preset("gpt", 6, 384, 6, 256, 1e-3),
     "gpt2": _preset("gpt", 12, 768, 12, 1024, 6e-4, global_batch_size=512),

@@ -17,9 +17,9 @@ from megatrain.config.compat.megatron import (
 )
 from megatrain.config.keywords import read_run_file
 from megatrain.config.layouts import DEFAULT_MICRO_BATCH, check_layout, settle_batch_sizes
-from megatrain.config.migration import BEFORE_THEY_EXISTED
+from megatrain.config.migration import BEFORE_THEY_EXISTED, preset_at
 from megatrain.config.options import Choice, Choices, agree, build, flag_of, options_of
-from megatrain.config.presets import FAMILIES, PRESETS
+from megatrain.config.presets import FAMILIES
 from megatrain.config.settings import (
     CORE_SECTIONS,
     FEATURE_SECTIONS,
@@ -113,8 +113,8 @@ def resolve(
     """
     asked = request.choices
     refuse_other_meanings(asked, resumed or base or {})
-    preset = implied(PRESETS[asked["preset"].value], asked["preset"].origin) if "preset" in asked else {}
     settled = _kept_by_a_resume(resumed, request.deepspeed) if resumed else {}
+    preset = _preset(settled | asked)
     inherited = implied(_architecture_of(base), "the pretrained model") if base else {}
     if base is not None:
         inherited |= _pretrained_schedule(settled | asked, request.by_epochs)
@@ -161,6 +161,13 @@ def resolve(
     settings = Settings(**core, features=tuple(build(section, choices) for section in FEATURE_SECTIONS))
     check_combinations(settings, asked, request.deepspeed)
     return settings
+
+
+def _preset(choices: Choices) -> Choices:
+    sources = build(sections.SourceSettings, choices)
+    return (
+        implied(preset_at(sources.preset, sources.preset_version), choices["preset"].origin) if sources.preset else {}
+    )
 
 
 def _kept_by_a_resume(resumed: Mapping[str, Any], deepspeed: DeepSpeedJson) -> Choices:

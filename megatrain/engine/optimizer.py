@@ -31,6 +31,7 @@ class ParamGroups:
         adam: Adam,
         precision: str,
         placement: Placement,
+        rate_scales: Mapping[Tensor, float],
     ) -> None:
         self.adam = adam
         self._placement = placement
@@ -38,6 +39,7 @@ class ParamGroups:
         self._expert_group = placement.mesh.expert_group_name
         self._trainable = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         self._weight_decay = settings.optimizer.weight_decay
+        self._rate_scales = rate_scales
         self._shards: list[Shard] = []
 
         chosen = settings.optimizer.optimizer
@@ -57,18 +59,20 @@ class ParamGroups:
 
     def for_torch(self) -> list[dict[str, Any]]:
         """Return torch's parameter groups. As in Megatron, vectors (biases and norms' gains) do not decay."""
-        members: defaultdict[tuple[bool, bool, bool], list[Tensor]] = defaultdict(list)
+        members: defaultdict[tuple[bool, bool, bool, float], list[Tensor]] = defaultdict(list)
         for name, parameter in self._trainable.items():
-            members[name in self._experts, name in self._taken, len(shape_of(parameter)) < 2].append(parameter)
+            scale = self._rate_scales.get(parameter, 1.0)
+            members[name in self._experts, name in self._taken, len(shape_of(parameter)) < 2, scale].append(parameter)
         return [
             {
-                "params": members[is_expert, is_taken, is_vector],
+                "params": members[is_expert, is_taken, is_vector, scale],
+                "lr_scale": scale,
                 "weight_decay": 0.0 if is_vector else self._weight_decay,
                 "is_left_to_adam": not is_taken,
                 "moe": is_expert,  # DeepSpeed reads this key and the next
                 "name": self._expert_group if is_expert else "",
             }
-            for is_expert, is_taken, is_vector in sorted(members)
+            for is_expert, is_taken, is_vector, scale in sorted(members)
         ]
 
     def adopt(self, shards: Sequence[Shard]) -> None:
@@ -82,10 +86,11 @@ class ParamGroups:
         return {kind: shard.within(flat) for kind, flat in rule.moments(shard.master).items()}
 
     def step(self, groups: Sequence[dict[str, Any]], lr: float, steps_taken: int) -> None:
-        if others := [group for group in groups if group["is_left_to_adam"]]:
-            self.adam.step(others, lr, steps_taken)
-        if taken := [group for group in groups if not group["is_left_to_adam"]]:
-            self._rule.step(taken, lr, steps_taken)
+        alike = defaultdict(list)
+        for group in groups:
+            alike[not group["is_left_to_adam"], group["lr_scale"]].append(group)
+        for (is_taken, scale), members in sorted(alike.items()):
+            (self._rule if is_taken else self.adam).step(members, lr * scale, steps_taken)
 
 
 @dataclass

@@ -25,16 +25,17 @@ def kept_by_a_block(settings: Settings, device: str, has_experts: bool, recomput
     copies = model.topk if has_experts else 1
     w, i = model.hidden_size, copies * model.ffn_hidden_size / parts
     q, k = model.query_size / parts, model.key_size / parts
+    carried = k if model.value_residual else 0
     if recomputation == "full":
-        return size * w
+        return size * (w + carried)
     qkv = q + 2 * k
     up = 2 * i if model.swiglu else i
     if recomputation == "selective":  # the input, and the result of each product
-        return size * (w + qkv + q + w + up + (w * copies if is_eager or has_experts else 0))
+        return size * (w + carried + qkv + q + w + up + (w * copies if is_eager or has_experts else 0))
 
     # Without a fused kernel, RMSNorm keeps what it has normalised as well as its input and its output.
     norm = 3 if model.normalization == "rmsnorm" and is_eager and device == "cpu" else 2
-    elements = 2 * norm * w + qkv + q + up + (2 * i if model.swiglu and is_eager else i)
+    elements = 2 * norm * w + 2 * carried + qkv + q + up + (2 * i if model.swiglu and is_eager else i)
     if has_experts:  # what goes to the experts, and what comes back
         elements += 2 * copies * w
     if settings.parallel.sequence_parallel_size > 1:  # attention's tensors, rearranged

@@ -98,12 +98,18 @@ class Attention(nn.Module):
         self.key_norm = make_norm(settings, self.head_size) if settings.qk_layernorm else None
         self.core: nn.Module = CoreAttention(settings.attention_dropout)
 
-    def forward(self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None) -> Tensor:
+    def forward(
+        self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None, first_values: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the output, and this layer's own values (B, S, H x D). It uses their mean with any `first_values`."""
         queries, keys, values = self.project(x).unflatten(-1, (-1, self.head_size)).split(self.heads, dim=2)
+        own_values = values.flatten(2)
+        if first_values is not None:
+            values = (values + first_values.view_as(values)) / 2
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         queries, keys, values = (part.transpose(1, 2) for part in (queries, keys, values))
-        return self.out(self.core(queries, keys, values, rotation, mask, cache).transpose(1, 2).flatten(2))
+        return self.out(self.core(queries, keys, values, rotation, mask, cache).transpose(1, 2).flatten(2)), own_values
 
     def project(self, x: Tensor) -> Tensor:
         """Return the queries, keys and values, side by side in the last dimension."""

@@ -1,24 +1,29 @@
 """Compiling and activation checkpointing, applied to each block of a model."""
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from megatrain.config.settings import ModelSettings
-from megatrain.models.attention import Cache, CoreAttention, Rotation
+from megatrain.models.attention import CoreAttention
 from megatrain.models.experts import Mixture
 from megatrain.models.layers import Replacement
 from megatrain.models.loss import exponentiate
-from megatrain.models.masks import Mask, by_blocks
+from megatrain.models.masks import by_blocks
 from megatrain.models.transformer import Backbone, Block, Transformer
 from megatrain.utils import hardware, torch_private
+from megatrain.utils.caches import cache_folder
+from megatrain.utils.seeds import derive_seed
 
 Forward = Callable[..., Any]
 
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _PRODUCTS = [
     torch.ops.aten.mm.default,
     torch.ops.aten.addmm.default,
@@ -57,8 +62,8 @@ class TunedBlock(Replacement, Block):
         super().__init__(block)
         self._run = wrap(super().compute)
 
-    def compute(self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None) -> tuple[Tensor, ...]:
-        return self._run(x, rotation, mask, cache)
+    def compute(self, *inputs: Any, **keywords: Any) -> tuple[Any, ...]:
+        return self._run(*inputs, **keywords)
 
 
 def tune(
@@ -99,6 +104,20 @@ def tune(
             for module in model.modules():
                 if isinstance(module, CoreAttention):
                     module.prefers_chunks = True
+
+
+def prepare_compiler(host: int) -> None:
+    """Move torch's cache of compiled code from the temporary folder to one that a restarted job finds.
+
+    A job's hosts each have their own, since on a shared filesystem one may replace a file that another is reading.
+    """
+    if os.environ.get(_CACHE_VARIABLE) in (None, torch_private.default_compiler_cache()):  # torch sets it on import
+        folder = cache_folder() / "compiled" / f"{derive_seed(hardware.fingerprint()):016x}" / f"host{host}"
+        with suppress(OSError):  # a home that can't be written only costs time
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "writable").touch()
+            os.environ[_CACHE_VARIABLE] = str(folder)
+    torch_private.trust_vector_instructions()
 
 
 def _keeping_products(forward: Forward) -> Forward:

@@ -45,6 +45,11 @@ class Linear(nn.Linear):
     def reset_parameters(self) -> None:
         pass
 
+    def forward(self, x: Tensor) -> Tensor:
+        if self.bias is not None and x.is_cpu and torch.compiler.is_compiling():
+            return F.linear(x, self.weight) + self.bias  # which the next kernel adds; addmm would copy it to each row
+        return F.linear(x, self.weight, self.bias)
+
 
 class EmbeddingTable(nn.Embedding):
     def reset_parameters(self) -> None:

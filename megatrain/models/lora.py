@@ -56,7 +56,7 @@ class LoraLinear(Replacement, Linear):
         self.lora = update
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias) + self.lora(x)
+        return super().forward(x) + self.lora(x)
 
 
 def add_update(model: nn.Module, name: str, shape: tuple[int, ...], settings: FreezingSettings) -> None:

@@ -5,6 +5,7 @@ Shapes: B samples, S positions, W the hidden size, V the vocabulary.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -42,27 +43,52 @@ class Embedding(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, settings: ModelSettings, has_experts: bool) -> None:
+    """With a value residual (Zhou and others, 2024), blocks hand on the first one's values beside the residual stream.
+
+    They share one tensor, so that a pipeline sends them as it does the stream alone.
+    """
+
+    def __init__(self, settings: ModelSettings, layer: int) -> None:
         super().__init__()
         self.attention_norm = make_norm(settings)
         self.attention = Attention(settings)
         self.feed_forward_norm = make_norm(settings)
-        self.feed_forward = Mixture(settings) if has_experts else FeedForward(settings)
+        self.feed_forward = Mixture(settings) if layer in settings.expert_layers else FeedForward(settings)
         self.dropout = nn.Dropout(settings.hidden_dropout)
         self.routings: list[Routing] | None = None  # the engine sets a list here to record a mixture's calls
+        self._has_value_residual = settings.value_residual
+        self._is_first = layer == 0
+        self._is_last = layer == settings.num_layers - 1
+
+    @property
+    def carried_width(self) -> int:
+        """The features that pass between blocks beside the residual stream."""
+        return self.attention.heads[-1] * self.attention.head_size if self._has_value_residual else 0
 
     def forward(self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None) -> Tensor:
-        x, *routing = self.compute(x, rotation, mask, cache)
+        first_values = None
+        if carried := self.carried_width:
+            x = F.pad(x, (0, carried)) if self._is_first else x  # zeros, so that all blocks share their compiled code
+            x, first_values = x.split([x.shape[-1] - carried, carried], dim=-1)
+        x, values, *routing = self.compute(x, rotation, mask, cache, first_values)
         if routing and self.routings is not None:
             self.routings.append(Routing(*routing))
-        return x
+        if first_values is None or self._is_last:
+            return x
+        return torch.cat([x, values if self._is_first else first_values], dim=-1)
 
-    def compute(self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None) -> tuple[Tensor, ...]:
-        """Return the output and then the fields of any `Routing`. It has no side effect, so it can be recomputed."""
-        x = x + self.dropout(self.attention(self.attention_norm(x), rotation, mask, cache))
+    def compute(
+        self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None, first_values: Tensor | None
+    ) -> tuple[Any, ...]:
+        """Return the output, the values if they are wanted, and then the fields of any `Routing`.
+
+        It has no side effect, so it can be recomputed.
+        """
+        update, values = self.attention(self.attention_norm(x), rotation, mask, cache, first_values)
+        x = x + self.dropout(update)
         update = self.feed_forward(self.feed_forward_norm(x))
         update, routing = update if isinstance(self.feed_forward, Mixture) else (update, ())
-        return x + self.dropout(update), *routing
+        return x + self.dropout(update), None if first_values is None else values, *routing
 
 
 class Head(nn.Module):
@@ -91,9 +117,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.settings = settings
         self.embedding = Embedding(settings)
-        self.blocks = nn.ModuleList(
-            Block(settings, layer in settings.expert_layers) for layer in range(settings.num_layers)
-        )
+        self.blocks = nn.ModuleList(Block(settings, layer) for layer in range(settings.num_layers))
         self.norm = make_norm(settings)
         self.training_mask: MaskMaker = plain  # an attribute, so that a GPU's compiled blocks can be given another
 

@@ -42,3 +42,4 @@ class Optimizer:
     build: Callable[[RuleInputs], UpdateRule]  # imports its code, and so torch
     moments: int  # numbers of state for each weight, for `megatrain plan`
     takes_whole_matrices: bool = False  # if so, it trains only the blocks' matrices, and Adam trains the rest
+    width_power: Callable[[Any], float] = lambda settings: 1.0  # a matrix's best rate falls as this power of its width

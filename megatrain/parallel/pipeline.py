@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -22,7 +22,7 @@ from megatrain.config.settings import ModelSettings
 from megatrain.contracts import MicroBatch
 from megatrain.models.attention import Cache, Rotation
 from megatrain.models.masks import Mask
-from megatrain.models.transformer import Backbone, Transformer, flops_per_token
+from megatrain.models.transformer import Backbone, Block, Transformer, flops_per_token
 from megatrain.parallel.mesh import Link, Mesh, spans
 from megatrain.parallel.schedule import forward_steps, most_unconfirmed, training_steps
 
@@ -156,7 +156,8 @@ class Stage:
             self._sends.append([])
         for chunk in chunks:
             if chunk or not self.ranks.is_first:
-                x = self._receive(x.new_empty(x.shape), +1)
+                block = cast(Block, self._blocks[self._chunks[chunk].start])
+                x = self._receive(x.new_empty(*x.shape[:2], self._width + block.carried_width), +1)
                 if running and torch.is_grad_enabled():
                     running.received.append(x.requires_grad_())
             for layer in self._chunks[chunk]:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from megatrain.contracts import Piece, TensorSource
 from megatrain.distributed.ranks import Ranks
 from megatrain.models.attention import Attention
-from megatrain.models.experts import Mixture, Routing
+from megatrain.models.experts import Mixture
 from megatrain.models.layers import EmbeddingTable, FeedForward, Linear, Replacement
 from megatrain.models.lora import LoraLinear
 from megatrain.models.loss import VocabularyPart, chunked_cross_entropy, rows_among
@@ -106,7 +106,9 @@ class _TensorParallel(Replacement):
         self._has_dropout = any(getattr(module, "dropout", 0) for module in sublayer.modules())
 
     def forward(self, x: Tensor, *rest: Any) -> Any:
-        return self._joined(self._own_part(x, *rest))
+        """Attention and a mixture return a second result, which needs no sum."""
+        result = self._own_part(x, *rest)
+        return (self._joined(result[0]), result[1]) if isinstance(result, tuple) else self._joined(result)
 
     def _own_part(self, x: Tensor, *rest: Any) -> Any:
         x = summed(x, self._ranks, value=False, gradient=True)  # Megatron's f
@@ -127,10 +129,6 @@ class TensorParallelFeedForward(_TensorParallel, FeedForward):
 
 class TensorParallelMixture(_TensorParallel, Mixture):
     """A mixture with this rank's share of each expert's inner features."""
-
-    def forward(self, x: Tensor, *rest: Any) -> tuple[Tensor, Routing]:
-        partial, routing = self._own_part(x)
-        return self._joined(partial), routing
 
 
 class TensorParallelAttention(_TensorParallel, Attention):

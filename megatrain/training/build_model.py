@@ -20,13 +20,14 @@ from megatrain.engine.stepper import PhaseSpec
 from megatrain.engine.user_model import UserModel
 from megatrain.errors import InputError
 from megatrain.memory.model_sizes import ParamCounts, count_parameters
-from megatrain.models.compile import tune
+from megatrain.models.compile import prepare_compiler, tune
 from megatrain.models.deferred import DeferredWeights
 from megatrain.models.layers import InitialWeights
 from megatrain.models.lora import InitialUpdates, merge_updates
 from megatrain.models.transformer import built_in_model
 from megatrain.monitor.timers import Timers
 from megatrain.optim.loss_scale import LossScale
+from megatrain.optim.rates import rate_scales
 from megatrain.parallel.placement import Placement, allocate, place
 from megatrain.training.prepare import RunSpec
 from megatrain.training.warm_start import (
@@ -65,6 +66,8 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
     start_point = run_spec.start_point
     backend = start_backend(settings, run_spec.deepspeed, ranks, say)
     timers = Timers(ranks.device)
+    if settings.engine.compile:
+        prepare_compiler(host=ranks.rank // ranks.local_size)
     with ExitStack() as cleanup:
         fixed_shapes = _has_fixed_shapes(run_spec)
         cleanup.enter_context(using_kernels(settings.engine.tf32, settings.engine.deterministic_mode, fixed_shapes))
@@ -165,7 +168,8 @@ def _phase_specs(
         own = set(phase.module.parameters())
         optimizer = settings.optimizer
         parameters = {name: parameter for name, parameter in model.named_parameters() if parameter in own}
-        groups = ParamGroups(phase.module, parameters, settings, backend.adam(optimizer), precision, placement)
+        scales = rate_scales(model, settings)
+        groups = ParamGroups(phase.module, parameters, settings, backend.adam(optimizer), precision, placement, scales)
         loss_scale = LossScale(settings.loss_scale) if precision == "fp16" else None
         schedule = backend.schedule(settings.schedule)
         phase_specs.append(PhaseSpec(phase, parameters, optimizer, groups, schedule, loss_scale, len(phases) == 1))

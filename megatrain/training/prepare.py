@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from megatrain.config.checks import refuse_any
 from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.options import Choice, Choices, agree, options_of
-from megatrain.config.phases import resolve_phases
+from megatrain.config.phases import RATE_SCALES, resolve_phases
 from megatrain.config.resolve import Request, resolve, with_defaults
 from megatrain.config.settings import (
     CheckpointSettings,
@@ -103,6 +103,7 @@ def prepare_run(
         data = _open_data(settings, request, code, start_point, say)
         code = _with_implied_code(code, data, start_point, request.choices)
         _check_can_start(settings, code, data, start_point)
+        _check_rates(settings, code, request.choices)
 
         request = _with_lengths(request, settings, data)
         settings = resolver(request, found=data.found_settings)
@@ -263,6 +264,14 @@ def _check_can_start(settings: Settings, code: UserCode, data: RunData, start_po
         )
     if settings.model.z_loss and (data.labels or not is_built_in):
         raise InputError("--z-loss is for the built-in model's loss on tokens; remove it, or set it to 0")
+
+
+def _check_rates(settings: Settings, code: UserCode, asked: Choices) -> None:
+    if code.model is not None:
+        refuse_any(asked, RATE_SCALES, "is for the built-in model; remove it")
+    if not settings.model.untie_embeddings_and_output_weights:
+        why = "is for an output layer with weights of its own; use --embedding-lr-scale, which sets both"
+        refuse_any(asked, ["output_lr_scale"], why)
 
 
 def _check_selection(settings: FinetuningSettings, code: UserCode, data: RunData) -> None:

@@ -51,6 +51,14 @@ def can_compile_models(device: torch.device) -> bool:
     return find_compiler() is not None and (device.type == "cpu" or find_spec("triton") is not None)
 
 
+def fingerprint() -> str:
+    """Return a text that differs between machines on which compiled code may differ."""
+    features = platform.machine()
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        features += next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return repr([features, torch.cuda.get_device_capability() if torch.cuda.is_available() else None])
+
+
 def describe(device: torch.device) -> str:
     if device.type != "cpu":
         return "MPS" if device.type == "mps" else torch.get_device_module(device).get_device_name(device)

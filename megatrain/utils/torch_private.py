@@ -59,6 +59,21 @@ def compiler_counts() -> tuple[int, int]:
     return counters["stats"]["unique_graphs"], counters["graph_break"].total() + counters["unimplemented"].total()
 
 
+def default_compiler_cache() -> str:
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir  # slow to import
+
+    return default_cache_dir()
+
+
+def trust_vector_instructions() -> None:
+    """Spare the compiler its trial builds, which take seconds to show that torch has this processor's instructions."""
+    from torch._inductor import config  # slow to import
+
+    widest = "AVX512" if torch.cpu._is_avx512_supported() else "AVX2"
+    if torch.backends.cpu.get_cpu_capability() == widest and config.cpp.vec_isa_ok is None:
+        config.cpp.vec_isa_ok = True
+
+
 def traced_all_reduce(x: Tensor, op: str, group_name: str) -> Tensor:
     """All-reduce inside a compiled graph."""
     return _collectives.wait_tensor(_collectives.all_reduce(x, op, group_name))

@@ -155,3 +155,12 @@ def test_a_blend_of_validation_data_is_not_taken_for_separate_sets():
     assert settings_of(valid_data_path=["1.0", "a"]).reports.valid_data == ("a",)
     with pytest.raises(InputError, match="one blend"):
         settings_of(valid_data_path=["0.1", "a", "0.9", "b"])
+
+
+def test_a_stored_run_keeps_the_recipe_that_its_preset_had():
+    first = settings_of(preset="shakespeare-char", preset_version=1)
+    resumed, _ = of_a_phase(from_an_older_release(first), preset="shakespeare-char")
+    released = {"train_iters": 400, "global_batch_size": 12, "muon_momentum": 0.95, "rope_theta": 10_000}
+    released |= {"value_residual": False, "output_lr_scale": 1, "lr_base_width": 0, "eval_iters": 150, "lr": 5e-3}
+    assert {name: resumed.flat()[name] for name in released} == released
+    assert settings_of(preset="shakespeare-char").model.value_residual

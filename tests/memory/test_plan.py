@@ -63,7 +63,7 @@ def test_each_stage_shards_what_zero_says():
 )
 def test_a_blocks_activations_are_what_autograd_keeps(extra):
     settings = settings_of(seq_length=64, precision="fp32", compile=False, **extra)
-    block, kept = Block(settings.model, has_experts=False), {}
+    block, kept = Block(settings.model, 0), {}
     weights = {parameter.untyped_storage().data_ptr() for parameter in block.parameters()}
     rotation = rotation_at(torch.arange(64)[None], settings.model) if "model" in extra or "preset" in extra else None
 

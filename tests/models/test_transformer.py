@@ -252,3 +252,16 @@ def test_the_loss_is_right_however_unlikely_the_label(size):
     torch.testing.assert_close(ours, theirs)
     gradients = (torch.autograd.grad(total / size, [hidden, weight]) for total in (ours, theirs))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_a_value_residual_averages_each_blocks_values_with_the_firsts():
+    model = build("llama", value_residual=True, num_layers=3, num_key_value_heads=2)
+    own, used = [], []
+    for block in model.blocks:
+        block.attention.qkv.register_forward_hook(lambda layer, inputs, output: own.append(output[..., -16:]))
+        block.attention.core.register_forward_pre_hook(lambda core, x: used.append(x[2].transpose(1, 2).flatten(2)))
+    whole = model(TOKENS)
+    torch.testing.assert_close(used, [own[0] / 2, (own[1] + own[0]) / 2, (own[2] + own[0]) / 2])
+    caches = [KeyValueCache() for _ in model.blocks]
+    model(TOKENS[:, :-1], caches=caches)
+    torch.testing.assert_close(model(TOKENS[:, -1:], caches=caches), whole[:, -1:], atol=1e-4, rtol=0)

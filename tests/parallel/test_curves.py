@@ -11,7 +11,10 @@ from tests.comparing import assert_close
 from tests.helpers import records, stored_tensors, train
 from tests.parallel.layouts import EXPERT, GPT, KINDS, LLAMA, MIXTURE, PIPELINE, SEQUENCE, TENSOR, numbers
 
+MODERN = LLAMA | {"value_residual": True, "embedding_lr_scale": 2, "output_lr_scale": 0.5, "lr_base_width": 12}
 MODELS = {
+    "modern": MODERN,
+    "modern with one key head": MODERN | {"num_key_value_heads": 1, "checkpoint_activations": True},
     "gpt": GPT,
     "llama": LLAMA,
     "one key head": LLAMA | {"num_key_value_heads": 1, "qk_layernorm": True, "z_loss": 0.01, "add_qkv_bias": True},
@@ -46,7 +49,11 @@ def test_each_kind_splits_the_other_models(corpus, pair, kind, model):
 
 @pytest.mark.parametrize(
     ("ranks", "config", "split", "model"),
-    [(4, "zero1", TENSOR | PIPELINE, GPT), (4, "zero3", TENSOR, LLAMA), (2, "zero2", EXPERT, MIXTURE)],
+    [
+        (4, "zero1", TENSOR | PIPELINE, GPT | {"value_residual": True}),
+        (4, "zero3", TENSOR, MODERN),
+        (2, "zero2", EXPERT, MIXTURE),
+    ],
     ids=["tensor-pipeline", "tensor-zero3", "expert-zero2"],
 )
 def test_the_usual_combinations(corpus, on, ranks, config, split, model):

@@ -37,6 +37,8 @@ def family_to_export(settings: ModelSettings, source: str) -> Family:
     """Return the first family that can express the model, or raise an error that names `source` and the obstacle."""
     if settings.block_lm:
         raise InputError(f"{source} is a GLM, whose blank infilling transformers lacks; use megatrain.load_model")
+    if settings.value_residual:
+        raise InputError(f"{source} has a value residual, which transformers lacks; use megatrain.load_model")
     for family in FAMILIES:
         if family.can_export(settings):
             return family

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from megatrain.data.text.preprocess import characters_of, tokenise_files
 from megatrain.data.tokenizers.kinds import CharTokenizer, Tokenizer
 from megatrain.data.tokenizers.loading import recorded_tokenizer
 from megatrain.errors import InputError
+from megatrain.utils.caches import cache_folder
 from megatrain.utils.files import file_digest, json_digest, write_json
 from megatrain.utils.reading import holds_json
 from megatrain.utils.wording import counted
@@ -41,8 +41,7 @@ class TokenCache:
     """
 
     def __init__(self, folder: str | None, text: TextSettings, say: Callable[[str], None]) -> None:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "megatrain"
-        self._folder = Path(folder or default).expanduser()
+        self._folder = Path(folder or cache_folder()).expanduser()
         self._text, self._say = text, say
 
     def tokens(self, files: list[Path], tokenizer: Tokenizer, name: str) -> IndexedDataset:

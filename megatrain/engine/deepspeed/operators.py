@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import os
-import platform
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
@@ -71,12 +70,8 @@ def build_operator(offloaded: bool, say: Callable[[str], None]) -> str | None:
 
 def _environment() -> int:
     """Return a digest of all that a build depends on. It is made for this host's processor and GPU."""
-    features = platform.machine()
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
-        features += next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    card = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
     packages = [(package.__file__, package.__version__) for package in (torch, deepspeed)]
-    return derive_seed(repr([sys.version, packages, features, card, *map(os.environ.get, _BUILD_VARIABLES)]))
+    return derive_seed(repr([sys.version, packages, hardware.fingerprint(), *map(os.environ.get, _BUILD_VARIABLES)]))
 
 
 def _imported(library: Path) -> Any:

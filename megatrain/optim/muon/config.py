@@ -28,4 +28,9 @@ def _build(inputs: RuleInputs) -> UpdateRule:
     return Muon(inputs)
 
 
-OPTIMIZER = Optimizer(MuonSettings, _build, moments=1, takes_whole_matrices=True)
+def _width_power(settings: MuonSettings) -> float:
+    """An update's spectral norm should not grow with the width, and two of the scales do."""
+    return 0.0 if settings.muon_scale_mode in ("unit_rms_norm", "shape_scaling") else 0.5
+
+
+OPTIMIZER = Optimizer(MuonSettings, _build, moments=1, takes_whole_matrices=True, width_power=_width_power)

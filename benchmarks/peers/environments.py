@@ -1,0 +1,23 @@
+"""Installs each peer into an environment of its own, with this environment's version of torch."""
+
+import json
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+REQUIREMENTS = {"litgpt": ["litgpt==0.5.13"], "trl": ["trl==1.20.0", "peft==0.22.0"]}
+
+
+def command_of(peer: str, **job: Any) -> list[str]:
+    """Return the command that runs a peer's side of a benchmark. The peer is installed at its first use."""
+    requirements = [f"torch=={version('torch').partition('+')[0]}", *REQUIREMENTS[peer]]
+    folder = Path.home() / ".cache" / "megatrain" / "peers" / peer
+    python, installed = folder / "bin" / "python", folder / "installed"
+    if not installed.exists() or installed.read_text().split() != requirements:
+        print(f"installing {' '.join(requirements)} into {folder}", flush=True)
+        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *requirements], check=True)
+        installed.write_text(" ".join(requirements))
+    return [str(python), str(Path(__file__).parent / f"run_{peer}.py"), json.dumps(job, default=str)]

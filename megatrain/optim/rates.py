@@ -1,0 +1,35 @@
+"""Each parameter's learning rate, as a multiple of the schedule's."""
+
+from collections.abc import Collection
+
+from torch import Tensor, nn
+
+from megatrain.config.settings import PhaseSettings
+from megatrain.models.compile import hidden_matrices
+from megatrain.models.transformer import Backbone, Head
+from megatrain.optim.table import OPTIMIZERS
+
+
+def rate_scales(model: nn.Module, settings: PhaseSettings) -> dict[Tensor, float]:
+    """Return the multiples for the built-in model. Any other parameter has the schedule's rate.
+
+    A wider model follows the maximal update parametrisation (Yang and others, 2022): a matrix that reads the residual
+    stream sums more terms, so its rate falls, while those of embeddings and vectors stay.
+    """
+    own = settings.optimizer
+    if not isinstance(model, Backbone):
+        return {}
+    narrowing = own.lr_base_width / model.settings.hidden_size if own.lr_base_width else 1.0
+    power = OPTIMIZERS[own.optimizer].width_power(settings.rule)
+    is_tied = not model.settings.untie_embeddings_and_output_weights
+    return (
+        dict.fromkeys(map(model.get_parameter, hidden_matrices(model)), narrowing**power)
+        | dict.fromkeys(_weights_of(model, nn.Embedding), own.embedding_lr_scale)
+        | dict.fromkeys(
+            _weights_of(model, Head), own.embedding_lr_scale if is_tied else own.output_lr_scale * narrowing
+        )
+    )
+
+
+def _weights_of(model: nn.Module, kind: type[nn.Module]) -> Collection[Tensor]:
+    return [module.get_parameter("weight") for module in model.modules() if isinstance(module, kind)]
