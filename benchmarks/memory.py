@@ -1,14 +1,16 @@
 """The peak memory that `megatrain plan` predicts, against that of a short run.
 
-    python benchmarks/memory.py [--fitted | --split | --gpu | --small]
+    python benchmarks/memory.py [--fitted | --split | --gpu | --small | --random SEED]
 
 The constants of the prediction were chosen on the settings that --fitted runs. The others were held out.
 --split runs one model under each kind of parallelism: from its start to a save, and again from that checkpoint.
 --gpu runs models that fill a good part of one GPU of 80 GB, and --small one that takes seconds.
+--random draws 20 settings: both precisions, compiled or not, GPT and Llama, with Adam, Muon or LoRA.
 """
 
 import argparse
 import json
+import random
 import re
 import subprocess
 import sys
@@ -76,6 +78,25 @@ GPU = [
 CASES = {"fitted": FITTED, "split": SPLIT, "gpu": GPU, "small": HELD_OUT[:1]}
 
 
+def drawn(seed: int) -> list[tuple[int, str, str]]:
+    """Return random settings. A LoRA run's base is a run of the same model, which BASE stands for."""
+    pick = random.Random(seed).choice
+    cases = []
+    for _ in range(20):
+        width = pick([256, 384, 512, 768])
+        length = pick([128, 256, 512, 1024])
+        flags = [
+            f"--model {pick(['gpt', 'llama'])} --num-layers {pick([2, 4, 6, 8])} --hidden-size {width}",
+            f"--num-attention-heads {width // 64} --seq-length {length}",
+            f"--micro-batch-size {pick([1024, 2048]) // length} --gradient-accumulation-steps {pick([1, 1, 2])}",
+            f"--train-iters 3 --precision {pick(['fp32', 'bf16'])}",
+            pick(["--compile", "", ""]),
+            pick(["", "", "--optimizer muon", "--lora-rank 8 --load-pretrained BASE"]),
+        ]
+        cases.append((1, f"zero{pick(range(4))}", " ".join(filter(None, flags))))
+    return cases
+
+
 def output_of(*words: object) -> str:
     done = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True)
     if done.returncode:
@@ -87,8 +108,12 @@ def compare(ranks: int, config: str, flags: str, folder: Path) -> tuple[float, f
     """The predicted and the measured peak, in MB. On a GPU, only what torch has reserved is measured."""
     with IndexedWriter(folder / "tokens", np.uint16) as writer:
         writer.add_document(np.random.default_rng(0).integers(32_000, size=200_000))
-    words = [str(folder / "run") if word == "RUN" else word for word in f"{COMMON} {flags}".split()]
-    words += ["--data-path", str(folder / "tokens"), "--deepspeed_config", str(ROOT / "ds_configs" / f"{config}.json")]
+    data = ["--data-path", str(folder / "tokens")]
+    if "BASE" in flags:
+        model = f"{COMMON} {flags.partition('--micro-batch-size')[0]} --micro-batch-size 1 --exit-interval 1".split()
+        output_of("-m", "megatrain", "pretrain", *model, *data, "--engine", "ddp", "--save", folder / "BASE")
+    words = [str(folder / word) if word in ("RUN", "BASE") else word for word in f"{COMMON} {flags}".split()]
+    words += [*data, "--deepspeed_config", str(ROOT / "ds_configs" / f"{config}.json")]
     plan = json.loads(output_of("-m", "megatrain", "plan", "--json", "--ranks", ranks, *words))
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] * (ranks > 1)
     peaks = re.findall(r"peak MB: ([\d.]+)", output_of(*launcher, __file__, "--train", *words))
@@ -111,11 +136,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name in CASES:
         parser.add_argument(f"--{name}", dest="cases", action="store_const", const=name)
+    parser.add_argument("--random", type=int, metavar="SEED")
     parser.add_argument("--train", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.train:
         return train(arguments.train)
-    for ranks, config, flags in CASES.get(arguments.cases, HELD_OUT):
+    cases = CASES.get(arguments.cases, HELD_OUT) if arguments.random is None else drawn(arguments.random)
+    for ranks, config, flags in cases:
         with tempfile.TemporaryDirectory() as folder:
             for _ in range(2 if arguments.cases == "split" else 1):
                 predicted, measured = compare(ranks, config, flags, Path(folder))

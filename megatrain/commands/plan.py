@@ -49,7 +49,7 @@ def run(choices: Choices) -> None:
         {name: choice for name, choice in choices.items() if name not in options_of(PlanSettings)}, by_epochs=None
     )
     ranks = settings.ranks or request.section(ParallelSettings).fewest_ranks
-    run_spec, has_data = _draft(_with_a_split(request, ranks, hardware) if hardware.memory else request, ranks)
+    run_spec, has_data = _draft(_with_a_split(request, ranks, hardware) if hardware.memory else request, ranks, device)
     if settings.gpu or device != pick_device().type:
         run_spec = assume_speed(_within_reach_of(hardware.card, run_spec), ranks, device)
     else:
@@ -105,14 +105,14 @@ def _with_a_split(request: Request, ranks: int, hardware: Hardware) -> Request:
     return with_defaults(request, "the assumed split", **sizes)
 
 
-def _draft(request: Request, ranks: int) -> tuple[RunSpec, bool]:
+def _draft(request: Request, ranks: int, device: str) -> tuple[RunSpec, bool]:
     """Return the run, and whether it has data. Without any, its samples are taken to be packed text."""
     has_data = bool(request.choices.keys() & {"data_path", "train_data"})
     if not has_data and (size := assumed_vocabulary(request.choices)):
         _say(f"note: with no data or tokenizer, this assumes --vocab-size {size}")
         request = replace(request, choices=request.choices | {"vocab_size": Choice(size, "the assumed vocabulary")})
     code = UserCode() if has_data else UserCode(train_data=[None])
-    run_spec = prepare_run(request, code, Ranks(), ranks, _say, _start_point(request))
+    run_spec = prepare_run(request, code, Ranks(device=torch.device(device)), ranks, _say, _start_point(request))
     if not has_data:
         run_spec = replace(run_spec, data=replace(run_spec.data, tokens_per_sample=run_spec.settings.data.seq_length))
     return run_spec, has_data

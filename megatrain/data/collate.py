@@ -1,7 +1,7 @@
-"""Packs a batch's sequences into rows as long as its longest, so that little is spent on padding."""
+"""Packs a batch's sequences into rows, so that little is spent on padding."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,31 +10,38 @@ from torch import Tensor
 from megatrain.data.text.packing import NO_LABEL
 
 Tokens = Mapping[str, np.ndarray]  # one sequence: `tokens`, and perhaps `labels`, `positions` and `spans`
+# A row for each sequence; rows as long as the longest, which shorter ones share; or all sequences end to end. Only the
+# built-in model can keep the sequences of a row apart, by `positions` and `documents`.
+Packing = Literal["padded", "rows", "one row"]
+
+_ROW_STEP = 16  # kernels are built for each length that they meet, so there should be few
 
 
-def pack(sequences: Sequence[Tokens], share_rows: bool = True) -> tuple[dict[str, Tensor], np.ndarray]:
-    """Return the model's inputs, and the flat index at which each sequence starts.
-
-    Only the built-in model can `share_rows`, for which `positions` and `documents` keep the sequences apart.
-    """
+def pack(sequences: Sequence[Tokens], packing: Packing = "rows") -> tuple[dict[str, Tensor], np.ndarray]:
+    """Return the model's inputs, and the flat index at which each sequence starts."""
     sizes = [len(sequence["tokens"]) for sequence in sequences]
+    numbers = range(1, len(sizes) + 1)
+    if packing == "one row":
+        starts = np.cumsum([0, *sizes[:-1]])
+        return _laid_out(sequences, starts, 1, sum(sizes) + -sum(sizes) % _ROW_STEP, numbers), starts
+    shares = packing == "rows"
     width = max(sizes)
     starts = np.zeros(len(sizes), np.int64)
     used: list[int] = []
-    for number in sorted(range(len(sizes)), key=lambda number: -sizes[number] if share_rows else 0):
-        roomy = (row for row, taken in enumerate(used) if share_rows and taken + sizes[number] <= width)
+    for number in sorted(range(len(sizes)), key=lambda number: -sizes[number] if shares else 0):
+        roomy = (row for row, taken in enumerate(used) if shares and taken + sizes[number] <= width)
         if (row := next(roomy, len(used))) == len(used):
             used.append(0)
         starts[number], used[row] = row * width + used[row], used[row] + sizes[number]
-    batch = _laid_out(sequences, starts, len(used), width, numbers=range(1, len(sizes) + 1))
+    batch = _laid_out(sequences, starts, len(used), width, numbers)
     if len(used) == len(sizes) and "spans" not in batch:  # plainly causal, and the padding comes last
         return {"tokens": batch["tokens"]}, starts
     return batch, starts
 
 
-def pack_labelled(sequences: Sequence[Tokens], share_rows: bool = True) -> dict[str, Tensor]:
+def pack_labelled(sequences: Sequence[Tokens], packing: Packing = "rows") -> dict[str, Tensor]:
     """Return the inputs, with `picks`, the flat indices that have a label, and those `labels`."""
-    batch, starts = pack(sequences, share_rows)
+    batch, starts = pack(sequences, packing)
     return batch | picked(sequences, starts)
 
 

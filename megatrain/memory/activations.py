@@ -33,8 +33,9 @@ def kept_by_a_block(settings: Settings, device: str, has_experts: bool, recomput
     if recomputation == "selective":  # the input, and the result of each product
         return size * (w + carried + qkv + q + w + up + (w * copies if is_eager or has_experts else 0))
 
-    # Without a fused kernel, RMSNorm keeps what it has normalised as well as its input and its output.
-    norm = 3 if model.normalization == "rmsnorm" and is_eager and device == "cpu" else 2
+    # A norm keeps its input and its output. Without a fused kernel, RMSNorm keeps its output, and in fp32 both its
+    # input and what it has normalised.
+    norm = 1 + 8 / size if model.normalization == "rmsnorm" and is_eager and device == "cpu" else 2
     elements = 2 * norm * w + 2 * carried + qkv + q + up + (2 * i if model.swiglu and is_eager else i)
     if has_experts:  # what goes to the experts, and what comes back
         elements += 2 * copies * w
@@ -42,22 +43,25 @@ def kept_by_a_block(settings: Settings, device: str, has_experts: bool, recomput
         elements += 2 * (q + k)
     if model.use_rotary_position_embeddings or model.qk_layernorm:
         elements += q + k
-    if model.qk_layernorm and norm == 3:
-        elements += q + k
+    if model.qk_layernorm:
+        elements += (norm - 2) * (q + k)
     if _has_dense_mask(settings, device) and (length <= LONGEST_DENSE or model.block_lm):  # a row of it
         elements += length
     kept = size * elements
     if model.hidden_dropout:  # its two masks
         kept += 2 * w * (size if is_eager and device == "cpu" else 1)
     if model.attention_dropout and device == "cpu":  # the attention scores
-        kept += 3 * 4 * model.num_attention_heads / parts * length
+        kept += 3 * 4 * model.num_attention_heads / parts * length + (4 - size) * qkv  # all in fp32
     return kept
 
 
 def _has_dense_mask(settings: Settings, device: str) -> bool:
     length = settings.data.seq_length
     model = settings.model
-    has_mask = settings.data.reset_attention_mask or model.block_lm or (model.window_size or length) < length
+    has_documents = settings.data.reset_attention_mask
+    if has_documents and device == "cpu" and not model.attention_dropout:  # it attends by rows
+        return False
+    has_mask = has_documents or model.block_lm or (model.window_size or length) < length
     return has_mask and (device == "cpu" or not settings.engine.compile)
 
 

@@ -57,7 +57,10 @@ def _footprint(work: Workload, part: Part) -> Footprint:
     if work.has_known_shape:
         activations = activation_bytes(settings, device, part.layers, part.routed, part.stage) + logits
     largest = element_bytes(settings) * counts.largest_tensor
-    # Before the first backward pass of an iteration, only ZeRO-3 holds room for gradients.
+    # ZeRO-1 in bf16 holds its gradients for good. Of the others, only ZeRO-3 has room for them before a backward pass.
+    is_for_good = settings.engine.zero_stage == 1 and settings.engine.precision == "bf16"
+    held = standing if is_for_good and not work.offloads("optimizer") else 0
+    standing -= held
     is_standing = settings.engine.zero_stage == 3 or settings.training.gradient_accumulation_steps > 1
     copies_of_largest = 3 if work.replicas > 1 else 2
     if work.offloads("optimizer"):
@@ -68,6 +71,8 @@ def _footprint(work: Workload, part: Part) -> Footprint:
         standing + at_step,
         gathered + (evaluation if work.validates else 0),
     )
+    if settings.engine.zero_stage == 2:  # it makes room for all gradients at the first, while the activations are there
+        transient = max(transient, activations - logits + largest + standing)
     if part.is_last and _emulates_bf16(work):  # the output layer's gradient is computed in fp32, beside its own memory
         in_use = min(gathered, lingering + largest)
         transient = max(transient, in_use + activations + 3 * largest + (standing if is_standing else 0))
@@ -80,10 +85,10 @@ def _footprint(work: Workload, part: Part) -> Footprint:
     offloaded = offloaded_gradients + (optimizer if work.offloads("optimizer") else 0)
     if work.offloads("param"):
         offloaded += weights
-    everything = runtime + weights + optimizer + offloaded_gradients
+    everything = runtime + weights + optimizer + held + offloaded_gradients
     sizes = {
         "weights": weights + gathered,
-        "gradients": standing + at_step + offloaded_gradients,
+        "gradients": held + standing + at_step + offloaded_gradients,
         "optimizer": optimizer,
         "activations": activations,
         "save_buffer": save,

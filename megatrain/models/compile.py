@@ -7,15 +7,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from megatrain.config.settings import ModelSettings
-from megatrain.models.attention import CoreAttention
+from megatrain.models.attention import Cache, CoreAttention, KeyValueCache, Rotation
 from megatrain.models.experts import Mixture
 from megatrain.models.layers import Replacement
 from megatrain.models.loss import exponentiate
-from megatrain.models.masks import by_blocks
+from megatrain.models.masks import Mask, by_blocks
 from megatrain.models.transformer import Backbone, Block, Transformer
 from megatrain.utils import hardware, torch_private
 from megatrain.utils.caches import cache_folder
@@ -62,8 +62,11 @@ class TunedBlock(Replacement, Block):
         super().__init__(block)
         self._run = wrap(super().compute)
 
-    def compute(self, *inputs: Any, **keywords: Any) -> tuple[Any, ...]:
-        return self._run(*inputs, **keywords)
+    def compute(
+        self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None, first_values: Tensor | None
+    ) -> tuple[Any, ...]:
+        run = super().compute if isinstance(cache, KeyValueCache) else self._run  # a cache grows in many ways
+        return run(x, rotation, mask, cache, first_values)
 
 
 def tune(
@@ -76,7 +79,7 @@ def tune(
     """
     if not compile and recomputation == "none":
         return
-    dynamic = False if fixed_shapes and isinstance(model, Transformer) else None  # None: once a shape has changed
+    dynamic = not fixed_shapes if isinstance(model, Backbone) else None  # None: once a shape has changed
     has_experts = any(isinstance(module, Mixture) for module in model.modules())
 
     def wrap(forward: Forward) -> Forward:

@@ -179,7 +179,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         losses = []
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
-            logits = buffer[: len(labels[chunk])]
+            logits = buffer[: len(labels[chunk])].detach()  # as a view, it would be compiled for each buffer
             if part is None:
                 loss, normaliser, multiple = _softmax(
                     hidden[chunk], weight, labels[chunk], logits, vocabulary, kernel, factor

@@ -13,8 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
+from megatrain.models.strips import attend_by_products, gradients_by_products, suits_products
+
 LONGEST_DENSE = 2048  # up to this many keys, the whole mask is made once and all layers share it
 ROWS = 512  # beyond that, it is made for this many queries at a time
+_ROWS_ON_A_CPU = 128  # few enough for their scores to stay in the cache
+_KEY_STEP = 32  # a kernel is built for each number of keys, so there should be few
+_ENDLESS = 2**30
 
 
 class Visibility(NamedTuple):
@@ -52,7 +57,7 @@ def mask_for(
     `documents` numbers both the cached and the new tokens, and `spans` only the new.
     """
     length = past + tokens.shape[1]
-    reach = window or length
+    reach = window or _ENDLESS  # and not the length, for each of which compiled code would be made again
     if not past and documents is None and spans is None and reach >= length:
         return None
     in_view = None if spans is None else F.pad(spans == 0, (past, 0))
@@ -64,6 +69,11 @@ def plain(rule: Visibility, samples: int, queries: int, keys: int, device: torch
     if keys > LONGEST_DENSE and queries > ROWS:
         return rule
     return rule.dense(samples, range(queries), range(keys), device)
+
+
+def by_rows_on_a_cpu(rule: Visibility, samples: int, queries: int, keys: int, device: torch.device) -> Mask:
+    """Return the rule for documents on a CPU, whose attention then skips the keys of other documents."""
+    return rule if device.type == "cpu" and rule.documents is not None else plain(rule, samples, queries, keys, device)
 
 
 def by_blocks(rule: Visibility, samples: int, queries: int, keys: int, device: torch.device) -> Mask:
@@ -111,10 +121,10 @@ def attend_by_rows(
     It is an operator, so that a compiled block calls it and does not unroll it.
     """
     output = torch.empty_like(queries, memory_format=torch.contiguous_format)
+    attend = attend_by_products if suits_products(queries, dropout) else partial(attend_densely, dropout=dropout)
     with _seeded(seed, queries.device):
         for rows, seen, mask in _strips(Visibility(past, reach, documents, in_view), queries, keys):
-            parts = (queries[:, :, rows], keys[:, :, seen], values[:, :, seen])
-            output[:, :, rows] = attend_densely(*parts, mask, dropout)
+            output[:, :, rows] = attend(queries[:, :, rows], keys[:, :, seen], values[:, :, seen], mask)
     return output
 
 
@@ -135,8 +145,12 @@ def _gradients_by_rows(
     with _seeded(seed, queries.device):
         for rows, seen, mask in _strips(Visibility(past, reach, documents, in_view), queries, keys):
             parts = (queries[:, :, rows], keys[:, :, seen], values[:, :, seen])
-            pull_back = torch.func.vjp(partial(attend_densely, mask=mask, dropout=dropout), *parts)[1]
-            for total, span, part in zip(sums, (rows, seen, seen), pull_back(gradient[:, :, rows]), strict=True):
+            if suits_products(queries, dropout):
+                gradients = gradients_by_products(gradient[:, :, rows], *parts, mask)
+            else:
+                _, pull_back, *_ = torch.func.vjp(partial(attend_densely, mask=mask, dropout=dropout), *parts)
+                gradients = pull_back(gradient[:, :, rows])
+            for total, span, part in zip(sums, (rows, seen, seen), gradients, strict=True):
                 total[:, :, span] += part
     return [total.to(each.dtype) for total, each in zip(sums, (queries, keys, values), strict=True)]
 
@@ -159,15 +173,17 @@ _gradients_by_rows.register_fake(lambda gradient, *inputs: [each.new_empty(each.
 
 def _strips(rule: Visibility, queries: Tensor, keys: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
     """Yield some queries, the keys that they may see, and their mask."""
-    for first in range(0, queries.shape[2], ROWS):
-        rows = range(queries.shape[2])[first : first + ROWS]
+    step = min(ROWS, _ROWS_ON_A_CPU) if queries.is_cpu else ROWS
+    for first in range(0, queries.shape[2], step):
+        rows = range(queries.shape[2])[first : first + step]
         seen = range(keys.shape[2])
         if rule.in_view is None:
             seen = range(max(0, rule.past + first + 1 - rule.reach), rule.past + rows.stop)
+        if queries.is_cpu and rule.documents is not None:  # on a GPU, finding where they start would wait for it
+            own = rule.documents[:, rule.past + rows.start : rule.past + rows.stop].unique()
+            unseen = int(torch.isin(rule.documents[:, seen.start : seen.stop], own).any(0).byte().argmax())
+            seen = seen[unseen - unseen % _KEY_STEP :]
         mask = rule.dense(len(queries), rows, seen, queries.device)
-        if queries.is_cpu:  # skip the earlier documents. On a GPU, finding where they end would wait for it.
-            unseen = int(mask.flatten(0, -2).any(0).byte().argmax())
-            mask, seen = mask[..., unseen:], seen[unseen:]
         yield slice(rows.start, rows.stop), slice(seen.start, seen.stop), mask
 
 

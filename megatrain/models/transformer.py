@@ -17,7 +17,7 @@ from megatrain.models.attention import Attention, Cache, Rotation, rotation_at
 from megatrain.models.experts import Mixture, Routing
 from megatrain.models.layers import EmbeddingTable, FeedForward, Linear, make_norm
 from megatrain.models.loss import Kernel, chunked_cross_entropy, exponentiate_eagerly
-from megatrain.models.masks import Mask, MaskMaker, mask_for, plain
+from megatrain.models.masks import Mask, MaskMaker, by_rows_on_a_cpu, mask_for, plain
 from megatrain.utils import torch_private
 
 
@@ -119,7 +119,8 @@ class Backbone(nn.Module):
         self.embedding = Embedding(settings)
         self.blocks = nn.ModuleList(Block(settings, layer) for layer in range(settings.num_layers))
         self.norm = make_norm(settings)
-        self.training_mask: MaskMaker = plain  # an attribute, so that a GPU's compiled blocks can be given another
+        self._usual_mask: MaskMaker = plain if settings.attention_dropout or settings.block_lm else by_rows_on_a_cpu
+        self.training_mask = self._usual_mask  # an attribute, so that a GPU's compiled blocks can be given another
 
     def hidden(
         self,
@@ -141,7 +142,7 @@ class Backbone(nn.Module):
         if spans is None and settings.block_lm:
             spans = torch.zeros_like(tokens)
 
-        make = self.training_mask if self.training and not caches else plain
+        make = plain if caches else self.training_mask if self.training else self._usual_mask
         mask = mask_for(tokens, past, documents, spans, settings.window_size, make)
         rotation = rotation_at(positions, settings) if settings.use_rotary_position_embeddings else None
 

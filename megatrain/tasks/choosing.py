@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.contracts import Batch, Loss, Phase
-from megatrain.data.collate import pack, picked
+from megatrain.data.collate import Packing, pack, picked
 from megatrain.data.text.packing import NO_LABEL
 from megatrain.models.calling import logits_of
 from megatrain.tasks.table_task import TableTask
@@ -35,11 +35,11 @@ def predictions_of(logits: Tensor, labels: Tensor, names: Sequence[Any]) -> list
     ]
 
 
-def collate_fillers(examples: list[dict[str, Any]], most: int, share_rows: bool) -> Batch:
+def collate_fillers(examples: list[dict[str, Any]], most: int, packing: Packing) -> Batch:
     """Sequences with the same input, as those of one-token answers have, are run once."""
     sequences = [sequence for example in examples for sequence in example["sequences"]]
     inputs = {sequence["tokens"].tobytes(): sequence for sequence in sequences}
-    batch, starts = pack(list(inputs.values()), share_rows)
+    batch, starts = pack(list(inputs.values()), packing)
     start_of = dict(zip(inputs, starts, strict=True))
     batch |= picked(sequences, [start_of[sequence["tokens"].tobytes()] for sequence in sequences])
 

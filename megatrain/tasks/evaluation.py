@@ -88,7 +88,7 @@ def _frame(choices: Choices, stored: StoredModel, tokenizer: Tokenizer | None) -
         tokenizer or ByteTokenizer(),
         length,
         markers_of(model),
-        stored.is_built_in,
+        "rows" if stored.is_built_in else "padded",
         stored.settings.get("vocab_size"),
         build(TextSettings, choices).prepend_bos,
         build(TableSettings, choices).drop_unknown_characters,
@@ -171,9 +171,7 @@ def _text_eval_set(
                 problem if len(tokens) > 1 else f"{settings.data} has fewer than two tokens; check the file"
             )
         windows = Windows(tokens, frame, stride)
-        return EvalSet(
-            LanguageModelling(), windows, lambda rows: pack_labelled(rows, frame.shares_rows), len(tokens) - 1
-        )
+        return EvalSet(LanguageModelling(), windows, lambda rows: pack_labelled(rows, frame.packing), len(tokens) - 1)
 
     # As finetuning scores its validation file.
     whole = split_corpus(corpus, "1")[0]

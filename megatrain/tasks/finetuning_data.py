@@ -4,9 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from megatrain.config.glm_markers import markers_of
-from megatrain.config.settings import Settings
+from megatrain.config.settings import ModelSettings, Settings
 from megatrain.config.values import named_files
+from megatrain.data.collate import Packing
 from megatrain.data.samples import Examples, Once, Samples
 from megatrain.data.schedule import Blend
 from megatrain.data.tables.framing import Frame
@@ -85,8 +88,9 @@ def _tables(
     assert vocab_size is not None
     markers = markers_of(replace(settings.model, vocab_size=vocab_size))
     length = growth.longest or settings.data.seq_length
+    packing = _packing(settings.model) if is_built_in else "padded"
     frame = Frame(
-        tokenizer, length, markers, is_built_in, vocab_size, settings.text.prepend_bos, options.drop_unknown_characters
+        tokenizer, length, markers, packing, vocab_size, settings.text.prepend_bos, options.drop_unknown_characters
     )
     task = kind.build(TaskInputs(first, options, settings.of(kind.settings) if kind.settings else None, frame, say))
     training = task.read(first, needs_label=True)
@@ -118,7 +122,18 @@ def _tables(
         columns=task.settled | ({"fit_seq_length": True} if growth.longest else {}),
         seq_length=task.frame.length,
         rows=training.sources,
+        tokens_per_row=training.mean_tokens,
     )
+
+
+def _packing(model: ModelSettings) -> Packing:
+    """One row has no padding, and a CPU's attention skips the other sequences in it at no cost.
+
+    Dropout is drawn by a token's place in the batch, so a model that has it keeps the rows of its stored runs. So does
+    a mixture, whose capacity counts the padding.
+    """
+    needs_rows = model.has_dropout or model.block_lm or model.expert_layers
+    return "rows" if needs_rows or torch.accelerator.is_available() else "one row"
 
 
 def _texts(

@@ -42,7 +42,7 @@ class Lambada(Choosing):
         return read_row, found_in(text=column)
 
     def collate(self, examples: list[Example]) -> Batch:
-        return collate_fillers(examples, 1, self.frame.shares_rows)
+        return collate_fillers(examples, 1, self.frame.packing)
 
     def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         return filler_scores(model, batch)

@@ -56,6 +56,10 @@ class Rows(Sequence[Example]):
                 digest.update(np.asarray(leaf, "<i8").tobytes() + b"|")
         return digest.hexdigest()
 
+    @property
+    def mean_tokens(self) -> int:
+        return sum(len(each["tokens"]) for example in self.examples for each in example["sequences"]) // len(self)
+
     def count_among(self, others: "Rows") -> int:
         """Count the examples whose input is also that of one of the `others`, whatever their labels."""
         seen = set(map(_input_digest, others.examples))

@@ -43,8 +43,9 @@ from megatrain.tasks.table import TABLE_TASKS
 from megatrain.training.callbacks.best_model import Selection
 from megatrain.training.resume import StartPoint, find_start_point
 from megatrain.training.user_code import UserCode
+from megatrain.utils import hardware
 
-_MOST_TOKENS_IN_A_PASS = 8192
+_MOST_TOKENS_IN_A_PASS = {"cpu": 2048, "cuda": 8192}  # beyond which a device gains little speed
 _LONGEST_FOR_A_NEW_MODEL = 8192
 
 
@@ -71,7 +72,9 @@ class RunSpec:
     @property
     def flops(self) -> int:
         """The FLOPs of the whole run, or 0 if they are not known."""
-        return (self.flops_per_token or 0) * samples_in_run(self.settings.training) * self.data.tokens_per_sample
+        length = self.data.tokens_per_sample or self.data.tokens_per_row
+        per_token = flops_per_token(self.settings.model, length) if length and self.code.model is None else 0
+        return per_token * samples_in_run(self.settings.training) * length
 
 
 def prepare_run(
@@ -105,7 +108,7 @@ def prepare_run(
         _check_can_start(settings, code, data, start_point)
         _check_rates(settings, code, request.choices)
 
-        request = _with_lengths(request, settings, data)
+        request = _with_lengths(request, settings, data, hardware.kind_of(ranks.device))
         settings = resolver(request, found=data.found_settings)
         if request.by_epochs:
             _check_selection(settings.finetuning, code, data)
@@ -206,7 +209,7 @@ def _with_implied_code(code: UserCode, data: RunData, start_point: StartPoint, a
     return replace(code, model=partial(build_foreign, config, data.labels))
 
 
-def _with_lengths(request: Request, settings: Settings, data: RunData) -> Request:
+def _with_lengths(request: Request, settings: Settings, data: RunData, device: str) -> Request:
     """Add the lengths that the data decides: of a sample, of an epoch and of the run."""
     per_epoch = data.iterations_in_an_epoch(settings.training.global_batch_size)
     if data.stream:
@@ -216,7 +219,7 @@ def _with_lengths(request: Request, settings: Settings, data: RunData) -> Reques
             raise InputError(f"a model that is split as {layout} {why}")
     lengths: dict[str, Any] = {"lr_epoch_iters": per_epoch} if per_epoch else {}
     if data.seq_length:
-        request = _with_length_of_rows(request, settings, data)
+        request = _with_length_of_rows(request, settings, data, device)
     if request.by_epochs:
         lengths["train_iters"] = settings.finetuning.epochs * per_epoch
         if not (per_epoch or request.choices.keys() & {"train_iters", "lr_decay_iters"}):
@@ -224,14 +227,14 @@ def _with_lengths(request: Request, settings: Settings, data: RunData) -> Reques
     return with_defaults(request, "the data", **lengths)
 
 
-def _with_length_of_rows(request: Request, settings: Settings, data: RunData) -> Request:
+def _with_length_of_rows(request: Request, settings: Settings, data: RunData, device: str) -> Request:
     """Where the rows have made the length large, the same global batch takes more and smaller micro-batches."""
     assert data.seq_length is not None
     fitted = Choice(data.seq_length, f"--seq-length {data.seq_length} (from the data)")
     request = replace(request, choices=request.choices | {"seq_length": fitted})
     if not data.columns.get("fit_seq_length", settings.tables.fit_seq_length):
         return request
-    micro_batch = min(request.usual_micro_batch, max(1, _MOST_TOKENS_IN_A_PASS // data.seq_length))
+    micro_batch = min(request.usual_micro_batch, max(1, _MOST_TOKENS_IN_A_PASS[device] // data.seq_length))
     request = with_defaults(request, "the default", global_batch_size=settings.training.global_batch_size)
     return replace(request, usual_micro_batch=micro_batch)
 

@@ -22,6 +22,7 @@ tree_map_only = _pytree.tree_map_only
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
+softmax_backward = torch.ops.aten._softmax_backward_data
 
 is_profiling = torch.autograd._profiler_enabled
 cpu_has_avx512_bf16 = torch.cpu._is_avx512_bf16_supported

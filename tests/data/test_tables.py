@@ -101,7 +101,7 @@ def test_a_flag_settles_a_header_that_could_be_a_row(tmp_path):
 def examples_of(folder, text, length=99, texts=(), label=None):
     table = table_of(folder, text)
     columns = Columns.choose(table, texts, label)
-    labels, frame = find_labels(table, columns.label, print), Frame(ByteTokenizer(), length, None, shares_rows=True)
+    labels, frame = find_labels(table, columns.label, print), Frame(ByteTokenizer(), length, None, packing="rows")
     return Classification(table, columns, labels, frame).read(table, needs_label=True)
 
 

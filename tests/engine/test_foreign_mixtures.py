@@ -73,7 +73,7 @@ def test_a_forward_step_that_has_the_model_add_it_gets_it_once():
 def test_a_prompt_is_text_and_what_follows_the_last_label_is_padding():
     rows = [{"tokens": TOKENS[row][own].numpy(), "labels": LABELS[row][own].numpy()} for row, own in enumerate(IS_TEXT)]
     rows[1]["labels"][:2] = -100
-    assert torch.equal(text_mask(pack_labelled(rows, share_rows=False)), IS_TEXT)
+    assert torch.equal(text_mask(pack_labelled(rows, packing="padded")), IS_TEXT)
 
 
 def test_a_classifier_is_balanced_too(files, tmp_path):

@@ -61,9 +61,10 @@ def test_each_stage_shards_what_zero_says():
         {"preset": "shakespeare-char"},
     ],
 )
-def test_a_blocks_activations_are_what_autograd_keeps(extra):
-    settings = settings_of(seq_length=64, precision="fp32", compile=False, **extra)
-    block, kept = Block(settings.model, 0), {}
+@pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
+def test_a_blocks_activations_are_what_autograd_keeps(extra, precision, dtype):
+    settings = settings_of(seq_length=64, precision=precision, compile=False, **extra)
+    block, kept = Block(settings.model, 0).to(dtype), {}
     weights = {parameter.untyped_storage().data_ptr() for parameter in block.parameters()}
     rotation = rotation_at(torch.arange(64)[None], settings.model) if "model" in extra or "preset" in extra else None
 
@@ -72,7 +73,7 @@ def test_a_blocks_activations_are_what_autograd_keeps(extra):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        block(torch.zeros(4, 64, 128, requires_grad=True), rotation, None, None)
+        block(torch.zeros(4, 64, 128, dtype=dtype, requires_grad=True), rotation, None, None)
     size = sum(tensor.untyped_storage().nbytes() for place, tensor in kept.items() if place not in weights)
     assert kept_by_a_block(settings, "cpu", has_experts=False) * 4 * 64 == pytest.approx(size, rel=0.1)
 

@@ -1,9 +1,17 @@
+from typing import get_args
+from unittest import mock
+
+import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from megatrain.data.collate import Packing, pack_labelled
 from megatrain.models import masks
 from megatrain.models.attention import KeyValueCache
+from megatrain.models.calling import logits_of
 from tests.comparing import assert_close
 from tests.helpers import train
 from tests.models.test_transformer import TOKENS, build
@@ -21,7 +29,7 @@ def by_rows(monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "window"), [("gpt", None), ("llama", None), ("llama", 4), ("glm", None)])
-def test_attention_by_rows_has_the_dense_masks_values_and_gradients(by_rows, family, window):
+def test_attention_by_rows_has_the_dense_masks_values_and_gradients(monkeypatch, by_rows, family, window):
     model = build(family, window_size=window)
     places = torch.arange(TOKENS.shape[1]).expand_as(TOKENS)
     layout = {"documents": places // torch.arange(5, 5 + len(TOKENS))[:, None]}
@@ -35,9 +43,36 @@ def test_attention_by_rows_has_the_dense_masks_values_and_gradients(by_rows, fam
             continued = model(TOKENS[:, 2:], caches=caches, documents=layout["documents"])
         return loss, continued, torch.autograd.grad(loss, list(model.parameters()))
 
-    dense = results()
+    with monkeypatch.context() as changes:
+        changes.setattr(model, "_usual_mask", masks.plain)
+        dense = results()
     by_rows()
     torch.testing.assert_close(results(), dense, atol=1e-3, rtol=1e-3)
+
+
+@given(st.lists(st.integers(1, 90), min_size=1, max_size=6), st.sampled_from([20, 2**30]))
+@settings(max_examples=15)
+def test_strips_as_products_have_the_dense_masks_values_and_gradients(sizes, reach):
+    documents = torch.repeat_interleave(torch.tensor(sizes)).repeat(2, 1)
+    documents[1] = documents[1].flip(0)
+    length = documents.shape[1]
+    torch.manual_seed(0)
+    gradient, *inputs = (torch.randn(2, heads, length, 8, requires_grad=True) for heads in (6, 6, 2, 2))
+    mask = masks.Visibility(0, reach, documents, None).dense(2, range(length), range(length), documents.device)
+    dense = masks.attend_densely(*inputs, mask, 0.0)
+    with mock.patch.object(masks, "suits_products", return_value=True):
+        ours = masks.attend_by_rows(*inputs, 0, reach, documents, None, 0.0, None)
+        results = [(output, *torch.autograd.grad(output, inputs, gradient)) for output in (ours, dense)]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@given(st.lists(st.integers(1, 12), min_size=1, max_size=6))
+@settings(max_examples=10)
+def test_every_packing_gives_a_sequence_the_same_logits(sizes):
+    model = build("llama")
+    sequences = [{"tokens": np.arange(size) + size, "labels": np.arange(size)} for size in sizes]
+    padded, *others = (logits_of(model, pack_labelled(sequences, packing)) for packing in get_args(Packing))
+    torch.testing.assert_close(others, [padded, padded], atol=1e-4, rtol=1e-4)
 
 
 def test_its_backward_pass_repeats_the_dropout(by_rows):
@@ -76,7 +111,7 @@ def test_no_mask_of_packed_documents_is_length_by_length(monkeypatch, training):
     if training:
         loss.backward()
     assert largest.elements < length * 512
-    assert set(rows) == {512}
+    assert set(rows) == {128}
 
 
 @pytest.mark.slow

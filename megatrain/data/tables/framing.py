@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from megatrain.config.glm_markers import Markers
-from megatrain.data.collate import Tokens
+from megatrain.data.collate import Packing, Tokens
 from megatrain.data.text.infilling import blank_out
 from megatrain.data.text.packing import NO_LABEL
 from megatrain.data.tokenizers.kinds import Tokenizer
@@ -24,7 +24,7 @@ class Frame:
     tokenizer: Tokenizer
     length: int  # the most tokens of text in a row
     markers: Markers | None  # of a GLM
-    shares_rows: bool  # whether the model can keep packed sequences apart
+    packing: Packing
     vocab_size: int | None = None  # the model's, which may be smaller than the tokenizer's
     prepend_bos: bool = True
     drops_unknown_characters: bool = False

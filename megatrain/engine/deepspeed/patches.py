@@ -25,6 +25,7 @@ from megatrain.parallel.placement import Placement
 Timing = Callable[[], AbstractContextManager[None]]
 
 _TORCH_LINEAR = F.linear
+_IN_A_CORES_CACHE = 2**18  # numbers
 _COLLECTIVES = [
     *("all_reduce", "all_reduce_coalesced", "reduce", "reduce_scatter", "reduce_scatter_tensor", "broadcast"),
     *("all_gather", "all_gather_coalesced", "all_gather_into_tensor", "all_to_all_single", "barrier"),
@@ -158,6 +159,7 @@ def skip_needless_copies(optimizer: Any, ranks: int) -> None:
         return
     if optimizer.single_partition_of_fp32_groups[0].is_cpu:
         _patch(optimizer, "flatten", _flatten)
+        _patch(optimizer, "_add_to_grad_partition_buffer", _add_in_slices)
     if optimizer.dtype != torch.float32:
         return
     if ranks == 1:
@@ -176,6 +178,13 @@ def _flatten(tensors: Sequence[Tensor]) -> Tensor:
     for part, tensor in zip(flat.split(sizes), tensors, strict=True):
         part.view(tensor.shape).copy_(tensor)
     return flat
+
+
+def _add_in_slices(total: Tensor | None, gradient: Tensor) -> None:
+    """Add a gradient to its fp32 sum. A CPU widens it first, and only a slice's copy stays in the cache."""
+    if total is not None:
+        for own, part in zip(total.split(_IN_A_CORES_CACHE), gradient.split(_IN_A_CORES_CACHE), strict=True):
+            own.add_(part)
 
 
 def fill_missing_gradients(optimizer: Any, parameters: Iterable[nn.Parameter]) -> None:

@@ -52,7 +52,7 @@ class Classification(Choosing):
 
     def collate(self, examples: list[Example]) -> Batch:
         sequences = [example["sequences"][0] for example in examples]
-        batch, starts = pack(sequences, self.frame.shares_rows)
+        batch, starts = pack(sequences, self.frame.packing)
         ends = torch.from_numpy(starts + [len(sequence["tokens"]) - 1 for sequence in sequences])
         return {"inputs": batch | {"ends": ends}, "answers": torch.tensor([example["label"] for example in examples])}
 
@@ -106,7 +106,7 @@ class Cloze(Classification):
         self._pattern = Pattern(settings.pattern, len(columns.texts), frame)
 
     def collate(self, examples: list[Example]) -> Batch:
-        return collate_fillers(examples, len(self._words), self.frame.shares_rows)
+        return collate_fillers(examples, len(self._words), self.frame.packing)
 
     def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         return filler_scores(model, batch)[0], batch["answers"]

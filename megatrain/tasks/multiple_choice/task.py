@@ -46,7 +46,7 @@ class MultipleChoice(Choosing):
         return read_row, [*found_in(text=own.texts, choices=own.choices, label=own.label), labels]
 
     def collate(self, examples: list[Example]) -> Batch:
-        return collate_fillers(examples, examples[0]["most"], self.frame.shares_rows)
+        return collate_fillers(examples, examples[0]["most"], self.frame.packing)
 
     def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         return filler_scores(model, batch)[0], batch["answers"]

@@ -71,7 +71,7 @@ class SFTTask(TableTask):
     def collate(self, examples: list[Example]) -> Batch:
         if "sequences" not in examples[0]:
             return align_right(examples)[0]
-        return pack_labelled([example["sequences"][0] for example in examples], self.frame.shares_rows)
+        return pack_labelled([example["sequences"][0] for example in examples], self.frame.packing)
 
     def phases(self, model: nn.Module) -> Sequence[Phase]:
         return [Phase("model", model, token_counts, token_losses)]
