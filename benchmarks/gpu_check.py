@@ -31,7 +31,10 @@ PARTS = {
     "tests": ("-m pytest -q -m gpu", "-m pytest -q tests/engine/test_gpu_path.py tests/engine/test_fake_cuda.py"),
     "verify": (_VERIFY, f"{_VERIFY} --zero-stages 1 --iterations 2"),
     "verify-bf16": (f"{_VERIFY} --bf16 --compile", f"{_VERIFY} --bf16 --zero-stages 3 --ranks 1 --iterations 2"),
-    "speed-124m": (f"{_SPEED} gpt2 --steps 20 --peers 'Trainer, defaults' 'Trainer, compiled' 'plain loop, compiled'", f"{_SPEED} tiny --steps 1 --peers 'Trainer, defaults'"),
+    "speed-124m": (
+        f"{_SPEED} gpt2 --steps 20 --peers 'Trainer, defaults' 'Trainer, compiled' 'plain loop, compiled'",
+        f"{_SPEED} tiny --steps 1 --peers 'Trainer, defaults'",
+    ),
     # In fp32, as the Trainer has it by default, this batch does not fit 80 GB.
     "speed-1.3b": (f"{_SPEED} gpt-1.3b --steps 20 {_TRAINER}", f"{_SPEED} tiny --steps 1 {_TRAINER}"),
     "speed-1.3b-loop": (f"{_SPEED} gpt-1.3b --steps 20 {_LOOP}", f"{_SPEED} tiny --steps 1 {_LOOP}"),

@@ -114,6 +114,8 @@ def resolve(
     asked = request.choices
     refuse_other_meanings(asked, resumed or base or {})
     settled = _kept_by_a_resume(resumed, request.deepspeed) if resumed else {}
+    if base and not resumed and "preset" in asked and asked["preset"].value == base.get("preset"):
+        settled = implied({"preset_version": base["preset_version"]}, "the pretrained model")  # so that it still fits
     preset = _preset(settled | asked)
     inherited = implied(_architecture_of(base), "the pretrained model") if base else {}
     if base is not None:
@@ -165,9 +167,9 @@ def resolve(
 
 def _preset(choices: Choices) -> Choices:
     sources = build(sections.SourceSettings, choices)
-    return (
-        implied(preset_at(sources.preset, sources.preset_version), choices["preset"].origin) if sources.preset else {}
-    )
+    if sources.preset is None:
+        return {}
+    return implied(preset_at(sources.preset, sources.preset_version), choices["preset"].origin)
 
 
 def _kept_by_a_resume(resumed: Mapping[str, Any], deepspeed: DeepSpeedJson) -> Choices:

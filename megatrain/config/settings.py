@@ -26,7 +26,9 @@ class SourceSettings:
     preset: str | None = option(
         None, "A known model's sizes and recipe; other settings override it.", choices=[*PRESETS]
     )
-    preset_version: int = option(2, "The revision of the presets' recipes. A resume keeps its own.", choices=[1, 2])
+    preset_version: int = option(
+        2, "The revision of the presets' recipes. A resume keeps its own.", choices=[1, 2], metavar="N"
+    )
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,9 @@ class ModelSettings:
     swiglu: bool = option(False, "SwiGLU instead of GELU.")
     squared_relu: bool = option(False, "The square of ReLU instead of GELU.")
     qk_layernorm: bool = option(False, "Normalise each head's queries and keys.", aliases=["qk_norm"])
-    value_residual: bool = option(False, "Average each block's attention values with the first block's.")
+    value_residual: bool = option(
+        False, "Average each block's attention values with the first block's, and halve those."
+    )
     disable_bias_linear: bool = option(False, "No biases in the linear layers.")
     add_qkv_bias: bool = option(False, "Keep the biases of queries, keys and values, as Qwen2 does.")
     untie_embeddings_and_output_weights: bool = option(False, "Give the output layer weights of its own.")
@@ -252,7 +256,7 @@ class OptimizerSettings:
         "adam", "muon trains the blocks' matrices with Muon, and the rest with Adam.", choices=[*OPTIMIZERS]
     )
     embedding_lr_scale: float = option(1.0, "The embeddings' rate, as a multiple of --lr.", above=0)
-    output_lr_scale: float = option(1.0, "That of the output layer, unless it is tied to the embedding.", above=0)
+    output_lr_scale: float = option(1.0, "The rate of an untied output layer, as a multiple of --lr.", above=0)
     lr_base_width: int = option(
         0,
         "The hidden size that --lr was tuned at. At another, the matrices' rates are scaled to suit; 0 is off.",

@@ -100,6 +100,19 @@ def activation_bytes(settings: Settings, device: str, layers: int, routed: int, 
     return settings.training.micro_batch_size * length * per_token
 
 
+def widening_bytes(settings: Settings) -> float:
+    """Return the fp32 results that an eager block in 16 bits rounds and drops, in RMSNorm and the rotary embedding.
+
+    A CPU's allocator finds little use for the gaps that they leave among the activations that are kept.
+    """
+    model = settings.model
+    if settings.engine.compile or element_bytes(settings) == 4 or settings.engine.recomputation != "none":
+        return 0
+    features = 2 * model.hidden_size if model.normalization == "rmsnorm" else 0
+    features += model.query_size + model.key_size if model.use_rotary_position_embeddings else 0
+    return 4 * features * settings.training.micro_batch_size * settings.data.seq_length
+
+
 def logit_bytes(settings: Settings, device: str, training: bool) -> float:
     """Return the bytes of one chunk of logits and its copies. Evaluation holds its log-softmax too, both in fp32."""
     parts = settings.parallel.tensor_model_parallel_size

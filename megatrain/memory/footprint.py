@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from megatrain.memory.activations import activation_bytes, element_bytes, logit_bytes, whole_logit_bytes
+from megatrain.memory.activations import activation_bytes, element_bytes, logit_bytes, whole_logit_bytes, widening_bytes
 from megatrain.memory.model_sizes import ParamCounts, Part
 from megatrain.memory.workload import Workload
 from megatrain.utils.hardware import computes_natively, gives_memory_back
@@ -56,7 +56,7 @@ def _footprint(work: Workload, part: Part) -> Footprint:
         logits = evaluation = whole_logit_bytes(settings)
     if work.has_known_shape:
         activations = activation_bytes(settings, device, part.layers, part.routed, part.stage) + logits
-    largest = element_bytes(settings) * counts.largest_tensor
+    largest = element_bytes(settings) * min(counts.largest_tensor, counts.trainable)  # of the gradients
     # ZeRO-1 in bf16 holds its gradients for good. Of the others, only ZeRO-3 has room for them before a backward pass.
     is_for_good = settings.engine.zero_stage == 1 and settings.engine.precision == "bf16"
     held = standing if is_for_good and not work.offloads("optimizer") else 0
@@ -78,6 +78,8 @@ def _footprint(work: Workload, part: Part) -> Footprint:
         transient = max(transient, in_use + activations + 3 * largest + (standing if is_standing else 0))
     unused = 0 if gives_memory_back(device, settings.engine.zero_stage, work.ranks) else _UNUSED[device]
     heap = transient + unused * (transient + logits)
+    if unused and on_cpu and work.has_known_shape:
+        heap += part.layers * widening_bytes(settings)
 
     runtime = _RUNTIME[device] + (_COMPILER[device] if settings.engine.compile else 0)
     if on_cpu and work.replicas > 1 and settings.engine.zero_stage in (1, 2):

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from megatrain.config.settings import PhaseSettings
 from megatrain.models.compile import hidden_matrices
-from megatrain.models.transformer import Backbone, Head
+from megatrain.models.transformer import Backbone, Classifier, Head
 from megatrain.optim.table import OPTIMIZERS
 
 
@@ -21,14 +21,13 @@ def rate_scales(model: nn.Module, settings: PhaseSettings) -> dict[Tensor, float
         return {}
     narrowing = own.lr_base_width / model.settings.hidden_size if own.lr_base_width else 1.0
     power = OPTIMIZERS[own.optimizer].width_power(settings.rule)
+    scales: dict[Tensor, float] = dict.fromkeys(map(model.get_parameter, hidden_matrices(model)), narrowing**power)
+    scales |= dict.fromkeys(_weights_of(model, nn.Embedding), own.embedding_lr_scale)
+    if isinstance(model, Classifier):
+        return scales | dict.fromkeys(model.score.parameters(), own.output_lr_scale * narrowing)
     is_tied = not model.settings.untie_embeddings_and_output_weights
-    return (
-        dict.fromkeys(map(model.get_parameter, hidden_matrices(model)), narrowing**power)
-        | dict.fromkeys(_weights_of(model, nn.Embedding), own.embedding_lr_scale)
-        | dict.fromkeys(
-            _weights_of(model, Head), own.embedding_lr_scale if is_tied else own.output_lr_scale * narrowing
-        )
-    )
+    of_the_head = own.embedding_lr_scale if is_tied else own.output_lr_scale * narrowing
+    return scales | dict.fromkeys(_weights_of(model, Head), of_the_head)
 
 
 def _weights_of(model: nn.Module, kind: type[nn.Module]) -> Collection[Tensor]:

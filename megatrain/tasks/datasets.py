@@ -50,7 +50,7 @@ class RunData:
     columns: dict[str, Any] = field(default_factory=dict)  # the settings that a table has settled
     seq_length: int | None = None  # that fits the tables' rows
     rows: Sequence[Row] = ()  # of a table: the one behind each training example
-    tokens_per_row: int = 0  # of those examples, on average
+    tokens_per_row: int = 0  # of those examples on average, if all their batches suit one compiled block
 
     @property
     def valid_data(self) -> Any:

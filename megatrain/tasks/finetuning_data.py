@@ -122,7 +122,7 @@ def _tables(
         columns=task.settled | ({"fit_seq_length": True} if growth.longest else {}),
         seq_length=task.frame.length,
         rows=training.sources,
-        tokens_per_row=training.mean_tokens,
+        tokens_per_row=training.mean_tokens if packing == "one row" else 0,
     )
 
 

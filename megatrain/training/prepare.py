@@ -106,7 +106,7 @@ def prepare_run(
         data = _open_data(settings, request, code, start_point, say)
         code = _with_implied_code(code, data, start_point, request.choices)
         _check_can_start(settings, code, data, start_point)
-        _check_rates(settings, code, request.choices)
+        _check_rates(settings, code, data, request.choices)
 
         request = _with_lengths(request, settings, data, hardware.kind_of(ranks.device))
         settings = resolver(request, found=data.found_settings)
@@ -269,10 +269,10 @@ def _check_can_start(settings: Settings, code: UserCode, data: RunData, start_po
         raise InputError("--z-loss is for the built-in model's loss on tokens; remove it, or set it to 0")
 
 
-def _check_rates(settings: Settings, code: UserCode, asked: Choices) -> None:
+def _check_rates(settings: Settings, code: UserCode, data: RunData, asked: Choices) -> None:
     if code.model is not None:
         refuse_any(asked, RATE_SCALES, "is for the built-in model; remove it")
-    if not settings.model.untie_embeddings_and_output_weights:
+    if not (settings.model.untie_embeddings_and_output_weights or data.labels):
         why = "is for an output layer with weights of its own; use --embedding-lr-scale, which sets both"
         refuse_any(asked, ["output_lr_scale"], why)
 

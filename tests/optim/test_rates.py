@@ -4,7 +4,9 @@ import pytest
 from torch import nn
 
 from megatrain import InputError
-from tests.helpers import stored_tensors, train
+from megatrain.models.transformer import Classifier
+from megatrain.optim.rates import rate_scales
+from tests.helpers import settings_of, stored_tensors, train
 
 NAMES = ["embedding.tokens.weight", "head.weight", "blocks.0.attention.qkv.weight", "norm.weight"]
 ONE_STEP = {"model": "llama", "train_iters": 1, "lr_warmup_iters": 0, "lr_decay_style": "constant", "eval_iters": 0}
@@ -37,6 +39,12 @@ def test_muons_rate_falls_as_its_scale_grows(corpus, tmp_path, mode, factor):
     plain = first_steps(corpus, tmp_path / "plain", **flags)
     scaled = first_steps(corpus, tmp_path / "scaled", lr_base_width=12, **flags)
     assert scaled[2] / plain[2] == pytest.approx(factor, rel=1e-2)
+
+
+def test_a_classifiers_output_layer_has_the_output_rate():
+    settings = settings_of(output_lr_scale=3, hidden_size=32, lr_base_width=16)
+    model = Classifier(settings.model, ["no", "yes"])
+    assert rate_scales(model, settings.of_a_phase())[model.score.weight] == 1.5
 
 
 def test_a_rate_that_would_have_no_effect_is_refused(corpus):
