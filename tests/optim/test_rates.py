@@ -42,7 +42,7 @@ def test_muons_rate_falls_as_its_scale_grows(corpus, tmp_path, mode, factor):
 
 
 def test_a_classifiers_output_layer_has_the_output_rate():
-    settings = settings_of(output_lr_scale=3, hidden_size=32, lr_base_width=16)
+    settings = settings_of(output_lr_scale=3, vocab_size=9, hidden_size=32, lr_base_width=16)
     model = Classifier(settings.model, ["no", "yes"])
     assert rate_scales(model, settings.of_a_phase())[model.score.weight] == 1.5
 
