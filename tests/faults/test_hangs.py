@@ -1,5 +1,7 @@
 """One rank hangs or fails, and the others wait for it."""
 
+import gc
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -71,6 +73,14 @@ def test_the_watchdog_leaves_no_thread_inside_torch(monkeypatch):
     with dog:
         assert is_reading.wait(30)
     assert "megatrain-watchdog" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_no_garbage_is_collected_while_the_stacks_are_listed(monkeypatch):
+    was_collecting = []
+    monkeypatch.setattr(sys, "_current_frames", lambda: was_collecting.append(gc.isenabled()) or {})
+    watchdog.rank_state()
+    assert was_collecting == [False]
+    assert gc.isenabled()
 
 
 class Kennel:

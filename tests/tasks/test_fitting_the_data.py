@@ -58,7 +58,8 @@ def test_a_pretrained_model_reads_rows_up_to_its_context(tmp_path):
     expected = model(ids, labels=ids.where(torch.arange(ids.shape[1]) > 1101, -100)).loss.item()
     run = {"task": "sft", "load_pretrained": tmp_path / "model", "train_data": data, "engine": "ddp"}
     assert finetune(**run, global_batch_size=None, save=tmp_path / "run") == pytest.approx([expected], abs=1e-4)
-    assert [settings_of(tmp_path / "run")[f"{kind}_batch_size"] for kind in ["global", "micro"]] == [8, 4]
+    sizes = [settings_of(tmp_path / "run")[f"{kind}_batch_size"] for kind in ["global", "micro"]]
+    assert sizes == [8, 4 if torch.cuda.is_available() else 1]
     assert evaluate(load=tmp_path / "model", task="sft", data=data)["loss"] == pytest.approx(expected, abs=1e-4)
     with pytest.raises(InputError, match=r"the longest has 1,104; .* raise --seq-length"):
         finetune(**run, seq_length=1024)

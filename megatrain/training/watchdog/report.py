@@ -1,11 +1,13 @@
 """What a rank says of itself in a hang, and the report on all of them, which is as short for thousands as for ten."""
 
+import gc
 import sys
 import threading
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from itertools import groupby
+from types import FrameType
 from typing import Any, TypedDict
 
 import torch.distributed as dist
@@ -13,6 +15,7 @@ import torch.distributed as dist
 from megatrain.distributed.launch import this_process
 
 _MOST_SHOWN = 8  # of stacks, of processes, and of runs of ranks
+_listing_frames = threading.Lock()
 
 
 class RankState(TypedDict):
@@ -30,8 +33,20 @@ def collectives_begun() -> dict[str, int]:
     return {group.group_name: group._get_sequence_number_for_group() for group in process_groups()}
 
 
+def _frames_of_threads() -> dict[int, FrameType]:
+    """Python 3.11 lists them under a lock, and can deadlock if it collects garbage meanwhile."""
+    with _listing_frames:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames()
+        finally:
+            if was_collecting:
+                gc.enable()
+
+
 def rank_state() -> RankState:
-    frames = sys._current_frames()
+    frames = _frames_of_threads()
     parts = []
     for thread in threading.enumerate():
         is_working = thread is threading.main_thread() or thread.name.startswith(("megatrain-save", "megatrain-pre"))
