@@ -7,16 +7,12 @@ tuning, so they score the end of the training text, and never see the validation
 """
 
 import argparse
-import contextlib
-import io
 import tempfile
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from turns import Stopwatch
-
-import megatrain
+from turns import timed_run
 
 ABLATIONS: list[dict[str, Any]] = [
     {},
@@ -33,15 +29,8 @@ WIDTHS = [
 
 
 def report(text: Path, seeds: list[int], changes: dict[str, Any], **more: Any) -> None:
-    losses, seconds = [], []
-    for seed in seeds:
-        watch = Stopwatch()
-        with contextlib.redirect_stdout(io.StringIO()):
-            run: dict[str, Any] = {"preset": "shakespeare-char", "data_path": text, "seed": seed, "callbacks": [watch]}
-            scores = megatrain.pretrain(**run | changes | more).best_scores
-        assert scores is not None
-        losses.append(scores["loss"])
-        seconds.append(watch.seconds)
+    runs = [timed_run(preset="shakespeare-char", data_path=text, seed=seed, **changes, **more) for seed in seeds]
+    losses, seconds = zip(*runs, strict=True)
     each = ", ".join(f"{loss:.4f}" for loss in losses)
     print(f"loss {mean(losses):.4f} ({each}) in {mean(seconds):.1f} s: {changes or 'the preset'}", flush=True)
 

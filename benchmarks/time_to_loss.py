@@ -7,17 +7,14 @@ of that file. The `modern` model gets a share of the GPT's iterations, and the t
 """
 
 import argparse
-import contextlib
-import io
 import tempfile
 from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from turns import Stopwatch, spread
+from turns import spread, timed_run
 
-import megatrain
 from megatrain.commands.main import main as run_command
 
 SIZES: dict[str, Any] = {
@@ -26,21 +23,11 @@ SIZES: dict[str, Any] = {
     "num_attention_heads": 4,
     "seq_length": 128,
     "global_batch_size": 16,
+    "micro_batch_size": 16,
 }
 RECIPES: dict[str, dict[str, Any]] = {"GPT": {"preset": "gpt-30m"}, "modern": {"preset": "modern-30m"}}
 RATES = {"GPT": [5e-4, 1e-3, 2e-3, 4e-3], "modern": [2e-3, 4e-3, 8e-3]}
 ABLATIONS: list[dict[str, Any]] = [{}, {"embedding_lr_scale": 1}]
-
-
-def train(**settings: Any) -> tuple[float, float]:
-    """Return the final validation loss, and the seconds of training."""
-    watch = Stopwatch()
-    with contextlib.redirect_stdout(io.StringIO()):
-        scores = megatrain.pretrain(
-            **SIZES, micro_batch_size=16, compile=False, callbacks=[watch], **settings
-        ).best_scores
-    assert scores is not None
-    return scores["loss"], watch.seconds
 
 
 def main() -> None:
@@ -56,8 +43,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer = str(Path(folder) / "wiki.model")
         run_command(["train-tokenizer", "--input", flags.training_text, "--output", tokenizer, "--vocab-size", "2048"])
-        common = {"data_path": flags.training_text, "tokenizer": tokenizer}
-        runs = {name: partial(train, **common, **own, train_iters=iterations[name]) for name, own in RECIPES.items()}
+        common = SIZES | {"data_path": flags.training_text, "tokenizer": tokenizer, "compile": False}
+        runs = {
+            name: partial(timed_run, **common, **own, train_iters=iterations[name]) for name, own in RECIPES.items()
+        }
         best_rates = {}
         for name, run in runs.items():
             losses = {rate: run(lr=rate, split="95,5,0")[0] for rate in RATES[name]}

@@ -3,6 +3,8 @@
 A machine whose speed drifts then slows all sides alike.
 """
 
+import contextlib
+import io
 import subprocess
 import sys
 import time
@@ -29,7 +31,7 @@ class TakeTurns(megatrain.Callback):
         end_turn()
 
 
-class Stopwatch(megatrain.Callback):
+class _Stopwatch(megatrain.Callback):
     """Times the iterations of a run that has the machine to itself."""
 
     def __init__(self) -> None:
@@ -45,6 +47,15 @@ class Stopwatch(megatrain.Callback):
     def seconds(self) -> float:
         """The time of as many median iterations, so that neither compiling nor validation counts."""
         return len(self._taken) * median(self._taken)
+
+
+def timed_run(**settings: Any) -> tuple[float, float]:
+    """Pretrain in silence, and return the best validation loss and the seconds of training."""
+    watch = _Stopwatch()
+    with contextlib.redirect_stdout(io.StringIO()):
+        scores = megatrain.pretrain(callbacks=[watch], **settings).best_scores
+    assert scores is not None
+    return scores["loss"], watch.seconds
 
 
 def spread(values: Sequence[float], form: str) -> str:

@@ -7,13 +7,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from megatrain.utils.caches import cache_folder
+
 REQUIREMENTS = {"litgpt": ["litgpt==0.5.13"], "trl": ["trl==1.20.0", "peft==0.22.0"]}
 
 
 def command_of(peer: str, **job: Any) -> list[str]:
     """Return the command that runs a peer's side of a benchmark. The peer is installed at its first use."""
     requirements = [f"torch=={version('torch').partition('+')[0]}", *REQUIREMENTS[peer]]
-    folder = Path.home() / ".cache" / "megatrain" / "peers" / peer
+    folder = cache_folder() / "peers" / peer
     python, installed = folder / "bin" / "python", folder / "installed"
     if not installed.exists() or installed.read_text().split() != requirements:
         print(f"installing {' '.join(requirements)} into {folder}", flush=True)

@@ -57,8 +57,7 @@ class Parser:
         content = (self._rest + content).replace(b"\r", b"\n")
         whole, _, rest = content.rpartition(b"\n")
         self._rest = rest[-LONGEST_LINE:]
-        if b"\x1b" in whole:
-            whole = _ESCAPES.sub(b"", whole)
+        whole = _ESCAPES.sub(b"", whole)
         if add_records(self._log, whole):
             return
         rules = self._rules

@@ -110,7 +110,8 @@ def tune(
 
 
 def prepare_compiler(host: int) -> None:
-    """Move torch's cache of compiled code from the temporary folder to one that a restarted job finds.
+    """Move torch's cache of compiled code from the temporary folder to one that a restarted job finds, and spare
+    the compiler its trial builds.
 
     A job's hosts each have their own, since on a shared filesystem one may replace a file that another is reading.
     """

@@ -107,12 +107,9 @@ class _TensorParallel(Replacement):
 
     def forward(self, x: Tensor, *rest: Any) -> Any:
         """Attention and a mixture return a second result, which needs no sum."""
-        result = self._own_part(x, *rest)
-        return (self._joined(result[0]), result[1]) if isinstance(result, tuple) else self._joined(result)
-
-    def _own_part(self, x: Tensor, *rest: Any) -> Any:
         x = summed(x, self._ranks, value=False, gradient=True)  # Megatron's f
-        return self._with_own_noise(x, *rest) if self._has_dropout and self.training else super().forward(x, *rest)
+        result = self._with_own_noise(x, *rest) if self._has_dropout and self.training else super().forward(x, *rest)
+        return (self._joined(result[0]), result[1]) if isinstance(result, tuple) else self._joined(result)
 
     def _joined(self, partial: Tensor) -> Tensor:
         return summed(partial, self._ranks, value=True, gradient=False)  # Megatron's g
