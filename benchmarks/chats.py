@@ -56,6 +56,7 @@ def run_megatrain(flags: argparse.Namespace) -> None:
 def race(flags: argparse.Namespace, file: Path, tokens: int, rank: int) -> None:
     trl = command_of(
         "trl",
+        "trl",
         model=flags.model,
         file=file,
         length=LENGTH,

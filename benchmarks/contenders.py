@@ -3,6 +3,7 @@
 All get the same model, batch, threads and clipping, AdamW, and no dropout.
 """
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from peers.environments import command_of
-from peers.turn import end_turn, trainers_turns
+from peers.turn import end_turn
 from turns import DEVICE, PRECISION, TakeTurns
 
 from megatrain.config.keywords import read_keywords
 from megatrain.config.resolve import OPTIONS, gather, resolve
 from megatrain.config.settings import Settings
-from megatrain.convert.families.table import config_of
+from megatrain.convert.families.table import targets_for
 from megatrain.models.transformer import flops_per_token
 from megatrain.utils import hardware
 
@@ -52,11 +53,9 @@ class Case:
         shape = (2 * steps * self.batch, self.settings.data.seq_length)
         return np.random.default_rng(0).integers(self.vocabulary, size=shape)
 
-    def transformers_model(self) -> Any:
-        import transformers
-
-        config = config_of(self.settings.model, self.preset) | {"use_cache": False}
-        return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    @property
+    def transformers_config(self) -> dict[str, Any]:
+        return next(targets_for(self.settings.model)).config | {"use_cache": False}
 
 
 _SCALE = 4 if DEVICE.type == "cuda" else 1  # a GPU is idle between the kernels of a small batch
@@ -65,6 +64,8 @@ CASES = {
     "gpt2": Case("gpt2", 50_257, 16 if DEVICE.type == "cuda" else 2),
     "llama-100m": Case("llama-100m", 32_000, 2 * _SCALE),
     "gpt-1.3b": Case("gpt-1.3b", 50_257, 2 * _SCALE),
+    "llama3-1b": Case("llama3-1b", 128_256, 1),
+    "qwen3-moe": Case("qwen3-moe-136m", 32_000, 4 * _SCALE),
     "tiny": Case("tiny", 512, 8),
 }
 
@@ -74,12 +75,13 @@ def run_megatrain(case: Case, steps: int, folder: Path, zero_stage: int = 2, **c
     import megatrain
     from megatrain.data.text.indexed import IndexedWriter
 
-    with IndexedWriter(folder / "tokens", np.uint16) as writer:
+    with IndexedWriter(folder / "tokens", np.int32) as writer:
         writer.add_document(case.tokens(steps).ravel())
     usual: dict[str, Any] = {
         "deepspeed_config": Path(__file__).parent.parent / "ds_configs" / f"zero{zero_stage}.json",
         "data_path": folder / "tokens",
         "split": "1",
+        "precision": PRECISION,
         "lr": RATE,
         "weight_decay": DECAY,
         "clip_grad": CLIP,
@@ -92,32 +94,37 @@ def run_megatrain(case: Case, steps: int, folder: Path, zero_stage: int = 2, **c
     megatrain.pretrain(**case.keywords | usual | changes)
 
 
-def run_trainer(case: Case, steps: int, folder: Path, tuned: bool) -> None:
-    import transformers
+def trainer_command(
+    case: Case,
+    steps: int,
+    precision: str = PRECISION,
+    compiles: bool = False,
+    experts: str | None = None,
+    liger: bool = False,
+) -> list[str]:
+    """`experts` names one of its kernels for a mixture, whose balancing loss is on as ours is."""
+    config = case.transformers_config | ({"output_router_logits": True} if case.settings.model.expert_layers else {})
+    job = _job(case, steps) | {"precision": precision, "compiles": compiles, "experts": experts, "liger": liger}
+    return command_of("trainer", "liger" if liger else None, config=config, **job)
 
-    arguments = transformers.TrainingArguments(
-        output_dir=str(folder),
-        per_device_train_batch_size=case.batch,
-        max_steps=steps,
-        learning_rate=RATE,
-        weight_decay=DECAY,
-        max_grad_norm=CLIP,
-        use_cpu=DEVICE.type == "cpu",
-        bf16=tuned and PRECISION == "bf16",
-        torch_compile=tuned,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    rows = [{"input_ids": row, "labels": row} for row in torch.from_numpy(case.tokens(steps))]
-    trainer = transformers.Trainer(case.transformers_model(), arguments, train_dataset=rows)
-    trainer.add_callback(trainers_turns())
-    trainer.train()
+
+def torchtitan_command(case: Case, steps: int) -> list[str]:
+    if case.preset != "llama3-1b" or DEVICE.type != "cuda":
+        sys.exit("torchtitan needs a GPU, and has only its own models; race it with --models llama3-1b")
+    return command_of("torchtitan", "torchtitan", vocabulary=case.vocabulary, **_job(case, steps))
+
+
+def _job(case: Case, steps: int) -> dict[str, Any]:
+    sizes = {"batch": case.batch, "length": case.settings.data.seq_length, "steps": steps}
+    return sizes | {"rate": RATE, "decay": DECAY, "clip": CLIP, "precision": PRECISION}
 
 
 def run_plain_loop(case: Case, steps: int, folder: Path) -> None:
     """The model and its loss compiled whole, under autocast, with torch's fused AdamW."""
-    model = case.transformers_model().to(DEVICE).train()
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**case.transformers_config)
+    model = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).train()
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=DECAY, fused=True)
 
     @torch.compile
@@ -150,8 +157,8 @@ def litgpt_command(case: Case, steps: int) -> list[str]:
     }
     if model.swiglu:
         config |= {"mlp_class_name": "LLaMAMLP", "norm_class_name": "RMSNorm", "rotary_percentage": 1.0}
-    training = {"batch": case.batch, "steps": steps, "rate": RATE, "decay": DECAY, "clip": CLIP, "precision": PRECISION}
-    return command_of("litgpt", config=config, tied=not model.untie_embeddings_and_output_weights, **training)
+    tied = not model.untie_embeddings_and_output_weights
+    return command_of("litgpt", "litgpt", config=config, tied=tied, **_job(case, steps))
 
 
 def run_products(case: Case, steps: int, folder: Path, by_onednn: bool) -> None:

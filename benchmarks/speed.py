@@ -7,7 +7,9 @@ while the others sleep, so a machine whose speed drifts slows all alike. Ratios 
 where the hardware has it and fp32 elsewhere, apart from the Trainer's defaults, which are always fp32. The time to the
 first iteration depends on the compiler's cache; point TORCHINDUCTOR_CACHE_DIR at an empty folder to see it cold.
 
-litgpt is installed into ~/.cache/megatrain/peers at its first use.
+PRECISION=fp32 in the environment measures that on any hardware.
+
+litgpt, and on a GPU Liger and torchtitan, are installed into ~/.cache/megatrain/peers at their first use.
 
 With --apart each side finishes before the next starts, so that only one needs to fit in memory.
 """
@@ -28,27 +30,41 @@ from contenders import (
     run_megatrain,
     run_plain_loop,
     run_products,
-    run_trainer,
+    torchtitan_command,
+    trainer_command,
 )
 from turns import DEVICE, PRECISION, Turn, run_sides, spread
 
 from megatrain.utils import hardware
 
 WARM_UP_STEPS = 2
-TRAINERS: dict[str, Callable[..., None]] = {
-    "megatrain": run_megatrain,
-    "Trainer, defaults": partial(run_trainer, tuned=False),
-    "Trainer, compiled": partial(run_trainer, tuned=True),
-    "plain loop, compiled": run_plain_loop,
+LOOPS: dict[str, Callable[..., None]] = {"megatrain": run_megatrain, "plain loop, compiled": run_plain_loop}
+COMMANDS: dict[str, Callable[[Case, int], list[str]]] = {
+    "Trainer, defaults": partial(trainer_command, precision="fp32"),
+    "Trainer, compiled": partial(trainer_command, compiles=True),
+    "Trainer, Liger": partial(trainer_command, liger=True),
+    "Trainer, looped experts": partial(trainer_command, experts="eager"),
+    "Trainer, grouped experts": partial(trainer_command, experts="grouped_mm"),
+    "Trainer, grouped experts, compiled": partial(trainer_command, experts="grouped_mm", compiles=True),
+    "litgpt": litgpt_command,
+    "torchtitan": torchtitan_command,
 }
-PEERS = [*list(TRAINERS)[1:], "litgpt"]
 PEAKS = {"products": partial(run_products, by_onednn=False), "oneDNN": partial(run_products, by_onednn=True)}
+
+
+def usual_peers(case: Case) -> list[str]:
+    if case.settings.model.expert_layers:
+        return [peer for peer in COMMANDS if "experts" in peer]
+    peers = ["Trainer, defaults", "Trainer, compiled", "plain loop, compiled", "litgpt"]
+    if DEVICE.type == "cuda" and case.settings.model.swiglu:  # Liger has no kernels for a GPT-2
+        peers += ["Trainer, Liger", *(["torchtitan"] if case.preset == "llama3-1b" else [])]
+    return peers
 
 
 def race(name: str, case: Case, steps: int, peers: list[str], apart: bool) -> None:
     trainers = ["megatrain", *peers]
     sides = [*trainers, *PEAKS]
-    commands = {"litgpt": [litgpt_command(case, WARM_UP_STEPS + steps)]} if "litgpt" in peers else {}
+    commands = {peer: [COMMANDS[peer](case, WARM_UP_STEPS + steps)] for peer in peers if peer in COMMANDS}
     turns: dict[str, list[Turn]] = {}
     for together in [[side] for side in sides] if apart else [sides]:
         turns |= run_sides(together, WARM_UP_STEPS + steps, "--models", name, commands=commands)
@@ -76,20 +92,22 @@ def race(name: str, case: Case, steps: int, peers: list[str], apart: bool) -> No
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=CASES, default=["gpt-30m", "gpt2", "llama-100m"])
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument(
+        "--peers", nargs="+", choices=[*COMMANDS, "plain loop, compiled"], help="default: all that apply"
+    )
     parser.add_argument("--apart", action="store_true")
     parser.add_argument("--steps", type=int, default=8, help="timed steps of each side")
     parser.add_argument("--zero-stage", type=int, default=2)
     parser.add_argument("--side", help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.side:
-        sides = TRAINERS | PEAKS | {"megatrain": partial(run_megatrain, zero_stage=flags.zero_stage)}
+        sides = LOOPS | PEAKS | {"megatrain": partial(run_megatrain, zero_stage=flags.zero_stage)}
         with tempfile.TemporaryDirectory() as folder:
             sides[flags.side](CASES[flags.models[0]], WARM_UP_STEPS + flags.steps, Path(folder))
         return
     print(f"{hardware.describe(DEVICE)}, {PRECISION}, ZeRO-{flags.zero_stage}")
     for name in flags.models:
-        race(name, CASES[name], flags.steps, flags.peers, flags.apart)
+        race(name, CASES[name], flags.steps, flags.peers or usual_peers(CASES[name]), flags.apart)
 
 
 if __name__ == "__main__":

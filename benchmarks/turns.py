@@ -5,6 +5,7 @@ A machine whose speed drifts then slows all sides alike.
 
 import contextlib
 import io
+import os
 import subprocess
 import sys
 import time
@@ -20,7 +21,7 @@ import megatrain
 from megatrain.utils import hardware
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-PRECISION = "bf16" if hardware.computes_natively("bf16", DEVICE) else "fp32"
+PRECISION = os.environ.get("PRECISION") or ("bf16" if hardware.computes_natively("bf16", DEVICE) else "fp32")
 
 Command = list[str]
 Turn = tuple[float, float]  # its seconds, and the peak memory so far

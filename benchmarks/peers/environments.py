@@ -9,11 +9,22 @@ from typing import Any
 
 from megatrain.utils.caches import cache_folder
 
-REQUIREMENTS = {"litgpt": ["litgpt==0.5.13"], "trl": ["trl==1.20.0", "peft==0.22.0"]}
+REQUIREMENTS = {
+    "litgpt": ["litgpt==0.5.13"],
+    "trl": ["trl==1.20.0", "peft==0.22.0"],
+    "torchtitan": ["torchtitan==0.4.0"],
+    "liger": ["liger-kernel==0.8.7", *(f"{name}=={version(name)}" for name in ["transformers", "accelerate"])],
+}
 
 
-def command_of(peer: str, **job: Any) -> list[str]:
-    """Return the command that runs a peer's side of a benchmark. The peer is installed at its first use."""
+def command_of(script: str, environment: str | None, **job: Any) -> list[str]:
+    """Return the command that runs a peer's side of a benchmark, in its `environment` or else in this one."""
+    python = _python_of(environment) if environment else sys.executable
+    return [str(python), str(Path(__file__).parent / f"run_{script}.py"), json.dumps(job, default=str)]
+
+
+def _python_of(peer: str) -> Path:
+    """Install the peer at its first use."""
     requirements = [f"torch=={version('torch').partition('+')[0]}", *REQUIREMENTS[peer]]
     folder = cache_folder() / "peers" / peer
     python, installed = folder / "bin" / "python", folder / "installed"
@@ -22,4 +33,4 @@ def command_of(peer: str, **job: Any) -> list[str]:
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *requirements], check=True)
         installed.write_text(" ".join(requirements))
-    return [str(python), str(Path(__file__).parent / f"run_{peer}.py"), json.dumps(job, default=str)]
+    return python

@@ -46,6 +46,7 @@ class Checkpoint(StoredModel):
         self.labels, self.transformers_config = run.get("labels"), run.get("transformers_config")
         self.location = str(folder.resolve())
         self.recipe = run.get("recipe")
+        self.generation = run.get("generation")
 
     @property
     def has_optimizer_state(self) -> bool:

@@ -4,6 +4,7 @@ import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,20 @@ Shapes = Mapping[str, tuple[int, ...]]
 _PROBE = 256
 
 
+@dataclass(frozen=True)
+class Reading:
+    """How to read a Hugging Face model. A stored run has its base read as it was when the run began."""
+
+    revision: str | None = None
+    as_is: bool = False  # under its own names, even if a family converts it
+    # If False: from every shard in the folder, with the tensors that config.json implies, and as the built-in model
+    # wherever a family reads its config. Checkpoints from before version 3 read their base so.
+    is_strict: bool = True
+
+
+USUAL_READING = Reading()
+
+
 class StoredModel(ABC):
     name: str  # for messages
     location: str  # an absolute path, or a name on the hub, that opens these very weights again
@@ -25,6 +40,7 @@ class StoredModel(ABC):
     settings: dict[str, Any]  # by name: the model's and the sequence length, or none if they are unknown
     is_built_in: bool = False
     transformers_config: dict[str, Any] | None = None  # of a model that trains as `transformers` builds it
+    generation: dict[str, Any] | None = None  # the content of the original model's generation_config.json
     labels: list[str] | None = None  # the classes of a classifier
     recipe: dict[str, Any] | None = None  # its name, settings and facts
 

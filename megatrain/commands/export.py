@@ -5,13 +5,17 @@ import os
 import shutil
 from pathlib import Path
 
+import torch
+
 from megatrain.commands.load_model import open_for_command
 from megatrain.config.options import Choices, build
 from megatrain.config.tools import ExportSettings
 from megatrain.convert.exporting import export
+from megatrain.convert.families.own.family import MODELLING_FILE
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 from megatrain.utils.files import writing_to
+from megatrain.utils.hardware import DTYPES
 
 
 def run(choices: Choices) -> None:
@@ -23,7 +27,7 @@ def run(choices: Choices) -> None:
     draft = output.with_name(f".{output.name}.{os.getpid()}.tmp")
     try:
         with writing_to(draft / "config.json", "--output"):
-            architecture = export(model, tokenizer, draft)
+            architecture = export(model, tokenizer, draft, DTYPES.get(settings.dtype) or getattr(torch, settings.dtype))
             draft.replace(output)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -31,3 +35,5 @@ def run(choices: Choices) -> None:
         print(json.dumps({"output": settings.output, "architecture": architecture, "tokenizer": tokenizer is not None}))
     else:
         print(f"wrote {settings.output}: a {architecture} with {'its' if tokenizer else 'no'} tokenizer")
+        if (output / MODELLING_FILE.name).exists():
+            print(f"its class is in {MODELLING_FILE.name} there, so load it with trust_remote_code=True")

@@ -10,10 +10,11 @@ import torch
 
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.layouts import describe_batch
+from megatrain.config.model import ModelSettings
 from megatrain.config.options import Choice, Choices, build, flag_of, options_of
-from megatrain.config.presets import PRESETS, assumed_vocabulary
+from megatrain.config.presets.table import PRESETS, assumed_vocabulary
 from megatrain.config.resolve import Request, gather, with_defaults
-from megatrain.config.settings import CheckpointSettings, FreezingSettings, ModelSettings, ParallelSettings
+from megatrain.config.settings import CheckpointSettings, FreezingSettings, ParallelSettings
 from megatrain.config.tools import PlanSettings
 from megatrain.config.values import parse_size
 from megatrain.convert.described import DescribedModel, open_description

@@ -7,15 +7,14 @@ from typing import Any
 
 from megatrain.commands.flags import flags_by_section
 from megatrain.commands.training import carry_out
-from megatrain.config.checks import refuse_any
 from megatrain.config.keywords import read_run_file
-from megatrain.config.options import Choice, Choices, build, options_of
+from megatrain.config.model import ModelSettings
+from megatrain.config.options import Choice, Choices, build, options_of, refuse_any
 from megatrain.config.resolve import Request, gather, overridden, with_defaults
 from megatrain.config.settings import (
     TASK_SECTIONS,
     CheckpointSettings,
     InfillingSettings,
-    ModelSettings,
     TableSettings,
     TokenizerSettings,
     TrainingSettings,

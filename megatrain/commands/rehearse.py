@@ -17,7 +17,7 @@ from megatrain.checkpoint.manifest import Manifest
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.compat.deepspeed_keys import MONITORS
 from megatrain.config.options import Choice, Choices, build, flag_of, options_of
-from megatrain.config.presets import assumed_vocabulary
+from megatrain.config.presets.table import assumed_vocabulary
 from megatrain.config.resolve import Request, gather
 from megatrain.config.settings import EngineSettings, FinetuningSettings, Settings
 from megatrain.config.tools import RehearseSettings

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import torch
 
-from megatrain.config.checks import refuse_any
-from megatrain.config.options import Choices, build
+from megatrain.config.options import Choices, build, refuse_any
 from megatrain.config.tools import OutputSettings, WeightsSettings
 from megatrain.data.samples import seed_generators
 from megatrain.distributed.ranks import pick_device

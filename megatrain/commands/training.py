@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from megatrain.config.keywords import read_keywords
@@ -35,6 +36,7 @@ def carry_out(request: Request, started: float, **own: Any) -> "Result":
     launchers = find_launchers()
 
     from megatrain.checkpoint.checks import check_inputs
+    from megatrain.engine.early_build import building_adam
     from megatrain.training.job import open_job
     from megatrain.training.prepare import prepare_run
     from megatrain.training.speed import settle_speed
@@ -42,11 +44,15 @@ def carry_out(request: Request, started: float, **own: Any) -> "Result":
 
     save = request.section(CheckpointSettings).save
     engine = request.section(EngineSettings).engine
-    with open_job(save, engine, started, launchers) as job:
+    with open_job(save, engine, started, launchers) as job, ExitStack() as cleanup:
         if save:
             with job.ranks.together():
                 check_inputs(request.choices, save)
+        builds = engine == "deepspeed" and job.ranks.is_first
+        timer = cleanup.enter_context(building_adam(request.deepspeed.offloads("optimizer"))) if builds else None
         run_spec = prepare_run(request, UserCode(**own), job.ranks, job.ranks.size, job.logger.say)
+        if timer:
+            timer.cancel()
         run_spec = settle_speed(run_spec, job.ranks.size, job.ranks, job.logger.say)
 
         from megatrain.training.run import train

@@ -1,19 +1,13 @@
 """Refuses settings that are each valid, but do not go together or would have no effect."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.compat.deepspeed_keys import find
-from megatrain.config.options import Choices, options_of
-from megatrain.config.settings import (
-    TASK_SECTIONS,
-    FinetuningSettings,
-    InfillingSettings,
-    ModelSettings,
-    Settings,
-    TableSettings,
-)
+from megatrain.config.model_checks import check_model
+from megatrain.config.options import Choices, options_of, refuse_any
+from megatrain.config.settings import TASK_SECTIONS, FinetuningSettings, InfillingSettings, Settings, TableSettings
 from megatrain.config.values import parse_ranges
 from megatrain.errors import InputError
 from megatrain.optim.table import OPTIMIZERS
@@ -71,7 +65,7 @@ def check_combinations(settings: Settings, asked: Choices, deepspeed: DeepSpeedJ
     _check_infilling(settings, asked)
     _check_guards(settings, asked)
     _check_recipe(settings, asked)
-    _check_experts(settings.model, asked)
+    check_model(settings.model, asked)
     _check_engine(settings, asked, deepspeed)
     _check_communication(settings, deepspeed)
     _check_reports(settings, asked)
@@ -113,8 +107,6 @@ def _check_guards(settings: Settings, asked: Choices) -> None:
 
 
 def _check_recipe(settings: Settings, asked: Choices) -> None:
-    if settings.model.swiglu and settings.model.squared_relu:
-        raise InputError("SwiGLU and the squared ReLU are both on; add --no-swiglu or --no-squared-relu")
     for name, optimizer in OPTIMIZERS.items():
         if optimizer.settings and name != settings.optimizer.optimizer:
             why = f"is for {optimizer.settings.__doc__}; add --optimizer {name}"
@@ -130,13 +122,6 @@ def _check_recipe(settings: Settings, asked: Choices) -> None:
             raise InputError(
                 f"{given}: increments of {ramp[1]} do not lead from {ramp[0]} to the global batch of {total}"
             )
-
-
-def _check_experts(model: ModelSettings, asked: Choices) -> None:
-    if model.num_experts == 1 and model.topk > 1:
-        refuse_any(asked, ["topk"], "needs experts; add --num-experts 8")
-    if model.num_experts > 1 and not model.expert_layers:
-        raise InputError(f"--expert-interval {model.expert_interval} leaves no block with experts; lower it")
 
 
 def check_schedules(phases: Sequence[Settings], asked: Choices) -> None:
@@ -207,10 +192,3 @@ def _check_reports(settings: Settings, asked: Choices) -> None:
     ranks = _ranks_of(settings)
     if max(reports.profile_ranks, default=0) >= ranks:
         raise InputError(f"{asked['profile_ranks']} names a rank that the run lacks; its last is {ranks - 1}")
-
-
-def refuse_any(asked: Choices, names: Iterable[str], why: str) -> None:
-    """If the user has turned one of these settings on."""
-    for name in names:
-        if name in asked and asked[name].value:
-            raise InputError(f"{asked[name]} {why}")

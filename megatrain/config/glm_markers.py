@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from megatrain.config.settings import ModelSettings
+from megatrain.config.model import ModelSettings
 
 MASK_NAMES = ("[MASK]", "[sMASK]", "[gMASK]")
 

@@ -3,13 +3,14 @@
 import math
 from itertools import product
 
+from megatrain.config.model import ModelSettings
 from megatrain.config.options import Choice, Choices, flag_of
-from megatrain.config.settings import ModelSettings, ParallelSettings, TrainingSettings
+from megatrain.config.settings import ParallelSettings, TrainingSettings
 from megatrain.errors import InputError
 from megatrain.utils.wording import counted
 
 _HIGHEST_STAGE = {"pipeline": 1, "expert": 2}
-_CLASHES = [("tensor", "sequence"), ("pipeline", "sequence"), ("pipeline", "expert"), ("sequence", "expert")]
+_CLASHES = [("tensor", "sequence"), ("pipeline", "sequence"), ("sequence", "expert")]
 
 DEFAULT_MICRO_BATCH = 8
 
@@ -69,11 +70,13 @@ def obstacle_to(parallel: ParallelSettings, stage: int, ranks: int, model: Model
     most = [
         ("tensor", "num_attention_heads"),
         ("tensor", "ffn_hidden_size"),
+        ("tensor", "moe_ffn_hidden_size"),
+        ("tensor", "moe_shared_expert_intermediate_size"),
         ("sequence", "num_attention_heads"),
         ("pipeline", "num_layers"),
     ]
     for kind, name in most:
-        if sizes[kind] > getattr(model, name):
+        if sizes[kind] > (getattr(model, name) or math.inf):
             return f"{flags[kind]} is more than {flag_of(name)} {getattr(model, name)}"
     if model.num_experts % sizes["expert"]:
         return f"{flags['expert']} does not divide --num-experts {model.num_experts}"

@@ -6,7 +6,7 @@ resume takes these settings from its checkpoint, unless a flag gives them.
 
 from typing import Any
 
-from megatrain.config.presets import PRESETS
+from megatrain.config.presets.table import PRESETS
 
 BEFORE_THEY_EXISTED: dict[str, Any] = {
     "prepend_bos": False,
@@ -17,6 +17,7 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "muon_scale_mode": "match_rms_adamw",
     "gentle_start": False,
     "preset_version": 1,
+    "moe_router_load_balancing_type": "aux_loss",
 }
 
 # The values of version 1 of the presets, where today's differ.

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -156,3 +156,10 @@ def agree(choices: Choices, name: str, choice: Choice) -> None:
     earlier = choices.setdefault(name, choice)
     if earlier.value != choice.value:
         raise InputError(f"{earlier} contradicts {choice}; remove one, or make them agree")
+
+
+def refuse_any(asked: Choices, names: Iterable[str], why: str) -> None:
+    """If the user has turned one of these settings on."""
+    for name in names:
+        if name in asked and asked[name].value:
+            raise InputError(f"{asked[name]} {why}")

@@ -18,16 +18,10 @@ from megatrain.config.compat.megatron import (
 from megatrain.config.keywords import read_run_file
 from megatrain.config.layouts import DEFAULT_MICRO_BATCH, check_layout, settle_batch_sizes
 from megatrain.config.migration import BEFORE_THEY_EXISTED, preset_at
+from megatrain.config.model import ModelSettings
 from megatrain.config.options import Choice, Choices, agree, build, flag_of, options_of
-from megatrain.config.presets import FAMILIES
-from megatrain.config.settings import (
-    CORE_SECTIONS,
-    FEATURE_SECTIONS,
-    SECTIONS,
-    ModelSettings,
-    ScheduleSettings,
-    Settings,
-)
+from megatrain.config.presets.kinds import MODEL_KINDS
+from megatrain.config.settings import CORE_SECTIONS, FEATURE_SECTIONS, SECTIONS, ScheduleSettings, Settings
 from megatrain.errors import InputError, suggestion
 
 OPTIONS = options_of(*SECTIONS, OtherTrainersSettings)
@@ -142,6 +136,9 @@ def resolve(
     data = build(sections.DataSettings, choices)
     engine = build(sections.EngineSettings, choices)
     model = _model(choices, data.seq_length)
+    if base and model.expert_layers and "router_aux_loss_coef" in asked and "moe_loss_coeff" not in asked:
+        weight = asked["router_aux_loss_coef"].value / model.losses_in_transformers
+        model = dataclasses.replace(model, moe_loss_coeff=weight)
     parallel = build(sections.ParallelSettings, choices)
     check_layout(parallel, engine.zero_stage, ranks, model, asked)
     sizes = settle_batch_sizes(
@@ -206,9 +203,11 @@ def stored_model_settings(stored: Mapping[str, Any]) -> ModelSettings:
 
 def _architecture_of(stored: Mapping[str, Any]) -> dict[str, Any]:
     model = stored_model_settings(stored)
-    family = {"model": model.model} if model.model in FAMILIES else {}
-    dropout = {"hidden_dropout": model.hidden_dropout, "attention_dropout": model.attention_dropout}
-    return family | model.architecture() | dropout | {"seq_length": stored["seq_length"]}
+    family = {"model": model.model} if model.model in MODEL_KINDS else {}
+    training = ["hidden_dropout", "attention_dropout"]
+    training += ["moe_loss_coeff", "moe_router_bias_update_rate"] if model.expert_layers else []
+    trained_with = {name: getattr(model, name) for name in training}
+    return family | model.architecture() | trained_with | {"seq_length": stored["seq_length"]}
 
 
 def _pretrained_schedule(choices: Choices, by_epochs: bool) -> Choices:
@@ -229,9 +228,10 @@ def _family(choices: Choices) -> Choices:
     model = choices.get("model")
     if model is None or ":" in model.value:
         return {}
-    if model.value not in FAMILIES:
-        raise InputError(f"{model} is not gpt, llama, glm or FILE.py:NAME{suggestion(model.value, FAMILIES)}")
-    return implied(FAMILIES[model.value], f"--model {model.value}")
+    if model.value not in MODEL_KINDS:
+        known = ", ".join(MODEL_KINDS)
+        raise InputError(f"{model} is not {known} or FILE.py:NAME{suggestion(model.value, MODEL_KINDS)}")
+    return implied(MODEL_KINDS[model.value], f"--model {model.value}")
 
 
 def _named(choices: Choices, name: str) -> str:
@@ -243,19 +243,19 @@ def _model(choices: Choices, seq_length: int) -> ModelSettings:
     width = model.hidden_size
     heads = model.num_attention_heads
     # SwiGLU has three matrices where GELU has two, so 2/3 of the width keeps the size. Megatron rounds to 64.
-    usual_ffn = max(64, 8 * width // 3 // 64 * 64) if model.swiglu else 4 * width
+    usual_ffn = max(64, 8 * width // 3 // 64 * 64) if model.is_gated else 4 * width
     model = dataclasses.replace(
         model,
         num_key_value_heads=model.num_key_value_heads or heads,
         ffn_hidden_size=model.ffn_hidden_size or usual_ffn,
         max_position_embeddings=model.max_position_embeddings or seq_length,
     )
-    if model.model not in FAMILIES:
+    if model.model not in MODEL_KINDS:
         return model
     for whole, part in [("hidden_size", "num_attention_heads"), ("num_attention_heads", "num_key_value_heads")]:
         total = getattr(model, whole)
         divisor = getattr(model, part)
-        if total % divisor and not (whole == "hidden_size" and model.kv_channels):
+        if total % divisor and not (whole == "hidden_size" and (model.kv_channels or model.multi_latent_attention)):
             divisors = sorted((d for d in range(1, total + 1) if total % d == 0), key=lambda d: abs(d - divisor))
             raise InputError(
                 f"{_named(choices, whole)} is not a multiple of {_named(choices, part)}; "
@@ -263,7 +263,9 @@ def _model(choices: Choices, seq_length: int) -> ModelSettings:
             )
     if model.use_rotary_position_embeddings and model.kv_channels and model.kv_channels % 2:
         raise InputError(f"rotary positions need heads of even size; try --kv-channels {model.kv_channels + 1}")
-    if model.use_rotary_position_embeddings and model.head_size % 2:
+    if model.multi_latent_attention and model.rotated_size % 2:
+        raise InputError(f"rotary positions need an even size; try --qk-pos-emb-head-dim {model.rotated_size + 1}")
+    if model.use_rotary_position_embeddings and model.rotated_size % 2:
         raise InputError(
             f"rotary positions need heads of even size, but {_named(choices, 'hidden_size')} over "
             f"{_named(choices, 'num_attention_heads')} is {width // heads}; try --hidden-size {width + heads}"

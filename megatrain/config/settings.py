@@ -7,8 +7,9 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from megatrain.config.model import ModelSettings
 from megatrain.config.options import option
-from megatrain.config.presets import PRESETS
+from megatrain.config.presets.table import PRESETS
 from megatrain.optim.table import OPTIMIZERS
 from megatrain.tasks.table import TABLE_TASKS
 
@@ -84,108 +85,6 @@ class DataSettings:
 
 
 @dataclass(frozen=True)
-class ModelSettings:
-    """Model"""
-
-    model: str = option("gpt", "gpt, llama or glm, which are sets of the flags below, or FILE.py:NAME.", metavar="M")
-    num_layers: int = option(4, "Transformer blocks.", least=1)
-    hidden_size: int = option(128, "Width of the model.", least=1)
-    num_attention_heads: int = option(4, "Query heads.", least=1)
-    num_key_value_heads: int = option(
-        None, "Key and value heads, for grouped-query attention. Default: as many as query heads.", least=1
-    )
-    kv_channels: int | None = option(None, "Width of a head. Default: the hidden size over the heads.", least=1)
-    window_size: int | None = option(
-        None, "Attend to this many latest tokens only, as Mistral does. Megatron's LEFT,0 is LEFT + 1.", least=1
-    )
-    ffn_hidden_size: int = option(
-        None, "Width of the feed-forward layer. Default: 4 x the hidden size, or 8/3 x with --swiglu.", least=1
-    )
-    max_position_embeddings: int = option(None, "The longest context. Default: --seq-length.", least=1)
-    vocab_size: int = option(
-        None, "Rows of the embedding. Default: the tokenizer's size, or the data's largest id plus one.", least=1
-    )
-    use_rotary_position_embeddings: bool = option(False, "Rotary positions instead of learned ones.")
-    rope_theta: float = option(10000.0, "Base of the rotary frequencies.", above=0, aliases=["rotary_base"])
-    rope_scaling_factor: float | None = option(
-        None, "With --use-rope-scaling, how much the low rotary frequencies slow down. Default: 8.", least=1
-    )
-    rope_original_context: int = option(8192, "The context before that scaling.", least=1)
-    normalization: str = option("layernorm", "The kind of norm.", choices=["layernorm", "rmsnorm"])
-    layernorm_epsilon: float = option(1e-5, "Epsilon of either norm.", above=0, aliases=["norm_epsilon"])
-    swiglu: bool = option(False, "SwiGLU instead of GELU.")
-    squared_relu: bool = option(False, "The square of ReLU instead of GELU.")
-    qk_layernorm: bool = option(False, "Normalise each head's queries and keys.", aliases=["qk_norm"])
-    value_residual: bool = option(
-        False, "Average each block's attention values with the first block's, and halve those."
-    )
-    disable_bias_linear: bool = option(False, "No biases in the linear layers.")
-    add_qkv_bias: bool = option(False, "Keep the biases of queries, keys and values, as Qwen2 does.")
-    untie_embeddings_and_output_weights: bool = option(False, "Give the output layer weights of its own.")
-    block_lm: bool = option(False, "Fill blanks as GLM does, instead of predicting each next token.")
-    task_mask: bool = option(False, "Give GLM's sentences [sMASK] and its long span [gMASK], instead of [MASK].")
-    hidden_dropout: float = option(0.0, "Dropout on embeddings and block outputs (Megatron: 0.1).", least=0, below=1)
-    attention_dropout: float = option(0.0, "Dropout on attention weights (Megatron: 0.1).", least=0, below=1)
-    init_method_std: float = option(0.02, "Standard deviation of the initial weights.", least=0)
-    zero_init_projections: bool = option(False, "Start each block as the identity, with output projections of zero.")
-    z_loss: float = option(
-        0.0, "Weight of the logits' squared log normaliser, such as 1e-4. The logged loss leaves it out.", least=0
-    )
-    num_experts: int = option(1, "Feed-forward layers in a block, among which a router chooses.", least=1)
-    topk: int = option(1, "Experts that each token goes to.", choices=[1, 2], aliases=["moe_router_topk"])
-    expert_interval: int = option(
-        1, "Only each block with a multiple of this number has experts (Megatron: 2).", least=1
-    )
-    moe_loss_coeff: float = option(
-        0.01,
-        "Weight of each layer's balancing loss (Megatron: 0.1). The logged loss leaves it out.",
-        least=0,
-        aliases=["moe_aux_loss_coeff"],
-    )
-    moe_train_capacity_factor: float | None = option(
-        None,
-        "In training, an expert drops what exceeds this multiple of its even share of a pass. Default: it drops none.",
-        above=0,
-        aliases=["moe_expert_capacity_factor"],
-    )
-    disable_moe_token_dropping: bool = option(False, "Drop no token, whatever the capacity factor.")
-
-    @property
-    def head_size(self) -> int:
-        return self.kv_channels or self.hidden_size // self.num_attention_heads
-
-    @property
-    def query_size(self) -> int:
-        """The width of all query heads together."""
-        return self.num_attention_heads * self.head_size
-
-    @property
-    def key_size(self) -> int:
-        """The width of all key heads together, which is also that of the value heads."""
-        return self.num_key_value_heads * self.head_size
-
-    @property
-    def has_dropout(self) -> bool:
-        return bool(self.hidden_dropout or self.attention_dropout)
-
-    @property
-    def expert_layers(self) -> range:
-        """The blocks that have experts, counted from 0."""
-        stop = self.num_layers if self.num_experts > 1 else 0
-        return range(self.expert_interval - 1, stop, self.expert_interval)
-
-    @property
-    def expert_capacity(self) -> float | None:
-        return None if self.disable_moe_token_dropping else self.moe_train_capacity_factor
-
-    def architecture(self) -> dict[str, Any]:
-        """Return the settings that give stored weights their meaning."""
-        free = {"model", "hidden_dropout", "attention_dropout", "init_method_std", "zero_init_projections", "z_loss"}
-        free |= {"moe_loss_coeff", "moe_train_capacity_factor", "disable_moe_token_dropping"}
-        return {name: value for name, value in dataclasses.asdict(self).items() if name not in free}
-
-
-@dataclass(frozen=True)
 class InfillingSettings:
     """Blank infilling, for --model glm"""
 
@@ -240,7 +139,7 @@ class TrainingSettings:
     )
     router_aux_loss_coef: float | None = option(
         None,
-        "Weight of the balancing loss of a mixture that transformers builds; 0 is off. Default: that of its config.",
+        "Weight of a pretrained mixture's balancing loss, as transformers counts it; 0 is off. Default: its config's.",
         least=0,
     )
     seed: int = option(1234, "Decides the initial weights, the data order and dropout.", least=0)

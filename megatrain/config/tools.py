@@ -69,6 +69,11 @@ class ExportSettings:
 
     load: str = option(MISSING, _LOAD_HELP, metavar="X")
     output: str = option(MISSING, "A new or empty folder.", metavar="DIR")
+    dtype: str = option(
+        "fp32",
+        "The type of the weights; 16 bits halve their size.",
+        choices=["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"],
+    )
     json: bool = option(False, _JSON_HELP)
 
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from megatrain.checkpoint.manifest import MANIFEST
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import BASE, RunFolder
-from megatrain.checkpoint.stored_model import Overlay, Shapes, StoredModel
+from megatrain.checkpoint.stored_model import Overlay, Reading, Shapes, StoredModel
 from megatrain.contracts import WEIGHTS
 from megatrain.errors import InputError
 from megatrain.utils.files import sync
@@ -71,7 +71,7 @@ class OverBase(Overlay):
         return f"{super().describe()} over {self.base.model.name}"
 
 
-OpenBase = Callable[[str, str | None, bool], StoredModel]  # takes a place, a revision, and whether to be strict
+OpenBase = Callable[[str, Reading], StoredModel]
 
 
 def over_base(checkpoint: Checkpoint, open_base: OpenBase, hint: str | None) -> StoredModel:
@@ -84,7 +84,7 @@ def over_base(checkpoint: Checkpoint, open_base: OpenBase, hint: str | None) -> 
     problem = "is gone"
     for (place, revision), is_strict in product(dict.fromkeys(_places(checkpoint, hint)), [True, False]):
         try:
-            model = open_base(place, revision, is_strict)
+            model = open_base(place, Reading(revision, checkpoint.transformers_config is not None, is_strict))
             fingerprint = model.fingerprint(record["tensors"])
         except InputError as error:
             if not os.path.isabs(place) or os.path.exists(place):

@@ -11,8 +11,9 @@ from megatrain.checkpoint.stored_model import Shapes, StoredModel
 from megatrain.config.resolve import stored_model_settings
 from megatrain.config.settings import TokenizerSettings
 from megatrain.contracts import tensors_of
-from megatrain.convert.families.table import family_to_import, is_exactly_built_in
-from megatrain.convert.importing import LONGEST_DEFAULT_SEQUENCE, fetch
+from megatrain.convert.families.table import family_of, obstacle_to_import
+from megatrain.convert.fetching import fetch
+from megatrain.convert.importing import LONGEST_DEFAULT_SEQUENCE
 from megatrain.convert.loading import is_on_the_hub, names_hugging_face
 from megatrain.convert.weight_files import has_safetensors
 from megatrain.convert.zero_checkpoints import find_tag
@@ -32,8 +33,8 @@ class DescribedModel(StoredModel):
         self._has_tokenizer = has_tokenizer
         if config is None:
             return
-        family = family_to_import(config)
-        if family and is_exactly_built_in(config):
+        family = family_of(config)
+        if family and obstacle_to_import(config) is None:
             self.is_built_in = True
             self.settings = asdict(family.read_config(config))
         else:

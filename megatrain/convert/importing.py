@@ -3,7 +3,6 @@
 No code of its repository runs.
 """
 
-import json
 import math
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -13,12 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatrain.checkpoint.stored_model import Shapes, StoredModel
-from megatrain.config.settings import ModelSettings, TokenizerSettings
+from megatrain.checkpoint.stored_model import USUAL_READING, Reading, Shapes, StoredModel
+from megatrain.config.model import ModelSettings
+from megatrain.config.settings import TokenizerSettings
 from megatrain.contracts import WEIGHTS, tensors_of
 from megatrain.convert.arranging import Arrangement
 from megatrain.convert.families.contract import Family, Part
-from megatrain.convert.families.table import family_to_import, is_exactly_built_in, parts_of
+from megatrain.convert.families.own.family import Own
+from megatrain.convert.families.table import family_of, obstacle_to_import, parts_of
+from megatrain.convert.fetching import ADAPTER, fetch, first_line, generation_settings
 from megatrain.convert.weight_files import (
     LazyTensors,
     are_equal,
@@ -26,6 +28,7 @@ from megatrain.convert.weight_files import (
     find_entry,
     from_safetensors,
     from_zero,
+    refuse_quantised,
     shard_names,
     unused_tensors,
 )
@@ -37,7 +40,6 @@ from megatrain.models.calling import build_foreign, positions_of
 from megatrain.models.transformer import Transformer
 
 LONGEST_DEFAULT_SEQUENCE = 1024
-_ADAPTER = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -51,41 +53,44 @@ class _Source:
 
 
 def open_hugging_face(
-    name: str, flag: str, zero: ZeroCheckpoint | None = None, revision: str | None = None, is_strict: bool = True
+    name: str, flag: str, zero: ZeroCheckpoint | None = None, reading: Reading = USUAL_READING
 ) -> StoredModel:
     """Open a Hugging Face model in a folder or on the hub.
 
     `zero` is a DeepSpeed checkpoint in the folder, as the Trainer leaves one, and is read if there are no safetensors.
-
-    Without `is_strict`, the model is read as checkpoints from before version 3 read their base: from every shard in the
-    folder, with the tensors that config.json implies, and as the built-in model wherever a family reads its config.
     """
-    folder, config, revision = fetch(name, flag, revision)
+    is_strict = reading.is_strict
+    folder, config, revision = fetch(name, flag, reading.revision)
     if entry := find_entry(folder, config):
         zero = None
         shards = (
             shard_names(folder, entry) if is_strict else sorted(path.name for path in folder.glob("model*.safetensors"))
         )
         tensors = from_safetensors((folder / shard for shard in shards), is_strict)
+        refuse_quantised(f"{flag} {name}", [folder / shard for shard in shards])
         files = {file: folder / file for file in [entry, *shards]}
     elif zero:
         tensors = from_zero(zero)
         files = zero.files()
     else:
         raise InputError(f"{flag} {name} has no {entry_names(config)[0]}; save it again with save_pretrained")
-    if is_strict and (folder / _ADAPTER).exists():
+    if is_strict and (folder / ADAPTER).exists():
         raise InputError(
             f"{flag} {name} holds a PEFT adapter beside its weights; merge it with merge_and_unload, or remove "
-            f"{_ADAPTER} to take the weights without it"
+            f"{ADAPTER} to take the weights without it"
         )
     if is_strict and config.get("is_causal") is False:
         raise InputError(f"{flag} {name} attends in both directions (is_causal is false); give a causal language model")
     source = _Source(name, folder, revision, files | {"config.json": folder / "config.json"}, tensors, is_strict)
     config.pop("transformers_weights", None)
-    family = family_to_import(config)
-    if family and (is_exactly_built_in(config) or not is_strict):
-        return ConvertedModel(source, family, family.read_config(config))
-    return UnconvertedModel(source, config, zero)
+    family = family_of(config)
+    obstacle = obstacle_to_import(config)
+    if obstacle and isinstance(family, Own):
+        raise InputError(f"{flag} {name} is an export of {obstacle}, which this megatrain does not read; upgrade it")
+    if family and not reading.as_is and not (obstacle and is_strict):
+        usual = replace(source, tensors=family.usual_tensors(tensors, config))
+        return ConvertedModel(usual, family, family.read_config(config))
+    return UnconvertedModel(source, config, zero, obstacle)
 
 
 class _HuggingFaceModel(StoredModel):
@@ -93,6 +98,7 @@ class _HuggingFaceModel(StoredModel):
         self.name = source.name
         self.revision = source.revision
         self._source = source
+        self.generation = generation_settings(source.folder)
         self.location = source.name if source.revision else str(source.folder.resolve())
         self.settings = settings | {"seq_length": min(settings["max_position_embeddings"], LONGEST_DEFAULT_SEQUENCE)}
         self._unused: list[str] = []  # the file's tensors that are no part of a language model
@@ -170,9 +176,12 @@ class ConvertedModel(_HuggingFaceModel):
             expected = [part.rows or rows, *rest]
             if part.transposed:
                 expected.reverse()
-            if part.name not in self._stored or self._stored[part.name][0] != expected:
+            if part.name not in self._stored:
+                raise InputError(f"{self.name} lacks {part.name}, which its config.json implies; copy it again")
+            if (found := self._stored[part.name][0]) != expected:
                 raise InputError(
-                    f"{self.name} lacks {part.name} of shape {expected}, which its config.json implies; copy it again"
+                    f"{self.name} holds {part.name} of shape {found}, and its config.json implies {expected}; copy the "
+                    "model again, or correct config.json"
                 )
 
 
@@ -182,14 +191,21 @@ class UnconvertedModel(_HuggingFaceModel):
     If the files do not plainly hold all its tensors, `transformers` loads it whole, or says what is wrong.
     """
 
-    def __init__(self, source: _Source, config: dict[str, Any], zero: ZeroCheckpoint | None) -> None:
+    def __init__(
+        self, source: _Source, config: dict[str, Any], zero: ZeroCheckpoint | None, obstacle: str | None
+    ) -> None:
         sizes = import_hf("transformers").AutoConfig.for_model(**config).get_text_config()
         super().__init__(source, {"max_position_embeddings": positions_of(sizes), "vocab_size": sizes.vocab_size})
         self._zero = zero
+        self._obstacle = obstacle
         with torch.device("meta"):
             outline = build_foreign(config, None)
         self._arranged = self._arrangement_of(outline) if source.is_strict and not zero else None
         self.transformers_config = _untied(config) if self._has_own_head(outline) else config
+
+    def describe(self) -> str:
+        why = f", as transformers builds it, since the built-in model has no {self._obstacle}" if self._obstacle else ""
+        return super().describe() + why
 
     def shapes(self) -> Shapes:
         if self._arranged:
@@ -227,7 +243,7 @@ class UnconvertedModel(_HuggingFaceModel):
             loader = import_hf("transformers").AutoModelForCausalLM
             model, report = loader.from_pretrained(self._source.folder, dtype=torch.float32, **safely)
         except Exception as error:
-            raise InputError(f"transformers can't load {self.name} ({_first_line(error)}); check its files") from None
+            raise InputError(f"transformers can't load {self.name} ({first_line(error)}); check its files") from None
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{self.name} lacks {missing[0]}, which a causal language model needs; choose another")
         tensors = tensors_of(model)
@@ -249,50 +265,3 @@ class UnconvertedModel(_HuggingFaceModel):
 def _untied(config: dict[str, Any]) -> dict[str, Any]:
     inner = {"text_config": _untied(config["text_config"])} if config.get("text_config") else {}
     return config | inner | {"tie_word_embeddings": False}
-
-
-def fetch(
-    name: str, flag: str, revision: str | None, with_weights: bool = True
-) -> tuple[Path, dict[str, Any], str | None]:
-    """Return the folder of the weights, the config and the hub's commit. Unusable weights are not downloaded."""
-    transformers = import_hf("transformers")
-    folder = Path(name).expanduser()
-    commit = None
-    try:
-        if not folder.is_dir():
-            folder = Path(import_hf("huggingface_hub").hf_hub_download(name, "config.json", revision=revision)).parent
-            commit = folder.name
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-            config, "is_decoder", False
-        )
-        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder
-        is_usable = is_causal and not config.is_encoder_decoder and not hasattr(config, "quantization_config")
-        content = json.loads(json.dumps(config.to_dict() | {"_name_or_path": ""}))
-        content["transformers_weights"] = getattr(config, "transformers_weights", None)
-        if is_usable and commit and with_weights:
-            _download_weights(name, folder, content)
-    except Exception as error:  # the hub's client and transformers raise many kinds
-        raise InputError(
-            f"{flag} {name} is not a run, and did not load from Hugging Face ({_first_line(error)}); "
-            "check the path or name"
-        ) from None
-    if not is_usable:
-        kind = "quantised" if hasattr(config, "quantization_config") else config.model_type
-        raise InputError(f"{flag} {name} is a {kind} model; give a causal language model with plain weights")
-    return folder, content, commit
-
-
-def _download_weights(name: str, snapshot: Path, config: dict[str, Any]) -> None:
-    """Download the missing weight files, all from the commit after which the snapshot's folder is named."""
-    download = import_hf("huggingface_hub").snapshot_download
-    if find_entry(snapshot, config) is None:
-        download(name, revision=snapshot.name, allow_patterns=[*entry_names(config), _ADAPTER])
-    entry = find_entry(snapshot, config)
-    shards = shard_names(snapshot, entry) if entry else []
-    if missing := [shard for shard in shards if not (snapshot / shard).is_file()]:
-        download(name, revision=snapshot.name, allow_patterns=missing)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

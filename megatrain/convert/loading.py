@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from megatrain.checkpoint.finding import find_weights, followed
 from megatrain.checkpoint.reader import Checkpoint
-from megatrain.checkpoint.stored_model import StoredModel
+from megatrain.checkpoint.stored_model import USUAL_READING, Reading, StoredModel
 from megatrain.config.resolve import stored_model_settings
 from megatrain.contracts import AVERAGES, WEIGHTS, tensors_of
 from megatrain.convert.bases import over_base
@@ -26,12 +26,11 @@ _COMPARED_AT_ONCE = 2**22
 
 
 def open_weights(
-    name: str, flag: str, ranks: Ranks, ema: bool = True, revision: str | None = None, is_strict: bool = True
+    name: str, flag: str, ranks: Ranks, ema: bool = True, reading: Reading = USUAL_READING
 ) -> tuple[StoredModel, dict[Path, str]]:
     """Open a run, a checkpoint, a Hugging Face model or a DeepSpeed checkpoint.
 
-    Return it, and the damaged checkpoints that were passed over. `revision` and `is_strict` are those of
-    `open_hugging_face`.
+    Return it, and the damaged checkpoints that were passed over.
     """
     path = Path(name).expanduser()
     is_hugging_face, tag = ranks.share((names_hugging_face(name), find_tag(path)))
@@ -43,15 +42,15 @@ def open_weights(
         return Merged(whole) if whole.settings.get("lora_rank") else whole, found.damaged
     with ranks.together():
         zero = ZeroCheckpoint(tag) if tag and not has_safetensors(path) else None
-        model = open_hugging_face(name, flag, zero, revision, is_strict) if is_hugging_face or zero is None else zero
+        model = open_hugging_face(name, flag, zero, reading) if is_hugging_face or zero is None else zero
     return model, {}
 
 
 def with_base(checkpoint: Checkpoint, ranks: Ranks, hint: str | None = None) -> StoredModel:
     """Return all of a checkpoint's tensors as they train: its base's too, and LoRA's unmerged."""
 
-    def open_base(place: str, revision: str | None, is_strict: bool) -> StoredModel:
-        return open_weights(place, "its base", ranks, revision=revision, is_strict=is_strict)[0]
+    def open_base(place: str, reading: Reading) -> StoredModel:
+        return open_weights(place, "its base", ranks, reading=reading)[0]
 
     return over_base(checkpoint, open_base, hint)
 

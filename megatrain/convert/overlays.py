@@ -5,8 +5,9 @@ from torch import Tensor
 
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.stored_model import Overlay, Shapes, StoredModel
+from megatrain.config.model import ModelSettings
 from megatrain.config.resolve import stored_values
-from megatrain.config.settings import FreezingSettings, ModelSettings
+from megatrain.config.settings import FreezingSettings
 from megatrain.contracts import AVERAGES, WEIGHTS
 from megatrain.models.layers import InitialWeights
 from megatrain.models.lora import LEFT, RIGHT

@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ LazyTensors = dict[str, tuple[list[int], Callable[[], Any]]]  # each tensor's sh
 
 _USUAL_ENTRIES = ["model.safetensors", "model.safetensors.index.json"]
 _RECOMPUTED = r"(attn|attention)\.(bias|masked_bias|causal_mask)$|inv_freq$"  # masks and frequencies of older files
+_WEIGHT = r"\.q?weight(_packed)?$|_proj(_blocks)?$"
+_PLAIN_TYPES = ["F64", "F32", "BF16", "F16"]
 _COMPARED_ROWS = 4096
 
 
@@ -78,6 +81,19 @@ def from_safetensors(files: Iterable[Path], is_strict: bool) -> LazyTensors:
                 )
             tensors[key] = tensor
     return tensors
+
+
+def refuse_quantised(source: str, files: Iterable[Path], is_declared: bool = False) -> None:
+    """Raise if a weight is stored in under 16 bits, or if config.json `is_declared` to have such weights."""
+    found = "config.json has a quantization_config" if is_declared else None
+    for path in files:
+        with suppress(OSError, SafetensorError), safe_open(path, framework="pt") as file:
+            kinds = {key: file.get_slice(key).get_dtype() for key in file.keys() if re.search(_WEIGHT, key)}  # noqa: SIM118
+            if narrow := [f"{key} is stored as {kind}" for key, kind in kinds.items() if kind not in _PLAIN_TYPES]:
+                found = narrow[0]
+                break
+    if found:
+        raise InputError(f"{source} is quantised ({found}); give the model's bf16 release, or dequantise and save it")
 
 
 def from_zero(zero: ZeroCheckpoint) -> LazyTensors:

@@ -1,4 +1,9 @@
-"""The load-balancing loss of a mixture of experts, built in or of `transformers`, and the load on each expert."""
+"""Balances the built-in model's experts, by a loss (Fedus and others, 2021) or a bias (Wang and others, 2024).
+
+The loss is the sum over the experts of the share of tokens that each got, times its mean probability. Over the global
+batch, those shares are known only once every pass has run, so the last iteration's stand in. Nothing then depends on
+which tokens share a pass.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.contracts import Batch
-from megatrain.errors import InputError
-from megatrain.models.calling import is_transformers, text_mask
-from megatrain.models.experts import Routing
+from megatrain.models.calling import text_mask
+from megatrain.models.experts.mixture import Mixture, Routing
 from megatrain.models.transformer import Backbone, Block
 from megatrain.parallel.mesh import Mesh
+from megatrain.parallel.sequence import own_positions, padded
 
 
 @dataclass(frozen=True)
@@ -22,17 +27,19 @@ class ExpertLoad:
 
     chosen: list[list[float]]  # for each layer with experts, how often each was chosen
     dropped: float
-    imbalance: float  # the balancing loss, as a mean over the layers
+    imbalance: float  # the balancing loss, which is 1 for an even load, as a mean over the layers
 
 
 class Balancing:
-    """The balancing loss of the built-in model's mixtures."""
+    """Its tensors are (L, E), for the L layers with E experts of the whole model."""
 
     def __init__(self, model: Backbone, mesh: Mesh) -> None:
-        self._settings = model.settings
+        self._settings = settings = model.settings
         self._mesh = mesh
-        layers = (model.blocks[layer] for layer in model.settings.expert_layers)
+        layers = (model.blocks[layer] for layer in settings.expert_layers)
         self._blocks = {row: block for row, block in enumerate(layers) if isinstance(block, Block)}
+        self._weight = 0.0 if settings.balancing_type == "none" else settings.moe_loss_coeff
+        self._last_load = torch.zeros(len(settings.expert_layers), settings.num_experts, dtype=torch.float64)
         self._penalties: list[Tensor] = []
         self.begin()
 
@@ -40,10 +47,17 @@ class Balancing:
     def of(cls, model: nn.Module, mesh: Mesh) -> "Balancing | None":
         return cls(model, mesh) if isinstance(model, Backbone) and model.settings.expert_layers else None
 
-    def begin(self) -> None:
-        # A row for each layer: its experts' counts, the dropped ones, and the imbalance.
-        shape = (len(self._settings.expert_layers), self._settings.num_experts + 2)
-        self._sums = torch.zeros(shape, device=self._mesh.world.device)
+    def begin(self, examples: float = 1) -> None:
+        """Start an iteration with this many `examples` on all ranks."""
+        device = self._mesh.world.device
+        self._examples = examples
+        self._chosen, self._probabilities = torch.zeros(2, *self._last_load.shape, device=device)
+        self._dropped = torch.zeros((), device=device)
+        # The loss for each unit of probability. `_last_load` is per example, so a short batch weighs as a full one.
+        choices = self._last_load.sum(1, keepdim=True)
+        tokens = examples * choices / self._settings.topk
+        costs = (self._settings.num_experts * self._last_load / choices / tokens).nan_to_num(0)
+        self._costs = costs.float().to(device, non_blocking=True)
 
     @contextmanager
     def watching(self, batch: Batch, share: float) -> Iterator[None]:
@@ -56,129 +70,66 @@ class Balancing:
         finally:
             for block in self._blocks.values():
                 block.routings = None
+        is_by_pass = self._settings.balancing_type == "aux_loss"
+        is_text = (
+            None if is_by_pass else own_positions(padded(text_mask(batch), self._mesh.sequence), self._mesh.sequence)
+        )
         self._penalties = []
         for row, calls in routings.items():
             for call in calls:
-                self._penalties.append(call.imbalance * share / len(calls))
+                chosen, probabilities = _sums_of(call, is_text)
+                if is_by_pass:
+                    shares = chosen / call.choices.numel()
+                    costs = len(chosen) * shares / len(call.choices) * share / len(calls)
+                else:  # the sequence ranks' gradients are averaged
+                    costs = self._costs[row] * (self._mesh.sequence.size if share else 0)
+                self._penalties.append((probabilities * costs).sum())
                 if share:
-                    self._sums[row, :-2] += call.chosen
-                    self._sums[row, -2] += call.dropped
-                    self._sums[row, -1] += self._penalties[-1].detach() / self._mesh.sequence.size
+                    self._chosen[row] += chosen
+                    self._probabilities[row] += probabilities.detach()
+                    self._dropped += call.dropped
 
     def loss(self) -> Tensor | float:
         """Return the last pass's balancing loss. Tensor ranks sum their routers' gradients, so each takes a part."""
         penalties = self._penalties
         self._penalties = []
-        weight = self._settings.moe_loss_coeff
-        return sum(penalties) * weight / self._mesh.tensor.size if weight else 0.0
+        return sum(penalties) * self._weight / self._mesh.tensor.size if self._weight else 0.0
 
     def own_sums(self) -> Sequence[Tensor]:
-        return [self._sums if self._mesh.tensor.is_first else torch.zeros_like(self._sums)]
+        sums = [self._dropped, self._chosen, self._probabilities]
+        return sums if self._mesh.tensor.is_first else list(map(torch.zeros_like, sums))
 
     def load(self, totals: Sequence[float]) -> ExpertLoad:
         """Return the iteration's load, given `own_sums` summed over all ranks."""
-        sums = torch.tensor(totals, dtype=torch.float64).view(self._sums.shape)
-        return ExpertLoad(sums[:, :-2].tolist(), sums[:, -2].sum().item(), sums[:, -1].mean().item())
+        sums = torch.tensor(totals[1:], dtype=torch.float64).view(2, *self._last_load.shape)
+        shares, probabilities = (sums / sums.sum(2, keepdim=True)).nan_to_num(0)
+        imbalance = self._settings.num_experts * (shares * probabilities).sum(1).mean().item()
+        return ExpertLoad(sums[0].tolist(), totals[0], imbalance)
+
+    def adjust(self, load: ExpertLoad) -> None:
+        """Learn from an iteration whose step was taken."""
+        chosen = torch.tensor(load.chosen, dtype=torch.float64)
+        self._last_load = chosen / self._examples
+        if not self._settings.moe_router_enable_expert_bias:
+            return
+        steps = self._settings.moe_router_bias_update_rate * (chosen.mean(1, keepdim=True) - chosen).sign()
+        steps = steps.float().to(self._mesh.world.device, non_blocking=True)
+        for row, block in self._blocks.items():
+            assert isinstance(block.feed_forward, Mixture) and block.feed_forward.expert_bias is not None
+            block.feed_forward.expert_bias.add_(steps[row])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"expert_load": self._last_load.tolist()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._last_load = self._last_load.new_tensor(state.get("expert_load", 0)).expand_as(self._last_load)
 
 
-class ForeignBalancing:
-    """The balancing loss of a mixture that `transformers` builds.
-
-    Such a model adds it only to a loss that it computes itself, and only with `output_router_logits`, which published
-    configs leave off because inference has no use for it. Its classifiers never add it.
-    """
-
-    def __init__(self, model: Any, mesh: Mesh, weight: float, choices: int) -> None:
-        self._model = model
-        self._mesh = mesh
-        self._weight = weight
-        self._choices = choices
-        self._penalties: list[Tensor] = []
-        self.begin()
-
-    @classmethod
-    def of(cls, model: Any, mesh: Mesh, weight: float | None) -> "ForeignBalancing | None":
-        """Return the model's balancing, if it needs any. A `weight` of None stands for that of its config."""
-        config = model.config.get_text_config() if is_transformers(model) and hasattr(model, "base_model") else None
-        config = getattr(config, "ffn_config", config)  # DBRX's
-        choices = _first_of(config, "num_experts_per_tok", "moe_top_k")
-        if weight and not choices:
-            raise InputError(
-                "--router-aux-loss-coef is for a mixture that transformers builds; remove it, or for the built-in "
-                "mixture use --moe-loss-coeff"
-            )
-        if weight is None:
-            weight = _first_of(config, "router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
-        return cls(model, mesh, weight, choices) if weight and choices else None
-
-    def begin(self) -> None:
-        self._chosen: Tensor | None = None  # for each layer, how often each expert was chosen
-        self._imbalance = torch.zeros((), device=self._mesh.world.device)
-
-    @contextmanager
-    def watching(self, batch: Batch, share: float) -> Iterator[None]:
-        """Record the routing of a pass, which has this `share` of the iteration's examples."""
-        calls: list[Sequence[Tensor]] = []
-        is_text = text_mask(batch)
-        is_callers = False
-
-        def note_who_asks(module: nn.Module, inputs: Any, keywords: dict[str, Any]) -> None:
-            """Leave the loss to a caller that passes labels or asks for the routers' logits itself."""
-            nonlocal is_callers
-            is_callers = is_text is None or "labels" in keywords or "output_router_logits" in keywords
-
-        def ask(module: nn.Module, inputs: Any, keywords: dict[str, Any]) -> Any:
-            return inputs, keywords if is_callers else keywords | {"output_router_logits": True}
-
-        def keep(module: nn.Module, inputs: Any, output: Any) -> None:
-            layers = [each for each in getattr(output, "router_logits", None) or () if each is not None]
-            if layers and not is_callers:
-                calls.append(layers)
-
-        with (
-            self._model.register_forward_pre_hook(note_who_asks, with_kwargs=True),
-            self._model.base_model.register_forward_pre_hook(ask, with_kwargs=True),
-            self._model.base_model.register_forward_hook(keep),
-        ):
-            yield
-        self._penalties = []
-        if is_text is not None:
-            self._penalties = [self._penalty(layers, is_text.flatten(), share / len(calls)) for layers in calls]
-
-    def _penalty(self, layers: Sequence[Tensor], is_text: Tensor, share: float) -> Tensor:
-        """Return the loss of `transformers`: over the tokens of all layers together, and top-k for an even load."""
-        if any(logits.shape[:-1].numel() != len(is_text) for logits in layers):
-            raise InputError("this model's routers can't be balanced here; train it with --router-aux-loss-coef 0")
-        probabilities = torch.stack([logits.flatten(0, -2).float().softmax(-1) for logits in layers])
-        is_chosen = torch.zeros_like(probabilities).scatter_(-1, probabilities.topk(self._choices).indices, 1.0)
-        chosen = (is_chosen * is_text[:, None]).sum(1)
-        rows = len(layers) * is_text.sum().clamp(min=1)
-        expected = (probabilities * is_text[:, None]).sum((0, 1)) / rows
-        penalty = share * len(expected) * (chosen.sum(0) / rows * expected).sum()
-        if self._chosen is None:
-            self._chosen = torch.zeros_like(chosen)
-        if share:
-            self._chosen += chosen
-            self._imbalance += penalty.detach() / self._choices
-        return penalty
-
-    def loss(self) -> Tensor | float:
-        """Return the last pass's balancing loss."""
-        penalties = self._penalties
-        self._penalties = []
-        return self._weight * sum(penalties)
-
-    def own_sums(self) -> Sequence[Tensor]:
-        return [] if self._chosen is None else [self._imbalance, self._chosen]
-
-    def load(self, totals: Sequence[float]) -> ExpertLoad | None:
-        """Return the iteration's load, given `own_sums` summed over all ranks."""
-        if self._chosen is None:
-            return None
-        imbalance, *counts = totals
-        return ExpertLoad(torch.tensor(counts).view(self._chosen.shape).tolist(), 0.0, imbalance)
-
-
-def _first_of(config: Any, *names: str) -> Any:
-    """Return the first of these fields that the config has. Families have their own names for one setting."""
-    return next((getattr(config, name) for name in names if getattr(config, name, None) is not None), None)
+def _sums_of(call: Routing, is_text: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return how often each expert was chosen, and the sum of its probabilities. Padding counts in neither."""
+    tokens, choices = call.choices.shape
+    is_known = is_text is not None and is_text.numel() == tokens  # not if the task calls the model on parts of a batch
+    counts = is_text.flatten().float() if is_text is not None and is_known else call.probabilities.new_ones(tokens)
+    chosen = counts.new_zeros(call.probabilities.shape[1])
+    chosen.index_add_(0, call.choices.flatten(), counts.repeat_interleave(choices))
+    return chosen, (call.probabilities * counts[:, None]).sum(0)

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from megatrain.contracts import Batch, Gathered, Loss, Metric, MicroBatch, Phase
 from megatrain.data.batches import in_global_order
 from megatrain.distributed.ranks import Ranks
-from megatrain.engine.balancing import Balancing, ForeignBalancing
+from megatrain.engine.balancing import Balancing
+from megatrain.engine.foreign_balancing import ForeignBalancing
 from megatrain.errors import InputError
 from megatrain.models.loss import expecting_gradient
 from megatrain.parallel.mesh import Mesh
@@ -73,8 +74,6 @@ class Objective(nn.Module):
         self._planned: dict[str, float] = {}
         if not micro_batches:
             return
-        if self.balancing:
-            self.balancing.begin()
         with self._mesh.world.ahead_of_meeting():
             counts = [self._phase.counts(batch.on_host) if self._phase.counts else {} for batch in micro_batches]
         names = sorted(counts[0])
@@ -84,6 +83,8 @@ class Objective(nn.Module):
         numbers = [examples, *(sum(int(count[name]) for count in own) for name in names)]
         self.examples, *totals = self._mesh.world.meet(numbers if self._mesh.reports_the_loss else [0] * len(numbers))
         self._planned = dict(zip(names, totals, strict=True))
+        if self.balancing:
+            self.balancing.begin(self.examples)
 
     def forward(self, batch: MicroBatch, forward_override: Callable[[nn.Module, Batch], Any] | None = None) -> Any:
         if forward_override is not None:

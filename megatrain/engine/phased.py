@@ -29,7 +29,7 @@ class PhasedEngine:
         self._model = model
         self._steppers = steppers
         self._placement = placement
-        self._buffers = Buffers(model, placement.mesh.world)
+        self._buffers = Buffers(model, placement.mesh)
         self._is_evaluating = False
         taken = {name for stepper in steppers for name in stepper.parameters}
         rest = {name: parameter for name, parameter in model.named_parameters() if name not in taken}  # all frozen

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatrain.contracts import AVERAGES, WEIGHTS, Piece, TensorSource, tensors_of
-from megatrain.distributed.ranks import Ranks
 from megatrain.optim.rounding import converted
+from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.placement import Placement
 from megatrain.utils import torch_private
 
@@ -174,14 +174,15 @@ def _weights(shard: Shard) -> dict[str, Tensor]:
 class Buffers:
     """A model's persistent buffers, such as batch norm's statistics. Each rank has its own; the first's are saved."""
 
-    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
+    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
         self._model = model
-        self._ranks = ranks
+        self._ranks = mesh.replicas
+        self._saves = mesh.replicas.is_first and mesh.tensor.is_first  # one rank of each pipeline stage
         self._has_any = bool(self._by_name())
 
     def pieces(self) -> Iterator[Piece]:
         """Yield the buffers, and the parameters with no elements, which no shard holds."""
-        if not self._ranks.is_first:
+        if not self._saves:
             return
         for name, tensor in tensors_of(self._model).items():
             if not isinstance(tensor, nn.Parameter) or not math.prod(shape_of(tensor)):
@@ -207,7 +208,7 @@ class Buffers:
         """Give every rank the first rank's buffers."""
         if self._ranks.size > 1:
             for buffer in self._by_name().values():
-                dist.broadcast(buffer, 0)
+                dist.broadcast(buffer, group=self._ranks.group, group_src=0)
 
     def _by_name(self) -> dict[str, Tensor]:
         return {name: each for name, each in tensors_of(self._model).items() if not isinstance(each, nn.Parameter)}

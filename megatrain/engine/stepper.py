@@ -14,6 +14,7 @@ from megatrain.config.settings import OptimizerSettings
 from megatrain.contracts import MicroBatch, Phase
 from megatrain.data.samples import seed_generators
 from megatrain.distributed.votes import Votes
+from megatrain.engine.balancing import Balancing
 from megatrain.engine.contract import StepResult
 from megatrain.engine.objective import Objective
 from megatrain.engine.optimizer import GuardedOptimizer, ParamGroups, StepArgs
@@ -46,6 +47,7 @@ class Stepper(ABC):
         self.parameters = spec.parameters
         self.objective = Objective(self.phase, placement, router_loss_weight)
         self.trainable = {parameter: name for name, parameter in self.parameters.items() if parameter.requires_grad}
+        self._balancing = balancing if isinstance(balancing := self.objective.balancing, Balancing) else None
         self._spec = spec
         self._loss_scale = spec.loss_scale
         self._timers = timers
@@ -115,11 +117,14 @@ class Stepper(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         loss_scale = self._loss_scale.state_dict() if self._loss_scale else None
-        return {"adam_steps": self._optimizer.steps_taken, **self.schedule.state_dict(), "loss_scale": loss_scale}
+        state = {"adam_steps": self._optimizer.steps_taken, **self.schedule.state_dict(), "loss_scale": loss_scale}
+        return state | (self._balancing.state_dict() if self._balancing else {})
 
     def load_state_dict(self, state: dict[str, Any], with_moments: bool) -> None:
         self._optimizer.steps_taken = state["adam_steps"] if with_moments else 0
         self.schedule.load_state_dict(state)
+        if self._balancing:
+            self._balancing.load_state_dict(state)
         if self._loss_scale and state["loss_scale"]:
             self._loss_scale.load_state_dict(state["loss_scale"])
 
@@ -178,7 +183,10 @@ class Stepper(ABC):
         assert step_args.norm is not None
         if self._loss_scale:
             self._loss_scale.update(overflowed=math.isinf(step_args.norm))
+        load = balancing.load(sums["experts"]) if balancing else None
         if step_args.accepted:
+            if self._balancing and load:
+                self._balancing.adjust(load)
             self._optimizer.steps_taken += 1
             self.schedule.steps += 1
             settings = self._spec.settings
@@ -192,7 +200,7 @@ class Stepper(ABC):
             lr,
             scale,
             not step_args.accepted,
-            experts=balancing.load(sums["experts"]) if balancing else None,
+            experts=load,
             terms=means.terms,
             metrics=means.metrics,
         )

@@ -23,31 +23,33 @@ def kept_by_a_block(settings: Settings, device: str, has_experts: bool, recomput
     is_eager = not settings.engine.compile
     parts = settings.parallel.tensor_model_parallel_size
     copies = model.topk if has_experts else 1
-    w, i = model.hidden_size, copies * model.ffn_hidden_size / parts
+    w, i = model.hidden_size, model.features_in_feed_forward(has_experts) / parts
     q, k = model.query_size / parts, model.key_size / parts
     carried = k if model.value_residual else 0
     if recomputation == "full":
         return size * (w + carried)
     qkv = q + 2 * k
-    up = 2 * i if model.swiglu else i
+    up = 2 * i if model.is_gated else i
     if recomputation == "selective":  # the input, and the result of each product
         return size * (w + carried + qkv + q + w + up + (w * copies if is_eager or has_experts else 0))
 
     # A norm keeps its input and its output. Without a fused kernel, RMSNorm keeps its output, and in fp32 both its
     # input and what it has normalised.
     norm = 1 + 8 / size if model.normalization == "rmsnorm" and is_eager and device == "cpu" else 2
-    elements = 2 * norm * w + 2 * carried + qkv + q + up + (2 * i if model.swiglu and is_eager else i)
+    elements = 2 * norm * w + 2 * carried + qkv + q + up + (2 * i if model.is_gated and is_eager else i)
+    if model.norm_position == "both":
+        elements += 2 * (norm - 1) * w
     if has_experts:  # what goes to the experts, and what comes back
         elements += 2 * copies * w
     if settings.parallel.sequence_parallel_size > 1:  # attention's tensors, rearranged
         elements += 2 * (q + k)
     if model.use_rotary_position_embeddings or model.qk_layernorm:
         elements += q + k
-    if model.qk_layernorm:
+    if model.qk_layernorm or model.qk_norm_across_heads:
         elements += (norm - 2) * (q + k)
     if _has_dense_mask(settings, device) and (length <= LONGEST_DENSE or model.block_lm):  # a row of it
         elements += length
-    kept = size * elements
+    kept = size * elements + (2 * 4 * model.num_experts if has_experts else 0)  # the router's scores, in fp32
     if model.hidden_dropout:  # its two masks
         kept += 2 * w * (size if is_eager and device == "cpu" else 1)
     if model.attention_dropout and device == "cpu":  # the attention scores

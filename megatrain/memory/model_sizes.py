@@ -9,13 +9,14 @@ from typing import Any
 
 from torch import nn
 
-from megatrain.config.presets import FAMILIES
-from megatrain.config.settings import ModelSettings, ParallelSettings
+from megatrain.config.model import ModelSettings
+from megatrain.config.presets.kinds import MODEL_KINDS
+from megatrain.config.settings import ParallelSettings
 from megatrain.models.compile import blocks_of, hidden_matrices
 from megatrain.optim.table import OPTIMIZERS
 
 # The built-in model's tensors that tensor parallelism cuts.
-_CUT = re.compile(r"\.(qkv|up)\.(weight|bias|lora\.left)$|\.out\.(weight|lora\.right)$|(tokens|^head)\.weight$")
+_CUT = re.compile(r"(qkv|up)\.(weight|bias|lora\.left)$|\.out\.(weight|lora\.right)$|(tokens|^head)\.weight$")
 
 
 @dataclass(frozen=True)
@@ -158,4 +159,4 @@ def llama_like(model: Any, settings: ModelSettings) -> ModelSettings:
         "kv_channels": head_size,
         "ffn_hidden_size": max(1, round((used / len(blocks) - in_attention) / (3 * width))),
     }
-    return replace(settings, **FAMILIES["llama"], **sizes)
+    return replace(settings, **MODEL_KINDS["llama"], **sizes)

@@ -4,6 +4,7 @@ docs/planning.md states the model, and benchmarks/published.py measures its erro
 """
 
 from dataclasses import dataclass
+from statistics import fmean
 
 from megatrain.memory.activations import element_bytes, kept_by_a_block, passes_of
 from megatrain.memory.model_sizes import Part
@@ -74,14 +75,14 @@ def _pass_seconds(work: Workload, card: Card, part: Part) -> float:
     again = {"none": 0, "selective": 0, "full": 1}[settings.engine.recomputation]  # forward passes of the products
 
     # The FLOPs of one token's forward pass. Frozen weights need no gradient, which is half of the backward pass.
-    feed_forwards = part.layers + part.routed * (model.topk - 1)
-    in_blocks = part.layers * 4 * model.hidden_size * (model.query_size + model.key_size)
-    in_blocks += feed_forwards * (6 if model.swiglu else 4) * model.hidden_size * model.ffn_hidden_size
+    in_blocks = 2 * model.weights_for_a_token(part.layers, part.routed)
     in_head = 2 * model.hidden_size * model.vocab_size * part.is_last
     products = (in_blocks + in_head) * (2 + counts.trainable / counts.parameters) + in_blocks * again
     length = settings.data.seq_length
-    reach = min(model.window_size or length, length)
-    seen = length if model.block_lm else reach * (1 - reach / length / 2)  # by the average query
+    reaches = [
+        min(model.window_size or length, length) if model.has_window(n) else length for n in range(model.num_layers)
+    ]
+    seen = length if model.block_lm else fmean(reach * (1 - reach / length / 2) for reach in reaches)  # by a query
     attention = part.layers * 4 * model.query_size * seen * (3.5 + again)  # its backward pass repeats a product
     flops = products / EFFICIENCY["products"] + attention / EFFICIENCY["attention"]
 

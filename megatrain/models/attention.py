@@ -11,33 +11,14 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from megatrain.config.settings import ModelSettings
+from megatrain.config.model import ModelSettings
 from megatrain.models.layers import Linear, make_norm
 from megatrain.models.masks import Mask, Visibility, attend_by_rows, attend_densely
-
-Rotation = tuple[Tensor, Tensor]  # cosines and sines, (B or 1, 1, S, D / 2)
+from megatrain.models.rotary import Rotation, rotate
 
 # Limits of chunked attention. A shorter sequence gains nothing, and a longer one's scores take too much memory.
 _SHORTEST, _LONGEST = 256, 2048
 _LEAST_ROWS, _MOST_CHUNKS = 128, 4  # each chunk is compiled separately
-
-
-def rotation_at(positions: Tensor, settings: ModelSettings) -> Rotation:
-    """Return the rotary embedding, in fp32 whatever the model's precision: bf16 can't tell position 256 from 257."""
-    pairs = torch.arange(0, settings.head_size, 2, device=positions.device, dtype=torch.float32)
-    frequencies = 1 / settings.rope_theta ** (pairs / settings.head_size)
-    if factor := settings.rope_scaling_factor:
-        # Llama 3.1: frequencies with under one turn in the original context slow down; those with over four stay.
-        kept = ((frequencies * settings.rope_original_context / math.tau - 1) / 3).clamp(0, 1)
-        frequencies = frequencies * (kept + (1 - kept) / factor)
-    angles = positions[:, None, :, None] * frequencies
-    return angles.cos(), angles.sin()
-
-
-def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    cos, sin = rotation
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 
 class KeyValueCache:
@@ -91,12 +72,15 @@ class Attention(nn.Module):
         bias = not settings.disable_bias_linear
         self.heads = [settings.num_attention_heads, settings.num_key_value_heads, settings.num_key_value_heads]
         self.head_size = settings.head_size
-        # All the queries' rows, then the keys', then the values'.
-        self.qkv = Linear(width, sum(self.heads) * self.head_size, bias or settings.add_qkv_bias)
-        self.out = Linear(self.heads[0] * self.head_size, width, bias)
-        self.query_norm = make_norm(settings, self.head_size) if settings.qk_layernorm else None
-        self.key_norm = make_norm(settings, self.head_size) if settings.qk_layernorm else None
-        self.core: nn.Module = CoreAttention(settings.attention_dropout)
+        self.widths = [heads * self.head_size for heads in self.heads]  # of the rows of queries, keys and values
+        self.qkv = Linear(width, sum(self.widths), bias or settings.add_qkv_bias)
+        self.out = Linear(self.widths[0], width, bias)
+        self.norms_across_heads = settings.qk_norm_across_heads
+        self._norms_each_head = settings.qk_layernorm and not self.norms_across_heads
+        if self.norms_across_heads or self._norms_each_head:
+            self.query_norm = make_norm(settings, self.head_size if self._norms_each_head else self.widths[0])
+            self.key_norm = make_norm(settings, self.head_size if self._norms_each_head else self.widths[1])
+        self.core: nn.Module = CoreAttention(settings, self.head_size)
 
     def forward(
         self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None, first_values: Tensor | None = None
@@ -106,29 +90,38 @@ class Attention(nn.Module):
         own_values = values.flatten(2)
         if first_values is not None:
             values = (values + first_values.view_as(values)) / 2
-        if self.query_norm is not None and self.key_norm is not None:
+        if self._norms_each_head:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         queries, keys, values = (part.transpose(1, 2) for part in (queries, keys, values))
         return self.out(self.core(queries, keys, values, rotation, mask, cache).transpose(1, 2).flatten(2)), own_values
 
     def project(self, x: Tensor) -> Tensor:
         """Return the queries, keys and values, side by side in the last dimension."""
-        return self.qkv(x)
+        if not self.norms_across_heads:
+            return self.qkv(x)
+        queries, keys, values = self.qkv(x).split(self.widths, dim=-1)
+        return torch.cat([self.query_norm(queries), self.key_norm(keys), values], dim=-1)
 
 
 class CoreAttention(nn.Module):
     """Attention between the projections, which has no weights. Its inputs and output are (B, H, S, D)."""
 
-    def __init__(self, dropout: float) -> None:
+    def __init__(self, settings: ModelSettings, head_size: int) -> None:
+        """`head_size` is D, which latent attention may have padded."""
         super().__init__()
-        self.dropout = dropout
+        self.dropout = settings.attention_dropout
+        # The kernels divide the scores by the root of D, so the queries take the rest of the scale.
+        factor = (settings.softmax_scale or settings.head_size**-0.5) * math.sqrt(head_size)
+        self._factor = None if math.isclose(factor, 1) else factor
         self.prefers_chunks = False  # set for compiled blocks on some processors
 
     def forward(
         self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None
     ) -> Tensor:
+        if self._factor is not None:
+            queries = queries * self._factor
         if rotation is not None:
-            queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
+            queries, keys = rotate(queries, rotation), rotate(keys, rotation)
         if cache is not None:
             keys, values = cache.extend(keys, values)
         if self.prefers_chunks and self.training and mask is None and not self.dropout and _suit_chunks(queries):

@@ -35,7 +35,10 @@ def _layout(batch: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def text_mask(batch: Any) -> Tensor | None:
-    """Return which tokens (B, S) are not padding, or None unless the batch has one text in each row."""
+    """Return which tokens (B, S) are not padding, or None for a batch of another kind.
+
+    The padding is taken to be what follows the last token of a text that is scored, wherever the text lies in its row.
+    """
     inputs = batch.get("inputs", batch) if isinstance(batch, Mapping) else None
     if not isinstance(inputs, Mapping) or "tokens" not in inputs or not inputs.keys() & {"picks", "ends", "labels"}:
         return None
@@ -47,7 +50,11 @@ def text_mask(batch: Any) -> Tensor | None:
         is_scored = inputs["labels"] >= 0
     else:
         is_scored = tokens.new_zeros(tokens.numel()).index_fill(0, scored, 1).view(tokens.shape)
-    return is_scored.flip(1).cumsum(1).flip(1) > 0  # the padding is what follows the last token that is scored
+    length = tokens.shape[1]
+    places = torch.arange(length, device=tokens.device)
+    next_scored = places.where(is_scored.bool(), length).flip(1).cummin(1).values.flip(1)
+    documents = inputs.get("documents", torch.zeros_like(tokens))
+    return F.pad(documents, (0, 1), value=-1).gather(1, next_scored) == documents
 
 
 def positions_of(config: Any) -> int:

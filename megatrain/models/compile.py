@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from megatrain.config.settings import ModelSettings
-from megatrain.models.attention import Cache, CoreAttention, KeyValueCache, Rotation
-from megatrain.models.experts import Mixture
+from megatrain.config.model import ModelSettings
+from megatrain.models.attention import Cache, CoreAttention, KeyValueCache
+from megatrain.models.experts.mixture import Mixture
 from megatrain.models.layers import Replacement
 from megatrain.models.loss import exponentiate
 from megatrain.models.masks import Mask, by_blocks
+from megatrain.models.rotary import Rotation
 from megatrain.models.transformer import Backbone, Block, Transformer
 from megatrain.utils import hardware, torch_private
 from megatrain.utils.caches import cache_folder
@@ -28,6 +29,8 @@ _PRODUCTS = [
     torch.ops.aten.mm.default,
     torch.ops.aten.addmm.default,
     torch.ops.megatrain.attend_by_rows.default,
+    torch.ops.megatrain.onednn_product.default,
+    torch.ops.megatrain.grouped_product.default,
     *torch_private.ATTENTION_KERNELS,
     *torch_private.TRACED_COLLECTIVES,
 ]
@@ -132,4 +135,5 @@ def _keeping_products(forward: Forward) -> Forward:
 
 
 def _suits_flex_attention(settings: ModelSettings) -> bool:
-    return not settings.attention_dropout and settings.head_size in (16, 32, 64, 128, 256)
+    is_padded = settings.multi_latent_attention and settings.v_head_dim > settings.head_size
+    return not (settings.attention_dropout or is_padded) and settings.head_size in (16, 32, 64, 128, 256)

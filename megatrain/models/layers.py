@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatrain.config.settings import ModelSettings
+from megatrain.config.model import ModelSettings
+from megatrain.models.products import linear
 from megatrain.utils.seeds import derive_seed
 
 _BLOCK = 2**16  # initial weights drawn from one seed; a rank draws only the blocks that it holds
@@ -46,9 +47,11 @@ class Linear(nn.Linear):
         pass
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.bias is not None and x.is_cpu and torch.compiler.is_compiling():
-            return F.linear(x, self.weight) + self.bias  # which the next kernel adds; addmm would copy it to each row
-        return F.linear(x, self.weight, self.bias)
+        return linear(x, self.weight, self.added_bias())
+
+    def added_bias(self) -> Tensor | None:
+        """Return what this rank adds to the product. A split layer overrides this."""
+        return self.bias
 
 
 class EmbeddingTable(nn.Embedding):
@@ -56,28 +59,41 @@ class EmbeddingTable(nn.Embedding):
         pass
 
 
+class _RmsNormPlusOne(nn.RMSNorm):
+    """Its weight is an offset from 1, which is added in fp32: in 16 bits the sum would lose the offset's digits."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), self.normalized_shape, 1 + self.weight.float(), self.eps).to(x.dtype)
+
+
 def make_norm(settings: ModelSettings, width: int | None = None) -> nn.Module:
     kind = nn.RMSNorm if settings.normalization == "rmsnorm" else nn.LayerNorm
+    kind = _RmsNormPlusOne if settings.apply_layernorm_1p else kind
     return kind(width or settings.hidden_size, eps=settings.layernorm_epsilon)
 
 
 class FeedForward(nn.Module):
-    def __init__(self, settings: ModelSettings) -> None:
+    def __init__(self, settings: ModelSettings, inner: int) -> None:
         super().__init__()
         width = settings.hidden_size
-        inner = settings.ffn_hidden_size
         bias = not settings.disable_bias_linear
-        self.gated = settings.swiglu
-        self.squared = settings.squared_relu
+        self.gated = settings.is_gated
+        self._activation = F.silu if settings.swiglu else _squared_relu if settings.squared_relu else _gelu
         self.up = Linear(width, 2 * inner if self.gated else inner, bias)  # the gate's rows come first
         self.out = Linear(inner, width, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.up(x)
-        if self.gated:
-            gate, value = x.chunk(2, dim=-1)
-            return self.out(F.silu(gate) * value)
-        return self.out(F.relu(x).square() if self.squared else _gelu(x))
+        return self.out(self.activate(self.up(x)))
+
+    def activate(self, x: Tensor) -> Tensor:
+        if not self.gated:
+            return self._activation(x)
+        gate, value = x.chunk(2, dim=-1)
+        return self._activation(gate) * value
+
+
+def _squared_relu(x: Tensor) -> Tensor:
+    return F.relu(x).square()
 
 
 def _gelu(x: Tensor) -> Tensor:
@@ -98,10 +114,10 @@ class InitialWeights:
         self._seed = seed
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        if name.endswith(".bias"):
+        if name.endswith("bias"):
             return torch.zeros(stop - start)
         if name.endswith("norm.weight"):
-            return torch.ones(stop - start)
+            return torch.full((stop - start,), 0.0 if self._settings.apply_layernorm_1p else 1.0)
         deviation = self._settings.init_method_std
         if name.endswith(".out.weight"):
             if self._settings.zero_init_projections:

@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatrain.models.products import linear, multiply
+
 Kernel = Callable[[Tensor, Tensor | None, Tensor], tuple[Tensor, Tensor]]
 
 LOGITS_IN_A_CHUNK = {"cpu": 2**26, "cuda": 2**28}
@@ -86,7 +88,7 @@ def _softmax(
     overflows. On a GPU, checking for the overflow would need a synchronisation.
     """
     for by_label in [True, False] if hidden.is_cpu else [False]:
-        torch.mm(hidden, weight.T, out=logits)[:, vocabulary:] = -math.inf
+        multiply(hidden, weight.T, out=logits)[:, vocabulary:] = -math.inf
         picked = logits.gather(1, labels)
         normaliser, multiple = kernel(logits, picked if by_label else None, factor)
         losses = normaliser - picked
@@ -144,7 +146,7 @@ def chunked_cross_entropy(
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
         return _ChunkedCrossEntropy.apply(hidden, weight, labels, rows, kernel, z_loss, part)
     chunks = zip(hidden.split(rows), labels.split(rows), strict=True)
-    return torch.stack([_summed_loss(F.linear(x, weight).float(), targets, part) for x, targets in chunks]).sum()
+    return torch.stack([_summed_loss(linear(x, weight).float(), targets, part) for x, targets in chunks]).sum()
 
 
 def _summed_loss(logits: Tensor, labels: Tensor, part: VocabularyPart | None) -> Tensor:
@@ -185,7 +187,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                     hidden[chunk], weight, labels[chunk], logits, vocabulary, kernel, factor
                 )
             else:
-                torch.mm(hidden[chunk], weight.T, out=logits)[:, vocabulary:] = -math.inf
+                multiply(hidden[chunk], weight.T, out=logits)[:, vocabulary:] = -math.inf
                 loss, normaliser, multiple = _softmax_over_ranks(logits, labels[chunk], kernel, factor, part)
             losses.append(loss)
             # The gradient is the softmax, less 1 at the label. That entry is made in fp32, to keep its digits.
@@ -199,9 +201,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             logits[own_row, places] = at_label.to(logits.dtype)  # on a CPU, `scatter_` would widen all to fp32
             # Each row's factor goes on the narrow side of the products, which saves a pass over the logits.
             factors = counted[chunk] * factor * (1 + pull) / multiple
-            torch.mm(logits, weight, out=hidden_gradient[chunk]).mul_(factors)
+            multiply(logits, weight, out=hidden_gradient[chunk]).mul_(factors)
             if weight_gradient is not None:
-                weight_gradient.addmm_(logits.T, (hidden[chunk] * factors).to(logits.dtype), beta=1 if start else 0)
+                multiply(logits.T, (hidden[chunk] * factors).to(logits.dtype), out=weight_gradient, adds=start > 0)
         if padding and weight_gradient is not None:
             weight_gradient = weight_gradient[:vocabulary]
         ctx.save_for_backward(hidden_gradient, weight_gradient)

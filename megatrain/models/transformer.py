@@ -5,6 +5,7 @@ Shapes: B samples, S positions, W the hidden size, V the vocabulary.
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,13 +13,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.config.glm_markers import embedding_rows
-from megatrain.config.settings import ModelSettings
-from megatrain.models.attention import Attention, Cache, Rotation, rotation_at
-from megatrain.models.experts import Mixture, Routing
+from megatrain.config.model import ModelSettings
+from megatrain.models.attention import Attention, Cache
+from megatrain.models.experts.mixture import Mixture, Routing
+from megatrain.models.latent_attention import LatentAttention
 from megatrain.models.layers import EmbeddingTable, FeedForward, Linear, make_norm
 from megatrain.models.loss import Kernel, chunked_cross_entropy, exponentiate_eagerly
 from megatrain.models.masks import Mask, MaskMaker, by_rows_on_a_cpu, mask_for, plain
+from megatrain.models.rotary import Rotation, rotation_at
 from megatrain.utils import torch_private
+
+Scope = tuple[Rotation | None, Mask]  # what one block's attention knows of the positions
 
 
 class Embedding(nn.Module):
@@ -32,9 +37,12 @@ class Embedding(nn.Module):
             EmbeddingTable(settings.max_position_embeddings + 2, settings.hidden_size) if settings.block_lm else None
         )
         self.dropout = nn.Dropout(settings.hidden_dropout)
+        self._scale = settings.hidden_size**0.5 if settings.scale_embeddings else None
 
     def forward(self, tokens: Tensor, positions: Tensor, spans: Tensor | None) -> Tensor:
         x = self.tokens(tokens)
+        if self._scale is not None:
+            x = x * x.new_full((), self._scale)  # rounded to the weights' type, as it was in Gemma's training
         if self.positions is not None:
             x = x + self.positions(positions)
         if self.spans is not None:
@@ -50,10 +58,17 @@ class Block(nn.Module):
 
     def __init__(self, settings: ModelSettings, layer: int) -> None:
         super().__init__()
-        self.attention_norm = make_norm(settings)
-        self.attention = Attention(settings)
-        self.feed_forward_norm = make_norm(settings)
-        self.feed_forward = Mixture(settings) if layer in settings.expert_layers else FeedForward(settings)
+
+        def norm(unless: str) -> nn.Module:
+            return nn.Identity() if settings.norm_position == unless else make_norm(settings)
+
+        self.attention_norm = norm(unless="after")
+        self.attention = LatentAttention(settings) if settings.multi_latent_attention else Attention(settings)
+        self.attention_output_norm = norm(unless="before")
+        self.feed_forward_norm = norm(unless="after")
+        has_experts = layer in settings.expert_layers
+        self.feed_forward = Mixture(settings) if has_experts else FeedForward(settings, settings.ffn_hidden_size)
+        self.feed_forward_output_norm = norm(unless="before")
         self.dropout = nn.Dropout(settings.hidden_dropout)
         self.routings: list[Routing] | None = None  # the engine sets a list here to record a mixture's calls
         self._has_value_residual = settings.value_residual
@@ -63,7 +78,9 @@ class Block(nn.Module):
     @property
     def carried_width(self) -> int:
         """The features that pass between blocks beside the residual stream."""
-        return self.attention.heads[-1] * self.attention.head_size if self._has_value_residual else 0
+        if self._has_value_residual and isinstance(self.attention, Attention):
+            return self.attention.heads[-1] * self.attention.head_size
+        return 0
 
     def forward(self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None) -> Tensor:
         first_values = None
@@ -85,10 +102,11 @@ class Block(nn.Module):
         It has no side effect, so it can be recomputed.
         """
         update, values = self.attention(self.attention_norm(x), rotation, mask, cache, first_values)
-        x = x + self.dropout(update)
+        x = x + self.dropout(self.attention_output_norm(update))
         update = self.feed_forward(self.feed_forward_norm(x))
         update, routing = update if isinstance(self.feed_forward, Mixture) else (update, ())
-        return x + self.dropout(update), None if first_values is None else values, *routing
+        x = x + self.dropout(self.feed_forward_output_norm(update))
+        return x, None if first_values is None else values, *routing
 
 
 class Head(nn.Module):
@@ -143,16 +161,21 @@ class Backbone(nn.Module):
             spans = torch.zeros_like(tokens)
 
         make = plain if caches else self.training_mask if self.training else self._usual_mask
-        mask = mask_for(tokens, past, documents, spans, settings.window_size, make)
-        rotation = rotation_at(positions, settings) if settings.use_rotary_position_embeddings else None
 
+        @cache
+        def scope(has_window: bool) -> Scope:
+            mask = mask_for(tokens, past, documents, spans, settings.window_size if has_window else None, make)
+            is_rotary = settings.use_rotary_position_embeddings
+            return rotation_at(positions, settings, has_window) if is_rotary else None, mask
+
+        scopes = [scope(settings.has_window(layer)) for layer in range(settings.num_layers)]
         x = self.embed(tokens, positions, spans, is_cached=bool(caches))  # (B, S, W)
-        return self.run_blocks(x, rotation, mask, caches)
+        return self.run_blocks(x, scopes, caches)
 
-    def run_blocks(self, x: Tensor, rotation: Rotation | None, mask: Mask, caches: Sequence[Cache] | None) -> Tensor:
+    def run_blocks(self, x: Tensor, scopes: Sequence[Scope], caches: Sequence[Cache] | None) -> Tensor:
         """Apply the blocks. A split model overrides this."""
         for layer, block in enumerate(self.blocks):
-            x = block(x, rotation, mask, caches[layer] if caches else None)
+            x = block(x, *scopes[layer], caches[layer] if caches else None)
         return x
 
     def embed(self, tokens: Tensor, positions: Tensor, spans: Tensor | None, is_cached: bool) -> Tensor:
@@ -210,11 +233,12 @@ def flops_per_token(settings: ModelSettings, seq_length: int) -> int:
 
     Recomputation is not counted.
     """
-    width = settings.hidden_size
-    attention = 2 * width * (settings.query_size + settings.key_size) + 2 * settings.query_size * seq_length
-    feed_forward = (3 if settings.swiglu else 2) * width * settings.ffn_hidden_size
-    routed = len(settings.expert_layers) * ((settings.topk - 1) * feed_forward + settings.num_experts * width)
-    return 6 * (settings.num_layers * (attention + feed_forward) + routed + settings.vocab_size * width)
+    weights = settings.weights_for_a_token(settings.num_layers, len(settings.expert_layers))
+    values = settings.v_head_dim if settings.multi_latent_attention else settings.head_size
+    attended = settings.num_attention_heads * (settings.head_size + values)
+    reach = min(settings.window_size or seq_length, seq_length)
+    keys = sum(reach if settings.has_window(layer) else seq_length for layer in range(settings.num_layers))
+    return 6 * (weights + attended * keys + settings.vocab_size * settings.hidden_size)
 
 
 class Classifier(Backbone):

@@ -1,13 +1,12 @@
 """Expert parallelism: each rank keeps some of every layer's experts, and tokens travel to their experts and back."""
 
-from functools import reduce
-from operator import add
-
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.distributed.ranks import Ranks
-from megatrain.models.experts import Experts, Mixture
+from megatrain.models.experts.mixture import Experts, Mixture
+from megatrain.models.experts.queues import Queues
 from megatrain.models.layers import Replacement
 from megatrain.parallel.mesh import exchanged, spans
 
@@ -23,24 +22,22 @@ class ParallelExperts(Replacement, Experts):
             if number not in self._own:
                 self[number] = nn.Identity()
 
-    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, choices: Tensor) -> Tensor:
         ranks = self._ranks
         own = len(self._own)
         one_each = [1] * ranks.size
-        outgoing = counts.view(ranks.size, own)
+        queues = Queues.of(choices, len(self), alignment=1)
+        outgoing = queues.lengths.view(ranks.size, own)
         incoming = exchanged(outgoing, one_each, one_each, ranks)  # from each rank, for each expert here
-        numbers = torch.cat([outgoing.sum(1), incoming.flatten()]).tolist()  # the one wait for the device
-        sent, sizes = numbers[: ranks.size], numbers[ranks.size :]
-        # The compiler fails on the built-in `sum` of a single symbolic size.
-        received = [reduce(add, sizes[first : first + own]) for first in range(0, len(sizes), own)]
+        numbers = torch.cat([outgoing.sum(1), incoming.sum(1)]).tolist()  # the one wait for the device
+        sent, received = numbers[: ranks.size], numbers[ranks.size :]
 
-        parts = exchanged(rows, sent, received, ranks).split(sizes)
-        outputs = [
-            self[number](torch.cat(parts[index::own])).split(sizes[index::own])
-            for index, number in enumerate(self._own)
-        ]
-        by_rank = torch.cat([part for parts in zip(*outputs, strict=True) for part in parts])
-        return exchanged(by_rank, received, sent, ranks)
+        rows = queues.dispatch(tokens)
+        arrived = exchanged(rows.narrow(0, 0, sum(sent)), sent, received, ranks)
+        places = torch.arange(arrived.shape[0], device=rows.device)
+        wanted = torch.searchsorted(incoming.flatten().cumsum(0), places, right=True) % own
+        outputs = exchanged(super().forward(arrived, wanted[:, None]).squeeze(1), received, sent, ranks)
+        return queues.collect(F.pad(outputs, (0, 0, 0, rows.shape[0] - outputs.shape[0])))
 
 
 def split_experts(model: nn.Module, ranks: Ranks) -> set[Tensor]:

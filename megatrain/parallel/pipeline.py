@@ -18,11 +18,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from megatrain.config.settings import ModelSettings
+from megatrain.config.model import ModelSettings
 from megatrain.contracts import MicroBatch
-from megatrain.models.attention import Cache, Rotation
-from megatrain.models.masks import Mask
-from megatrain.models.transformer import Backbone, Block, Transformer, flops_per_token
+from megatrain.models.attention import Cache
+from megatrain.models.transformer import Backbone, Block, Scope, Transformer, flops_per_token
 from megatrain.parallel.mesh import Link, Mesh, spans
 from megatrain.parallel.schedule import forward_steps, most_unconfirmed, training_steps
 
@@ -148,7 +147,7 @@ class Stage:
     def room_for_activations(self, tokens: Tensor) -> Tensor:
         return next(self._blocks.parameters()).new_empty(*tokens.shape, self._width)
 
-    def run_blocks(self, x: Tensor, rotation: Rotation | None, mask: Mask, caches: Sequence[Cache] | None) -> Tensor:
+    def run_blocks(self, x: Tensor, scopes: Sequence[Scope], caches: Sequence[Cache] | None) -> Tensor:
         """Run the chunk of the running pass or, outside a pass, each chunk in its turn."""
         running = self._pass
         chunks = [running.chunk] if running else range(len(self._chunks))
@@ -161,7 +160,7 @@ class Stage:
                 if running and torch.is_grad_enabled():
                     running.received.append(x.requires_grad_())
             for layer in self._chunks[chunk]:
-                x = self._blocks[layer](x, rotation, mask, caches[layer] if caches else None)
+                x = self._blocks[layer](x, *scopes[layer], caches[layer] if caches else None)
             if chunk < len(self._chunks) - 1 or not self._mesh.is_last_stage:
                 self._send(x, +1)
                 if running and torch.is_grad_enabled():

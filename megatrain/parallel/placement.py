@@ -11,10 +11,9 @@ from torch import Tensor, nn
 
 from megatrain.contracts import WEIGHTS, Piece, TensorSource
 from megatrain.distributed.ranks import Ranks
-from megatrain.models.attention import Cache, Rotation
+from megatrain.models.attention import Cache
 from megatrain.models.layers import Replacement
-from megatrain.models.masks import Mask
-from megatrain.models.transformer import Backbone, Classifier, Transformer
+from megatrain.models.transformer import Backbone, Classifier, Scope, Transformer
 from megatrain.parallel.experts import split_experts
 from megatrain.parallel.mesh import Mesh, all_reduced, own_noise
 from megatrain.parallel.pipeline import Stage
@@ -90,9 +89,9 @@ class SplitModel(Replacement, Backbone):
             return self.embedding(tokens, positions, spans)
         return self.embedding(*(own_positions(values, self._sequence) for values in (tokens, positions, spans)))
 
-    def run_blocks(self, x: Tensor, rotation: Rotation | None, mask: Mask, caches: Sequence[Cache] | None) -> Tensor:
+    def run_blocks(self, x: Tensor, scopes: Sequence[Scope], caches: Sequence[Cache] | None) -> Tensor:
         run = self._stage.run_blocks if self._stage else super().run_blocks
-        return run(x, rotation, mask, caches)
+        return run(x, scopes, caches)
 
     def _run_stage(self, *inputs: Any) -> Tensor:
         if self._stage is None:
@@ -158,7 +157,7 @@ def place(model: nn.Module, mesh: Mesh) -> tuple[nn.Module, Placement]:
 def allocate(
     model: nn.Module, placement: Placement, dtype: torch.dtype, then: Callable[[nn.Parameter], object]
 ) -> None:
-    """Give each parameter uninitialised memory. `then` may shard it before the next is allocated."""
+    """Give each tensor uninitialised memory. `then` may shard a parameter before the next is allocated."""
     mesh = placement.mesh
     for name, parameter in model.named_parameters():
         real = torch.empty(parameter.shape, dtype=dtype, device=mesh.world.device)
@@ -166,3 +165,5 @@ def allocate(
         if name in placement.summands and parameter.requires_grad:
             parameter.register_hook(partial(all_reduced, ranks=mesh.tensor))
         then(parameter)
+    for buffer in model.buffers():
+        torch.utils.swap_tensors(buffer, torch.empty_like(buffer, device=mesh.world.device))

@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.distributed.ranks import Ranks
-from megatrain.models.attention import Attention, Cache, Rotation
+from megatrain.models.attention import Attention, Cache
+from megatrain.models.latent_attention import LatentAttention
 from megatrain.models.masks import Mask
+from megatrain.models.rotary import Rotation
 from megatrain.models.transformer import Backbone
 from megatrain.parallel.mesh import exchanged, spans, summed
 
@@ -38,7 +40,7 @@ class UlyssesAttention(nn.Module):
 
 
 def split_attention(model: Backbone, ranks: Ranks) -> None:
-    for attention in [module for module in model.modules() if isinstance(module, Attention)]:
+    for attention in [module for module in model.modules() if isinstance(module, Attention | LatentAttention)]:
         attention.core = UlyssesAttention(attention.core, ranks)
 
 

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from megatrain.contracts import Piece, TensorSource
 from megatrain.distributed.ranks import Ranks
 from megatrain.models.attention import Attention
-from megatrain.models.experts import Mixture
+from megatrain.models.experts.mixture import Mixture
+from megatrain.models.latent_attention import LatentAttention
 from megatrain.models.layers import EmbeddingTable, FeedForward, Linear, Replacement
 from megatrain.models.lora import LoraLinear
 from megatrain.models.loss import VocabularyPart, chunked_cross_entropy, rows_among
@@ -93,8 +94,25 @@ class RowParallelLinear(Replacement, Linear):
         self._has_lora = isinstance(layer, LoraLinear)
 
     def forward(self, x: Tensor) -> Tensor:
-        output = F.linear(x, self.weight, None if self.bias is None else self.bias / self._rank_count)
+        output = super().forward(x)
         return output + self.get_submodule("lora")(x) if self._has_lora else output
+
+    def added_bias(self) -> Tensor | None:
+        return None if self.bias is None else self.bias / self._rank_count
+
+
+class _SlicedNorm(Replacement, nn.RMSNorm):
+    """An RMSNorm over features that the ranks divide. Each rank keeps the whole weight, and uses its `own` part."""
+
+    def __init__(self, norm: nn.Module, own: range, ranks: Ranks) -> None:
+        super().__init__(norm)
+        self._own = slice(own.start, own.stop)
+        self._ranks = ranks
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        squares = summed(wide.square().sum(-1, keepdim=True), self._ranks, value=True, gradient=True)
+        return (wide * (squares / len(self.weight) + (self.eps or 0)).rsqrt() * self.weight[self._own]).to(x.dtype)
 
 
 class _TensorParallel(Replacement):
@@ -122,6 +140,10 @@ class _TensorParallel(Replacement):
 
 class TensorParallelFeedForward(_TensorParallel, FeedForward):
     """A feed-forward layer with this rank's share of the inner features."""
+
+
+class TensorParallelLatentAttention(_TensorParallel, LatentAttention):
+    """Latent attention over this rank's heads. Every rank computes the latent vectors, which are narrow."""
 
 
 class TensorParallelMixture(_TensorParallel, Mixture):
@@ -153,9 +175,13 @@ class TensorParallelAttention(_TensorParallel, Attention):
             key_count = len(self._picked_heads)
         self.query_features = _scaled(own_queries, self.head_size)
         self.heads = [len(own_queries), key_count, key_count]
+        self.widths = [len(self.query_features), len(self.key_features), len(self.key_features)]
+        if self.norms_across_heads:
+            self.query_norm = _SlicedNorm(self.query_norm, self.query_features, ranks)
+            self.key_norm = _SlicedNorm(self.key_norm, self.key_features, ranks)
 
     def project(self, x: Tensor) -> Tensor:
-        output = self.qkv(x)
+        output = super().project(x)
         if not self._picked_heads:
             return output
         own = self.key_features
@@ -224,12 +250,25 @@ def _split_vocabulary(model: Backbone, ranks: Ranks) -> Cuts:
 
 
 def _split_attention(block: Block, ranks: Ranks) -> Cuts:
-    query_rows, key_rows, _ = (heads * block.attention.head_size for heads in block.attention.heads)
+    if isinstance(block.attention, LatentAttention):
+        block.attention = TensorParallelLatentAttention(block.attention, ranks)
+        return _split_latent_attention(block.attention, ranks)
+    query_rows, key_rows, _ = block.attention.widths
     block.attention = attention = TensorParallelAttention(block.attention, ranks)
     attention.out = RowParallelLinear(attention.out, ranks)
     keys = _moved(attention.key_features, query_rows)
     rows = [attention.query_features, keys, _moved(keys, key_rows)]
     return _cut_outputs(attention.qkv, rows) | _cut_inputs(attention.out, attention.query_features)
+
+
+def _split_latent_attention(attention: LatentAttention, ranks: Ranks) -> Cuts:
+    heads = attention.out.in_features // attention.value_size
+    own = spans(heads, ranks.size)[ranks.rank]
+    attention.out = RowParallelLinear(attention.out, ranks)
+    cuts = _cut_inputs(attention.out, _scaled(own, attention.value_size))
+    for layer in (attention.query_up, attention.key_value_up):
+        cuts |= _cut_outputs(layer, [_scaled(own, layer.out_features // heads)])
+    return cuts
 
 
 def _split_feed_forward(block: Block, ranks: Ranks) -> Cuts:

@@ -8,9 +8,9 @@ import numpy as np
 from torch.utils.data import default_collate
 
 from megatrain.checkpoint.stored_model import StoredModel
-from megatrain.config.checks import check_table_flags, refuse_any
+from megatrain.config.checks import check_table_flags
 from megatrain.config.glm_markers import markers_of
-from megatrain.config.options import Choices, build
+from megatrain.config.options import Choices, build, refuse_any
 from megatrain.config.resolve import implied, stored_model_settings, stored_settings, stored_values
 from megatrain.config.settings import DataSettings, TableSettings, TextSettings
 from megatrain.config.tools import EvaluateSettings

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from megatrain.config.glm_markers import markers_of
-from megatrain.config.settings import ModelSettings, Settings
+from megatrain.config.model import ModelSettings
+from megatrain.config.settings import Settings
 from megatrain.config.values import named_files
 from megatrain.data.collate import Packing
 from megatrain.data.samples import Examples, Once, Samples
@@ -130,9 +131,9 @@ def _packing(model: ModelSettings) -> Packing:
     """One row has no padding, and a CPU's attention skips the other sequences in it at no cost.
 
     Dropout is drawn by a token's place in the batch, so a model that has it keeps the rows of its stored runs. So does
-    a mixture, whose capacity counts the padding.
+    a mixture that counts the padding, for its capacity or for a balancing loss over each pass.
     """
-    needs_rows = model.has_dropout or model.block_lm or model.expert_layers
+    needs_rows = model.has_dropout or model.block_lm or model.routes_by_pass
     return "rows" if needs_rows or torch.accelerator.is_available() else "one row"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from megatrain.checkpoint.finding import find_newest, followed, is_checkpoint
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import RunFolder
-from megatrain.checkpoint.stored_model import StoredModel
+from megatrain.checkpoint.stored_model import Reading, StoredModel
 from megatrain.config.options import flag_of
 from megatrain.convert.loading import is_on_the_hub, open_weights, with_base
 from megatrain.distributed.ranks import Ranks
@@ -40,7 +40,8 @@ def check_start(checkpoint: Checkpoint, setting: str, name: str, ranks: Ranks) -
     """Raise unless `name` means the weights that the run began with, or the run that they came from."""
     start = starts_of(checkpoint).get(setting)
     flag = flag_of(setting)
-    if start is None or not _is_same(start, setting, name, ranks):
+    reading = Reading(as_is=checkpoint.transformers_config is not None)
+    if start is None or not _is_same(start, setting, name, reading, ranks):
         began = f"from other weights, those of {start.get('location', start['name'])}" if start else "without it"
         raise InputError(
             f"{flag} {name} would not be used: {checkpoint.folder} is resumed, and its run began {began}; leave "
@@ -48,15 +49,15 @@ def check_start(checkpoint: Checkpoint, setting: str, name: str, ranks: Ranks) -
         )
 
 
-def _is_same(start: Start, setting: str, name: str, ranks: Ranks) -> bool:
+def _is_same(start: Start, setting: str, name: str, reading: Reading, ranks: Ranks) -> bool:
     if ranks.share(_is_same_by_name(start, name)):
         return True
-    now = _fingerprint(setting, name, ranks)
+    now = _fingerprint(setting, name, reading, ranks)
     if now is None:  # the weights may be gone by now, and the same command still has to resume
         return name == start["name"] or os.path.abspath(name) in (start.get("location"), start.get("run"))
     if "fingerprint" in start:
         return now == start["fingerprint"]
-    return _fingerprint(setting, start["name"], ranks) in (None, now)
+    return _fingerprint(setting, start["name"], reading, ranks) in (None, now)
 
 
 def _is_same_by_name(start: Start, name: str) -> bool:
@@ -76,13 +77,13 @@ def _is_same_by_name(start: Start, name: str) -> bool:
     return _id_of(run) == start["run_id"] and (is_in_place or has_moved)
 
 
-def _fingerprint(setting: str, name: str, ranks: Ranks) -> str | None:
+def _fingerprint(setting: str, name: str, reading: Reading, ranks: Ranks) -> str | None:
     """Return the fingerprint of the weights that `name` means, or None if they can't be opened."""
     try:
         if setting == "load":
             weights = with_base(find_newest(name, "--load", ranks).checkpoint, ranks)
         else:
-            weights, _ = open_weights(name, "--load-pretrained", ranks)
+            weights, _ = open_weights(name, "--load-pretrained", ranks, reading=reading)
         with ranks.together():
             fingerprint = weights.fingerprint(weights.shapes())
     except InputError:

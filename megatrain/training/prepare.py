@@ -12,15 +12,14 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from megatrain.config.checks import refuse_any
 from megatrain.config.compat.deepspeed_json import DeepSpeedJson
-from megatrain.config.options import Choice, Choices, agree, options_of
+from megatrain.config.model import ModelSettings
+from megatrain.config.options import Choice, Choices, agree, options_of, refuse_any
 from megatrain.config.phases import RATE_SCALES, resolve_phases
 from megatrain.config.resolve import Request, resolve, with_defaults
 from megatrain.config.settings import (
     CheckpointSettings,
     FinetuningSettings,
-    ModelSettings,
     PhaseSettings,
     ScheduleSettings,
     Settings,

@@ -12,9 +12,10 @@ from megatrain.checkpoint.manifest import MANIFEST
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import FORMAT_VERSION, RunFolder
 from megatrain.checkpoint.stored_model import StoredModel
+from megatrain.config.model import ModelSettings
 from megatrain.config.options import flag_of
 from megatrain.config.resolve import stored_model_settings, stored_values
-from megatrain.config.settings import CheckpointSettings, FreezingSettings, ModelSettings
+from megatrain.config.settings import CheckpointSettings, FreezingSettings
 from megatrain.convert.loading import open_weights, with_base
 from megatrain.data.samples import probes_differ
 from megatrain.data.schedule import Segment

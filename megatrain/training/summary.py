@@ -39,6 +39,7 @@ def identity(run_spec: RunSpec, bundle: ModelBundle, run: Path, ranks: Ranks) ->
         "deepspeed": {**users.rest, **({"scheduler": users.scheduler} if users.scheduler else {})},
         "built_in_model": run_spec.code.model is None,
         "transformers_config": run_spec.start_point.transformers_config if is_transformers(bundle.model) else None,
+        "generation": weights.generation if (weights := run_spec.start_point.weights) else None,
         "base": bundle.base.record(run) if bundle.base else None,
         "by_epochs": run_spec.by_epochs,
         "labels": run_spec.data.labels,
@@ -65,7 +66,8 @@ def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
         if model.expert_layers:
             rows["experts"] = _listed(
                 f"{model.topk} of {model.num_experts} in {len(model.expert_layers)} layers",
-                f"balancing loss x {model.moe_loss_coeff:g}",
+                f"{model.balancing_type} x {model.moe_loss_coeff:g}" if model.balancing_type != "none" else "",
+                f"bias steps of {model.moe_router_bias_update_rate:g}" if model.moe_router_enable_expert_bias else "",
                 f"capacity factor {model.expert_capacity:g}" if model.expert_capacity else "no token is dropped",
             )
         rows["dropout"] = f"hidden {model.hidden_dropout:g}, attention {model.attention_dropout:g}"

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from megatrain.config.model import ModelSettings
 from megatrain.config.options import Choices
-from megatrain.config.settings import ModelSettings
 from megatrain.contracts import Phase, Task
 from megatrain.data.samples import Collate, seed_host_generators
 from megatrain.errors import InputError

@@ -38,6 +38,18 @@ def has_slow_bf16_attention() -> bool:
     return torch_private.cpu_has_avx512_bf16() and not torch_private.cpu_has_amx()
 
 
+def has_slow_mkl() -> bool:
+    """Return whether the CPU is an AMD one with AVX-512, which MKL uses only on Intel's."""
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+    return is_wide and "AuthenticAMD" in _cpu_info("vendor_id")
+
+
+def _cpu_info(*keys: str) -> str:
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        return next((line for line in lines if line.startswith(keys)), "")
+    return ""
+
+
 def kind_of(device: torch.device) -> str:
     """Return "cpu" or "cuda", for memory estimates, which treat every GPU as a CUDA one."""
     return "cpu" if device.type == "cpu" else "cuda"
@@ -53,9 +65,7 @@ def can_compile_models(device: torch.device) -> bool:
 
 def fingerprint() -> str:
     """Return a text that differs between machines on which compiled code may differ."""
-    features = platform.machine()
-    with suppress(OSError), open("/proc/cpuinfo") as lines:
-        features += next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    features = platform.machine() + _cpu_info("flags", "Features")
     return repr([features, torch.cuda.get_device_capability() if torch.cuda.is_available() else None])
 
 

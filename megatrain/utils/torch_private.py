@@ -88,6 +88,10 @@ def cpu_has_fp16() -> bool:
     return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
 
 
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
 def extension_build_folder(name: str) -> Path:
     from torch.utils import cpp_extension  # slow to import
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 
 from megatrain.config.compat.deepspeed_keys import MONITORS
 from megatrain.config.layouts import DEFAULT_MICRO_BATCH, highest_stage
+from megatrain.config.model import ModelSettings
 from megatrain.config.options import Choice, Choices, flag_of, options_of
-from megatrain.config.presets import PRESETS
+from megatrain.config.presets.table import PRESETS
 from megatrain.config.resolve import Request
-from megatrain.config.settings import ModelSettings, ParallelSettings, ReportSettings, ScheduleSettings
+from megatrain.config.settings import ParallelSettings, ReportSettings, ScheduleSettings
 from megatrain.engine.contract import StepResult
 from megatrain.errors import InputError
 from megatrain.utils.wording import counted
@@ -119,7 +120,7 @@ class Trials:
     @property
     def balances_experts(self) -> bool:
         model: ModelSettings = self._request.section(ModelSettings)
-        return model.num_experts > 1 and bool(model.moe_loss_coeff or model.expert_capacity)
+        return model.routes_by_pass
 
     @property
     def precision(self) -> str:

@@ -14,9 +14,10 @@ from safetensors.torch import load_file, save_file
 
 import megatrain
 from megatrain import InputError
+from megatrain.checkpoint.stored_model import Reading
 from megatrain.commands.main import main
 from megatrain.convert import loading
-from megatrain.convert.exporting import as_transformers_tokenizer
+from megatrain.convert.exported_tokenizer import as_transformers_tokenizer
 from megatrain.convert.importing import open_hugging_face
 from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, HuggingFaceTokenizer
 from tests.convert.test_huggingface import (
@@ -34,7 +35,7 @@ from tests.convert.test_huggingface import (
 from tests.data.test_text import PROSE
 from tests.helpers import finetune, flags, train
 
-KINDS = ["llama", "qwen3"]  # one that becomes the built-in model, and one that trains as it is
+KINDS = ["llama", "granite"]  # one that becomes the built-in model, and one that trains as it is
 
 
 def config_of(kind, **changes):
@@ -130,7 +131,9 @@ def test_a_run_over_a_base_that_was_read_as_its_config_says_still_opens(corpus, 
     edit_config(tmp_path / "in", tie_word_embeddings=True)
     with monkeypatch.context() as patch:
         patch.setattr(
-            loading, "open_hugging_face", lambda name, flag, *_: open_hugging_face(name, flag, is_strict=False)
+            loading,
+            "open_hugging_face",
+            lambda name, flag, *_: open_hugging_face(name, flag, None, Reading(is_strict=False)),
         )
         finetune(load_pretrained=tmp_path / "in", train_data=corpus, lora_rank=2, save=tmp_path / "run")
         expected = megatrain.load_model(tmp_path / "run")
@@ -234,6 +237,6 @@ def test_a_qwen2_with_qwens_own_tokenizer_stays_one(tmp_path):
 
 
 def test_a_model_whose_tokenizer_transformers_would_change_is_not_exported(tmp_path, capsys):
-    saved(config_of("qwen2", use_sliding_window=True), tmp_path / "in")
+    saved(config_of("qwen2", hidden_act="gelu"), tmp_path / "in")
     assert main(["export", *flags(load=tmp_path / "in", tokenizer="byte", output=tmp_path / "out")]) == 2
     assert "other ids" in capsys.readouterr().err

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import megatrain
 from megatrain import InputError
 from megatrain.commands.main import main
-from megatrain.convert.exporting import as_transformers_tokenizer
+from megatrain.convert.exported_tokenizer import as_transformers_tokenizer
 from megatrain.convert.importing import open_hugging_face
 from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, SentencePieceTokenizer
 from tests.data.test_text import PROSE
@@ -55,7 +55,9 @@ def saved(config, folder):
 
 def exported(source, folder):
     assert main(["export", *flags(load=source, output=folder)]) == 0
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True, trust_remote_code=True
+    )
     assert not any(report.values())
     return model
 
@@ -156,10 +158,10 @@ def test_what_cannot_be_imported_is_named(tmp_path):
         megatrain.load_model(tmp_path)
 
 
-def test_export_refuses_a_mixture_and_a_folder_in_use_and_leaves_nothing(corpus, tmp_path, capsys):
-    train(corpus, save=tmp_path / "run", train_iters=1, swiglu=True)
-    for output, message in [("out", "mixes parts"), ("run", "not an empty folder")]:
-        assert main(["export", *flags(load=tmp_path / "run", output=tmp_path / output)]) == 2
+def test_export_refuses_a_folder_in_use_and_an_overflow_and_leaves_nothing(corpus, tmp_path, capsys):
+    train(corpus, save=tmp_path / "run", train_iters=1, init_method_std=1e5, lr=0)
+    for output, message in [("out", "too large for fp16"), ("run", "not an empty folder")]:
+        assert main(["export", *flags(load=tmp_path / "run", output=tmp_path / output, dtype="fp16")]) == 2
         assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
 

@@ -125,7 +125,7 @@ def test_a_new_layer_of_a_transformers_model_starts_the_same_on_any_layout(pair,
 
 FILES = OTHERS | {
     "stacked experts": lambda: transformers.Qwen3MoeConfig(
-        **GROUPED, num_experts=11, num_experts_per_tok=2, moe_intermediate_size=8
+        **GROUPED, num_experts=11, num_experts_per_tok=2, moe_intermediate_size=8, hidden_act="gelu"
     ),
     "opt": lambda: transformers.OPTConfig(**SIZES, ffn_dim=8, word_embed_proj_dim=16),
 }

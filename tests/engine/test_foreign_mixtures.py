@@ -76,8 +76,9 @@ def test_a_prompt_is_text_and_what_follows_the_last_label_is_padding():
     assert torch.equal(text_mask(pack_labelled(rows, packing="padded")), IS_TEXT)
 
 
-def test_a_classifier_is_balanced_too(files, tmp_path):
-    mixture("qwen3_moe", vocab_size=300).save_pretrained(tmp_path)
+@pytest.mark.parametrize("activation", ["gelu", "silu"], ids=["as it is", "built in"])
+def test_a_classifier_is_balanced_too(activation, files, tmp_path):
+    mixture("qwen3_moe", vocab_size=300, hidden_act=activation).save_pretrained(tmp_path)
     run = {"task": "classify", "load_pretrained": tmp_path, "tokenizer": "byte", "train_data": files["train_data"]}
     balanced, unbalanced = (finetune(**run, router_aux_loss_coef=weight) for weight in (None, 0))
     assert balanced[0] == unbalanced[0]

@@ -181,7 +181,8 @@ def test_packed_documents_need_memory_in_proportion_to_their_length():
 SMALL = {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 384}
 SMALL |= {"vocab_size": 500, "max_position_embeddings": 256}
 GROUPED = SMALL | {"num_key_value_heads": 2, "head_dim": 32}
-CONFIGS = {"llama": GROUPED, "qwen3": GROUPED, "gpt_neox": SMALL, "mixtral": GROUPED | {"num_local_experts": 4}}
+AS_IT_IS = GROUPED | {"hidden_act": "gelu"}
+CONFIGS = {"llama": GROUPED, "qwen3": AS_IT_IS, "gpt_neox": SMALL, "mixtral": AS_IT_IS | {"num_local_experts": 4}}
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
@@ -208,7 +209,7 @@ def test_a_config_alone_is_planned_as_the_model_would_run(kind, tmp_path):
     assert command("plan", **run) == plan
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3", None])
+@pytest.mark.parametrize("kind", ["llama", "granite", None])
 def test_lora_on_a_large_model_is_planned_without_its_weights(kind, tmp_path):
     words = ["--preset", "llama2-7b"]
     if kind:

@@ -8,11 +8,10 @@ import torch
 
 import megatrain
 from megatrain import InputError
-from megatrain.commands.main import main
 from megatrain.tasks.lm import LanguageModelling
 from tests.comparing import assert_close
 from tests.convert.test_huggingface import TOKENS, exported
-from tests.helpers import TINY, command, finetune, flags, records, stored_tensors, train, write_rows
+from tests.helpers import TINY, command, finetune, records, stored_tensors, train, write_rows
 from tests.parallel.layouts import EXPERT, GPT, KINDS, LLAMA, MIXTURE, PIPELINE, TENSOR
 from tests.tasks.test_choices_and_responses import PAIRS, QUESTIONS
 
@@ -120,11 +119,6 @@ def test_the_checkpoint_is_one_ranks_and_exports(corpus, tmp_path, pair, kind, m
     loaded = exported(tmp_path / "two", tmp_path / "out")
     assert loaded.config.model_type == theirs
     torch.testing.assert_close(loaded(TOKENS).logits, megatrain.load_model(tmp_path / "two")(TOKENS), atol=1e-4, rtol=0)
-
-
-def test_a_gpt_with_experts_has_no_class_to_export_to(mixture, tmp_path, capsys):
-    assert main(["export", *flags(load=mixture, output=tmp_path / "out")]) == 2
-    assert "has experts, which transformers has only" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -14,14 +14,13 @@ from megatrain.checkpoint.writer import Snapshot, write_checkpoint
 from megatrain.config.settings import ParallelSettings
 from megatrain.distributed.ranks import Ranks
 from megatrain.models.compile import tune
-from megatrain.models.experts import Mixture
 from megatrain.models.transformer import Transformer
 from megatrain.parallel.mesh import spans
 from megatrain.parallel.pipeline import layers_by_stage
 from megatrain.parallel.placement import place
 from megatrain.parallel.tensor import ColumnCut, RowCut
 from megatrain.training.warm_start import add_lora
-from tests.helpers import ROOT, command, settings_of, train
+from tests.helpers import ROOT, command, settings_of
 from tests.parallel.layouts import EXPERT, MIXTURE, PIPELINE, SEQUENCE, TENSOR, imagined_mesh
 
 WHOLE = torch.arange(70.0).view(10, 7)
@@ -125,36 +124,6 @@ def test_the_plan_falls_with_each_split():
         ]
 
     assert max(peak(**TENSOR), peak(**PIPELINE), peak(**SEQUENCE)) < 0.9 * peak()
-
-
-@pytest.mark.parametrize(("choices", "capacity"), [(1, None), (2, None), (2, 0.75)])
-def test_a_mixture_is_its_definition_token_by_token(choices, capacity):
-    settings = settings_of(num_experts=3, topk=choices, hidden_size=8, moe_train_capacity_factor=capacity).model
-    torch.manual_seed(0)
-    mixture, x = Mixture(settings), torch.randn(12, 8)
-    for parameter in mixture.parameters():
-        torch.nn.init.normal_(parameter, std=0.5)
-
-    probabilities, expected, taken = mixture.router(x).softmax(-1), torch.zeros_like(x), [0, 0, 0]
-    for choice, token in itertools.product(range(choices), range(12)):
-        gates, experts = probabilities[token].topk(choices)
-        taken[experts[choice]] += 1
-        if not capacity or taken[experts[choice]] <= 6:
-            gate = gates[choice] / (gates.sum() if choices > 1 else 1)
-            expected[token] += gate * mixture.experts[experts[choice]](x[token])
-    output, routing = mixture(x.view(2, 6, 8))
-    torch.testing.assert_close(output.view(12, 8), expected)
-    assert routing.chosen.tolist() == taken
-    assert routing.dropped == sum(max(0, count - 6) for count in taken) * bool(capacity)
-    torch.testing.assert_close(routing.imbalance, 3 * probabilities.mean(0) @ torch.tensor(taken).div(12 * choices))
-
-
-def test_the_balancing_loss_evens_the_load(corpus):
-    def busiest(weight):
-        curve = train(corpus, train_iters=20, **MIXTURE | {"topk": 1, "num_layers": 1, "moe_loss_coeff": weight})
-        return sum(max(step.experts.chosen[0]) for step in curve.steps[-5:])
-
-    assert busiest(1.0) < 0.8 * busiest(0)
 
 
 @pytest.mark.parametrize("stage", [0, 1])

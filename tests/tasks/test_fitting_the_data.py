@@ -10,7 +10,7 @@ import megatrain
 from megatrain import InputError
 from megatrain.commands.main import main
 from megatrain.config.settings import TokenizerSettings
-from megatrain.convert.exporting import as_transformers_tokenizer
+from megatrain.convert.exported_tokenizer import as_transformers_tokenizer
 from megatrain.data.tables.framing import Frame, Windows
 from megatrain.data.tokenizers.kinds import CharTokenizer, HuggingFaceTokenizer, stored_tokenizer
 from megatrain.data.tokenizers.loading import open_tokenizer

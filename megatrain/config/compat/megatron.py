@@ -15,11 +15,12 @@ WITHOUT_EFFECT = frozenset(
     attention_softmax_in_fp32 checkpoint_in_cpu checkpoint_num_layers contigious_checkpointing cpu_torch_adam ddp_impl
     deepspeed_activation_checkpointing distribute_saved_activations distributed_backend ds_fused_adam eval_batch_size
     local_rank log_batch_size_to_tensorboard log_memory_to_tensorboard log_throughput log_timers_to_tensorboard
-    log_validation_ppl_to_tensorboard make_vocab_size_divisible_by mmap_warmup muon_nesterov muon_no_split_qkv
-    muon_use_nesterov no_async_tensor_model_parallel_allreduce no_bias_dropout_fusion no_bias_gelu_fusion
-    no_bias_swiglu_fusion no_gradient_accumulation_fusion no_lazy_loader no_load_rng no_masked_softmax_fusion
-    no_persist_layer_norm no_query_key_layer_scaling no_rope_fusion no_save_rng no_scatter_gather_tensors_in_pipeline
-    openai_gelu overlap_grad_reduce overlap_param_gather override_lr_scheduler override_opt_param_scheduler overwrite
+    log_validation_ppl_to_tensorboard make_vocab_size_divisible_by mmap_warmup moe_grouped_gemm moe_permute_fusion
+    moe_shared_expert_overlap moe_token_dispatcher_type muon_nesterov muon_no_split_qkv muon_use_nesterov
+    no_async_tensor_model_parallel_allreduce no_bias_dropout_fusion no_bias_gelu_fusion no_bias_swiglu_fusion
+    no_gradient_accumulation_fusion no_lazy_loader no_load_rng no_masked_softmax_fusion no_persist_layer_norm
+    no_query_key_layer_scaling no_rope_fusion no_save_rng no_scatter_gather_tensors_in_pipeline openai_gelu
+    overlap_grad_reduce overlap_param_gather override_lr_scheduler override_opt_param_scheduler overwrite
     partition_activations recompute_method recompute_num_layers resume_dataloader sequence_parallel
     synchronize_each_layer tensorboard_log_interval tensorboard_queue_size timing_log_level timing_log_option
     transformer_impl use_cpu_initialization use_flash_attn use_flash_attn_builder use_flash_attn_triton
@@ -31,7 +32,7 @@ WITHOUT_EFFECT = frozenset(
 LACKED = {
     **dict.fromkeys(
         [
-            *("apply_residual_connection_post_layernorm", "apply_layernorm_1p", "embed_layernorm"),
+            *("apply_residual_connection_post_layernorm", "embed_layernorm"),
             *("fp32_residual_connection", "init_method_xavier_uniform", "sandwich_ln", "encoder_decoder"),
         ],
         "remove it, or bring a model of your own with --model FILE.py:NAME",
@@ -95,6 +96,7 @@ class OtherTrainersSettings:
     position_embedding_type: str | None = option(None, "Rotary or not.", choices=["learned_absolute", "rope"])
     use_rope_scaling: bool = option(False, "Slow the low rotary frequencies, as Llama 3.1 does.")
     rotary_percent: float = option(1.0, "Only whole heads are rotated.", choices=[1.0])
+    moe_router_pre_softmax: bool = option(False, "--no-moe-norm-topk-prob.")
     group_query_attention: bool = option(False, "Use --num-query-groups.")
     num_query_groups: int = option(1, "--num-key-value-heads, with that flag.", least=1)
 
@@ -161,6 +163,8 @@ def _translate_model(theirs: OtherTrainersSettings, choices: Choices, mean: Mean
         mean("recompute_activations", "recompute_granularity", "selective")
     if theirs.position_embedding_type:
         mean("position_embedding_type", "use_rotary_position_embeddings", theirs.position_embedding_type == "rope")
+    if theirs.moe_router_pre_softmax:
+        mean("moe_router_pre_softmax", "moe_norm_topk_prob", False)
     if theirs.use_rope_scaling and "rope_scaling_factor" not in choices:
         mean("use_rope_scaling", "rope_scaling_factor", _LLAMA3_ROPE_SCALING)
     if theirs.group_query_attention and ("num_query_groups" in choices or "num_key_value_heads" not in choices):
@@ -171,8 +175,9 @@ def refuse_other_meanings(asked: Choices, earlier: Mapping[str, Any]) -> None:
     """Refuse flags that would do something else in Megatron, unless the `earlier` run or model has settled them."""
     theirs = build(OtherTrainersSettings, asked)
     factor = asked.get("rope_scaling_factor")
-    if factor and not theirs.use_rope_scaling and factor.value != earlier.get("rope_scaling_factor"):
-        raise InputError(f"{factor} has no effect without --use-rope-scaling; add that, or remove it")
+    has_kind = theirs.use_rope_scaling or "rope_scaling_type" in asked
+    if factor and not has_kind and factor.value != earlier.get("rope_scaling_factor"):
+        raise InputError(f"{factor} has no effect without --use-rope-scaling or --rope-scaling-type; add one")
     files = list(asked["valid_data"].value) if theirs.valid_data_path else []
     if len(files) > 1 and files != earlier.get("valid_data"):
         raise InputError(

@@ -1,10 +1,11 @@
 """GPT-2: learned positions, LayerNorm and GELU, with its linear layers stored transposed."""
 
 from dataclasses import replace
+from typing import Any
 
-from megatrain.config import presets
-from megatrain.config.settings import ModelSettings
-from megatrain.convert.families.contract import Config, Family, Part
+from megatrain.config.model import ModelSettings
+from megatrain.config.presets.kinds import MODEL_KINDS
+from megatrain.convert.families.contract import Config, Family, Part, first_outside
 
 # In each table the built-in model's name is the key.
 _FIELDS = {
@@ -39,15 +40,17 @@ class Gpt2(Family):
         values["ffn_hidden_size"] = config["n_inner"] or 4 * config["n_embd"]
         values["num_key_value_heads"] = config["n_head"]
         values["untie_embeddings_and_output_weights"] = not config["tie_word_embeddings"]
-        return ModelSettings(model="gpt", **presets.FAMILIES["gpt"] | values)
+        return ModelSettings(model="gpt", **MODEL_KINDS["gpt"] | values)
 
-    def can_export(self, settings: ModelSettings) -> bool:
-        return (
-            settings.normalization == "layernorm"
-            and settings.head_size * settings.num_key_value_heads == settings.hidden_size
-            and not (settings.use_rotary_position_embeddings or settings.window_size or settings.qk_layernorm)
-            and not (settings.swiglu or settings.squared_relu or settings.expert_layers)
-        )
+    def obstacle(self, config: Config) -> str | None:
+        supported: dict[str, list[Any]] = {
+            "activation_function": ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"],
+            "scale_attn_weights": [True],
+            "scale_attn_by_inverse_layer_idx": [False],
+            "add_cross_attention": [False],
+            "embd_pdrop": [config["resid_pdrop"]],
+        }
+        return first_outside(config, supported)
 
     def write_config(self, settings: ModelSettings) -> Config:
         config = {theirs: getattr(settings, ours) for ours, theirs in _FIELDS.items()}

@@ -1,11 +1,14 @@
 """Llama: rotary positions, RMSNorm and SwiGLU. Families that differ from it in a few points subclass it."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from megatrain.config import presets
-from megatrain.config.settings import ModelSettings
-from megatrain.convert.families.contract import LLAMA3_BANDS, Config, Family, Part
+from megatrain.config.model import ModelSettings
+from megatrain.config.presets.kinds import MODEL_KINDS
+from megatrain.convert.families.contract import Config, Family, Part, first_outside
+from megatrain.convert.families.rope import read_rope, rope_obstacle, write_rope
+
+Modules = dict[str, dict[str, int | None]]
 
 # In each table the built-in model's name is the key.
 _FIELDS = {
@@ -20,59 +23,65 @@ _FIELDS = {
     "attention_dropout": "attention_dropout",
 }
 _OUTER_MODULES = {"embedding.tokens": "embed_tokens", "norm": "norm"}
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
-class Llama(Family):
-    model_type = "llama"
-    architecture = "LlamaForCausalLM"
+class LlamaLike(Family):
+    """What these families share. Its model has no biases and no window."""
+
     backbone = "model"
+    kind = "llama"  # the `--model` that it starts from
+    has_layer_types = False  # whether `layer_types` says which layers have the `sliding_window`
 
     def read_config(self, config: Config) -> ModelSettings:
-        rope = config["rope_parameters"]
-        values = {ours: config[theirs] for ours, theirs in _FIELDS.items()}
-        values["rope_theta"] = rope["rope_theta"]
-        values["kv_channels"] = config.get("head_dim")
-        values["disable_bias_linear"] = not config.get("attention_bias")
-        values["untie_embeddings_and_output_weights"] = not config["tie_word_embeddings"]
-        if rope.get("rope_type") == "llama3":
-            values["rope_scaling_factor"] = rope["factor"]
-            values["rope_original_context"] = rope["original_max_position_embeddings"]
-        return ModelSettings(model="llama", **presets.FAMILIES["llama"] | values)
+        return ModelSettings(model=self.kind, **MODEL_KINDS[self.kind] | self.read_fields(config))
 
-    def can_export(self, settings: ModelSettings) -> bool:
-        has_only_qkv_bias = settings.add_qkv_bias and settings.disable_bias_linear
-        return has_llama_layers(settings) and not (has_only_qkv_bias or settings.window_size or settings.expert_layers)
+    def read_fields(self, config: Config) -> dict[str, Any]:
+        values = {ours: config[theirs] for ours, theirs in _FIELDS.items()}
+        values["kv_channels"] = config.get("head_dim")
+        values["untie_embeddings_and_output_weights"] = not config["tie_word_embeddings"]
+        if self.has_layer_types and _SLIDING in config["layer_types"]:
+            values["window_size"] = config["sliding_window"]
+            values["full_attention_layers"] = tuple(n for n, kind in enumerate(config["layer_types"]) if kind == _FULL)
+        return values | read_rope(self.rope_of(config), config)
+
+    def rope_of(self, config: Config) -> Config:
+        return config["rope_parameters"]
+
+    def supported(self, config: Config) -> dict[str, list[Any]]:
+        """Return the values that the built-in model has for the fields that `read_fields` leaves out."""
+        none = [None, False]
+        return {"hidden_act": ["silu"], "attention_bias": none, "partial_rotary_factor": [None, 1]}
+
+    def obstacle(self, config: Config) -> str | None:
+        known = {_FULL, _SLIDING} if self.has_layer_types and config["sliding_window"] else {_FULL}
+        if unknown := set(config.get("layer_types") or ()) - known:
+            return f"layer_types with {min(unknown)}"
+        if config.get("per_layer_config"):
+            return "per_layer_config"
+        return first_outside(config, self.supported(config)) or rope_obstacle(self.rope_of(config))
 
     def write_config(self, settings: ModelSettings) -> Config:
         config = {theirs: getattr(settings, ours) for ours, theirs in _FIELDS.items()}
-        config["head_dim"] = settings.head_size
-        config["rope_theta"] = settings.rope_theta
-        config["sliding_window"] = settings.window_size
-        if not settings.disable_bias_linear:
-            config |= {"attention_bias": True, "mlp_bias": True}
-        if settings.rope_scaling_factor:
-            config["rope_scaling"] = {
-                "rope_type": "llama3",
-                "factor": settings.rope_scaling_factor,
-                "original_max_position_embeddings": settings.rope_original_context,
-                **LLAMA3_BANDS,
-            }
-        if settings.expert_layers:
-            config |= {"num_experts_per_tok": settings.topk, "router_aux_loss_coef": settings.moe_loss_coeff}
-        return config
+        if self.has_layer_types:
+            config["layer_types"] = [_SLIDING if settings.has_window(n) else _FULL for n in range(settings.num_layers)]
+        windows = {"sliding_window": settings.window_size}
+        return config | {"head_dim": settings.head_size} | windows | write_rope(settings)
 
     def parts_of(self, name: str, settings: ModelSettings) -> list[Part]:
         module, kind = name.rsplit(".", 1)
         if module in _OUTER_MODULES:
             return [Part(f"model.{_OUTER_MODULES[module]}.{kind}")]
         _, layer, module = module.split(".", 2)
-        parts = self.block_modules(settings)[module]
+        parts = self.modules_of(module, settings)
         return [Part(f"model.layers.{layer}.{theirs}.{kind}", rows) for theirs, rows in parts.items()]
 
-    def block_modules(self, settings: ModelSettings) -> dict[str, dict[str, Any]]:
-        """Map each module of a built-in block to its Hugging Face modules, with their rows if there are several."""
+    def modules_of(self, module: str, settings: ModelSettings) -> dict[str, int | None]:
+        """Return the Hugging Face modules for one of a built-in block, with their rows if there are several."""
+        return self.block_modules(settings)[module]
+
+    def block_modules(self, settings: ModelSettings) -> Modules:
         keys = settings.key_size
-        inner = settings.ffn_hidden_size
         return {
             "attention_norm": {"input_layernorm": None},
             "attention.qkv": {
@@ -80,28 +89,34 @@ class Llama(Family):
                 "self_attn.k_proj": keys,
                 "self_attn.v_proj": keys,
             },
+            "attention.query_norm": {"self_attn.q_norm": None},
+            "attention.key_norm": {"self_attn.k_norm": None},
             "attention.out": {"self_attn.o_proj": None},
             "feed_forward_norm": {"post_attention_layernorm": None},
-            "feed_forward.up": {"mlp.gate_proj": inner, "mlp.up_proj": inner},
-            "feed_forward.out": {"mlp.down_proj": None},
+            **feed_forward_modules("feed_forward", "mlp", settings.ffn_hidden_size),
         }
 
 
-def has_llama_layers(settings: ModelSettings) -> bool:
-    """Return whether the positions, norms and activation are Llama's."""
-    return (
-        settings.use_rotary_position_embeddings
-        and settings.normalization == "rmsnorm"
-        and settings.swiglu
-        and not (settings.qk_layernorm or settings.squared_relu)
-    )
+class Llama(LlamaLike):
+    model_type = "llama"
+    architecture = "LlamaForCausalLM"
+
+    def read_fields(self, config: Config) -> dict[str, Any]:
+        return super().read_fields(config) | {"disable_bias_linear": not config["attention_bias"]}
+
+    def supported(self, config: Config) -> dict[str, list[Any]]:
+        return super().supported(config) | {"attention_bias": [False, True], "mlp_bias": [config["attention_bias"]]}
+
+    def write_config(self, settings: ModelSettings) -> Config:
+        biases = dict.fromkeys(["attention_bias", "mlp_bias"], not settings.disable_bias_linear)
+        return super().write_config(settings) | biases
+
+    def exported_settings(self, settings: ModelSettings) -> ModelSettings:
+        return replace(settings, disable_bias_linear=False) if settings.add_qkv_bias else settings
 
 
-def expert_modules(settings: ModelSettings, mixture: str, layers: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """Return the `block_modules` of a mixture, whose experts call their gate, up and down projections `layers`."""
-    modules: dict[str, dict[str, Any]] = {"feed_forward.router": {f"{mixture}.gate": None}}
-    for expert in range(settings.num_experts):
-        gate, up, down = (f"{mixture}.experts.{expert}.{layer}" for layer in layers)
-        modules[f"feed_forward.experts.{expert}.up"] = dict.fromkeys([gate, up], settings.ffn_hidden_size)
-        modules[f"feed_forward.experts.{expert}.out"] = {down: None}
-    return modules
+def feed_forward_modules(
+    ours: str, theirs: str, inner: int, layers: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+) -> Modules:
+    gate, up, down = (f"{theirs}.{layer}" for layer in layers)
+    return {f"{ours}.up": {gate: inner, up: inner}, f"{ours}.out": {down: None}}

@@ -1,40 +1,40 @@
 """Mistral, a Llama with sliding-window attention, and Mixtral, its mixture of experts."""
 
-from dataclasses import replace
 from typing import Any
 
-from megatrain.config.settings import ModelSettings
+from megatrain.config.model import ModelSettings
 from megatrain.convert.families.contract import Config
-from megatrain.convert.families.llama import Llama, expert_modules, has_llama_layers
+from megatrain.convert.families.llama import LlamaLike
+from megatrain.convert.families.mixtures import MixtureLike
 
 
-class Mistral(Llama):
+class Mistral(LlamaLike):
     model_type = "mistral"
     architecture = "MistralForCausalLM"
 
-    def read_config(self, config: Config) -> ModelSettings:
-        return replace(super().read_config(config), window_size=config.get("sliding_window"))
-
-    def can_export(self, settings: ModelSettings) -> bool:
-        return _has_mistral_layers(settings) and not settings.expert_layers
+    def read_fields(self, config: Config) -> dict[str, Any]:
+        return super().read_fields(config) | {"window_size": config["sliding_window"]}
 
 
-class Mixtral(Mistral):
+class Mixtral(MixtureLike, Mistral):
     model_type = "mixtral"
     architecture = "MixtralForCausalLM"
-    is_imported = False
+    mixture = "block_sparse_moe"
+    projections = ("w1", "w3", "w2")
 
-    def can_export(self, settings: ModelSettings) -> bool:
-        # Mixtral has experts in every layer, and would normalise a single gate to 1.
-        is_mixture = bool(settings.expert_layers) and settings.expert_interval == 1 and settings.topk > 1
-        return _has_mistral_layers(settings) and is_mixture
+    def read_fields(self, config: Config) -> dict[str, Any]:
+        return super().read_fields(config) | {
+            "num_experts": config["num_local_experts"],
+            "topk": config["num_experts_per_tok"],
+            "moe_norm_topk_prob": True,
+        }
+
+    def supported(self, config: Config) -> dict[str, list[Any]]:
+        return super().supported(config) | {"router_jitter_noise": [0]}
+
+    def obstacle(self, config: Config) -> str | None:
+        return "num_local_experts 1" if config["num_local_experts"] == 1 else super().obstacle(config)
 
     def write_config(self, settings: ModelSettings) -> Config:
-        return super().write_config(settings) | {"num_local_experts": settings.num_experts}
-
-    def block_modules(self, settings: ModelSettings) -> dict[str, dict[str, Any]]:
-        return super().block_modules(settings) | expert_modules(settings, "block_sparse_moe", ["w1", "w3", "w2"])
-
-
-def _has_mistral_layers(settings: ModelSettings) -> bool:
-    return has_llama_layers(settings) and settings.disable_bias_linear and not settings.add_qkv_bias
+        experts = {"num_local_experts": settings.num_experts, "intermediate_size": settings.expert_size}
+        return super().write_config(settings) | experts

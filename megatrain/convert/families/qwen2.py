@@ -1,61 +1,87 @@
-"""Qwen2, a Llama with biases on its queries, keys and values, and Qwen2-MoE, its mixture of experts."""
+"""Qwen2, a Llama with biases on its queries, keys and values, and Qwen2-MoE, its mixture with a shared expert."""
 
 from dataclasses import replace
 from typing import Any
 
-from megatrain.config.settings import ModelSettings
+from megatrain.config.model import ModelSettings
 from megatrain.convert.families.contract import Config
-from megatrain.convert.families.llama import Llama, expert_modules, has_llama_layers
+from megatrain.convert.families.llama import LlamaLike, Modules, feed_forward_modules
+from megatrain.convert.families.mixtures import MixtureLike
 
 
-class Qwen2(Llama):
-    model_type = "qwen2"
-    architecture = "Qwen2ForCausalLM"
+class QwenLike(LlamaLike):
+    has_layer_types = True
 
-    def read_config(self, config: Config) -> ModelSettings:
-        return replace(super().read_config(config), add_qkv_bias=True)
-
-    def can_export(self, settings: ModelSettings) -> bool:
-        return _has_qwen2_layers(settings) and settings.add_qkv_bias and not settings.expert_layers
-
-    def tokenizer_fallback(self, settings: ModelSettings) -> ModelSettings:
-        # AutoTokenizer gives every Qwen2 Qwen's own rules. A Llama whose other biases are zero is the same model.
-        return replace(settings, disable_bias_linear=False)
+    def write_config(self, settings: ModelSettings) -> Config:
+        return super().write_config(settings) | {"use_sliding_window": settings.window_size is not None}
 
 
-class Qwen2Moe(Llama):
-    """Unlike Mixtral, it can leave a single gate unnormalised, and have dense layers between its mixtures."""
+class QwenMixture(MixtureLike, QwenLike):
+    """Unlike Mixtral, it can leave its gates unnormalised, and have dense layers between its mixtures."""
 
-    model_type = "qwen2_moe"
-    architecture = "Qwen2MoeForCausalLM"
-    is_imported = False
+    def read_fields(self, config: Config) -> dict[str, Any]:
+        step, dense = config["decoder_sparse_step"], tuple(config["mlp_only_layers"])
+        layers = set(range(step - 1, config["num_hidden_layers"], step)).difference(dense)
+        if not (layers and _experts_of(config)):
+            return super().read_fields(config)
+        return super().read_fields(config) | {
+            "num_experts": _experts_of(config),
+            "topk": config["num_experts_per_tok"],
+            "moe_ffn_hidden_size": config["moe_intermediate_size"],
+            "expert_interval": step,
+            "moe_dense_layers": dense,
+            "moe_norm_topk_prob": config["norm_topk_prob"],
+        }
 
-    def can_export(self, settings: ModelSettings) -> bool:
-        return _has_qwen2_layers(settings) and bool(settings.expert_layers)
+    def obstacle(self, config: Config) -> str | None:
+        return "num_experts 1" if _experts_of(config) == 1 else super().obstacle(config)
 
     def write_config(self, settings: ModelSettings) -> Config:
         return super().write_config(settings) | {
             "num_experts": settings.num_experts,
-            "moe_intermediate_size": settings.ffn_hidden_size,
-            "shared_expert_intermediate_size": 1,
+            "moe_intermediate_size": settings.expert_size,
             "decoder_sparse_step": settings.expert_interval,
-            "norm_topk_prob": settings.topk > 1,
-            "qkv_bias": settings.add_qkv_bias,
-        }
-
-    def block_modules(self, settings: ModelSettings) -> dict[str, dict[str, Any]]:
-        return super().block_modules(settings) | expert_modules(settings, "mlp", ["gate_proj", "up_proj", "down_proj"])
-
-    def zero_tensors(self, settings: ModelSettings) -> dict[str, tuple[int, ...]]:
-        """Return the shapes of the shared experts, which do nothing when they are zero."""
-        row = (1, settings.hidden_size)
-        shapes = {"_gate": row, ".gate_proj": row, ".up_proj": row, ".down_proj": (settings.hidden_size, 1)}
-        return {
-            f"model.layers.{layer}.mlp.shared_expert{name}.weight": shape
-            for layer in settings.expert_layers
-            for name, shape in shapes.items()
+            "mlp_only_layers": list(settings.moe_dense_layers),
+            "norm_topk_prob": settings.normalises_gates,
         }
 
 
-def _has_qwen2_layers(settings: ModelSettings) -> bool:
-    return has_llama_layers(settings) and settings.disable_bias_linear and not settings.window_size
+def _experts_of(config: Config) -> int:
+    return config["num_local_experts" if "num_local_experts" in config else "num_experts"]
+
+
+class Qwen2(QwenLike):
+    model_type = "qwen2"
+    architecture = "Qwen2ForCausalLM"
+
+    def read_fields(self, config: Config) -> dict[str, Any]:
+        return super().read_fields(config) | {"add_qkv_bias": True}
+
+
+class Qwen2Moe(QwenMixture):
+    model_type = "qwen2_moe"
+    architecture = "Qwen2MoeForCausalLM"
+
+    def read_fields(self, config: Config) -> dict[str, Any]:
+        values = super().read_fields(config) | {"add_qkv_bias": config["qkv_bias"]}
+        shared = {"moe_shared_expert_intermediate_size": config["shared_expert_intermediate_size"]}
+        return values | shared | {"moe_shared_expert_gate": True} if "num_experts" in values else values
+
+    def obstacle(self, config: Config) -> str | None:
+        has_shared = config["shared_expert_intermediate_size"]
+        return super().obstacle(config) if has_shared else "shared_expert_intermediate_size 0"
+
+    def write_config(self, settings: ModelSettings) -> Config:
+        shared = {"shared_expert_intermediate_size": settings.moe_shared_expert_intermediate_size}
+        return super().write_config(settings) | shared | {"qkv_bias": settings.add_qkv_bias}
+
+    def exported_settings(self, settings: ModelSettings) -> ModelSettings:
+        """It always has a shared expert, which does nothing when it is zero."""
+        if settings.moe_shared_expert_intermediate_size:
+            return settings
+        return replace(settings, moe_shared_expert_intermediate_size=1, moe_shared_expert_gate=True)
+
+    def block_modules(self, settings: ModelSettings) -> Modules:
+        inner = settings.moe_shared_expert_intermediate_size or 0
+        shared = feed_forward_modules("feed_forward.shared", "mlp.shared_expert", inner)
+        return super().block_modules(settings) | shared | {"feed_forward.shared_gate": {"mlp.shared_expert_gate": None}}

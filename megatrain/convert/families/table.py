@@ -1,66 +1,73 @@
 """The table of model families, and the choice among them for an import or an export."""
 
-from megatrain.config.settings import ModelSettings
-from megatrain.convert.families import gpt2, llama, mistral, qwen2
+import json
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megatrain.config.model import ModelSettings
+from megatrain.convert.families import deepseek_v3, gemma3, gpt2, llama, mistral, olmo2, qwen2, qwen3
 from megatrain.convert.families.contract import Config, Family, Part
-from megatrain.errors import InputError
+from megatrain.convert.families.own.family import Own
+from megatrain.errors import import_hf
+from megatrain.models.rotary import rotary_frequencies
 
 # An export takes the first family that can express the model.
 FAMILIES: list[Family] = [
     gpt2.Gpt2(),
+    qwen2.Qwen2(),
     llama.Llama(),
     mistral.Mistral(),
+    qwen3.Qwen3(),
+    gemma3.Gemma3(),
+    olmo2.Olmo2(),
     mistral.Mixtral(),
-    qwen2.Qwen2(),
     qwen2.Qwen2Moe(),
+    qwen3.Qwen3Moe(),
+    deepseek_v3.DeepSeekV3(),
+    Own(),
 ]
 
 
-def family_to_import(config: Config) -> Family | None:
-    """Return the family that reads this config as the built-in model, if there is one."""
-    named = (family for family in FAMILIES if family.model_type == config["model_type"])
-    return next((family for family in named if family.can_import(config)), None)
+@dataclass(frozen=True)
+class Target:
+    """One way to export a model."""
+
+    family: Family
+    settings: ModelSettings  # the same model, perhaps with further tensors of zeros
+    config: Config
 
 
-def is_exactly_built_in(config: Config) -> bool:
-    """Return whether a config that a family reads has none of the rarer fields that the built-in model lacks."""
-    rope = config.get("rope_parameters") or {}
-    return (
-        (config | rope).get("partial_rotary_factor") in (None, 1)
-        and set(config.get("layer_types") or []) <= {"full_attention"}
-        and config.get("embd_pdrop") == config.get("resid_pdrop")
-        and not config.get("add_cross_attention")
-    )
+def family_of(config: Config) -> Family | None:
+    return next((family for family in FAMILIES if family.model_type == config["model_type"]), None)
 
 
-def family_to_export(settings: ModelSettings, source: str) -> Family:
-    """Return the first family that can express the model, or raise an error that names `source` and the obstacle."""
-    if settings.block_lm:
-        raise InputError(f"{source} is a GLM, whose blank infilling transformers lacks; use megatrain.load_model")
-    if settings.value_residual:
-        raise InputError(f"{source} has a value residual, which transformers lacks; use megatrain.load_model")
+def obstacle_to_import(config: Config) -> str | None:
+    """Return what the built-in model lacks to be this config's model, if anything."""
+    family = family_of(config)
+    return family.obstacle(config) if family else f"model_type {config['model_type']}"
+
+
+def targets_for(settings: ModelSettings) -> Iterator[Target]:
+    """Yield each way to export a model, the best first. There is always one."""
     for family in FAMILIES:
-        if family.can_export(settings):
-            return family
-    names = ", ".join(family.model_type for family in FAMILIES if family.is_imported)
-    if settings.qk_layernorm or settings.squared_relu:
-        obstacle = f"has QK-norm or the squared ReLU, which none of {names} has, so transformers"
-    elif settings.expert_layers:
-        obstacle = "has experts, which transformers has only in models like those of --model llama, so it"
-    else:
-        obstacle = f"mixes parts in a way that none of {names} does, so transformers"
-    raise InputError(f"{source} {obstacle} could not load it; use megatrain.load_model")
+        exported = family.exported_settings(settings)
+        config = {
+            "model_type": family.model_type,
+            "architectures": [family.architecture],
+            "tie_word_embeddings": not settings.untie_embeddings_and_output_weights,
+            **family.write_config(exported),
+        }
+        if isinstance(family, Own) or _reads_back(family, config, exported):
+            yield Target(family, exported, config)
 
 
-def config_of(settings: ModelSettings, source: str) -> Config:
-    """Return the content of an export's config.json."""
-    family = family_to_export(settings, source)
-    return {
-        "model_type": family.model_type,
-        "architectures": [family.architecture],
-        "tie_word_embeddings": not settings.untie_embeddings_and_output_weights,
-        **family.write_config(settings),
-    }
+def filled_in(config: Any) -> Config:
+    """Return a config object of `transformers` as plain data, with all its defaults."""
+    return json.loads(json.dumps(config.to_dict() | {"_name_or_path": ""}))
 
 
 def parts_of(family: Family, name: str, settings: ModelSettings) -> list[Part]:
@@ -68,3 +75,37 @@ def parts_of(family: Family, name: str, settings: ModelSettings) -> list[Part]:
     if name == "head.weight":
         return [Part("lm_head.weight")]
     return [Part(name)] if name == "score.weight" else family.parts_of(name, settings)
+
+
+def _reads_back(family: Family, config: Config, settings: ModelSettings) -> bool:
+    loader = import_hf("transformers").AutoConfig
+    no_ids = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])  # its own may lie outside the vocabulary
+    try:
+        whole = filled_in(loader.for_model(**deepcopy(config), **no_ids))
+    except Exception:  # each class has checks of its own, which raise many kinds
+        return False
+    return family.obstacle(whole) is None and _function_of(family.read_config(whole)) == _function_of(settings)
+
+
+def _function_of(settings: ModelSettings) -> dict[str, Any]:
+    """Return what decides a model's outputs, in a form that is the same however the flags say it."""
+    layers = range(settings.num_layers)
+    said_below: tuple[str, ...] = ("rope_", "yarn_", "window_", "full_attention_", "expert_interval", "moe_dense_")
+    said_below += () if settings.expert_layers else ("moe_", "num_experts", "topk")
+    said_below += () if settings.multi_latent_attention else ("kv_lora", "q_lora", "qk_head", "qk_pos", "v_", "rotary")
+    windows = [settings.window_size if settings.has_window(layer) else None for layer in layers]
+    function = {name: value for name, value in settings.architecture().items() if not name.startswith(said_below)}
+    function |= {
+        "kv_channels": settings.head_size,
+        "softmax_scale": f"{settings.softmax_scale or settings.head_size**-0.5:.7g}",
+        "add_qkv_bias": settings.add_qkv_bias or not settings.disable_bias_linear,
+        "qk_layernorm": settings.qk_layernorm or settings.qk_norm_across_heads,
+        "windows": windows,
+        "ffn_hidden_size": [None if layer in settings.expert_layers else settings.ffn_hidden_size for layer in layers],
+    }
+    if settings.expert_layers:
+        function |= {"moe_ffn_hidden_size": settings.expert_size, "moe_norm_topk_prob": settings.normalises_gates}
+    for has_window in set(map(bool, windows)) if settings.use_rotary_position_embeddings else ():
+        frequencies, amplitude = rotary_frequencies(settings, has_window, torch.device("cpu"))
+        function[f"rotation with a window: {has_window}"] = (frequencies.tolist(), f"{amplitude:.7g}")
+    return function

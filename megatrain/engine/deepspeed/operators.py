@@ -51,6 +51,7 @@ def build_operator(offloaded: bool, say: Callable[[str], None]) -> str | None:
             return finished.exists() and library.exists()
 
         if not is_built():
+            say(f"building DeepSpeed's {builder.name} operator; this takes about a minute")
             folder.mkdir(exist_ok=True)
             # torch's own lock is a file that outlives a killed build, and then hangs every later one. This lock dies
             # with its holder, so whoever has it knows that the file is stale.
@@ -58,7 +59,7 @@ def build_operator(offloaded: bool, say: Callable[[str], None]) -> str | None:
                 if not is_built():
                     for stale in (finished, folder / "lock"):
                         stale.unlink(missing_ok=True)
-                    with _building(builder.name, folder.parent, say):
+                    with _building(folder.parent):
                         builder.jit_load(False)
                     finished.touch()
         if builder.name not in builder._loaded_ops:  # where DeepSpeed's optimizers look first
@@ -84,10 +85,9 @@ def _imported(library: Path) -> Any:
 
 
 @contextlib.contextmanager
-def _building(name: str, root: Path, say: Callable[[str], None]) -> Iterator[None]:
+def _building(root: Path) -> Iterator[None]:
     """Have torch build under `root`, with this environment's ninja, activated or not."""
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
-    say(f"building DeepSpeed's {name} operator; this takes about a minute")
     changes = {"PATH": path, "TORCH_EXTENSIONS_DIR": str(root)}
     before = {variable: os.environ[variable] for variable in changes if variable in os.environ}
     os.environ.update(changes)

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatrain.config.presets import FAMILIES
-from megatrain.config.settings import ModelSettings
+from megatrain.config.model import ModelSettings
+from megatrain.config.presets.kinds import MODEL_KINDS
 from megatrain.data.text.packing import NO_LABEL
 from megatrain.errors import InputError, suggestion
 from megatrain.models.attention import KeyValueCache
@@ -89,7 +89,7 @@ class CodeTransformer(nn.Module):
             "num_key_value_heads": heads,
             "max_position_embeddings": settings.seq_length,
         }
-        self.backbone = Backbone(ModelSettings(**FAMILIES["llama"] | sizes))
+        self.backbone = Backbone(ModelSettings(**MODEL_KINDS["llama"] | sizes))
         self.hints = nn.Embedding(layout.hint_size, width, padding_idx=0) if layout.ratio else None
         self.codes = nn.Linear(width, layout.end + 1, bias=False)
         self.lyrics = nn.Linear(width, len(layout.characters), bias=False) if layout.characters else None

@@ -1,0 +1,83 @@
+"""Finds a Hugging Face model's folder and reads its configs. From the hub it downloads only what can be used."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from megatrain.convert.families.own.family import Own
+from megatrain.convert.families.table import filled_in
+from megatrain.convert.weight_files import entry_names, find_entry, refuse_quantised, shard_names
+from megatrain.errors import InputError, import_hf
+
+ADAPTER = "adapter_config.json"
+GENERATION = "generation_config.json"
+
+
+def fetch(
+    name: str, flag: str, revision: str | None, with_weights: bool = True
+) -> tuple[Path, dict[str, Any], str | None]:
+    """Return the folder of the weights, the config and the hub's commit."""
+    folder = Path(name).expanduser()
+    commit = None
+    try:
+        if not folder.is_dir():
+            folder = Path(import_hf("huggingface_hub").hf_hub_download(name, "config.json", revision=revision)).parent
+            commit = folder.name
+        config, is_causal = _read_config(folder)
+        if is_causal and not config.get("quantization_config") and commit and with_weights:
+            _download_weights(name, folder, config)
+    except Exception as error:  # the hub's client and transformers raise many kinds
+        raise InputError(
+            f"{flag} {name} is not a run, and did not load from Hugging Face ({first_line(error)}); "
+            "check the path or name"
+        ) from None
+    if not is_causal:
+        raise InputError(f"{flag} {name} is a {config['model_type']} model; give a causal language model")
+    if config.get("quantization_config"):
+        refuse_quantised(f"{flag} {name}", sorted(folder.glob("*.safetensors")), is_declared=True)
+    return folder, config, commit
+
+
+def generation_settings(folder: Path) -> dict[str, Any]:
+    """Return how the model's makers have it generate, such as its temperature and stop tokens."""
+    path = folder / GENERATION
+    try:
+        settings = dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, ValueError, TypeError):
+        raise InputError(f"{path} is damaged; copy it again, or remove it") from None
+    return {
+        name: value for name, value in settings.items() if name not in ("_from_model_config", "transformers_version")
+    }
+
+
+def _read_config(folder: Path) -> tuple[dict[str, Any], bool]:
+    """Return the config with its defaults, and whether it is a causal language model's."""
+    transformers = import_hf("transformers")
+    plain, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+    if plain.get("model_type") == Own.model_type:  # whose modelling file is never run
+        return plain, True
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not (
+        is_encoder or config.is_encoder_decoder
+    )
+    return filled_in(config) | {"transformers_weights": getattr(config, "transformers_weights", None)}, is_causal
+
+
+def _download_weights(name: str, snapshot: Path, config: dict[str, Any]) -> None:
+    """Download the missing weight files, all from the commit after which the snapshot's folder is named."""
+    hub = import_hf("huggingface_hub")
+    download = hub.snapshot_download
+    with suppress(hub.errors.EntryNotFoundError):
+        hub.hf_hub_download(name, GENERATION, revision=snapshot.name)
+    if find_entry(snapshot, config) is None:
+        download(name, revision=snapshot.name, allow_patterns=[*entry_names(config), ADAPTER])
+    entry = find_entry(snapshot, config)
+    shards = shard_names(snapshot, entry) if entry else []
+    if missing := [shard for shard in shards if not (snapshot / shard).is_file()]:
+        download(name, revision=snapshot.name, allow_patterns=missing)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

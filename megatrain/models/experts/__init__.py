@@ -1,0 +1,1 @@
+"""Mixtures of experts: the router, the experts' queues, and the grouped products that run them."""

@@ -1,0 +1,111 @@
+"""Applies each expert's linear layer to its own rows, as one grouped product.
+
+The experts keep weights of their own, so that each is a matrix for Muon, LoRA and tensor parallelism. Shapes: E
+experts, R rows, I features in and O out. Expert e has the rows from `ends[e - 1]` up to `ends[e]`.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatrain.models.layers import Linear
+from megatrain.models.lora import Update
+from megatrain.models.products import multiply
+
+_ALIGNED_BYTES = 16
+
+
+def grouped_linear(rows: Tensor, layers: Sequence[Linear], ends: Tensor) -> Tensor:
+    if torch.is_autocast_enabled(rows.device.type):
+        rows = rows.to(torch.get_autocast_dtype(rows.device.type))
+    output = grouped_product(rows, [layer.weight for layer in layers], ends, transposes=True)
+    if layers[0].bias is not None:  # as a product, since the gradient of indexing is added up in no fixed order
+        is_before = torch.arange(len(rows), device=rows.device)[:, None] < F.pad(ends, (1, 0))
+        biases = torch.stack([bias for layer in layers if (bias := layer.added_bias()) is not None])
+        output = output + is_before.to(biases.dtype).diff() @ biases
+    updates: list[Update | None] = [getattr(layer, "lora", None) for layer in layers]
+    if first := next((update for update in updates if update is not None), None):
+        rights = [torch.zeros_like(first.right) if update is None else update.right for update in updates]
+        lefts = [torch.zeros_like(first.left) if update is None else update.left for update in updates]
+        narrow = grouped_product(F.dropout(rows, first.dropout, first.training), rights, ends, transposes=True)
+        output = output + grouped_product(narrow * first.scale, lefts, ends, transposes=True)
+    return output
+
+
+@torch.library.custom_op("megatrain::grouped_product", mutates_args=())
+def grouped_product(rows: Tensor, weights: list[Tensor], ends: Tensor, transposes: bool) -> Tensor:
+    """Multiply the rows (R, I) by their experts' weights, which are (O, I) if it `transposes` them.
+
+    It is an operator, so that no stacked copy of the weights is kept for the backward pass.
+    """
+    rows = rows.contiguous()
+    if _has_grouped_kernel(rows, weights[0].shape):
+        stacked = stacked_view(weights).to(rows.dtype)
+        return F.grouped_mm(rows, stacked.mT if transposes else stacked, offs=ends)
+    output = _empty_output(rows, weights, ends, transposes)
+    for own, weight in zip(_spans(ends), weights, strict=True):
+        multiply(rows[own], (weight.T if transposes else weight).to(rows.dtype), out=output[own])
+    return output
+
+
+@torch.library.custom_op("megatrain::grouped_weight_gradients", mutates_args=())
+def _weight_gradients(gradient: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
+    """Return (E, O, I), given the gradient (R, O) of the output."""
+    gradient, rows = gradient.contiguous(), rows.contiguous()
+    if _has_grouped_kernel(rows, gradient.shape[1:] + rows.shape[1:]):
+        is_idle = F.pad(ends, (1, 0)).diff() == 0  # the kernel need not write a product over no rows
+        return F.grouped_mm(gradient.T, rows, offs=ends).masked_fill_(is_idle[:, None, None], 0)
+    sums = _empty_gradients(gradient, rows, ends)
+    for own, total in zip(_spans(ends), sums, strict=True):
+        multiply(gradient[own].T, rows[own], out=total)
+    return sums
+
+
+def _has_grouped_kernel(rows: Tensor, features: Sequence[int]) -> bool:
+    """On a CPU `grouped_mm` is a loop itself, and would need the weights copied into one tensor."""
+    return rows.is_cuda and all(size * rows.itemsize % _ALIGNED_BYTES == 0 for size in features)
+
+
+def stacked_view(weights: Sequence[Tensor]) -> Tensor:
+    """Stack the weights, with no copy if they lie evenly spaced in one buffer, as ZeRO 1 and 2 keep them."""
+    first = weights[0]
+    steps = {later.storage_offset() - earlier.storage_offset() for earlier, later in pairwise(weights)}
+    step = steps.pop() if len(steps) == 1 else 0
+    is_aligned = first.data_ptr() % _ALIGNED_BYTES == step * first.itemsize % _ALIGNED_BYTES == 0
+    buffers = {weight.untyped_storage().data_ptr() for weight in weights}
+    if step > 0 and is_aligned and len(buffers) == 1 and all(weight.is_contiguous() for weight in weights):
+        return first.as_strided((len(weights), *first.shape), (step, *first.stride()))
+    return torch.stack(list(weights))
+
+
+def _spans(ends: Tensor) -> list[slice]:
+    return [slice(start, stop) for start, stop in pairwise([0, *ends.tolist()])]
+
+
+@grouped_product.register_fake
+def _empty_output(rows: Tensor, weights: list[Tensor], ends: Tensor, transposes: bool) -> Tensor:
+    return rows.new_empty(rows.shape[0], weights[0].shape[0 if transposes else 1])
+
+
+@_weight_gradients.register_fake
+def _empty_gradients(gradient: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
+    return rows.new_empty(ends.shape[0], gradient.shape[1], rows.shape[1])
+
+
+def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    rows, weights, ends, _ = inputs
+    ctx.trains = any(weight.requires_grad for weight in weights)
+    ctx.save_for_backward(rows if ctx.trains else None, ends, *weights)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    rows, ends, *weights = ctx.saved_tensors
+    of_weights = list(_weight_gradients(gradient, rows, ends).unbind()) if ctx.trains else [None] * len(weights)
+    return grouped_product(gradient, weights, ends, transposes=False), of_weights, None, None
+
+
+grouped_product.register_autograd(_backward, setup_context=_keep_inputs)
