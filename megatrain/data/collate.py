@@ -17,8 +17,8 @@ Packing = Literal["padded", "rows", "one row"]
 _ROW_STEP = 16  # kernels are built for each length that they meet, so there should be few
 
 
-def pack(sequences: Sequence[Tokens], packing: Packing = "rows") -> tuple[dict[str, Tensor], np.ndarray]:
-    """Return the model's inputs, and the flat index at which each sequence starts."""
+def pack(sequences: Sequence[Tokens], packing: Packing = "rows", is_causal: bool = True) -> tuple[dict[str, Tensor], np.ndarray]:
+    """Return the model's inputs, and the flat index at which each sequence starts. One with `spans` is never causal."""
     sizes = [len(sequence["tokens"]) for sequence in sequences]
     numbers = range(1, len(sizes) + 1)
     if packing == "one row":
@@ -34,7 +34,7 @@ def pack(sequences: Sequence[Tokens], packing: Packing = "rows") -> tuple[dict[s
             used.append(0)
         starts[number], used[row] = row * width + used[row], used[row] + sizes[number]
     batch = _laid_out(sequences, starts, len(used), width, numbers)
-    if len(used) == len(sizes) and "spans" not in batch:  # plainly causal, and the padding comes last
+    if len(used) == len(sizes) and is_causal and "spans" not in batch:  # the padding comes last, so no token sees it
         return {"tokens": batch["tokens"]}, starts
     return batch, starts
 

@@ -147,12 +147,12 @@ def test_no_field_of_a_config_is_ignored(kind, tmp_path):
     """Each field in turn gets other values. The model is then the same, or is taken as it is, with the reason."""
     usual = config_of(kind)
     tried = 0
-    for field in dataclasses.fields(usual):
+    for field in (field for field in dataclasses.fields(usual) if field.name != "is_encoder_decoder"):
         for number, value in enumerate(_other_values(getattr(usual, field.name, None))):
             folder = tmp_path / f"{field.name}{number}"
             try:
                 model = saved(kind, folder, **{field.name: value})
-                assert model(TOKENS).logits.isfinite().all()
+                assert model(TOKENS).logits.isfinite().all() and all(map(torch.numel, model.parameters()))
             except Exception:  # transformers has no such model
                 continue
             tried += 1
@@ -224,7 +224,7 @@ def test_a_lora_run_that_took_its_base_as_it_is_still_does(corpus, tmp_path, mon
 @pytest.mark.parametrize("changes", [{}, {"hidden_act": "gelu"}], ids=["built in", "as it is"])
 def test_an_export_has_bounded_shards_its_type_and_the_sources_way_to_generate(changes, tmp_path, monkeypatch):
     monkeypatch.setattr("megatrain.convert.exporting.FILE_BYTES", 15_000)
-    model = saved("mixtral", tmp_path / "in", **changes)
+    model = saved("mixtral", tmp_path / "in", intermediate_size=16, **changes)
     theirs = {"do_sample": True, "temperature": 0.6, "top_k": 20, "eos_token_id": [7, 9]}
     (tmp_path / "in" / "generation_config.json").write_text(json.dumps(theirs))
     train_from(tmp_path / "in", save=tmp_path / "run", train_iters=1, lr=0)

@@ -3,13 +3,16 @@
 import os
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 from megatrain.distributed.ranks import join
+from megatrain.engine import early_build
 from megatrain.engine.deepspeed import deepspeed, operators
 from megatrain.engine.deepspeed.operators import build_operator, fastest_adam
 from tests.helpers import settings_of
@@ -96,3 +99,17 @@ def test_the_cuda_build_is_loaded_again_without_deepspeeds_loader(monkeypatch):
     monkeypatch.delitem(BUILDER._loaded_ops, "fused_adam")
     monkeypatch.setattr(BUILDER, "jit_load", None)
     assert fastest_adam(settings_of().optimizer, False, join(), print).name == "DeepSpeed's FusedAdam"
+
+
+def test_slow_data_starts_the_build_and_the_runs_end_stops_it(tmp_path, monkeypatch):
+    slow = f"import os, time; os.mkdir(f'{tmp_path}/{{{{os.getpid()}}}}'); time.sleep(600)"
+    monkeypatch.setattr(early_build, "_BUILD", slow)
+    with early_build.building_adam(offloaded=False):
+        pass
+    monkeypatch.setattr(early_build, "_PATIENCE_SECONDS", 0)
+    with early_build.building_adam(offloaded=False):
+        deadline = time.monotonic() + 30
+        while not any(tmp_path.iterdir()) and time.monotonic() < deadline:
+            time.sleep(0.01)
+    [started] = tmp_path.iterdir()
+    assert not psutil.pid_exists(int(started.name))

@@ -192,3 +192,9 @@ def test_a_pattern_keeps_its_words_and_cuts_the_longer_text():
 def test_what_cannot_work_is_refused(keywords, message, files):
     with pytest.raises(InputError, match=message):
         megatrain.finetune(task="classify", **files, **keywords)
+
+
+def test_a_classifier_does_not_see_its_padding(files):
+    run = {"task": "classify", "model": "glm", "num_layers": 1, "hidden_size": 16, "train_data": files["train_data"]}
+    one, four = (finetune(micro_batch_size=size, adam_eps=1e-5, **run) for size in (1, 4))
+    assert one == pytest.approx(four, abs=1e-5)

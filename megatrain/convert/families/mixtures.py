@@ -21,6 +21,10 @@ class MixtureLike(LlamaLike):
             return settings
         return replace(settings, moe_loss_coeff=config["router_aux_loss_coef"] / settings.losses_in_transformers)
 
+    def obstacle(self, config: Config) -> str | None:
+        chosen = config["num_experts_per_tok"]
+        return super().obstacle(config) if chosen else f"num_experts_per_tok {chosen}"
+
     def write_config(self, settings: ModelSettings) -> Config:
         config = super().write_config(settings) | {"num_experts_per_tok": settings.topk}
         weight = 0.0 if settings.balancing_type == "none" else settings.moe_loss_coeff

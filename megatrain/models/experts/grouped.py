@@ -23,12 +23,13 @@ def grouped_linear(rows: Tensor, layers: Sequence[Linear], ends: Tensor) -> Tens
     if torch.is_autocast_enabled(rows.device.type):
         rows = rows.to(torch.get_autocast_dtype(rows.device.type))
     output = grouped_product(rows, [layer.weight for layer in layers], ends, transposes=True)
-    if layers[0].bias is not None:  # as a product, since the gradient of indexing is added up in no fixed order
+    if biases := [bias for bias in [layer.added_bias() for layer in layers] if bias is not None]:
+        # As a product, since the gradient of indexing is added up in no fixed order.
         is_before = torch.arange(len(rows), device=rows.device)[:, None] < F.pad(ends, (1, 0))
-        biases = torch.stack([bias for layer in layers if (bias := layer.added_bias()) is not None])
-        output = output + is_before.to(biases.dtype).diff() @ biases
+        output = output + is_before.to(output.dtype).diff() @ torch.stack(biases)
     updates: list[Update | None] = [getattr(layer, "lora", None) for layer in layers]
-    if first := next((update for update in updates if update is not None), None):
+    if present := [update for update in updates if update is not None]:
+        first = present[0]
         rights = [torch.zeros_like(first.right) if update is None else update.right for update in updates]
         lefts = [torch.zeros_like(first.left) if update is None else update.left for update in updates]
         narrow = grouped_product(F.dropout(rows, first.dropout, first.training), rights, ends, transposes=True)

@@ -52,7 +52,7 @@ class Classification(Choosing):
 
     def collate(self, examples: list[Example]) -> Batch:
         sequences = [example["sequences"][0] for example in examples]
-        batch, starts = pack(sequences, self.frame.packing)
+        batch, starts = pack(sequences, self.frame.packing, is_causal=self.frame.markers is None)
         ends = torch.from_numpy(starts + [len(sequence["tokens"]) - 1 for sequence in sequences])
         return {"inputs": batch | {"ends": ends}, "answers": torch.tensor([example["label"] for example in examples])}
 
