@@ -1,6 +1,6 @@
 """How evenly each kind of balancing loads 16 experts, of which a token takes 4, after 300 iterations.
 
-    python benchmarks/expert_load.py input.txt [--kinds global_aux_loss bias aux_loss none]
+python benchmarks/expert_load.py input.txt [--kinds global_aux_loss bias aux_loss none]
 """
 
 import argparse

@@ -121,7 +121,9 @@ class ModelSettings:
     moe_router_enable_expert_bias: bool = option(
         False, "Balance by a bias on the scores, which only steers the choice, as DeepSeek-V3 does."
     )
-    moe_router_bias_update_rate: float = option(2e-3, "The step of that bias in an iteration (Megatron: 1e-3).", least=0)
+    moe_router_bias_update_rate: float = option(
+        2e-3, "The step of that bias in an iteration (Megatron: 1e-3).", least=0
+    )
     moe_router_load_balancing_type: str | None = option(
         None,
         "The balancing loss: over the global batch, or aux_loss over each pass, which depends on the layout. "

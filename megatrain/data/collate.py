@@ -17,7 +17,9 @@ Packing = Literal["padded", "rows", "one row"]
 _ROW_STEP = 16  # kernels are built for each length that they meet, so there should be few
 
 
-def pack(sequences: Sequence[Tokens], packing: Packing = "rows", is_causal: bool = True) -> tuple[dict[str, Tensor], np.ndarray]:
+def pack(
+    sequences: Sequence[Tokens], packing: Packing = "rows", is_causal: bool = True
+) -> tuple[dict[str, Tensor], np.ndarray]:
     """Return the model's inputs, and the flat index at which each sequence starts. One with `spans` is never causal."""
     sizes = [len(sequence["tokens"]) for sequence in sequences]
     numbers = range(1, len(sizes) + 1)

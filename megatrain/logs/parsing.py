@@ -57,7 +57,8 @@ class Parser:
         content = (self._rest + content).replace(b"\r", b"\n")
         whole, _, rest = content.rpartition(b"\n")
         self._rest = rest[-LONGEST_LINE:]
-        whole = _ESCAPES.sub(b"", whole)
+        if b"\x1b" in whole:
+            whole = _ESCAPES.sub(b"", whole)
         if add_records(self._log, whole):
             return
         rules = self._rules

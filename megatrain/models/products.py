@@ -50,9 +50,15 @@ def onednn_product(left: Tensor, right: Tensor) -> Tensor:
     """Return `left @ right`. oneDNN copies a transposed left factor, so a large one goes on the right."""
     if not (left.numel() and right.numel()):
         return left @ right
+    left, right = _dense(left), _dense(right)
     if left.is_contiguous() or left.numel() <= right.numel():
         return torch_private.onednn_linear(left, right.T)
     return torch_private.onednn_linear(right.T, left).T.contiguous()
+
+
+def _dense(x: Tensor) -> Tensor:
+    """Close the gaps of a slice, for which oneDNN has only its reference kernel, hundreds of times slower."""
+    return x.T.contiguous().T if x.stride(0) == 1 else x.contiguous()
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:

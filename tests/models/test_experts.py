@@ -165,7 +165,9 @@ def test_a_resume_has_the_last_load_and_the_bias(corpus, tmp_path, precision):
 )
 def test_balancing_evens_the_load(corpus, flags):
     def busiest(**more):
-        curve = train(corpus, train_iters=20, lr=0.003, init_method_std=0.1, **MIXTURE | {"topk": 1, "num_layers": 1} | more)
+        curve = train(
+            corpus, train_iters=20, lr=0.003, init_method_std=0.1, **MIXTURE | {"topk": 1, "num_layers": 1} | more
+        )
         return sum(max(step.experts.chosen[0]) for step in curve.steps[-5:])
 
     assert busiest(**flags) < 0.8 * busiest()
