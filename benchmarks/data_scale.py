@@ -1,30 +1,37 @@
 """Start-up on a large dataset, and the speed of `preprocess`.
 
     python benchmarks/data_scale.py start-up
-    python benchmarks/data_scale.py preprocess input.txt TOKENIZER
+    python benchmarks/data_scale.py preprocess input.txt TOKENIZER [SHARDS] [ROUNDS]
+    python benchmarks/data_scale.py killed input.txt TOKENIZER [SHARDS]
 
 start-up writes a sparse dataset of 10 billion tokens in 10 million documents. A fresh process then imports what it
 needs, opens the data and loads one batch, from the start and from near the end of 10 passes.
 
-preprocess makes JSON Lines of the paragraphs of a text, repeated. It alternates the tokenizer's own batch call, on
-one core with the texts in memory, and what `preprocess --workers 1` does on that same core.
+preprocess makes shards of 1 MB of JSON Lines from the paragraphs of a text. It alternates the tokenizer's own batch
+call, on every core with the texts in memory, and the whole command. killed stops the command halfway, and repeats it.
 """
 
 import argparse
+import filecmp
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
-from megatrain.config.settings import TextSettings, TokenizerSettings
-from megatrain.data.text.indexed import index_header
-from megatrain.data.text.preprocess import tokenise_files
+from megatrain.config.settings import TokenizerSettings
+from megatrain.data.text.indexed import index_header, pair_of
+from megatrain.data.text.preprocess import usable_cores
 from megatrain.data.tokenizers.loading import open_tokenizer
 
 DOCUMENTS, TOKENS, BATCH, CONTEXT, PASSES = 10**7, 10**10, 512, 2048, 10
@@ -75,46 +82,80 @@ def start_up(folder: Path) -> None:
         print(f"after iteration {iteration:,}:", run_child(__file__, "first-batch", folder / "sparse", iteration))
 
 
-def preprocess(folder: Path, text: str, name: str) -> None:
-    paragraphs = [part for part in Path(text).read_text().split("\n\n") if part.strip()]
-    lines = "".join(json.dumps({"text": part}) + "\n" for part in paragraphs)
-    corpus, copies = folder / "corpus.jsonl", max(1, 4 * 2**20 // len(lines))
-    for times in (copies, 10 * copies):
-        corpus.write_text(lines * times)
-        flags = ["--input", corpus, "--tokenizer", name, "--output-prefix", folder / "out", "--append-eod"]
-        print(f"{len(lines) * times / 2**20:.0f} MB on all cores:", run_child("-m", "megatrain", "preprocess", *flags))
+def _encode_alone(name: str, texts: list[str], times: int) -> float:
+    """Return the seconds that the tokenizer's own batch call takes, on texts that are already in memory."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    held = vars(open_tokenizer(TokenizerSettings(name), str))
+    encode = (
+        partial(held["_processor"].encode, num_threads=1)
+        if "_processor" in held
+        else held["_backend"].encode_batch_fast
+    )
+    started = time.perf_counter()
+    for _ in range(times):
+        for first in range(0, len(texts), 1000):
+            encode(texts[first : first + 1000])
+    return time.perf_counter() - started
 
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    tokenizer = open_tokenizer(TokenizerSettings(name), str)
-    assert tokenizer is not None
-    held = vars(tokenizer)
-    encode = held["_processor"].encode if "_processor" in held else held["_backend"].encode_batch_fast
+
+def _shards(folder: Path, texts: list[str], count: int) -> tuple[list[str], list[object]]:
+    """Write `count` shards of about 1 MB. Return the texts of one, and the flags that preprocess them."""
+    taken = sum(size < 2**20 for size in accumulate(map(len, texts)))
+    shutil.rmtree(folder / "in", ignore_errors=True)
+    (folder / "in").mkdir()
+    lines = [json.dumps({"text": text}) + "\n" for text in texts[:taken]]
+    for number in range(count):
+        (folder / "in" / f"{number:04d}.jsonl").write_text("".join(lines[number:] + lines[:number]))
+    return texts[:taken], ["-m", "megatrain", "preprocess", "--input", folder / "in", "--append-eod", "--overwrite"]
+
+
+def preprocess(folder: Path, text: str, name: str, shards: str = "100", rounds: str = "3") -> None:
+    paragraphs = [part for part in Path(text).read_text().split("\n\n") if part.strip()]
+    cores = usable_cores()
     for joined in (1, 20):
-        texts = ["\n\n".join(paragraphs[n : n + joined]) for n in range(0, len(paragraphs), joined)] * copies
-        corpus.write_text("".join(json.dumps({"text": each}) + "\n" for each in texts))
+        texts = ["\n\n".join(paragraphs[n : n + joined]) for n in range(0, len(paragraphs), joined)]
+        texts, words = _shards(folder, texts, int(shards))
+        times = min(int(shards) // cores, 25)  # the tokenizer's rate needs no more
         shares = []
-        for _ in range(5):
-            started = time.perf_counter()
-            for first in range(0, len(texts), 1000):
-                encode(texts[first : first + 1000])
-            between = time.perf_counter()
-            tokenise_files([corpus], TextSettings(), tokenizer, folder / "out", append_eod=True, workers=1)
-            shares.append((between - started) / (time.perf_counter() - between))
+        for _ in range(int(rounds)):
+            with ProcessPoolExecutor(cores) as pool:
+                alone = max(pool.map(_encode_alone, [name] * cores, [texts] * cores, [times] * cores))
+            cost = run_child(*words, "--tokenizer", name, "--output-prefix", folder / "out")
+            shares.append(alone * int(shards) / (times * cores) / float(cost.split()[0]))
         print(
-            f"documents of {sum(map(len, texts)) / len(texts):,.0f} characters: {median(shares):.0%} of the "
-            f"tokenizer's speed ({min(shares):.0%} to {max(shares):.0%})"
+            f"{shards} shards, documents of {sum(map(len, texts)) / len(texts):,.0f} characters: {cost}, "
+            f"{median(shares):.0%} of the tokenizer's speed on {cores} cores ({min(shares):.0%} to {max(shares):.0%})",
+            flush=True,
         )
+
+
+def killed(folder: Path, text: str, name: str, shards: str = "100") -> None:
+    _, words = _shards(folder, Path(text).read_text().split("\n\n"), int(shards))
+    words += ["--tokenizer", name, "--output-prefix"]
+    run_child(*words, folder / "whole")
+    parts = folder / "out_text_document.shards"
+    with subprocess.Popen([sys.executable, *map(str, [*words, folder / "out"])]) as process:
+        while len(list(parts.glob("*.idx"))) < int(shards) // 2:
+            time.sleep(0.05)
+        process.kill()
+    time.sleep(1)
+    finished, begun = len(list(parts.glob("*.idx"))), len(list(parts.glob(".*.bin.*")))
+    cost = run_child(*words, folder / "out")
+    pairs = zip(*(pair_of(folder / f"{each}_text_document") for each in ("whole", "out")), strict=True)
+    verdict = "the same bytes" if all(filecmp.cmp(one, other, False) for one, other in pairs) else "OTHER BYTES"
+    print(f"killed with {finished} shards finished and {begun} begun; the rest took {cost}, and gave {verdict}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["start-up", "preprocess", "first-batch"])
+    parser.add_argument("what", choices=["start-up", "preprocess", "killed", "first-batch"])
     parser.add_argument("arguments", nargs="*")
     flags = parser.parse_args()
     if flags.what == "first-batch":
         return first_batch(flags.arguments[0], int(flags.arguments[1]))
     with tempfile.TemporaryDirectory() as folder:
-        start_up(Path(folder)) if flags.what == "start-up" else preprocess(Path(folder), *flags.arguments)
+        tasks: dict[str, Callable[..., None]] = {"start-up": start_up, "preprocess": preprocess, "killed": killed}
+        tasks[flags.what](Path(folder), *flags.arguments)
 
 
 if __name__ == "__main__":

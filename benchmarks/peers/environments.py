@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from megatrain.utils.caches import cache_folder
+from megatrain.storage.caches import cache_folder
 
 REQUIREMENTS = {
     "litgpt": ["litgpt==0.5.13"],

@@ -10,10 +10,11 @@ from pathlib import Path
 from megatrain.checkpoint.finding import followed
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.options import Choices, flag_of
-from megatrain.config.values import named_files
+from megatrain.config.values import named_files, split_name
 from megatrain.distributed.launch import this_process
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
+from megatrain.storage.paths import is_pattern, is_remote, is_url, matching_files
 
 _DATA = ["data_path", "train_data", "valid_data", "test_data"]
 _OTHERS = ["load_pretrained", "tokenizer", "vocab_file", "merge_file", "config", "deepspeed_config"]
@@ -46,16 +47,28 @@ def _inputs(choices: Choices) -> Iterator[tuple[str, str]]:
         names = [value] if isinstance(value, str) else list(value or ())
         if setting == "valid_data":
             names = list(named_files(names, "--valid-data").values())
-        yield from ((setting, name) for name in names)
+        for name in (split_name(name)[1] if setting == "data_path" else name for name in names):
+            yield from ((setting, str(each)) for each in _named_by(name))
+
+
+def _named_by(name: str) -> list[Path] | list[str]:
+    """A remote glob is left out: looking at each of its thousands of files would take minutes."""
+    if not is_pattern(name):
+        return [name]
+    return [] if is_url(name) else matching_files(name)
 
 
 def _reads(data: Path, run: Path) -> bool:
     """Return whether reading `data` would read `run`. A folder is read at any depth, except for hidden folders."""
+    if is_remote(data) != is_remote(run):
+        return False
     return run.is_relative_to(data) and not any(part.startswith(".") for part in run.relative_to(data).parts)
 
 
 def check_written_by_all(folder: str, flag: str, ranks: Ranks) -> None:
     """Raise unless all ranks see a probe file that rank 0 writes in the folder, or in its nearest existing parent."""
+    if is_url(folder):
+        return
     path = Path(folder).expanduser().absolute()
     place = next(each for each in [path, *path.parents] if os.path.isdir(each))
     steps_up, name = ranks.share((len(path.parts) - len(place.parts), f".megatrain-{uuid.uuid4().hex}"))

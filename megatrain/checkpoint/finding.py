@@ -10,6 +10,7 @@ from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import RunFolder, iteration_of
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
+from megatrain.storage.paths import path_of
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 def followed(path: str | Path) -> Path:
     """Return the path itself or, for a `RUN/best` whose link is missing or stale, the folder that it stands for."""
-    path = Path(path).expanduser()
+    path = path_of(path)
     if path.name == "best" and (path.is_symlink() or not path.is_dir()):
         return RunFolder(path.parent).find_best() or path
     return path

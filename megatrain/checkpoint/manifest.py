@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from megatrain.config.migration import migrated
 from megatrain.errors import InputError
+from megatrain.storage.paths import cause_of
 from megatrain.utils.files import json_digest, write_atomically
 
 FORMAT_VERSION = 3
@@ -21,8 +22,8 @@ class DamagedCheckpoint(InputError):
 def unreadable(path: Path, error: OSError) -> InputError:
     """Return the error for a failed read. A bad disk is damage; a lack of permission or of descriptors is not."""
     if error.errno in (errno.EIO, errno.EBADMSG, errno.ENOTDIR, errno.EISDIR):
-        return DamagedCheckpoint(f"{path} can't be read ({error.strerror})")
-    return InputError(f"{path}: {error.strerror}; check the folder")
+        return DamagedCheckpoint(f"{path} can't be read ({cause_of(error)})")
+    return InputError(f"{path}: {cause_of(error)}; check the folder")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Reads any range of any tensor, from a checkpoint or from host memory, whatever layout wrote it."""
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,10 +18,12 @@ from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.contracts import AVERAGES, WEIGHTS, Piece
 from megatrain.data.tokenizers.kinds import Tokenizer, stored_tokenizer
 from megatrain.distributed.ranks import Ranks
+from megatrain.storage.paths import is_file, is_remote, path_of, stamp_of
 from megatrain.utils.files import file_digest
 
 _MOST_MAPPED_BYTES = 2**25  # what has been read of a mapped file counts as the process's memory
 _MOST_OPEN_FILES = 256
+_READ_AHEAD = 2**20
 
 
 class Checkpoint(StoredModel):
@@ -75,7 +78,7 @@ class Checkpoint(StoredModel):
         return f"{self.name} (its iteration {self.manifest.iteration})"
 
     def files(self) -> dict[str, Path]:
-        return {name: Path(self.location, name) for name in [*self.manifest.files, MANIFEST]}
+        return {name: path_of(self.location) / name for name in [*self.manifest.files, MANIFEST]}
 
     def tokenizer(self) -> Tokenizer | None:
         return stored_tokenizer(self.folder)
@@ -97,24 +100,36 @@ class Checkpoint(StoredModel):
         for piece in overlapping(pieces, start, stop):
             first = max(start, piece["start"])
             last = min(stop, piece["stop"])
-            stored = self._file(piece["file"]).get_slice(piece.get("key", name))
-            values[first - start : last - start] = stored[first - piece["start"] : last - piece["start"]]
+            if first < last:
+                part = slice(first - piece["start"], last - piece["start"])
+                values[first - start : last - start] = self._read_piece(
+                    piece["file"], piece.get("key", name), part, values.dtype
+                )
         self._mapped += values.nbytes
         return values
+
+    def _read_piece(self, name: str, key: str, part: slice, dtype: torch.dtype) -> Tensor:
+        file = self._file(name)
+        return (
+            file.read(key, part.start, part.stop, dtype)
+            if isinstance(file, _RemoteTensors)
+            else file.get_slice(key)[part]
+        )
 
     def _file(self, name: str) -> Any:
         if name not in self._open_files:
             if len(self._open_files) == _MOST_OPEN_FILES:
                 self.close()
-            self._open_files[name] = safe_open(self.folder / name, framework="pt")
+            path = self.folder / name
+            self._open_files[name] = _RemoteTensors(path) if is_remote(path) else safe_open(path, framework="pt")
         return self._open_files[name]
 
     def _verify(self, name: str) -> None:
         path = self.folder / name
         expected = self.manifest.files[name]
-        if path.name != name or not path.is_file():
+        if path.name != name or not is_file(path):
             raise DamagedCheckpoint(f"{path} is missing")
-        if (size := path.stat().st_size) != expected["bytes"]:
+        if (size := stamp_of(path).size) != expected["bytes"]:
             raise DamagedCheckpoint(f"{path} has {size:,} bytes instead of {expected['bytes']:,}")
         try:
             digest = file_digest(path)
@@ -122,6 +137,19 @@ class Checkpoint(StoredModel):
             raise unreadable(path, error) from None
         if digest != expected["sha256"]:
             raise DamagedCheckpoint(f"{path} does not match its checksum")
+
+
+class _RemoteTensors:
+    """Reads ranges of the flat tensors in a safetensors object, as `safe_open` does for a file."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("rb", block_size=_READ_AHEAD)  # type: ignore[call-overload]
+        size = int.from_bytes(self._file.read(8), "little")
+        self._header, self._start = json.loads(self._file.read(size)), 8 + size
+
+    def read(self, key: str, first: int, stop: int, dtype: torch.dtype) -> Tensor:
+        self._file.seek(self._start + self._header[key]["data_offsets"][0] + first * dtype.itemsize)
+        return torch.frombuffer(bytearray(self._file.read((stop - first) * dtype.itemsize)), dtype=dtype)
 
 
 def copied_to_host(pieces: Iterable[Piece]) -> list[Piece]:

@@ -1,18 +1,18 @@
 """The names in a run folder, its pointers, and what is kept. Only the first rank calls the methods that write."""
 
-import filecmp
 import json
 import os
 import re
-import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from megatrain.checkpoint.atomic import atomic_for
 from megatrain.checkpoint.manifest import MANIFEST
 from megatrain.config.migration import migrated
+from megatrain.storage.paths import exists, is_remote, path_of
 from megatrain.utils.files import finite, sync, write_atomically, write_json
 
 FORMAT_VERSION = 2
@@ -34,7 +34,8 @@ _REPLACED_NAMES = [
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = path_of(path)
+        self.atomic = atomic_for(self.path)
         self.best = self.path / "best"
 
     def step(self, iteration: int) -> Path:
@@ -77,7 +78,7 @@ class RunFolder:
 
     def asides(self) -> list[Path]:
         """Return the checkpoints that were set aside, and that nothing reads."""
-        return sorted(path for path in self.path.glob("*_step*.*") if re.match(r"(global|best)_step\d+\.", path.name))
+        return sorted(path for path in self.atomic.listed(self.path) if re.match(r"(global|best)_step\d+\.", path.name))
 
     def has_saved(self) -> bool:
         return bool(self.steps()) or (self.path / "latest").exists()
@@ -87,7 +88,7 @@ class RunFolder:
 
     def foreign_files(self) -> list[str]:
         """Return the names that a new run would replace here, unless an earlier start of megatrain made them."""
-        return [] if self.read_config() else [name for name in _REPLACED_NAMES if os.path.lexists(self.path / name)]
+        return [] if self.read_config() else [name for name in _REPLACED_NAMES if exists(self.path / name)]
 
     def read_config(self) -> dict[str, Any] | None:
         """Return the content of config.json, or None if there is none that megatrain wrote."""
@@ -161,21 +162,19 @@ class RunFolder:
                 self.remove(folder)
 
     def remove(self, folder: Path) -> None:
-        """Rename first, so that a kill never leaves half a checkpoint under a checkpoint's name."""
-        doomed = folder.with_name(f".{folder.name}.tmp")
-        shutil.rmtree(doomed, ignore_errors=True)
-        if folder.exists():
-            shutil.rmtree(folder.rename(doomed))
+        """A kill never leaves half a checkpoint under a checkpoint's name."""
+        self.atomic.remove(folder)
 
     def set_aside(self, folder: Path, reason: str) -> Path:
         names = (f"{folder.name}.{reason}{number or ''}" for number in count())
-        return folder.rename(next(self.path / name for name in names if not (self.path / name).exists()))
+        aside = next(self.path / name for name in names if not (self.path / name).exists())
+        self.atomic.move(folder, aside)
+        return aside
 
     def clear_drafts(self) -> None:
         """Remove what a kill left of unfinished saves and removals."""
-        for draft in [*self.path.glob(".*_step*.tmp"), self.path / ".best.tmp", self.path / f".{BASE}.tmp"]:
-            shutil.rmtree(draft, ignore_errors=True)
-        for name in ["latest", *_REPLACED_NAMES]:
+        self.atomic.clear_drafts(self.path, ["*_step*", "best", BASE])
+        for name in [] if is_remote(self.path) else ["latest", *_REPLACED_NAMES]:
             for draft in self.path.glob(f".{name}.*tmp"):
                 draft.unlink(missing_ok=True)
 
@@ -184,6 +183,8 @@ class RunFolder:
 
     def _link_best(self, target: Path) -> None:
         self._free_the_name_best()
+        if is_remote(self.path):  # a bucket has no links, and the pointer is enough
+            return
         link = self.path / ".best.tmp"
         link.unlink(missing_ok=True)
         try:
@@ -199,13 +200,13 @@ class RunFolder:
         if self.best.is_symlink() or not self.best.is_dir():
             return
         manifests = [folder / MANIFEST for folder in self._numbered("best_step") if (folder / MANIFEST).is_file()]
-        if self.copy_of_best() and any(filecmp.cmp(self.best / MANIFEST, each, shallow=False) for each in manifests):
+        if self.copy_of_best() and any((self.best / MANIFEST).read_bytes() == each.read_bytes() for each in manifests):
             self.remove(self.best)
         else:
             self.set_aside(self.best, "moved")
 
     def _numbered(self, stem: str) -> list[Path]:
-        found = [path for path in self.path.glob(f"{stem}*") if re.fullmatch(rf"{stem}\d+", path.name)]
+        found = [path for path in self.atomic.listed(self.path) if re.fullmatch(rf"{stem}\d+", path.name)]
         return sorted(found, key=iteration_of, reverse=True)
 
 

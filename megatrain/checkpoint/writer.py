@@ -1,5 +1,6 @@
 """Writes a checkpoint, in a background thread. Each rank writes the pieces that it owns; nothing is gathered."""
 
+import hashlib
 import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,17 +13,20 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 
+from megatrain.checkpoint.atomic import atomic_for
 from megatrain.checkpoint.index import Index, entry_of, file_name, merged
 from megatrain.checkpoint.manifest import Manifest
 from megatrain.checkpoint.run_folder import INTERIM
 from megatrain.contracts import Piece
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import MegatrainError
+from megatrain.storage.paths import cause_of, is_remote, reporting
 from megatrain.utils.files import file_digest, file_sized, sync, write_atomically
 
 FILE_BYTES = 2**30
+_UPLOADED_AT_ONCE = 2**25
 
 Bundle = list[Piece]
 
@@ -42,26 +46,27 @@ class Snapshot:
 
 def write_checkpoint(folder: Path, snapshot: Snapshot, ranks: Ranks) -> None:
     """Write the checkpoint atomically: `folder` appears complete, or not at all."""
-    draft = folder.with_name(f".{folder.name}.tmp")
+    atomic = atomic_for(folder)
+    draft = atomic.draft_of(folder)
     try:
         with ranks.together(), reporting_disk_errors(draft):
             if ranks.is_first:
-                shutil.rmtree(draft, ignore_errors=True)
-                draft.mkdir()
+                atomic.begin(folder)
         with ranks.together(), reporting_disk_errors(draft):
             written = _write_pieces(draft, snapshot.bundles, ranks.rank)
         index = ranks.merged_on_first(written, merged)
         with ranks.together(), reporting_disk_errors(draft):
             if ranks.is_first:
                 _write_manifest(draft, snapshot, index)
-                draft.rename(folder)
-                sync(folder.parent)
+                atomic.commit(folder)
     finally:
         if ranks.is_first:
-            shutil.rmtree(draft, ignore_errors=True)
+            atomic.discard(folder)
 
 
 def check_room(folder: Path, needed: int) -> None:
+    if is_remote(folder):
+        return
     disk = shutil.disk_usage(folder)
     if disk.total and disk.free < needed:  # some network mounts report no size
         raise MegatrainError(
@@ -72,11 +77,13 @@ def check_room(folder: Path, needed: int) -> None:
 
 @contextmanager
 def reporting_disk_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise MegatrainError(f"could not write {path}: {cause}; earlier checkpoints are untouched") from None
+    with reporting(path):
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise MegatrainError(
+                f"could not write {path}: {cause_of(error)}; earlier checkpoints are untouched"
+            ) from None
 
 
 def _write_pieces(draft: Path, bundles: Iterable[list[Piece]], rank: int) -> Index:
@@ -86,26 +93,38 @@ def _write_pieces(draft: Path, bundles: Iterable[list[Piece]], rank: int) -> Ind
         keyed: dict[str, Piece] = {}
         for piece in bundle:
             keyed[f"{piece.name}#{len(keyed)}" if piece.name in keyed else piece.name] = piece
-        save_file({key: piece.values for key, piece in keyed.items()}, path)
-        path.chmod(draft.stat().st_mode & 0o666)  # safetensors would leave it readable by its owner alone
-        sync(path)
-        indexes.append(Index({}, {path.name: _describe(path)}))
+        described = _write_tensors({key: piece.values for key, piece in keyed.items()}, path)
+        indexes.append(Index({}, {path.name: described}))
         indexes += [Index({piece.name: entry_of(piece, path.name, key)}, {}) for key, piece in keyed.items()]
     return merged(indexes)
+
+
+def _write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> dict[str, Any]:
+    """Write a file and describe it. An object is uploaded from memory, so that it needs no local disk."""
+    if is_remote(path):
+        content = save(tensors)
+        with path.open("wb") as file:
+            for start in range(0, len(content), _UPLOADED_AT_ONCE):
+                file.write(content[start : start + _UPLOADED_AT_ONCE])
+        return _describe(content)
+    save_file(tensors, path)
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors would leave it readable by its owner alone
+    sync(path)
+    return {"bytes": path.stat().st_size, "sha256": file_digest(path)}
 
 
 def _write_manifest(draft: Path, snapshot: Snapshot, index: Index) -> None:
     tensors, files = index
     for name, content in snapshot.attachments.items():
         write_atomically(draft / name, content)
-        files[name] = _describe(draft / name)
+        files[name] = _describe(content)
     if snapshot.is_interim:  # the manifest does not list it, so that removing it leaves the checkpoint whole
         write_atomically(draft / INTERIM, "The run's next checkpoint replaces this one. Remove this file to keep it.\n")
     Manifest(snapshot.run, snapshot.state, snapshot.scores, tensors, snapshot.aliases, files).write(draft)
 
 
-def _describe(path: Path) -> dict[str, Any]:
-    return {"bytes": path.stat().st_size, "sha256": file_digest(path)}
+def _describe(content: bytes) -> dict[str, Any]:
+    return {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
 
 
 class BackgroundWriter:

@@ -1,7 +1,6 @@
 """`megatrain checkpoints`."""
 
 import json
-import os
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -14,6 +13,7 @@ from megatrain.config.options import Choices, build
 from megatrain.config.tools import CheckpointsSettings
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError, MegatrainError
+from megatrain.storage.paths import exists
 from megatrain.utils.files import finite
 from megatrain.utils.wording import counted
 
@@ -71,7 +71,7 @@ def _checked(folders: list[Path]) -> list[Entry]:
         try:
             entries.append(_entry(folder))
         except (InputError, FileNotFoundError) as error:
-            if not os.path.lexists(folder):  # a live run has just removed it
+            if not exists(folder):  # a live run has just removed it
                 continue
             if not isinstance(error, DamagedCheckpoint):
                 raise

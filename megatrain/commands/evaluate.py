@@ -4,7 +4,6 @@ import json
 import math
 import sys
 from contextlib import nullcontext, redirect_stdout
-from pathlib import Path
 
 from torch import nn
 from tqdm import tqdm
@@ -22,6 +21,7 @@ from megatrain.engine.objective import Replicas
 from megatrain.engine.user_model import cast_at_the_borders
 from megatrain.errors import InputError
 from megatrain.models.deferred import DeferredWeights
+from megatrain.storage.paths import path_of
 from megatrain.tasks.evaluation import open_eval_set
 from megatrain.tasks.user_task import import_named
 from megatrain.training.context import Context
@@ -42,7 +42,7 @@ def run(choices: Choices) -> None:
         if ranks.is_first:
             print(line, file=sys.stderr)
 
-    output = Path(settings.predictions).expanduser() if settings.predictions else None
+    output = path_of(settings.predictions) if settings.predictions else None
     if output:
         check_output(output, "--predictions", [settings.data])
     with using_kernels(), redirect_stdout(sys.stderr):  # whatever the user's code prints

@@ -1,8 +1,7 @@
 """`megatrain export`."""
 
 import json
-import os
-import shutil
+import tempfile
 from pathlib import Path
 
 import torch
@@ -14,23 +13,30 @@ from megatrain.convert.exporting import export
 from megatrain.convert.families.own.family import MODELLING_FILE
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
+from megatrain.storage.copies import copy_file
+from megatrain.storage.paths import is_remote, path_of
 from megatrain.utils.files import writing_to
 from megatrain.utils.hardware import DTYPES
 
 
 def run(choices: Choices) -> None:
     settings = build(ExportSettings, choices)
-    output = Path(settings.output).expanduser().resolve()
+    output = path_of(settings.output).resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"--output {settings.output} exists and is not an empty folder; remove it, or choose another")
     model, tokenizer = open_for_command(settings.load, choices, Ranks())
-    draft = output.with_name(f".{output.name}.{os.getpid()}.tmp")
-    try:
-        with writing_to(draft / "config.json", "--output"):
-            architecture = export(model, tokenizer, draft, DTYPES.get(settings.dtype) or getattr(torch, settings.dtype))
+    with (
+        writing_to(output, "--output"),
+        tempfile.TemporaryDirectory(".tmp", ".", None if is_remote(output) else output.parent) as folder,
+    ):
+        draft = Path(folder, "export")
+        draft.mkdir()
+        architecture = export(model, tokenizer, draft, DTYPES.get(settings.dtype) or getattr(torch, settings.dtype))
+        if is_remote(output):
+            for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):  # which makes it a model
+                copy_file(file, output / file.name)
+        else:
             draft.replace(output)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
     if settings.json:
         print(json.dumps({"output": settings.output, "architecture": architecture, "tokenizer": tokenizer is not None}))
     else:

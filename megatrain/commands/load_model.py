@@ -15,7 +15,7 @@ from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.data.tokenizers.loading import choose_tokenizer
 from megatrain.distributed.ranks import Ranks
 from megatrain.recipes.loading import untrained_model
-from megatrain.utils.files import refuse_url
+from megatrain.storage.paths import check_url
 
 
 def load_model(path: str | os.PathLike[str], into: nn.Module | None = None, ema: bool = True) -> nn.Module:
@@ -24,7 +24,7 @@ def load_model(path: str | os.PathLike[str], into: nn.Module | None = None, ema:
     The model is built on the CPU, in evaluation mode. Pass a model of your own as `into`. Where the run kept a
     moving average of the weights, that is loaded, unless `ema` is False.
     """
-    refuse_url(os.fspath(path), "the path of load_model")
+    check_url(os.fspath(path), "the path of load_model", is_allowed=True)
     stored, damaged = open_weights(os.fspath(path), "load_model:", Ranks(), ema)
     for damage in damaged.values():
         warnings.warn(f"{damage}; using {stored.name}, which has the same weights", stacklevel=2)

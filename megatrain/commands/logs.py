@@ -17,6 +17,7 @@ from megatrain.errors import InputError
 from megatrain.logs.report import Report, compare, write_csv, write_json
 from megatrain.logs.source import Source
 from megatrain.logs.text import render
+from megatrain.storage.paths import is_remote
 from megatrain.utils.files import write_output
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -95,6 +96,6 @@ def _check_outputs(settings: LogsSettings, sources: Sequence[Source]) -> None:
     for flag, name, suffixes in [("--html", settings.html, (".html", ".htm")), ("--csv", settings.csv, (".csv",))]:
         if name is None or name == "-" or not os.path.exists(path := Path(name).expanduser()):
             continue
-        is_read = any(source.path and path.samefile(source.path) for source in sources)
+        is_read = any(source.path and not is_remote(source.path) and path.samefile(source.path) for source in sources)
         if is_read or not path.is_file() or (path.suffix.lower() not in suffixes and path.stat().st_size):
             raise InputError(f"{flag} would replace {name}; give a new name, or one that ends in {suffixes[0]}")

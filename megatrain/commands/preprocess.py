@@ -1,18 +1,21 @@
 """`megatrain preprocess`."""
 
 import json
+import os
 from dataclasses import asdict
-from pathlib import Path
 
 from megatrain.config.options import Choices, build
 from megatrain.config.settings import TextSettings, TokenizerSettings
 from megatrain.config.tools import OutputSettings, PreprocessSettings
 from megatrain.data.folders import find_files
 from megatrain.data.text.indexed import pair_of
-from megatrain.data.text.preprocess import characters_of, tokenise_files
+from megatrain.data.text.preprocess import Tokenising, characters_of, usable_cores
+from megatrain.data.text.shard_jobs import Output, tokenise_files
 from megatrain.data.tokenizers.kinds import ByteTokenizer
 from megatrain.data.tokenizers.loading import open_tokenizer, record_path, record_tokenizer, recorded_tokenizer
+from megatrain.distributed.launch import rank_variables
 from megatrain.errors import InputError
+from megatrain.storage.paths import is_file, is_remote, path_of
 from megatrain.utils.files import check_output, would_replace, writing_to
 
 
@@ -25,20 +28,26 @@ def run(choices: Choices) -> None:
     if settings.append_eod and tokenizer.eod is None:
         raise InputError("this tokenizer has no end-of-document token; leave out --append-eod")
 
-    prefix = Path(f"{settings.output_prefix}_{text.json_key}_document").expanduser()
+    prefix = path_of(f"{settings.output_prefix}_{text.json_key}_document")
     overwrite = build(OutputSettings, choices).overwrite
-    for output in [*pair_of(prefix), record_path(prefix)]:
+    for output in filter(is_file, [*pair_of(prefix), record_path(prefix)]):
         check_output(output, "--output-prefix", [*files, naming.tokenizer or ""])
     if not overwrite and (earlier := recorded_tokenizer(prefix)) and not earlier.agrees_with(tokenizer):
         raise would_replace(record_path(prefix), "--output-prefix")
+    launched = {**os.environ, **rank_variables(os.environ)}
+    rank, ranks = int(launched.get("RANK", 0)), int(launched.get("WORLD_SIZE", 1))
+    workers = settings.workers or max(1, usable_cores() // int(launched.get("LOCAL_WORLD_SIZE", 1)))
+    how = Tokenising(text, tokenizer, settings.append_eod, workers)
     with writing_to(prefix, "--output-prefix"):
-        tally = tokenise_files(files, text, tokenizer, prefix, settings.append_eod, settings.workers, overwrite)
+        if (tally := tokenise_files(files, how, Output(prefix, overwrite, settings.keep_shards, rank, ranks))) is None:
+            return
         record_tokenizer(prefix, tokenizer)
 
     if settings.json:
         print(json.dumps({"prefix": str(prefix), "vocab_size": tokenizer.vocab_size, **asdict(tally)}))
     else:
+        form = ".shards" if settings.keep_shards or is_remote(prefix) else ".bin and .idx"
         print(
-            f"wrote {prefix}.bin and .idx: {tally.documents:,} documents ({tally.empty_documents:,} empty), "
+            f"wrote {prefix}{form}: {tally.documents:,} documents ({tally.empty_documents:,} empty), "
             f"{tally.tokens:,} tokens\ntrain with --data-path {prefix}"
         )

@@ -10,13 +10,14 @@ from megatrain.data.folders import find_files
 from megatrain.data.tokenizers.kinds import SentencePieceTokenizer
 from megatrain.data.tokenizers.training import train_sentencepiece
 from megatrain.errors import InputError
+from megatrain.storage.paths import path_of
 from megatrain.utils.files import check_output, would_replace, write_output, writing_to
 
 
 def run(choices: Choices) -> None:
     settings = build(TrainTokenizerSettings, choices)
     files = find_files(settings.input)
-    output = Path(settings.output).expanduser()
+    output = path_of(settings.output)
     if output.suffix != ".model":
         raise InputError(f"--output {output} must end in .model; try {output}.model")
     overwrite = build(OutputSettings, choices).overwrite

@@ -10,6 +10,7 @@ from megatrain.config.keywords import read_keywords
 from megatrain.config.options import Choices
 from megatrain.config.resolve import OPTIONS, Request, gather
 from megatrain.config.settings import CheckpointSettings, EngineSettings
+from megatrain.data.hub_objects import is_raw_dataset, saved_folder
 from megatrain.distributed.launch import find_launchers
 
 if TYPE_CHECKING:
@@ -18,12 +19,23 @@ if TYPE_CHECKING:
 
 def start_from_python(parts: Mapping[str, Any], settings: Mapping[str, Any], by_epochs: bool) -> "Result":
     """`parts` are the keywords that take an object. Given text or a path, each is the flag of that name instead."""
+    if not (parts.get("forward_step") or parts.get("collate_fn")) and isinstance(parts.get("task"), str | None):
+        parts = {name: _saved_if_raw(value, settings.get("data_cache_path")) for name, value in parts.items()}
     named: dict[str, Any] = {name: value for name, value in parts.items() if isinstance(value, str | os.PathLike)}
     files = parts.get("valid_data")
     if isinstance(files, dict) and files and all(isinstance(file, str | os.PathLike) for file in files.values()):
         named["valid_data"] = [f"{name}={os.fspath(file)}" for name, file in files.items()]
     objects = {name: value for name, value in parts.items() if name not in named}
     return start(read_keywords({**settings, **named}, OPTIONS, lambda name: name), by_epochs, **objects)
+
+
+def _saved_if_raw(value: Any, cache: str | None) -> Any:
+    """Return a folder in place of a Hugging Face data set, alone or among named validation sets."""
+    if is_raw_dataset(value):
+        return saved_folder(value, cache)
+    if type(value) is dict and any(map(is_raw_dataset, value.values())):
+        return {name: _saved_if_raw(each, cache) for name, each in value.items()}
+    return value
 
 
 def start(choices: Choices, by_epochs: bool, deepspeed_config: Any = None, **own: Any) -> "Result":

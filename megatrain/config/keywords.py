@@ -1,6 +1,5 @@
 """Reads names and values, from Python keywords, parsed flags or a run file, into choices."""
 
-import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ import yaml
 from megatrain.config.compat.megatron import LACKED, WITHOUT_EFFECT
 from megatrain.config.options import Choice, Choices, Option, agree
 from megatrain.errors import InputError, suggestion
+from megatrain.storage.paths import exists, path_of
 from megatrain.utils.reading import check_nesting, read_lines
 
 SHORT_FORMS = {"bf16": ("precision", "bf16"), "fp16": ("precision", "fp16")}
@@ -83,9 +83,9 @@ def read_run_file(name: str, options: Mapping[str, Option]) -> Choices:
 
 def read_settings_file(name: str, flag: str, shipped_in: str) -> str:
     """Read a file or, if it is not there, the one of that name in the package, such as `ds_configs/zero2.json`."""
-    path = Path(name).expanduser()
+    path = path_of(name)
     shipped = {spelling: file for file in (_SHIPPED / shipped_in).iterdir() for spelling in _spellings(file)}
-    if not os.path.exists(path):
+    if not exists(path):
         if str(path) not in shipped:
             raise InputError(f"{flag} {name}: No such file{suggestion(str(path), shipped) or '; check the path'}")
         path = shipped[str(path)]

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from megatrain.errors import InputError, suggestion
-from megatrain.utils.files import refuse_url
+from megatrain.storage.paths import check_url
 from megatrain.utils.reading import could_have_thousands, with_decimal_point
 
 Section = TypeVar("Section")
@@ -30,15 +30,22 @@ def option(
     bare: str | None = None,
     paper: Any = None,
     free_text: bool = False,
+    takes_url: bool = False,
 ) -> Any:
     """Declare a field of a settings section. A default of `dataclasses.MISSING` makes it required.
 
     `bare` is the value of a flag that is given with none, and `paper` a recipe's default under `--preset paper`.
-    Only `free_text` may hold a URL: any other text might be taken for a local path.
+    Only `free_text`, and a path that `takes_url`, may hold a URL: any other might be taken for a local path.
     """
     limits = {"choices": choices, "least": least, "above": above, "below": below}
-    spelling = {"metavar": metavar, "aliases": aliases, "positional": positional, "bare": bare, "free_text": free_text}
-    return dataclasses.field(default=default, metadata={"help": help, "paper": paper, **spelling, **limits})
+    spelling = {
+        "metavar": metavar,
+        "aliases": aliases,
+        "positional": positional,
+        "bare": bare,
+    }
+    urls = {"free_text": free_text, "takes_url": takes_url}
+    return dataclasses.field(default=default, metadata={"help": help, "paper": paper, **spelling, **urls, **limits})
 
 
 def flag_of(name: str) -> str:
@@ -72,6 +79,7 @@ class Option:
     bare: str | None
     paper: Any
     free_text: bool
+    takes_url: bool
     choices: Sequence[Any]
     least: float | None
     above: float | None
@@ -98,7 +106,7 @@ class Option:
             wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}[self.kind]
             raise InputError(f"{label} must be {wanted}, not {given!r}")
         if isinstance(value, str) and not self.free_text:
-            refuse_url(value, label)
+            check_url(value, label, self.takes_url)
         if self.choices and isinstance(value, str) and value.strip().lower() in self.choices:
             value = value.strip().lower()
         if self.choices and value not in self.choices:

@@ -21,9 +21,11 @@ class SourceSettings:
     """Where settings come from"""
 
     config: str | None = option(
-        None, "A YAML run file that holds any of these flags; a flag overrides it.", metavar="F"
+        None, "A YAML run file that holds any of these flags; a flag overrides it.", metavar="F", takes_url=True
     )
-    deepspeed_config: str | None = option(None, "A DeepSpeed JSON file, such as those in ds_configs/.", metavar="F")
+    deepspeed_config: str | None = option(
+        None, "A DeepSpeed JSON file, such as those in ds_configs/.", metavar="F", takes_url=True
+    )
     preset: str | None = option(
         None, "A known model's sizes and recipe; other settings override it.", choices=[*PRESETS]
     )
@@ -41,9 +43,14 @@ class TokenizerSettings:
         "char, byte, a SentencePiece .model file, or a Hugging Face name or folder. Text defaults to byte.",
         metavar="T",
         aliases=["tokenizer_model"],
+        takes_url=True,
     )
-    vocab_file: str | None = option(None, "The vocabulary of a GPT-2 tokenizer; needs --merge-file.", metavar="F")
-    merge_file: str | None = option(None, "The merges of a GPT-2 tokenizer; needs --vocab-file.", metavar="F")
+    vocab_file: str | None = option(
+        None, "The vocabulary of a GPT-2 tokenizer; needs --merge-file.", metavar="F", takes_url=True
+    )
+    merge_file: str | None = option(
+        None, "The merges of a GPT-2 tokenizer; needs --vocab-file.", metavar="F", takes_url=True
+    )
 
 
 @dataclass(frozen=True)
@@ -67,9 +74,10 @@ class DataSettings:
 
     data_path: tuple[str, ...] = option(
         (),
-        "Indexed datasets, text or JSON Lines files, or folders of such files. A weight before each sets its share "
-        "of the samples; without weights, shares follow size.",
-        metavar="[W] P",
+        "Indexed datasets, text, JSON or Parquet files, folders, globs or Hugging Face data sets, here or at a URL. A "
+        "weight before each sets its share of the samples; without weights, shares follow size.",
+        metavar="[W] [NAME=]P",
+        takes_url=True,
     )
     split: str = option("969,30,1", "Proportions of each corpus for training, validation and test.", metavar="T,V,T")
     seq_length: int = option(
@@ -81,6 +89,7 @@ class DataSettings:
     data_cache_path: str | None = option(
         None, "Where tokenised text is kept. Default: megatrain in $XDG_CACHE_HOME or ~/.cache.", metavar="DIR"
     )
+    data_cache_mb: int = option(10_240, "The most that is kept there of indexed datasets in buckets.", least=1)
     num_workers: int = option(0, "Processes that load batches ahead. With 0, a thread prefetches token data.", least=0)
 
 
@@ -323,6 +332,7 @@ class ReportSettings:
         "Files to score: when finetuning after each epoch, else beside the validation split. The first selects the "
         "best. Several are reported by NAME, which by default is the file's.",
         metavar="[NAME=]F",
+        takes_url=True,
     )
     sample_interval: int | None = option(
         None, "Iterations between the task's samples. Default: at each validation, and at the end.", least=1
@@ -348,7 +358,7 @@ class ReportSettings:
 class CheckpointSettings:
     """Checkpoints"""
 
-    save: str | None = option(None, "The run folder. The same command again resumes it.", metavar="RUN")
+    save: str | None = option(None, "The run folder. The same command again resumes it.", metavar="RUN", takes_url=True)
     save_interval: int | None = option(
         None,
         "Iterations between saves that are kept. The last iteration always saves. Between those, one checkpoint is "
@@ -367,7 +377,9 @@ class CheckpointSettings:
     save_buffer_mb: int = option(
         4096, "Host memory in which each rank holds a save that is being written; 0 saves in the foreground.", least=0
     )
-    load: str | None = option(None, "A run or checkpoint to resume, while --save holds no checkpoint.", metavar="RUN")
+    load: str | None = option(
+        None, "A run or checkpoint to resume, while --save holds no checkpoint.", metavar="RUN", takes_url=True
+    )
     load_optim: bool = option(
         True, "--no-load-optim starts the moments afresh, once, at the checkpoint that is resumed."
     )
@@ -377,6 +389,7 @@ class CheckpointSettings:
         "a new run. It also gives the architecture, the dropout and the tokenizer.",
         metavar="X",
         aliases=["pretrained_checkpoint"],
+        takes_url=True,
     )
     ignore_layers: tuple[str, ...] = option(
         (), "Pretrained tensors to leave out, by name, prefix or pattern such as 'blocks.*.attention'.", metavar="P"
@@ -463,8 +476,8 @@ class TableSettings:
 class FinetuningSettings:
     """Finetuning only"""
 
-    train_data: str | None = option(None, "A table; for lm, text or an indexed dataset.", metavar="F")
-    test_data: str | None = option(None, "Scored once, with the best weights.", metavar="F")
+    train_data: str | None = option(None, "A table; for lm, text or an indexed dataset.", metavar="F", takes_url=True)
+    test_data: str | None = option(None, "Scored once, with the best weights.", metavar="F", takes_url=True)
     epochs: int = option(3, "Passes over the training data.", least=1)
     end_of_epoch_callback: str | None = option(
         None, "A function that scores the model. Default: the task's scores on --valid-data.", metavar="FILE.py:NAME"

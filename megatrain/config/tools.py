@@ -14,8 +14,8 @@ _JSON_HELP = "Print one JSON object and nothing else."
 class TrainTokenizerSettings:
     """Training a tokenizer"""
 
-    input: tuple[str, ...] = option(MISSING, _INPUT_HELP, metavar="F")
-    output: str = option(MISSING, "The model file to write.", metavar="T.model")
+    input: tuple[str, ...] = option(MISSING, _INPUT_HELP, metavar="F", takes_url=True)
+    output: str = option(MISSING, "The model file to write.", metavar="T.model", takes_url=True)
     vocab_size: int = option(8000, "Pieces in the vocabulary, 256 bytes and 2 markers among them.", least=260)
     model_type: str = option("bpe", "SentencePiece's algorithm.", choices=["bpe", "unigram"])
     max_lines: int = option(2_000_000, "Lines to learn from; more are sampled down to this.", least=1)
@@ -26,9 +26,12 @@ class TrainTokenizerSettings:
 class PreprocessSettings:
     """Writing an indexed dataset"""
 
-    input: tuple[str, ...] = option(MISSING, _INPUT_HELP, metavar="F")
-    output_prefix: str = option(MISSING, "Writes P_text_document.bin and .idx, named after --json-key.", metavar="P")
+    input: tuple[str, ...] = option(MISSING, _INPUT_HELP, metavar="F", takes_url=True)
+    output_prefix: str = option(
+        MISSING, "Writes P_text_document.bin and .idx, named after --json-key.", metavar="P", takes_url=True
+    )
     append_eod: bool = option(False, "End each document with the end-of-document token.")
+    keep_shards: bool = option(False, "Leave the shards unmerged, under that one name. In a bucket they always are.")
     workers: int | None = option(None, "Processes that tokenise. Default: one for each core.", least=1)
     json: bool = option(False, _JSON_HELP)
 
@@ -51,7 +54,7 @@ class WeightsSettings:
 class GenerateSettings:
     """Sampling"""
 
-    load: str = option(MISSING, _LOAD_HELP, metavar="X")
+    load: str = option(MISSING, _LOAD_HELP, metavar="X", takes_url=True)
     prompt: str = option(
         "", "The text to continue or, for a GLM, one with a [MASK] to fill.", metavar="S", free_text=True
     )
@@ -67,8 +70,8 @@ class GenerateSettings:
 class ExportSettings:
     """Exporting"""
 
-    load: str = option(MISSING, _LOAD_HELP, metavar="X")
-    output: str = option(MISSING, "A new or empty folder.", metavar="DIR")
+    load: str = option(MISSING, _LOAD_HELP, metavar="X", takes_url=True)
+    output: str = option(MISSING, "A new or empty folder.", metavar="DIR", takes_url=True)
     dtype: str = option(
         "fp32",
         "The type of the weights; 16 bits halve their size.",
@@ -81,8 +84,8 @@ class ExportSettings:
 class EvaluateSettings:
     """Evaluating"""
 
-    load: str = option(MISSING, _LOAD_HELP, metavar="X")
-    data: str = option(MISSING, "The file to score.", metavar="F")
+    load: str = option(MISSING, _LOAD_HELP, metavar="X", takes_url=True)
+    data: str = option(MISSING, "The file to score.", metavar="F", takes_url=True)
     task: str | None = option(
         None,
         "perplexity, lambada, or a task of finetuning. Default: the run's own if it read tables, else perplexity.",
@@ -97,7 +100,9 @@ class EvaluateSettings:
     )
     micro_batch_size: int = option(8, "Rows or windows in one pass of one rank.", least=1, aliases=["batch_size"])
     precision: str = option("fp32", "The type of the weights.", choices=["fp32", "bf16", "fp16"])
-    predictions: str | None = option(None, "Write each row's prediction to this JSON Lines file.", metavar="F")
+    predictions: str | None = option(
+        None, "Write each row's prediction to this JSON Lines file.", metavar="F", takes_url=True
+    )
     json: bool = option(False, _JSON_HELP)
 
 
@@ -105,7 +110,7 @@ class EvaluateSettings:
 class CheckpointsSettings:
     """Checking checkpoints"""
 
-    run: str = option(MISSING, "A run folder, or one checkpoint.", metavar="RUN", positional=True)
+    run: str = option(MISSING, "A run folder, or one checkpoint.", metavar="RUN", positional=True, takes_url=True)
     json: bool = option(False, _JSON_HELP)
 
 
@@ -113,9 +118,11 @@ class CheckpointsSettings:
 class SamplesSettings:
     """Showing an iteration's data"""
 
-    run: str = option(MISSING, "A run folder.", metavar="RUN", positional=True)
+    run: str = option(MISSING, "A run folder.", metavar="RUN", positional=True, takes_url=True)
     iteration: int = option(MISSING, "The iteration, as the log numbers it.", least=1)
-    data_path: tuple[str, ...] = option((), "The run's data, if it has moved.", metavar="P", aliases=["train_data"])
+    data_path: tuple[str, ...] = option(
+        (), "The run's data, if it has moved.", metavar="P", aliases=["train_data"], takes_url=True
+    )
     json: bool = option(False, _JSON_HELP)
 
 
@@ -179,6 +186,7 @@ class LogsSettings:
         "input. Several are compared.",
         metavar="RUN_OR_FILE",
         positional=True,
+        takes_url=True,
     )
     html: str | None = option(None, "Also write one self-contained page, with charts.", metavar="FILE")
     csv: str | None = option(

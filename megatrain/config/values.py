@@ -30,12 +30,19 @@ def parse_size(text: str, flag: str) -> int:
     return round(float(match[1]) * 1024 ** "bkmgt".index(unit))
 
 
+def split_name(word: str) -> tuple[str | None, str]:
+    """Divide NAME=PATH. A file or folder whose own name has an equals sign, such as `lang=en`, is a path."""
+    is_path = os.path.lexists(os.path.expanduser(word.partition("/")[0] or word))
+    given = None if is_path else re.fullmatch(r"([\w.-]+)=(.+)", word, re.DOTALL)
+    return (given[1], given[2]) if given else (None, word)
+
+
 def named_files(words: Sequence[str], flag: str) -> dict[str, str]:
     """Return the files by name. Each word is NAME=FILE, or a FILE whose stem is its name."""
     files: dict[str, str] = {}
     for word in words:
-        given = None if os.path.exists(os.path.expanduser(word)) else re.fullmatch(r"([\w.-]+)=(.+)", word, re.DOTALL)
-        name, file = given.groups() if given else (Path(word).name.partition(".")[0] or "data", word)
+        given, file = split_name(word)
+        name = given or Path(word).name.partition(".")[0].strip("*?") or "data"
         if name in files:
             raise InputError(f"{flag} has two sets named {name}; name them, as in first={files[name]} second={file}")
         files[name] = file

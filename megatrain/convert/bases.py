@@ -21,7 +21,9 @@ from megatrain.checkpoint.run_folder import BASE, RunFolder
 from megatrain.checkpoint.stored_model import Overlay, Reading, Shapes, StoredModel
 from megatrain.contracts import WEIGHTS
 from megatrain.errors import InputError
-from megatrain.utils.files import sync
+from megatrain.storage.copies import copy_file
+from megatrain.storage.paths import is_file, is_remote, is_url, path_of
+from megatrain.utils.files import file_digest, sync
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Base:
     def record(self, run: Path) -> dict[str, Any]:
         """Return the entry for a manifest. Its relative path finds the base when both have been moved together."""
         location = self.model.location
-        relative = os.path.relpath(location, run.resolve()) if os.path.isabs(location) else None
+        relative = os.path.relpath(location, run.resolve()) if os.path.isabs(location) and not is_remote(run) else None
         return {
             "name": location,
             "relative": relative,
@@ -87,7 +89,7 @@ def over_base(checkpoint: Checkpoint, open_base: OpenBase, hint: str | None) -> 
             model = open_base(place, Reading(revision, checkpoint.transformers_config is not None, is_strict))
             fingerprint = model.fingerprint(record["tensors"])
         except InputError as error:
-            if not os.path.isabs(place) or os.path.exists(place):
+            if not (os.path.isabs(place) or is_url(place)) or path_of(place).exists():
                 problem = f"does not open ({error})"
             continue
         if fingerprint == record["fingerprint"]:
@@ -101,9 +103,10 @@ def over_base(checkpoint: Checkpoint, open_base: OpenBase, hint: str | None) -> 
 
 def _places(checkpoint: Checkpoint, hint: str | None) -> Iterator[tuple[str, str | None]]:
     record = checkpoint.manifest.run["base"]
-    folder = Path(checkpoint.location)
+    folder = path_of(checkpoint.location)
     yield str(folder / BASE if folder.name == BASE else folder.parent / BASE), None
-    beside = record["relative"] and os.path.normpath(folder.parent / record["relative"])
+    has_relative = record["relative"] and not is_remote(folder)
+    beside = os.path.normpath(folder.parent / record["relative"]) if has_relative else None
     for place in filter(None, [beside, record["name"], hint]):
         if place == str(folder):  # a kept base may name the place where it now lies itself
             continue
@@ -117,24 +120,46 @@ def _places(checkpoint: Checkpoint, hint: str | None) -> Iterator[tuple[str, str
 def keep_base(model: StoredModel, run: RunFolder) -> None:
     """Give the run its own hard links to the base's files, which cost no space while the base is there too."""
     kept = run.path / BASE
-    draft = run.path / f".{BASE}.tmp"
     if _holds(kept, model):
         return
+    if is_remote(kept):  # the bucket must outlive this host's disk, so it gets a copy
+        if kept.exists():
+            run.set_aside(kept, "superseded")
+        run.atomic.begin(kept)
+        for name, source in _all_files(model).items():
+            copy_file(source, kept / name)
+        run.atomic.commit(kept)
+        return
+    draft = run.atomic.draft_of(kept)
     try:
         if _fill(draft, model):
             if kept.exists():  # it is damaged, or belongs to an attempt that saved no checkpoint
                 run.set_aside(kept, "superseded")
-            draft.rename(kept)
-            sync(run.path)
+            run.atomic.commit(kept)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        run.atomic.discard(kept)
+
+
+def _all_files(model: StoredModel) -> dict[str, Path]:
+    """Return the files of a model's own bases, and then its own, with any manifest last."""
+    of_bases: dict[str, Path] = {}
+    while isinstance(model, Overlay):
+        if isinstance(model, OverBase):
+            of_bases |= {f"{BASE}/{name}": file for name, file in _all_files(model.base.model).items()}
+        model = model.inner
+    return of_bases | model.files()
 
 
 def _holds(folder: Path, model: StoredModel) -> bool:
     while isinstance(model, Overlay):
         model = model.inner
-    pairs = [(source, folder / name) for name, source in model.files().items()]
-    return all(kept.is_file() and (kept.samefile(source) or filecmp.cmp(source, kept, False)) for source, kept in pairs)
+    return all(is_file(folder / name) and _are_alike(source, folder / name) for name, source in model.files().items())
+
+
+def _are_alike(source: Path, kept: Path) -> bool:
+    if is_remote(source) or is_remote(kept):
+        return source == kept or file_digest(source) == file_digest(kept)
+    return kept.samefile(source) or filecmp.cmp(source, kept, False)
 
 
 def _fill(folder: Path, model: StoredModel) -> bool:
@@ -155,13 +180,15 @@ def _fill(folder: Path, model: StoredModel) -> bool:
         if is_rewritten_in_place or not _link(source, folder / name):
             if not is_rewritten_in_place and MANIFEST not in files:
                 return False
-            shutil.copy2(source, folder / name)
+            copy_file(source, folder / name)
             sync(folder / name)
     sync(folder)
     return bool(files)
 
 
 def _link(source: Path, target: Path) -> bool:
+    if is_remote(source):
+        return False
     try:
         os.link(source.resolve(), target)
     except OSError:

@@ -1,7 +1,6 @@
 """Pretrained weights that `plan` knows without having them: by a config.json, or not at all."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from megatrain.data.tokenizers.loading import open_tokenizer
 from megatrain.errors import InputError, import_hf
 from megatrain.models.calling import positions_of
 from megatrain.models.transformer import Transformer
+from megatrain.storage.paths import path_of
 
 
 class DescribedModel(StoredModel):
@@ -61,7 +61,7 @@ class DescribedModel(StoredModel):
 
 def open_description(name: str, flag: str) -> DescribedModel | None:
     """Describe a Hugging Face model whose weights are not on this disk, or return None. No weights are downloaded."""
-    folder = Path(name).expanduser()
+    folder = path_of(name)
     if not names_hugging_face(name) or has_safetensors(folder) or find_tag(folder):
         return None
     has_tokenizer = is_on_the_hub(name) or any(any(folder.glob(pattern)) for pattern in ["tokenizer*", "vocab.json"])

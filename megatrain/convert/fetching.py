@@ -9,6 +9,8 @@ from megatrain.convert.families.own.family import Own
 from megatrain.convert.families.table import filled_in
 from megatrain.convert.weight_files import entry_names, find_entry, refuse_quantised, shard_names
 from megatrain.errors import InputError, import_hf
+from megatrain.storage.copies import local_copy
+from megatrain.storage.paths import path_of
 
 ADAPTER = "adapter_config.json"
 GENERATION = "generation_config.json"
@@ -18,7 +20,8 @@ def fetch(
     name: str, flag: str, revision: str | None, with_weights: bool = True
 ) -> tuple[Path, dict[str, Any], str | None]:
     """Return the folder of the weights, the config and the hub's commit."""
-    folder = Path(name).expanduser()
+    wanted = (".json", ".safetensors") if with_weights else (".json",)
+    folder = local_copy(path_of(name), lambda file: file.suffix in wanted)
     commit = None
     try:
         if not folder.is_dir():

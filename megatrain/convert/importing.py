@@ -38,6 +38,7 @@ from megatrain.data.tokenizers.loading import open_tokenizer
 from megatrain.errors import InputError, import_hf
 from megatrain.models.calling import build_foreign, positions_of
 from megatrain.models.transformer import Transformer
+from megatrain.storage.paths import is_url, path_of
 
 LONGEST_DEFAULT_SEQUENCE = 1024
 
@@ -99,7 +100,7 @@ class _HuggingFaceModel(StoredModel):
         self.revision = source.revision
         self._source = source
         self.generation = generation_settings(source.folder)
-        self.location = source.name if source.revision else str(source.folder.resolve())
+        self.location = source.name if source.revision or is_url(source.name) else str(source.folder.resolve())
         self.settings = settings | {"seq_length": min(settings["max_position_embeddings"], LONGEST_DEFAULT_SEQUENCE)}
         self._unused: list[str] = []  # the file's tensors that are no part of a language model
 
@@ -109,11 +110,11 @@ class _HuggingFaceModel(StoredModel):
         return f"{self.name}, without {self._unused[0]}" + (" and others" if len(self._unused) > 1 else "")
 
     def files(self) -> dict[str, Path]:
-        return {} if self.revision else self._source.files
+        return {} if self.revision or is_url(self.location) else self._source.files
 
     def tokenizer(self) -> Tokenizer | None:
-        folder = Path(self.location)
-        if folder.is_absolute() and not any(any(folder.glob(pattern)) for pattern in ["tokenizer*", "vocab.json"]):
+        folder = path_of(self.location)
+        if not self.revision and not any(any(folder.glob(pattern)) for pattern in ["tokenizer*", "vocab.json"]):
             return None
         return open_tokenizer(TokenizerSettings(tokenizer=self.location), str)
 

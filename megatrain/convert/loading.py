@@ -21,6 +21,8 @@ from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 from megatrain.models.calling import build_foreign
 from megatrain.models.transformer import built_in_model
+from megatrain.storage.copies import local_copy
+from megatrain.storage.paths import is_remote, path_of
 
 _COMPARED_AT_ONCE = 2**22
 
@@ -32,7 +34,7 @@ def open_weights(
 
     Return it, and the damaged checkpoints that were passed over.
     """
-    path = Path(name).expanduser()
+    path = path_of(name)
     is_hugging_face, tag = ranks.share((names_hugging_face(name), find_tag(path)))
     if not (is_hugging_face or tag):
         found = find_weights(name, flag, ranks)
@@ -41,7 +43,9 @@ def open_weights(
             whole = Averaged(whole, found.checkpoint)
         return Merged(whole) if whole.settings.get("lora_rank") else whole, found.damaged
     with ranks.together():
-        zero = ZeroCheckpoint(tag) if tag and not has_safetensors(path) else None
+        zero = ZeroCheckpoint(local_copy(tag)) if tag and not has_safetensors(path) else None
+        if zero and tag and is_remote(tag):
+            zero.location = str(tag)
         model = open_hugging_face(name, flag, zero, reading) if is_hugging_face or zero is None else zero
     return model, {}
 
@@ -61,7 +65,7 @@ def is_on_the_hub(name: str) -> bool:
 
 
 def names_hugging_face(name: str) -> bool:
-    path = Path(name).expanduser()
+    path = path_of(name)
     if path.is_dir():
         content = (path / "config.json").read_bytes() if (path / "config.json").is_file() else b""
         return b'"model_type"' in content and b'"built_in_model"' not in content

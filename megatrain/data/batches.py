@@ -1,9 +1,10 @@
 """Divides each global batch among the ranks as micro-batches. What a global batch holds never depends on the layout."""
 
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, fields, is_dataclass, replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from megatrain.data.schedule import Blend, DataSchedule, Draw, Position, Segment
 from megatrain.distributed.ranks import Ranks
 from megatrain.utils import torch_private
 from megatrain.utils.seeds import derive_seed
+
+_FETCHED_AT_ONCE = 256  # samples, from a bucket
 
 
 @dataclass(frozen=True)
@@ -32,11 +35,17 @@ class BatchSharder:
     def shard(self, blend: Blend, draws: Sequence[Draw], seed: int, first: int = 0) -> Iterator[MicroBatch]:
         """Yield this rank's micro-batches of `draws`, which start at position `first`. All ranks get equally many."""
         size = self.micro_batch_size
-        for turn in range(0, len(draws), size * self.data_parallel_ranks.size):
-            start = turn + size * self.data_parallel_ranks.rank
-            own = draws[start : start + size]
-            data = self.collate(blend.load(own or draws[:size]))
-            yield MicroBatch(data, data, len(own), derive_seed(seed, "pass", first + start))
+        ranks = self.data_parallel_ranks
+        starts = [turn + size * ranks.rank for turn in range(0, len(draws), size * ranks.size)]
+        together = max(1, _FETCHED_AT_ONCE // size) if blend.is_remote else 1
+        for group in (starts[index : index + together] for index in range(0, len(starts), together)):
+            taken = [draws[start : start + size] or draws[:size] for start in group]
+            samples = iter(blend.load([draw for own in taken for draw in own]))
+            for start, own in zip(group, taken, strict=True):
+                data = self.collate(list(islice(samples, len(own))))
+                yield MicroBatch(
+                    data, data, len(own) if start < len(draws) else 0, derive_seed(seed, "pass", first + start)
+                )
 
 
 def in_global_order(per_rank: Sequence[Sequence[Any]]) -> list[Any]:
@@ -178,6 +187,25 @@ class EvaluationBatches:
         """The number of samples from each source. Losses are comparable only if it is the same."""
         counts = Counter(source for source, _ in self._draws)
         return len(self) if list(counts) == [0] else str(sorted(counts.items()))
+
+    def by_corpus(self) -> dict[str, "EvaluationBatches"]:
+        """Return the same samples as a set for each named source that has any, or else all under no name."""
+        parts = {name: copy(self) for name in self._blend.names}
+        for number, part in enumerate(parts.values()):
+            part._draws = [draw for draw in self._draws if draw[0] == number]
+        return {name: part for name, part in parts.items() if part._draws} or {"": self}
+
+    def total(self, measure: Callable[[Any], Sequence[float]]) -> list[float]:
+        """Return the sums of a measure over the samples. All ranks call this, and divide the work."""
+        ranks = self._sharder.ranks
+        own = self._draws[ranks.rank :: ranks.size]
+        with ranks.together():
+            groups = (own[first : first + _FETCHED_AT_ONCE] for first in range(0, len(own), _FETCHED_AT_ONCE))
+            rows = [measure(sample) for group in groups for sample in self._blend.load(group)]
+        return [
+            sum(column)
+            for column in zip(*filter(None, ranks.gather([*map(sum, zip(*rows, strict=True))])), strict=True)
+        ]
 
     def __iter__(self) -> Iterator[MicroBatch]:
         batches = self._sharder.shard(self._blend, self._draws, seed=0)

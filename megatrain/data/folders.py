@@ -5,7 +5,10 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from megatrain.data.hub_layout import HubDataset, splits_by_name
+from megatrain.data.splits import WORD, split_named, split_of, splits_in
 from megatrain.errors import InputError
+from megatrain.storage.paths import is_file, is_pattern, is_remote, matching_files, path_of, remote_files
 from megatrain.utils.reading import print_note, suffix_of
 
 # Any other file of a corpus is read, and refused if it turns out not to be text.
@@ -14,27 +17,49 @@ _NEVER_TEXT = (
     *(".wav", ".flac", ".mp3", ".ogg", ".mp4", ".bin", ".idx", ".model", ".pyc", "thumbs.db", "desktop.ini"),
     *(".characters.json", ".tokenizer.json"),
 )
-_WORD = "t10k|[a-z]+"
-_SPLIT_OF_WORD = {
-    **dict.fromkeys(["train", "training"], "training"),
-    **dict.fromkeys(["valid", "validation", "val", "dev", "devtest", "eval", "evaluation"], "validation"),
-    **dict.fromkeys(["test", "testing", "t10k", "heldout", "holdout"], "test"),
-}
 
 
-def find_files(paths: Iterable[str | Path]) -> list[Path]:
-    """Return the files named, with each folder replaced by the text files below it, in order of name."""
+def find_files(names: Iterable[str | Path], use: str = "training", are_tables: bool = False) -> list[Path]:
+    """Return the files named, in order. A folder, a glob or a data set stands for its files.
+
+    Of a data set with splits, it takes the one for this `use`: training, validation or test.
+    """
     files = []
-    for path in (Path(path).expanduser() for path in paths):
-        if path.is_dir():
-            files += _corpus_in(path)
-        elif path.is_file():
-            files.append(path)
-        elif path.exists():
-            raise InputError(f"{path} is a pipe or a device, which can't be read twice; write it to a file")
+    for name in map(str, names):
+        if is_pattern(name):
+            if not (found := matching_files(name)):
+                raise InputError(f"no file matches {name}; check the pattern, in which ** stands for any folders")
+            files += found
+        elif "#" not in name and is_file(path_of(name)):
+            files.append(path_of(name))
+        elif dataset := HubDataset.open(name):
+            files += dataset.files(use)
         else:
-            raise InputError(f"{path} does not exist; check the path")
+            files += _files_at(path_of(name), use, are_tables)
     return files
+
+
+def _files_at(path: Path, use: str, are_tables: bool) -> list[Path]:
+    if path.is_dir():
+        if use == "training" and not are_tables:
+            return _corpus_in(path)
+        dataset = HubDataset(str(path), path, splits_by_name(path), None)
+        return dataset.files(use) if are_tables or dataset.split_for(use) else _corpus_in(path)
+    if is_file(path):
+        return [path]
+    if path.exists():
+        raise InputError(f"{path} is a pipe or a device, which can't be read twice; write it to a file")
+    raise InputError(f"{path} does not exist; {way_to_find(str(path))}")
+
+
+def way_to_find(name: str) -> str:
+    """Return the advice for a path that does not exist."""
+    is_like_a_hubs = re.fullmatch(r"\w[\w.-]*/[\w-]+(#.*)?", name) and not os.path.exists(name.partition("/")[0])
+    return (
+        f"check the path, or for a data set on the hub write hf://datasets/{name}"
+        if is_like_a_hubs
+        else "check the path"
+    )
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -43,6 +68,8 @@ def visible_files(folder: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename}: {error.strerror}; check the folder")
 
+    if is_remote(folder):
+        return remote_files(folder)
     files: list[Path] = []
     entered = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
@@ -59,11 +86,11 @@ def visible_files(folder: Path) -> list[Path]:
 
 def without_held_out(files: list[Path], folder: Path) -> list[Path]:
     """Leave out the validation and test files, if some files are named as the training split."""
-    named = {file: _splits_in(file.relative_to(folder)) for file in files}
+    named = {file: splits_in(_inside(file, folder)) for file in files}
     before_training = {start for splits in named.values() for start, split in splits if split == "training"}
     if not before_training:
         return files
-    whole_names = {file: _split_of(file.relative_to(folder)) for file in files}
+    whole_names = {file: split_of(_inside(file, folder)) for file in files}
     is_set_apart = "training" in whole_names.values()  # so that `wiki_test.txt` beside `train.txt` is no part of it
     held_out = {
         file: None
@@ -81,13 +108,13 @@ def _corpus_in(folder: Path) -> list[Path]:
     files = [file for file in visible_files(folder) if not file.name.lower().endswith(_NEVER_TEXT)]
     if not files:
         raise InputError(f"{folder} holds no text, JSON or Parquet file; check the path")
-    files = without_held_out(find_files(files), folder)
+    files = without_held_out(files if is_remote(folder) else find_files(files), folder)
     if tables := [file for file in files if suffix_of(file) in (".csv", ".tsv")]:
         raise InputError(
             f"{folder} holds tables ({_few(tables, folder)}), which may or may not be part of the corpus; move them "
             "away, or name the files themselves"
         )
-    splits = {file: _split_of(file.relative_to(folder)) for file in files}
+    splits = {file: split_of(_inside(file, folder)) for file in files}
     held_out = [file for file in files if splits[file] not in (None, "training")]
     if len(set(splits.values())) == 1:
         held_out = _named_after_another(files)
@@ -101,31 +128,16 @@ def _corpus_in(folder: Path) -> list[Path]:
 
 def _named_after_another(files: list[Path]) -> list[Path]:
     """Return the files such as `corpus_test.txt` beside `corpus.txt`."""
-    words = {file: re.findall(_WORD, file.name.lower()) for file in files}
+    words = {file: re.findall(WORD, file.name.lower()) for file in files}
     names = {(file.parent, *own) for file, own in words.items()}
-    kept = {file: [word for word in own if _split_named(word) in (None, "training")] for file, own in words.items()}
+    kept = {file: [word for word in own if split_named(word) in (None, "training")] for file, own in words.items()}
     return [file for file in files if kept[file] != words[file] and (file.parent, *kept[file]) in names]
 
 
-def _split_named(word: str) -> str | None:
-    return _SPLIT_OF_WORD.get(re.sub(r"[-_ ]?(set|data|split)$", "", word))
-
-
-def _split_of(file: Path) -> str | None:
-    """Return the split that a whole part of a path names, as in `test/a.txt`, `wiki.test.raw` or `test-001.json`."""
-    names = [re.sub(r"[-_]?\d.*", "", name) for name in re.split("[./]", file.as_posix().lower())]
-    return next(filter(None, map(_split_named, reversed(names))), None)
-
-
-def _splits_in(file: Path) -> list[tuple[str, str]]:
-    """Return each split that a word of a path names, after the text before it.
-
-    That text tells `c4-test.json` beside `c4-train.json` from `turing-test.txt` beside `dog-training.txt`.
-    """
-    path = file.as_posix().lower()
-    return [(path[: word.start()], split) for word in re.finditer(_WORD, path) if (split := _split_named(word[0]))]
+def _inside(file: Path, folder: Path) -> Path:
+    return Path(str(file.relative_to(folder)))
 
 
 def _few(files: list[Path], folder: Path) -> str:
-    names = ", ".join(str(file.relative_to(folder)) for file in files[:4])
+    names = ", ".join(str(_inside(file, folder)) for file in files[:4])
     return names if len(files) <= 4 else f"{names} and {len(files) - 4:,} more"

@@ -16,6 +16,7 @@ Draw = tuple[int, int]  # which source, and which of its positions
 class Blend:
     sources: Sequence[Samples]
     weights: Sequence[float]
+    names: Sequence[str] = ()  # of corpora that are also scored apart
 
     @property
     def shares(self) -> np.ndarray:
@@ -50,8 +51,18 @@ class Blend:
             for position in range(min(wanted[source], len(samples)))
         ]
 
+    @property
+    def is_remote(self) -> bool:
+        return any(getattr(source, "is_remote", False) for source in self.sources)
+
     def load(self, draws: Sequence[Draw]) -> list[Any]:
-        return [self.sources[source].sample(position) for source, position in draws]
+        """Return the samples. A source that `is_remote` is asked for all its `samples` at once."""
+        fetched: dict[Draw, Any] = {}
+        source: Any
+        for number, source in enumerate(self.sources):
+            if getattr(source, "is_remote", False) and (own := [draw for draw in draws if draw[0] == number]):
+                fetched |= zip(own, source.samples([position for _, position in own]), strict=True)
+        return [fetched[draw] if draw in fetched else self.sources[draw[0]].sample(draw[1]) for draw in draws]
 
 
 @dataclass(frozen=True)

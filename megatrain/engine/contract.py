@@ -49,6 +49,9 @@ class Inference(Protocol):
 
 
 class Engine(Inference, Protocol):
+    def evaluate_parts(self, parts: Sequence[Iterable[MicroBatch]]) -> tuple[dict[str, float], list[dict[str, float]]]:
+        """Return what `evaluate` gives for all the parts together, and for each."""
+
     def run(self, micro_batches: Sequence[MicroBatch], accept: Callable[[float], bool], votes: Votes) -> StepResult:
         """Take the passes of a whole iteration, and then the step, if `accept` passes the global gradient norm.
 

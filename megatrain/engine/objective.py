@@ -6,7 +6,8 @@ The loss is a global sum over a global count. A mean of micro-batches' means wou
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class Means:
     terms: dict[str, float]
     metrics: dict[str, float]
     correction: float = 1.0  # the factor that the gradient lacks, apart from the loss scale
+    counts: dict[str, float] = field(default_factory=dict)  # behind each term and metric, in an evaluation
 
 
 def scores_of(by_phase: Mapping[str, Means]) -> dict[str, float]:
@@ -130,8 +132,8 @@ class Objective(nn.Module):
         means = {name: terms[name][0] / terms[name][1] for name in self._terms if terms[name][1]}
         measured = {name: metrics[name][0] / metrics[name][1] for name in self._metrics if metrics[name][1]}
         if not means:
-            return Means(math.nan, {}, measured)
-        loss = sum(self._phase.weights.get(name, 1.0) * means[name] for name in sorted(means))
+            return Means(math.nan, {}, measured, counts={name: count for name, (_, count) in metrics.items()})
+        loss = self._weighted_sum(means)
         counts = {name: count for name, (_, count) in terms.items()}
         if self.training and self._phase.counts is None:
             return Means(loss, means, measured, self.examples / max(counts.values()))
@@ -139,7 +141,25 @@ class Objective(nn.Module):
             raise InputError(
                 f"phase {self._phase.name} promised the counts {self._planned}, but its losses have {counts}"
             )
-        return Means(loss, means, measured)
+        return Means(loss, means, measured, counts=counts | {name: count for name, (_, count) in metrics.items()})
+
+    def pooled(self, parts: Sequence[Means]) -> Means:
+        """Return the means that one evaluation of all the parts would give."""
+
+        def pool(kind: Callable[[Means], dict[str, float]]) -> dict[str, float]:
+            having = {name: [part for part in parts if name in kind(part)] for each in parts for name in kind(each)}
+            return {
+                name: fmean([kind(part)[name] for part in own], [part.counts[name] for part in own])
+                for name, own in having.items()
+            }
+
+        if len(parts) == 1:
+            return parts[0]
+        terms = pool(lambda means: means.terms)
+        return Means(self._weighted_sum(terms) if terms else math.nan, terms, pool(lambda means: means.metrics))
+
+    def _weighted_sum(self, terms: Mapping[str, float]) -> float:
+        return sum(self._phase.weights.get(name, 1.0) * terms[name] for name in sorted(terms))
 
     def gathered(self) -> dict[str, Tensor]:
         """Return all ranks' `Gathered` rows since `begin`, in the order of the data."""

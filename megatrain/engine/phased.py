@@ -15,7 +15,7 @@ from megatrain.data.samples import seed_generators
 from megatrain.distributed.ranks import is_shared
 from megatrain.distributed.votes import Votes
 from megatrain.engine.contract import StepResult
-from megatrain.engine.objective import by_name, scores_of
+from megatrain.engine.objective import Means, by_name, scores_of
 from megatrain.engine.shards import Buffers, NamedTensors, whole_shards
 from megatrain.engine.stepper import Stepper
 from megatrain.errors import InputError
@@ -112,6 +112,16 @@ class PhasedEngine:
             stage.share_tied_weight()
 
     def evaluate(self, micro_batches: Iterable[MicroBatch]) -> dict[str, float]:
+        return scores_of(self._means(micro_batches))
+
+    def evaluate_parts(self, parts: Sequence[Iterable[MicroBatch]]) -> tuple[dict[str, float], list[dict[str, float]]]:
+        with self.evaluating():
+            means = list(map(self._means, parts))
+        objectives = {stepper.phase.name: stepper.objective for stepper in self._steppers}
+        whole = {name: objective.pooled([each[name] for each in means]) for name, objective in objectives.items()}
+        return scores_of(whole), list(map(scores_of, means))
+
+    def _means(self, micro_batches: Iterable[MicroBatch]) -> dict[str, Means]:
         def forward(batch: MicroBatch) -> None:
             for index, stepper in enumerate(self._steppers):
                 seed_generators(_for_phase(batch, index).seed, self._placement.mesh.world.device)
@@ -125,7 +135,7 @@ class PhasedEngine:
             else:
                 for batch in micro_batches:
                     forward(batch)
-            return scores_of({stepper.phase.name: stepper.objective.finish() for stepper in self._steppers})
+            return {stepper.phase.name: stepper.objective.finish() for stepper in self._steppers}
 
     def infer(self, step: Callable[[nn.Module, Batch], Any], batch: MicroBatch) -> Any:
         seed_generators(batch.seed, self._placement.mesh.world.device)

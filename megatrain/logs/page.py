@@ -57,8 +57,10 @@ def _charts(reports: Sequence[Report]) -> Iterator[Chart]:
     if len(reports) == 1:
         (report,) = reports
         outermost = [timer.name for timer in report.summary.timers if timer.parent is None][: len(_COLOURS)]
+        corpora = [name for name in report.history.log.validations.columns() if name.startswith("corpora.")]
         charted = {
             "Loss": {"training": report.curve("loss", _POINTS), "validation": report.curve("validation", _POINTS)},
+            "Validation loss of each corpus": {name.partition(".")[2]: report.curve(name, _POINTS) for name in corpora},
             "Timers, ms": {name: report.curve(f"timers_ms.{name}", _POINTS) for name in outermost},
         }
     for title, curves in (charted | {title: of_each(name) for name, title in _CHARTED.items()}).items():

@@ -104,4 +104,7 @@ def _flat(record: dict[str, Any]) -> tuple[Keys, list[float]]:
                 if type(number) in _NUMBERS:
                     keys.append(f"{key}.{name}")
                     values.append(float(number))
+                elif key == "corpora" and type(number) is dict and type(number.get("loss")) in _NUMBERS:
+                    keys.append(f"{key}.{name}")
+                    values.append(float(number["loss"]))
     return tuple(keys), values

@@ -39,10 +39,10 @@ class Report:
         return self.history.log.name
 
     def curve(self, name: str, most: int) -> Curve:
-        """Return a column of the records, or `validation` or `allocated_mb`, downsampled to at most `most` points."""
+        """Return a column of the records, `validation`, `corpora.NAME` or `allocated_mb`, in at most `most` points."""
         history = self.history
-        if name in ("validation", "allocated_mb"):
-            table = history.log.validations if name == "validation" else history.memory()
+        if name in ("validation", "allocated_mb") or name.startswith("corpora."):
+            table = history.memory() if name == "allocated_mb" else history.log.validations
             iterations, values = table.column("iteration"), table.column("loss" if name == "validation" else name)
             among = not_undone(iterations)
         else:

@@ -8,6 +8,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,6 +16,7 @@ from megatrain.errors import InputError
 from megatrain.logs.dialects import DIALECTS
 from megatrain.logs.log import Log
 from megatrain.logs.parsing import Parser
+from megatrain.storage.paths import cause_of, is_file, is_remote, path_of
 
 _CHUNK = 2**20
 _IN_A_RUN = ["metrics.jsonl", "metrics.jsonl.gz", "train.log", "train.log.gz"]
@@ -29,7 +31,7 @@ class Source:
         try:
             self._file: BinaryIO = self.path.open("rb") if self.path else sys.stdin.buffer
         except OSError as error:
-            raise InputError(f"{name}: {error.strerror}; give a run folder or a log file") from None
+            raise InputError(f"{name}: {cause_of(error)}; give a run folder or a log file") from None
         self.is_stream = not self._file.seekable()
         self.has_ended = False
         self._parser = Parser(self.log)
@@ -47,8 +49,9 @@ class Source:
     def read_on(self) -> bool:
         """Parse what has arrived since the last call, without blocking. Return whether there was anything."""
         has_grown = False
+        read = self._reopened() if self.path and is_remote(self.path) else partial(os.read, self._file.fileno(), _CHUNK)
         while not self.is_stream or select.select([self._file], [], [], 0)[0]:
-            if not (chunk := self._read(lambda: os.read(self._file.fileno(), _CHUNK))):
+            if not (chunk := self._read(read)):
                 self.has_ended = self.is_stream
                 break
             self._take(chunk)
@@ -73,11 +76,20 @@ class Source:
         if self.path:
             self._file.close()
 
+    def _reopened(self) -> Callable[[], bytes]:
+        """Open an object again where it was left. An upload has replaced it with a longer one."""
+        assert self.path is not None
+        place = self._file.tell()
+        self._file.close()
+        self._file = self.path.open("rb")
+        self._file.seek(place)
+        return partial(self._file.read, _CHUNK)
+
     def _read(self, read: Callable[[], bytes]) -> bytes:
         try:
             return read()
         except OSError as error:
-            raise InputError(f"can't read {self.log.name}: {error.strerror}") from None
+            raise InputError(f"can't read {self.log.name}: {cause_of(error)}") from None
 
     def _take(self, chunk: bytes) -> None:
         if self._unpack is None:
@@ -113,9 +125,9 @@ class Source:
 
 
 def _log_file(name: str) -> Path:
-    path = Path(name).expanduser()
-    if not os.path.isdir(path):
+    path = path_of(name)
+    if not (path.is_dir() if is_remote(path) else os.path.isdir(path)):
         return path
-    if found := next((path / each for each in _IN_A_RUN if os.path.isfile(path / each)), None):
+    if found := next((path / each for each in _IN_A_RUN if is_file(path / each)), None):
         return found
     raise InputError(f"{name} holds no metrics.jsonl or train.log; give a run folder, or name the log file itself")

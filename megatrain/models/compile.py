@@ -18,8 +18,8 @@ from megatrain.models.loss import exponentiate
 from megatrain.models.masks import Mask, by_blocks
 from megatrain.models.rotary import Rotation
 from megatrain.models.transformer import Backbone, Block, Transformer
+from megatrain.storage.caches import cache_folder
 from megatrain.utils import hardware, torch_private
-from megatrain.utils.caches import cache_folder
 from megatrain.utils.seeds import derive_seed
 
 Forward = Callable[..., Any]

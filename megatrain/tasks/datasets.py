@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from megatrain.config.glm_markers import markers_of
@@ -12,7 +13,7 @@ from megatrain.data.samples import Collate, Examples, Samples, check_dataset
 from megatrain.data.schedule import Blend, DataSchedule
 from megatrain.data.streams import Stream, is_stream
 from megatrain.data.tables.table import Row
-from megatrain.data.text.corpus import Corpus, Source, TokenCache, parse_data_path
+from megatrain.data.text.corpus import Corpus, Source, TokenCache, parse_data_path, source_of
 from megatrain.data.text.infilling import InfillingSamples, SpanMasker, segments_of
 from megatrain.data.text.packing import SPLIT_NAMES, PackedSamples, Split, parse_split, split_corpus
 from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, Tokenizer
@@ -127,8 +128,8 @@ def _corpora(settings: Settings, stored: Tokenizer | None, growth: Growth, say: 
     parse_split(settings.data.split)
     sources = parse_data_path(settings.data.data_path)
     files = named_files(settings.reports.valid_data, "--valid-data")
-    further = {name: parse_data_path([file])[0] for name, file in files.items()}
-    cache = TokenCache(settings.data.data_cache_path, settings.text, say)
+    further = {name: source_of(file, "validation") for name, file in files.items()}
+    cache = TokenCache(settings.data.data_cache_path, settings.text, say, settings.data.data_cache_mb)
     tokenizer = tokenizer_for(sources, list(further.values()), settings, stored, growth, cache)
     corpora = [source.open(cache, tokenizer) for source in sources]
     vocab_size = vocab_size_of(settings, tokenizer, corpora)
@@ -150,12 +151,15 @@ def _corpora(settings: Settings, stored: Tokenizer | None, growth: Growth, say: 
         if not parts:
             return None
         pairs = zip(sources, samples, strict=True)
-        return Blend(samples, [len(own) if source.weight is None else source.weight for source, own in pairs])
+        return Blend(
+            samples, [len(own) if source.weight is None else source.weight for source, own in pairs], _names(sources)
+        )
 
     training = blend(0)
     assert training is not None
     fingerprints = [
         {"name": corpus.name, "size": corpus.describe(), "share": float(share), "fingerprint": corpus.fingerprint}
+        | {"probed": corpus.probed_fingerprint}
         for corpus, share in zip(corpora, training.shares, strict=True)
     ]
     validation: dict[str, Blend | Stream] = {"validation": split} if (split := blend(1)) else {}
@@ -167,6 +171,16 @@ def _corpora(settings: Settings, stored: Tokenizer | None, growth: Growth, say: 
         say(f"{corpus.name}: {corpus.describe()}, for validation")
     data = RunData(training, fingerprints, tokenizer, vocab_size, settings.data.seq_length, validation, blend(2))
     return with_text_task(data, settings)
+
+
+def _names(sources: Sequence[Source]) -> list[str]:
+    """Return each corpus's name: the user's, or else its file's stem, or its path where two would be alike."""
+    if len(sources) == 1 and not sources[0].title:
+        return []
+    short = [source.title or Path(source.name).name.partition(".")[0].strip("*?") for source in sources]
+    pairs = zip(short, sources, strict=True)
+    names = [name if source.title or (name and short.count(name) == 1) else source.name for name, source in pairs]
+    return [name if names.count(name) == 1 else f"{name} {number}" for number, name in enumerate(names, 1)]
 
 
 def tokenizer_for(

@@ -19,7 +19,7 @@ from megatrain.data.collate import pack_labelled
 from megatrain.data.samples import Collate, Once
 from megatrain.data.tables.framing import Frame, Windows
 from megatrain.data.tables.table import Table, read_table
-from megatrain.data.text.corpus import Corpus, TokenCache, parse_data_path
+from megatrain.data.text.corpus import Corpus, TokenCache, source_of
 from megatrain.data.text.packing import split_corpus
 from megatrain.data.tokenizers.kinds import ByteTokenizer, Tokenizer
 from megatrain.errors import InputError, suggestion
@@ -107,7 +107,7 @@ def _table_eval_set(
     settings = build(EvaluateSettings, choices)
     asked = build(TableSettings, choices)
     labels = stored.labels or [entry.partition("=")[0].strip() for entry in asked.label_words]
-    table = read_table(settings.data, asked.header, labels=labels if kind.reads_sentence_lists else None)
+    table = read_table(settings.data, asked.header, labels=labels if kind.reads_sentence_lists else None, use="test")
 
     least_length = frame.length
     fits = asked.fit_seq_length
@@ -155,7 +155,7 @@ def _text_eval_set(
     frame: Frame,
     say: Callable[[str], None],
 ) -> EvalSet:
-    (source,) = parse_data_path([settings.data])
+    source = source_of(settings.data, "test")
     if source.files and tokenizer is None:
         raise InputError(f"{stored.name} has no tokenizer; name the one that it used, with --tokenizer")
     corpus = source.open(TokenCache(None, text, say), tokenizer)
@@ -188,4 +188,6 @@ def _text_eval_set(
 
 def _stream(corpus: Corpus) -> np.ndarray:
     dataset = corpus.dataset
-    return np.concatenate([dataset[number] for number in range(len(dataset))] or [dataset.tokens[:0]])
+    firsts = (dataset.offsets // dataset.dtype.itemsize).tolist()
+    spans = [(first, first + length) for first, length in zip(firsts, dataset.lengths.tolist(), strict=True)]
+    return np.concatenate(dataset.read(spans or [(0, 0)]))

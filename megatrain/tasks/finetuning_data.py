@@ -11,11 +11,12 @@ from megatrain.config.model import ModelSettings
 from megatrain.config.settings import Settings
 from megatrain.config.values import named_files
 from megatrain.data.collate import Packing
+from megatrain.data.hub_layout import HubDataset
 from megatrain.data.samples import Examples, Once, Samples
 from megatrain.data.schedule import Blend
 from megatrain.data.tables.framing import Frame
 from megatrain.data.tables.table import Table, read_table
-from megatrain.data.text.corpus import TokenCache, parse_data_path
+from megatrain.data.text.corpus import TokenCache, source_of
 from megatrain.data.text.infilling import SpanMasker
 from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, Tokenizer
 from megatrain.data.tokenizers.loading import choose_tokenizer
@@ -36,6 +37,9 @@ def open_files(
     if files.train_data is None:
         raise InputError("there is no data to train on; give --train-data FILE, or train_data in Python")
     valid = named_files(settings.reports.valid_data, "--valid-data")
+    if not valid and (dataset := HubDataset.open(files.train_data)) and (split := dataset.held_out_split()):
+        valid = {"validation": files.train_data}
+        say(f"{dataset.name}: validating on its {split} split")
     names = [files.train_data, *(valid.values() or [None]), files.test_data]
     if settings.training.task in TABLE_TASKS:
         data = _tables(settings, _read_tables(names, settings.tables.header), stored, is_built_in, growth, say)
@@ -50,11 +54,11 @@ def _read_tables(names: list[str | None], header: bool | None) -> list[Table | N
     training, *validation, test = names
     assert training is not None
     first = read_table(training, header)
-    tables = [first, *(read_table(name, header, like=first) if name else None for name in validation)]
+    tables = [first, *(read_table(name, header, like=first, use="validation") if name else None for name in validation)]
     if test is None:
         return [*tables, None]
     values = ({str(row.cells.get(name)).strip() for row in first.rows} for name in first.columns)
-    return [*tables, read_table(test, header, like=first, labels=min(values, key=len))]
+    return [*tables, read_table(test, header, like=first, labels=min(values, key=len), use="test")]
 
 
 def _selecting(settings: Settings) -> int:
@@ -141,8 +145,9 @@ def _texts(
     settings: Settings, names: list[str | None], stored: Tokenizer | None, growth: Growth, say: Callable[[str], None]
 ) -> RunData:
     """Open each file as one corpus, packed as for pretraining."""
-    cache = TokenCache(settings.data.data_cache_path, settings.text, say)
-    sources = [parse_data_path([name])[0] if name else None for name in names]
+    cache = TokenCache(settings.data.data_cache_path, settings.text, say, settings.data.data_cache_mb)
+    uses = ["training", *["validation"] * (len(names) - 2), "test"]
+    sources = [source_of(name, use) if name else None for name, use in zip(names, uses, strict=True)]
     given = [source for source in sources if source]
     tokenizer = tokenizer_for(given, [], settings, stored, growth, cache)
     corpora = [source.open(cache, tokenizer) if source else None for source in sources]

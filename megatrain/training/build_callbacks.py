@@ -1,6 +1,8 @@
 """Builds a run's callbacks, in the order in which they are called."""
 
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from torch import nn
@@ -12,6 +14,7 @@ from megatrain.data.streams import Stream, StreamEvaluation
 from megatrain.errors import InputError
 from megatrain.monitor.run_logger import RunLogger
 from megatrain.monitor.scores import merge_set_scores
+from megatrain.tasks.lm import LanguageModelling
 from megatrain.training.build_model import ModelBundle
 from megatrain.training.callback import Callback
 from megatrain.training.callbacks.best_model import BestModel, Plateau, Selection
@@ -23,6 +26,7 @@ from megatrain.training.callbacks.progress_reports import LearningCurve, MemoryR
 from megatrain.training.callbacks.rollback import Rollback
 from megatrain.training.callbacks.sampling import Sampler, Sampling, continuing, own_sampler
 from megatrain.training.callbacks.saving import Records, Saving
+from megatrain.training.callbacks.set_scores import ScoredSet
 from megatrain.training.callbacks.stopping import ExitConditions, SkipStreak, StopAtZeroRate
 from megatrain.training.callbacks.validation import BestTest, ClosingTest, Validation
 from megatrain.training.context import Context
@@ -86,12 +90,12 @@ def build_callbacks(
         ProgressBar(),
         IntervalLog(logger, reports.log_interval, run_spec.flops_per_token, peak),
         MemoryReport(logger, reports.log_interval),
-        Profiling(reports, settings.checkpoints.save, logger) if reports.profile_iterations else None,
+        Profiling(reports, job.outputs, logger) if reports.profile_iterations else None,
         scoring.best,
         Plateau(scoring.best, reports.eval_interval, settings.finetuning.eval_epoch),
         scoring.validation,
-        _sampling(run_spec, task, context, checkpoints, logger),
-        LearningCurve(checkpoints.run.path, logger) if checkpoints and run_spec.by_epochs else None,
+        _sampling(run_spec, task, context, job.outputs, logger),
+        LearningCurve(job.outputs, logger) if job.outputs and run_spec.by_epochs else None,
         *run_spec.code.callbacks,
         SkipStreak(settings.guards),
         ExitConditions(settings.training, checkpoints, job.started, job.launchers),
@@ -118,10 +122,15 @@ def _scoring_by_iterations(
 
     sets = {name: batches for name, data in run_spec.data.validation.items() if (batches := first_samples(data))}
     fingerprint = next(iter(sets.values())).fingerprint if sets else None
+    is_of_text = run_spec.data.tokens_per_sample and type(run_spec.code.task) is LanguageModelling
+    scored = partial(ScoredSet, tokenizer=run_spec.data.tokenizer if is_of_text else None)
+    test = first_samples(run_spec.data.test)
     return _Scoring(
         best=BestModel(checkpoints, run_spec.start_point.resumed_run, fingerprint, Selection()),
-        validation=Validation(logger, sets, reports.eval_interval) if sets else None,
-        test=ClosingTest(logger, first_samples(run_spec.data.test), checkpoints.run if checkpoints else None),
+        validation=Validation(logger, {name: scored(each) for name, each in sets.items()}, reports.eval_interval)
+        if sets
+        else None,
+        test=ClosingTest(logger, None if test is None else scored(test), checkpoints.run if checkpoints else None),
     )
 
 
@@ -152,7 +161,7 @@ def _scoring_by_epochs(
 
 
 def _sampling(
-    run_spec: RunSpec, task: Task, context: Context, checkpoints: CheckpointManager | None, logger: RunLogger
+    run_spec: RunSpec, task: Task, context: Context, folder: Path | None, logger: RunLogger
 ) -> Sampling | None:
     settings = run_spec.settings
     samplers: list[Sampler] = [sampler for sampler in (own_sampler(task), run_spec.code.samples) if sampler]
@@ -166,7 +175,6 @@ def _sampling(
         if settings.reports.sample_interval:
             raise InputError("--sample-interval has nothing to sample; add --sample-prompts, or give the task samples")
         return None
-    folder = checkpoints.run.path if checkpoints else None
     epochs = settings.finetuning.eval_epoch
     return Sampling(samplers, context, settings.reports, epochs, settings.training.seed, folder, logger)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -11,6 +12,8 @@ from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.distributed.ranks import Ranks, join
 from megatrain.errors import InputError
 from megatrain.monitor.run_logger import RunLogger
+from megatrain.storage.paths import is_remote
+from megatrain.storage.uploads import Uploads
 from megatrain.utils import hardware
 
 
@@ -21,6 +24,8 @@ class Job:
     lock: RunLock | None  # the first rank's
     started: float
     launchers: Sequence[psutil.Process]
+    outputs: Path | None = None  # for logs, samples and traces: the run folder, or a local one that is uploaded to it
+    uploads: Uploads | None = None
 
     def claim(self, run: RunFolder) -> None:
         """Make and lock the run folder. The first rank calls this once the run is sure to start."""
@@ -30,6 +35,15 @@ class Job:
             if run.has_saved():
                 raise InputError(f"another job has begun {run.path} meanwhile; run this again to resume it")
         self.lock.sign()
+        if self.uploads:
+            self.uploads.download(["train.log", "metrics.jsonl", "wandb-id.txt"])
+
+    def before_change(self) -> None:
+        """Make sure that the run is still this job's, and that its logs are as far on. The first rank calls this."""
+        assert self.lock is not None
+        self.lock.check()
+        if self.uploads:
+            self.uploads.flush()
 
 
 @contextmanager
@@ -37,11 +51,16 @@ def open_job(save: str | None, engine: str, started: float, launchers: Sequence[
     ranks = join(any_device=True) if engine == "ddp" else join()
     hardware.share_cores(ranks.local_size)
     with ExitStack() as cleanup:
-        logger, lock = RunLogger(ranks.is_first), None
+        lock = outputs = uploads = None
         with ranks.together():
-            if save and ranks.is_first:
-                run = RunFolder(save)
+            run = RunFolder(save) if save else None
+            if run and ranks.is_first:
                 lock = cleanup.enter_context(closing(RunLock(run.path)))
                 if run.has_begun():
                     lock.take()
-        yield Job(ranks, cleanup.enter_context(closing(logger)), lock, started, launchers)
+        if run and is_remote(run.path):
+            uploads = cleanup.enter_context(closing(Uploads(run.path, lambda: not (lock and lock.is_lost))))
+        if run:
+            outputs = uploads.folder if uploads else run.path
+        logger = cleanup.enter_context(closing(RunLogger(ranks.is_first)))
+        yield Job(ranks, logger, lock, started, launchers, outputs, uploads)

@@ -1,7 +1,6 @@
 """Records the weights that a run started from, and refuses a resume that names others."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from megatrain.checkpoint.finding import find_newest, followed, is_checkpoint
@@ -12,6 +11,7 @@ from megatrain.config.options import flag_of
 from megatrain.convert.loading import is_on_the_hub, open_weights, with_base
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
+from megatrain.storage.paths import path_of
 
 Start = dict[str, Any]  # what `load` or `load_pretrained` named when the run began
 
@@ -94,7 +94,7 @@ def _fingerprint(setting: str, name: str, reading: Reading, ranks: Ranks) -> str
 
 def _run_named_by(name: str) -> RunFolder | None:
     """Return the run, if `name` is its folder or its `best`, and not one fixed checkpoint."""
-    path = Path(name).expanduser()
+    path = path_of(name)
     if path.name == "best" and RunFolder(path.parent).find_best():
         return RunFolder(path.parent)
     return RunFolder(path) if not is_checkpoint(path) and RunFolder(path).read_config() else None

@@ -16,6 +16,7 @@ from megatrain.config.resolve import stored_settings
 from megatrain.config.settings import Settings, TokenizerSettings
 from megatrain.data.samples import Examples
 from megatrain.data.schedule import Blend, DataSchedule, Draw, Position, Segment
+from megatrain.data.text.corpus import have_same_tokens
 from megatrain.data.text.infilling import InfillingSamples
 from megatrain.data.text.packing import PackedSamples
 from megatrain.data.tokenizers.kinds import stored_tokenizer
@@ -93,7 +94,9 @@ class PastRun:
             data = open_files(settings, tokenizer, identity["built_in_model"], Growth(), _unsaid)
         else:
             data = open_data(settings, [None] * 3, tokenizer, Growth(), _unsaid)
-        if [each["fingerprint"] for each in data.fingerprints] != [each["fingerprint"] for each in self._sources]:
+        if len(data.fingerprints) != len(self._sources) or not all(
+            map(have_same_tokens, self._sources, data.fingerprints)
+        ):
             names = ", ".join(source["name"] for source in self._sources)
             raise InputError(f"this is not the data that the run was trained on; give {names} with --data-path")
         return data

@@ -7,7 +7,6 @@ so that a wrong flag does not wait for a corpus to be tokenised, and once more w
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -246,7 +245,7 @@ def _has_scores(settings: Settings, code: UserCode, data: RunData, by_epochs: bo
 
 def _check_task_is_named(request: Request) -> None:
     data = request.choices.get("train_data")
-    if data and "task" not in request.choices and is_table(Path(data.value).expanduser()):
+    if data and "task" not in request.choices and is_table(data.value):
         raise InputError(f"{data} is a table; add --task {' or '.join(TABLE_TASKS)}, or lm for plain text")
 
 

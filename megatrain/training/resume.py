@@ -19,8 +19,10 @@ from megatrain.config.settings import CheckpointSettings, FreezingSettings
 from megatrain.convert.loading import open_weights, with_base
 from megatrain.data.samples import probes_differ
 from megatrain.data.schedule import Segment
+from megatrain.data.text.corpus import have_same_tokens
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
+from megatrain.storage.paths import path_of
 from megatrain.training.lineage import check_start, record_start, starts_of
 
 # A cursor into the data means the same sample only while these stay as they were.
@@ -183,7 +185,7 @@ class StartPoint:
             problems += [
                 f"{new['name']} ({new['size']}) differs from its {old['name']} ({old['size']})"
                 for old, new in zip(before, fingerprints, strict=False)
-                if old["fingerprint"] != new["fingerprint"] or probes_differ(old.get("probe", []), new.get("probe", []))
+                if not have_same_tokens(old, new) or probes_differ(old.get("probe", []), new.get("probe", []))
             ]
         if problems:
             if "started_from" not in self.checkpoint.manifest.run:
@@ -263,4 +265,4 @@ def _names_this_run(load: str, newest: Checkpoint) -> bool:
     """Return whether `--load` is the resumed run, its newest checkpoint, or an earlier one that it went on from."""
     path = followed(load).resolve()
     run = newest.folder.parent.resolve()
-    return path in (run, Path(newest.location)) or (path.parent == run and load == newest.settings.get("load"))
+    return path in (run, path_of(newest.location)) or (path.parent == run and load == newest.settings.get("load"))

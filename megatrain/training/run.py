@@ -14,7 +14,7 @@ from megatrain.config.values import parse_ranges
 from megatrain.convert.bases import Base, keep_base
 from megatrain.data.batches import BatchSharder, TrainingBatches
 from megatrain.data.streams import StreamBatches
-from megatrain.distributed.ranks import Ranks, report_of
+from megatrain.distributed.ranks import report_of
 from megatrain.engine.backends import Backend
 from megatrain.monitor.run_logger import RunLogger, WandbMirror
 from megatrain.training.build_callbacks import build_callbacks
@@ -54,7 +54,7 @@ def train(run_spec: RunSpec, job: Job) -> Result:
         if ranks.device.type == "cpu" and not gives_back:
             hardware.keep_freed_memory()
 
-        checkpoints = _checkpoints(run_spec, bundle, ranks, logger)
+        checkpoints = _checkpoints(run_spec, bundle, job)
         data = run_spec.data
         training = run_spec.settings.training
         collate = run_spec.code.collate_fn or data.collate or default_collate
@@ -74,7 +74,7 @@ def train(run_spec: RunSpec, job: Job) -> Result:
         _restore(trainer, run_spec.start_point, run_spec.settings.checkpoints)
         if checkpoints:
             _open_run_folder(run_spec.start_point, checkpoints, bundle.base, trainer.is_complete, job)
-        _open_logs(run_spec, checkpoints.run.path if checkpoints else None, trainer, job)
+        _open_logs(run_spec, job.outputs, trainer, job)
         if trainer.is_complete:
             length = "--epochs" if run_spec.by_epochs else "--train-iters"
             logger.say(f"nothing is left to train, so no new setting of training is used; raise {length} to go on")
@@ -119,7 +119,7 @@ def _run_loop(trainer: Trainer, backend: Backend, checkpoints: CheckpointManager
         raise
 
 
-def _checkpoints(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks, logger: RunLogger) -> CheckpointManager | None:
+def _checkpoints(run_spec: RunSpec, bundle: ModelBundle, job: Job) -> CheckpointManager | None:
     save = run_spec.settings.checkpoints.save
     tokenizer = run_spec.data.tokenizer
     if not save:
@@ -127,9 +127,8 @@ def _checkpoints(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks, logger: R
     attachments = {tokenizer.file_name: tokenizer.content()} if tokenizer else {}
     run = RunFolder(save)
     buffer_bytes = run_spec.settings.checkpoints.save_buffer_mb * 2**20
-    return CheckpointManager(
-        run, identity(run_spec, bundle, run.path, ranks), attachments, bundle.names_in_base, logger, buffer_bytes
-    )
+    known = identity(run_spec, bundle, run.path, job.ranks)
+    return CheckpointManager(run, known, attachments, bundle.names_in_base, job.logger, buffer_bytes, job.before_change)
 
 
 def _restore(trainer: Trainer, start_point: StartPoint, settings: CheckpointSettings) -> None:

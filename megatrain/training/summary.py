@@ -82,6 +82,9 @@ def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
         rows["vocabulary"] = f"{data.vocab_size:,} ids, {data.tokenizer.kind if data.tokenizer else 'no'} tokenizer"
 
     rows["length"] = _length(run_spec)
+    if names := data.training.names:
+        passes = zip(names, data.training.shares, data.passes(samples_in_run(training)), strict=True)
+        rows["corpora"] = "; ".join(f"{name} {share:.1%}, read {times:,.2f} times" for name, share, times in passes)
     if data.labels:
         rows["labels"] = ", ".join(data.labels[:20]) + (", ..." if len(data.labels) > 20 else "")
     rows["batch"] = describe_batch(training, settings.parallel)

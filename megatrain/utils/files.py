@@ -4,23 +4,16 @@ import hashlib
 import json
 import math
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
 from megatrain.errors import InputError
+from megatrain.storage.paths import cause_of, is_remote, path_of, reporting
 
 Item = TypeVar("Item")
-
-
-def refuse_url(name: str, flag: str) -> None:
-    """Raise for a URL, also one that `Path` has left with one slash, or that follows `NAME=`."""
-    if found := re.match(r"\s*(?:[\w.-]+=)?([A-Za-z][A-Za-z0-9+.-]+):/", name):
-        # The rest of it is not shown, since it may hold a password.
-        raise InputError(f"{flag} is a URL ({found[1]}://...); give a local path, or mount or copy it here first")
 
 
 def sync(path: Path) -> None:
@@ -46,7 +39,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    with replacing(path) as draft:
+    with nullcontext(path) if is_remote(path) else replacing(path) as draft:  # an object appears whole by itself
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
@@ -57,8 +50,9 @@ def write_json(path: Path, value: Any) -> None:
 def check_output(output: Path, flag: str, inputs: Iterable[str | Path]) -> None:
     """Raise if writing `output` would replace one of the command's inputs, by any name or link."""
     for name in inputs:
-        path = Path(name).expanduser()
-        if output.exists() and path.exists() and output.samefile(path):
+        path = path_of(name)
+        is_local = not (is_remote(path) or is_remote(output))
+        if path == output or (is_local and output.exists() and path.exists() and output.samefile(path)):
             raise InputError(f"{flag} {output} would replace {name}, which this command reads; choose another name")
 
 
@@ -106,11 +100,15 @@ def json_digest(value: Any) -> str:
 @contextmanager
 def writing_to(path: Path, flag: str) -> Iterator[None]:
     """Create the folder of an output that the user named, and turn a failure to write there into an `InputError`."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise InputError(f"can't write {error.filename or path}: {error.strerror}; choose another {flag}") from None
+    with reporting(path):
+        try:
+            if not is_remote(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            yield
+        except OSError as error:
+            raise InputError(
+                f"can't write {error.filename or path}: {cause_of(error)}; choose another {flag}"
+            ) from None
 
 
 def finite(value: Any) -> Any:

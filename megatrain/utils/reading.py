@@ -7,13 +7,14 @@ import re
 import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from xopen import xopen
 
 from megatrain.errors import InputError
+from megatrain.storage.paths import Stamp, stamp_of
 
 LONGEST_LINE = 2**28  # characters
 DEEPEST_NESTING = 100
@@ -38,7 +39,7 @@ _decode = json.JSONDecoder(strict=False).raw_decode  # on a short line, twice as
 
 def holds_json(path: Path) -> bool:
     """Return whether a file is JSON, by its suffix or else by whether its first line is a JSON object."""
-    if suffix_of(path) in (*_TEXT_SUFFIXES, *_JSON_SUFFIXES) or is_parquet(path):
+    if suffix_of(path) in (*_TEXT_SUFFIXES, *_JSON_SUFFIXES) or is_columnar(path):
         return suffix_of(path) in _JSON_SUFFIXES
     with closing(read_lines(path, _LONGEST_FIRST_LINE)) as lines:
         first = next((line for _, line in lines if not line.isspace()), "")
@@ -54,22 +55,34 @@ def suffix_of(path: Path) -> str:
     return Path(name.stem).suffix if name.suffix in _COMPRESSIONS else name.suffix
 
 
-def is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in (".parquet", ".pq")
+def is_columnar(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".pq", ".arrow")
 
 
-def read_parquet(path: Path, on_read: Callable[[int], Any] | None = None) -> Iterator[dict[str, Any]]:
-    """Yield the rows of a Parquet file, reading a few at a time."""
+def read_columnar(
+    path: Path, on_read: Callable[[int], Any] | None = None, column: str | None = None
+) -> Iterator[dict[str, Any]]:
+    """Yield the rows of a Parquet or Arrow file, a few at a time. If it has the `column`, only that is read."""
     import pyarrow.parquet  # here, so that other files do not wait for it
 
+    is_arrow = path.suffix.lower() == ".arrow"
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            for batch in file.iter_batches(batch_size=256):
-                yield from batch.to_pylist()
-                if on_read:
-                    on_read(path.stat().st_size * len(batch) // file.metadata.num_rows)
+        with path.open("rb") as file:
+            if is_arrow:
+                batches = pyarrow.ipc.open_stream(file)
+            else:
+                parquet = pyarrow.parquet.ParquetFile(file)
+                batches = parquet.iter_batches(256, columns=[column] if column in parquet.schema_arrow.names else None)
+            used = 0
+            for batch in batches:
+                yield from (batch.select([column]) if column in batch.schema.names else batch).to_pylist()
+                if on_read and file.tell() > used:
+                    on_read(file.tell() - used)
+                    used = file.tell()
     except (OSError, UnicodeError, pyarrow.ArrowException) as error:
-        raise InputError(f"{path} is no whole Parquet file ({error}); copy it again") from None
+        raise InputError(
+            f"{path} is no whole {'Arrow' if is_arrow else 'Parquet'} file ({error}); copy it again"
+        ) from None
 
 
 def read_lines(
@@ -81,7 +94,7 @@ def read_lines(
     """
     number, used = 1, 0
     try:
-        encoding = _encoding_of(path, path.stat().st_ctime_ns, path.stat().st_size)
+        encoding = _encoding_of(path, stamp_of(path))
         with (
             path.open("rb") as file,
             io.TextIOWrapper(xopen(file, "rb", threads=0), encoding, "surrogateescape") as text,
@@ -104,10 +117,10 @@ def read_lines(
         raise InputError(f"{path} is damaged near line {number} ({error}); copy it again") from None
 
 
-@cache
-def _encoding_of(path: Path, changed: int, size: int) -> str:
-    """Ask chardet about the first stretch that is not plain ASCII. `changed` and `size` only renew the cache."""
-    with xopen(path, "rb", threads=0) as file:
+@lru_cache(maxsize=2**12)
+def _encoding_of(path: Path, stamp: Stamp) -> str:
+    """Ask chardet about the first stretch that is not plain ASCII. `stamp` only renews the cache."""
+    with path.open("rb") as raw, xopen(raw, "rb", threads=0) as file:
         while (sample := file.read(_SAMPLE_BYTES)).isascii() and b"\0" not in sample:
             if not sample:
                 return "utf-8"

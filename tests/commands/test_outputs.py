@@ -53,11 +53,13 @@ def test_synthesize(tmp_path, capsys, monkeypatch):
 
 def test_a_url_never_becomes_a_folder(corpus, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    assert main(["export", *flags(load=STORED / "v1/run", output="s3://bucket/model")]) == 2
-    assert "--output is a URL" in capsys.readouterr().err
-    for url in ("s3://bucket/run", Path("gs://bucket/run")):
-        with pytest.raises(InputError, match="is a URL"):
-            megatrain.pretrain(data_path=corpus, save=url)
-        with pytest.raises(InputError, match="is a URL"):
-            megatrain.load_model(url)
-    assert not list(tmp_path.iterdir())
+    assert main(["logs", str(STORED / "v1/run"), "--html", "s3://bucket/page.html"]) == 2
+    assert "--html is a URL" in capsys.readouterr().err
+    for url in ("s3://key:hunter2@bucket/run", "https://host/run?token=hunter2", Path("gs://bucket/run")):
+        for call in (lambda url: megatrain.pretrain(data_path=corpus, save=url), megatrain.load_model):
+            with pytest.raises(InputError, match="is a URL") as raised:
+                call(url)
+            assert "hunter2" not in str(raised.value)
+    with pytest.raises(InputError, match="needs fsspec's driver for nowhere"):
+        megatrain.pretrain(data_path=corpus, save="nowhere://bucket/run")
+    assert not any(tmp_path.iterdir())

@@ -18,7 +18,8 @@ from megatrain.config.settings import TextSettings, TokenizerSettings
 from megatrain.data.text.corpus import TokenCache
 from megatrain.data.text.documents import read_passages
 from megatrain.data.text.indexed import IndexedDataset
-from megatrain.data.text.preprocess import tokenise_files
+from megatrain.data.text.preprocess import Tokenising
+from megatrain.data.text.shard_jobs import Output, tokenise_files
 from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, stored_tokenizer
 from megatrain.data.tokenizers.loading import open_tokenizer
 from tests.helpers import flags, write_documents
@@ -150,7 +151,7 @@ def test_a_long_document_in_passages_gives_the_tokens_of_the_whole(tokenizers, t
     monkeypatch.setattr("megatrain.data.text.preprocess._BYTES_WORTH_A_PROCESS", 100)
     (path := tmp_path / name).write_text(PROSE if name == "a.txt" else json.dumps({"text": PROSE}))
     assert len(texts_of(path)) > 5
-    tokenise_files([path], TextSettings(), tokenizers[kind], tmp_path / "d", append_eod=False, workers=2)
+    tokenise_files([path], Tokenising(TextSettings(), tokenizers[kind], False, workers=2), Output(tmp_path / "d"))
     assert IndexedDataset(tmp_path / "d")[0].tolist() == tokenizers[kind].encode(PROSE).tolist()
 
 

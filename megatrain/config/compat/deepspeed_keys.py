@@ -7,7 +7,7 @@ from typing import Any
 
 from megatrain.config.compat.deepspeed_spelling import KEYS
 from megatrain.errors import InputError
-from megatrain.utils.files import refuse_url
+from megatrain.storage.paths import check_url
 
 STYLE_OF_SCHEDULER = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 MONITORS = ("tensorboard", "csv_monitor")
@@ -168,7 +168,7 @@ def refuse_unsupported(config: Mapping[str, Any], name: str) -> None:
         if find(config, f"{what}.device") not in (None, "none", "cpu"):
             refuse(f"{what}.device", 'use "cpu"')
     for key in (f"{monitor}.output_path" for monitor in MONITORS):
-        refuse_url(str(find(config, key)), f'"{key}" in {name}')
+        check_url(str(find(config, key)), f'"{key}" in {name}', is_allowed=False)
 
 
 def _is_on(value: Any) -> bool:

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from megatrain.config.options import Choice, Choices, agree, build, option
 from megatrain.errors import InputError, suggestion
+from megatrain.storage.paths import path_of
 
 # They pick a kernel or a way to communicate, or ask for what is always done here.
 WITHOUT_EFFECT = frozenset(
@@ -81,12 +81,16 @@ class OtherTrainersSettings:
         False, "Resume with the checkpoint's schedule, and not the flags'.", aliases=["use_checkpoint_lr_scheduler"]
     )
     experiment_name: str | None = option(None, "The run folder is this folder in --save.")
-    data_dir: str | None = option(None, "A folder with files named train, dev or val, and test.", metavar="DIR")
-    train_data_path: tuple[str, ...] = option((), "--data-path, with all of it for training.", metavar="[W] P")
-    valid_data_path: tuple[str, ...] = option((), "--valid-data.", metavar="P")
+    data_dir: str | None = option(
+        None, "A folder with files named train, dev or val, and test.", metavar="DIR", takes_url=True
+    )
+    train_data_path: tuple[str, ...] = option(
+        (), "--data-path, with all of it for training.", metavar="[W] P", takes_url=True
+    )
+    valid_data_path: tuple[str, ...] = option((), "--valid-data.", metavar="P", takes_url=True)
     data_impl: str | None = option(None, "Only the memory-mapped format is read.", choices=["mmap", "infer"])
     tokenizer_type: str | None = option(None, "The kind, whose files other flags must name.", metavar="T")
-    tokenizer_model_type: str | None = option(None, "--tokenizer.", metavar="NAME")
+    tokenizer_model_type: str | None = option(None, "--tokenizer.", metavar="NAME", takes_url=True)
     cloze_eval: bool = option(False, "Checks that the task fills a blank: multiple-choice, or one with a --pattern.")
     pattern_id: int | None = option(None, "GLM's own patterns are not here, so it needs a --pattern.", least=0)
     pipeline_parallel: bool = option(True, "--no-pipeline-parallel is one stage.")
@@ -122,7 +126,9 @@ def translated(given: Choices, by_epochs: bool) -> tuple[Choices, list[str]]:
 
 
 def _translate_folders(theirs: OtherTrainersSettings, choices: Choices, mean: Meaning, overwrites: bool) -> None:
-    is_one_folder = {"load", "save"} <= choices.keys() and Path(choices["load"].value) == Path(choices["save"].value)
+    is_one_folder = {"load", "save"} <= choices.keys() and path_of(choices["load"].value) == path_of(
+        choices["save"].value
+    )
     if theirs.finetune and is_one_folder:
         raise InputError("--finetune would resume the run in --load, since --save is the same folder; save to another")
     if theirs.finetune and "load" in choices:
@@ -131,8 +137,8 @@ def _translate_folders(theirs: OtherTrainersSettings, choices: Choices, mean: Me
         mean("load_lr_scheduler", "reset_lr_schedule", True)
     if theirs.experiment_name and "save" in choices:
         for name in ["save", "load"] if is_one_folder else ["save"]:
-            choices[name] = Choice(str(Path(choices[name].value, theirs.experiment_name)), choices[name].origin)
-    if overwrites and "save" in choices and Path(choices["save"].value, "latest").expanduser().exists():
+            choices[name] = Choice(str(path_of(choices[name].value) / theirs.experiment_name), choices[name].origin)
+    if overwrites and "save" in choices and (path_of(choices["save"].value) / "latest").exists():
         raise InputError(f"--overwrite never deletes a run; remove {choices['save'].value}, or the flag to resume it")
 
 
@@ -210,7 +216,7 @@ def lengths_in_iterations(asked: Choices, samples: int, tokens: int) -> Choices:
 
 
 def _files_in(folder: str) -> dict[str, str]:
-    path = Path(folder).expanduser()
+    path = path_of(folder)
     files: dict[str, str] = {}
     for name, stems in _SPLIT_STEMS.items():
         found = sorted(str(file) for file in path.glob("*") if file.name.partition(".")[0].lower() in stems)

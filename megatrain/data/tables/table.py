@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from megatrain.data.folders import find_files
+from megatrain.data.hub_layout import HubDataset
 from megatrain.data.tables.delimited import (
     Lines,
     column_name,
@@ -17,12 +18,13 @@ from megatrain.data.tables.delimited import (
     split_records,
 )
 from megatrain.errors import InputError, suggestion
+from megatrain.storage.paths import is_file, is_pattern, path_of
 from megatrain.utils.reading import (
     check_nesting,
     holds_json,
-    is_parquet,
+    is_columnar,
+    read_columnar,
     read_lines,
-    read_parquet,
     read_records,
     suffix_of,
 )
@@ -74,31 +76,48 @@ class Table:
 
 
 def read_table(
-    name: str, header: bool | None = None, like: Table | None = None, labels: Collection[str] | None = None
+    name: str,
+    header: bool | None = None,
+    like: Table | None = None,
+    labels: Collection[str] | None = None,
+    use: str = "training",
 ) -> Table:
     """Read a table. `like` is the training table, whose column names help to tell whether this one has a header.
 
     A file to predict for may be a plain list of sentences. Give such a file the `labels` that its rows could end in.
+    Several shards make one table, and a data set gives its split for this `use`.
     """
-    if Path(name).expanduser().is_dir():
-        raise InputError(f"{name} is a folder; name a TSV, CSV, JSON or Parquet file")
-    (path,) = find_files([name])
-    if is_parquet(path):
-        table = _from_records(path, (("row", number, row) for number, row in enumerate(read_parquet(path), 1)))
-    elif holds_json(path):
-        table = _from_records(path, read_records(path))
-    else:
-        table = _from_lines(path, list(read_lines(path)), header, like, labels)
-    if not table.rows:
-        raise InputError(f"{path} holds no rows; check the file")
-    return table
+    first, *others = find_files([name], use, are_tables=True)
+    table = _read_shard(first, header, like, labels)
+    rows = list(table.rows)
+    for path in others:
+        shard = _read_shard(path, header, like or table, labels)
+        if shard.rows and table.rows and set(shard.columns) != set(table.columns):
+            raise InputError(
+                f"{path} has the columns {', '.join(shard.columns)}, and {table.path} has {', '.join(table.columns)}; "
+                "give only the shards of one table"
+            )
+        table = table if table.rows else shard
+        rows += shard.rows
+    if not rows:
+        raise InputError(f"{path_of(name) if others else first} holds no rows; check the file")
+    return replace(table, path=path_of(name), rows=rows, lines=()) if others else table
 
 
-def is_table(path: Path) -> bool:
+def _read_shard(path: Path, header: bool | None, like: Table | None, labels: Collection[str] | None) -> Table:
+    if is_columnar(path):
+        return _from_records(path, (("row", number, row) for number, row in enumerate(read_columnar(path), 1)))
+    if holds_json(path):
+        return _from_records(path, read_records(path))
+    return _from_lines(path, list(read_lines(path)), header, like, labels)
+
+
+def is_table(name: str) -> bool:
     """Return whether a file is named as a table, or its first record has a label or a response."""
-    if not (path.is_file() and (is_parquet(path) or holds_json(path))):
+    path = find_files([name])[0] if is_pattern(name) or HubDataset.open(name) else path_of(name)
+    if not (is_file(path) and (is_columnar(path) or holds_json(path))):
         return suffix_of(path) in (".tsv", ".csv")
-    first = next(read_parquet(path) if is_parquet(path) else (record for *_, record in read_records(path)), None)
+    first = next(read_columnar(path) if is_columnar(path) else (record for *_, record in read_records(path)), None)
     return isinstance(first, dict) and any(column_name(key) in (*LABEL_NAMES, "response", "messages") for key in first)
 
 

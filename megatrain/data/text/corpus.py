@@ -4,7 +4,8 @@ import dataclasses
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,14 +15,20 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from megatrain.config.settings import TextSettings
-from megatrain.data.folders import find_files
+from megatrain.config.settings import DataSettings, TextSettings
+from megatrain.config.values import split_name
+from megatrain.data.folders import find_files, way_to_find
 from megatrain.data.text.indexed import IndexedDataset, pair_of
-from megatrain.data.text.preprocess import characters_of, tokenise_files
+from megatrain.data.text.preprocess import Tokenising, characters_of, usable_cores
+from megatrain.data.text.shard_jobs import Output, tokenise_files
+from megatrain.data.text.sharded import ShardedDataset, listed_shards, merge_indexes, stamps_of
 from megatrain.data.tokenizers.kinds import CharTokenizer, Tokenizer
 from megatrain.data.tokenizers.loading import recorded_tokenizer
 from megatrain.errors import InputError
-from megatrain.utils.caches import cache_folder
+from megatrain.storage.blocks import BlockCache
+from megatrain.storage.caches import cache_folder
+from megatrain.storage.copies import local_copy
+from megatrain.storage.paths import is_file, is_pattern, is_remote, path_of, stamp_of
 from megatrain.utils.files import file_digest, json_digest, write_json
 from megatrain.utils.reading import holds_json
 from megatrain.utils.wording import counted
@@ -30,6 +37,8 @@ _FORMAT_VERSION = 1
 _ALWAYS_HASH_BYTES = 2**28
 
 SCAN_LIMIT_BYTES = 2**30
+_REMOTE_SCAN_BYTES = 2**23  # which the probes would fetch too
+_SCANNED_AT_ONCE = 2**24
 _PROBES = 256
 _PROBE_TOKENS = 2**14
 
@@ -40,9 +49,16 @@ class TokenCache:
     So no rank waits for a file that another was meant to write.
     """
 
-    def __init__(self, folder: str | None, text: TextSettings, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        folder: str | None,
+        text: TextSettings,
+        say: Callable[[str], None],
+        most_mb: int = DataSettings.data_cache_mb,
+    ) -> None:
         self._folder = Path(folder or cache_folder()).expanduser()
         self._text, self._say = text, say
+        self._blocks = BlockCache(self._folder, most_mb * 2**20)
 
     def tokens(self, files: list[Path], tokenizer: Tokenizer, name: str) -> IndexedDataset:
         with self._entry("tokens", self._content_key(files), tokenizer.fingerprint) as prefix:
@@ -52,8 +68,21 @@ class TokenCache:
                 return dataset
             except InputError:  # absent or damaged
                 self._say(f"{name}: tokenising into the cache, {prefix}")
-                tokenise_files(files, self._text, tokenizer, prefix, append_eod=True, workers=None)
+                tokenise_files(files, Tokenising(self._text, tokenizer, True, usable_cores()), Output(prefix))
                 return IndexedDataset(prefix)
+
+    def indexed(self, prefixes: list[Path]) -> IndexedDataset:
+        """Open one or more shards as one dataset. Only their indexes come into the cache whole."""
+        if len(prefixes) == 1 and not is_remote(prefixes[0]):
+            return IndexedDataset(prefixes[0])
+        stamps = stamps_of(prefixes)
+        of_tokens = [tokens for tokens, _ in stamps]
+        if len(prefixes) == 1:
+            return ShardedDataset(prefixes, of_tokens, local_copy(pair_of(prefixes[0])[1]), self._blocks)
+        with self._entry("index", [str(prefix.resolve()) for prefix in prefixes], stamps) as entry:
+            if not (index := entry.with_suffix(".idx")).exists():
+                merge_indexes(prefixes, [stamp.size for stamp in of_tokens], index)
+        return ShardedDataset(prefixes, of_tokens, index, self._blocks)
 
     def characters(self, files: list[Path]) -> str:
         return self._remember(lambda: characters_of(files, self._text), "characters", self._content_key(files))
@@ -62,6 +91,8 @@ class TokenCache:
         return [dataclasses.asdict(self._text), [(holds_json(file), self._digest(file)) for file in files]]
 
     def _digest(self, file: Path) -> str:
+        if is_remote(file):
+            return json_digest([str(file), stamp_of(file)])
         try:
             status = file.stat()
             if status.st_size <= _ALWAYS_HASH_BYTES:
@@ -102,6 +133,8 @@ class Source:
     weight: float | None
     prefix: Path | None
     files: list[Path]
+    shards: Sequence[Path] = ()  # the prefixes of its pairs
+    title: str | None = None  # that the user has given it
 
     @cached_property
     def made_by(self) -> Tokenizer | None:
@@ -122,7 +155,7 @@ class Source:
         if self.prefix is None:
             assert tokenizer is not None
             return Corpus(self.name, cache.tokens(self.files, tokenizer, self.name))
-        dataset = IndexedDataset(self.prefix)
+        dataset = cache.indexed(list(self.shards))
         if self.made_by and tokenizer and not tokenizer.agrees_with(self.made_by):
             raise InputError(
                 f"{self.name} was made by a {self.made_by.kind} tokenizer that gives other ids than this run's "
@@ -132,17 +165,27 @@ class Source:
 
 
 def parse_data_path(words: Sequence[str]) -> list[Source]:
-    """Parse `PATH ...` or `WEIGHT PATH WEIGHT PATH ...`."""
+    """Parse `PATH ...` or `WEIGHT PATH WEIGHT PATH ...`. Each path may follow `NAME=`."""
+    sources: list[Source] = []
+    for weight, word in _weighted(words):
+        title, name = split_name(word)
+        if title and title in (source.title for source in sources):
+            raise InputError(f"--data-path has two corpora named {title}; rename one")
+        sources.append(dataclasses.replace(source_of(name), weight=weight, title=title))
+    return sources
+
+
+def _weighted(words: Sequence[str]) -> list[tuple[float | None, str]]:
     weights = [_weight(word) for word in words]
     if all(weight is None or Path(word).exists() for word, weight in zip(words, weights, strict=True)):
-        return [_source(word, None) for word in words]
+        return [(None, word) for word in words]
     if len(words) % 2 or None in weights[::2]:
         raise InputError(f"--data-path {' '.join(words)}: give a weight before every path, or before none")
     if not all(weight is not None and math.isfinite(weight) and weight >= 0 for weight in weights[::2]) or not any(
         weights[::2]
     ):
         raise InputError(f"--data-path {' '.join(words)}: weights must be 0 or more, and one must be above 0")
-    return [_source(word, weight) for weight, word in zip(weights[::2], words[1::2], strict=True)]
+    return list(zip(weights[::2], words[1::2], strict=True))
 
 
 def _weight(word: str) -> float | None:
@@ -152,16 +195,26 @@ def _weight(word: str) -> float | None:
         return None
 
 
-def _source(name: str, weight: float | None) -> Source:
-    path = Path(name).expanduser()
+def source_of(name: str, use: str = "training") -> Source:
+    """Find the corpus that a name means. A data set with splits gives the one for this `use`."""
+    if is_pattern(name):
+        files = find_files([name])
+        if not all(file.suffix in (".bin", ".idx") for file in files):
+            return Source(name, None, None, files)
+        shards = list(dict.fromkeys(file.with_suffix("") for file in files))
+        return Source(name, None, shards[0], [], shards)
+    path = path_of(name.rpartition("#")[0] if "#" in name and not os.path.exists(name) else name)
     prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
-    if (prefix != path or not path.is_file()) and any(half.exists() for half in pair_of(prefix)):
-        return Source(name, weight, prefix, [])
+    if prefix.name and (prefix != path or not is_file(path)):
+        if any(map(is_file, pair_of(prefix))):
+            return Source(name, None, prefix, [], [prefix])
+        if listed := listed_shards(prefix):
+            return Source(name, None, prefix, [], listed)
     if not path.exists():
-        near = sorted(index for index in path.parent.glob("*.idx") if index.name.startswith(prefix.name))
-        way_out = f"did you mean {near[0].with_suffix('')}?" if near else "check the path"
+        near = sorted(str(index) for index in path.parent.glob("*.idx") if index.name.startswith(prefix.name))
+        way_out = f"did you mean {near[0].removesuffix('.idx')}?" if near else way_to_find(name)
         raise InputError(f"--data-path {name} is neither a file nor the prefix of a .bin and .idx pair; {way_out}")
-    return Source(name, weight, None, find_files([path]))
+    return Source(name, None, None, find_files([name], use))
 
 
 @dataclass(frozen=True)
@@ -172,14 +225,17 @@ class Corpus:
     @property
     def is_scanned(self) -> bool:
         """Whether start-up reads every token. A larger corpus is probed, and its ids are checked as they are used."""
-        return self.dataset.tokens.nbytes <= SCAN_LIMIT_BYTES
+        limit = _REMOTE_SCAN_BYTES if self.dataset.is_remote else SCAN_LIMIT_BYTES
+        return self.dataset.token_count * self.dataset.dtype.itemsize <= limit
 
     @cached_property
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(file_digest(self.dataset.idx_path).encode())
-        for stretch in self._stretches():
-            digest.update(stretch.data)
-        return digest.hexdigest()
+        return self._digest(self._stretches())
+
+    @cached_property
+    def probed_fingerprint(self) -> str:
+        """The fingerprint that the same corpus has where it is not scanned, as in a bucket."""
+        return self._digest(self._probes) if self.is_scanned else self.fingerprint
 
     def describe(self) -> str:
         lengths = self.dataset.document_lengths()
@@ -204,9 +260,26 @@ class Corpus:
                 f"use the tokenizer that made it, or a --vocab-size of at least {highest + 1}"
             )
 
-    def _stretches(self) -> list[np.ndarray]:
-        tokens = self.dataset.tokens
-        if self.is_scanned:
-            return [tokens]
-        room = max(0, len(tokens) - _PROBE_TOKENS)
-        return [tokens[room * probe // (_PROBES - 1) :][:_PROBE_TOKENS] for probe in range(_PROBES)]
+    def _digest(self, stretches: Iterable[np.ndarray]) -> str:
+        digest = hashlib.sha256(file_digest(self.dataset.local_index).encode())
+        for stretch in stretches:
+            digest.update(stretch.data)
+        return digest.hexdigest()
+
+    def _stretches(self) -> Iterable[np.ndarray]:
+        if not self.is_scanned:
+            return self._probes
+        count = self.dataset.token_count
+        spans = ((first, min(count, first + _SCANNED_AT_ONCE)) for first in range(0, count, _SCANNED_AT_ONCE))
+        return (self.dataset.read([span])[0] for span in spans)
+
+    @cached_property
+    def _probes(self) -> list[np.ndarray]:
+        count = self.dataset.token_count
+        firsts = (max(0, count - _PROBE_TOKENS) * probe // (_PROBES - 1) for probe in range(_PROBES))
+        return self.dataset.read([(first, min(count, first + _PROBE_TOKENS)) for first in firsts])
+
+
+def have_same_tokens(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Compare two records of a run's data. One may have been scanned, and the other only probed."""
+    return old["fingerprint"] in (new["fingerprint"], new.get("probed")) or old.get("probed") == new["fingerprint"]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from megatrain.config.settings import TextSettings
 from megatrain.errors import InputError
-from megatrain.utils.reading import holds_json, is_parquet, read_lines, read_parquet, read_records
+from megatrain.utils.reading import holds_json, is_columnar, read_columnar, read_lines, read_records
 
 PASSAGE_CHARACTERS = 2**17
 
@@ -32,7 +32,7 @@ def read_passages(
     files: Iterable[Path], settings: TextSettings, on_read: Callable[[int], Any] | None = None
 ) -> Iterator[Passage]:
     for path in files:
-        if settings.document_unit == "file" and not (is_parquet(path) or holds_json(path)):
+        if settings.document_unit == "file" and not (is_columnar(path) or holds_json(path)):
             yield from _whole_file(read_lines(path, 8 * PASSAGE_CHARACTERS, on_read))
             continue
         for text in _documents(path, settings, on_read):
@@ -44,8 +44,8 @@ def read_passages(
 
 def _documents(path: Path, settings: TextSettings, on_read: Callable[[int], Any] | None) -> Iterator[str]:
     key = settings.json_key
-    if is_parquet(path):
-        for number, row in enumerate(read_parquet(path, on_read), 1):
+    if is_columnar(path):
+        for number, row in enumerate(read_columnar(path, on_read, key), 1):
             yield _text_of(row, key, f"{path}, row {number}")
     elif holds_json(path):
         for unit, number, record in read_records(path, on_read):

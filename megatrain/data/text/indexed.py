@@ -4,7 +4,7 @@ import os
 import struct
 import tempfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from megatrain.errors import InputError
+from megatrain.storage.paths import path_of
 from megatrain.utils.files import sync
 
 _MAGIC = b"MMIDIDX\x00\x00"
@@ -31,15 +32,16 @@ def dtype_for(vocab_size: int) -> np.dtype:
 
 
 def pair_of(prefix: str | Path) -> tuple[Path, Path]:
-    return Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+    return path_of(f"{prefix}.bin"), path_of(f"{prefix}.idx")
 
 
-class IndexedDataset:
-    """A memory-mapped `.bin` and `.idx` pair. Opening it checks the index against the `.bin`."""
+class Index:
+    """A memory-mapped `.idx`, which is checked against the size of its `.bin`. `local` is its file on this host."""
 
-    def __init__(self, prefix: str | Path) -> None:
+    def __init__(self, prefix: str | Path, local: Path, bin_size: int) -> None:
         self.bin_path, self.idx_path = pair_of(prefix)
-        index, content = _map(self.idx_path), _map(self.bin_path)
+        self.local_index = local
+        index = _map(local)
         self.dtype, sequences, entries = self._read_header(index)
 
         ends = np.cumsum([_HEADER.size, 4 * sequences, 8 * sequences, 8 * entries]).tolist()
@@ -47,24 +49,15 @@ class IndexedDataset:
         self.offsets = index[ends[1] : ends[2]].view("<i8")  # in bytes
         self.document_index = index[ends[2] : ends[3]].view("<i8")
         self.modes = index[ends[3] :].view("i1")  # empty, or one for each sequence of a multimodal dataset
-        self.tokens = content[: len(content) - len(content) % self.dtype.itemsize].view(self.dtype)
-        self._check_index(len(content))
+        self.token_count = bin_size // self.dtype.itemsize
+        self._check_index(bin_size)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, sequence: int) -> np.ndarray:
-        start = int(self.offsets[sequence]) // self.dtype.itemsize
-        return self.tokens[start : start + int(self.lengths[sequence])]
-
     @property
     def document_count(self) -> int:
         return len(self.document_index) - 1
-
-    def documents(self) -> Iterator[list[np.ndarray]]:
-        """Yield each document as a list of its sequences."""
-        for first, stop in zip(self.document_index[:-1], self.document_index[1:], strict=True):
-            yield [self[sequence] for sequence in range(first, stop)]
 
     def document_lengths(self) -> np.ndarray:
         lengths = np.empty(self.document_count, np.int64)
@@ -103,6 +96,31 @@ class IndexedDataset:
 
     def _damaged(self, how: str) -> InputError:
         return InputError(f"{self.idx_path} is damaged: {how}; copy the pair again, or rebuild it with `preprocess`")
+
+
+class IndexedDataset(Index):
+    """A `.bin` and `.idx` pair on this host."""
+
+    is_remote = False
+
+    def __init__(self, prefix: str | Path) -> None:
+        tokens, index = pair_of(prefix)
+        content = _map(tokens)
+        super().__init__(prefix, index, len(content))
+        self.tokens = content[: self.token_count * self.dtype.itemsize].view(self.dtype)
+
+    def __getitem__(self, sequence: int) -> np.ndarray:
+        start = int(self.offsets[sequence]) // self.dtype.itemsize
+        return self.read([(start, start + int(self.lengths[sequence]))])[0]
+
+    def read(self, spans: Sequence[tuple[int, int]]) -> list[np.ndarray]:
+        """Return the tokens from each first place up to its stop."""
+        return [self.tokens[first:stop] for first, stop in spans]
+
+    def documents(self) -> Iterator[list[np.ndarray]]:
+        """Yield each document as a list of its sequences."""
+        for first, stop in zip(self.document_index[:-1], self.document_index[1:], strict=True):
+            yield [self[sequence] for sequence in range(first, stop)]
 
 
 def _map(path: Path) -> np.ndarray:
@@ -144,10 +162,10 @@ class _Spool:
 class IndexedWriter:
     """Streams tokens into a `.bin` and `.idx` pair, which appears only when the `with` block succeeds."""
 
-    def __init__(self, prefix: str | Path, dtype: DTypeLike) -> None:
+    def __init__(self, prefix: str | Path, dtype: DTypeLike, drafts_in: Path | None = None) -> None:
         self._dtype = np.dtype(dtype)
         self._paths = pair_of(prefix)
-        self._drafts = [path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in self._paths]
+        self._drafts = [(drafts_in or path.parent) / f".{path.name}.{os.getpid()}.tmp" for path in self._paths]
         self._open_length = 0
 
     def __enter__(self) -> Self:

@@ -11,8 +11,7 @@ import numpy as np
 from megatrain.config.glm_markers import Markers
 from megatrain.config.settings import InfillingSettings
 from megatrain.data.collate import Tokens
-from megatrain.data.samples import Samples
-from megatrain.data.text.packing import NO_LABEL
+from megatrain.data.text.packing import NO_LABEL, PackedSamples
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.errors import InputError
 from megatrain.utils.seeds import derive_seed
@@ -96,14 +95,23 @@ class SpanMasker:
 class InfillingSamples:
     """Packed text with its blanks. A sample is a list of segments: one, unless there is a memory between them."""
 
-    def __init__(self, texts: Samples, masker: SpanMasker, segments: Sequence[Span], seed: int) -> None:
+    def __init__(self, texts: PackedSamples, masker: SpanMasker, segments: Sequence[Span], seed: int) -> None:
         self.texts, self._masker, self._segments, self._seed = texts, masker, segments, seed
 
     def __len__(self) -> int:
         return len(self.texts)
 
+    @property
+    def is_remote(self) -> bool:
+        return self.texts.is_remote
+
     def sample(self, position: int) -> list[Tokens]:
-        packed = self.texts.sample(position)
+        return self.samples([position])[0]
+
+    def samples(self, positions: Sequence[int]) -> list[list[Tokens]]:
+        return list(map(self._with_blanks, positions, self.texts.samples(positions)))
+
+    def _with_blanks(self, position: int, packed: dict[str, np.ndarray]) -> list[Tokens]:
         rng = random.Random(derive_seed(self._seed, "blanks", position))
         text = packed["tokens"][packed["labels"] != NO_LABEL]  # a split's last sample is padded
         segments: list[Tokens] = []

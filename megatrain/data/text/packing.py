@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 
 import numpy as np
 
@@ -118,14 +118,26 @@ class PackedSamples:
     def __len__(self) -> int:
         return self._count
 
+    @property
+    def is_remote(self) -> bool:
+        return self._split.corpus.dataset.is_remote
+
     def sample(self, position: int) -> dict[str, np.ndarray]:
-        return self._pack([tokens for *_, tokens in self._parts(position)])
+        return self.samples([position])[0]
+
+    def samples(self, positions: Sequence[int]) -> list[dict[str, np.ndarray]]:
+        """Return several samples, whose tokens are all fetched at once."""
+        spans = [[span for _, span in self._parts(position)] for position in positions]
+        parts = iter(self._split.corpus.dataset.read([span for own in spans for span in own]))
+        return [self._pack(list(islice(parts, len(own)))) for own in spans]
 
     def excerpts(self, position: int) -> list[tuple[int, int, np.ndarray]]:
         """Return a sample's parts, each as its document's number, its offset in the corpus and its tokens."""
-        return [(self._split.document_of(run), first, tokens) for run, first, tokens in self._parts(position)]
+        read = self._split.corpus.dataset.read
+        return [(self._split.document_of(run), span[0], read([span])[0]) for run, span in self._parts(position)]
 
-    def _parts(self, position: int) -> Iterator[tuple[int, int, np.ndarray]]:
+    def _parts(self, position: int) -> Iterator[tuple[int, tuple[int, int]]]:
+        """Yield each run of tokens that a sample takes from, and the span that it takes."""
         epoch, index = shuffled_index(position, self._count, self._seed or 0)
         order, ends, shift = self._layout(epoch)
         start = shift + index * self._settings.seq_length
@@ -135,7 +147,7 @@ class PackedSamples:
             run = int(order[place])
             end = min(int(ends[place]), stop)
             first = self._split.start_of(run) + int(self._split.lengths[run]) - (int(ends[place]) - start)
-            yield run, first, self._split.corpus.dataset.tokens[first : first + end - start]
+            yield run, (first, first + end - start)
             start = end
 
     def _lay_out(self, epoch: int) -> tuple[np.ndarray, np.ndarray, int]:

@@ -1,7 +1,7 @@
 """Tokenises text files into an indexed dataset, in parallel and in bounded memory."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -9,18 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from megatrain.config.settings import TextSettings
 from megatrain.data.prefetch import map_ahead
 from megatrain.data.text.documents import PASSAGE_CHARACTERS, Passage, read_passages
-from megatrain.data.text.indexed import IndexedDataset, IndexedWriter, dtype_for, pair_of
+from megatrain.data.text.indexed import IndexedDataset, IndexedWriter, pair_of
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.errors import InputError
+from megatrain.storage.paths import stamp_of
 from megatrain.utils.files import would_replace
 
 _BYTES_WORTH_A_PROCESS = 2**18
 
+Chunk = tuple[np.ndarray, np.ndarray]  # ids, and the places among them at which a document ends
 _Bundle = tuple[tuple[Any, ...], ...]  # some passages, with a tuple for each of their fields
 
 
@@ -31,49 +32,68 @@ class TokenCounts:
     tokens: int = 0
 
 
-def tokenise_files(
-    files: list[Path],
-    text: TextSettings,
-    tokenizer: Tokenizer,
+@dataclass(frozen=True)
+class Tokenising:
+    text: TextSettings
+    tokenizer: Tokenizer
+    append_eod: bool
+    workers: int  # processes; with 0, the caller's does all
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def encoded(files: list[Path], how: Tokenising, on_read: Callable[[int], Any] | None = None) -> Iterator[Chunk]:
+    """Yield the files' tokens. They do not depend on the number of workers."""
+    tokenizer = how.tokenizer
+    encode = partial(_encode, tokenizer, list(tokenizer.opening) if how.text.prepend_bos else [])
+    bundles = _bundles(read_passages(files, how.text, on_read))
+    processes = how.workers and min(how.workers, sum(stamp_of(file).size for file in files) // _BYTES_WORTH_A_PROCESS)
+    ending = [tokenizer.eod] if how.append_eod and tokenizer.eod is not None else []
+    has_begun = False  # whether the open document has tokens
+    with closing(map_ahead(encode, bundles, processes) if how.workers else (encode(each) for each in bundles)) as done:
+        for ids, ends in done:
+            is_filled, has_begun = _filled(ids, ends, has_begun)
+            yield (np.insert(ids, ends[is_filled], ending), ends + np.cumsum(is_filled)) if ending else (ids, ends)
+
+
+def write_dataset(
+    chunks: Iterable[Chunk],
     prefix: Path,
-    append_eod: bool,
-    workers: int | None,
+    dtype: np.dtype,
+    files: list[Path] | None = None,
     overwrite: bool = True,
+    drafts_in: Path | None = None,
 ) -> TokenCounts:
-    """Write `prefix.bin` and `prefix.idx`. The bytes do not depend on the number of workers.
+    """Write `prefix.bin` and `prefix.idx`. Given the `files` that they come from, there must be some tokens.
 
     Without `overwrite`, this stops at the first token that differs from those of an earlier dataset there.
     """
     earlier = None if overwrite else _earlier_dataset(prefix)
-    encode = partial(_encode, tokenizer, list(tokenizer.opening) if text.prepend_bos else [])
-    size = sum(file.stat().st_size for file in files)
-    processes = min(workers or os.cpu_count() or 1, size // _BYTES_WORTH_A_PROCESS)
-    ending = [tokenizer.eod] if append_eod and tokenizer.eod is not None else []
     counts = TokenCounts()
-    with (
-        tqdm(desc="tokenising", total=size, unit="B", unit_scale=True, disable=None, leave=False) as bar,
-        IndexedWriter(prefix, dtype_for(tokenizer.vocab_size)) as writer,
-        closing(map_ahead(encode, _bundles(read_passages(files, text, bar.update)), processes)) as done,
-    ):
-        has_begun = False  # whether the open document has tokens
-        for ids, ends in done:
-            is_filled = np.diff(ends, prepend=0) > 0
-            is_filled[:1] |= has_begun
-            has_begun = len(ids) > ends[-1] if len(ends) else has_begun or len(ids) > 0
-            if ending:
-                ids = np.insert(ids, ends[is_filled], ending)
-                ends = ends + np.cumsum(is_filled)
+    has_begun = False
+    with IndexedWriter(prefix, dtype, drafts_in) as writer:
+        for ids, ends in chunks:
             if earlier is not None and not _continues_with(earlier, counts, ids, ends):
                 raise would_replace(earlier.bin_path, "--output-prefix")
             writer.extend_documents(ids, ends.tolist())
+            is_filled, has_begun = _filled(ids, ends, has_begun)
             counts.documents += len(ends)
             counts.empty_documents += int((~is_filled).sum())
             counts.tokens += len(ids)
-        if not counts.tokens:
+        if files and not counts.tokens:
             raise InputError(f"{', '.join(map(str, files[:3]))} holds no text; check the files")
         if earlier is not None and (len(earlier.tokens), earlier.document_count) != (counts.tokens, counts.documents):
             raise would_replace(earlier.bin_path, "--output-prefix")
     return counts
+
+
+def _filled(ids: np.ndarray, ends: np.ndarray, has_begun: bool) -> tuple[np.ndarray, bool]:
+    """Return which of the documents that end here have tokens, and whether the one that is left open has."""
+    is_filled = np.diff(ends, prepend=0) > 0
+    is_filled[:1] |= has_begun
+    return is_filled, len(ids) > ends[-1] if len(ends) else has_begun or len(ids) > 0
 
 
 def _earlier_dataset(prefix: Path) -> IndexedDataset | None:
@@ -116,8 +136,7 @@ def _bundles(passages: Iterable[Passage]) -> Iterator[_Bundle]:
         yield tuple(zip(*bundle, strict=True))
 
 
-def _encode(tokenizer: Tokenizer, opening: list[int], bundle: _Bundle) -> tuple[np.ndarray, np.ndarray]:
-    """Return the ids, and the places among them at which a document ends."""
+def _encode(tokenizer: Tokenizer, opening: list[int], bundle: _Bundle) -> Chunk:
     texts, befores, start_documents, end_documents = bundle
     if not (opening or any(befores)):
         ids, lengths = tokenizer.encode_all(list(texts))

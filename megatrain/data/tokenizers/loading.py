@@ -10,6 +10,7 @@ from typing import Any
 
 from megatrain.config.settings import TokenizerSettings
 from megatrain.data.text.indexed import pair_of
+from megatrain.data.text.sharded import listing_of
 from megatrain.data.tokenizers.kinds import (
     KINDS,
     ByteTokenizer,
@@ -19,9 +20,12 @@ from megatrain.data.tokenizers.kinds import (
     Tokenizer,
 )
 from megatrain.errors import InputError, import_hf
+from megatrain.storage.copies import local_copy
+from megatrain.storage.paths import is_file, path_of
 from megatrain.utils.files import file_digest, write_json
 
 _KINDS = "give char, byte, a SentencePiece .model file, or a Hugging Face name or folder"
+_TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 _END_TOKENS = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"]
 
 FORMAT_VERSION = 2  # version 1 is PREFIX.characters.json, which only a char tokenizer had
@@ -59,16 +63,16 @@ def open_tokenizer(settings: TokenizerSettings, characters: Callable[[], str]) -
         return CharTokenizer(characters())
     if name.endswith(".json"):
         return _tokenizer_json(_existing(name, "--tokenizer"))
-    if name.endswith(".model") or Path(name).is_file():
+    if name.endswith(".model") or is_file(path_of(name)):
         return _sentencepiece(_existing(name, "--tokenizer"))
     return _pretrained(name)
 
 
 def _existing(name: str, flag: str) -> Path:
-    path = Path(name).expanduser()
-    if not path.is_file():
+    path = path_of(name)
+    if not is_file(path):
         raise InputError(f"{flag} {name} is not a file; check the path")
-    return path
+    return local_copy(path)
 
 
 def _sentencepiece(path: Path) -> Tokenizer:
@@ -100,7 +104,7 @@ def _tokenizer_json(path: Path) -> Tokenizer:
 
 
 def _pretrained(name: str) -> Tokenizer:
-    folder = Path(name).expanduser()
+    folder = local_copy(path_of(name), lambda file: file.suffix in _TOKENIZER_SUFFIXES)
     if not folder.is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise InputError(f"--tokenizer {name} does not exist; {_KINDS}")
     transformers = import_hf("transformers")
@@ -127,33 +131,38 @@ def _models_stops(transformers: Any, source: str | Path) -> list[int]:
 
 
 def record_path(prefix: Path) -> Path:
-    return Path(f"{prefix}.tokenizer.json")
+    return path_of(f"{prefix}.tokenizer.json")
+
+
+def _index_digest(prefix: Path) -> str:
+    index = pair_of(prefix)[1]
+    return file_digest(local_copy(index if is_file(index) else listing_of(prefix)))
 
 
 def record_tokenizer(prefix: Path, tokenizer: Tokenizer) -> None:
     record = {
         "format_version": FORMAT_VERSION,
-        "index_sha256": file_digest(pair_of(prefix)[1]),
+        "index_sha256": _index_digest(prefix),
         "kind": tokenizer.kind,
         "content": base64.b64encode(tokenizer.content()).decode(),
     }
     write_json(record_path(prefix), record)
-    Path(f"{prefix}.characters.json").unlink(missing_ok=True)
+    path_of(f"{prefix}.characters.json").unlink(missing_ok=True)
 
 
 def recorded_tokenizer(prefix: Path) -> Tokenizer | None:
     """Return None for a dataset that another program made, also if it has replaced one of ours."""
     path = record_path(prefix)
-    first_version = Path(f"{prefix}.characters.json")
+    first_version = path_of(f"{prefix}.characters.json")
     try:
-        if not path.exists():
+        if not is_file(path):
             return CharTokenizer.from_content(first_version.read_bytes()) if first_version.exists() else None
         record = json.loads(path.read_bytes())
         if (version := record["format_version"]) > FORMAT_VERSION:
             raise InputError(
                 f"{path} has format version {version}, and this megatrain reads up to {FORMAT_VERSION}; upgrade it"
             )
-        if record["index_sha256"] != file_digest(pair_of(prefix)[1]):
+        if record["index_sha256"] != _index_digest(prefix):
             return None
         return KINDS[record["kind"]].from_content(base64.b64decode(record["content"]))
     except InputError:

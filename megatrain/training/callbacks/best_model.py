@@ -1,7 +1,6 @@
 """Tags the checkpoint with the best validation score, and tells the plateau schedule of that score."""
 
 import math
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -154,7 +153,7 @@ def _adopt(run: RunFolder, best: Path, manifest: Manifest, epoch: int | None) ->
     folder = run.best_step(manifest.iteration)
     if best.resolve() != folder.resolve():  # another run's, or a copy of this run that followed the link
         run.remove(folder)
-        Path(shutil.copytree(best, folder.with_name(f".{folder.name}.tmp"))).rename(folder)
+        run.atomic.copy(best, folder)
     run.point_best(manifest.iteration, epoch, finite(manifest.scores))
 
 

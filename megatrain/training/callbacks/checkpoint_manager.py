@@ -49,12 +49,14 @@ class CheckpointManager:
         in_base: Collection[str],
         logger: RunLogger,
         buffer_bytes: int,
+        before_change: Callable[[], None],
     ) -> None:
         self.run = run
         self.identity = identity
         self.logger = logger
         self._attachments = attachments
         self._in_base = in_base
+        self._before_change = before_change
         self._writer = BackgroundWriter(buffer_bytes)
         self._is_background = buffer_bytes > 0
         self._pending: list[tuple[_Save, Future[None]]] = []
@@ -154,6 +156,7 @@ class CheckpointManager:
     def _on_first_rank(self, ranks: Ranks, action: Action) -> None:
         with ranks.together(), reporting_disk_errors(self.run.path):
             if ranks.is_first:
+                self._before_change()
                 action(self.run)
 
     def _announce(self) -> None:

@@ -15,7 +15,7 @@ from megatrain.utils.files import writing_to
 
 
 class Profiling(Callback):
-    def __init__(self, settings: ReportSettings, run_folder: str | None, logger: RunLogger) -> None:
+    def __init__(self, settings: ReportSettings, run_folder: Path | None, logger: RunLogger) -> None:
         self._ranges = parse_ranges(settings.profile_iterations)
         self._ranks = settings.profile_ranks or (0,)
         self._folder = Path(settings.profile_dir or Path(run_folder or "", "profile")).expanduser()

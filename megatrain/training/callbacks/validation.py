@@ -1,23 +1,24 @@
 """Validation at an interval, and the closing test: of the final weights when pretraining, and else of the best."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from megatrain.checkpoint.reader import Checkpoint, HeldWeights, copied_to_host
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.checkpoint.writer import reporting_disk_errors
-from megatrain.contracts import MicroBatch, Piece
+from megatrain.contracts import Piece
 from megatrain.engine.contract import StepResult
 from megatrain.monitor.run_logger import RunLogger, named_line, scores_line, validation_lines
 from megatrain.monitor.scores import merge_set_scores
 from megatrain.training.callback import Callback
 from megatrain.training.callbacks.best_model import BestModel
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
+from megatrain.training.callbacks.set_scores import ScoredSet
 from megatrain.training.context import Context
 from megatrain.training.trainer import Trainer
 
-Sets = Mapping[str, Iterable[MicroBatch]]
+Sets = Mapping[str, ScoredSet]
 
 
 class Validation(Callback):
@@ -34,7 +35,7 @@ class Validation(Callback):
 class ClosingTest(Callback):
     """Scores the final weights once the run is complete."""
 
-    def __init__(self, logger: RunLogger, batches: Iterable[MicroBatch] | None, run: RunFolder | None) -> None:
+    def __init__(self, logger: RunLogger, batches: ScoredSet | None, run: RunFolder | None) -> None:
         self._logger = logger
         self._batches = batches
         self._run = run
@@ -53,14 +54,21 @@ class ClosingTest(Callback):
 def _score(trainer: Trainer, sets: Sets, logger: RunLogger, split: str) -> dict[str, float]:
     iteration = trainer.progress.iteration
     started = time.perf_counter()
-    scores = merge_set_scores({name: trainer.evaluate(batches) for name, batches in sets.items()})
+    results = {name: each.score(trainer) for name, each in sets.items()}
+    scores = merge_set_scores({name: each.scores for name, each in results.items()})
+    bits = merge_set_scores({name: each.bits for name, each in results.items()})
+    corpora = next(iter(results.values())).corpora
     when = f"iteration {iteration} on test set" if split == "test" else f"iteration {iteration}"
     logger.say(*validation_lines(when, scores["loss"]))
-    if len(scores) > 1:
-        logger.say(named_line("scores", scores))
+    if len(scores | bits) > 1:
+        logger.say(named_line("scores", scores | bits))
+    for name, own in corpora.items():
+        logger.say(named_line(f"corpus {name}", own))
+        logger.plot(f"{split}/{name}", iteration, own)
     duration = round(1000 * (time.perf_counter() - started), 3)
-    logger.record(split, **scores | {"iteration": iteration, "duration_ms": duration})
-    logger.plot(split, iteration, scores)
+    details = bits | ({"corpora": corpora} if corpora else {})
+    logger.record(split, **scores | details | {"iteration": iteration, "duration_ms": duration})
+    logger.plot(split, iteration, scores | bits)
     return scores
 
 

@@ -1,0 +1,170 @@
+"""Tokenises many files as shards, so that cores and hosts can share the work and a kill loses none that is finished."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from megatrain.data.prefetch import map_ahead
+from megatrain.data.text.indexed import Index, dtype_for, pair_of
+from megatrain.data.text.preprocess import Chunk, TokenCounts, Tokenising, encoded, write_dataset
+from megatrain.data.text.sharded import indexes_of, listed_shards, listing_of, shards_folder, stamps_of, write_listing
+from megatrain.errors import InputError
+from megatrain.storage.copies import copy_file
+from megatrain.storage.paths import is_file, is_remote, remote_files, stamp_of
+from megatrain.utils.files import json_digest, would_replace
+
+LEAST_SHARD_BYTES = 2**19  # smaller files share a shard
+_SHARDS_FOR_A_WORKER = 4  # with fewer, the workers share each file instead
+_TOKENS_AT_ONCE = 2**22
+
+
+@dataclass(frozen=True)
+class Output:
+    prefix: Path
+    overwrite: bool = True
+    keeps_shards: bool = False
+    rank: int = 0  # among the processes that a launcher has started
+    ranks: int = 1
+
+
+@dataclass(frozen=True)
+class _Shard:
+    files: list[Path]
+    size: int
+    prefix: Path  # named after all that its tokens depend on
+
+
+def tokenise_files(files: list[Path], how: Tokenising, output: Output) -> TokenCounts | None:
+    """Write an indexed dataset, whose bytes do not depend on who shares the work. The first rank returns its counts."""
+    prefix = output.prefix
+    keeps_shards = output.keeps_shards or is_remote(prefix)
+    other_form = list(pair_of(prefix)) if keeps_shards else [listing_of(prefix)]
+    if not output.overwrite and (found := next(filter(is_file, other_form), None)):
+        raise would_replace(found, "--output-prefix")
+    shards = _shards_of(files, how, shards_folder(prefix))
+    is_direct = len(shards) == 1 and not keeps_shards
+    if not is_direct:
+        _write_shards(shards[output.rank :: output.ranks], how)
+    if output.rank:
+        return None
+    if is_direct:
+        with _progress("tokenising", shards[0].size) as bar:
+            counts = write_dataset(encoded(files, how, bar.update), prefix, _dtype(how), files, output.overwrite)
+    else:
+        _wait_for(shards)
+        prefixes = [shard.prefix for shard in shards]
+        counts = _keep(prefixes, files, output) if keeps_shards else _merge(prefixes, files, how, output)
+    for path in other_form:
+        path.unlink(missing_ok=True)
+    if not keeps_shards:
+        shutil.rmtree(shards_folder(prefix), ignore_errors=True)
+    return counts
+
+
+def _dtype(how: Tokenising) -> np.dtype:
+    return dtype_for(how.tokenizer.vocab_size)
+
+
+def _progress(what: str, total: int, done: int = 0) -> tqdm:
+    return tqdm(desc=what, total=total, initial=done, unit="B", unit_scale=True, disable=None, leave=False)
+
+
+def _shards_of(files: list[Path], how: Tokenising, folder: Path) -> list[_Shard]:
+    settings = [asdict(how.text), how.tokenizer.fingerprint, how.append_eod]
+    shards, own, size = [], [], 0
+    for number, file in enumerate(files, 1):
+        own.append((file, stamp := stamp_of(file)))
+        size += stamp.size
+        if size >= LEAST_SHARD_BYTES or number == len(files):
+            name = json_digest([settings, [(str(each.resolve()), stamp) for each, stamp in own]])[:20]
+            shards.append(_Shard([each for each, _ in own], size, folder / name))
+            own, size = [], 0
+    return shards
+
+
+def _unfinished(shards: Sequence[_Shard]) -> list[_Shard]:
+    """A shard's index is written last."""
+    if not shards:
+        return []
+    folder = shards[0].prefix.parent
+    indexes = {path.name for path in (remote_files(folder, "*.idx") if is_remote(folder) else folder.glob("*.idx"))}
+    return list({each.prefix.name: each for each in shards if f"{each.prefix.name}.idx" not in indexes}.values())
+
+
+def _write_shards(shards: Sequence[_Shard], how: Tokenising) -> None:
+    left = _unfinished(shards)
+    total = sum(shard.size for shard in shards)
+    with _progress("tokenising", total, total - sum(shard.size for shard in left)) as bar:
+        if how.workers == 1 or len(left) < _SHARDS_FOR_A_WORKER * how.workers:
+            for shard in left:
+                _write_shard(how, shard, bar)
+            return
+        with closing(map_ahead(partial(_write_shard, replace(how, workers=0)), left, how.workers)) as done:
+            for shard, _ in zip(left, done, strict=True):
+                bar.update(shard.size)
+
+
+def _write_shard(how: Tokenising, shard: _Shard, bar: tqdm | None = None) -> None:
+    chunks = encoded(shard.files, how, None if bar is None else bar.update)
+    if not is_remote(shard.prefix):
+        shard.prefix.parent.mkdir(exist_ok=True)
+        write_dataset(chunks, shard.prefix, _dtype(how))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        write_dataset(chunks, Path(folder, "shard"), _dtype(how))
+        for source, target in zip(pair_of(Path(folder, "shard")), pair_of(shard.prefix), strict=True):
+            copy_file(source, target)
+
+
+def _wait_for(shards: Sequence[_Shard]) -> None:
+    total = sum(shard.size for shard in shards)
+    if left := _unfinished(shards):
+        with _progress("waiting for the other ranks", total) as bar:
+            while left:
+                bar.update(total - sum(shard.size for shard in left) - bar.n)
+                time.sleep(1)
+                left = _unfinished(left)
+
+
+def _merge(prefixes: list[Path], files: list[Path], how: Tokenising, output: Output) -> TokenCounts:
+    sizes = [tokens.size for tokens, _ in stamps_of(prefixes)]
+    chunks = (chunk for index in indexes_of(prefixes, sizes) for chunk in _chunks_of(index))
+    return write_dataset(chunks, output.prefix, _dtype(how), files, output.overwrite, shards_folder(output.prefix))
+
+
+def _chunks_of(index: Index) -> Iterator[Chunk]:
+    ends = np.cumsum(index.document_lengths())
+    taken = 0
+    for first in range(0, index.token_count or 1, _TOKENS_AT_ONCE):
+        ids = np.fromfile(index.bin_path, index.dtype, _TOKENS_AT_ONCE, offset=first * index.dtype.itemsize)
+        stop = int(np.searchsorted(ends, first + len(ids), side="right"))
+        yield ids, ends[taken:stop] - first
+        taken = stop
+
+
+def _keep(prefixes: list[Path], files: list[Path], output: Output) -> TokenCounts:
+    """List the shards under the prefix, and remove those of other attempts."""
+    if not output.overwrite and listed_shards(output.prefix) not in (None, prefixes):
+        raise would_replace(listing_of(output.prefix), "--output-prefix")
+    counts = TokenCounts()
+    for index in indexes_of(prefixes, [tokens.size for tokens, _ in stamps_of(prefixes)]):
+        counts.documents += index.document_count
+        counts.empty_documents += int((index.document_lengths() == 0).sum())
+        counts.tokens += index.token_count
+    if not counts.tokens:
+        raise InputError(f"{', '.join(map(str, files[:3]))} holds no text; check the files")
+    write_listing(output.prefix, prefixes)
+    folder = shards_folder(output.prefix)
+    kept = {path.name for prefix in prefixes for path in pair_of(prefix)}
+    for path in (path for path in list(folder.iterdir()) if path.name not in kept):
+        with suppress(FileNotFoundError):
+            path.unlink()
+    return counts

@@ -1,0 +1,130 @@
+"""Indexed datasets that are several shards, or lie in a bucket. They read as the pair that they would merge into."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, islice
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from megatrain.data.text.indexed import Index, IndexedDataset, index_header, pair_of
+from megatrain.errors import InputError
+from megatrain.storage.blocks import BlockCache, RemoteFile
+from megatrain.storage.copies import local_copy
+from megatrain.storage.paths import Stamp, is_file, is_remote, remote_files, stamp_of
+from megatrain.utils.files import replacing, write_json
+
+FORMAT_VERSION = 1
+_DOWNLOADS_AT_ONCE = 16
+
+
+def shards_folder(prefix: Path) -> Path:
+    return prefix.with_name(f"{prefix.name}.shards")
+
+
+def listing_of(prefix: Path) -> Path:
+    return prefix.with_name(f"{prefix.name}.shards.json")
+
+
+def write_listing(prefix: Path, shards: Sequence[Path]) -> None:
+    write_json(listing_of(prefix), {"format_version": FORMAT_VERSION, "shards": [shard.name for shard in shards]})
+
+
+def listed_shards(prefix: Path) -> list[Path] | None:
+    """Return the prefixes of the shards that `preprocess` has kept under this one, if it has."""
+    if not is_file(path := listing_of(prefix)):
+        return None
+    try:
+        listing = json.loads(path.read_bytes())
+        if (version := listing["format_version"]) > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version}, and this megatrain reads up to {FORMAT_VERSION}; upgrade it"
+            )
+        return [shards_folder(prefix) / Path(name).name for name in listing["shards"]]
+    except (ValueError, LookupError, TypeError):
+        raise InputError(f"{path} is damaged; copy it again, or run `preprocess` again") from None
+
+
+def stamps_of(prefixes: Sequence[Path]) -> list[tuple[Stamp, Stamp]]:
+    """Return the stamps of each shard's `.bin` and `.idx`."""
+    is_one_listing = is_remote(prefixes[0]) and len(prefixes) > 1 and prefixes[0].parent == prefixes[-1].parent
+    listed = set(map(str, remote_files(prefixes[0].parent, "*"))) if is_one_listing else set()
+    for path in (path for prefix in prefixes for path in pair_of(prefix)):
+        if str(path) not in listed and not is_file(path):
+            raise InputError(f"{path} is missing; an indexed dataset needs both its .bin and its .idx")
+    return [(stamp_of(tokens), stamp_of(index)) for tokens, index in map(pair_of, prefixes)]
+
+
+def indexes_of(prefixes: Sequence[Path], sizes: Sequence[int]) -> Iterator[Index]:
+    """Yield each shard's index, checked against the size of its `.bin`. Each has an open file, so keep few."""
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        copies = list(pool.map(local_copy, (pair_of(prefix)[1] for prefix in prefixes)))
+    for prefix, copy, size in zip(prefixes, copies, sizes, strict=True):
+        yield Index(prefix, copy, size)
+
+
+def merge_indexes(prefixes: Sequence[Path], sizes: Sequence[int], target: Path) -> None:
+    """Write the index of the shards' `.bin` files, as if they lay end to end."""
+    parts = [target.with_suffix(f".{kind}") for kind in ("lengths", "offsets", "documents")]
+    sequences, entries, dtypes = 0, 1, set()
+    with parts[0].open("w+b") as lengths, parts[1].open("w+b") as offsets, parts[2].open("w+b") as documents:
+        for part in parts:
+            part.unlink()
+        documents.write(bytes(8))
+        for index, start in zip(indexes_of(prefixes, sizes), accumulate(sizes, initial=0), strict=False):
+            dtypes.add(index.dtype)
+            if len(dtypes) > 1 or start % index.dtype.itemsize:
+                raise InputError(
+                    f"{index.idx_path} has other token ids than the shards before it; give it as a corpus of its own"
+                )
+            lengths.write(index.lengths.tobytes())
+            offsets.write((index.offsets + start).astype("<i8").tobytes())
+            documents.write((index.document_index[1:] + sequences).astype("<i8").tobytes())
+            sequences, entries = sequences + len(index), entries + index.document_count
+        with replacing(target) as draft, draft.open("wb") as merged:
+            merged.write(index_header(dtypes.pop(), sequences, entries))
+            for spool in (lengths, offsets, documents):
+                _append(spool, merged)
+
+
+def _append(source: BinaryIO, target: BinaryIO) -> None:
+    source.seek(0)
+    shutil.copyfileobj(source, target)
+
+
+class ShardedDataset(IndexedDataset):
+    """Its tokens stay in their files. `index` is a local file that describes them all."""
+
+    def __init__(self, prefixes: Sequence[Path], stamps: Sequence[Stamp], index: Path, cache: BlockCache) -> None:
+        self._starts = np.cumsum([0, *(stamp.size for stamp in stamps)])
+        Index.__init__(self, prefixes[0], index, int(self._starts[-1]))
+        self.is_remote = is_remote(prefixes[0])
+        self._files = [RemoteFile(str(pair_of(each)[0]), stamp) for each, stamp in zip(prefixes, stamps, strict=True)]
+        self._cache = cache
+
+    def read(self, spans: Sequence[tuple[int, int]]) -> list[np.ndarray]:
+        width = self.dtype.itemsize
+        by_span = [list(self._ranges(first * width, stop * width)) for first, stop in spans]
+        ranges = [each for own in by_span for each in own]
+        contents = iter(self._cache.read(ranges) if self.is_remote else (_read_local(*each) for each in ranges))
+        return [np.frombuffer(b"".join(islice(contents, len(own))), self.dtype) for own in by_span]
+
+    def _ranges(self, start: int, stop: int) -> Iterator[tuple[RemoteFile, int, int]]:
+        while start < stop:
+            shard = int(np.searchsorted(self._starts, start, side="right")) - 1
+            before, end = int(self._starts[shard]), min(stop, int(self._starts[shard + 1]))
+            yield self._files[shard], start - before, end - before
+            start = end
+
+
+def _read_local(file: RemoteFile, start: int, stop: int) -> bytes:
+    """It opens the file each time, since a corpus may have more shards than a process may have open files."""
+    with open(file.url, "rb", buffering=0) as content:
+        found = os.pread(content.fileno(), stop - start, start)
+    if len(found) < stop - start:
+        raise InputError(f"{file.url} has changed since the run opened it; put it back")
+    return found

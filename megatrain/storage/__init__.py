@@ -1,0 +1,1 @@
+"""Paths that may be URLs of fsspec, and what it takes to read and write there as on a disk."""

@@ -1,0 +1,103 @@
+"""Reads many ranges of remote files at once, through a cache of bounded size on the local disk."""
+
+import hashlib
+import os
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatrain.errors import MegatrainError
+from megatrain.storage.paths import Stamp, file_system, path_of, reporting
+
+BLOCK_BYTES = 2**15  # small, since a shuffle takes one document here and the next far away
+_SEAL_BYTES = 16
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    """It holds a URL and no connection, which would not survive the fork of a data worker."""
+
+    url: str
+    stamp: Stamp
+
+
+Block = tuple[RemoteFile, int]
+Range = tuple[RemoteFile, int, int]
+
+
+class BlockCache:
+    """One file of slots, in which each block has one place. All the processes of a host share it, with no lock.
+
+    A slot begins with a digest of its block's name and content, so another block or a torn write is only a miss.
+    """
+
+    def __init__(self, folder: Path, most_bytes: int) -> None:
+        self._path = folder / "blocks"
+        self._slots = max(1, most_bytes // (_SEAL_BYTES + BLOCK_BYTES))
+
+    def read(self, ranges: Sequence[Range]) -> list[bytes]:
+        wanted = dict.fromkeys((file, number) for file, start, stop in ranges for number in _blocks_in(start, stop))
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        cache = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            if os.fstat(cache).st_size > (size := self._slots * (_SEAL_BYTES + BLOCK_BYTES)):
+                os.ftruncate(cache, size)
+            blocks = {block: content for block in wanted if (content := self._load(cache, block)) is not None}
+            for block, content in _download([block for block in wanted if block not in blocks]).items():
+                blocks[block] = content
+                with suppress(OSError):  # a full disk only costs the next download
+                    os.pwrite(cache, _seal(block, content) + content, self._place(block))
+        finally:
+            os.close(cache)
+        return [
+            b"".join(blocks[file, number] for number in _blocks_in(start, stop))[start % BLOCK_BYTES :][: stop - start]
+            for file, start, stop in ranges
+        ]
+
+    def _load(self, cache: int, block: Block) -> bytes | None:
+        slot = os.pread(cache, _SEAL_BYTES + _size_of(block), self._place(block))
+        return slot[_SEAL_BYTES:] if slot[:_SEAL_BYTES] == _seal(block, slot[_SEAL_BYTES:]) else None
+
+    def _place(self, block: Block) -> int:
+        """A file's blocks take slots in a row, so one that fits the cache is kept whole."""
+        file, number = block
+        return (zlib.crc32(file.url.encode()) + number) % self._slots * (_SEAL_BYTES + BLOCK_BYTES)
+
+
+def _blocks_in(start: int, stop: int) -> range:
+    return range(start // BLOCK_BYTES, -(-stop // BLOCK_BYTES))
+
+
+def _size_of(block: Block) -> int:
+    return min(BLOCK_BYTES, block[0].stamp.size - block[1] * BLOCK_BYTES)
+
+
+def _seal(block: Block, content: bytes) -> bytes:
+    return hashlib.sha256(repr((block, zlib.crc32(content))).encode()).digest()[:_SEAL_BYTES]
+
+
+def _download(blocks: Sequence[Block]) -> dict[Block, bytes]:
+    """Make all the requests at the same time, with one for each run of blocks."""
+    if not blocks:
+        return {}
+    runs: list[list[Block]] = []
+    for file, number in sorted(blocks, key=lambda block: (block[0].url, block[1])):
+        if not runs or runs[-1][-1] != (file, number - 1):
+            runs.append([])
+        runs[-1].append((file, number))
+    paths = {file: path_of(file.url) for file in {file for file, _ in blocks}}
+    first = paths[blocks[0][0]]
+    starts = [run[0][1] * BLOCK_BYTES for run in runs]
+    stops = [start + sum(map(_size_of, run)) for start, run in zip(starts, runs, strict=True)]
+    found: dict[Block, bytes] = {}
+    with reporting(first):
+        contents = file_system(first)[0].cat_ranges([file_system(paths[run[0][0]])[1] for run in runs], starts, stops)
+        for run, content in zip(runs, contents, strict=True):
+            if isinstance(content, Exception):
+                raise content
+            if len(content) != sum(map(_size_of, run)):
+                raise MegatrainError(f"{run[0][0].url} has changed since the run opened it; put it back")
+            found |= {block: content[index * BLOCK_BYTES :][:BLOCK_BYTES] for index, block in enumerate(run)}
+    return found

@@ -1,0 +1,154 @@
+"""The one way to open a path that a user gives. A URL becomes a `UPath`, which has the methods of a `Path`."""
+
+import glob
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+from megatrain.errors import InputError, MegatrainError
+from megatrain.storage import s3
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_SECRET = re.compile(r"://[^/]*:[^/]*@|https?://[^/]*@|\?[^/]*=")
+_VERSION_KEYS = ["ETag", "etag", "blob_id", "mtime", "created", "Last-Modified"]  # as file systems name it
+
+
+class Stamp(NamedTuple):
+    size: int
+    version: str  # changes with the content
+
+
+_listed: dict[str, Stamp] = {}  # from the last listing, which spares a request for each of thousands of files
+
+
+def is_url(name: str) -> bool:
+    return _URL.match(name) is not None
+
+
+def is_remote(path: Path) -> bool:
+    return not isinstance(path, Path)
+
+
+def check_url(text: str, flag: str, is_allowed: bool) -> None:
+    """Raise for a URL that can't be used, also after `NAME=`. Only its scheme is shown, in case it holds a password."""
+    if not (found := re.match(r"\s*(?:[\w.-]+=)?([A-Za-z][A-Za-z0-9+.-]+):/(/?)", text)):
+        return
+    start = f"{flag} is a URL ({found[1]}://...)"
+    if not is_allowed:
+        raise InputError(f"{start}; give a local path, or mount or copy it here first")
+    if _SECRET.search(text):
+        raise InputError(
+            f"{start} with a password or a query, which would be logged; set credentials in the environment"
+        )
+    if not found[2]:
+        raise InputError(f"{start} that has lost a slash, as a Path does; pass it as text")
+
+
+def path_of(name: str | os.PathLike[str]) -> Path:
+    if not isinstance(name, str | os.PathLike):
+        return name
+    if not is_url(text := os.fspath(name)) or text.startswith("file://"):
+        return Path(text.removeprefix("file://")).expanduser()
+    from upath import UPath  # which local paths need not wait for
+
+    scheme = text.partition(":")[0]
+    try:
+        path = UPath(text.rstrip("/"), **(s3.options() if scheme in s3.SCHEMES else _usual_options(scheme)))
+        path.fs  # noqa: B018 (which imports its driver)
+    except (ImportError, ValueError) as error:
+        way_out = "install the s3 extra: pip install '.[s3]'" if scheme in s3.SCHEMES else "check it, or install that"
+        raise InputError(f"{text} needs fsspec's driver for {scheme} ({error}); {way_out}") from None
+    if scheme in s3.SCHEMES:
+        s3.check_access(text)
+    return cast(Path, path)
+
+
+def _usual_options(scheme: str) -> dict[str, Any]:
+    return {} if scheme in ("http", "https", "hf") else {"use_listings_cache": False}
+
+
+def file_system(path: Path) -> tuple[Any, str]:
+    """Return a remote path's file system, and its name there."""
+    remote: Any = path
+    return remote.fs, remote.path
+
+
+def exists(path: Path) -> bool:
+    """Return whether there is anything of that name, even a broken link."""
+    return path.exists() if is_remote(path) else os.path.lexists(path)
+
+
+def stamp_of(path: Path) -> Stamp:
+    if is_remote(path):
+        return _listed.get(str(path)) or _stamp(_details(path))
+    status = path.stat()
+    return Stamp(status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
+
+
+def is_file(path: Path) -> bool:
+    """Return whether a path is a file. Unlike fsspec's own test, it does not take an outage for an absence."""
+    if not is_remote(path):
+        return os.path.isfile(path)
+    _listed.pop(str(path), None)
+    try:
+        return _details(path)["type"] == "file"
+    except FileNotFoundError:
+        return False
+
+
+def remote_files(folder: Path, pattern: str | None = None) -> list[Path]:
+    """Return the visible files at any depth, or those that match a pattern, in the order of a local folder's."""
+    system, root = file_system(folder)
+    root = root.rstrip("/")
+    with reporting(folder):
+        found = system.glob(f"{root}/{pattern}", detail=True) if pattern else system.find(root, detail=True)
+    files = []
+    for name in sorted(found, key=lambda name: name.split("/")):
+        inner = name.removeprefix(root).lstrip("/")
+        if found[name]["type"] == "file" and not re.search(r"(^|/)(\.|__MACOSX/|$)", inner):
+            files.append(folder / inner)
+            _listed[str(files[-1])] = _stamp(found[name])
+    return files
+
+
+def is_pattern(name: str) -> bool:
+    return glob.has_magic(name) and (is_url(name) or not os.path.lexists(os.path.expanduser(name)))
+
+
+def matching_files(pattern: str) -> list[Path]:
+    """Return the files that match, in order. `**` stands for any folders."""
+    if not is_url(pattern) or pattern.startswith("file://"):
+        return sorted(filter(Path.is_file, map(Path, glob.glob(str(path_of(pattern)), recursive=True))))
+    folder = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
+    return remote_files(path_of(folder), pattern[len(folder) + 1 :])
+
+
+@contextmanager
+def reporting(path: Path) -> Iterator[None]:
+    """Turn the failure of a remote path, after its library's retries, into one line. Drivers raise many kinds."""
+    try:
+        yield
+    except MegatrainError:
+        raise
+    except Exception as error:
+        if not is_remote(path):
+            raise
+        raise MegatrainError(f"could not use {path}: {cause_of(error)}; check it, and run this again") from None
+
+
+def cause_of(error: BaseException) -> str:
+    return getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__
+
+
+def _details(path: Path) -> dict[str, Any]:
+    system, name = file_system(path)
+    return system.info(name)
+
+
+def _stamp(details: dict[str, Any]) -> Stamp:
+    version = next((details[key] for key in _VERSION_KEYS if details.get(key)), None)
+    return Stamp(details["size"] or 0, str(version or uuid.uuid4()))  # with none, nothing may be kept of it

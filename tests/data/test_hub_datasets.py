@@ -1,0 +1,144 @@
+"""Data sets of Hugging Face, and globs. The hub itself is played by a server on loopback."""
+
+import json
+import threading
+
+import datasets
+import flask
+import huggingface_hub
+import pytest
+from werkzeug.serving import make_server
+
+from megatrain import InputError
+from megatrain.data.folders import find_files
+from megatrain.data.tables.table import read_table
+from tests.helpers import TINY, finetune, record, train, write_rows
+
+CARD = """---
+configs:
+- config_name: small
+  data_files:
+  - {split: train, path: small/learn-*}
+  - {split: dev, path: [small/b.jsonl]}
+- config_name: large
+  data_dir: large
+---
+A card.
+"""
+FILES = ["small/learn-0.jsonl", "small/learn-1.jsonl", "small/b.jsonl", "large/train.jsonl", "large/test.jsonl"]
+
+
+@pytest.fixture
+def texts(corpus):
+    return datasets.Dataset.from_list([json.loads(line) for line in corpus.read_text().splitlines()])
+
+
+@pytest.fixture
+def repository(tmp_path):
+    for name in FILES:
+        (tmp_path / "repo" / name).parent.mkdir(parents=True, exist_ok=True)
+        write_rows(tmp_path / "repo" / name, [{"text": name, "label": 1}])
+    (tmp_path / "repo" / "README.md").write_text(CARD)
+    (tmp_path / "repo" / "repo.py").write_text("raise SystemExit")
+    return tmp_path / "repo"
+
+
+@pytest.fixture
+def hub(repository, monkeypatch):
+    """The part of the hub's API that its file system uses, for the data set org/repo."""
+    app = flask.Flask("hub")
+
+    def described(path):
+        kind = "directory" if path.is_dir() else "file"
+        return {"type": kind, "path": str(path.relative_to(repository)), "size": path.stat().st_size, "oid": path.name}
+
+    def tree(inner=""):
+        is_deep = flask.request.args.get("recursive", "").lower() == "true"
+        if not (repository / inner).is_dir():
+            return "", 404, {"X-Error-Code": "EntryNotFound"}
+        return [described(path) for path in sorted((repository / inner).glob("**/*" if is_deep else "*"))]
+
+    def paths_info():
+        asked = flask.request.form.getlist("paths") or flask.request.get_json()["paths"]
+        return [described(repository / name) for name in asked if (repository / name).exists()]
+
+    api = "/api/datasets/org/repo"
+    for rule in (api, f"{api}/revision/main"):
+        app.add_url_rule(rule, rule, lambda: {"id": "org/repo", "sha": "0" * 40})
+    for rule in (f"{api}/tree/main", f"{api}/tree/main/<path:inner>"):
+        app.add_url_rule(rule, rule, tree)
+    app.add_url_rule(f"{api}/paths-info/main", None, paths_info, methods=["POST"])
+    app.add_url_rule(
+        "/datasets/org/repo/resolve/main/<path:name>", "file", lambda name: flask.send_file(repository / name)
+    )
+    server = make_server("127.0.0.1", 0, app, threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    constants, endpoint = huggingface_hub.constants, f"http://127.0.0.1:{server.port}"
+    files_at = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files_at)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    huggingface_hub.HfFileSystem.clear_instance_cache()
+    yield "hf://datasets/org/repo"
+    huggingface_hub.HfFileSystem.clear_instance_cache()
+    server.shutdown()
+
+
+def test_every_form_of_one_text_gives_the_same_losses(corpus, texts, tmp_path):
+    for number in range(20):
+        texts.shard(20, number).to_parquet(tmp_path / "shards" / f"train-{number:05d}-of-00020.parquet")
+    datasets.DatasetDict(train=texts, test=texts.select([0])).save_to_disk(tmp_path / "saved", num_shards={"train": 3})
+    expected = train(corpus, train_iters=2).losses
+    for name in ["shards", "shards/*.parquet", "saved", "saved/train"]:
+        assert train(tmp_path / name, train_iters=2).losses == expected
+    assert record(train_data=texts, **TINY | {"train_iters": 2}).losses == expected
+
+
+@pytest.mark.parametrize("place", ["repository", "hub"])
+def test_a_repository_gives_its_configuration_and_split(place, request):
+    name = request.getfixturevalue(place)
+
+    def texts_of(choice, use="training"):
+        return [row.cells["text"] for row in read_table(f"{name}{choice}", use=use).rows]
+
+    assert texts_of("#small") == FILES[:2]
+    assert texts_of("#small", "validation") == texts_of("#small:dev") == FILES[2:3]
+    assert (texts_of("#large"), texts_of("#large", "test")) == (FILES[3:4], FILES[4:])
+    with pytest.raises(InputError, match="has the configurations small, large; choose one"):
+        texts_of("")
+    with pytest.raises(InputError, match="has no test split, but train, dev"):
+        texts_of("#small", "test")
+
+
+def test_a_data_set_with_only_a_script_is_refused(tmp_path):
+    (tmp_path / "README.md").write_text("---\ntask_categories: [other]\n---\n")
+    (tmp_path / "loader.py").write_text("raise SystemExit")
+    with pytest.raises(InputError, match="runs no data set's script"):
+        find_files([tmp_path])
+
+
+def test_a_dataset_dict_finetunes_as_its_files_do(files, tmp_path):
+    splits = {"train": "train_data", "validation": "valid_data"}
+    tables = {split: [row.cells for row in read_table(str(files[flag])).rows] for split, flag in splits.items()}
+    whole = datasets.DatasetDict({split: datasets.Dataset.from_list(rows) for split, rows in tables.items()})
+    whole.save_to_disk(tmp_path / "saved", num_shards={"train": 2})
+    run = {"task": "classify", "num_layers": 1, "hidden_size": 16}
+    expected = finetune(train_data=files["train_data"], valid_data=files["valid_data"], **run)
+    assert finetune(train_data=tmp_path / "saved", **run) == expected
+    assert finetune(train_data=whole, **run) == expected
+    assert finetune(train_data=whole["train"], valid_data=whole["validation"], **run) == expected
+
+
+def test_shards_with_other_columns_are_refused(tmp_path):
+    write_rows(tmp_path / "a.jsonl", [{"text": "a", "label": 1}])
+    write_rows(tmp_path / "b.jsonl", [{"text": "b", "class": 1}])
+    with pytest.raises(InputError, match=r"b\.jsonl has the columns text, class"):
+        read_table(f"{tmp_path}/*.jsonl")
+
+
+def test_a_glob_chooses_source_code(tmp_path):
+    for name in ["a.py", "tests/test_a.py", "tests/data.bin", ".git/hook.py", "b.c"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("x = 1\n")
+    assert find_files([f"{tmp_path}/**/*.py"]) == [tmp_path / "a.py", tmp_path / "tests/test_a.py"]
+    with pytest.raises(InputError, match="no file matches"):
+        find_files([f"{tmp_path}/*.rs"])
