@@ -43,6 +43,10 @@ class OnDisk:
     def move(self, source: Path, target: Path) -> None:
         source.rename(target)
 
+    def is_draft(self, folder: Path) -> bool:
+        """Return whether what lies under the folder's own name was never committed."""
+        return False
+
     def listed(self, parent: Path) -> list[Path]:
         """Return the entries of a folder, apart from drafts."""
         return [path for path in parent.glob("*") if not path.name.startswith(".")]
@@ -51,11 +55,11 @@ class OnDisk:
         for draft in (draft for pattern in patterns for draft in parent.glob(f".{pattern}.tmp")):
             shutil.rmtree(draft, ignore_errors=True)
 
-    def copy(self, source: Path, folder: Path) -> None:
-        """Copy a checkpoint from anywhere."""
+    def copy(self, source: Path, folder: Path, last: str = MANIFEST) -> None:
+        """Copy a folder from anywhere. Without its `last` file, no reader takes it for whole."""
         self.begin(folder)
         files = remote_files(source) if is_remote(source) else [file for file in source.iterdir() if file.is_file()]
-        for file in sorted(files, key=lambda file: file == source / MANIFEST):
+        for file in sorted(files, key=lambda file: file == source / last):
             copy_file(file, self.draft_of(folder) / str(file.relative_to(source)))
         self.commit(folder)
 
@@ -96,9 +100,12 @@ class InBucket(OnDisk):
             self.copy(source, target)
             self.remove(source)
 
+    def is_draft(self, folder: Path) -> bool:
+        return is_file(_hidden(folder)) and not is_file(folder / MANIFEST)
+
     def listed(self, parent: Path) -> list[Path]:
         names = self._names_in(parent)
-        drafts = {name for name in names if f".{name}.tmp" in names and not is_file(parent / name / MANIFEST)}
+        drafts = {name for name in names if f".{name}.tmp" in names and self.is_draft(parent / name)}
         return [parent / name for name in names - drafts if not name.startswith(".")]
 
     def clear_drafts(self, parent: Path, patterns: list[str]) -> None:
@@ -107,7 +114,7 @@ class InBucket(OnDisk):
                 if not is_file((folder := parent / marker.stem[1:]) / MANIFEST):
                     self._empty(folder)
                 self.commit(folder)
-        s3.abort_uploads(*file_system(parent))
+        s3.abort_uploads(*file_system(parent), [*patterns, "train.log", "metrics.jsonl", "tensorboard", "profile"])
 
     def _names_in(self, parent: Path) -> set[str]:
         system, name = file_system(parent)

@@ -173,7 +173,7 @@ class RunFolder:
 
     def clear_drafts(self) -> None:
         """Remove what a kill left of unfinished saves and removals."""
-        self.atomic.clear_drafts(self.path, ["*_step*", "best", BASE])
+        self.atomic.clear_drafts(self.path, ["global_step*", "best_step*", "best", BASE])
         for name in [] if is_remote(self.path) else ["latest", *_REPLACED_NAMES]:
             for draft in self.path.glob(f".{name}.*tmp"):
                 draft.unlink(missing_ok=True)

@@ -15,13 +15,15 @@ from megatrain.data.tokenizers.kinds import ByteTokenizer
 from megatrain.data.tokenizers.loading import open_tokenizer, record_path, record_tokenizer, recorded_tokenizer
 from megatrain.distributed.launch import rank_variables
 from megatrain.errors import InputError
-from megatrain.storage.paths import is_file, is_remote, path_of
+from megatrain.storage.paths import is_file, is_remote, is_url, path_of
 from megatrain.utils.files import check_output, would_replace, writing_to
 
 
 def run(choices: Choices) -> None:
     settings = build(PreprocessSettings, choices)
     text = build(TextSettings, choices)
+    if is_url(settings.output_prefix) and settings.output_prefix.count("/") < 3:
+        raise InputError(f"--output-prefix {settings.output_prefix} is a whole bucket; add a name, as in /tokens")
     files = find_files(settings.input)
     naming = build(TokenizerSettings, choices)
     tokenizer = open_tokenizer(naming, lambda: characters_of(files, text)) or ByteTokenizer()

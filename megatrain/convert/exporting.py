@@ -107,11 +107,9 @@ def _built_in(job: _Export) -> tuple[str, NamedTensors]:
         write_json(job.folder / "config.json", config)
         if isinstance(target.family, Own):
             shutil.copyfile(MODELLING_FILE, job.folder / MODELLING_FILE.name)
-        elif labels and not hasattr(import_hf("transformers"), config["architectures"][0]):
-            continue
-        if job.keeps_its_tokenizer():
-            return config["architectures"][0], _converted_tensors(job, target)
-    raise InputError(_OTHER_IDS)
+        elif hasattr(import_hf("transformers"), config["architectures"][0]) and job.keeps_its_tokenizer():
+            break
+    return config["architectures"][0], _converted_tensors(job, target)
 
 
 def _classifier_of(target: Target) -> str:

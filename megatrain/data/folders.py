@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from megatrain.data.hub_layout import HubDataset, splits_by_name
+from megatrain.data.hub_layout import SHARD_SUFFIXES, HubDataset, splits_by_name
 from megatrain.data.splits import WORD, split_named, split_of, splits_in
 from megatrain.errors import InputError
 from megatrain.storage.paths import is_file, is_pattern, is_remote, matching_files, path_of, remote_files
@@ -27,9 +27,7 @@ def find_files(names: Iterable[str | Path], use: str = "training", are_tables: b
     files = []
     for name in map(str, names):
         if is_pattern(name):
-            if not (found := matching_files(name)):
-                raise InputError(f"no file matches {name}; check the pattern, in which ** stands for any folders")
-            files += found
+            files += _matched_by(name, use)
         elif "#" not in name and is_file(path_of(name)):
             files.append(path_of(name))
         elif dataset := HubDataset.open(name):
@@ -37,6 +35,15 @@ def find_files(names: Iterable[str | Path], use: str = "training", are_tables: b
         else:
             files += _files_at(path_of(name), use, are_tables)
     return files
+
+
+def _matched_by(pattern: str, use: str) -> list[Path]:
+    """Shards that are named as held out stay apart from training, as in a folder. Source code has no splits."""
+    if not (files := matching_files(pattern)):
+        raise InputError(f"no file matches {pattern}; check the pattern, in which ** stands for any folders")
+    if use != "training" or not all(suffix_of(file) in SHARD_SUFFIXES for file in files):
+        return files
+    return without_held_out(files, path_of("".join(re.split(r"[*?[]", pattern)[0].rpartition("/")[:2])))
 
 
 def _files_at(path: Path, use: str, are_tables: bool) -> list[Path]:

@@ -14,9 +14,9 @@ import yaml
 from megatrain.data.splits import split_named, split_of
 from megatrain.errors import InputError
 from megatrain.storage.paths import exists, is_file, is_url, matching_files, path_of
-from megatrain.utils.reading import read_lines, suffix_of
+from megatrain.utils.reading import print_note, read_lines, suffix_of
 
-_SHARD_SUFFIXES = (".parquet", ".pq", ".arrow", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
+SHARD_SUFFIXES = (".parquet", ".pq", ".arrow", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 _NOT_SHARDS = ("dataset_info.json", "dataset_infos.json", "requirements.txt", "license.txt", "readme.txt")
 _CARD_KEYS = {"configs", "dataset_info", "task_categories", "size_categories"}
 _LONGEST_HEADER = 2**22
@@ -45,7 +45,7 @@ class HubDataset:
             splits = _configured_splits(place, folder, card["configs"], configuration)
         elif configuration:
             raise InputError(
-                f"{place} has no configuration {configuration}; leave it out, as in {place}#:{split or 'train'}"
+                f"{place} has no configuration {configuration}; leave it out, as in {place}#:{split or configuration}"
             )
         elif splits is None and (has_choice or card.keys() & _CARD_KEYS or name.startswith("hf://")):
             splits = splits_by_name(folder)
@@ -63,13 +63,19 @@ class HubDataset:
     def files(self, use: str) -> list[Path]:
         if (split := self.split_for(use)) is None or split not in self.splits:
             known = ", ".join(filter(None, self.splits)) or "no named ones"
-            hint = f"; choose one, as in {self.name}#:{next(iter(self.splits))}" if any(self.splits) else ""
+            hint = f"; name a whole split, as in {self.name}#:SPLIT" if any(self.splits) else ""
             raise InputError(f"{self.name} has no {split or use} split, but {known}{hint}")
         files = []
         for inner in self.splits[split]:
             if inner.startswith("/") or ".." in inner.split("/") or is_url(inner):
                 raise InputError(f"{self.name} names files outside its folder; name those files yourself")
-            found = _matching(self.folder, inner) if re.search(r"[*?[]", inner) else [self.folder / inner]
+            found = (
+                _matching(self.folder, inner)
+                if re.search(r"[*?[]", inner) and not is_file(self.folder / inner)
+                else [self.folder / inner]
+            )
+            if not found:
+                raise InputError(f"{self.name} has no {inner}, which its card names; copy it again")
             files += found
         if not files:
             raise InputError(
@@ -82,11 +88,15 @@ def splits_by_name(folder: Path, inner: str = "") -> Splits:
     """Return the shards below a folder, by the split that their paths name."""
     splits: Splits = {}
     for file in _matching(folder, f"{inner}**/*"):
-        if suffix_of(file) in _SHARD_SUFFIXES and file.name.lower() not in _NOT_SHARDS:
+        if suffix_of(file) in SHARD_SUFFIXES and file.name.lower() not in _NOT_SHARDS:
             name = str(file).removeprefix(str(folder)).lstrip("/")
             splits.setdefault(split_of(Path(name.removeprefix(inner))) or "", []).append(name)
-    if len(splits) > 1:
-        splits.pop("", None)
+    if len(splits) > 1 and (unnamed := splits.pop("", None)):
+        if "training" in splits:
+            print_note(
+                f"{folder} has a training split, so these files of no split are left out: {', '.join(unnamed[:4])}{', ...' * (len(unnamed) > 4)}"
+            )
+        splits.setdefault("training", unnamed)
     return {name.removesuffix("ing"): files for name, files in splits.items()} or {"": []}
 
 

@@ -47,7 +47,8 @@ class Linear(nn.Linear):
         pass
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.added_bias())
+        product = linear if self.training else F.linear  # so that logits round as those of `transformers` do
+        return product(x, self.weight, self.added_bias())
 
     def added_bias(self) -> Tensor | None:
         """Return what this rank adds to the product. A split layer overrides this."""

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatrain.models.products import linear, multiply
+from megatrain.models.products import multiply
 
 Kernel = Callable[[Tensor, Tensor | None, Tensor], tuple[Tensor, Tensor]]
 
@@ -146,7 +146,7 @@ def chunked_cross_entropy(
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
         return _ChunkedCrossEntropy.apply(hidden, weight, labels, rows, kernel, z_loss, part)
     chunks = zip(hidden.split(rows), labels.split(rows), strict=True)
-    return torch.stack([_summed_loss(linear(x, weight).float(), targets, part) for x, targets in chunks]).sum()
+    return torch.stack([_summed_loss(F.linear(x, weight).float(), targets, part) for x, targets in chunks]).sum()
 
 
 def _summed_loss(logits: Tensor, labels: Tensor, part: VocabularyPart | None) -> Tensor:

@@ -5,7 +5,7 @@ import os
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from megatrain.errors import MegatrainError
@@ -21,6 +21,7 @@ class RemoteFile:
 
     url: str
     stamp: Stamp
+    first_slot: int = field(default=0, repr=False)
 
 
 Block = tuple[RemoteFile, int]
@@ -36,6 +37,13 @@ class BlockCache:
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self._path = folder / "blocks"
         self._slots = max(1, most_bytes // (_SEAL_BYTES + BLOCK_BYTES))
+        self._taken = 0
+
+    def add(self, url: str, stamp: Stamp) -> RemoteFile:
+        """Give a file the next slots, so that files which fit the cache together are kept whole."""
+        file = RemoteFile(url, stamp, self._taken)
+        self._taken += len(_blocks_in(0, stamp.size))
+        return file
 
     def read(self, ranges: Sequence[Range]) -> list[bytes]:
         wanted = dict.fromkeys((file, number) for file, start, stop in ranges for number in _blocks_in(start, stop))
@@ -61,9 +69,8 @@ class BlockCache:
         return slot[_SEAL_BYTES:] if slot[:_SEAL_BYTES] == _seal(block, slot[_SEAL_BYTES:]) else None
 
     def _place(self, block: Block) -> int:
-        """A file's blocks take slots in a row, so one that fits the cache is kept whole."""
         file, number = block
-        return (zlib.crc32(file.url.encode()) + number) % self._slots * (_SEAL_BYTES + BLOCK_BYTES)
+        return (file.first_slot + number) % self._slots * (_SEAL_BYTES + BLOCK_BYTES)
 
 
 def _blocks_in(start: int, stop: int) -> range:

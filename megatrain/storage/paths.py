@@ -1,5 +1,6 @@
 """The one way to open a path that a user gives. A URL becomes a `UPath`, which has the methods of a `Path`."""
 
+import errno
 import glob
 import os
 import re
@@ -13,7 +14,7 @@ from megatrain.errors import InputError, MegatrainError
 from megatrain.storage import s3
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-_SECRET = re.compile(r"://[^/]*:[^/]*@|https?://[^/]*@|\?[^/]*=")
+_SECRET = re.compile(r"://[^/]*:.*@|https?://[^/]*@|\?[^/]*=")
 _VERSION_KEYS = ["ETag", "etag", "blob_id", "mtime", "created", "Last-Modified"]  # as file systems name it
 
 
@@ -45,7 +46,7 @@ def check_url(text: str, flag: str, is_allowed: bool) -> None:
             f"{start} with a password or a query, which would be logged; set credentials in the environment"
         )
     if not found[2]:
-        raise InputError(f"{start} that has lost a slash, as a Path does; pass it as text")
+        raise InputError(f"{start} with one slash; write two, and in Python pass it as text, since a Path drops one")
 
 
 def path_of(name: str | os.PathLike[str]) -> Path:
@@ -55,7 +56,9 @@ def path_of(name: str | os.PathLike[str]) -> Path:
         return Path(text.removeprefix("file://")).expanduser()
     from upath import UPath  # which local paths need not wait for
 
-    scheme = text.partition(":")[0]
+    scheme, _, rest = text.partition(":")
+    scheme = scheme.lower()
+    text = f"{scheme}:{rest}"
     try:
         path = UPath(text.rstrip("/"), **(s3.options() if scheme in s3.SCHEMES else _usual_options(scheme)))
         path.fs  # noqa: B018 (which imports its driver)
@@ -116,7 +119,14 @@ def remote_files(folder: Path, pattern: str | None = None) -> list[Path]:
 
 
 def is_pattern(name: str) -> bool:
-    return glob.has_magic(name) and (is_url(name) or not os.path.lexists(os.path.expanduser(name)))
+    """Return whether a name is a glob. A file that is really called so is not, and nor is a data set's `#` choice."""
+    if not glob.has_magic(name.partition("#")[0]):
+        return False
+    if not is_url(name):
+        return not os.path.lexists(os.path.expanduser(name))
+    if glob.has_magic(name.split("/")[2]):
+        raise InputError(f"{name} has a wildcard in its bucket or host; name each one")
+    return "*" in name or not is_file(path_of(name))
 
 
 def matching_files(pattern: str) -> list[Path]:
@@ -141,6 +151,8 @@ def reporting(path: Path) -> Iterator[None]:
 
 
 def cause_of(error: BaseException) -> str:
+    if isinstance(error, FileNotFoundError):  # fsspec's holds only the name
+        return os.strerror(errno.ENOENT)
     return getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__
 
 

@@ -1,6 +1,7 @@
 """What is particular to S3. Its library finds the credentials and the endpoint in the usual variables and files."""
 
 import os
+from fnmatch import fnmatchcase
 from typing import Any
 
 from megatrain.errors import InputError
@@ -43,8 +44,8 @@ def check_access(url: str) -> None:
     _checked.add(bucket)
 
 
-def abort_uploads(system: Any, folder: str) -> None:
-    """Remove the parts that unfinished uploads have left under a folder. No listing shows them, but they are billed."""
+def abort_uploads(system: Any, folder: str, names: list[str]) -> None:
+    """Remove the parts of unfinished uploads to these `names` in a folder. They are billed, though never listed."""
     if not hasattr(system, "abort_mpu"):
         return
     bucket, _, key = folder.partition("/")
@@ -52,7 +53,7 @@ def abort_uploads(system: Any, folder: str) -> None:
     while True:
         answer = system.call_s3("list_multipart_uploads", **asked)
         for upload in answer.get("Uploads", []):
-            if upload["Key"].startswith(asked["Prefix"]):
+            if any(fnmatchcase(upload["Key"].removeprefix(asked["Prefix"]).partition("/")[0], name) for name in names):
                 system.abort_mpu(bucket, upload["Key"], upload["UploadId"])
         if not answer.get("IsTruncated"):
             return

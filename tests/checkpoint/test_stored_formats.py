@@ -5,10 +5,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import megatrain
 from megatrain.checkpoint import manifest, run_folder
 from megatrain.commands.main import main
+from megatrain.config.settings import TextSettings
+from megatrain.data.text.corpus import TokenCache, source_of
 from tests.helpers import ROOT, Recorder, command, contents, records
 
 # How each run went on when it was not stopped. It was saved at iteration 4, the first two on 2 ranks.
@@ -92,3 +95,16 @@ def test_a_newer_format_is_refused_and_left_as_it_is(name, tmp_path, monkeypatch
     assert main(["pretrain", "--config", "run.yaml", "--save", "run"]) == 2
     assert "version 99" in capsys.readouterr().err
     assert before.items() <= contents("run").items()
+
+
+def test_stored_shards_open(tmp_path):
+    source = source_of(str(ROOT / "tests/stored/dataset-shards/words_text_document"))
+    dataset = source.open(TokenCache(str(tmp_path), TextSettings(), print), source.made_by).dataset
+    assert [source.made_by.decode(tokens.tolist()) for [tokens] in dataset.documents()] == ["one", "two", "three"]
+
+
+def test_a_stored_export_opens():
+    stored = megatrain.load_model(ROOT / "tests/stored/export-1")(torch.arange(8)[None])
+    torch.testing.assert_close(
+        stored, megatrain.load_model(ROOT / "tests/stored/v3-latent-experts/run")(torch.arange(8)[None])
+    )

@@ -55,7 +55,7 @@ def test_a_url_never_becomes_a_folder(corpus, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["logs", str(STORED / "v1/run"), "--html", "s3://bucket/page.html"]) == 2
     assert "--html is a URL" in capsys.readouterr().err
-    for url in ("s3://key:hunter2@bucket/run", "https://host/run?token=hunter2", Path("gs://bucket/run")):
+    for url in ("s3://key:a/hunter2@bucket/run", "https://host/run?token=hunter2", Path("gs://bucket/run")):
         for call in (lambda url: megatrain.pretrain(data_path=corpus, save=url), megatrain.load_model):
             with pytest.raises(InputError, match="is a URL") as raised:
                 call(url)

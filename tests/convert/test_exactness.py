@@ -219,6 +219,7 @@ def test_an_exported_tokenizer_gives_the_same_ids_for_awkward_text(kind, tmp_pat
         {"add_qkv_bias": True},
         {"num_experts": 2, "topk": 2},
         {"num_experts": 2, "add_qkv_bias": True},
+        {"model": "deepseek", "num_experts": 2},
     ],
 )
 def test_every_family_exports_with_the_ids_and_logits_of_training(family, corpus, tmp_path):

@@ -142,3 +142,18 @@ def test_a_glob_chooses_source_code(tmp_path):
     assert find_files([f"{tmp_path}/**/*.py"]) == [tmp_path / "a.py", tmp_path / "tests/test_a.py"]
     with pytest.raises(InputError, match="no file matches"):
         find_files([f"{tmp_path}/*.rs"])
+
+
+def test_no_shard_is_mixed_in_or_lost_in_silence(repository, capsys):
+    assert find_files([f"{repository}/large/*.jsonl"]) == [repository / "large/train.jsonl"]
+    assert "test.jsonl" in capsys.readouterr().err
+    for name in FILES[:2]:
+        (repository / name).unlink()
+    with pytest.raises(InputError, match=r"has no small/learn-\*, which its card names"):
+        find_files([f"{repository}#small"])
+
+    (repository / "README.md").write_text("---\ntask_categories: [other]\n---\n")
+    assert find_files([repository]) == [repository / "large/train.jsonl"]
+    assert "left out: small/b.jsonl" in capsys.readouterr().err
+    (repository / "large/train.jsonl").unlink()
+    assert find_files([repository]) == [repository / "small/b.jsonl"]

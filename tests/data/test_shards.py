@@ -1,7 +1,9 @@
 """`preprocess` over many files: the same bytes however it is shared or interrupted."""
 
+import re
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -94,3 +96,24 @@ def test_an_earlier_dataset_is_replaced_only_on_request(first, second, tmp_path,
     source = source_of(f"{tmp_path}/out_text_document")
     dataset = source.open(TokenCache(str(tmp_path / "cache"), TextSettings(), print), source.made_by).dataset
     assert source.made_by.decode(dataset[0].tolist()) == "other"
+
+
+def test_the_first_rank_ends_when_another_fails(tmp_path, monkeypatch, capsys):
+    shards_in(tmp_path / "in", 2)[1].write_text("{oops\n")
+    words = ["preprocess", *flags(input=tmp_path / "in", output_prefix=tmp_path / "out", workers=1)]
+
+    def run_the_second_rank(seconds):
+        monkeypatch.setenv("RANK", "1")
+        assert main(words) == 2
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(shard_jobs, "time", SimpleNamespace(sleep=run_the_second_rank))
+    assert main(words) == 2
+    assert re.search(r"waiting for 1 shard.*rank 1 failed: .*1\.jsonl, line 1", capsys.readouterr().err, re.DOTALL)
+
+
+def test_a_glob_of_kept_shards_has_their_order_and_tokenizer(tmp_path):
+    shards_in(tmp_path / "in")
+    prefix = command("preprocess", input=tmp_path / "in", output_prefix=tmp_path / "out", keep_shards=True)["prefix"]
+    for name in (f"{prefix}.shards", f"{prefix}.shards/*.idx"):
+        assert (source_of(name).shards, source_of(name).made_by.kind) == (source_of(prefix).shards, "byte")

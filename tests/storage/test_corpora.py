@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatrain.data.folders import find_files
 from megatrain.data.text import corpus as corpora
 from megatrain.data.text import shard_jobs
 from megatrain.data.text.indexed import IndexedWriter
@@ -74,3 +75,15 @@ def test_a_changed_object_is_tokenised_again(s3, bucket, tmp_path):
         s3.put(str(write_documents(tmp_path / "a.jsonl", [text * 9] * 20)), f"{bucket}/a.jsonl")
         losses.append(train(f"{bucket}/a.jsonl", tokenizer="byte", train_iters=1).losses)
     assert losses[0] != losses[1]
+
+
+def test_files_that_fit_the_cache_are_fetched_once_and_brackets_may_be_a_name(server, s3, bucket, tmp_path):
+    urls = [f"{bucket}/notes{name}" for name in ("[1]", "1", "2")]
+    s3.pipe(dict.fromkeys(urls, bytes(2 * blocks.BLOCK_BYTES)))
+    cache = BlockCache(tmp_path, 7 * blocks.BLOCK_BYTES)
+    ranges = [(cache.add(url, stamp_of(path_of(url))), 0, 2 * blocks.BLOCK_BYTES) for url in urls]
+    cache.read(ranges)
+    server.requests.clear()
+    cache.read(ranges)
+    assert not server.requests
+    assert list(map(str, find_files(urls[:1]))) == urls[:1]

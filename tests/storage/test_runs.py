@@ -49,13 +49,14 @@ def test_a_run_resumes_on_another_layout_and_every_command_reads_it(corpus, serv
     assert command("checkpoints", run["save"])["resumes_from"] == "global_step8"
     assert command("samples", run["save"], iteration=3)["samples"][0]["text"]
     expected = command("generate", load=tmp_path / "run", prompt="a", max_new_tokens=5, temperature=0)["text"]
+    s3.pipe({f"{bucket}/.out.tmp": b"", f"{bucket}/out/model.safetensors": b"what a kill left"})
     command("export", load=f"{bucket}/run/best", output=f"{bucket}/out")
     for name in ("run", "out"):
         assert (
             command("generate", load=f"{bucket}/{name}", prompt="a", max_new_tokens=5, temperature=0)["text"]
             == expected
         )
-    assert not any(b"dummy" in content for content in s3.cat(run["save"], recursive=True).values())
+    assert not any(b"dummy" in content for content in s3.cat(s3.find(run["save"])).values())
 
 
 def test_a_resume_passes_over_damage_and_clears_what_a_kill_left(corpus, s3, bucket):
@@ -65,14 +66,14 @@ def test_a_resume_passes_over_damage_and_clears_what_a_kill_left(corpus, s3, buc
     [damaged] = s3.glob(f"{bucket}/run/global_step4/rank*")
     s3.pipe(damaged, s3.cat(damaged)[:-4] + b"oops")
     s3.pipe({f"{bucket}/run/.global_step6.tmp": b"", f"{bucket}/run/global_step6/rank7.safetensors": b"half"})
-    for key in ("run/global_step6/rank8.safetensors", "run-of-another/file"):
+    for key in ("run/global_step6/rank8.safetensors", "run-of-another/file", "run/notes/file"):
         s3.call_s3("create_multipart_upload", Bucket=bucket[5:], Key=key)
     assert [step.name for step in RunFolder(run["save"]).steps()] == ["global_step4", "global_step2"]
 
     assert train(corpus, **run).losses == whole[2:]
     assert s3.exists(f"{bucket}/run/global_step4.damaged/manifest.json")
     assert not s3.glob(f"{bucket}/run/.*") and not s3.glob(f"{bucket}/run/global_step6/rank7*")
-    assert [upload["Key"] for upload in s3.list_multipart_uploads(bucket[5:])] == ["run-of-another/file"]
+    assert {each["Key"] for each in s3.list_multipart_uploads(bucket[5:])} == {"run-of-another/file", "run/notes/file"}
 
 
 def test_a_save_that_fails_leaves_the_last_checkpoint(corpus, server, bucket):

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -76,6 +77,11 @@ class DeepSeekV3(MixtureLike):
             "norm_topk_prob": settings.normalises_gates,
             "num_nextn_predict_layers": 0,
         }
+
+    def exported_settings(self, settings: ModelSettings) -> ModelSettings:
+        """It always has a shared expert, which does nothing when it is zero."""
+        shared = settings.moe_shared_expert_intermediate_size or settings.expert_size
+        return replace(settings, moe_shared_expert_intermediate_size=shared)
 
     def parts_of(self, name: str, settings: ModelSettings) -> list[Part]:
         if name.endswith(".expert_bias"):

@@ -198,21 +198,31 @@ def _weight(word: str) -> float | None:
 def source_of(name: str, use: str = "training") -> Source:
     """Find the corpus that a name means. A data set with splits gives the one for this `use`."""
     if is_pattern(name):
-        files = find_files([name])
+        files = find_files([name], use)
         if not all(file.suffix in (".bin", ".idx") for file in files):
             return Source(name, None, None, files)
         shards = list(dict.fromkeys(file.with_suffix("") for file in files))
+        folder = shards[0].parent
+        if (
+            folder == shards[-1].parent
+            and folder.suffix == ".shards"
+            and (listed := listed_shards(folder.with_suffix("")))
+        ):
+            return Source(
+                name, None, folder.with_suffix(""), [], [shard for shard in listed if shard in shards] or listed
+            )
         return Source(name, None, shards[0], [], shards)
     path = path_of(name.rpartition("#")[0] if "#" in name and not os.path.exists(name) else name)
-    prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
+    prefix = path.with_suffix("") if path.suffix in (".bin", ".idx", ".shards") else path
     if prefix.name and (prefix != path or not is_file(path)):
         if any(map(is_file, pair_of(prefix))):
             return Source(name, None, prefix, [], [prefix])
         if listed := listed_shards(prefix):
             return Source(name, None, prefix, [], listed)
     if not path.exists():
-        near = sorted(str(index) for index in path.parent.glob("*.idx") if index.name.startswith(prefix.name))
-        way_out = f"did you mean {near[0].removesuffix('.idx')}?" if near else way_to_find(name)
+        others = [each for kind in (".idx", ".shards") for each in path.parent.glob(f"*{kind}")]
+        near = sorted(str(each.with_suffix("")) for each in others if each.name.startswith(prefix.name))
+        way_out = f"did you mean {near[0]}?" if near else way_to_find(name)
         raise InputError(f"--data-path {name} is neither a file nor the prefix of a .bin and .idx pair; {way_out}")
     return Source(name, None, None, find_files([name], use))
 

@@ -4,9 +4,10 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +17,17 @@ from megatrain.data.prefetch import map_ahead
 from megatrain.data.text.indexed import Index, dtype_for, pair_of
 from megatrain.data.text.preprocess import Chunk, TokenCounts, Tokenising, encoded, write_dataset
 from megatrain.data.text.sharded import indexes_of, listed_shards, listing_of, shards_folder, stamps_of, write_listing
-from megatrain.errors import InputError
+from megatrain.errors import InputError, MegatrainError
 from megatrain.storage.copies import copy_file
 from megatrain.storage.paths import is_file, is_remote, remote_files, stamp_of
-from megatrain.utils.files import json_digest, would_replace
+from megatrain.utils.files import json_digest, would_replace, write_atomically
+from megatrain.utils.reading import print_note
+from megatrain.utils.wording import counted
 
 LEAST_SHARD_BYTES = 2**19  # smaller files share a shard
 _SHARDS_FOR_A_WORKER = 4  # with fewer, the workers share each file instead
 _TOKENS_AT_ONCE = 2**22
+_FAILED = "failed.txt"
 
 
 @dataclass(frozen=True)
@@ -50,9 +54,16 @@ def tokenise_files(files: list[Path], how: Tokenising, output: Output) -> TokenC
     if not output.overwrite and (found := next(filter(is_file, other_form), None)):
         raise would_replace(found, "--output-prefix")
     shards = _shards_of(files, how, shards_folder(prefix))
+    prefixes = [shard.prefix for shard in shards]
+    if keeps_shards and not output.overwrite and listed_shards(prefix) not in (None, prefixes):
+        raise InputError(
+            f"{listing_of(prefix)} was made with other settings, or from files that have been touched since; choose "
+            "another --output-prefix, or add --overwrite"
+        )
     is_direct = len(shards) == 1 and not keeps_shards
     if not is_direct:
-        _write_shards(shards[output.rank :: output.ranks], how)
+        with _telling_of_failure(shards_folder(prefix) / _FAILED, output):
+            _write_shards(shards[output.rank :: output.ranks], how)
     if output.rank:
         return None
     if is_direct:
@@ -60,7 +71,6 @@ def tokenise_files(files: list[Path], how: Tokenising, output: Output) -> TokenC
             counts = write_dataset(encoded(files, how, bar.update), prefix, _dtype(how), files, output.overwrite)
     else:
         _wait_for(shards)
-        prefixes = [shard.prefix for shard in shards]
         counts = _keep(prefixes, files, output) if keeps_shards else _merge(prefixes, files, how, output)
     for path in other_form:
         path.unlink(missing_ok=True)
@@ -124,14 +134,29 @@ def _write_shard(how: Tokenising, shard: _Shard, bar: tqdm | None = None) -> Non
             copy_file(source, target)
 
 
+@contextmanager
+def _telling_of_failure(marker: Path, output: Output) -> Iterator[None]:
+    """Leave another rank's error where the first, which waits for its shards, will find it."""
+    if output.ranks > 1 and not output.rank:
+        marker.unlink(missing_ok=True)
+    try:
+        yield
+    except MegatrainError as error:
+        if output.rank:
+            write_atomically(marker, f"rank {output.rank} failed: {error}")
+        raise
+
+
 def _wait_for(shards: Sequence[_Shard]) -> None:
-    total = sum(shard.size for shard in shards)
-    if left := _unfinished(shards):
-        with _progress("waiting for the other ranks", total) as bar:
-            while left:
-                bar.update(total - sum(shard.size for shard in left) - bar.n)
-                time.sleep(1)
-                left = _unfinished(left)
+    marker = shards[0].prefix.with_name(_FAILED)
+    for seconds in count():
+        if not (left := _unfinished(shards)):
+            return
+        if is_file(marker):
+            raise InputError(marker.read_text())
+        if seconds % 60 == 0:
+            print_note(f"waiting for {counted(len(left), 'shard')} of other ranks, such as that of {left[0].files[0]}")
+        time.sleep(1)
 
 
 def _merge(prefixes: list[Path], files: list[Path], how: Tokenising, output: Output) -> TokenCounts:
@@ -152,8 +177,6 @@ def _chunks_of(index: Index) -> Iterator[Chunk]:
 
 def _keep(prefixes: list[Path], files: list[Path], output: Output) -> TokenCounts:
     """List the shards under the prefix, and remove those of other attempts."""
-    if not output.overwrite and listed_shards(output.prefix) not in (None, prefixes):
-        raise would_replace(listing_of(output.prefix), "--output-prefix")
     counts = TokenCounts()
     for index in indexes_of(prefixes, [tokens.size for tokens, _ in stamps_of(prefixes)]):
         counts.documents += index.document_count

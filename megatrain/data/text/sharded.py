@@ -103,7 +103,8 @@ class ShardedDataset(IndexedDataset):
         self._starts = np.cumsum([0, *(stamp.size for stamp in stamps)])
         Index.__init__(self, prefixes[0], index, int(self._starts[-1]))
         self.is_remote = is_remote(prefixes[0])
-        self._files = [RemoteFile(str(pair_of(each)[0]), stamp) for each, stamp in zip(prefixes, stamps, strict=True)]
+        name = cache.add if self.is_remote else RemoteFile
+        self._files = [name(str(pair_of(each)[0]), stamp) for each, stamp in zip(prefixes, stamps, strict=True)]
         self._cache = cache
 
     def read(self, spans: Sequence[tuple[int, int]]) -> list[np.ndarray]:

@@ -110,7 +110,9 @@ def _pretrained(name: str) -> Tokenizer:
     transformers = import_hf("transformers")
     try:
         source = folder if folder.is_dir() else name
-        pretrained = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        is_own = (folder / "modeling_megatrain.py").exists()  # whose model_type AutoTokenizer would warn of
+        kind = transformers.PreTrainedTokenizerFast if is_own else transformers.AutoTokenizer
+        pretrained = kind.from_pretrained(source, trust_remote_code=False)
         named = pretrained.special_tokens_map | {"chat_template": pretrained.chat_template}
         details = {name: value for name, value in named.items() if value is not None and name != "eos_token"}
         stops = _models_stops(transformers, source)
