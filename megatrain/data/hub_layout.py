@@ -93,9 +93,8 @@ def splits_by_name(folder: Path, inner: str = "") -> Splits:
             splits.setdefault(split_of(Path(name.removeprefix(inner))) or "", []).append(name)
     if len(splits) > 1 and (unnamed := splits.pop("", None)):
         if "training" in splits:
-            print_note(
-                f"{folder} has a training split, so these files of no split are left out: {', '.join(unnamed[:4])}{', ...' * (len(unnamed) > 4)}"
-            )
+            few = ", ".join(unnamed[:4]) + (", ..." if len(unnamed) > 4 else "")
+            print_note(f"{folder} has a training split, so files of no split are left out: {few}")
         splits.setdefault("training", unnamed)
     return {name.removesuffix("ing"): files for name, files in splits.items()} or {"": []}
 
