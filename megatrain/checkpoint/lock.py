@@ -12,7 +12,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from megatrain.distributed.launch import this_process
 from megatrain.errors import InputError, MegatrainError
-from megatrain.storage.paths import is_remote
+from megatrain.storage.paths import content_of, is_remote
 from megatrain.utils.files import writing_to
 
 _PATIENCE_SECONDS = 3  # for a job that is on its way out
@@ -36,7 +36,7 @@ class RunLock:
         with writing_to(self._path, "--save"):
             self.is_held = self._take_file_lock(self._lock) if self._lock else self._heartbeat.start()
         if not self.is_held:
-            owner = self._path.read_text(errors="replace").strip() if self._path.exists() else ""
+            owner = content_of(self._path).decode(errors="replace").strip() if self._path.exists() else ""
             raise InputError(
                 f"{self._folder} is locked by another job ({owner or 'one that is starting'}); let it end, or choose "
                 "another --save"
@@ -127,7 +127,7 @@ class Heartbeat:
 
     def _read(self) -> bytes | None:
         try:
-            return self._path.read_bytes()
+            return content_of(self._path)
         except FileNotFoundError:
             return None
 

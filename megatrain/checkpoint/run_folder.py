@@ -12,7 +12,7 @@ from typing import Any
 from megatrain.checkpoint.atomic import atomic_for
 from megatrain.checkpoint.manifest import MANIFEST
 from megatrain.config.migration import migrated
-from megatrain.storage.paths import exists, is_remote, path_of
+from megatrain.storage.paths import content_of, exists, is_remote, path_of
 from megatrain.utils.files import finite, sync, write_atomically, write_json
 
 FORMAT_VERSION = 2
@@ -55,7 +55,7 @@ class RunFolder:
         """
         named = None
         with suppress(OSError, ValueError):
-            named = self.best_step(int((self.path / _BEST_POINTER).read_text()))
+            named = self.best_step(int(content_of(self.path / _BEST_POINTER)))
         is_linked = self.best.is_symlink() and self.best.is_dir()
         if named and named.is_dir():
             return self.best if is_linked and self.best.resolve() == named.resolve() else named
@@ -93,7 +93,7 @@ class RunFolder:
     def read_config(self) -> dict[str, Any] | None:
         """Return the content of config.json, or None if there is none that megatrain wrote."""
         with suppress(OSError, ValueError, AttributeError, TypeError, RecursionError):
-            config = json.loads((self.path / "config.json").read_bytes())
+            config = json.loads(content_of(self.path / "config.json"))
             if {"format_version", "settings"} <= config.keys():
                 return migrated(config)
         return None

@@ -1,6 +1,7 @@
 """Reads a run folder, a log file or standard input incrementally, and hands it to the parser."""
 
 import codecs
+import errno
 import json
 import os
 import select
@@ -16,7 +17,7 @@ from megatrain.errors import InputError
 from megatrain.logs.dialects import DIALECTS
 from megatrain.logs.log import Log
 from megatrain.logs.parsing import Parser
-from megatrain.storage.paths import cause_of, is_file, is_remote, path_of
+from megatrain.storage.paths import cause_of, content_of, is_file, is_remote, path_of
 
 _CHUNK = 2**20
 _IN_A_RUN = ["metrics.jsonl", "metrics.jsonl.gz", "train.log", "train.log.gz"]
@@ -41,7 +42,7 @@ class Source:
         self._is_at_start = True
 
     def read_all(self) -> Log:
-        while chunk := self._read(lambda: self._file.read(_CHUNK)):
+        while chunk := self._read(self._next_chunk):
             self._take(chunk)
         self.finish()
         return self.log
@@ -83,7 +84,15 @@ class Source:
         self._file.close()
         self._file = self.path.open("rb")
         self._file.seek(place)
-        return partial(self._file.read, _CHUNK)
+        return self._next_chunk
+
+    def _next_chunk(self) -> bytes:
+        try:
+            return self._file.read(_CHUNK)
+        except OSError as error:
+            if error.errno == errno.EBUSY and self.path and is_remote(self.path):  # s3fs's word for a replaced object
+                return self._reopened()()
+            raise
 
     def _read(self, read: Callable[[], bytes]) -> bytes:
         try:
@@ -120,7 +129,7 @@ class Source:
     def _read_settings(self) -> None:
         if self.path and self.path.name in _IN_A_RUN:
             with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-                config = json.loads((self.path.parent / "config.json").read_bytes())
+                config = json.loads(content_of(self.path.parent / "config.json"))
                 self.log.settings = {**config["settings"], "ranks": config["ranks"]}
 
 

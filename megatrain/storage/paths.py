@@ -85,6 +85,14 @@ def exists(path: Path) -> bool:
     return path.exists() if is_remote(path) else os.path.lexists(path)
 
 
+def content_of(path: Path) -> bytes:
+    """Read a small file that a job may rewrite meanwhile. `read_bytes` fails if an object changes between requests."""
+    if not is_remote(path):
+        return path.read_bytes()
+    system, name = file_system(path)
+    return system.cat_file(name)
+
+
 def stamp_of(path: Path) -> Stamp:
     if is_remote(path):
         return _listed.get(str(path)) or _stamp(_details(path))

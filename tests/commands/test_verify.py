@@ -18,6 +18,7 @@ def test_a_built_in_model_with_dropout_passes_and_the_users_folder_is_left_alone
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_loss_that_depends_on_the_rank_fails(corpus, capsys, monkeypatch):
     monkeypatch.setenv("FAULT", "lopsided 1 0")
     assert main(["verify", "--json", *flags(data_path=corpus, task=FAULTY, zero_stages=2, **TINY)]) == 1

@@ -109,7 +109,7 @@ LAYOUTS = {
     "expert": (2, "zero2", EXPERT),
     "expert-pipeline": (4, "zero1", EXPERT | PIPELINE),
 }
-_QUICK = {("olmo2", "tensor"), ("deepseek_v3", "tensor"), ("deepseek_v3", "expert-pipeline")}
+_QUICK = {("olmo2", "tensor"), ("deepseek_v3", "expert")}
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,7 @@ def test_an_indexed_corpus_is_read_by_ranges_and_a_local_run_goes_on_from_it(ser
     assert 0 < sum(int(last) + 1 - int(first) for first, last in ranges) < 0.3 * 40_000
 
 
+@pytest.mark.slow
 def test_preprocess_from_a_bucket_to_a_bucket(corpus, s3, bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(shard_jobs, "LEAST_SHARD_BYTES", 1)
     lines = corpus.read_text().splitlines(keepends=True)

@@ -110,6 +110,38 @@ def test_one_job_at_a_time(corpus, s3, bucket, monkeypatch):
             taken.take()
 
 
+def replace_before_a_download(server, s3, url, content):
+    """Have the object change after a reader has asked for its details, as it does while a job runs."""
+    pending = [content]
+
+    def answer(method, path):
+        if method == "GET" and url.endswith(path) and pending:
+            s3.pipe(url, pending.pop())
+
+    server.answer = answer
+    return pending
+
+
+def test_a_beat_while_its_job_reads_the_heartbeat_is_no_failure(server, s3, bucket, monkeypatch):
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 600)
+    with closing(RunLock(path_of(f"{bucket}/run"))) as held:
+        held.take()
+        url = f"{bucket}/run/run.alive"
+        pending = replace_before_a_download(server, s3, url, s3.cat(url) + b"next")
+        held.check()
+        assert not pending and not held.is_lost
+
+
+def test_logs_reads_on_when_an_upload_replaces_the_file(corpus, server, s3, bucket):
+    losses = train(corpus, train_iters=3, save=f"{bucket}/run").losses
+    url = f"{bucket}/run/metrics.jsonl"
+    whole = s3.cat(url)
+    s3.pipe(url, whole[: len(whole) // 2])
+    pending = replace_before_a_download(server, s3, url, whole)
+    assert [record["loss"] for record in command("logs", f"{bucket}/run")["iterations"]] == pytest.approx(losses)
+    assert not pending
+
+
 def test_a_job_that_was_taken_for_dead_changes_nothing_more(corpus, s3, bucket, monkeypatch):
     monkeypatch.setattr(lock, "BEAT_SECONDS", 600)
 

@@ -144,6 +144,7 @@ def test_generate_fills_a_mask(glm):
     assert 0 < result["tokens"] < 10
 
 
+@pytest.mark.slow
 def test_cloze_with_infilling_mixed_in_learns_on_any_layout(glm, files, pair, tmp_path):
     cloze = {"task": "classify", "pattern": "{text} [MASK]!", "label_words": ["dogs=dog", "cats=c"], "seq_length": 30}
     run = {"load_pretrained": glm, "block_lm_ratio": 0.5, "lr": 0.003, **cloze, **files}
