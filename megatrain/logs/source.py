@@ -28,6 +28,7 @@ _OTHER_ARCHIVES = {b"\x28\xb5\x2f\xfd": "zstdcat", b"\xfd7zXZ": "xzcat", b"BZh":
 class Source:
     def __init__(self, name: str) -> None:
         self.path = None if name == "-" else _log_file(name)
+        self._is_remote = self.path is not None and is_remote(self.path)
         self.log = Log("standard input" if self.path is None else name)
         try:
             self._file: BinaryIO = self.path.open("rb") if self.path else sys.stdin.buffer
@@ -50,7 +51,9 @@ class Source:
     def read_on(self) -> bool:
         """Parse what has arrived since the last call, without blocking. Return whether there was anything."""
         has_grown = False
-        read = self._reopened() if self.path and is_remote(self.path) else partial(os.read, self._file.fileno(), _CHUNK)
+        if self._is_remote:
+            self._reopen()
+        read = self._next_chunk if self._is_remote else partial(os.read, self._file.fileno(), _CHUNK)
         while not self.is_stream or select.select([self._file], [], [], 0)[0]:
             if not (chunk := self._read(read)):
                 self.has_ended = self.is_stream
@@ -77,22 +80,22 @@ class Source:
         if self.path:
             self._file.close()
 
-    def _reopened(self) -> Callable[[], bytes]:
+    def _reopen(self) -> None:
         """Open an object again where it was left. An upload has replaced it with a longer one."""
         assert self.path is not None
         place = self._file.tell()
         self._file.close()
         self._file = self.path.open("rb")
         self._file.seek(place)
-        return self._next_chunk
 
     def _next_chunk(self) -> bytes:
         try:
             return self._file.read(_CHUNK)
         except OSError as error:
-            if error.errno == errno.EBUSY and self.path and is_remote(self.path):  # s3fs's word for a replaced object
-                return self._reopened()()
-            raise
+            if not (self._is_remote and error.errno == errno.EBUSY):  # s3fs's word for a replaced object
+                raise
+        self._reopen()
+        return self._next_chunk()
 
     def _read(self, read: Callable[[], bytes]) -> bytes:
         try:
