@@ -83,10 +83,14 @@ def write_dataset(
             counts.empty_documents += int((~is_filled).sum())
             counts.tokens += len(ids)
         if files and not counts.tokens:
-            raise InputError(f"{', '.join(map(str, files[:3]))} holds no text; check the files")
+            raise holds_no_text(files)
         if earlier is not None and (len(earlier.tokens), earlier.document_count) != (counts.tokens, counts.documents):
             raise would_replace(earlier.bin_path, "--output-prefix")
     return counts
+
+
+def holds_no_text(files: list[Path]) -> InputError:
+    return InputError(f"{', '.join(map(str, files[:3]))} holds no text; check the files")
 
 
 def _filled(ids: np.ndarray, ends: np.ndarray, has_begun: bool) -> tuple[np.ndarray, bool]:

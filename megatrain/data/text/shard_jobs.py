@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from megatrain.data.prefetch import map_ahead
 from megatrain.data.text.indexed import Index, dtype_for, pair_of
-from megatrain.data.text.preprocess import Chunk, TokenCounts, Tokenising, encoded, write_dataset
+from megatrain.data.text.preprocess import Chunk, TokenCounts, Tokenising, encoded, holds_no_text, write_dataset
 from megatrain.data.text.sharded import indexes_of, listed_shards, listing_of, shards_folder, stamps_of, write_listing
 from megatrain.errors import InputError, MegatrainError
 from megatrain.storage.copies import copy_file
@@ -183,7 +183,7 @@ def _keep(prefixes: list[Path], files: list[Path], output: Output) -> TokenCount
         counts.empty_documents += int((index.document_lengths() == 0).sum())
         counts.tokens += index.token_count
     if not counts.tokens:
-        raise InputError(f"{', '.join(map(str, files[:3]))} holds no text; check the files")
+        raise holds_no_text(files)
     write_listing(output.prefix, prefixes)
     folder = shards_folder(output.prefix)
     kept = {path.name for prefix in prefixes for path in pair_of(prefix)}
