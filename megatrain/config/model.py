@@ -9,7 +9,7 @@ from megatrain.config.options import option
 _NOT_ARCHITECTURE = {
     *("model", "hidden_dropout", "attention_dropout", "init_method_std", "zero_init_projections", "z_loss"),
     *("moe_loss_coeff", "moe_router_load_balancing_type", "moe_router_bias_update_rate"),
-    *("moe_train_capacity_factor", "disable_moe_token_dropping"),
+    *("moe_balance_across_layers", "moe_train_capacity_factor", "disable_moe_token_dropping"),
 }
 
 
@@ -135,6 +135,9 @@ class ModelSettings:
         "Weight of each layer's balancing loss (Megatron: 0.1). The logged loss leaves it out.",
         least=0,
         aliases=["moe_aux_loss_coeff"],
+    )
+    moe_balance_across_layers: bool = option(
+        False, "The global loss takes each expert's share over all layers together, as a model of transformers does."
     )
     moe_train_capacity_factor: float | None = option(
         None,

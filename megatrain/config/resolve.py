@@ -205,7 +205,8 @@ def _architecture_of(stored: Mapping[str, Any]) -> dict[str, Any]:
     model = stored_model_settings(stored)
     family = {"model": model.model} if model.model in MODEL_KINDS else {}
     training = ["hidden_dropout", "attention_dropout"]
-    training += ["moe_loss_coeff", "moe_router_bias_update_rate"] if model.expert_layers else []
+    if model.expert_layers:
+        training += ["moe_loss_coeff", "moe_balance_across_layers", "moe_router_bias_update_rate"]
     trained_with = {name: getattr(model, name) for name in training}
     return family | model.architecture() | trained_with | {"seq_length": stored["seq_length"]}
 

@@ -1,8 +1,8 @@
 """Balances the built-in model's experts, by a loss (Fedus and others, 2021) or a bias (Wang and others, 2024).
 
 The loss is the sum over the experts of the share of tokens that each got, times its mean probability. Over the global
-batch, those shares are known only once every pass has run, so the last iteration's stand in. Nothing then depends on
-which tokens share a pass.
+batch, those shares are known only once every pass has run, so the last iteration's stand in, and the first iteration
+counts its own beforehand. Nothing then depends on which tokens share a pass.
 """
 
 from collections.abc import Iterator, Sequence
@@ -40,12 +40,18 @@ class Balancing:
         self._blocks = {row: block for row, block in enumerate(layers) if isinstance(block, Block)}
         self._weight = 0.0 if settings.balancing_type == "none" else settings.moe_loss_coeff
         self._last_load = torch.zeros(len(settings.expert_layers), settings.num_experts, dtype=torch.float64)
+        self._has_load = False
         self._penalties: list[Tensor] = []
         self.begin()
 
     @classmethod
     def of(cls, model: nn.Module, mesh: Mesh) -> "Balancing | None":
         return cls(model, mesh) if isinstance(model, Backbone) and model.settings.expert_layers else None
+
+    @property
+    def needs_load(self) -> bool:
+        """Whether the loss is over the global batch, and no iteration has given it the experts' shares yet."""
+        return bool(self._weight) and self._settings.balancing_type == "global_aux_loss" and not self._has_load
 
     def begin(self, examples: float = 1) -> None:
         """Start an iteration with this many `examples` on all ranks."""
@@ -56,7 +62,10 @@ class Balancing:
         # The loss for each unit of probability. `_last_load` is per example, so a short batch weighs as a full one.
         choices = self._last_load.sum(1, keepdim=True)
         tokens = examples * choices / self._settings.topk
-        costs = (self._settings.num_experts * self._last_load / choices / tokens).nan_to_num(0)
+        shares = self._last_load / choices
+        if self._settings.moe_balance_across_layers:
+            shares = shares.mean(0)
+        costs = (self._settings.num_experts * shares / tokens).nan_to_num(0)
         self._costs = costs.float().to(device, non_blocking=True)
 
     @contextmanager
@@ -106,12 +115,16 @@ class Balancing:
         imbalance = self._settings.num_experts * (shares * probabilities).sum(1).mean().item()
         return ExpertLoad(sums[0].tolist(), totals[0], imbalance)
 
+    def remember(self, load: ExpertLoad) -> None:
+        self._last_load = torch.tensor(load.chosen, dtype=torch.float64) / self._examples
+        self._has_load = True
+
     def adjust(self, load: ExpertLoad) -> None:
         """Learn from an iteration whose step was taken."""
-        chosen = torch.tensor(load.chosen, dtype=torch.float64)
-        self._last_load = chosen / self._examples
+        self.remember(load)
         if not self._settings.moe_router_enable_expert_bias:
             return
+        chosen = torch.tensor(load.chosen, dtype=torch.float64)
         steps = self._settings.moe_router_bias_update_rate * (chosen.mean(1, keepdim=True) - chosen).sign()
         steps = steps.float().to(self._mesh.world.device, non_blocking=True)
         for row, block in self._blocks.items():
@@ -123,6 +136,7 @@ class Balancing:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._last_load = self._last_load.new_tensor(state.get("expert_load", 0)).expand_as(self._last_load)
+        self._has_load = bool(self._last_load.any())
 
 
 def _sums_of(call: Routing, is_text: Tensor | None) -> tuple[Tensor, Tensor]:

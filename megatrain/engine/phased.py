@@ -44,6 +44,7 @@ class PhasedEngine:
         for index, stepper in enumerate(self._steppers):
             restore_buffers = self._buffers.keep()
             own = [_for_phase(batch, index) for batch in micro_batches]
+            stepper.count_expert_load(own, self.evaluating)
             with _frozen(self._steppers[:index]):
                 results.append(stepper.run(own, accept, votes, partial(_frozen, self._steppers[index + 1 :])))
             self._share_tied_weight()
@@ -130,11 +131,7 @@ class PhasedEngine:
         with self.evaluating():
             for stepper in self._steppers:
                 stepper.objective.begin()
-            if stage := self._placement.stage:
-                stage.evaluate(micro_batches, forward)
-            else:
-                for batch in micro_batches:
-                    forward(batch)
+            self._placement.forward_each(micro_batches, forward)
             return {stepper.phase.name: stepper.objective.finish() for stepper in self._steppers}
 
     def infer(self, step: Callable[[nn.Module, Batch], Any], batch: MicroBatch) -> Any:

@@ -111,6 +111,24 @@ class Stepper(ABC):
                     self.phase.after_step(self.phase.module, gathered)
         return result
 
+    def count_expert_load(
+        self, micro_batches: Sequence[MicroBatch], evaluating: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        """Route an iteration's tokens once with no gradients, if the balancing loss has no load to go by."""
+        if not ((balancing := self._balancing) and balancing.needs_load):
+            return
+
+        def forward(batch: MicroBatch) -> None:
+            seed_generators(batch.seed, self._mesh.world.device)
+            with balancing.watching(batch.data, batch.examples):
+                self.call(batch, self.phase.losses)
+
+        with self._timing("forward"):
+            self.objective.begin(micro_batches)
+            with evaluating():
+                self._placement.forward_each(micro_batches, forward)
+            balancing.remember(balancing.load(self._mesh.world.sum(balancing.own_sums())))
+
     @property
     def scale(self) -> float:
         return self._loss_scale.value if self._loss_scale else 1.0

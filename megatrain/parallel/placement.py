@@ -1,6 +1,6 @@
 """Turns the whole model, on the meta device, into one rank's part, and records how that part lies in the whole."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatrain.contracts import WEIGHTS, Piece, TensorSource
+from megatrain.contracts import WEIGHTS, MicroBatch, Piece, TensorSource
 from megatrain.distributed.ranks import Ranks
 from megatrain.models.attention import Cache
 from megatrain.models.layers import Replacement
@@ -47,6 +47,14 @@ class Placement:
     def read(self, parameter: str, source: TensorSource, name: str, start: int, stop: int) -> Tensor:
         cut = self.cuts.get(parameter)
         return cut.read(source, name, start, stop) if cut else source.read(name, start, stop)
+
+    def forward_each(self, micro_batches: Iterable[MicroBatch], forward: Callable[[MicroBatch], None]) -> None:
+        """Run a pass with no gradients on each batch, through the pipeline if there is one."""
+        if self.stage:
+            self.stage.evaluate(micro_batches, forward)
+        else:
+            for batch in micro_batches:
+                forward(batch)
 
 
 class SplitModel(Replacement, Backbone):

@@ -57,6 +57,12 @@ def test_a_flag_overrides_the_configs_weight(flags, weight):
     assert_close(first_step(mixture(), None, engine="ddp", **flags), loss_and_norm(mixture(), weight))
 
 
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_as_the_built_in_model_it_has_the_same_first_gradient(kind, tmp_path):
+    mixture(kind).save_pretrained(tmp_path)
+    assert_close(first_step(None, load_pretrained=tmp_path), loss_and_norm(mixture(kind), 3.0))
+
+
 def test_it_holds_under_zero3_with_recomputation(pair):
     assert_close(pair(first_step, mixture, "zero3", 2, checkpoint_activations=True), loss_and_norm(mixture(), 3.0))
 

@@ -19,7 +19,8 @@ class MixtureLike(LlamaLike):
         settings = super().read_config(config)
         if not settings.expert_layers or "router_aux_loss_coef" not in config:
             return settings
-        return replace(settings, moe_loss_coeff=config["router_aux_loss_coef"] / settings.losses_in_transformers)
+        weight = config["router_aux_loss_coef"] / settings.losses_in_transformers
+        return replace(settings, moe_loss_coeff=weight, moe_balance_across_layers=True)
 
     def obstacle(self, config: Config) -> str | None:
         chosen = config["num_experts_per_tok"]
