@@ -1,7 +1,7 @@
 """Start-up on a large dataset, and the speed of `preprocess`.
 
     python benchmarks/data_scale.py start-up
-    python benchmarks/data_scale.py preprocess input.txt TOKENIZER [SHARDS] [ROUNDS]
+    python benchmarks/data_scale.py preprocess input.txt TOKENIZER [SHARDS]
     python benchmarks/data_scale.py killed input.txt TOKENIZER [SHARDS]
 
 start-up writes a sparse dataset of 10 billion tokens in 10 million documents. A fresh process then imports what it
@@ -16,16 +16,18 @@ import filecmp
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from itertools import accumulate
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 
 import numpy as np
 
@@ -35,6 +37,7 @@ from megatrain.data.text.preprocess import usable_cores
 from megatrain.data.tokenizers.loading import open_tokenizer
 
 DOCUMENTS, TOKENS, BATCH, CONTEXT, PASSES = 10**7, 10**10, 512, 2048, 10
+TURN_SECONDS = 5
 
 
 def write_sparse(prefix: Path) -> None:
@@ -66,14 +69,22 @@ def first_batch(prefix: str, iteration: int) -> None:
     assert sum(batch.examples for batch in next(batches)) == BATCH
 
 
-def run_child(*words: object) -> str:
+def _watched(words: Iterable[object]) -> list[str]:
     """Through a small go-between, since a process starts with the peak memory of the one that forked it."""
     watch = "import os, subprocess, sys; print(os.wait4(subprocess.Popen(sys.argv[1:]).pid, 0)[2].ru_maxrss)"
+    return [sys.executable, "-c", watch, sys.executable, *map(str, words)]
+
+
+def _peak(printed: bytes) -> str:
+    return f"{int(printed.split()[-1]) / 1024:.0f} MB"
+
+
+def run_child(*words: object) -> str:
     started = time.perf_counter()
-    done = subprocess.run([sys.executable, "-c", watch, sys.executable, *map(str, words)], capture_output=True)
+    done = subprocess.run(_watched(words), capture_output=True)
     if done.stderr:
         sys.exit(done.stderr.decode())
-    return f"{time.perf_counter() - started:.1f} s, {int(done.stdout.split()[-1]) / 1024:.0f} MB"
+    return f"{time.perf_counter() - started:.1f} s, {_peak(done.stdout)}"
 
 
 def start_up(folder: Path) -> None:
@@ -82,20 +93,45 @@ def start_up(folder: Path) -> None:
         print(f"after iteration {iteration:,}:", run_child(__file__, "first-batch", folder / "sparse", iteration))
 
 
-def _encode_alone(name: str, texts: list[str], times: int) -> float:
-    """Return the seconds that the tokenizer's own batch call takes, on texts that are already in memory."""
+@cache
+def _own_batch_call(name: str) -> Callable[[list[str]], object]:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     held = vars(open_tokenizer(TokenizerSettings(name), str))
-    encode = (
-        partial(held["_processor"].encode, num_threads=1)
-        if "_processor" in held
-        else held["_backend"].encode_batch_fast
-    )
+    if "_processor" in held:
+        return partial(held["_processor"].encode, num_threads=1)
+    return held["_backend"].encode_batch_fast
+
+
+def _tokenizers_rate(name: str, texts: list[str]) -> float:
+    """Return how many times a second the tokenizer alone gets through these texts, which are in memory."""
+    encode = _own_batch_call(name)
     started = time.perf_counter()
-    for _ in range(times):
+    for _ in range(2):
         for first in range(0, len(texts), 1000):
             encode(texts[first : first + 1000])
-    return time.perf_counter() - started
+    return 2 / (time.perf_counter() - started)
+
+
+def _on_every_core(pool: ProcessPoolExecutor, name: str, texts: list[str]) -> float:
+    return sum(pool.map(partial(_tokenizers_rate, name), [texts] * usable_cores()))
+
+
+def _in_turns(words: list[object], between: Callable[[], float]) -> tuple[float, str, list[float]]:
+    """Run a command, and pause it every few seconds to call `between`. A machine's speed drifts over minutes.
+
+    Return the seconds for which the command ran, its peak memory, and the results of `between`.
+    """
+    seconds, results = 0.0, []
+    with subprocess.Popen(_watched(words), stdout=subprocess.PIPE, start_new_session=True) as process:
+        while process.returncode is None:
+            os.killpg(process.pid, signal.SIGSTOP)
+            results.append(between())
+            started = time.perf_counter()
+            os.killpg(process.pid, signal.SIGCONT)
+            with suppress(subprocess.TimeoutExpired):
+                printed, _ = process.communicate(timeout=TURN_SECONDS)
+            seconds += time.perf_counter() - started
+    return seconds, _peak(printed), results
 
 
 def _shards(folder: Path, texts: list[str], count: int) -> tuple[list[str], list[object]]:
@@ -109,22 +145,19 @@ def _shards(folder: Path, texts: list[str], count: int) -> tuple[list[str], list
     return texts[:taken], ["-m", "megatrain", "preprocess", "--input", folder / "in", "--append-eod", "--overwrite"]
 
 
-def preprocess(folder: Path, text: str, name: str, shards: str = "100", rounds: str = "3") -> None:
+def preprocess(folder: Path, text: str, name: str, shards: str = "100") -> None:
     paragraphs = [part for part in Path(text).read_text().split("\n\n") if part.strip()]
     cores = usable_cores()
     for joined in (1, 20):
         texts = ["\n\n".join(paragraphs[n : n + joined]) for n in range(0, len(paragraphs), joined)]
         texts, words = _shards(folder, texts, int(shards))
-        times = min(int(shards) // cores, 25)  # the tokenizer's rate needs no more
-        shares = []
-        for _ in range(int(rounds)):
-            with ProcessPoolExecutor(cores) as pool:
-                alone = max(pool.map(_encode_alone, [name] * cores, [texts] * cores, [times] * cores))
-            cost = run_child(*words, "--tokenizer", name, "--output-prefix", folder / "out")
-            shares.append(alone * int(shards) / (times * cores) / float(cost.split()[0]))
+        words += ["--tokenizer", name, "--output-prefix", folder / "out"]
+        with ProcessPoolExecutor(cores) as pool:
+            seconds, peak, rates = _in_turns(words, partial(_on_every_core, pool, name, texts))
         print(
-            f"{shards} shards, documents of {sum(map(len, texts)) / len(texts):,.0f} characters: {cost}, "
-            f"{median(shares):.0%} of the tokenizer's speed on {cores} cores ({min(shares):.0%} to {max(shares):.0%})",
+            f"{shards} shards, documents of {sum(map(len, texts)) / len(texts):,.0f} characters: {seconds:.0f} s, "
+            f"{peak}, {int(shards) / seconds / fmean(rates):.0%} of the tokenizer's speed on {cores} cores "
+            f"({min(rates):.1f} to {max(rates):.1f} shards/s in {len(rates)} turns)",
             flush=True,
         )
 
