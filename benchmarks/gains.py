@@ -23,8 +23,8 @@ from turns import run_sides, spread
 from megatrain.engine.deepspeed import config, patches
 
 
-def whole_loss(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, *unused: Any) -> torch.Tensor:
-    return F.cross_entropy(F.linear(hidden, weight).float(), labels, reduction="sum")
+def whole_loss(hidden: torch.Tensor, layer: Any, labels: torch.Tensor) -> torch.Tensor:
+    return F.cross_entropy(F.linear(hidden, layer.weight).float(), labels, reduction="sum")
 
 
 def with_deepspeeds_copies() -> AbstractContextManager[Any]:

@@ -89,6 +89,9 @@ class Evaluator(Protocol):
 
     def on_any_rank(self, flag: bool) -> bool: ...
 
+    def batched_by(self, collate: Callable[[list[Any]], Batch], size: int) -> "Evaluator":
+        """Return an evaluator for other examples than the task's."""
+
 
 class Task(ABC):
     """What is trained: how a model and a batch make a loss."""

@@ -1,9 +1,11 @@
 """Chat templates and tokenizers in the styles of several model families."""
 
+import copy
 from functools import cache
 from pydoc_data.topics import topics
 
 import tokenizers as hf
+import torch
 import transformers
 
 from megatrain.data.tokenizers.kinds import HuggingFaceTokenizer
@@ -67,13 +69,52 @@ STYLES = {
 }
 
 
+_REASONED = "{% if m.reasoning_content %}{{ '<think>' + m.reasoning_content + '</think>' }}{% endif %}"
+TOOL_STYLES = {
+    # As Qwen writes them: calls in tags after the content, and results gathered in a user's turn.
+    "tagged calls": (
+        "{% if tools %}{{ '<turn>system\\n<tools>' }}{% for tool in tools %}{{ '\\n' + tool | tojson }}{% endfor %}"
+        "{{ '\\n</tools><over>\\n' }}{% endif %}{% for m in messages %}{% if m.role == 'assistant' %}"
+        "{{ '<turn>assistant\\n' }}LEARN(" + _REASONED + "{{ m.content }}{% for call in m.tool_calls or [] %}"
+        "{{ '\\n' if m.content or not loop.first }}{{ '<tool_call>\\n{\"name\": \"' + call.function.name }}"
+        "{{ '\", \"arguments\": ' + call.function.arguments | tojson + '}\\n</tool_call>' }}{% endfor %}"
+        "{{ '<over>' }})LEARN{{ '\\n' }}{% elif m.role == 'tool' %}"
+        "{{ '<turn>user' if loop.previtem.role != 'tool' }}"
+        "{{ '\\n<tool_response>\\n' + m.content + '\\n</tool_response>' }}"
+        "{{ '<over>\\n' if loop.last or loop.nextitem.role != 'tool' }}"
+        "{% else %}{{ '<turn>' + m.role + '\\n' + m.content + '<over>\\n' }}{% endif %}{% endfor %}"
+        "{{ '<turn>assistant\\n' if add_generation_prompt }}"
+    ),
+    # As Mistral does: no generation prompt, no content beside calls, and the tools before the first question.
+    "a list of calls": (
+        "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}LEARN({% if m.tool_calls %}"
+        "{{ '[CALLS] ' + m.tool_calls | map(attribute='function') | list | tojson }}"
+        "{% else %}{{ ' ' + m.content | trim }}{% endif %}{{ eos_token }})LEARN"
+        "{% elif m.role == 'tool' %}{{ '[RESULT] ' + m.content | tojson + '[/RESULT]' }}"
+        "{% else %}{{ '[TOOLS] ' + tools | tojson + '[/TOOLS]' if tools and loop.first }}"
+        "{{ '[ASK] ' + m.content + '[/ASK]' }}{% endif %}{% endfor %}"
+    ),
+    # As gpt-oss does: the header names the function, a call has an end of its own, and its result repeats the name.
+    "channels": (
+        "{% set last = namespace(name='') %}{% for tool in tools or [] %}{{ '<turn>developer ' + tool.function.name }}"
+        "{{ '<over>' }}{% endfor %}{% for m in messages %}{% if m.role == 'assistant' %}{{ '<turn>assistant' }}LEARN("
+        "{% if m.tool_calls %}{% set last.name = m.tool_calls[-1].function.name %}{% for call in m.tool_calls %}"
+        "{{ ' to=functions.' + call.function.name + '<assistant>' + call.function.arguments | tojson }}{% endfor %}"
+        "{{ eos_token }}{% else %}{{ '<assistant>' + m.content + '<over>' }}{% endif %})LEARN"
+        "{% elif m.role == 'tool' %}{{ '<turn>functions.' + last.name + ' to=assistant<user>' + m.content + '<over>' }}"
+        "{% else %}{{ '<turn>' + m.role + '<user>' + m.content + '<over>' }}{% endif %}{% endfor %}"
+        "{{ '<turn>assistant' if add_generation_prompt }}"
+    ),
+}
+
+
 def plain(style):
-    return STYLES[style].replace("LEARN(", "").replace(")LEARN", "")
+    return (STYLES | TOOL_STYLES)[style].replace("LEARN(", "").replace(")LEARN", "")
 
 
 def with_generation_tags(style):
     """For `transformers`, which then gives the mask of what is to be learnt."""
-    return STYLES[style].replace("LEARN(", "{% generation %}").replace(")LEARN", "{% endgeneration %}")
+    return (STYLES | TOOL_STYLES)[style].replace("LEARN(", "{% generation %}").replace(")LEARN", "{% endgeneration %}")
 
 
 @cache
@@ -107,3 +148,18 @@ def ours(kind, template=None, stops=()):
     return HuggingFaceTokenizer(
         source.backend_tokenizer, source.eos_token_id, details, source.convert_tokens_to_ids(list(stops))
     )
+
+
+def saved_model(folder, kind="llama", style="turns with a default system message", seed=0, **changes):
+    """A tiny model of `transformers` with a chat template. Its weights are large, so that one token moves the loss."""
+    tokenizer = copy.deepcopy(theirs("bpe"))
+    tokenizer.chat_template = plain(style)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
+    sizes |= {} if kind == "gpt2" else {"intermediate_size": 21, "num_key_value_heads": 2, "head_dim": 4}
+    sizes |= {"vocab_size": len(tokenizer), "initializer_range": 0.3, "pad_token_id": None}
+    sizes |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes | changes))
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model.eval(), tokenizer

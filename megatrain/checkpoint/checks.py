@@ -17,7 +17,16 @@ from megatrain.errors import InputError
 from megatrain.storage.paths import is_pattern, is_remote, is_url, matching_files
 
 _DATA = ["data_path", "train_data", "valid_data", "test_data"]
-_OTHERS = ["load_pretrained", "tokenizer", "vocab_file", "merge_file", "config", "deepspeed_config"]
+_OTHERS = [
+    "load_pretrained",
+    "teacher",
+    "tokenizer",
+    "chat_template",
+    "vocab_file",
+    "merge_file",
+    "config",
+    "deepspeed_config",
+]
 
 _PATIENCE_SECONDS = 5  # a network filesystem may show a new file late
 

@@ -17,6 +17,7 @@ from megatrain.utils.files import finite, sync, write_atomically, write_json
 
 FORMAT_VERSION = 2
 BASE = "base_weights"  # the folder in which a run keeps the pretrained weights that its checkpoints leave out
+REFERENCE_SCORES = "reference_scores.safetensors"  # of a run of dpo
 INTERIM = "interim"  # the file that marks a checkpoint which the next one replaces
 
 _BEST_POINTER = "best_checkpointed_iteration.txt"
@@ -28,6 +29,7 @@ _REPLACED_NAMES = [
     _TEST_PREDICTIONS,
     "latest_checkpointed_iteration.txt",
     "learning_curve.png",
+    REFERENCE_SCORES,
     *_BEST_NAMES,
 ]
 

@@ -109,3 +109,7 @@ class Overlay(StoredModel):
 
     def describe(self) -> str:
         return self.inner.describe()
+
+
+def innermost(model: StoredModel) -> StoredModel:
+    return innermost(model.inner) if isinstance(model, Overlay) else model

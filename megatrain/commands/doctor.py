@@ -17,6 +17,7 @@ from megatrain.distributed.ranks import pick_device
 from megatrain.utils import hardware
 
 _EXTRAS = {
+    "eval": ["lm_eval"],
     "hf": ["transformers", "tokenizers"],
     "audio": ["soundfile", "scipy"],
     "wandb": ["wandb"],

@@ -1,40 +1,54 @@
 """`megatrain evaluate`."""
 
 import json
-import math
 import sys
-from contextlib import nullcontext, redirect_stdout
+from contextlib import redirect_stdout
+from functools import partial
 
 from torch import nn
+from torch.utils.data import default_collate
 from tqdm import tqdm
 
-from megatrain.checkpoint.stored_model import StoredModel
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.stored_model import StoredModel, innermost
 from megatrain.commands.load_model import open_for_command
-from megatrain.config.options import Choices, build
+from megatrain.config.checks import check_benchmark_flags
+from megatrain.config.options import Choices, build, refuse_any
 from megatrain.config.resolve import stored_model_settings
+from megatrain.config.settings import BenchmarkSettings, DataSettings
 from megatrain.config.tools import EvaluateSettings, OutputSettings
-from megatrain.convert.loading import blank_model, model_of
+from megatrain.contracts import Evaluation
+from megatrain.convert.loading import open_weights
 from megatrain.data.batches import BatchSharder
+from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.distributed.ranks import Ranks, join
-from megatrain.engine.gathering import divide, large_parameters
 from megatrain.engine.objective import Replicas
-from megatrain.engine.user_model import cast_at_the_borders
 from megatrain.errors import InputError
-from megatrain.models.deferred import DeferredWeights
+from megatrain.models.foreign import architecture_of
 from megatrain.storage.paths import path_of
+from megatrain.tasks.dpo.task import DPOTask
 from megatrain.tasks.evaluation import open_eval_set
+from megatrain.tasks.harness.benchmarks import Benchmarks
+from megatrain.tasks.lm import LanguageModelling
 from megatrain.tasks.user_task import import_named
+from megatrain.training.callbacks.reference_scores import add_stored_reference, open_reference
 from megatrain.training.context import Context
+from megatrain.training.lineage import starts_of
+from megatrain.training.replica import is_worth_dividing, load_replica
 from megatrain.training.user_code import UserCode
 from megatrain.utils import hardware
 from megatrain.utils.files import check_output, finite, write_output
 from megatrain.utils.kernels import using_kernels
 
-_MOST_BYTES_HELD_WHOLE = 2**30  # gathering a smaller model's weights for each pass would cost more than it saves
-
 
 def run(choices: Choices) -> None:
     settings = build(EvaluateSettings, choices)
+    asked = build(BenchmarkSettings, choices)
+    check_benchmark_flags(choices)
+    if not (settings.data or asked.eval_tasks):
+        raise InputError("there is nothing to score; give --data FILE, or --eval-tasks")
+    if not settings.data:
+        refuse_any(choices, ["task", "predictions", "reference", "stride"], "is for a file; add --data")
     ranks = join()
     hardware.share_cores(ranks.local_size)
 
@@ -43,25 +57,36 @@ def run(choices: Choices) -> None:
             print(line, file=sys.stderr)
 
     output = path_of(settings.predictions) if settings.predictions else None
-    if output:
+    if output and settings.data:
         check_output(output, "--predictions", [settings.data])
     with using_kernels(), redirect_stdout(sys.stderr):  # whatever the user's code prints
         stored, tokenizer = open_for_command(settings.load, choices, ranks)
         with ranks.together():
-            eval_set = open_eval_set(choices, stored, tokenizer, say)
-            model = _model(stored, settings, ranks).to(ranks.device).eval()
-        passes = -(-len(eval_set.data) // (settings.micro_batch_size * ranks.size))
+            eval_set = open_eval_set(choices, settings.data, stored, tokenizer, say) if settings.data else None
+            benchmarks = _benchmarks(asked, settings, stored, tokenizer) if asked.eval_tasks else None
+        if eval_set and isinstance(eval_set.task, DPOTask):
+            reference = _reference(settings, stored, tokenizer, ranks)
+            dtype = hardware.DTYPES[settings.precision]
+            add_stored_reference(eval_set.task, list(eval_set.data), reference, dtype, ranks, settings.micro_batch_size)
+        else:
+            refuse_any(choices, ["reference"], "is for --task dpo; remove it")
+        with ranks.together():
+            model = _model(stored, settings, ranks)
+        task, collate = (eval_set.task, eval_set.collate) if eval_set else (LanguageModelling(), default_collate)
+        passes = -(-len(eval_set.data) // (settings.micro_batch_size * ranks.size)) if eval_set else None
         with tqdm(total=passes, disable=None if ranks.is_first else True, leave=False) as bar:
-            engine = Replicas(model, UserCode(task=eval_set.task).phases_of(model), ranks, bar.update)
-            sharder = BatchSharder(ranks, settings.micro_batch_size, eval_set.collate)
-            evaluation = Context(tokenizer, None, None, model, eval_set.task, engine, sharder).evaluate(eval_set.data)
+            engine = Replicas(model, UserCode(task=task).phases_of(model), ranks, bar.update)
+            sharder = BatchSharder(ranks, settings.micro_batch_size, collate)
+            context = Context(tokenizer, None, None, model, task, engine, sharder)
+            evaluation = context.evaluate(eval_set.data) if eval_set else Evaluation({})
+            scores = evaluation.scores | (benchmarks.scores(context) if benchmarks else {})
     if not ranks.is_first:
         return
-    results = {**evaluation.scores, "total": eval_set.total}
+    results = scores | ({"total": eval_set.total} if eval_set else {})
     lines = (f"{name}: {value:,}" if name == "total" else f"{name}: {value:.4f}" for name, value in results.items())
     predictions = [finite(prediction) for prediction in evaluation.predictions]
     as_lines = "".join(json.dumps(prediction) + "\n" for prediction in predictions)
-    if evaluation.scores or output:
+    if scores or output:
         print(json.dumps(finite(results)) if settings.json else "\n".join(lines))
     else:  # the file has no labels, so its predictions are all that there is to show
         print(json.dumps(results | {"predictions": predictions}) if settings.json else as_lines.rstrip("\n"))
@@ -71,37 +96,41 @@ def run(choices: Choices) -> None:
         write_output(output, as_lines.encode(), "--predictions", build(OutputSettings, choices).overwrite)
 
 
-def _is_divided(stored: StoredModel, settings: EvaluateSettings, ranks: Ranks) -> bool:
-    """Return whether the ranks divide the weights.
+def _benchmarks(
+    asked: BenchmarkSettings, settings: EvaluateSettings, stored: StoredModel, tokenizer: Tokenizer | None
+) -> Benchmarks:
+    if stored.labels or stored.settings.get("block_lm") or architecture_of(stored.transformers_config) != "decoder":
+        raise InputError(f"--eval-tasks needs a model that predicts each next token, and {stored.name} is none")
+    length = settings.seq_length or stored.settings.get("max_position_embeddings") or DataSettings().seq_length
+    return Benchmarks(asked, tokenizer, length, settings.micro_batch_size)
 
-    They must then all use the same layers, which is known of a user's model only if it was trained under ZeRO-3.
-    """
-    size = sum(map(math.prod, stored.shapes().values())) * hardware.DTYPES[settings.precision].itemsize
-    keeps_in_step = not settings.model or stored.settings.get("zero_stage") == 3
-    return ranks.size > 1 and size > _MOST_BYTES_HELD_WHOLE and keeps_in_step
+
+def _reference(
+    settings: EvaluateSettings, stored: StoredModel, tokenizer: Tokenizer | None, ranks: Ranks
+) -> StoredModel:
+    if settings.reference:
+        reference, _ = open_weights(settings.reference, "--reference", ranks)
+        if tokenizer and (theirs := reference.tokenizer()) and not tokenizer.agrees_with(theirs):
+            raise InputError(f"--reference {settings.reference} has another tokenizer than {stored.name}; give another")
+        return reference
+    checkpoint = innermost(stored)
+    if not (isinstance(checkpoint, Checkpoint) and stored.settings.get("task") == "dpo"):
+        raise InputError(f"dpo compares {stored.name} with the model that it began as; name that with --reference")
+    return open_reference(starts_of(checkpoint)["load_pretrained"], ranks)
 
 
 def _model(stored: StoredModel, settings: EvaluateSettings, ranks: Ranks) -> nn.Module:
     if not (settings.model or stored.is_built_in or stored.transformers_config):
         raise InputError(f"{stored.name} holds a model of your own; say what builds it, with --model FILE.py:NAME")
-    if is_divided := _is_divided(stored, settings, ranks):
+    dtype = hardware.DTYPES[settings.precision]
+    # Ranks that divide the weights must use the same layers, which is known of a user's model only after ZeRO-3.
+    keeps_in_step = not settings.model or stored.settings.get("zero_stage") == 3
+    if is_divided := keeps_in_step and is_worth_dividing(stored, dtype, ranks):
         hardware.return_freed_memory()
     else:
         hardware.keep_freed_memory()
-    code = UserCode(model=import_named(settings.model, "--model")) if settings.model else None
-    deferred = DeferredWeights(skips_draws=code is None)
-    with deferred if is_divided or code is None else nullcontext():
-        seed = stored.settings.get("seed", 0)
-        model = code.build_model(stored_model_settings(stored.settings), seed) if code else blank_model(stored)
-    deferred.settle(model)
-    model_of(stored, model, without=large_parameters(model) if is_divided else frozenset())
-    dtype = hardware.DTYPES[settings.precision]
-    if is_divided:
-        divide(model, stored, dtype, ranks)
-        stored.close()
-    if is_divided or settings.precision != "fp32":
-        for parameter in model.parameters():  # buffers, such as rotary frequencies, keep their digits
-            parameter.data = parameter.data.to(dtype)
-    if settings.precision != "fp32" and not stored.is_built_in:
-        cast_at_the_borders(model, dtype)
-    return model
+    builder = None
+    if settings.model:
+        code = UserCode(model=import_named(settings.model, "--model"))
+        builder = partial(code.build_model, stored_model_settings(stored.settings), stored.settings.get("seed", 0))
+    return load_replica(stored, dtype, ranks, is_divided, builder)

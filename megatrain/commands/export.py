@@ -10,6 +10,8 @@ from megatrain.checkpoint.atomic import atomic_for
 from megatrain.commands.load_model import open_for_command
 from megatrain.config.options import Choices, build
 from megatrain.config.tools import ExportSettings
+from megatrain.convert.adapters.exporting import export_adapter
+from megatrain.convert.adapters.folder import ADAPTER_CONFIG
 from megatrain.convert.exporting import export
 from megatrain.convert.families.own.family import MODELLING_FILE
 from megatrain.distributed.ranks import Ranks
@@ -31,14 +33,19 @@ def run(choices: Choices) -> None:
     beside = None if is_remote(output) else output.parent
     with writing_to(output, "--output"), tempfile.TemporaryDirectory(".tmp", ".", beside) as folder:
         (draft := Path(folder, "export")).mkdir()
-        architecture = export(model, tokenizer, draft, DTYPES.get(settings.dtype) or getattr(torch, settings.dtype))
+        dtype = DTYPES.get(settings.dtype) or getattr(torch, settings.dtype)
+        written = (export_adapter if settings.adapter else export)(model, tokenizer, draft, dtype)
         if is_remote(output):
-            atomic.copy(draft, output, last="config.json")
+            atomic.copy(draft, output, last=ADAPTER_CONFIG if settings.adapter else "config.json")
         else:
             draft.replace(output)
     if settings.json:
-        print(json.dumps({"output": settings.output, "architecture": architecture, "tokenizer": tokenizer is not None}))
+        facts = {"base" if settings.adapter else "architecture": written, "tokenizer": tokenizer is not None}
+        print(json.dumps({"output": settings.output, **facts}))
+    elif settings.adapter:
+        base = written or "the run that this one began from; export that too, and name its folder to peft"
+        print(f"wrote {settings.output}: a LoRA adapter for {base}")
     else:
-        print(f"wrote {settings.output}: a {architecture} with {'its' if tokenizer else 'no'} tokenizer")
+        print(f"wrote {settings.output}: a {written} with {'its' if tokenizer else 'no'} tokenizer")
         if (output / MODELLING_FILE.name).exists():
             print(f"transformers has no such class, so load its {MODELLING_FILE.name} with trust_remote_code=True")

@@ -4,18 +4,20 @@ import json
 from dataclasses import asdict
 
 from megatrain.commands.load_model import open_for_command
-from megatrain.config.options import Choices, build
+from megatrain.config.options import Choices, build, refuse_any
 from megatrain.config.tools import GenerateSettings
 from megatrain.convert.loading import model_of
 from megatrain.distributed.ranks import Ranks, pick_device
 from megatrain.errors import InputError
 from megatrain.models.generation import Sampler
-from megatrain.tasks.writing import write
+from megatrain.tasks.writing import Prompt, Writer
 from megatrain.utils.kernels import using_kernels
 
 
 def run(choices: Choices) -> None:
     settings = build(GenerateSettings, choices)
+    if not settings.chat:
+        refuse_any(choices, ["system"], "is a message of a chat; add --chat")
     stored, tokenizer = open_for_command(settings.load, choices, Ranks())
     if stored.labels:
         raise InputError(f"{settings.load} holds a classifier, which writes no text; load a language model")
@@ -26,8 +28,15 @@ def run(choices: Choices) -> None:
         )
     sampler = Sampler(settings.temperature, settings.top_k, settings.top_p)
     with using_kernels():
-        written = write(model, tokenizer, settings.prompt, sampler, settings.seed, settings.max_new_tokens)
+        written = Writer(model, tokenizer, sampler, settings.max_new_tokens).write(_prompt(settings), settings.seed)
     if settings.json:
         print(json.dumps({"prompt": settings.prompt, **asdict(written), "checkpoint": stored.name}))
     else:
         print(written.text)
+
+
+def _prompt(settings: GenerateSettings) -> Prompt:
+    if not settings.chat:
+        return settings.prompt
+    system = [{"role": "system", "content": settings.system}] if settings.system else []
+    return [*system, {"role": "user", "content": settings.prompt}]

@@ -44,6 +44,7 @@ _DROPPED = [
     *("tensorboard_dir", "wandb_project", "wandb_exp_name", "wandb_entity", "wandb_save_dir", "profile_dir"),
     *("profile_iterations", "profile_ranks", "valid_data", "test_data", "sample_prompts", "sample_interval"),
     *("end_of_epoch_callback", "validation_metric", "validation_mode", "early_stopping_patience", "eval_interval"),
+    *("eval_tasks", "eval_tasks_path", "eval_tasks_limit", "num_fewshot"),
 ]
 _DOCUMENTS, _LONGEST_DOCUMENT = 1024, 4096
 

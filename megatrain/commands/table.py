@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 
 from megatrain.config.compat.megatron import OtherTrainersSettings
-from megatrain.config.settings import SECTIONS, TASK_SECTIONS, TableSettings, TextSettings, TokenizerSettings
+from megatrain.config.settings import (
+    SECTIONS,
+    TASK_SECTIONS,
+    BenchmarkSettings,
+    TableSettings,
+    TextSettings,
+    TokenizerSettings,
+)
 from megatrain.config.tools import (
     CheckpointsSettings,
     DoctorSettings,
@@ -48,9 +55,10 @@ COMMANDS = {
     "checkpoints": Command("List a run's checkpoints, and check every byte of them.", (CheckpointsSettings,)),
     "samples": Command("Print the text that an iteration trained on, and its sources.", (SamplesSettings,)),
     "evaluate": Command(
-        "Score a model on a file.",
+        "Score a model on a file, or on benchmarks.",
         (
             EvaluateSettings,
+            BenchmarkSettings,
             WeightsSettings,
             TableSettings,
             *TASK_SECTIONS,
@@ -60,12 +68,14 @@ COMMANDS = {
         ),
     ),
     "generate": Command(
-        "Continue a prompt, or fill its blanks.", (GenerateSettings, WeightsSettings, TokenizerSettings)
+        "Continue a prompt, reply to it, or fill its blanks.", (GenerateSettings, WeightsSettings, TokenizerSettings)
     ),
     "synthesize": Command(
         "Turn a checkpoint of an audio recipe into a WAV file.", (SynthesizeSettings, WeightsSettings, OutputSettings)
     ),
-    "export": Command("Write a folder that transformers loads.", (ExportSettings, WeightsSettings, TokenizerSettings)),
+    "export": Command(
+        "Write a folder that transformers or peft loads.", (ExportSettings, WeightsSettings, TokenizerSettings)
+    ),
     "train-tokenizer": Command(
         "Train a SentencePiece tokenizer.", (TrainTokenizerSettings, TextSettings, OutputSettings)
     ),

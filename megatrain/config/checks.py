@@ -7,7 +7,15 @@ from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.compat.deepspeed_keys import find
 from megatrain.config.model_checks import check_model
 from megatrain.config.options import Choices, options_of, refuse_any
-from megatrain.config.settings import TASK_SECTIONS, FinetuningSettings, InfillingSettings, Settings, TableSettings
+from megatrain.config.settings import (
+    TASK_SECTIONS,
+    BenchmarkSettings,
+    DistillationSettings,
+    FinetuningSettings,
+    InfillingSettings,
+    Settings,
+    TableSettings,
+)
 from megatrain.config.values import parse_ranges
 from megatrain.errors import InputError
 from megatrain.optim.table import OPTIMIZERS
@@ -69,6 +77,22 @@ def check_combinations(settings: Settings, asked: Choices, deepspeed: DeepSpeedJ
     _check_engine(settings, asked, deepspeed)
     _check_communication(settings, deepspeed)
     _check_reports(settings, asked)
+    check_benchmark_flags(asked)
+    _check_distillation(settings, asked)
+
+
+def check_benchmark_flags(asked: Choices) -> None:
+    if "eval_tasks" not in asked:
+        refuse_any(asked, options_of(BenchmarkSettings), "is for benchmarks; name some with --eval-tasks")
+
+
+def _check_distillation(settings: Settings, asked: Choices) -> None:
+    if not settings.distillation.teacher:
+        refuse_any(asked, options_of(DistillationSettings), "needs a teacher; add --teacher")
+    elif settings.training.task not in ("lm", "sft") or settings.model.block_lm:
+        raise InputError(f"{asked['teacher']} is for the lm and sft tasks, and not for a GLM; remove it")
+    if settings.distillation.distill_weight > 1:
+        raise InputError(f"{asked['distill_weight']} is a share of the loss; give at most 1")
 
 
 def check_table_flags(task: str, asked: Choices) -> None:

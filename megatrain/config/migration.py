@@ -18,6 +18,7 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "gentle_start": False,
     "preset_version": 1,
     "moe_router_load_balancing_type": "aux_loss",
+    "regression": False,
 }
 
 # The values of version 1 of the presets, where today's differ.

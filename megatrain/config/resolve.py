@@ -23,6 +23,7 @@ from megatrain.config.options import Choice, Choices, agree, build, flag_of, opt
 from megatrain.config.presets.kinds import MODEL_KINDS
 from megatrain.config.settings import CORE_SECTIONS, FEATURE_SECTIONS, SECTIONS, ScheduleSettings, Settings
 from megatrain.errors import InputError, suggestion
+from megatrain.tasks.table import TABLE_TASKS
 
 OPTIONS = options_of(*SECTIONS, OtherTrainersSettings)
 
@@ -114,6 +115,9 @@ def resolve(
     inherited = implied(_architecture_of(base), "the pretrained model") if base else {}
     if base is not None:
         inherited |= _pretrained_schedule(settled | asked, request.by_epochs)
+    task = TABLE_TASKS.get(build(sections.TrainingSettings, asked).task)
+    if task and not task.keeps_dropout and not resumed:
+        inherited |= implied({"hidden_dropout": 0.0, "attention_dropout": 0.0}, "the task")
     for absolute, fraction in _RIVALS:
         if absolute in asked or request.deepspeed.scheduler:
             preset.pop(fraction, None)
@@ -215,7 +219,8 @@ def _pretrained_schedule(choices: Choices, by_epochs: bool) -> Choices:
     """Return a gentler default schedule: the rate for new weights would undo what trained ones have learnt."""
     rate = _LORA_RATE if build(sections.FreezingSettings, choices).lora_rank else _PRETRAINED_RATE
     if by_epochs:
-        return implied({"lr": rate}, "the default for finetuning")
+        task = TABLE_TASKS.get(build(sections.TrainingSettings, choices).task)
+        return implied({"lr": round(rate * task.rate_scale, 12) if task else rate}, "the default for finetuning")
     if not build(ScheduleSettings, choices).gentle_start:
         return {}
     return implied({"lr": rate, "lr_warmup_fraction": _PRETRAINED_WARMUP}, "the default for pretrained weights")

@@ -51,6 +51,13 @@ class TokenizerSettings:
     merge_file: str | None = option(
         None, "The merges of a GPT-2 tokenizer; needs --vocab-file.", metavar="F", takes_url=True
     )
+    chat_template: str | None = option(
+        None, "A Jinja file to replace a Hugging Face tokenizer's chat template.", metavar="F", takes_url=True
+    )
+
+    @property
+    def names_one(self) -> bool:
+        return bool(self.tokenizer or self.vocab_file or self.merge_file)
 
 
 @dataclass(frozen=True)
@@ -193,7 +200,9 @@ class OptimizerSettings:
 class ScheduleSettings:
     """Learning rate"""
 
-    lr: float = option(1e-3, "The peak rate. A run from --load-pretrained has 5e-5, and 5e-4 with LoRA.", least=0)
+    lr: float = option(
+        1e-3, "The peak rate. A run from --load-pretrained has 5e-5, or 5e-4 with LoRA; dpo has 1/50 of that.", least=0
+    )
     min_lr: float = option(None, "The final rate. Default: 0.", least=0)
     lr_decay_ratio: float | None = option(None, "The final rate as a fraction of the peak.", least=0)
     lr_decay_style: str = option(
@@ -334,6 +343,13 @@ class ReportSettings:
         metavar="[NAME=]F",
         takes_url=True,
     )
+    validation_metric: str | None = option(None, "The score that selects the best. Default: the first.", metavar="NAME")
+    validation_mode: str | None = option(
+        None, "Which way that score is better; usual names know their own.", choices=["max", "min"]
+    )
+    eval_on_start: bool = option(
+        True, "Also validate pretrained weights before the first step. That is never the best."
+    )
     sample_interval: int | None = option(
         None, "Iterations between the task's samples. Default: at each validation, and at the end.", least=1
     )
@@ -352,6 +368,32 @@ class ReportSettings:
     )
     profile_ranks: tuple[int, ...] = option((), "The ranks that record one. Default: 0.", least=0)
     profile_dir: str | None = option(None, "Where the traces go. Default: profile in --save.", metavar="DIR")
+
+
+@dataclass(frozen=True)
+class BenchmarkSettings:
+    """Benchmarks, from lm-evaluation-harness"""
+
+    eval_tasks: tuple[str, ...] = option(
+        (), "Tasks or groups to score, at each validation. The scores are named TASK/METRIC.", metavar="NAME"
+    )
+    eval_tasks_path: str | None = option(None, "A folder with task files of your own.", metavar="DIR")
+    eval_tasks_limit: int | None = option(None, "Score only this many documents of each task.", least=1)
+    num_fewshot: int | None = option(None, "Solved examples in each prompt. Default: each task's own.", least=0)
+
+
+@dataclass(frozen=True)
+class DistillationSettings:
+    """Distillation, for lm and sft"""
+
+    teacher: str | None = option(
+        None,
+        "A frozen model with the same tokenizer, named as for --load-pretrained, whose distribution is learnt too.",
+        metavar="X",
+        takes_url=True,
+    )
+    distill_weight: float = option(0.5, "The teacher's share of the loss, up to 1; the labels have the rest.", least=0)
+    distill_temperature: float = option(1.0, "Divides both models' logits in the teacher's part.", above=0)
 
 
 @dataclass(frozen=True)
@@ -484,10 +526,6 @@ class FinetuningSettings:
     )
     eval_epoch: int = option(1, "Epochs between scores; the last epoch is always scored.", least=1)
     save_epoch: int = option(1, "Epochs between saves.", least=1)
-    validation_metric: str | None = option(None, "The score that selects the best. Default: the first.", metavar="NAME")
-    validation_mode: str | None = option(
-        None, "Which way that score is better; usual names know their own.", choices=["max", "min"]
-    )
     early_stopping_patience: int | None = option(None, "End the run after this many scores with no new best.", least=1)
 
 
@@ -518,6 +556,8 @@ class Settings:
     parallel: ParallelSettings
     loss_scale: LossScaleSettings
     reports: ReportSettings
+    benchmarks: BenchmarkSettings
+    distillation: DistillationSettings
     checkpoints: CheckpointSettings
     guards: GuardSettings
     freezing: FreezingSettings

@@ -58,6 +58,8 @@ class GenerateSettings:
     prompt: str = option(
         "", "The text to continue or, for a GLM, one with a [MASK] to fill.", metavar="S", free_text=True
     )
+    chat: bool = option(False, "Send the prompt through the chat template as a user's message, and print the reply.")
+    system: str | None = option(None, "A system message before it.", metavar="S", free_text=True)
     max_new_tokens: int = option(200, "Tokens to add, unless the document ends first.", least=1)
     temperature: float = option(0.8, "Lower is more predictable; 0 always takes the likeliest token.", least=0)
     top_k: int = option(0, "Sample among this many likeliest tokens; 0 means all.", least=0)
@@ -77,6 +79,7 @@ class ExportSettings:
         "The type of the weights; 16 bits halve their size.",
         choices=["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"],
     )
+    adapter: bool = option(False, "Write only what LoRA has trained, as a folder that peft loads onto the original.")
     json: bool = option(False, _JSON_HELP)
 
 
@@ -85,7 +88,10 @@ class EvaluateSettings:
     """Evaluating"""
 
     load: str = option(MISSING, _LOAD_HELP, metavar="X", takes_url=True)
-    data: str = option(MISSING, "The file to score.", metavar="F", takes_url=True)
+    data: str | None = option(None, "The file to score, unless there are --eval-tasks.", metavar="F", takes_url=True)
+    reference: str | None = option(
+        None, "For dpo, the model to compare with. Default: the one that the run began as.", metavar="X", takes_url=True
+    )
     task: str | None = option(
         None,
         "perplexity, lambada, or a task of finetuning. Default: the run's own if it read tables, else perplexity.",

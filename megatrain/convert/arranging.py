@@ -41,8 +41,13 @@ class Arrangement:
         self.unused = [key for key in unmatched if not any(re.search(pattern, key) for pattern in ignored)]
 
     @property
+    def found(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the tensors that the files hold."""
+        return {name: tuple(shape) for name, (shape, _) in self._tensors.items()}
+
+    @property
     def is_complete(self) -> bool:
-        return {name: tuple(shape) for name, (shape, _) in self._tensors.items()} == self.shapes
+        return self.found == self.shapes
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         shape, opened = self._tensors[name]

@@ -18,7 +18,7 @@ from torch import Tensor
 from megatrain.checkpoint.manifest import MANIFEST
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import BASE, RunFolder
-from megatrain.checkpoint.stored_model import Overlay, Reading, Shapes, StoredModel
+from megatrain.checkpoint.stored_model import Overlay, Reading, Shapes, StoredModel, innermost
 from megatrain.contracts import WEIGHTS
 from megatrain.errors import InputError
 from megatrain.storage.copies import copy_file
@@ -151,9 +151,8 @@ def _all_files(model: StoredModel) -> dict[str, Path]:
 
 
 def _holds(folder: Path, model: StoredModel) -> bool:
-    while isinstance(model, Overlay):
-        model = model.inner
-    return all(is_file(folder / name) and _are_alike(source, folder / name) for name, source in model.files().items())
+    files = innermost(model).files()
+    return all(is_file(folder / name) and _are_alike(source, folder / name) for name, source in files.items())
 
 
 def _are_alike(source: Path, kept: Path) -> bool:

@@ -10,16 +10,17 @@ from megatrain.checkpoint.stored_model import Shapes, StoredModel
 from megatrain.config.resolve import stored_model_settings
 from megatrain.config.settings import TokenizerSettings
 from megatrain.contracts import tensors_of
+from megatrain.convert.adapters.folder import is_adapter
 from megatrain.convert.families.table import family_of, obstacle_to_import
 from megatrain.convert.fetching import fetch
-from megatrain.convert.importing import LONGEST_DEFAULT_SEQUENCE
+from megatrain.convert.importing import LONGEST_DEFAULT_SEQUENCE, has_tokenizer
 from megatrain.convert.loading import is_on_the_hub, names_hugging_face
 from megatrain.convert.weight_files import has_safetensors
 from megatrain.convert.zero_checkpoints import find_tag
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.data.tokenizers.loading import open_tokenizer
 from megatrain.errors import InputError, import_hf
-from megatrain.models.calling import positions_of
+from megatrain.models.foreign import positions_of
 from megatrain.models.transformer import Transformer
 from megatrain.storage.paths import path_of
 
@@ -62,9 +63,8 @@ class DescribedModel(StoredModel):
 def open_description(name: str, flag: str) -> DescribedModel | None:
     """Describe a Hugging Face model whose weights are not on this disk, or return None. No weights are downloaded."""
     folder = path_of(name)
-    if not names_hugging_face(name) or has_safetensors(folder) or find_tag(folder):
+    if not names_hugging_face(name) or has_safetensors(folder) or is_adapter(folder) or find_tag(folder):
         return None
-    has_tokenizer = is_on_the_hub(name) or any(any(folder.glob(pattern)) for pattern in ["tokenizer*", "vocab.json"])
     _, config, _ = fetch(name, flag, None, with_weights=False)
     config.pop("transformers_weights", None)
-    return DescribedModel(name, config, has_tokenizer)
+    return DescribedModel(name, config, is_on_the_hub(name) or has_tokenizer(folder))

@@ -14,7 +14,9 @@ _NEVER = -1e6  # a score at which a unigram model does not choose a piece
 _PROBE = " It's 12345  o'clock,\tCAF\u00c9 cafe\u0301 \ufb01ne \u4e2d\u6587!\r\n\n  x = f(y); "
 
 
-def as_transformers_tokenizer(tokenizer: Tokenizer, for_classifier: bool = False, prepend_bos: bool = True) -> Any:
+def as_transformers_tokenizer(
+    tokenizer: Tokenizer, for_classifier: bool = False, prepend_bos: bool = True, **options: Any
+) -> Any:
     """Rebuild any of our tokenizers as one of `transformers` that gives the same ids.
 
     A classifier's tokenizer begins and ends each text as training did, and has a token of its own for padding.
@@ -44,7 +46,9 @@ def as_transformers_tokenizer(tokenizer: Tokenizer, for_classifier: bool = False
         first = {"id": "start", "ids": opening, "tokens": [backend.id_to_token(id) for id in opening]}
         backend.post_processor = hf.processors.TemplateProcessing("start $A end", "start $A end $B end", [first, last])
         details = details | {"pad_token": "<|padding|>"}
-    return import_hf("transformers").PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=end, **details)
+    return import_hf("transformers").PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=end, **details, **options
+    )
 
 
 def loads_unchanged(converted: Any, folder: Path) -> bool:

@@ -25,6 +25,7 @@ from megatrain.convert.loading import blank_model
 from megatrain.data.chats.transcripts import Transcriber
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.errors import InputError, import_hf
+from megatrain.models.foreign import architecture_of, config_of, takes_segments
 from megatrain.models.transformer import built_in_model
 from megatrain.utils.files import file_sized, write_json
 
@@ -73,8 +74,9 @@ def export(model: StoredModel, tokenizer: Tokenizer | None, folder: Path, dtype:
     special_ids: dict[str, int | None] = dict.fromkeys(names)
     converted = None
     if tokenizer is not None:
-        converted = as_transformers_tokenizer(tokenizer, bool(model.labels), model.settings.get("prepend_bos", True))
+        converted = tokenizer_for_export(model, tokenizer)
         converted.save_pretrained(folder)
+    if tokenizer is not None and converted is not None and architecture_of(model.transformers_config) == "decoder":
         special_ids |= {"bos_token_id": converted.bos_token_id, "eos_token_id": tokenizer.eod}
         special_ids |= {"pad_token_id": converted.pad_token_id} if model.labels else {}
     job = _Export(model, folder, dtype, converted, special_ids)
@@ -83,6 +85,18 @@ def export(model: StoredModel, tokenizer: Tokenizer | None, folder: Path, dtype:
         write_json(folder / GENERATION, generation)
     _write_shards(tensors, folder)
     return architecture
+
+
+def tokenizer_for_export(model: StoredModel, tokenizer: Tokenizer) -> Any:
+    """Return the tokenizer as `transformers` has it. An encoder's already frames each text as training did."""
+    config = model.transformers_config
+    if config is None or architecture_of(config) == "decoder":
+        return as_transformers_tokenizer(tokenizer, bool(model.labels), model.settings.get("prepend_bos", True))
+    segments = ["token_type_ids"] if takes_segments(config_of(config)) else []
+    names = ["input_ids", *segments, "attention_mask"]
+    return as_transformers_tokenizer(
+        tokenizer, model_input_names=names, model_max_length=model.settings["max_position_embeddings"]
+    )
 
 
 def _generation_settings(job: _Export, tokenizer: Tokenizer | None) -> dict[str, Any]:

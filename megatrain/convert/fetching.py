@@ -5,14 +5,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from megatrain.convert.adapters.folder import ADAPTER_CONFIG
 from megatrain.convert.families.own.family import Own
 from megatrain.convert.families.table import filled_in
 from megatrain.convert.weight_files import entry_names, find_entry, refuse_quantised, shard_names
 from megatrain.errors import InputError, import_hf
+from megatrain.models.foreign import architecture_of
 from megatrain.storage.copies import local_copy
 from megatrain.storage.paths import path_of
 
-ADAPTER = "adapter_config.json"
 GENERATION = "generation_config.json"
 
 
@@ -27,16 +28,16 @@ def fetch(
         if not folder.is_dir():
             folder = Path(import_hf("huggingface_hub").hf_hub_download(name, "config.json", revision=revision)).parent
             commit = folder.name
-        config, is_causal = _read_config(folder)
-        if is_causal and not config.get("quantization_config") and commit and with_weights:
+        config, is_for_text = _read_config(folder)
+        if is_for_text and not config.get("quantization_config") and commit and with_weights:
             _download_weights(name, folder, config)
     except Exception as error:  # the hub's client and transformers raise many kinds
         raise InputError(
             f"{flag} {name} is not a run, and did not load from Hugging Face ({first_line(error)}); "
             "check the path or name"
         ) from None
-    if not is_causal:
-        raise InputError(f"{flag} {name} is a {config['model_type']} model; give a causal language model")
+    if not is_for_text:
+        raise InputError(f"{flag} {name} is a {config['model_type']} model; give a language model or a text encoder")
     if config.get("quantization_config"):
         refuse_quantised(f"{flag} {name}", sorted(folder.glob("*.safetensors")), is_declared=True)
     return folder, config, commit
@@ -55,17 +56,19 @@ def generation_settings(folder: Path) -> dict[str, Any]:
 
 
 def _read_config(folder: Path) -> tuple[dict[str, Any], bool]:
-    """Return the config with its defaults, and whether it is a causal language model's."""
+    """Return the config with its defaults, and whether it is a decoder's, an encoder's or an encoder-decoder's."""
     transformers = import_hf("transformers")
     plain, _ = transformers.PreTrainedConfig.get_config_dict(folder)
     if plain.get("model_type") == Own.model_type:  # whose modelling file is never run
         return plain, True
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not (
-        is_encoder or config.is_encoder_decoder
-    )
-    return filled_in(config) | {"transformers_weights": getattr(config, "transformers_weights", None)}, is_causal
+    whole = filled_in(config) | {"transformers_weights": getattr(config, "transformers_weights", None)}
+    classes = {
+        "decoder": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        "encoder": transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+        "encoder-decoder": transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    }
+    return whole, type(config) in classes[architecture_of(whole)]
 
 
 def _download_weights(name: str, snapshot: Path, config: dict[str, Any]) -> None:
@@ -75,7 +78,7 @@ def _download_weights(name: str, snapshot: Path, config: dict[str, Any]) -> None
     with suppress(hub.errors.EntryNotFoundError):
         hub.hf_hub_download(name, GENERATION, revision=snapshot.name)
     if find_entry(snapshot, config) is None:
-        download(name, revision=snapshot.name, allow_patterns=[*entry_names(config), ADAPTER])
+        download(name, revision=snapshot.name, allow_patterns=[*entry_names(config), ADAPTER_CONFIG])
     entry = find_entry(snapshot, config)
     shards = shard_names(snapshot, entry) if entry else []
     if missing := [shard for shard in shards if not (snapshot / shard).is_file()]:

@@ -16,11 +16,19 @@ from megatrain.checkpoint.stored_model import USUAL_READING, Reading, Shapes, St
 from megatrain.config.model import ModelSettings
 from megatrain.config.settings import TokenizerSettings
 from megatrain.contracts import WEIGHTS, tensors_of
+from megatrain.convert.adapters.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    Adapter,
+    applied,
+    is_adapter,
+    read_adapter,
+)
 from megatrain.convert.arranging import Arrangement
 from megatrain.convert.families.contract import Family, Part
 from megatrain.convert.families.own.family import Own
 from megatrain.convert.families.table import family_of, obstacle_to_import, parts_of
-from megatrain.convert.fetching import ADAPTER, fetch, first_line, generation_settings
+from megatrain.convert.fetching import fetch, first_line, generation_settings
 from megatrain.convert.weight_files import (
     LazyTensors,
     are_equal,
@@ -36,8 +44,17 @@ from megatrain.convert.zero_checkpoints import ZeroCheckpoint
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.data.tokenizers.loading import open_tokenizer
 from megatrain.errors import InputError, import_hf
-from megatrain.models.calling import build_foreign, positions_of
+from megatrain.models.foreign import (
+    CHOICE,
+    REGRESSION,
+    architecture_of,
+    auto_class,
+    build_foreign,
+    positions_of,
+    usable_positions,
+)
 from megatrain.models.transformer import Transformer
+from megatrain.storage.copies import local_copy
 from megatrain.storage.paths import is_url, path_of
 
 LONGEST_DEFAULT_SEQUENCE = 1024
@@ -51,6 +68,7 @@ class _Source:
     files: dict[str, Path]
     tensors: LazyTensors
     is_strict: bool
+    adapter: Adapter | None = None  # which is merged into the tensors. `folder` is then its base's
 
 
 def open_hugging_face(
@@ -60,6 +78,39 @@ def open_hugging_face(
 
     `zero` is a DeepSpeed checkpoint in the folder, as the Trainer leaves one, and is read if there are no safetensors.
     """
+    opening = _open_adapter if is_adapter(path_of(name)) else _open_source
+    source, config, zero = opening(name, flag, zero, reading)
+    family = family_of(config)
+    obstacle = obstacle_to_import(config)
+    if obstacle and isinstance(family, Own):
+        raise InputError(f"{flag} {name} is an export of {obstacle}, which this megatrain does not read; upgrade it")
+    if family and not reading.as_is and not (obstacle and reading.is_strict):
+        usual = replace(source, tensors=family.usual_tensors(source.tensors, config))
+        return ConvertedModel(usual, family, family.read_config(config))
+    if architecture_of(config) == "encoder" and not zero:
+        return EncoderModel(source, config)
+    return UnconvertedModel(source, config, zero, obstacle)
+
+
+_Opened = tuple[_Source, dict[str, Any], ZeroCheckpoint | None]  # with the config, and the checkpoint if that is read
+
+
+def _open_adapter(name: str, flag: str, zero: ZeroCheckpoint | None, reading: Reading) -> _Opened:
+    """Open a `peft` folder's base, with the adapter merged in. A relative path may start from beside the folder."""
+    folder = local_copy(path_of(name))
+    adapter = read_adapter(folder, f"{flag} {name}")
+    beside = path_of(name).parent / str(adapter.base)
+    if not path_of(str(adapter.base)).exists() and beside.is_dir():
+        adapter = replace(adapter, base=str(beside))
+    base, config, _ = _open_source(
+        str(adapter.base), f"the base of {name},", None, replace(reading, revision=adapter.revision)
+    )
+    tensors = applied(adapter, base.tensors, bool(config.get("tie_word_embeddings")), f"{flag} {name}")
+    files = {file: folder / file for file in (ADAPTER_WEIGHTS, ADAPTER_CONFIG)}
+    return _Source(name, base.folder, None, files, tensors, reading.is_strict, adapter), config, None
+
+
+def _open_source(name: str, flag: str, zero: ZeroCheckpoint | None, reading: Reading) -> _Opened:
     is_strict = reading.is_strict
     folder, config, revision = fetch(name, flag, reading.revision)
     if entry := find_entry(folder, config):
@@ -75,32 +126,26 @@ def open_hugging_face(
         files = zero.files()
     else:
         raise InputError(f"{flag} {name} has no {entry_names(config)[0]}; save it again with save_pretrained")
-    if is_strict and (folder / ADAPTER).exists():
+    if is_strict and (folder / ADAPTER_CONFIG).exists():
         raise InputError(
             f"{flag} {name} holds a PEFT adapter beside its weights; merge it with merge_and_unload, or remove "
-            f"{ADAPTER} to take the weights without it"
+            f"{ADAPTER_CONFIG} to take the weights without it"
         )
-    if is_strict and config.get("is_causal") is False:
+    if is_strict and config.get("is_causal") is False and architecture_of(config) == "decoder":
         raise InputError(f"{flag} {name} attends in both directions (is_causal is false); give a causal language model")
     source = _Source(name, folder, revision, files | {"config.json": folder / "config.json"}, tensors, is_strict)
     config.pop("transformers_weights", None)
-    family = family_of(config)
-    obstacle = obstacle_to_import(config)
-    if obstacle and isinstance(family, Own):
-        raise InputError(f"{flag} {name} is an export of {obstacle}, which this megatrain does not read; upgrade it")
-    if family and not reading.as_is and not (obstacle and is_strict):
-        usual = replace(source, tensors=family.usual_tensors(tensors, config))
-        return ConvertedModel(usual, family, family.read_config(config))
-    return UnconvertedModel(source, config, zero, obstacle)
+    return source, config, zero
 
 
-class _HuggingFaceModel(StoredModel):
+class HuggingFaceModel(StoredModel):
     def __init__(self, source: _Source, settings: dict[str, Any]) -> None:
         self.name = source.name
         self.revision = source.revision
         self._source = source
         self.generation = generation_settings(source.folder)
-        self.location = source.name if source.revision or is_url(source.name) else str(source.folder.resolve())
+        self.location = source.name if source.revision or is_url(source.name) else str(path_of(source.name).resolve())
+        self.adapter = source.adapter
         self.settings = settings | {"seq_length": min(settings["max_position_embeddings"], LONGEST_DEFAULT_SEQUENCE)}
         self._unused: list[str] = []  # the file's tensors that are no part of a language model
 
@@ -114,12 +159,19 @@ class _HuggingFaceModel(StoredModel):
 
     def tokenizer(self) -> Tokenizer | None:
         folder = path_of(self.location)
-        if not self.revision and not any(any(folder.glob(pattern)) for pattern in ["tokenizer*", "vocab.json"]):
-            return None
-        return open_tokenizer(TokenizerSettings(tokenizer=self.location), str)
+        if self.revision or has_tokenizer(folder):
+            return open_tokenizer(TokenizerSettings(tokenizer=self.location), str)
+        base = self.adapter.base if self.adapter else None
+        if base and (has_tokenizer(path_of(base)) or not path_of(base).exists()):
+            return open_tokenizer(TokenizerSettings(tokenizer=base), str)
+        return None
 
 
-class ConvertedModel(_HuggingFaceModel):
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in ["tokenizer*", "vocab.json", "vocab.txt", "spiece.model"])
+
+
+class ConvertedModel(HuggingFaceModel):
     """A Hugging Face model under the built-in model's names. It is read one slice of one tensor at a time."""
 
     is_built_in = True
@@ -186,7 +238,7 @@ class ConvertedModel(_HuggingFaceModel):
                 )
 
 
-class UnconvertedModel(_HuggingFaceModel):
+class UnconvertedModel(HuggingFaceModel):
     """A Hugging Face model under its own names. It is read one slice of one tensor at a time.
 
     If the files do not plainly hold all its tensors, `transformers` loads it whole, or says what is wrong.
@@ -197,6 +249,7 @@ class UnconvertedModel(_HuggingFaceModel):
     ) -> None:
         sizes = import_hf("transformers").AutoConfig.for_model(**config).get_text_config()
         super().__init__(source, {"max_position_embeddings": positions_of(sizes), "vocab_size": sizes.vocab_size})
+        self._config = config
         self._zero = zero
         self._obstacle = obstacle
         with torch.device("meta"):
@@ -239,14 +292,17 @@ class UnconvertedModel(_HuggingFaceModel):
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
+        if self.adapter:
+            raise InputError(f"{self.name} does not fit the files of {self.adapter.base}; merge it in peft")
         safely = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
         try:
-            loader = import_hf("transformers").AutoModelForCausalLM
-            model, report = loader.from_pretrained(self._source.folder, dtype=torch.float32, **safely)
+            model, report = auto_class(self._config, None).from_pretrained(
+                self._source.folder, dtype=torch.float32, **safely
+            )
         except Exception as error:
             raise InputError(f"transformers can't load {self.name} ({first_line(error)}); check its files") from None
         if missing := sorted(report["missing_keys"]):
-            raise InputError(f"{self.name} lacks {missing[0]}, which a causal language model needs; choose another")
+            raise InputError(f"{self.name} lacks {missing[0]}, which a language model needs; choose another")
         tensors = tensors_of(model)
         if self._source.is_strict:
             self._unused = unused_tensors(self.name, report["unexpected_keys"], tensors)
@@ -261,6 +317,53 @@ class UnconvertedModel(_HuggingFaceModel):
             return False
         first, *others = (self.read(WEIGHTS + name, 0, embedding.numel()) for name in names)
         return not all(torch.equal(first, other) for other in others)
+
+
+class EncoderModel(HuggingFaceModel):
+    """A model like BERT: its backbone and, if it was saved as a classifier, that head with its labels."""
+
+    def __init__(self, source: _Source, config: dict[str, Any]) -> None:
+        self.transformers_config = config
+        self.labels = _labels_in(config)
+        with torch.device("meta"):
+            outline: Any = build_foreign(config, self.labels)
+        super().__init__(
+            source, {"max_position_embeddings": usable_positions(outline), "vocab_size": config["vocab_size"]}
+        )
+        self._arranged = Arrangement(outline, source.tensors)
+        prefix = f"{outline.base_model_prefix}."
+        wanted = {
+            name: shape for name, shape in self._arranged.shapes.items() if self.labels or name.startswith(prefix)
+        }
+        found = self._arranged.found
+        for name, shape in wanted.items():
+            if found.get(name) != shape and (name in found or self.labels or ".pooler." not in name):
+                raise InputError(
+                    f"{self.name} lacks {name} of shape {list(shape)}, which its config.json implies; copy it again"
+                )
+        self._shapes = {name: shape for name, shape in wanted.items() if name in found}
+        self._unused = unused_tensors(
+            self.name, self._arranged.unused, [name for name in wanted if name.startswith(prefix)]
+        )
+
+    def shapes(self) -> Shapes:
+        return self._shapes
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        return self._arranged.read(name.removeprefix(WEIGHTS), start, stop)
+
+    def close(self) -> None:
+        self._arranged.close()
+
+
+def _labels_in(config: dict[str, Any]) -> list[str] | None:
+    saved_as = "".join(config.get("architectures") or ())
+    if saved_as.endswith("ForMultipleChoice"):
+        return CHOICE
+    if not saved_as.endswith("ForSequenceClassification") or config.get("problem_type") == "multi_label_classification":
+        return None
+    labels = [str(config["id2label"][number]) for number in sorted(config["id2label"], key=int)]
+    return labels if len(labels) > 1 else REGRESSION
 
 
 def _untied(config: dict[str, Any]) -> dict[str, Any]:

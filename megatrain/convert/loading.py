@@ -12,6 +12,7 @@ from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.stored_model import USUAL_READING, Reading, StoredModel
 from megatrain.config.resolve import stored_model_settings
 from megatrain.contracts import AVERAGES, WEIGHTS, tensors_of
+from megatrain.convert.adapters.folder import is_adapter
 from megatrain.convert.bases import over_base
 from megatrain.convert.importing import open_hugging_face
 from megatrain.convert.overlays import Averaged, Merged
@@ -19,7 +20,7 @@ from megatrain.convert.weight_files import has_safetensors
 from megatrain.convert.zero_checkpoints import ZeroCheckpoint, find_tag
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
-from megatrain.models.calling import build_foreign
+from megatrain.models.foreign import build_foreign
 from megatrain.models.transformer import built_in_model
 from megatrain.storage.copies import local_copy
 from megatrain.storage.paths import is_remote, path_of
@@ -66,6 +67,8 @@ def is_on_the_hub(name: str) -> bool:
 
 def names_hugging_face(name: str) -> bool:
     path = path_of(name)
+    if is_adapter(path):
+        return True
     if path.is_dir():
         content = (path / "config.json").read_bytes() if (path / "config.json").is_file() else b""
         return b'"model_type"' in content and b'"built_in_model"' not in content

@@ -54,6 +54,20 @@ def picked(sequences: Sequence[Tokens], starts: Sequence[int] | np.ndarray) -> d
     return {"picks": torch.from_numpy(np.concatenate(picks)), "labels": torch.from_numpy(np.concatenate(labels))}
 
 
+def padded(sequences: Sequence[Tokens], name: str = "tokens", value: int = 0) -> Tensor:
+    """Return one field of the sequences, in a row each."""
+    rows = [torch.from_numpy(sequence[name]) for sequence in sequences]
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=value)
+
+
+def for_an_encoder(sequences: Sequence[Tokens]) -> dict[str, Tensor]:
+    """Return the inputs as `transformers` names them."""
+    tokens = padded(sequences)
+    sizes = torch.tensor([len(sequence["tokens"]) for sequence in sequences])
+    mask = (torch.arange(tokens.shape[1]) < sizes[:, None]).long()
+    return {"input_ids": tokens, "attention_mask": mask, "token_type_ids": padded(sequences, "segments")}
+
+
 def align_right(sequences: Sequence[Tokens]) -> tuple[dict[str, Tensor], np.ndarray]:
     """Like `pack`, but left-pad each sequence in its own row, for generation. `documents` is 0 on the padding."""
     sizes = np.array([len(sequence["tokens"]) for sequence in sequences])

@@ -102,6 +102,23 @@ class Examples:
         return shuffled_index(position, len(self), self._seed)[1]
 
 
+class RunningTotal:
+    """Sums a number that each example has over the first samples of a shuffle, however many epochs those span."""
+
+    def __init__(self, examples: Examples, values: np.ndarray) -> None:
+        self._examples, self._values = examples, values
+        self._whole = int(values.sum())
+        self._samples = self._total = 0
+
+    def __call__(self, samples: int) -> int:
+        epoch, rest = divmod(samples, len(self._values))
+        if not samples - rest <= self._samples <= samples:
+            self._samples, self._total = samples - rest, epoch * self._whole
+        self._total += int(sum(self._values[self._examples.index(each)] for each in range(self._samples, samples)))
+        self._samples = samples
+        return self._total
+
+
 class InOrder(Examples):
     """An evaluation dataset as `Samples`, without shuffling."""
 

@@ -43,17 +43,20 @@ def render(reports: Sequence[Report], comparison: Comparison | None) -> str:
     )
     environment.filters |= {"duration": duration, "printable": printable}
     with rc_context(_STYLE):  # type: ignore[arg-type]
-        charts = list(_charts(reports))
+        charts = list(_charts(reports, comparison))
     return environment.get_template("page.html").render(
         reports=text.lettered(reports), comparison=comparison, charts=charts, sections=text
     )
 
 
-def _charts(reports: Sequence[Report]) -> Iterator[Chart]:
+def _charts(reports: Sequence[Report], comparison: Comparison | None) -> Iterator[Chart]:
     def of_each(name: str) -> dict[str, Curve]:
         return {letter: report.curve(name, _POINTS) for letter, report in text.lettered(reports)}
 
     charted = {"Training loss": of_each("loss"), "Validation loss": of_each("validation")}
+    if comparison and (ranking := comparison.ranking):
+        scores = {letter: report.scores(ranking.score, _POINTS) for letter, report in text.lettered(reports)}
+        charted[f"Validation {printable(ranking.score)}"] = scores
     if len(reports) == 1:
         (report,) = reports
         outermost = [timer.name for timer in report.summary.timers if timer.parent is None][: len(_COLOURS)]

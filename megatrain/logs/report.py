@@ -13,6 +13,7 @@ import numpy as np
 from megatrain.logs.findings import Finding, findings_of
 from megatrain.logs.history import History, latest_records, not_undone
 from megatrain.logs.log import Log
+from megatrain.logs.ranking import Ranking, rank, score_curve
 from megatrain.logs.summary import Summary, summarise
 from megatrain.utils.files import finite
 from megatrain.utils.wording import printable
@@ -53,6 +54,9 @@ class Report:
         values = values[among]  # and the whole column is freed before the next is made
         return _thinned(iterations[among], values, most)
 
+    def scores(self, name: str, most: int) -> Curve:
+        return _thinned(*score_curve(self.history.log, name), most)
+
 
 def _thinned(iterations: np.ndarray, values: np.ndarray, most: int) -> Curve:
     """Downsample a curve to the lowest and the highest point of each interval, so that no spike is lost."""
@@ -80,6 +84,7 @@ class Comparison:
     moved: list[str]  # the timers that moved most come first
     settings: dict[str, list[Any]]  # those that differ, among the runs whose settings are known
     partings: list[Divergence]
+    ranking: Ranking | None
 
 
 def compare(histories: Sequence[History], summaries: Sequence[Summary], tolerance: float) -> Comparison:
@@ -91,7 +96,8 @@ def compare(histories: Sequence[History], summaries: Sequence[Summary], toleranc
         (name for name in timers if name != "iteration" and moves[name] > least[name]), key=moves.__getitem__
     )
     partings = [_divergence(histories[0], other, tolerance) for other in histories[1:]]
-    return Comparison(timers, moved[::-1], _differences([_settings(each) for each in histories]), partings)
+    settings = _differences([_settings(each) for each in histories])
+    return Comparison(timers, moved[::-1], settings, partings, rank(histories))
 
 
 def _settings(history: History) -> dict[str, Any]:

@@ -173,7 +173,7 @@ def _timed_share(history: History) -> float:
 
 def _best_validation(history: History) -> tuple[int, float] | None:
     iterations, losses = (history.log.validations.column(name) for name in ("iteration", "loss"))
-    among = np.flatnonzero(not_undone(iterations) & np.isfinite(losses) & np.isfinite(iterations))
+    among = np.flatnonzero(not_undone(iterations) & np.isfinite(losses) & np.isfinite(iterations) & (iterations > 0))
     if not len(among):
         return None
     best = among[losses[among].argmin()]

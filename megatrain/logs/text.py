@@ -91,6 +91,17 @@ def compared_settings(comparison: Comparison) -> Rows:
     return [["setting", *_letters(len(comparison.partings) + 1)], *rows] if rows else []
 
 
+def ranked_runs(comparison: Comparison) -> Rows:
+    if (ranking := comparison.ranking) is None:
+        return []
+    letters = _letters(len(comparison.partings) + 1)
+    rows = [
+        [f"{number}. {letters[place.run]}: {place.log}", f"{place.value:.6g}", f"{place.iteration:,}"]
+        for number, place in enumerate(ranking.places, 1)
+    ]
+    return [["best first", f"validation {ranking.score}", "at iteration"], *rows]
+
+
 def verdicts(comparison: Comparison) -> list[str]:
     moved = (
         f"Timers that moved (*): {', '.join(comparison.moved)}." if comparison.moved else "No timer moved by a tenth."
@@ -134,7 +145,7 @@ def _losses(report: Report) -> str:
 def _scores(report: Report) -> str:
     for last in latest_records(report.history.log.epochs)[-1:]:
         scores = ", ".join(f"{name} {value:.4g}" for name, value in last.get("scores", {}).items())
-        return f"{scores} after epoch {last.get('epoch')}"
+        return f"{scores} after epoch {last.get('epoch')}" if last["iteration"] else f"{scores} before training"
     return ""
 
 
@@ -151,11 +162,15 @@ def render(reports: Sequence[Report], comparison: Comparison | None, width: int)
         facts = (_wrapped(text, width, f"  {name:<10} ") for name, text in overview(report).items())
         blocks.append([*_wrapped(heading, width), *(line for lines in facts for line in lines)])
         if not comparison:
-            blocks.append(list(_chart(report.curve("loss", 1000), width)))
+            blocks.append(list(_chart({"": report.curve("loss", 1000)}, "loss", width)))
             blocks.append(_table(timer_rows(report.summary), width) or ["  This log has no timers."])
         blocks.append(list(_findings(report, width)))
     if comparison:
-        blocks += [_table(rows(comparison), width) for rows in (compared_timers, compared_settings)]
+        blocks.append(list(_chart({mark: each.curve("loss", 1000) for mark, each in lettered(reports)}, "loss", width)))
+        if ranking := comparison.ranking:
+            curves = {mark: each.scores(ranking.score, 1000) for mark, each in lettered(reports)}
+            blocks.append(list(_chart(curves, "validation", width)))
+        blocks += [_table(rows(comparison), width) for rows in (ranked_runs, compared_settings, compared_timers)]
         blocks.append([line for verdict in verdicts(comparison) for line in _wrapped(verdict, width)])
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
@@ -192,21 +207,25 @@ def _table(rows: Rows, width: int) -> list[str]:
     return ["".join(f"  {fitted(cell, column)}" for column, cell in enumerate(row)).rstrip() for row in rows]
 
 
-def _chart(curve: Curve, width: int) -> Iterator[str]:
-    iterations, losses = curve
-    if len(losses) < 2:
+def _chart(curves: dict[str, Curve], label: str, width: int) -> Iterator[str]:
+    """Draw each curve with its letter, and with * where several meet. One with no letter is drawn as a line."""
+    drawn = {mark: curve for mark, curve in curves.items() if len(curve[1]) > 1}
+    if not drawn:
         return
-    low = losses.min()
-    high = losses.max()
+    iterations, values = (np.concatenate(parts) for parts in zip(*drawn.values(), strict=True))
+    low, high, first, last = values.min(), values.max(), iterations.min(), iterations.max()
     columns = width - 13
-    across = np.linspace(iterations[0], iterations[-1], columns)
-    xs = np.append(np.arange(columns), np.interp(iterations, across, np.arange(columns)).round().astype(int))
-    heights = np.interp(np.append(np.interp(across, iterations, losses), losses), [low, high], [0, 3 * _CHART_ROWS - 1])
+    across = np.linspace(first, last, columns)
     grid = [[" "] * columns for _ in range(_CHART_ROWS)]
-    for x, height in sorted(zip(xs, heights.round().astype(int), strict=True)):
-        grid[-1 - height // 3][x] = "_-'"[height % 3]
-    labels = {0: f"{high:.4g}", _CHART_ROWS // 2 - 1: "loss", _CHART_ROWS - 1: f"{low:.4g}"}
+    for mark, (iterations, values) in drawn.items():
+        at = np.append(across[(iterations[0] <= across) & (across <= iterations[-1])], iterations)
+        xs = np.interp(at, across, np.arange(columns)).round().astype(int)
+        heights = np.interp(np.interp(at, iterations, values), [low, high], [0, 3 * _CHART_ROWS - 1])
+        for x, height in sorted(zip(xs, heights.round().astype(int), strict=True)):
+            row = grid[-1 - height // 3]
+            row[x] = "_-'"[height % 3] if not mark else mark[-1] if row[x] in (" ", mark[-1]) else "*"
+    labels = {0: f"{high:.4g}", _CHART_ROWS // 2 - 1: label, _CHART_ROWS - 1: f"{low:.4g}"}
     for number, row in enumerate(grid):
         yield f"{labels.get(number, ''):>10} |{''.join(row)}".rstrip()
-    first = f"{iterations[0]:,.0f}"
-    yield f"{'':>12}{first}{iterations[-1]:>{max(1, columns - len(first))},.0f}"
+    start = f"{first:,.0f}"
+    yield f"{'':>12}{start}{last:>{max(1, columns - len(start))},.0f}"

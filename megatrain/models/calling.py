@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatrain.errors import InputError, import_hf
+from megatrain.models.loss import Criterion
+from megatrain.models.token_losses import TokenLosses
 from megatrain.models.transformer import Transformer
 
 
@@ -18,19 +19,30 @@ def is_transformers(model: nn.Module) -> bool:
 def logits_of(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
     """Return the logits in fp32: (B, S, V), or one row for each of the batch's `picks`."""
     if isinstance(model, Transformer):
-        return model(batch["tokens"], picks=batch.get("picks"), **_layout(batch)).float()
-    output = model(batch["tokens"], **_layout(batch))
+        return model(batch["tokens"], picks=batch.get("picks"), **layout_of(batch)).float()
+    output = model(batch["tokens"], **layout_of(batch))
     logits = getattr(output, "logits", output)
     return (logits.flatten(0, 1)[batch["picks"]] if "picks" in batch else logits).float()
 
 
 def summed_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
     if isinstance(model, Transformer):
-        return model(batch["tokens"], batch["labels"], picks=batch.get("picks"), **_layout(batch))
+        return scored(model, batch, batch["labels"])
     return F.cross_entropy(logits_of(model, batch).flatten(0, -2), batch["labels"].flatten(), reduction="sum")
 
 
-def _layout(batch: Mapping[str, Tensor]) -> dict[str, Any]:
+def log_probabilities(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
+    """Return the log-probability of the label of each of the batch's `picks`."""
+    if isinstance(model, Transformer):
+        return -scored(model, batch, TokenLosses(batch["labels"]))
+    return -F.cross_entropy(logits_of(model, batch), batch["labels"], reduction="none")
+
+
+def scored(model: Transformer, batch: Mapping[str, Tensor], labels: Tensor | Criterion) -> Tensor:
+    return model(batch["tokens"], labels, picks=batch.get("picks"), **layout_of(batch))
+
+
+def layout_of(batch: Mapping[str, Tensor]) -> dict[str, Any]:
     return {name: batch[name] for name in ("positions", "documents", "spans") if name in batch}
 
 
@@ -55,26 +67,3 @@ def text_mask(batch: Any) -> Tensor | None:
     next_scored = places.where(is_scored.bool(), length).flip(1).cummin(1).values.flip(1)
     documents = inputs.get("documents", torch.zeros_like(tokens))
     return F.pad(documents, (0, 1), value=-1).gather(1, next_scored) == documents
-
-
-def positions_of(config: Any) -> int:
-    """Return the longest sequence that a config allows. MPT has its own name for it, and some models no limit."""
-    return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 2**31
-
-
-def build_foreign(config: dict[str, Any], labels: list[str] | None) -> nn.Module:
-    """Build a model of `transformers` with random weights. No code of the model's repository runs."""
-    transformers = import_hf("transformers")
-    settings = transformers.AutoConfig.for_model(**config)
-    settings.use_cache = False
-    if labels:
-        settings.id2label = dict(enumerate(labels))
-        settings.label2id = {label: n for n, label in enumerate(labels)}
-    kind = transformers.AutoModelForSequenceClassification if labels else transformers.AutoModelForCausalLM
-    try:
-        model = kind.from_config(settings, dtype=torch.float32, trust_remote_code=False)
-    except ValueError:
-        raise InputError(
-            f"transformers has no classifier for {config['model_type']} models; classify with a --pattern instead"
-        ) from None
-    return model

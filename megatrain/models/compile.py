@@ -38,7 +38,12 @@ _products_kept = partial(create_selective_checkpoint_contexts, _PRODUCTS)
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
-    """Return the layers of the model's outermost, longest `ModuleList` or `Sequential`, or else the model itself."""
+    """Return the layers of the model's outermost, longest `ModuleList` or `Sequential`, or else the model itself.
+
+    An encoder-decoder that megatrain has built has the layers of both its stacks.
+    """
+    if stacks := vars(model).get("megatrain_stacks"):
+        return [block for stack in stacks for block in blocks_of(stack)]
     level = [model]
     while level:
         if lists := [module for module in level if isinstance(module, nn.ModuleList | nn.Sequential)]:

@@ -1,6 +1,7 @@
-"""Samples tokens from a language model, one at a time, with a key-value cache."""
+"""Samples tokens from a language model with a key-value cache: after one prompt without end, or after a batch."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +12,8 @@ from torch import Tensor, nn
 from megatrain.config.glm_markers import markers_of
 from megatrain.errors import InputError
 from megatrain.models.attention import KeyValueCache
-from megatrain.models.calling import positions_of
+from megatrain.models.foreign import is_encoder_decoder, positions_of
 from megatrain.models.transformer import Transformer
-
-_GREEDY = {"do_sample": False, "num_beams": 1}  # whatever the model's own settings say
 
 
 @dataclass(frozen=True)
@@ -67,8 +66,7 @@ def _cached_reader(model: nn.Module) -> Callable[[list[int]], Tensor]:
 
     def read(context: list[int]) -> Tensor:
         output = model(torch.tensor([context[-1:] if past else context], device=device), use_cache=True, **past)
-        if "cache" in output.keys():  # noqa: SIM118 (a model with no cache reads its whole context again)
-            past["cache"] = output["cache"]
+        past.update(_cache_in(output))
         return output.logits[0, -1]
 
     return read
@@ -102,45 +100,93 @@ def fill(
     return pieces
 
 
-def complete_greedily(
-    model: nn.Module,
-    prompts: Mapping[str, Tensor],
-    most: int,
-    stops: Sequence[int],
-    vocab_size: int,
-    on_any_rank: Callable[[bool], bool],
-) -> Tensor:
-    """Return the greedy continuations (B, most) of left-padded prompts. Ids from a stop on mean nothing.
+@dataclass(frozen=True)
+class Completion:
+    """Continues a batch of left-padded prompts, with a cache. A row's tokens do not depend on the other rows."""
 
-    All ranks take the same number of steps, since under ZeRO-3 they fetch the weights together.
-    """
-    tokens, positions, documents, spans = (prompts.get(name) for name in ["tokens", "positions", "documents", "spans"])
-    assert tokens is not None and positions is not None and documents is not None
-    if not isinstance(model, Transformer):
-        if not hasattr(model, "generate"):
-            raise InputError(f"a {type(model).__name__} can't write responses; pass --generated-rows 0")
-        ending = {"max_new_tokens": most, "eos_token_id": list(stops) or None, "pad_token_id": stops[0] if stops else 0}
-        is_shared = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
-        writer: Any = model
-        new = writer.generate(
-            tokens, attention_mask=documents, use_cache=True, synced_gpus=is_shared, **ending, **_GREEDY
-        )
-        return F.pad(new[:, tokens.shape[1] :], (0, most + tokens.shape[1] - new.shape[1]))
+    most: int
+    stops: Sequence[int]
+    vocab_size: int
+    on_any_rank: Callable[[bool], bool]
+    sampler: Sampler = Sampler(temperature=0)
+    has_ended: Callable[[list[int]], bool] | None = None  # given a row's new ids, if more than a stop may end it
 
-    stopping = torch.tensor(stops, device=tokens.device, dtype=torch.int64)
+    def __call__(self, model: nn.Module, prompts: Mapping[str, Tensor]) -> Tensor:
+        """Return the continuations (B, most), with -1 from each one's stop on. Sampling needs the prompts' `seeds`.
+
+        All ranks take the same number of steps, since under ZeRO-3 they fetch the weights together.
+        """
+        tokens = prompts["tokens"]
+        read = _built_in_reader(model, prompts) if isinstance(model, Transformer) else _foreign_reader(model, prompts)
+        seeds = prompts["seeds"].tolist() if self.sampler.temperature else []
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        stops = tokens.new_tensor(self.stops)
+        new = tokens.new_full((len(tokens), self.most), -1)
+        is_open = torch.ones_like(new[:, 0], dtype=torch.bool)
+        logits = next(read)
+        for step in range(self.most):
+            ids = torch.arange(logits.shape[1], device=logits.device)
+            logits = logits.where((ids < self.vocab_size) | torch.isin(ids, stops), -torch.inf)
+            picked = tokens.new_tensor([*map(self.sampler.pick, logits, generators)]) if seeds else logits.argmax(-1)
+            is_open &= ~torch.isin(picked, stops)
+            new[:, step] = picked.where(is_open, -1)
+            if self.has_ended:
+                rows = zip(new[:, : step + 1].tolist(), is_open.tolist(), strict=True)
+                is_open = is_open.new_tensor([goes_on and not self.has_ended(row) for row, goes_on in rows])
+            if step + 1 == self.most or not self.on_any_rank(bool(is_open.any())):
+                break
+            logits = read.send(picked[:, None])
+        return new
+
+
+_Reader = Generator[Tensor, Tensor, None]  # is sent each row's next token (B, 1), and yields the logits after it
+
+
+def _built_in_reader(model: Transformer, prompts: Mapping[str, Tensor]) -> _Reader:
+    tokens, positions, documents = prompts["tokens"], prompts["positions"], prompts["documents"]
+    spans = prompts.get("spans")
     caches = [KeyValueCache() for _ in model.blocks]
-    new = tokens.new_zeros(len(tokens), most)
-    for step in range(most):
-        logits = model(tokens, positions=positions, documents=documents, caches=caches, spans=spans)[:, -1]
-        ids = torch.arange(logits.shape[1], device=logits.device)
-        allowed = (ids < vocab_size) | torch.isin(ids, stopping)
-        new[:, step] = logits.where(allowed, -torch.inf).argmax(-1)
-        if not on_any_rank(not torch.isin(new[:, : step + 1], stopping).any(1).all()):
-            break
-        tokens = new[:, step, None]
+    while True:
+        tokens = yield model(tokens, positions=positions, documents=documents, caches=caches, spans=spans)[:, -1]
         documents = F.pad(documents, (0, 1), value=1)
         if spans is None:
             positions = positions[:, -1:] + 1
         else:  # a GLM's piece stays at the position of its mask
             positions, spans = positions[:, -1:], spans[:, -1:] + 1
-    return new
+
+
+def _foreign_reader(model: Any, prompts: Mapping[str, Tensor]) -> _Reader:
+    if not hasattr(model, "generate"):
+        raise InputError(f"a {type(model).__name__} can't write responses; pass --generated-rows 0")
+    return _encoder_decoder_reader(model, prompts) if is_encoder_decoder(model) else _decoder_reader(model, prompts)
+
+
+def _decoder_reader(model: nn.Module, prompts: Mapping[str, Tensor]) -> _Reader:
+    tokens, positions, mask = prompts["tokens"], prompts["positions"], prompts["documents"]
+    taken = inspect.signature(model.forward).parameters
+    past: dict[str, Any] = {}
+    while True:
+        fresh = slice(-1 if past else 0, None)
+        optional = {"position_ids": positions[:, fresh], "logits_to_keep": 1}
+        optional = {name: value for name, value in optional.items() if name in taken}
+        output = model(tokens[:, fresh], attention_mask=mask, use_cache=True, **optional, **past)
+        past = _cache_in(output)
+        tokens = torch.cat([tokens, (yield output.logits[:, -1])], dim=1)
+        positions = torch.cat([positions, positions[:, -1:] + 1], dim=1)
+        mask = F.pad(mask, (0, 1), value=1)
+
+
+def _encoder_decoder_reader(model: Any, prompts: Mapping[str, Tensor]) -> _Reader:
+    order = prompts["documents"].argsort(dim=1, descending=True, stable=True)  # an encoder's padding comes last
+    mask = prompts["documents"].gather(1, order)
+    inputs: dict[str, Any] = {"input_ids": prompts["tokens"].gather(1, order)}
+    tokens = torch.full_like(order[:, :1], model.config.decoder_start_token_id)
+    while True:
+        output = model(**inputs, attention_mask=mask, decoder_input_ids=tokens, use_cache=True)
+        inputs = {"encoder_outputs": (output.encoder_last_hidden_state,), **_cache_in(output)}
+        tokens = yield output.logits[:, -1]
+
+
+def _cache_in(output: Any) -> dict[str, Any]:
+    """Return the keyword that hands a model its cache again. One that has none reads its whole context again."""
+    return {name: value for name, value in output.items() if name == "cache"}

@@ -25,10 +25,10 @@ RIGHT = ".lora.right"
 def is_linear(module: nn.Module) -> bool:
     """Return whether LoRA can adapt this layer. torch's attention never calls its output layer, so that can't."""
     is_bypassed = isinstance(module, torch_private.AttentionOutputLinear)
-    return (isinstance(module, nn.Linear) and not is_bypassed) or _is_transposed(module)
+    return (isinstance(module, nn.Linear) and not is_bypassed) or is_transposed(module)
 
 
-def _is_transposed(module: nn.Module) -> bool:
+def is_transposed(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D"  # the linear layer of GPT-2 in transformers
 
 
@@ -62,7 +62,7 @@ class LoraLinear(Replacement, Linear):
 def add_update(model: nn.Module, name: str, shape: tuple[int, ...], settings: FreezingSettings) -> None:
     """Add an update to the linear layer `name`, whose weight has this `shape`."""
     layer = model.get_submodule(name)
-    update = Update(shape, _is_transposed(layer), settings)
+    update = Update(shape, is_transposed(layer), settings)
     if type(layer) is Linear:
         model.set_submodule(name, LoraLinear(layer, update))
     else:  # the layer keeps its class, since its owner's code may depend on that

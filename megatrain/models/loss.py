@@ -4,11 +4,11 @@ Each chunk's gradients are computed while its logits are at hand, so nothing is 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +30,7 @@ class VocabularyPart:
 
     ids: range
     widest: int  # the most ids on any rank
+    vocabulary: int  # the ids on all
     all_reduce: Callable[[Tensor, str], Tensor]
 
 
@@ -128,25 +129,42 @@ def rows_in_a_chunk(rows: int, vocabulary: int, device: str) -> int:
     return math.ceil(rows / math.ceil(rows / most))
 
 
-def chunked_cross_entropy(
-    hidden: Tensor,
-    weight: Tensor,
-    labels: Tensor,
-    kernel: Kernel = exponentiate_eagerly,
-    z_loss: float = 0.0,
-    part: VocabularyPart | None = None,
-) -> Tensor:
-    """Return the summed cross-entropy of `hidden @ weight.T`, in fp32. A label of -100 is ignored.
+@dataclass(frozen=True)
+class OutputLayer:
+    """This rank's part of the output layer, and how it computes a softmax."""
 
-    `z_loss` times the square of each row's log normaliser adds to the gradient, but not to the value.
+    weight: Tensor
+    kernel: Kernel = exponentiate_eagerly
+    z_loss: float = 0.0
+    part: VocabularyPart | None = None
+
+    def rows_at_once(self, rows: int) -> int:
+        return rows_in_a_chunk(rows, self.part.widest if self.part else len(self.weight), self.weight.device.type)
+
+
+class Criterion(Protocol):
+    """Takes the place of a model's labels, for another result than their summed cross-entropy."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of that result."""
+
+    def __call__(self, hidden: Tensor, layer: OutputLayer) -> Tensor: ...
+
+
+def chunked_cross_entropy(hidden: Tensor, layer: OutputLayer, labels: Tensor) -> Tensor:
+    """Return the summed cross-entropy of `hidden @ layer.weight.T`, in fp32. A label of -100 is ignored.
+
+    The layer's `z_loss` times the square of each row's log normaliser adds to the gradient, but not to the value.
     """
+    weight = layer.weight
     if not len(hidden):
         return hidden.sum().float() + 0 * weight[0, 0]  # with gradients, which the other ranks will wait for
-    rows = rows_in_a_chunk(len(hidden), part.widest if part else len(weight), hidden.device.type)
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
-        return _ChunkedCrossEntropy.apply(hidden, weight, labels, rows, kernel, z_loss, part)
+        return _ChunkedCrossEntropy.apply(hidden, weight, labels, layer)
+    rows = layer.rows_at_once(len(hidden))
     chunks = zip(hidden.split(rows), labels.split(rows), strict=True)
-    return torch.stack([_summed_loss(F.linear(x, weight).float(), targets, part) for x, targets in chunks]).sum()
+    return torch.stack([_summed_loss(F.linear(x, weight).float(), targets, layer.part) for x, targets in chunks]).sum()
 
 
 def _summed_loss(logits: Tensor, labels: Tensor, part: VocabularyPart | None) -> Tensor:
@@ -156,63 +174,73 @@ def _summed_loss(logits: Tensor, labels: Tensor, part: VocabularyPart | None) ->
     return losses.where(labels[:, None] >= 0, 0).sum()
 
 
+def losses_and_gradients(
+    hidden: Tensor, layer: OutputLayer, labels: Tensor, factor: float, weights: Tensor | None, of_the_layer: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Return each row's loss (N, 1), and the gradients of their sum, times `factor` and each row's weight (N, 1).
+
+    With no `weights` there are no gradients. That of the layer's weight is computed only on request.
+    """
+    weight, kernel, part = layer.weight, layer.kernel, layer.part
+    rows = layer.rows_at_once(len(hidden))
+    vocabulary = len(weight)
+    if padding := -vocabulary % alignment_of(weight):
+        weight = F.pad(weight, (0, 0, 0, padding))
+    labels = labels.clamp(min=0)[:, None]
+    hidden_gradient = None if weights is None else torch.empty_like(hidden)
+    weight_gradient = torch.empty_like(weight) if of_the_layer else None
+    scale = torch.full((), factor, device=hidden.device)
+    buffer = hidden.new_empty(rows, len(weight))
+    losses = []
+    for start in range(0, len(hidden), rows):
+        chunk = slice(start, start + rows)
+        logits = buffer[: len(labels[chunk])].detach()  # as a view, it would be compiled for each buffer
+        if part is None:
+            loss, normaliser, multiple = _softmax(
+                hidden[chunk], weight, labels[chunk], logits, vocabulary, kernel, scale
+            )
+        else:
+            multiply(hidden[chunk], weight.T, out=logits)[:, vocabulary:] = -math.inf
+            loss, normaliser, multiple = _softmax_over_ranks(logits, labels[chunk], kernel, scale, part)
+        losses.append(loss)
+        if weights is None or hidden_gradient is None:
+            continue
+        # The gradient is the softmax, less 1 at the label. That entry is made in fp32, to keep its digits.
+        pull = 2 * layer.z_loss * normaliser
+        at_label = (torch.expm1(-loss) + pull / (1 + pull)) * multiple
+        own_row = torch.arange(len(logits), device=logits.device)[:, None]
+        places = labels[chunk]
+        if part is not None:
+            places, is_own = rows_among(part.ids, places)
+            at_label = at_label.where(is_own, logits[own_row, places])
+        logits[own_row, places] = at_label.to(logits.dtype)  # on a CPU, `scatter_` would widen all to fp32
+        # Each row's factor goes on the narrow side of the products, which saves a pass over the logits.
+        factors = weights[chunk] * scale * (1 + pull) / multiple
+        multiply(logits, weight, out=hidden_gradient[chunk]).mul_(factors)
+        if weight_gradient is not None:
+            multiply(logits.T, (hidden[chunk] * factors).to(logits.dtype), out=weight_gradient, adds=start > 0)
+    if padding and weight_gradient is not None:
+        weight_gradient = weight_gradient[:vocabulary]
+    return torch.cat(losses), hidden_gradient, weight_gradient
+
+
+def corrected(saved: Sequence[Tensor | None], gradient: Tensor, expected: float) -> list[Tensor | None]:
+    """Return gradients that were computed for the `expected` factor, now that the backward pass has brought it."""
+    correction = gradient / expected
+    exact = gradient.is_cpu and correction.item() == 1  # on a GPU, asking would cost more than multiplying
+    return [each if exact or each is None else each * correction for each in saved]
+
+
 class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        labels: Tensor,
-        rows: int,
-        kernel: Kernel,
-        z_loss: float,
-        part: VocabularyPart | None,
-    ) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, layer: OutputLayer) -> Tensor:
         ctx.factor = expected_gradient.get()
-        vocabulary = len(weight)
-        if padding := -vocabulary % alignment_of(weight):
-            weight = F.pad(weight, (0, 0, 0, padding))
         counted = (labels >= 0)[:, None]
-        labels = labels.clamp(min=0)[:, None]
-        hidden_gradient = torch.empty_like(hidden)
-        weight_gradient = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        factor = torch.full((), ctx.factor, device=hidden.device)
-        buffer = hidden.new_empty(rows, len(weight))
-        losses = []
-        for start in range(0, len(hidden), rows):
-            chunk = slice(start, start + rows)
-            logits = buffer[: len(labels[chunk])].detach()  # as a view, it would be compiled for each buffer
-            if part is None:
-                loss, normaliser, multiple = _softmax(
-                    hidden[chunk], weight, labels[chunk], logits, vocabulary, kernel, factor
-                )
-            else:
-                multiply(hidden[chunk], weight.T, out=logits)[:, vocabulary:] = -math.inf
-                loss, normaliser, multiple = _softmax_over_ranks(logits, labels[chunk], kernel, factor, part)
-            losses.append(loss)
-            # The gradient is the softmax, less 1 at the label. That entry is made in fp32, to keep its digits.
-            pull = 2 * z_loss * normaliser
-            at_label = (torch.expm1(-loss) + pull / (1 + pull)) * multiple
-            own_row = torch.arange(len(logits), device=logits.device)[:, None]
-            places = labels[chunk]
-            if part is not None:
-                places, is_own = rows_among(part.ids, places)
-                at_label = at_label.where(is_own, logits[own_row, places])
-            logits[own_row, places] = at_label.to(logits.dtype)  # on a CPU, `scatter_` would widen all to fp32
-            # Each row's factor goes on the narrow side of the products, which saves a pass over the logits.
-            factors = counted[chunk] * factor * (1 + pull) / multiple
-            multiply(logits, weight, out=hidden_gradient[chunk]).mul_(factors)
-            if weight_gradient is not None:
-                multiply(logits.T, (hidden[chunk] * factors).to(logits.dtype), out=weight_gradient, adds=start > 0)
-        if padding and weight_gradient is not None:
-            weight_gradient = weight_gradient[:vocabulary]
-        ctx.save_for_backward(hidden_gradient, weight_gradient)
-        return torch.cat(losses).where(counted, 0).sum()
+        losses, *gradients = losses_and_gradients(hidden, layer, labels, ctx.factor, counted, ctx.needs_input_grad[1])
+        ctx.save_for_backward(*gradients)
+        return losses.where(counted, 0).sum()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        correction = gradient / ctx.factor
-        exact = gradient.is_cpu and correction.item() == 1  # on a GPU, asking would cost more than multiplying
-        gradients = [saved if exact or saved is None else saved * correction for saved in ctx.saved_tensors]
-        return *gradients, None, None, None, None, None
+        return *corrected(ctx.saved_tensors, gradient, ctx.factor), None, None

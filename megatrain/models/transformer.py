@@ -18,12 +18,20 @@ from megatrain.models.attention import Attention, Cache
 from megatrain.models.experts.mixture import Mixture, Routing
 from megatrain.models.latent_attention import LatentAttention
 from megatrain.models.layers import EmbeddingTable, FeedForward, Linear, make_norm
-from megatrain.models.loss import Kernel, chunked_cross_entropy, exponentiate_eagerly
+from megatrain.models.loss import (
+    Criterion,
+    Kernel,
+    OutputLayer,
+    VocabularyPart,
+    chunked_cross_entropy,
+    exponentiate_eagerly,
+)
 from megatrain.models.masks import Mask, MaskMaker, by_rows_on_a_cpu, mask_for, plain
 from megatrain.models.rotary import Rotation, rotation_at
 from megatrain.utils import torch_private
 
 Scope = tuple[Rotation | None, Mask]  # what one block's attention knows of the positions
+Labels = Tensor | Criterion | None
 
 
 class Embedding(nn.Module):
@@ -117,15 +125,16 @@ class Head(nn.Module):
         self.kernel: Kernel = exponentiate_eagerly  # an attribute, so that it can be swapped for a compiled one
         self.z_loss = settings.z_loss
 
-    def forward(self, x: Tensor, labels: Tensor | None) -> Tensor:
-        if labels is None:
-            return F.linear(x, self.weight)
+    def forward(self, x: Tensor, labels: Labels) -> Tensor:
+        return F.linear(x, self.weight) if labels is None else self.loss(x, labels)
+
+    def loss(self, x: Tensor, labels: Tensor | Criterion, part: VocabularyPart | None = None) -> Tensor:
         device = x.device.type  # the loss picks its own precisions, so autocast only gives it its inputs'
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
         with torch.autocast(device, enabled=False):
             x = x.flatten(0, -2).to(dtype)
-            weight = self.weight.to(dtype)
-            return chunked_cross_entropy(x, weight, labels.flatten(), self.kernel, self.z_loss)
+            layer = OutputLayer(self.weight.to(dtype), self.kernel, self.z_loss, part)
+            return chunked_cross_entropy(x, layer, labels.flatten()) if isinstance(labels, Tensor) else labels(x, layer)
 
 
 class Backbone(nn.Module):
@@ -192,14 +201,14 @@ class Transformer(Backbone):
     def forward(
         self,
         tokens: Tensor,
-        labels: Tensor | None = None,
+        labels: Labels = None,
         positions: Tensor | None = None,
         documents: Tensor | None = None,
         caches: Sequence[Cache] | None = None,
         spans: Tensor | None = None,
         picks: Tensor | None = None,
     ) -> Tensor:
-        """Return the logits (B, S, V) or, given labels, their summed cross-entropy.
+        """Return the logits (B, S, V) or, given labels, their summed cross-entropy, or what a `Criterion` gives.
 
         With `picks`, only the logits at those flat indices are computed. Otherwise, with `caches`, only each row's last
         are.
@@ -217,7 +226,7 @@ class Transformer(Backbone):
             x = x[:, -1:]
         return self.predict(self.norm(x), labels)
 
-    def predict(self, x: Tensor, labels: Tensor | None) -> Tensor:
+    def predict(self, x: Tensor, labels: Labels) -> Tensor:
         """Apply the output layer. A split model overrides this."""
         return self.head(x, labels)
 

@@ -1,4 +1,4 @@
-"""Scores of predictions, and which way each is better."""
+"""Scores of predictions."""
 
 import math
 import re
@@ -8,25 +8,15 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 TEXT_SCORES = ("exact_match", "rouge1", "rouge2", "rougeL")
+REGRESSION_SCORES = ("pearson", "spearman", "mse", "mae")
 
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")  # Chinese and Japanese count by characters
-_LOWER = "loss|perplexity|ppl|error|error_rate|mse|rmse|mae|wer|cer|bits_per_.*"
-_HIGHER = r"accuracy|acc|f1|matthews|mcc|exact_match|em|rouge.*|bleu|precision|recall|auc|pearson|spearman|r2"
-
-
-def direction_of(name: str) -> str | None:
-    """Return "min" or "max" for a well-known score's name, which may have a prefix such as `val_` or `news/`."""
-    plain = re.sub(r"[\s/-]+", "_", name.lower())
-    for mode, names in [("min", _LOWER), ("max", _HIGHER)]:
-        if re.fullmatch(rf"((val|valid|validation|eval|dev|macro|micro|lm)_)*({names})(_score)?", plain):
-            return mode
-    return direction_of(name.partition("/")[2]) if "/" in name else None
 
 
 def merge_set_scores(by_set: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
     """Merge validation sets' scores: the first set's under plain names and, if there are several, all as `SET/name`."""
     named = {f"{name}/{score}": value for name, scores in by_set.items() for score, value in scores.items()}
-    return {**next(iter(by_set.values())), **(named if len(by_set) > 1 else {})}
+    return {**next(iter(by_set.values()), {}), **(named if len(by_set) > 1 else {})}
 
 
 def classification_scores(predicted: np.ndarray, true: np.ndarray, classes: int) -> dict[str, float]:
@@ -42,6 +32,27 @@ def classification_scores(predicted: np.ndarray, true: np.ndarray, classes: int)
         "f1": float(f1[1] if classes == 2 else f1[occurs].mean()),
         "matthews": float((hits.sum() * total - said @ real) / spread) if spread else 0.0,
     }
+
+
+def regression_scores(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
+    errors = predicted - true
+    correlations = [_correlation(predicted, true), _correlation(_ranks(predicted), _ranks(true))]
+    return dict(
+        zip(REGRESSION_SCORES, [*correlations, float(np.mean(errors**2)), float(np.mean(abs(errors)))], strict=True)
+    )
+
+
+def _correlation(one: np.ndarray, other: np.ndarray) -> float:
+    """Return Pearson's coefficient, or 0 if a side is constant."""
+    one, other = one - one.mean(), other - other.mean()
+    spread = math.sqrt((one @ one) * (other @ other))
+    return float(one @ other / spread) if spread else 0.0
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Equal values share the mean of their ranks."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - (counts - 1) / 2)[places]
 
 
 def text_scores(written: Sequence[str], wanted: Sequence[str]) -> dict[str, float]:

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from megatrain.config.model import ModelSettings
 from megatrain.contracts import MicroBatch
 from megatrain.models.attention import Cache
-from megatrain.models.transformer import Backbone, Block, Scope, Transformer, flops_per_token
+from megatrain.models.transformer import Backbone, Block, Labels, Scope, Transformer, flops_per_token
 from megatrain.parallel.mesh import Link, Mesh, spans
 from megatrain.parallel.schedule import forward_steps, most_unconfirmed, training_steps
 
@@ -230,8 +230,10 @@ class _AbsentOutput(nn.Module):
         super().__init__()
         self._width = width
 
-    def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
-        return x.new_zeros(*x.shape[:-1], self._width) if labels is None else x.new_zeros((), dtype=torch.float32)
+    def forward(self, x: Tensor, labels: Labels = None) -> Tensor:
+        if labels is None:
+            return x.new_zeros(*x.shape[:-1], self._width)
+        return x.new_zeros(() if isinstance(labels, Tensor) else labels.shape, dtype=torch.float32)
 
 
 class _Returning(torch.autograd.Function):

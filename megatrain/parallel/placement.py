@@ -13,7 +13,7 @@ from megatrain.contracts import WEIGHTS, MicroBatch, Piece, TensorSource
 from megatrain.distributed.ranks import Ranks
 from megatrain.models.attention import Cache
 from megatrain.models.layers import Replacement
-from megatrain.models.transformer import Backbone, Classifier, Scope, Transformer
+from megatrain.models.transformer import Backbone, Classifier, Labels, Scope, Transformer
 from megatrain.parallel.experts import split_experts
 from megatrain.parallel.mesh import Mesh, all_reduced, own_noise
 from megatrain.parallel.pipeline import Stage
@@ -112,10 +112,10 @@ class SplitModel(Replacement, Backbone):
 
 
 class SplitTransformer(SplitModel, Transformer):
-    def predict(self, x: Tensor, labels: Tensor | None) -> Tensor:
+    def predict(self, x: Tensor, labels: Labels) -> Tensor:
         if self._stage and not self._stage.has_output:
             return self._stage.absent_output(x, labels)
-        if self._sequence.size == 1 or labels is None:
+        if self._sequence.size == 1 or not isinstance(labels, Tensor):  # every sequence rank gives a criterion all rows
             return self.head(x, labels)
         return split_loss(self.head, x, labels, self._sequence)
 

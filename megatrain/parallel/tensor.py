@@ -20,8 +20,8 @@ from megatrain.models.experts.mixture import Mixture
 from megatrain.models.latent_attention import LatentAttention
 from megatrain.models.layers import EmbeddingTable, FeedForward, Linear, Replacement
 from megatrain.models.lora import LoraLinear
-from megatrain.models.loss import VocabularyPart, chunked_cross_entropy, rows_among
-from megatrain.models.transformer import Backbone, Block, Head, Transformer
+from megatrain.models.loss import VocabularyPart, rows_among
+from megatrain.models.transformer import Backbone, Block, Head, Labels, Transformer
 from megatrain.parallel.mesh import all_reduced, own_noise, spans, summed
 from megatrain.utils import torch_private
 
@@ -213,15 +213,16 @@ class VocabParallelHead(Replacement, Head):
         self._ids_by_rank = ids_by_rank
         self._ranks = ranks
 
-    def forward(self, x: Tensor, labels: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, labels: Labels) -> Tensor:
         ranks = self._ranks
         own = self._ids_by_rank[ranks.rank]
         x = summed(x, ranks, value=False, gradient=True)
         if labels is None:
             placed = F.pad(F.linear(x, self.weight), (own.start, self._ids_by_rank[-1].stop - own.stop))
             return summed(placed, ranks, value=True, gradient=False)
-        part = VocabularyPart(own, len(self._ids_by_rank[0]), lambda values, op: all_reduced(values, ranks, op))
-        return chunked_cross_entropy(x.flatten(0, -2), self.weight, labels.flatten(), self.kernel, self.z_loss, part)
+        first, last = self._ids_by_rank[0], self._ids_by_rank[-1]
+        part = VocabularyPart(own, len(first), last.stop, lambda values, op: all_reduced(values, ranks, op))
+        return self.loss(x, labels, part)
 
 
 def split_layers(model: Backbone, ranks: Ranks) -> tuple[Cuts, set[Tensor]]:

@@ -41,6 +41,9 @@ class TaskKind:
     has_output_layer: bool = False  # with one output for each of `TableTask.head_labels`
     reads_sentence_lists: bool = False  # whether a file to evaluate may have one text on each line
     added_characters: str = ""  # those that it writes around a row's text, which a char tokenizer needs
+    architectures: tuple[str, ...] = ("decoder",)  # of the models that it trains
+    rate_scale: float = 1.0  # on finetuning's default learning rate
+    keeps_dropout: bool = True  # whether a pretrained model's dropout is its default
 
     def takes(self, flag: str) -> bool:
         own = options_of(self.settings) if self.settings else ()

@@ -9,10 +9,9 @@ from megatrain.config.glm_markers import markers_of
 from megatrain.config.settings import Settings, TrainingSettings
 from megatrain.config.values import named_files
 from megatrain.contracts import Task
-from megatrain.data.samples import Collate, Examples, Samples, check_dataset
+from megatrain.data.samples import Collate, Examples, RunningTotal, Samples, check_dataset
 from megatrain.data.schedule import Blend, DataSchedule
 from megatrain.data.streams import Stream, is_stream
-from megatrain.data.tables.table import Row
 from megatrain.data.text.corpus import Corpus, Source, TokenCache, parse_data_path, source_of
 from megatrain.data.text.infilling import InfillingSamples, SpanMasker, segments_of
 from megatrain.data.text.packing import SPLIT_NAMES, PackedSamples, Split, parse_split, split_corpus
@@ -21,6 +20,7 @@ from megatrain.data.tokenizers.loading import choose_tokenizer
 from megatrain.errors import InputError
 from megatrain.monitor.scores import selecting_set
 from megatrain.tasks.glm import Infilling
+from megatrain.tasks.table_task import Rows
 from megatrain.utils.seeds import derive_seed
 
 
@@ -50,7 +50,7 @@ class RunData:
     task: Task | None = None  # if the data decides it
     columns: dict[str, Any] = field(default_factory=dict)  # the settings that a table has settled
     seq_length: int | None = None  # that fits the tables' rows
-    rows: Sequence[Row] = ()  # of a table: the one behind each training example
+    rows: Rows | None = None  # the training examples, if they come from a table
     tokens_per_row: int = 0  # of those examples on average, if all their batches suit one compiled block
 
     @property
@@ -66,6 +66,14 @@ class RunData:
     def data_schedule(self, training: TrainingSettings, by_epochs: bool) -> DataSchedule:
         epoch_size = len(self.training.sources[0]) if by_epochs else None
         return DataSchedule.straight(self.training, training.global_batch_size, epoch_size, training.rampup_batch_size)
+
+    def token_counter(self) -> Callable[[int], int]:
+        """Return what counts the tokens, without padding, in a run's first samples. It gives 0 if they are no text."""
+        if self.rows is None:
+            return lambda samples: samples * self.tokens_per_sample
+        (examples,) = self.training.sources
+        assert isinstance(examples, Examples)
+        return RunningTotal(examples, self.rows.token_counts)
 
     def iterations_in_an_epoch(self, global_batch_size: int) -> int:
         """Return the iterations in one pass over the data, or 0 for a stream, whose length is not known."""
@@ -96,7 +104,7 @@ def _own_datasets(settings: Settings, datasets: Sequence[Any], stored: Tokenizer
     sets = {} if valid is None else valid if isinstance(valid, dict) else {"validation": valid}
     validation = {str(name): _source(each, "valid_data", 0) for name, each in sets.items()}
     source = _source(training, "train_data", settings.training.seed)
-    selecting = [*sets.values(), None][selecting_set(sets, settings.finetuning.validation_metric)]
+    selecting = [*sets.values(), None][selecting_set(sets, settings.reports.validation_metric)]
     # Hashing the examples would mean loading them all, and they may be random.
     mark = source.describe() if isinstance(source, Stream) else str(len(training))
     size = mark if isinstance(source, Stream) else f"{len(training):,} examples"

@@ -23,12 +23,13 @@ from megatrain.data.text.corpus import Corpus, TokenCache, source_of
 from megatrain.data.text.packing import split_corpus
 from megatrain.data.tokenizers.kinds import ByteTokenizer, Tokenizer
 from megatrain.errors import InputError, suggestion
+from megatrain.models.foreign import CHOICE, architecture_of
 from megatrain.tasks.contract import TaskInputs, TaskKind
 from megatrain.tasks.datasets import text_samples
 from megatrain.tasks.glm import Infilling
 from megatrain.tasks.lambada import Lambada
 from megatrain.tasks.lm import LanguageModelling
-from megatrain.tasks.table import TABLE_TASKS
+from megatrain.tasks.table import TABLE_TASKS, check_architecture
 from megatrain.tasks.user_task import as_task, import_named
 from megatrain.utils.wording import counted
 
@@ -46,13 +47,16 @@ class EvalSet:
 
 
 def open_eval_set(
-    choices: Choices, stored: StoredModel, tokenizer: Tokenizer | None, say: Callable[[str], None]
+    choices: Choices, file: str, stored: StoredModel, tokenizer: Tokenizer | None, say: Callable[[str], None]
 ) -> EvalSet:
     settings = build(EvaluateSettings, choices)
     trained = stored.settings.get("task")
-    name = settings.task or (trained if trained in TABLE_TASKS else "perplexity")
+    name = settings.task or (trained if trained in TABLE_TASKS else "classify" if stored.labels else "perplexity")
+    trained = trained or ("classify" if stored.labels else None)
     if name not in _TASKS and ":" not in name:
         raise InputError(f"--task {name} is none of {', '.join(_TASKS)} or FILE.py:NAME{suggestion(name, _TASKS)}")
+    if ":" not in name:
+        check_architecture(name, architecture_of(stored.transformers_config), stored.name)
     check_table_flags("sft" if name == "lambada" else name, choices)
     if name != "perplexity":
         refuse_any(choices, ["stride"], "is for --task perplexity; remove it")
@@ -66,16 +70,20 @@ def open_eval_set(
     choices = implied(defaults | {"prepend_bos": stored.settings.get("prepend_bos", True)}, "the run") | choices
     frame = _frame(choices, stored, tokenizer)
 
-    needs_output_layer = kind is not None and kind.needs_output_layer(build(TableSettings, choices).pattern)
-    if stored.labels and not needs_output_layer:
+    is_encoder = frame.architecture == "encoder"
+    needs_output_layer = kind is not None and (
+        is_encoder or kind.needs_output_layer(build(TableSettings, choices).pattern)
+    )
+    if stored.labels and not (needs_output_layer and (stored.labels == CHOICE) == (name == "multiple-choice")):
         raise InputError(f"{stored.name} is a classifier; score it with --task {trained} and no --pattern")
     if needs_output_layer and not stored.labels:
-        raise InputError(f"{stored.name} is not a classifier; finetune it, or give a --pattern and --label-words")
+        other_way = "" if is_encoder else ", or give a --pattern and --label-words"
+        raise InputError(f"{stored.name} is not a classifier; finetune it{other_way}")
     if kind is None:
-        return _text_eval_set(name, settings, build(TextSettings, choices), stored, tokenizer, frame, say)
+        return _text_eval_set(name, file, settings, build(TextSettings, choices), stored, tokenizer, frame, say)
     if tokenizer is None:
         raise InputError(f"{stored.name} has no tokenizer; name the one that it used, with --tokenizer")
-    return _table_eval_set(kind, choices, of_the_run, stored, frame, say)
+    return _table_eval_set(kind, file, choices, of_the_run, stored, frame, say)
 
 
 def _frame(choices: Choices, stored: StoredModel, tokenizer: Tokenizer | None) -> Frame:
@@ -92,11 +100,13 @@ def _frame(choices: Choices, stored: StoredModel, tokenizer: Tokenizer | None) -
         stored.settings.get("vocab_size"),
         build(TextSettings, choices).prepend_bos,
         build(TableSettings, choices).drop_unknown_characters,
+        architecture_of(stored.transformers_config),
     )
 
 
 def _table_eval_set(
     kind: TaskKind,
+    file: str,
     choices: Choices,
     of_the_run: dict[str, Any],
     stored: StoredModel,
@@ -107,7 +117,7 @@ def _table_eval_set(
     settings = build(EvaluateSettings, choices)
     asked = build(TableSettings, choices)
     labels = stored.labels or [entry.partition("=")[0].strip() for entry in asked.label_words]
-    table = read_table(settings.data, asked.header, labels=labels if kind.reads_sentence_lists else None, use="test")
+    table = read_table(file, asked.header, labels=labels if kind.reads_sentence_lists else None, use="test")
 
     least_length = frame.length
     fits = asked.fit_seq_length
@@ -148,6 +158,7 @@ def _trained_columns(of_the_run: dict[str, Any], table: Table) -> dict[str, Any]
 
 def _text_eval_set(
     name: str,
+    file: str,
     settings: EvaluateSettings,
     text: TextSettings,
     stored: StoredModel,
@@ -155,7 +166,7 @@ def _text_eval_set(
     frame: Frame,
     say: Callable[[str], None],
 ) -> EvalSet:
-    source = source_of(settings.data, "test")
+    source = source_of(file, "test")
     if source.files and tokenizer is None:
         raise InputError(f"{stored.name} has no tokenizer; name the one that it used, with --tokenizer")
     corpus = source.open(TokenCache(None, text, say), tokenizer)
@@ -167,9 +178,7 @@ def _text_eval_set(
         stride = settings.stride or frame.length // 2
         if stride > frame.length or len(tokens) < 2:
             problem = f"--stride {stride} would pass over text; lower it to {frame.length} or less"
-            raise InputError(
-                problem if len(tokens) > 1 else f"{settings.data} has fewer than two tokens; check the file"
-            )
+            raise InputError(problem if len(tokens) > 1 else f"{file} has fewer than two tokens; check the file")
         windows = Windows(tokens, frame, stride)
         return EvalSet(LanguageModelling(), windows, lambda rows: pack_labelled(rows, frame.packing), len(tokens) - 1)
 

@@ -1,7 +1,7 @@
 """Opens the files of `--train-data`, `--valid-data` and `--test-data` for a built-in task."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -30,8 +30,16 @@ from megatrain.tasks.table_task import TableTask
 from megatrain.utils.wording import counted
 
 
+@dataclass(frozen=True)
+class ModelKind:
+    """The model that is to read the examples."""
+
+    architecture: str
+    is_built_in: bool  # and so can keep apart the sequences that share a row
+
+
 def open_files(
-    settings: Settings, stored: Tokenizer | None, is_built_in: bool, growth: Growth, say: Callable[[str], None]
+    settings: Settings, stored: Tokenizer | None, reader: ModelKind, growth: Growth, say: Callable[[str], None]
 ) -> RunData:
     files = settings.finetuning
     if files.train_data is None:
@@ -42,7 +50,7 @@ def open_files(
         say(f"{dataset.name}: validating on its {split} split")
     names = [files.train_data, *(valid.values() or [None]), files.test_data]
     if settings.training.task in TABLE_TASKS:
-        data = _tables(settings, _read_tables(names, settings.tables.header), stored, is_built_in, growth, say)
+        data = _tables(settings, _read_tables(names, settings.tables.header), stored, reader, growth, say)
     else:
         data = _texts(settings, names, stored, growth, say)
     *sets, test = data.held_out
@@ -63,14 +71,14 @@ def _read_tables(names: list[str | None], header: bool | None) -> list[Table | N
 
 def _selecting(settings: Settings) -> int:
     names = named_files(settings.reports.valid_data, "--valid-data")
-    return selecting_set(names, settings.finetuning.validation_metric)
+    return selecting_set(names, settings.reports.validation_metric)
 
 
 def _tables(
     settings: Settings,
     tables: list[Table | None],
     stored: Tokenizer | None,
-    is_built_in: bool,
+    reader: ModelKind,
     growth: Growth,
     say: Callable[[str], None],
 ) -> RunData:
@@ -93,9 +101,10 @@ def _tables(
     assert vocab_size is not None
     markers = markers_of(replace(settings.model, vocab_size=vocab_size))
     length = growth.longest or settings.data.seq_length
-    packing = _packing(settings.model) if is_built_in else "padded"
+    packing = _packing(settings.model) if reader.is_built_in else "padded"
+    drops = options.drop_unknown_characters
     frame = Frame(
-        tokenizer, length, markers, packing, vocab_size, settings.text.prepend_bos, options.drop_unknown_characters
+        tokenizer, length, markers, packing, vocab_size, settings.text.prepend_bos, drops, reader.architecture
     )
     task = kind.build(TaskInputs(first, options, settings.of(kind.settings) if kind.settings else None, frame, say))
     training = task.read(first, needs_label=True)
@@ -126,8 +135,8 @@ def _tables(
         task=whole,
         columns=task.settled | ({"fit_seq_length": True} if growth.longest else {}),
         seq_length=task.frame.length,
-        rows=training.sources,
-        tokens_per_row=training.mean_tokens if packing == "one row" else 0,
+        rows=training,
+        tokens_per_row=int(training.token_counts.mean()) if packing == "one row" else 0,
     )
 
 

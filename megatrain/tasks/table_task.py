@@ -53,12 +53,13 @@ class Rows(Sequence[Example]):
         digest = hashlib.sha256()
         for example in self.examples:
             for leaf in torch_private.tree_leaves([example["sequences"], example.get("label", 0)]):
-                digest.update(np.asarray(leaf, "<i8").tobytes() + b"|")
+                digest.update(np.asarray(leaf, "<f8" if isinstance(leaf, float) else "<i8").tobytes() + b"|")
         return digest.hexdigest()
 
     @property
-    def mean_tokens(self) -> int:
-        return sum(len(each["tokens"]) for example in self.examples for each in example["sequences"]) // len(self)
+    def token_counts(self) -> np.ndarray:
+        """The tokens that the model reads of each example."""
+        return np.array([sum(len(each["tokens"]) for each in example["sequences"]) for example in self.examples])
 
     def count_among(self, others: "Rows") -> int:
         """Count the examples whose input is also that of one of the `others`, whatever their labels."""

@@ -13,7 +13,8 @@ from megatrain.data.schedule import Blend
 from megatrain.data.streams import Stream, StreamEvaluation
 from megatrain.errors import InputError
 from megatrain.monitor.run_logger import RunLogger
-from megatrain.monitor.scores import merge_set_scores
+from megatrain.monitor.scores import merge_set_scores, selecting_set
+from megatrain.tasks.dpo.task import DPOTask
 from megatrain.tasks.lm import LanguageModelling
 from megatrain.training.build_model import ModelBundle
 from megatrain.training.callback import Callback
@@ -23,12 +24,13 @@ from megatrain.training.callbacks.epoch_scores import EpochScores
 from megatrain.training.callbacks.interval_log import IntervalLog
 from megatrain.training.callbacks.profiling import Profiling
 from megatrain.training.callbacks.progress_reports import LearningCurve, MemoryReport, ProgressBar
+from megatrain.training.callbacks.reference_scores import ReferenceScores
 from megatrain.training.callbacks.rollback import Rollback
 from megatrain.training.callbacks.sampling import Sampler, Sampling, continuing, own_sampler
 from megatrain.training.callbacks.saving import Records, Saving
 from megatrain.training.callbacks.set_scores import ScoredSet
 from megatrain.training.callbacks.stopping import ExitConditions, SkipStreak, StopAtZeroRate
-from megatrain.training.callbacks.validation import BestTest, ClosingTest, Validation
+from megatrain.training.callbacks.validation import BestTest, ClosingTest, MoreScores, Validation
 from megatrain.training.context import Context
 from megatrain.training.job import Job
 from megatrain.training.prepare import RunSpec
@@ -82,7 +84,7 @@ def build_callbacks(
     if run_spec.by_epochs:
         scoring = _scoring_by_epochs(run_spec, context, checkpoints, saving, bundle.names_in_base, logger)
     else:
-        scoring = _scoring_by_iterations(run_spec, sharder, checkpoints, logger)
+        scoring = _scoring_by_iterations(run_spec, context, sharder, checkpoints, logger)
     peak = hardware.peak_tflops(hardware.describe(job.ranks.device), settings.engine.precision, settings.engine.tf32)
 
     in_order = [
@@ -91,6 +93,7 @@ def build_callbacks(
         IntervalLog(logger, reports.log_interval, run_spec.flops_per_token, peak),
         MemoryReport(logger, reports.log_interval),
         Profiling(reports, job.outputs, logger) if reports.profile_iterations else None,
+        _reference_scores(run_spec, task, context, checkpoints, logger) if isinstance(task, DPOTask) else None,
         scoring.best,
         Plateau(scoring.best, reports.eval_interval, settings.finetuning.eval_epoch),
         scoring.validation,
@@ -108,7 +111,7 @@ def build_callbacks(
 
 
 def _scoring_by_iterations(
-    run_spec: RunSpec, sharder: BatchSharder, checkpoints: CheckpointManager | None, logger: RunLogger
+    run_spec: RunSpec, context: Context, sharder: BatchSharder, checkpoints: CheckpointManager | None, logger: RunLogger
 ) -> _Scoring:
     reports = run_spec.settings.reports
     samples = reports.eval_iters * run_spec.settings.training.global_batch_size
@@ -121,15 +124,18 @@ def _scoring_by_iterations(
         return EvaluationBatches(data, sharder, samples)
 
     sets = {name: batches for name, data in run_spec.data.validation.items() if (batches := first_samples(data))}
-    fingerprint = next(iter(sets.values())).fingerprint if sets else None
+    selecting = [*sets.values(), None][selecting_set(sets, reports.validation_metric)]
     is_of_text = run_spec.data.tokens_per_sample and type(run_spec.code.task) is LanguageModelling
     scored = partial(ScoredSet, tokenizer=run_spec.data.tokenizer if is_of_text else None)
     test = first_samples(run_spec.data.test)
+    validation = None
+    if sets or run_spec.benchmarks:
+        scored_sets = {name: scored(each) for name, each in sets.items()}
+        benchmarks = _benchmarks(run_spec, context)
+        validation = Validation(logger, scored_sets, benchmarks, reports.eval_interval, _scores_start(run_spec))
     return _Scoring(
-        best=BestModel(checkpoints, run_spec.start_point.resumed_run, fingerprint, Selection()),
-        validation=Validation(logger, {name: scored(each) for name, each in sets.items()}, reports.eval_interval)
-        if sets
-        else None,
+        best=_best(run_spec, checkpoints, None if selecting is None else selecting.fingerprint),
+        validation=validation,
         test=ClosingTest(logger, None if test is None else scored(test), checkpoints.run if checkpoints else None),
     )
 
@@ -143,12 +149,13 @@ def _scoring_by_epochs(
     logger: RunLogger,
 ) -> _Scoring:
     settings = run_spec.settings.finetuning
-    selection = Selection(settings.validation_metric, settings.validation_mode)
-    best = BestModel(checkpoints, run_spec.start_point.resumed_run, run_spec.data.validation_fingerprint, selection)
+    best = _best(run_spec, checkpoints, run_spec.data.validation_fingerprint)
+    scorer = run_spec.code.end_of_epoch_callback or (None if context.valid_data is None else _tasks_scores)
     validation = None
-    if run_spec.code.end_of_epoch_callback is not None or context.valid_data is not None:
+    if scorer or run_spec.benchmarks:
         validation = EpochScores(
-            scorer=run_spec.code.end_of_epoch_callback or _tasks_scores,
+            scorer=scorer,
+            benchmarks=_benchmarks(run_spec, context),
             context=context,
             best=best,
             logger=logger,
@@ -156,8 +163,37 @@ def _scoring_by_epochs(
             patience=settings.early_stopping_patience,
             saving=saving,
             iterations=run_spec.settings.reports.eval_interval if run_spec.validates_inside_epochs else None,
+            scores_start=_scores_start(run_spec),
         )
     return _Scoring(best, validation, BestTest(context, best, checkpoints, names_in_base, logger))
+
+
+def _best(run_spec: RunSpec, checkpoints: CheckpointManager | None, samples: int | str | None) -> BestModel:
+    """`samples` identifies the validation set that selects the best, unless a benchmark does."""
+    reports, benchmarks = run_spec.settings.reports, run_spec.benchmarks
+    if benchmarks and (samples is None or reports.validation_metric in benchmarks.score_names):
+        samples = benchmarks.fingerprint
+    selection = Selection(reports.validation_metric, reports.validation_mode)
+    return BestModel(checkpoints, run_spec.start_point.resumed_run, samples, selection)
+
+
+def _benchmarks(run_spec: RunSpec, context: Context) -> MoreScores | None:
+    return partial(run_spec.benchmarks.scores, context) if run_spec.benchmarks else None
+
+
+def _scores_start(run_spec: RunSpec) -> bool:
+    return run_spec.settings.reports.eval_on_start and run_spec.start_point.pretrained is not None
+
+
+def _reference_scores(
+    run_spec: RunSpec, task: DPOTask, context: Context, checkpoints: CheckpointManager | None, logger: RunLogger
+) -> ReferenceScores:
+    settings, start_point = run_spec.settings, run_spec.start_point
+    valid = context.valid_data.values() if isinstance(context.valid_data, dict) else [context.valid_data]
+    sets = list(filter(None, [*valid, context.test_data, run_spec.data.rows]))
+    start = start_point.lineage(settings.checkpoints)["started_from"]["load_pretrained"]
+    folders = list(filter(None, [checkpoints.run if checkpoints else None, start_point.resumed_run]))
+    return ReferenceScores(task, sets, start, folders, context, checkpoints, logger, settings)
 
 
 def _sampling(

@@ -29,7 +29,9 @@ from megatrain.monitor.timers import Timers
 from megatrain.optim.loss_scale import LossScale
 from megatrain.optim.rates import rate_scales
 from megatrain.parallel.placement import Placement, allocate, place
+from megatrain.training.distillation.loss import distilling
 from megatrain.training.prepare import RunSpec
+from megatrain.training.replica import is_worth_dividing, load_replica
 from megatrain.training.warm_start import (
     WarmStart,
     add_lora,
@@ -39,6 +41,7 @@ from megatrain.training.warm_start import (
     starting_weights,
     thawing_afterwards,
 )
+from megatrain.utils import hardware
 from megatrain.utils.kernels import using_kernels
 
 
@@ -92,6 +95,8 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
                 allocate(model, placement, backend.dtype, shard)
         with ranks.together(), deferring:  # a task may copy the model
             phases = code.phases_of(model)
+        if run_spec.teacher:
+            phases = [distilling(phases[0], _teacher(run_spec, run_spec.teacher, backend), settings.distillation)]
         phase_specs = _phase_specs(phases, model, run_spec, backend, placement)
 
         modules = [phase.module for phase in phases]
@@ -157,6 +162,15 @@ def _build(
     with torch.device("meta" if run_spec.code.model is None else "cpu"):
         add_lora(model, settings.freezing)
     return model, loaded
+
+
+def _teacher(run_spec: RunSpec, stored: StoredModel, backend: Backend) -> nn.Module | None:
+    """Load the teacher on the ranks that compute the loss. One of `transformers` is run unevenly, so it stays whole."""
+    mesh = backend.mesh
+    dtype = hardware.DTYPES[run_spec.settings.engine.precision]
+    is_divided = stored.is_built_in and is_worth_dividing(stored, dtype, mesh.replicas)
+    with mesh.world.together():
+        return load_replica(stored, dtype, mesh.replicas, is_divided) if mesh.is_last_stage else None
 
 
 def _phase_specs(

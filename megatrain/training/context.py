@@ -1,7 +1,7 @@
 """What an end-of-epoch callback, or a task's samples, can do with the model, over all ranks."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from megatrain.contracts import Batch, Evaluation, MicroBatch, ScoredTask, Task
 from megatrain.data.batches import BatchSharder, EvaluationBatches, in_global_order, to_device
-from megatrain.data.samples import InOrder, check_dataset
+from megatrain.data.samples import Collate, InOrder, check_dataset
 from megatrain.data.schedule import Blend
 from megatrain.data.streams import Stream, StreamEvaluation, is_stream
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.engine.contract import Inference
 from megatrain.errors import InputError
 from megatrain.models.generation import Sampler
-from megatrain.tasks.writing import write
+from megatrain.tasks.writing import Prompt, Writer
 from megatrain.utils import torch_private
 
 _LABEL_KEYS = ["labels", "label", "y", "targets", "target"]
@@ -63,12 +63,30 @@ class Context:
                 own.append(torch_private.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), output))
         return torch_private.tree_map(_joined, *in_global_order(self._sharder.data_parallel_ranks.gather_on_host(own)))
 
-    def generate(self, prompt: str, max_new_tokens: int = 50, temperature: float = 0.0, seed: int = 0) -> str:
-        """Return the continuation of a prompt or, from a GLM, what fills its blanks."""
+    def generate(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        max_new_tokens: int = 50,
+        temperature: float = 0.0,
+        seed: int = 0,
+        *,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        **template_keywords: Any,
+    ) -> Any:
+        """Return a text's continuation, the reply to a chat's messages, or a list of those for a list of prompts."""
         self._sharder.ranks.roll_call()
         if self.tokenizer is None:
             raise InputError("context.generate needs a tokenizer; pass one, or call your model itself")
-        return write(self._model, self.tokenizer, prompt, Sampler(temperature), seed, max_new_tokens).completion
+        sampler = Sampler(temperature, top_k, top_p)
+        writer = Writer(self._model, self.tokenizer, sampler, max_new_tokens, **template_keywords)
+        items: Any = prompt if isinstance(prompt, str) else list(prompt)
+        if isinstance(items, str) or (items and isinstance(items[0], Mapping)):
+            return writer.write(items, seed).completion
+        return [written.completion for written in writer.write_all(items, seed, self)]
+
+    def batched_by(self, collate: Collate, size: int) -> "Context":
+        return replace(self, _sharder=replace(self._sharder, collate=collate, micro_batch_size=size))
 
     def on_any_rank(self, flag: bool) -> bool:
         return self._sharder.ranks.any(flag)

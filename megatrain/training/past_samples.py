@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,25 @@ from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.resolve import stored_settings
 from megatrain.config.settings import Settings, TokenizerSettings
+from megatrain.data.collate import Tokens
 from megatrain.data.samples import Examples
 from megatrain.data.schedule import Blend, DataSchedule, Draw, Position, Segment
 from megatrain.data.text.corpus import have_same_tokens
 from megatrain.data.text.infilling import InfillingSamples
-from megatrain.data.text.packing import PackedSamples
-from megatrain.data.tokenizers.kinds import stored_tokenizer
+from megatrain.data.text.packing import NO_LABEL, PackedSamples
+from megatrain.data.tokenizers.kinds import Tokenizer, stored_tokenizer
 from megatrain.errors import InputError
+from megatrain.models.foreign import architecture_of
 from megatrain.tasks.datasets import Growth, RunData, open_data
-from megatrain.tasks.finetuning_data import open_files
+from megatrain.tasks.finetuning_data import ModelKind, open_files
 from megatrain.utils.files import file_digest
+
+
+@dataclass(frozen=True)
+class Span:
+    text: str
+    tokens: list[int]
+    learnt: bool
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,7 @@ class Sample:
     text: str | None = None
     tokens: list[int] | None = None
     offsets: list[int] = field(default_factory=list)  # of each document's part, in the corpus's tokens
+    sequences: list[list[Span]] = field(default_factory=list)  # what the model reads of a row
 
 
 class PastRun:
@@ -88,10 +98,11 @@ class PastRun:
             return RunData(Blend([examples], [1]), self._sources, None, None)
         if tokenizer:
             settings = replace(settings, tokenizer=TokenizerSettings())
-        elif settings.checkpoints.load_pretrained and settings.tokenizer == TokenizerSettings():
+        elif settings.checkpoints.load_pretrained and not settings.tokenizer.names_one:
             raise InputError("this run's tokenizer will be in its first checkpoint; ask again once it has saved")
         if self._by_epochs:
-            data = open_files(settings, tokenizer, identity["built_in_model"], Growth(), _unsaid)
+            reader = ModelKind(architecture_of(identity.get("transformers_config")), identity["built_in_model"])
+            data = open_files(settings, tokenizer, reader, Growth(), _unsaid)
         else:
             data = open_data(settings, [None] * 3, tokenizer, Growth(), _unsaid)
         if len(data.fingerprints) != len(self._sources) or not all(
@@ -113,10 +124,25 @@ class PastRun:
             return Sample(name, list(documents), text=text, tokens=tokens, offsets=list(offsets))
         assert isinstance(samples, Examples)
         index = samples.index(position)
-        if not data.rows:
+        if data.rows is None or data.tokenizer is None:
             return Sample(name, [index])
-        row = data.rows[index]
-        return Sample(name, [index], row.place, json.dumps(row.cells, ensure_ascii=False))
+        row = data.rows.sources[index]
+        sequences = [_spans(each, data.tokenizer) for each in data.rows[index]["sequences"] if "spans" not in each]
+        return Sample(name, [index], row.place, json.dumps(row.cells, ensure_ascii=False), sequences=sequences)
+
+
+def _spans(sequence: Tokens, tokenizer: Tokenizer) -> list[Span]:
+    tokens, labels = sequence["tokens"].tolist(), sequence.get("labels")
+    is_learnt = [False] * len(tokens) if labels is None else (labels != NO_LABEL).tolist()
+    if labels is not None and labels is not sequence["tokens"]:  # each label is the next token, except in a decoder's
+        tokens, is_learnt = [*tokens, int(labels[-1])], [False, *is_learnt]
+    marked = [(id, flag) for id, flag in zip(tokens, is_learnt, strict=True) if id != NO_LABEL]
+    spans: list[Span] = []
+    for flag, run in groupby(marked, lambda pair: pair[1]):
+        ids = [id for id, _ in run]
+        before = spans[-1].tokens[-1:] if spans else []  # decoded alone, a span might lose its first space
+        spans.append(Span(tokenizer.spelt_out([*before, *ids])[len(tokenizer.spelt_out(before)) :], ids, flag))
+    return spans
 
 
 def _unsaid(line: str) -> None:

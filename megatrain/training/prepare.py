@@ -11,6 +11,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from megatrain.checkpoint.checks import check_seen_by_all
+from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.model import ModelSettings
 from megatrain.config.options import Choice, Choices, agree, options_of, refuse_any
@@ -18,27 +20,30 @@ from megatrain.config.phases import RATE_SCALES, resolve_phases
 from megatrain.config.resolve import Request, resolve, with_defaults
 from megatrain.config.settings import (
     CheckpointSettings,
-    FinetuningSettings,
+    DistillationSettings,
     PhaseSettings,
     ScheduleSettings,
     Settings,
-    TokenizerSettings,
     TrainingSettings,
 )
 from megatrain.contracts import Phase, ScoredTask
+from megatrain.convert.loading import open_weights
 from megatrain.data.samples import probe
 from megatrain.data.schedule import samples_in_run
 from megatrain.data.tables.table import is_table
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
-from megatrain.models.calling import build_foreign
+from megatrain.models.foreign import architecture_of, build_foreign
 from megatrain.models.transformer import flops_per_token
 from megatrain.monitor.scores import merge_set_scores
 from megatrain.tasks.datasets import Growth, RunData, open_data
-from megatrain.tasks.finetuning_data import open_files
+from megatrain.tasks.finetuning_data import ModelKind, open_files
+from megatrain.tasks.harness.benchmarks import Benchmarks
 from megatrain.tasks.lm import LanguageModelling
-from megatrain.tasks.table import TABLE_TASKS
+from megatrain.tasks.sft.task import SFTTask
+from megatrain.tasks.table import TABLE_TASKS, check_architecture
 from megatrain.training.callbacks.best_model import Selection
+from megatrain.training.distillation.teacher import check_is_unchanged, check_teacher
 from megatrain.training.resume import StartPoint, find_start_point
 from megatrain.training.user_code import UserCode
 from megatrain.utils import hardware
@@ -59,6 +64,8 @@ class RunSpec:
     data: RunData
     validates_inside_epochs: bool  # as a finetuning run does if it is given `--eval-interval`
     settings_of_phases: Callable[[Sequence[Phase]], list[PhaseSettings]]  # phases exist only once the model is built
+    teacher: StoredModel | None = None
+    benchmarks: Benchmarks | None = None
 
     @property
     def flops_per_token(self) -> int | None:
@@ -92,6 +99,10 @@ def prepare_run(
         say(notice)
     checkpoints = request.section(CheckpointSettings)
     start_point = start_point or find_start_point(checkpoints, ranks)
+    teacher = None
+    if name := request.section(DistillationSettings).teacher:
+        check_seen_by_all(name, "--teacher", ranks)
+        teacher, _ = open_weights(name, "--teacher", ranks)
     with ranks.together():
         code = code.completed(request.choices)
         request = _with_stored_state(_with_dataloader_batch_size(request, code.train_data), start_point)
@@ -101,15 +112,18 @@ def prepare_run(
 
         settings = resolver(request)
         _check_task_is_named(request)
-        data = _open_data(settings, request, code, start_point, say)
+        _check_architecture(settings, code, start_point)
+        data = _open_data(settings, request, code, start_point, teacher, say)
         code = _with_implied_code(code, data, start_point, request.choices)
         _check_can_start(settings, code, data, start_point)
         _check_rates(settings, code, data, request.choices)
 
         request = _with_lengths(request, settings, data, hardware.kind_of(ranks.device))
         settings = resolver(request, found=data.found_settings)
-        if request.by_epochs:
-            _check_selection(settings.finetuning, code, data)
+        benchmarks = _benchmarks(settings, code, data, start_point) if settings.benchmarks.eval_tasks else None
+        _check_selection(settings, code, data, benchmarks, request.by_epochs)
+        if teacher:
+            _check_distillation(teacher, settings, code, data, start_point)
         if code.model is None and not data.vocab_size:
             raise InputError("the built-in model needs a vocabulary; pass vocab_size, or a model of your own")
         start_point.check_data(data.fingerprints, settings.flat(), request.by_epochs)
@@ -118,7 +132,7 @@ def prepare_run(
     if len(set(ranks.gather(tuple(source["fingerprint"] for source in data.fingerprints)))) > 1:
         raise InputError("the ranks see different data under the same name; give every host the same files")
 
-    has_scores = _has_scores(settings, code, data, request.by_epochs)
+    has_scores = benchmarks is not None or _has_scores(settings, code, data, request.by_epochs)
 
     def settings_of_phases(phases: Sequence[Phase]) -> list[PhaseSettings]:
         own_settings = {phase.name: phase.settings for phase in phases}
@@ -126,7 +140,16 @@ def prepare_run(
 
     validates = "eval_interval" in request.choices
     return RunSpec(
-        settings, request.deepspeed, request.by_epochs, code, start_point, data, validates, settings_of_phases
+        settings,
+        request.deepspeed,
+        request.by_epochs,
+        code,
+        start_point,
+        data,
+        validates,
+        settings_of_phases,
+        teacher,
+        benchmarks,
     )
 
 
@@ -150,16 +173,24 @@ def _with_stored_state(request: Request, start_point: StartPoint) -> Request:
 
 
 def _open_data(
-    settings: Settings, request: Request, code: UserCode, start_point: StartPoint, say: Callable[[str], None]
+    settings: Settings,
+    request: Request,
+    code: UserCode,
+    start_point: StartPoint,
+    teacher: StoredModel | None,
+    say: Callable[[str], None],
 ) -> RunData:
     tokenizer = start_point.weights.tokenizer() if start_point.weights else None
+    if teacher and start_point.weights is None and (theirs := teacher.tokenizer()):
+        is_asked_for = not settings.tokenizer.names_one or settings.tokenizer.tokenizer == theirs.kind
+        tokenizer = theirs if is_asked_for else None
     has_datasets = any(dataset is not None for dataset in code.datasets)
     if has_datasets and (
         settings.finetuning.train_data or settings.reports.valid_data or settings.finetuning.test_data
     ):
         raise InputError("train_data, valid_data and test_data mix files with datasets; pass one kind")
     if kind := TABLE_TASKS.get(settings.training.task):
-        if (pretrained := start_point.pretrained) and tokenizer is None and settings.tokenizer == TokenizerSettings():
+        if (pretrained := start_point.pretrained) and tokenizer is None and not settings.tokenizer.names_one:
             raise InputError(f"{pretrained.name} has no tokenizer; name the one that it used, with --tokenizer")
         lacks_output_layer = code.model and kind.needs_output_layer(settings.tables.pattern)
         if has_datasets or code.forward_step or code.collate_fn or lacks_output_layer:
@@ -172,7 +203,9 @@ def _open_data(
 
     growth = _allowed_growth(settings, request.choices, start_point, is_own_model=code.model is not None)
     if request.by_epochs and not has_datasets:
-        return open_files(settings, tokenizer, code.model is None and not start_point.transformers_config, growth, say)
+        config = start_point.transformers_config
+        is_built_in = code.model is None and not config and (teacher is None or teacher.is_built_in)
+        return open_files(settings, tokenizer, ModelKind(architecture_of(config), is_built_in), growth, say)
     data = open_data(settings, code.datasets, tokenizer, growth, say)
     if has_datasets and not (data.stream or code.recipe):  # a recipe has a fingerprint of its own
         return replace(data, fingerprints=[data.fingerprints[0] | {"probe": probe(code.train_data)}])
@@ -249,6 +282,31 @@ def _check_task_is_named(request: Request) -> None:
         raise InputError(f"{data} is a table; add --task {' or '.join(TABLE_TASKS)}, or lm for plain text")
 
 
+def _check_architecture(settings: Settings, code: UserCode, start_point: StartPoint) -> None:
+    task = settings.training.task
+    if start_point.weights and type(code.task) is LanguageModelling:
+        check_architecture(task, architecture_of(start_point.transformers_config), start_point.weights.name)
+    if task == "dpo" and start_point.weights is None:
+        raise InputError("dpo moves a trained model away from what it was; give one with --load-pretrained")
+
+
+def _check_distillation(
+    teacher: StoredModel, settings: Settings, code: UserCode, data: RunData, start_point: StartPoint
+) -> None:
+    if type(code.task) not in (LanguageModelling, SFTTask):
+        raise InputError("--teacher is for a decoder that trains on the lm or sft task; remove it")
+    check_teacher(teacher, settings, data.tokenizer)
+    if start_point.checkpoint:
+        check_is_unchanged(teacher, settings.distillation.teacher, start_point.checkpoint)
+
+
+def _benchmarks(settings: Settings, code: UserCode, data: RunData, start_point: StartPoint) -> Benchmarks:
+    if data.labels or settings.model.block_lm or architecture_of(start_point.transformers_config) != "decoder":
+        raise InputError("--eval-tasks needs a model that predicts each next token; remove it")
+    length = settings.model.max_position_embeddings
+    return Benchmarks(settings.benchmarks, data.tokenizer, length, max(8, settings.training.micro_batch_size))
+
+
 def _check_can_start(settings: Settings, code: UserCode, data: RunData, start_point: StartPoint) -> None:
     is_built_in = code.model is None
     if settings.freezing.lora_rank and is_built_in and start_point.weights is None:
@@ -275,15 +333,21 @@ def _check_rates(settings: Settings, code: UserCode, data: RunData, asked: Choic
         refuse_any(asked, ["output_lr_scale"], why)
 
 
-def _check_selection(settings: FinetuningSettings, code: UserCode, data: RunData) -> None:
-    """Refuse now a choice of the best that would otherwise fail only after an epoch."""
-    selection = Selection(settings.validation_metric, settings.validation_mode)
+def _check_selection(
+    settings: Settings, code: UserCode, data: RunData, benchmarks: Benchmarks | None, by_epochs: bool
+) -> None:
+    """Refuse now a choice of the best that would otherwise fail only at a validation."""
+    selection = Selection(settings.reports.validation_metric, settings.reports.validation_mode)
     if code.end_of_epoch_callback is None:
-        if data.valid_data is None and (selection.metric or settings.early_stopping_patience):
+        has_own = _has_scores(settings, code, data, by_epochs)
+        if not (has_own or benchmarks) and (selection.metric or settings.finetuning.early_stopping_patience):
             raise InputError("there is nothing to select the best by; give --valid-data or --end-of-epoch-callback")
-        if isinstance(code.task, ScoredTask):
-            sets = data.valid_data if isinstance(data.valid_data, dict) else [""]
-            # This raises if the task has no score of that name.
-            selection.name_in(merge_set_scores(dict.fromkeys(sets, dict.fromkeys(code.task.score_names, 0.0))))
+        names = benchmarks.score_names if benchmarks else []
+        if has_own and isinstance(code.task, ScoredTask):
+            sets = data.valid_data if isinstance(data.valid_data, dict) else [""] if by_epochs else data.validation
+            own = dict.fromkeys(code.task.score_names if by_epochs else ["loss"], 0.0)
+            names = [*merge_set_scores(dict.fromkeys(sets, own)), *names]
+        if names and (isinstance(code.task, ScoredTask) or not has_own):
+            selection.settled(dict.fromkeys(names, 0.0))  # which raises if there is no score of that name
     if selection.metric:
         selection.sign_of(selection.metric)  # which raises if it is not known which way is better

@@ -68,7 +68,7 @@ def train(run_spec: RunSpec, job: Job) -> Result:
             timers=bundle.timers,
             ranks=ranks,
             train_iters=training.train_iters,
-            tokens_per_sample=data.tokens_per_sample,
+            tokens_in=data.token_counter(),
             skipping=Skipping(guards.ignore_grad_norm or math.inf, parse_ranges(guards.skip_iterations)),
         )
         _restore(trainer, run_spec.start_point, run_spec.settings.checkpoints)

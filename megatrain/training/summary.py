@@ -19,6 +19,7 @@ from megatrain.parallel.pipeline import layers_by_stage
 from megatrain.parallel.schedule import idle_share
 from megatrain.training.build_model import ModelBundle
 from megatrain.training.callbacks.best_model import BestModel
+from megatrain.training.distillation.teacher import record_of
 from megatrain.training.prepare import RunSpec
 from megatrain.training.trainer import Trainer
 from megatrain.utils import hardware
@@ -44,6 +45,7 @@ def identity(run_spec: RunSpec, bundle: ModelBundle, run: Path, ranks: Ranks) ->
         "by_epochs": run_spec.by_epochs,
         "labels": run_spec.data.labels,
         **({"recipe": run_spec.code.recipe} if run_spec.code.recipe else {}),
+        **({"teacher": record_of(run_spec.teacher)} if run_spec.teacher else {}),
         "ranks": ranks.size,
         "data": run_spec.data.fingerprints,
         "versions": {"megatrain": megatrain.__version__, "python": platform.python_version(), **versions},
@@ -78,6 +80,9 @@ def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
             f"LoRA of rank {settings.freezing.lora_rank}" if settings.freezing.lora_rank else "",
             f"the rest are those of {bundle.base.model.name}" if bundle.base else "",
         )
+    if run_spec.teacher:
+        weight, temperature = settings.distillation.distill_weight, settings.distillation.distill_temperature
+        rows["teacher"] = f"{run_spec.teacher.describe()}, weight {weight:g}, temperature {temperature:g}"
     if data.vocab_size:
         rows["vocabulary"] = f"{data.vocab_size:,} ids, {data.tokenizer.kind if data.tokenizer else 'no'} tokenizer"
 
@@ -85,7 +90,7 @@ def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
     if names := data.training.names:
         passes = zip(names, data.training.shares, data.passes(samples_in_run(training)), strict=True)
         rows["corpora"] = "; ".join(f"{name} {share:.1%}, read {times:,.2f} times" for name, share, times in passes)
-    if data.labels:
+    if data.labels and len(data.labels) > 1:
         rows["labels"] = ", ".join(data.labels[:20]) + (", ..." if len(data.labels) > 20 else "")
     rows["batch"] = describe_batch(training, settings.parallel)
     if ramp := training.rampup_batch_size:

@@ -28,11 +28,11 @@ class Progress:
     consumed_samples: int = 0
     consumed_tokens: int = 0
 
-    def advance(self, result: StepResult, consumed_samples: int, tokens_per_sample: int) -> None:
+    def advance(self, result: StepResult, consumed_samples: int, consumed_tokens: int) -> None:
         self.iteration += 1
         self.skipped_iterations += result.skipped
         self.consumed_samples = consumed_samples
-        self.consumed_tokens = consumed_samples * tokens_per_sample
+        self.consumed_tokens = consumed_tokens
 
 
 @dataclass
@@ -88,7 +88,7 @@ class Trainer:
     timers: Timers
     ranks: Ranks
     train_iters: int  # 0 if only the end of the data will tell
-    tokens_per_sample: int  # 0 if the samples are not text
+    tokens_in: Callable[[int], int]  # so many of the run's samples; 0 if they are not text
     skipping: Skipping
     progress: Progress = field(default_factory=Progress)
     stop_reason: str | None = None
@@ -108,7 +108,7 @@ class Trainer:
             else:
                 accept = self.skipping.accepts
                 result = train_step(self.engine, self.batches, self.timers, self.ranks, accept, self.votes)
-            self.progress.advance(result, self.batches.consumed, self.tokens_per_sample)
+            self.progress.advance(result, self.batches.consumed, self.tokens_in(self.batches.consumed))
             self.notify("on_iteration_end", result)
             if self.at_epoch_end:
                 self.notify("on_epoch_end")
@@ -179,6 +179,7 @@ class Trainer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.progress = Progress(**state["progress"])
+        self.progress.consumed_tokens = self.tokens_in(self.progress.consumed_samples)
         self.batches.load_state_dict(state["data"], self.progress.iteration)
         for first, last in state["data"]["skipped_ranges"]:
             self.skipping.add(first, last)

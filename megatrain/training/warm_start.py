@@ -1,5 +1,6 @@
 """Decides which tensors a run takes from pretrained weights, and which of them train."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,10 +15,12 @@ from megatrain.convert.overlays import GrownVocabulary
 from megatrain.engine.shards import shape_of
 from megatrain.errors import InputError
 from megatrain.models.compile import blocks_of
+from megatrain.models.foreign import architecture_of
 from megatrain.models.lora import add_update, is_linear, remove_updates
 from megatrain.training.resume import StartPoint
 
 _OUTPUT_LAYERS = ["head", "score", "lm_head", "embed_out", "classifier"]
+_ENCODERS_HEAD = r"(^|\.)(pooler|\w*classifier|head|sequence_summary|logits_proj)\."
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ def choose_tensors(
     ignored: set[str] = set()
     if labels != pretrained.labels:  # another kind of output, or other classes, so the task brings its own last layer
         ignored = {name for name in names if name.partition(".")[0] in _OUTPUT_LAYERS}
+    if architecture_of(pretrained.transformers_config) == "encoder":  # whose heads differ in their other layers too
+        ignored |= {name for name in wanted.keys() ^ stored.keys() if re.search(_ENCODERS_HEAD, name)}
     ignored |= matching(settings.ignore_layers, names, "--ignore-layers")
 
     mismatched = [name for name in names if name not in ignored and stored.get(name) != wanted.get(name)]

@@ -10,7 +10,7 @@ from megatrain.config.model import ModelSettings
 from megatrain.config.options import Choice, Choices, flag_of, options_of
 from megatrain.config.presets.table import PRESETS
 from megatrain.config.resolve import Request
-from megatrain.config.settings import ParallelSettings, ReportSettings, ScheduleSettings
+from megatrain.config.settings import BenchmarkSettings, ParallelSettings, ReportSettings, ScheduleSettings
 from megatrain.engine.contract import StepResult
 from megatrain.errors import InputError
 from megatrain.utils.wording import counted
@@ -22,6 +22,7 @@ _IGNORED = {
     *("exit_interval", "exit_duration_in_mins", "max_rollbacks", "spike_threshold", "spike_patience"),
     *("gradient_accumulation_steps", "valid_data", "test_data", "end_of_epoch_callback"),
     *("validation_metric", "validation_mode", "early_stopping_patience", "sample_interval", "sample_prompts"),
+    *options_of(BenchmarkSettings),
 }
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}

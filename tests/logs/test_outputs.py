@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+import megatrain
 from megatrain.commands.main import main
 from tests.helpers import command, train
 from tests.logs.writers import falling, log_of
@@ -125,3 +126,20 @@ def test_following_reports_each_growth_and_ends_with_the_run(tmp_path):
             follower.kill()
     assert "iteration 5,000 of 5,000 (100%), complete" in said
     assert follower.returncode == 0
+
+
+@pytest.mark.parametrize("metric", ["loss", "accuracy"])
+def test_runs_are_ranked_by_the_score_that_selects_their_best(metric, base, files, tmp_path, capsys):
+    run = {"task": "classify", "load_pretrained": base, "epochs": 3, "validation_metric": metric, **files}
+    bests = {}
+    for rate in (0, 0.02, 1e-4):
+        bests[str(tmp_path / str(rate))] = megatrain.finetune(lr=rate, save=tmp_path / str(rate), **run)
+    ranking = command("logs", *bests)["comparison"]["ranking"]
+    expected = sorted(bests, key=lambda name: bests[name].best_scores[metric] * (1 if metric == "loss" else -1))
+    assert [(each["log"], each["iteration"]) for each in ranking["places"]] == [
+        (name, bests[name].best_iteration) for name in expected
+    ]
+    capsys.readouterr()
+    assert main(["logs", *bests]) == 0
+    said = capsys.readouterr().out
+    assert (f"validation {metric}" in said, "  1. B: " in said, "BBB" in said) == (True, True, True)

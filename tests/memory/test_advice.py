@@ -12,7 +12,7 @@ from megatrain.commands.main import main
 from megatrain.config.settings import ParallelSettings
 from megatrain.memory.activations import chunks_under_way
 from megatrain.memory.model_sizes import Outline, count_parameters
-from megatrain.models.calling import build_foreign
+from megatrain.models.foreign import build_foreign
 from megatrain.models.transformer import Transformer
 from megatrain.parallel.placement import place
 from megatrain.training.warm_start import add_lora

@@ -181,20 +181,20 @@ def test_the_chunked_loss_is_torchs_and_holds_only_a_chunk(monkeypatch, announce
         return loss.exponentiate(logits, *others)
 
     with loss.expecting_gradient(announced):
-        ours = loss.chunked_cross_entropy(hidden, weight, labels, kernel)
+        ours = loss.chunked_cross_entropy(hidden, loss.OutputLayer(weight, kernel), labels)
     theirs = F.cross_entropy(hidden @ weight.T, labels, reduction="sum")
     assert sizes == [250] * 5
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(0.25 * total, [hidden, weight]) for total in (ours, theirs)))
     with torch.no_grad():
-        torch.testing.assert_close(loss.chunked_cross_entropy(hidden, weight, labels), theirs)
+        torch.testing.assert_close(loss.chunked_cross_entropy(hidden, loss.OutputLayer(weight), labels), theirs)
 
 
 def test_fp16_keeps_small_gradients_because_the_scale_is_applied_first():
     hidden = torch.ones(1, 1, dtype=torch.float16)
     weight = torch.tensor([[10.0], [-10.0]], dtype=torch.float16, requires_grad=True)
     with loss.expecting_gradient(2.0**15):
-        total = loss.chunked_cross_entropy(hidden, weight, torch.tensor([0]))
+        total = loss.chunked_cross_entropy(hidden, loss.OutputLayer(weight), torch.tensor([0]))
     (gradient,) = torch.autograd.grad(total * 2.0**15, weight)
     assert gradient[1].item() / 2**15 == pytest.approx(torch.tensor(-20.0).exp().item(), rel=0.01)
 
@@ -204,7 +204,10 @@ def test_fp16_keeps_small_gradients_because_the_scale_is_applied_first():
 def test_padding_changes_nothing_and_the_z_loss_only_the_gradient(monkeypatch, alignment, z_loss):
     monkeypatch.setattr(loss, "alignment_of", lambda weight: alignment)
     hidden, weight, labels = loss_inputs()
-    ours, logits = loss.chunked_cross_entropy(hidden, weight, labels, z_loss=z_loss), hidden @ weight.T
+    ours, logits = (
+        loss.chunked_cross_entropy(hidden, loss.OutputLayer(weight, z_loss=z_loss), labels),
+        hidden @ weight.T,
+    )
     plain = F.cross_entropy(logits, labels, reduction="sum")
     theirs = plain + z_loss * logits.logsumexp(1)[labels >= 0].square().sum()
     torch.testing.assert_close(ours, plain)
@@ -247,7 +250,7 @@ def test_flex_attentions_mask_is_the_dense_one(family, window):
 @pytest.mark.parametrize("size", [5, 300])
 def test_the_loss_is_right_however_unlikely_the_label(size):
     hidden, weight, labels = loss_inputs()
-    ours = loss.chunked_cross_entropy(hidden * size, weight, labels)
+    ours = loss.chunked_cross_entropy(hidden * size, loss.OutputLayer(weight), labels)
     theirs = F.cross_entropy(hidden * size @ weight.T, labels, reduction="sum")
     torch.testing.assert_close(ours, theirs)
     gradients = (torch.autograd.grad(total / size, [hidden, weight]) for total in (ours, theirs))

@@ -159,7 +159,10 @@ def test_only_the_good_replies_of_a_real_file_are_learnt(shared, read):
     ("row", "message"),
     [
         ({"messages": [user("a"), {"role": "asistant", "content": "b"}]}, "not known; did you mean assistant"),
-        ({"messages": [user("a"), {"from": "function_call", "value": "{}"}, reply("b")]}, "does not read tool calls"),
+        (
+            {"messages": [user("a"), {"from": "function_call", "value": "{}"}, reply("b")]},
+            "a tool call names no function",
+        ),
         ({"messages": [user("a"), reply("b", weight=0.5)]}, "weight is 0.5"),
         ({"messages": [user("a"), reply("b", weight=0)]}, "every row is left out"),
         ({"prompt": "q", "completion": "r", "label": 1}, "could hold classes, or mark the rows"),

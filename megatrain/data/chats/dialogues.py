@@ -2,12 +2,14 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, Self
 
 from megatrain.config.settings import TableSettings
 from megatrain.data.chats.messages import LEARN_MARKS, Message, is_marked_to_learn, read_messages, truth_of
+from megatrain.data.chats.tools import as_functions
 from megatrain.data.tables.cells import cell
 from megatrain.data.tables.columns import is_id, is_id_name, values_of
 from megatrain.data.tables.table import TEXT_NAMES, Row, Table
@@ -21,10 +23,16 @@ _OPTIONAL_PROMPT_NAMES = {*_ASK_NOTHING, "input"}
 _INSTRUCTING_ROLES = ("system", "developer")
 _RESPONSE_NAMES = ["response", "completion", "output", "answer", "solution", "target", "summary"]
 _PASSAGE_NAMES = [*TEXT_NAMES, "passage", "paragraph", "article", "story", "dialogue"]
-_TEMPLATE_NAMES = ["tools", "documents", "chat_template_kwargs"]  # columns that `apply_chat_template` takes too
+_TEMPLATE_NAMES = [
+    "tools",
+    "functions",
+    "documents",
+    "chat_template_kwargs",
+]  # columns that `apply_chat_template` takes too
 _REPLY = "(response|answer|completion|output|text)"
 _CHOSEN = re.compile(rf"({_REPLY}[_ ])?(chosen|preferred|accepted)([_ ]{_REPLY})?")
 _REJECTED = re.compile(r"(.*[_ ])?(rejected|dispreferred)([_ ].*)?")
+_WORSE = re.compile(rf"({_REPLY}[_ ])?(rejected|dispreferred)([_ ]{_REPLY})?")
 _VERDICT = re.compile(r"(is_)?(chosen|preferred|accepted|rejected)")
 _NEVER_CLASSES = {"true", "false", "chosen", "accepted", "rejected", "desirable", "undesirable"}
 
@@ -93,6 +101,31 @@ class DialogueColumns:
         return [name for name in table.columns if name not in used and not is_id_name(name)]
 
 
+def pair_columns(
+    table: Table, prompts: Sequence[str], chosen: str | None, rejected: str | None
+) -> tuple[list[str], str, str]:
+    """Return the columns of a preference pair: the prompt's, the better reply's and the worse one's."""
+    worse = [name for name in table.columns if _WORSE.fullmatch(name)]
+    if len(worse) > 1 and not rejected and "rejected" not in worse:
+        raise _ambiguous(table, worse, "the rejected reply", "--rejected-column")
+    chosen = table.column(chosen or _chosen(table) or "chosen", "--label-column")
+    rejected = table.column(rejected or (worse[0] if len(worse) == 1 else "rejected"), "--rejected-column")
+    if prompts:
+        return [table.column(name, "--text-columns") for name in prompts], chosen, rejected
+    first = table.rows[0].cells
+    is_chat = holds_messages(first.get(chosen))
+    named = [name for name in _PROMPT_NAMES if name in table.columns and not (is_chat and name in _SYSTEM_NAMES)]
+    if isinstance(first.get(chosen), list) and len(first[chosen]) > 1:  # whose `messages` only repeats the chosen chat
+        return named, chosen, rejected
+    if chats := [name for name in _CHAT_NAMES if name in table.columns]:
+        return chats[:1], chosen, rejected
+    others = [name for name in table.columns if name not in (chosen, rejected) and _could_be_text(table, name)]
+    unnamed = [name for name in others if name not in _PROMPT_NAMES and isinstance(first.get(name), str | list)]
+    if unnamed and set(named) <= _ASK_NOTHING:
+        raise InputError(f"{table.path}: the column {unnamed[0]} may be the prompt; name it with --text-columns")
+    return named, chosen, rejected
+
+
 def with_instances(table: Table) -> Table:
     """Expand Self-Instruct's `instances`, the inputs and outputs listed under an instruction, into a row each."""
     lists: list[Any] = [row.cells.get("instances") for row in table.rows]
@@ -138,6 +171,11 @@ def template_keywords(row: Row) -> dict[str, Any]:
         keywords = dict(found.pop("chat_template_kwargs", {}))
     except (ValueError, TypeError, RecursionError):
         raise InputError(f"{row.place}: {' or '.join(found)} is not valid JSON; mend that row") from None
+    is_bare = "functions" in found or "conversations" in row.cells
+    if tools := found.pop("tools", None) or found.pop("functions", None):
+        if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+            raise InputError(f"{row.place}: tools must list an object for each function; mend that row")
+        found["tools"] = as_functions(tools) if is_bare else tools
     return keywords | {name: value for name, value in found.items() if value}
 
 
@@ -151,7 +189,7 @@ def _after_prompt(row: Row, prompt_columns: list[str], messages: list[Message]) 
     """Return the whole chat. The `messages` either continue the prompt, or begin by repeating it."""
     instructions = list(takewhile(lambda message: message.role in _INSTRUCTING_ROLES, messages))
     turns = messages[len(instructions) :]
-    if not any(_holds_messages(row.cells.get(name)) for name in prompt_columns):
+    if not any(holds_messages(row.cells.get(name)) for name in prompt_columns):
         if turns and turns[0].role == "user":
             return messages
         texts = [row.cells[name] for name in prompt_columns if row.cells.get(name) not in (None, "")]
@@ -204,22 +242,22 @@ def _chat_columns(table: Table, prompts: list[str], response: str | None) -> lis
     start = prompts or [name for name in _CHAT_NAMES if name in table.columns][:1]
     if not start:
         named = [name for name in _PROMPT_NAMES if name in table.columns and name not in (*_SYSTEM_NAMES, response)]
-        start = [name for name in named if _holds_messages(first.get(name))][:1] or named
+        start = [name for name in named if holds_messages(first.get(name))][:1] or named
     end = response or _chosen(table)
     if not (end or _is_whole_chat(table, start)):
         end = _named_response(table, start)
     names = list(dict.fromkeys(name for name in [*start, end] if name in table.columns))
-    return names if any(_holds_messages(first.get(name)) for name in names) else []
+    return names if any(holds_messages(first.get(name)) for name in names) else []
 
 
 def _is_whole_chat(table: Table, columns: list[str]) -> bool:
     """Return whether these columns hold the replies too, so that an `answer` beside them is only a remark."""
-    if not columns or columns == ["prompt"] or not _holds_messages(table.rows[0].cells.get(columns[-1])):
+    if not columns or columns == ["prompt"] or not holds_messages(table.rows[0].cells.get(columns[-1])):
         return False
     return any(read_messages(row, columns[-1], "assistant")[-1].is_reply for row in table.rows)
 
 
-def _holds_messages(value: Any) -> bool:
+def holds_messages(value: Any) -> bool:
     return isinstance(value, list) or (isinstance(value, dict) and bool(value.keys() & {"role", "from"}))
 
 

@@ -1,9 +1,11 @@
 """Reads a cell as the messages of a chat, and reads the marks that say what is not to be learnt."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from megatrain.data.chats.tools import read_calling_turn, read_calls
 from megatrain.data.tables.cells import cell
 from megatrain.data.tables.table import Row
 from megatrain.errors import InputError, suggestion
@@ -17,8 +19,9 @@ LEARN_MARKS = [
 _ROLES = {
     **{role: role for role in ["system", "developer", "user", "assistant", "tool"]},
     **{"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"},
+    **dict.fromkeys(["observation", "function", "function_response", "tool_response", "ipython"], "tool"),
 }
-_CALL_NAMES = ["tool_calls", "function_call", "observation", "function"]
+_CALLING_ROLES = ["function_call", "tool_call"]  # ShareGPT's, for an assistant's turn that is all calls
 _TRUTH = {
     **dict.fromkeys(["true", "1", "1.0", "yes", "good", "chosen", "accepted", "desirable"], True),
     **dict.fromkeys(["false", "0", "0.0", "-1", "no", "bad", "rejected", "undesirable"], False),
@@ -37,6 +40,10 @@ class Message:
     @property
     def is_reply(self) -> bool:
         return self.role == "assistant"
+
+    @property
+    def has_calls(self) -> bool:
+        return "tool_calls" in self.fields
 
 
 def read_messages(row: Row, column: str, role_of_text: str | None = None) -> list[Message]:
@@ -69,11 +76,13 @@ def _message(item: Any, place: str, column: str) -> Message:
     role = fields.pop("role" if "role" in fields else "from", None)
     content = fields.pop("content" if "content" in fields else "value", None)
     role = role.strip().lower() if isinstance(role, str) else None
-    if call := next((name for name in _CALL_NAMES if fields.get(name) or role == name), None):
-        raise InputError(
-            f"{place}: a message has {call}, and sft does not read tool calls; write each call in the content of an "
-            "assistant's message, and each result in that of a tool's"
-        )
+    if role in _CALLING_ROLES:
+        role, content, fields = "assistant", "", fields | read_calling_turn(content, place)
+    elif calls := fields.pop("tool_calls", None) or fields.pop("function_call", None):
+        if _ROLES.get(role or "") != "assistant":
+            raise InputError(f"{place}: a message of the role {role} calls a tool, as only the assistant can; mend it")
+        content, fields = content or "", fields | {"tool_calls": read_calls(calls, place)}
+    content = _as_text(content, is_result=_ROLES.get(role or "") == "tool")
     if role is None or not isinstance(content, str):
         raise InputError(
             f'{place}: {column} must list messages such as {{"role": "user", "content": "..."}}; mend that row'
@@ -86,6 +95,15 @@ def _message(item: Any, place: str, column: str) -> Message:
     cell(Row(place, {column: content}), column)  # which refuses text that can't be encoded
     is_learnt = _ROLES[role] == "assistant" and _is_turn_to_learn(fields, place)
     return Message({"role": _ROLES[role], "content": content, **fields}, is_learnt)
+
+
+def _as_text(content: Any, is_result: bool) -> Any:
+    """Join OpenAI's parts of text, and write a tool's structured result as JSON."""
+    parts = content if isinstance(content, list) else []
+    if parts and all(isinstance(part, dict) and part.get("type") == "text" and "text" in part for part in parts):
+        return "".join(str(part["text"]) for part in parts)
+    is_structured = is_result and not isinstance(content, str | None)
+    return json.dumps(content, ensure_ascii=False, default=str) if is_structured else content
 
 
 def _is_turn_to_learn(fields: Mapping[str, Any], place: str) -> bool:

@@ -4,6 +4,9 @@ A template may trim a reply, rewrite it or add to it, so a reply can't be found 
 rendered twice more instead. With a marker after each message, the text shows where each ends. With nothing but that
 marker in each reply, it shows the header that comes before one. Templates treat white space in many ways, so the three
 texts are compared without it.
+
+A reply that calls tools may have no content to mark, so its marker follows the name of its last function. The chat up
+to that reply is rendered too, which shows what the template writes from there to the end of the turn.
 """
 
 import re
@@ -15,12 +18,13 @@ from typing import Any
 
 from megatrain.data.chats.messages import Message
 from megatrain.data.tokenizers.kinds import HuggingFaceTokenizer, Tokenizer
-from megatrain.errors import InputError, import_hf
+from megatrain.errors import InputError
 
 _MARKER = re.compile("\ufdd0([0-9]+)\ufdd1")  # Unicode keeps these two for a program's own use
 _REASONING_FIELDS = ["reasoning_content", "thinking", "reasoning"]
 _TAG = r"<[^<>]*>"
 _TRIAL = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}] * 2
+EMPTY_REPLY = Message({"role": "assistant", "content": ""})
 
 Fields = Sequence[Mapping[str, Any]]
 
@@ -45,20 +49,17 @@ class Transcript:
 class TemplateError(Exception):
     """The template can't write a chat. The message follows the words "the tokenizer's chat template"."""
 
+    def __init__(self, problem: str, way_out: str = "mend that row") -> None:
+        super().__init__(f"{problem}; {way_out}")
+
 
 class ChatTemplate:
-    def __init__(self, tokenizer: HuggingFaceTokenizer, template: str | Mapping[str, str]) -> None:
+    def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
         self._tokenizer = tokenizer
-        self._templates = {"default": template} if isinstance(template, str) else template
-        self._special_tokens = {name: value for name, value in tokenizer.details.items() if name.endswith("_token")}
-        if tokenizer.eod is not None:
-            self._special_tokens["eos_token"] = tokenizer.spelling(tokenizer.eod)
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "ChatTemplate | None":
-        if isinstance(tokenizer, HuggingFaceTokenizer) and (template := tokenizer.details.get("chat_template")):
-            return cls(tokenizer, template)
-        return None
+        return cls(tokenizer) if isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.chat_template else None
 
     def transcript(self, messages: Sequence[Message], keywords: Mapping[str, Any]) -> Transcript:
         """Tokenise a chat and locate its replies. If nothing ends the last reply, add the end-of-document token."""
@@ -67,6 +68,13 @@ class ChatTemplate:
         ends = self._ends_of_messages(chat, keywords, text)
         headers = self._headers(chat, keywords)
         cue = self._generation_prompt(chat, keywords)
+        calling = [number for number, message in enumerate(messages) if message.has_calls]
+        headers |= {number: self._headers([*chat[:number], EMPTY_REPLY.fields], keywords)[number] for number in calling}
+        for number in calling:
+            rest = self._rest_of_calls(chat[: number + 1], keywords, text.visible[ends[number] :])
+            ends[number] += rest
+            if following := headers.get(number + 1):
+                headers[number + 1] = following[_Squeezed(following).position_after(rest) :]
         tokens, offsets = self._tokenizer.encode_with_offsets(text.whole)
         starts, stops = zip(*offsets, strict=True)
 
@@ -131,6 +139,13 @@ class ChatTemplate:
         stops = [self._tokenizer.spelling(id) for id in self._tokenizer.stops]
         return text[: min((text.index(stop) + len(stop) for stop in stops if stop in text), default=0)]
 
+    def _rest_of_calls(self, chat: Fields, keywords: Mapping[str, Any], following: str) -> int:
+        """Return how many of the visible characters `following` the last message's marker still belong to its calls."""
+        marked = self._render(_with_markers(chat, keep_content=True), keywords)
+        rest = _shared_start(_squeeze(_MARKER.sub("", marked.partition(_marker(len(chat) - 1))[2])), following)
+        endings = map(_squeeze, [*self._closings, *map(self._tokenizer.spelling, self._tokenizer.stops)])
+        return min((rest.index(ending) for ending in endings if ending and ending in rest), default=len(rest))
+
     def _ends_of_messages(self, chat: Fields, keywords: Mapping[str, Any], text: "_Squeezed") -> dict[int, int]:
         """Return where each message's content ends, among the visible characters of `text`."""
         parts = _MARKER.split(_squeeze(self._render(_with_markers(chat, keep_content=True), keywords)))
@@ -138,10 +153,15 @@ class ChatTemplate:
         position = 0
         for before, number in zip(parts[::2], map(int, parts[1::2]), strict=False):
             position += len(before)
+            if number in ends and "tool_calls" in chat[number]:  # a result may repeat its function's name
+                continue
             if number in ends and chat[number]["role"] == "assistant":
                 raise TemplateError("writes a reply twice")
             ends[number] = position
         for number, message in enumerate(chat):
+            if number not in ends and "tool_calls" in message:
+                way_out = "give a template that writes them, with --chat-template FILE"
+                raise TemplateError(f"leaves out the tool calls of message {number + 1}", way_out)
             if number not in ends and (message["content"].strip() or message["role"] == "assistant"):
                 raise TemplateError(f"leaves out message {number + 1}, of the role {message['role']}")
         if "".join(parts[::2]) != text.visible:
@@ -168,13 +188,10 @@ class ChatTemplate:
         return prompted.removeprefix(_shared_start(prompted, self._render(opening, keywords)))
 
     def _render(self, chat: Fields, keywords: Mapping[str, Any], add_generation_prompt: bool = False) -> str:
-        render = import_hf("transformers.utils.chat_template_utils").render_jinja_template  # in Jinja's sandbox
-        name = "tool_use" if "tools" in keywords and "tool_use" in self._templates else "default"
-        if name not in self._templates:
-            raise InputError(f"the tokenizer has several chat templates, and none is named {name}; rename one")
-        settings = {**self._special_tokens, **keywords, "add_generation_prompt": add_generation_prompt}
         try:
-            return render([list(chat)], **settings | {"chat_template": self._templates[name]})[0][0]
+            return self._tokenizer.render_chat(chat, {**keywords, "add_generation_prompt": add_generation_prompt})
+        except InputError:
+            raise
         except Exception as error:  # templates raise their own
             raise TemplateError(f"refuses it ({error})") from None
 
@@ -189,7 +206,7 @@ class _Squeezed:
 
     def position_after(self, count: int) -> int:
         """Return the position in the whole text that follows this many visible characters."""
-        return self._positions[count - 1] + 1 if count else 0
+        return self._positions[min(count, len(self._positions)) - 1] + 1 if count and self._positions else 0
 
 
 def _squeeze(text: str) -> str:
@@ -201,13 +218,22 @@ def _shared_start(one: str, other: str) -> str:
     return one[: next(differences, len(other))]
 
 
+def _marker(number: int) -> str:
+    return f"\ufdd0{number}\ufdd1"
+
+
 def _with_markers(chat: Fields, keep_content: bool) -> Fields:
     """Append a numbered marker to each message. An empty system message stays empty, since templates test for that."""
     marked = []
     for number, message in enumerate(chat):
+        if "tool_calls" in message:
+            *earlier, last = message["tool_calls"]
+            function = last["function"] | {"name": last["function"]["name"] + _marker(number)}
+            marked.append({**message, "tool_calls": [*earlier, last | {"function": function}]})
+            continue
         content = message["content"] if keep_content else ""
         is_left_empty = keep_content and not content.strip() and message["role"] not in ("user", "assistant")
-        marked.append({**message, "content": content if is_left_empty else f"{content}\ufdd0{number}\ufdd1"})
+        marked.append({**message, "content": content if is_left_empty else content + _marker(number)})
     return marked
 
 

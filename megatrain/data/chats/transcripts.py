@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from megatrain.data.chats.dialogues import DialogueColumns, read_chat, read_prompt, read_text, template_keywords
 from megatrain.data.chats.messages import Message
-from megatrain.data.chats.template import ChatTemplate, Reply, TemplateError, Transcript
+from megatrain.data.chats.template import EMPTY_REPLY, ChatTemplate, Reply, TemplateError, Transcript
 from megatrain.data.tables.framing import Encoder
 from megatrain.data.tables.table import Row
-from megatrain.data.tokenizers.kinds import Tokenizer
+from megatrain.data.tokenizers.kinds import NO_TEMPLATE, Tokenizer
 from megatrain.errors import InputError
 
 Turn = tuple[str, str, bool]  # what is given, the response to it, and whether that is learnt
@@ -37,48 +37,53 @@ class Transcriber:
         """Return a reply without the template's own text or reasoning before it, and without the end of its turn."""
         if self._template and self._template.start_of_answer:
             reply = reply.split(self._template.start_of_answer, maxsplit=1)[-1]
+        return self.up_to_end_of_turn(reply)
+
+    def up_to_end_of_turn(self, reply: str) -> str:
         return (reply.partition(self._end_of_turn)[0] if self._end_of_turn else reply).strip()
 
     def transcript(self, row: Row, columns: DialogueColumns, encode: Encoder) -> Transcript:
-        if not columns.is_chat:
-            assert columns.response is not None
-            return self._joined([(read_prompt(row, columns), read_text(row, columns.response), True)], encode)
-        chat = self._chat(row, columns)
+        if columns.is_chat:
+            return self.of_chat(read_chat(row, columns), row, encode)
+        assert columns.response is not None
+        return self.joined([(read_prompt(row, columns), read_text(row, columns.response), True)], encode)
+
+    def of_chat(self, chat: Sequence[Message], row: Row, encode: Encoder) -> Transcript:
+        """Tokenise a chat. Its row may give the template more, such as the tools."""
         if not any(message.is_reply for message in chat):
             raise InputError(f"{row.place}: no message is the assistant's; mend or remove that row")
         if self._template is None:
-            return self._joined(_as_lines(chat), encode)
+            return self.joined(_as_lines(chat, row), encode)
         keywords = template_keywords(row)
         with _naming(row, encode):
-            transcript = self._template.transcript(chat, keywords)
+            transcript = self._template.transcript(self._stripped(chat), keywords)
         encode.checked(transcript.tokens)
         return transcript
 
     def prompt(self, row: Row, columns: DialogueColumns, encode: Encoder) -> list[int]:
         """Return the tokens of a row that has no response yet."""
-        if not columns.is_chat:
-            whole = self._joined([(read_prompt(row, columns), "", True)], encode)
-        elif self._template is None:
-            whole = self._joined(_as_lines([*self._chat(row, columns), _EMPTY_REPLY]), encode)
-        else:
-            chat = self._chat(row, columns)
-            keywords = template_keywords(row)
-            with _naming(row, encode):
-                tokens = self._template.prompt(chat, keywords)
-            return encode.checked(tokens)
-        return whole.tokens[: whole.replies[-1].start]
+        if columns.is_chat:
+            return self.prompt_of_chat(read_chat(row, columns), row, encode)
+        return _before_last_reply(self.joined([(read_prompt(row, columns), "", True)], encode))
+
+    def prompt_of_chat(self, chat: Sequence[Message], row: Row, encode: Encoder) -> list[int]:
+        if self._template is None:
+            return _before_last_reply(self.joined(_as_lines([*chat, EMPTY_REPLY], row), encode))
+        keywords = template_keywords(row)
+        with _naming(row, encode):
+            tokens = self._template.prompt(self._stripped(chat), keywords)
+        return encode.checked(tokens)
 
     @property
     def _end_of_turn(self) -> str | None:
         return self._template.end_of_turn() if self._template else None
 
-    def _chat(self, row: Row, columns: DialogueColumns) -> list[Message]:
-        chat = read_chat(row, columns)
+    def _stripped(self, chat: Sequence[Message]) -> Sequence[Message]:
         if not self._strips_messages:
             return chat
         return [replace(each, fields=each.fields | {"content": each.fields["content"].strip()}) for each in chat]
 
-    def _joined(self, turns: Sequence[Turn], encode: Encoder) -> Transcript:
+    def joined(self, turns: Sequence[Turn], encode: Encoder) -> Transcript:
         eod = self._tokenizer.eod
         tokens: list[int] = []
         replies = []
@@ -92,11 +97,21 @@ class Transcriber:
         return Transcript(tokens, replies)
 
 
-_EMPTY_REPLY = Message({"role": "assistant", "content": ""})
+def as_one_text(chat: Sequence[Message], row: Row) -> str:
+    """Return a chat as the prompt of an encoder: a lone question as it is, and else as `Role: text` lines."""
+    if len(chat) == 1:
+        return chat[0].fields["content"].strip()
+    return "".join(given + reply for given, reply, _ in _as_lines([*chat, EMPTY_REPLY], row)).strip()
 
 
-def _as_lines(chat: Sequence[Message]) -> list[Turn]:
+def _before_last_reply(whole: Transcript) -> list[int]:
+    return whole.tokens[: whole.replies[-1].start]
+
+
+def _as_lines(chat: Sequence[Message], row: Row) -> list[Turn]:
     """Format a chat as `Role: text` lines. A reply includes the space before it, as tokenizers expect."""
+    if any(message.has_calls for message in chat):
+        raise InputError(f"{row.place}: a message calls a tool, and {NO_TEMPLATE}")
     turns, given = [], ""
     for message in chat:
         role = message.role.capitalize()
@@ -115,4 +130,4 @@ def _naming(row: Row, encode: Encoder) -> Iterator[None]:
         with encode.naming_the_row():
             yield
     except TemplateError as error:
-        raise InputError(f"{row.place}: the tokenizer's chat template {error}; mend that row") from None
+        raise InputError(f"{row.place}: the tokenizer's chat template {error}") from None

@@ -60,7 +60,10 @@ def find_labels(table: Table, column: str, say: Callable[[str], None]) -> list[s
         say(f"note: {table.path}: the label {label!r} is read as {usual[folded(label)]!r}")
     if len(counts) < 2 or (len(counts) == len(table.rows) > 20):
         problem = "only one label" if len(counts) < 2 else "a different label in each row"
-        raise InputError(f"column {column} of {table.path} has {problem}; choose another with --label-column")
+        way_out = "choose another with --label-column" + (
+            "" if len(counts) < 2 else ", or predict it with --regression"
+        )
+        raise InputError(f"column {column} of {table.path} has {problem}; {way_out}")
     numbers = sorted((label for label in counts if re.fullmatch(r"-?\d{1,18}", label)), key=int)
     words = sorted(counts.keys() - numbers)
     if "-1" in counts and "2" in counts and "-2" not in counts and "0" in counts:
@@ -95,6 +98,20 @@ def number_of(row: Row, column: str | None, labels: list[str]) -> int:
     )
 
 
+def has_fractions(table: Table, column: str) -> bool:
+    """Return whether a column holds mostly numbers, of which some are not whole."""
+    labels = [label_of(row, column) for row in table.rows]
+    numbers = [label for label in labels if re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", _plain(label))]
+    return 2 * len(numbers) > len(labels) and not all(re.fullmatch(r"[+-]?\d+", _plain(each)) for each in numbers)
+
+
+def number_reader(table: Table, column: str) -> Callable[[Row], float]:
+    """Return what reads a row's number in a column, with the decimal mark that the whole column shows."""
+    texts = [text for row in table.rows if isinstance(text := row.cells.get(column), str)]
+    mark = _decimal_mark(texts, table.delimiter)
+    return lambda row: _cell(row, column, mark, "mend or remove that row")
+
+
 def read_numbers(
     path: str, header: bool | None, features: Sequence[str], target: str | None
 ) -> tuple[list[str], np.ndarray]:
@@ -114,7 +131,8 @@ def read_numbers(
     columns.append(target)
     cells = [cell for row in table.rows for name in columns if isinstance(cell := row.cells.get(name), str)]
     mark = _decimal_mark(cells, table.delimiter)
-    return columns, np.array([[_cell(row, name, mark) for name in columns] for row in table.rows], np.float64)
+    way_out = "mend it, or see --feature-columns and --header"
+    return columns, np.array([[_cell(row, name, mark, way_out) for name in columns] for row in table.rows], np.float64)
 
 
 def _decimal_mark(cells: list[str], delimiter: str) -> str | None:
@@ -150,10 +168,10 @@ def _number(cell: Any, mark: str | None) -> float | None:
     return number if abs(number) < _LARGEST else None
 
 
-def _cell(row: Row, column: str, mark: str | None) -> float:
+def _cell(row: Row, column: str, mark: str | None, way_out: str) -> float:
     if (number := _number(cell := row.cells.get(column), mark)) is not None:
         return number
-    problem = f"is no number under {_LARGEST:g}; mend it, or see --feature-columns and --header"
+    problem = f"is no number under {_LARGEST:g}; {way_out}"
     if isinstance(cell, str) and mark is None and could_have_thousands(_plain(cell), ".,"):
         problem = "could have thousands or three decimals; leave out the thousands' separators, or add a fourth decimal"
     elif isinstance(cell, str) and mark == "," and _number(cell, ".") is not None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ class Frame:
     vocab_size: int | None = None  # the model's, which may be smaller than the tokenizer's
     prepend_bos: bool = True
     drops_unknown_characters: bool = False
+    architecture: str = "decoder"  # or encoder, or encoder-decoder
 
     def filler(self, before: Sequence[int], answer: Sequence[int], after: Sequence[int] | None = None) -> Tokens:
         """Return a sequence with labels on `answer`. Only a GLM reads `after`, where None ends the text."""
@@ -84,6 +86,15 @@ class Encoder:
             room -= len(kept[number])
         return kept
 
+    def framed(self, texts: Sequence[str]) -> Tokens:
+        """Return one or two texts as an encoder reads them, between its marks and cut to fit."""
+        tokenizer = self._frame.tokenizer
+        marks = len(tokenizer.framed(*[[]] * len(texts))[0])
+        needed_before = self.needed
+        tokens, segments = tokenizer.framed(*self.cut([self(text) for text in texts], self._frame.length - marks))
+        self.needed = max(self.needed, needed_before)
+        return {"tokens": np.array(tokens, np.int64), "segments": np.array(segments, np.int64)}
+
     @contextmanager
     def naming_the_row(self) -> Iterator[None]:
         try:
@@ -114,6 +125,13 @@ class Pattern:
             )
         if frame.markers is None and any(character.isalnum() for character in pattern.partition(_BLANK)[2]):
             raise InputError(f"only a GLM reads what follows {_BLANK}; move it to the end of --pattern {pattern!r}")
+
+    def before_the_blank(self, texts: Sequence[str]) -> str:
+        values = dict(zip(self._names, texts, strict=True))
+        parts = takewhile(lambda part: part.lstrip(" ") != _BLANK, self._parts)
+        return "".join(
+            part.replace(name, values[name]) if (name := part.lstrip(" ")) in values else part for part in parts
+        )
 
     def fillers(self, texts: Sequence[str], answers: Sequence[str], encode: Encoder, place: str) -> list[Tokens]:
         """Return one sequence for each answer. All hold the same texts, truncated to leave room for the longest."""

@@ -6,8 +6,9 @@ import operator
 import unicodedata
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, reduce
+from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -17,6 +18,7 @@ import sentencepiece
 from megatrain.errors import InputError, import_hf
 
 END_PIECE = "<|endoftext|>"  # how the byte and char tokenizers spell the end of a document
+NO_TEMPLATE = "the tokenizer has no chat template; give it one with --chat-template FILE"
 
 
 class Tokenizer(ABC):
@@ -35,6 +37,35 @@ class Tokenizer(ABC):
     def opened(self, ids: Sequence[int]) -> list[int]:
         """Prepend the start token to `ids`, unless they already begin with it."""
         return list(ids) if list(ids[:1]) == list(self.opening) else [*self.opening, *ids]
+
+    @property
+    def chat_template(self) -> str | dict[str, str] | None:
+        """The Jinja template of its chats, or several by name."""
+        return None
+
+    def apply_chat_template(
+        self, messages: Sequence[Mapping[str, Any]], tokenize: bool = True, **keywords: Any
+    ) -> str | list[int]:
+        """Return a chat's ids or its text. The template gets the keywords, such as `add_generation_prompt`."""
+        text = self.render_chat(messages, keywords)
+        return self.encode(text).tolist() if tokenize else text
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], keywords: Mapping[str, Any]) -> str:
+        raise InputError(NO_TEMPLATE)
+
+    def framed(self, *texts: Sequence[int]) -> tuple[list[int], list[int]]:
+        """Return one or two texts' ids between the marks that an encoder expects, and each id's segment."""
+        ids = [id for text in texts for id in [*text, self.eod or 0]]
+        return ids, [0] * len(ids)
+
+    def spelt_out(self, ids: Sequence[int]) -> str:
+        """Return what `decode` does, but with each end of a document shown."""
+        end = "" if self.eod is None else self.spelling(self.eod)
+        runs = groupby(ids, lambda id: id == self.eod)
+        return "".join(end * len(list(run)) if is_end else self.decode(list(run)) for is_end, run in runs)
+
+    def spelling(self, id: int) -> str:
+        return self.pieces()[id] or ""
 
     def lacking(self, text: str) -> set[str]:
         """Return the characters of `text` that have no token."""
@@ -212,6 +243,38 @@ class HuggingFaceTokenizer(Tokenizer):
         marked = backend.encode("" if self.lacking("a") else "a")
         self.opening = marked.ids[:1] if marked.special_tokens_mask[:1] == [1] and len(marked.ids) > 1 else []
 
+    @property
+    def chat_template(self) -> str | dict[str, str] | None:
+        return self.details.get("chat_template") or None
+
+    def with_chat_template(self, template: str) -> "HuggingFaceTokenizer":
+        details = self.details | {"chat_template": template}
+        return HuggingFaceTokenizer(self._backend, self.eod, details, self.further_stops)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], keywords: Mapping[str, Any]) -> str:
+        if (template := self.chat_template) is None:
+            raise InputError(NO_TEMPLATE)
+        if not isinstance(template, str):
+            name = "tool_use" if "tools" in keywords and "tool_use" in template else "default"
+            if name not in template:
+                raise InputError(f"the tokenizer has several chat templates, and none is named {name}; rename one")
+            template = template[name]
+        special = {name: value for name, value in self.details.items() if name.endswith("_token")}
+        special |= {} if self.eod is None else {"eos_token": self.spelling(self.eod)}
+        render = import_hf("transformers.utils.chat_template_utils").render_jinja_template  # in Jinja's sandbox
+        return render([list(messages)], **{**special, **keywords, "chat_template": template})[0][0]
+
+    def framed(self, *texts: Sequence[int]) -> tuple[list[int], list[int]]:
+        pattern = self._backend.encode(*["a"] * len(texts))
+        places = zip(pattern.sequence_ids, pattern.type_ids, pattern.ids, strict=True)
+        ids: list[int] = []
+        segments: list[int] = []
+        for (text, segment), run in groupby(places, lambda place: place[:2]):
+            own = [id for *_, id in run] if text is None else texts[text]
+            ids += own
+            segments += [segment] * len(own)
+        return ids, segments
+
     def lacking(self, text: str) -> set[str]:
         new = set(text) - self._has_token
         lacking = set(filter(self._lacks, new))
@@ -256,6 +319,10 @@ class HuggingFaceTokenizer(Tokenizer):
         backend.encode_special_tokens = stored.get("split_special_tokens", False)
         return cls(backend, stored["eod"], stored.get("details"), stored.get("stops", ()))
 
+    @cached_property
+    def _has_all_ascii(self) -> bool:
+        return not self.lacking("".join(map(chr, range(128))))
+
     def _lacks(self, character: str) -> bool:
         """Return whether a character has no token, as when BPE deletes it. Normalisers may drop spaces and marks."""
         try:
@@ -265,7 +332,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return not ids and unicodedata.category(character)[0] not in "CMZ"
 
     def _check(self, text: str) -> None:
-        if lacking := self.lacking(text):
+        if not (text.isascii() and self._has_all_ascii) and (lacking := self.lacking(text)):
             raise _no_token_for(min(lacking))
 
 

@@ -23,6 +23,7 @@ from megatrain.errors import InputError, import_hf
 from megatrain.storage.copies import local_copy
 from megatrain.storage.paths import is_file, path_of
 from megatrain.utils.files import file_digest, write_json
+from megatrain.utils.reading import read_lines
 
 _KINDS = "give char, byte, a SentencePiece .model file, or a Hugging Face name or folder"
 _TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
@@ -35,6 +36,18 @@ def choose_tokenizer(
     settings: TokenizerSettings, stored: Tokenizer | None, characters: Callable[[], str]
 ) -> Tokenizer | None:
     """Like `open_tokenizer`, for weights trained with `stored`. The flags may omit it, but not change its ids."""
+    tokenizer = _named_or_stored(settings, stored, characters)
+    if settings.chat_template is None:
+        return tokenizer
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
+        raise InputError("--chat-template is for a Hugging Face tokenizer; remove it, or name one with --tokenizer")
+    lines = read_lines(_existing(settings.chat_template, "--chat-template"))
+    return tokenizer.with_chat_template("".join(line for _, line in lines))
+
+
+def _named_or_stored(
+    settings: TokenizerSettings, stored: Tokenizer | None, characters: Callable[[], str]
+) -> Tokenizer | None:
     if stored is None:
         return open_tokenizer(settings, characters)
     if settings.tokenizer == "char" and isinstance(stored, CharTokenizer):

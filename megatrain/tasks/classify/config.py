@@ -1,11 +1,22 @@
 """The flags of `--task classify`."""
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from megatrain.config.options import option
 from megatrain.tasks.contract import TaskInputs, TaskKind
 
 if TYPE_CHECKING:
     from megatrain.tasks.table_task import TableTask
+
+
+@dataclass(frozen=True)
+class ClassifySettings:
+    """Labels, for classify"""
+
+    regression: bool | None = option(
+        None, "Predict each label as a number, and not as a class. Default: if the labels have fractions."
+    )
 
 
 def _build(inputs: TaskInputs) -> "TableTask":
@@ -14,4 +25,11 @@ def _build(inputs: TaskInputs) -> "TableTask":
     return classification_task(inputs)
 
 
-TASK = TaskKind(_build, cloze_flags=("pattern", "label_words"), has_output_layer=True, reads_sentence_lists=True)
+TASK = TaskKind(
+    _build,
+    ClassifySettings,
+    cloze_flags=("pattern", "label_words"),
+    has_output_layer=True,
+    reads_sentence_lists=True,
+    architectures=("decoder", "encoder"),
+)

@@ -1,5 +1,7 @@
 """The examples, the loss and the scores of `classify`."""
 
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,25 +10,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.config.settings import TableSettings
-from megatrain.contracts import Batch, Evaluation, Evaluator
-from megatrain.data.collate import pack
-from megatrain.data.tables.cells import cell, find_labels, number_of
+from megatrain.contracts import Batch, Evaluation, Evaluator, Loss, Phase
+from megatrain.data.collate import for_an_encoder, pack
+from megatrain.data.tables.cells import cell, find_labels, has_fractions, number_of, number_reader
 from megatrain.data.tables.columns import Columns, id_columns
 from megatrain.data.tables.framing import Encoder, Frame, Pattern
 from megatrain.data.tables.table import Row, Table
 from megatrain.data.text.packing import NO_LABEL
 from megatrain.errors import InputError
 from megatrain.models.calling import is_transformers
-from megatrain.monitor.scores import classification_scores
+from megatrain.models.foreign import REGRESSION, call_encoder
+from megatrain.monitor.scores import REGRESSION_SCORES, classification_scores, regression_scores
 from megatrain.tasks.choosing import Choosing, collate_fillers, filler_scores, predictions_of
 from megatrain.tasks.contract import TaskInputs
 from megatrain.tasks.table_task import Example, RowReader, found_in
 
 
 class Classification(Choosing):
-    """Each text ends in the end-of-document token, and the model's last one is classified."""
+    """For a decoder, each text ends in the end-of-document token, and the last one is classified."""
 
-    score_names = ("accuracy", "f1", "matthews", "loss")
+    score_names: Sequence[str] = ("accuracy", "f1", "matthews", "loss")
 
     def __init__(self, first: Table, columns: Columns, labels: list[str], frame: Frame) -> None:
         self.frame = frame
@@ -35,29 +38,37 @@ class Classification(Choosing):
         self._columns = columns
         self._labels = labels
         self.settled = {"text_columns": tuple(columns.texts), "label_column": columns.label}
-        if frame.length < 2 * len(columns.texts) + len(frame.tokenizer.opening):
+        self.settled["regression"] = labels == REGRESSION
+        self._is_encoder = frame.architecture == "encoder"
+        if frame.length < 2 * len(columns.texts) + len(frame.tokenizer.opening) + self._is_encoder:
             raise InputError(f"--seq-length {frame.length} has no room for the text; raise it")
 
     def reader(self, table: Table, needs_label: bool) -> tuple[RowReader, list[str]]:
         own = self._columns.within(table, self._first, needs_label)
+        read_label = self._label_reader(table, own.label)
 
         def read_row(row: Row, encode: Encoder) -> Example:
             sequences = self._sequences([cell(row, name) for name in own.texts], encode, row.place)
-            return {"label": number_of(row, own.label, self._labels), "sequences": sequences}
+            return {"label": read_label(row), "sequences": sequences}
 
         used = [*own.texts, own.label, *id_columns(table)]
         unused = [name for name in table.columns if name not in used]
-        facts = found_in(text=own.texts, label=own.label)
+        facts = found_in(text=own.texts, **{"number to predict" if self._labels == REGRESSION else "label": own.label})
         return read_row, [*facts, f"not used: {' and '.join(unused)}"] if unused else facts
 
     def collate(self, examples: list[Example]) -> Batch:
         sequences = [example["sequences"][0] for example in examples]
+        answers = torch.tensor([example["label"] for example in examples])
+        if self._is_encoder:
+            return {"inputs": for_an_encoder(sequences), "answers": answers}
         batch, starts = pack(sequences, self.frame.packing, is_causal=self.frame.markers is None)
         ends = torch.from_numpy(starts + [len(sequence["tokens"]) - 1 for sequence in sequences])
-        return {"inputs": batch | {"ends": ends}, "answers": torch.tensor([example["label"] for example in examples])}
+        return {"inputs": batch | {"ends": ends}, "answers": answers}
 
     def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         inputs = batch["inputs"]
+        if self._is_encoder:
+            return call_encoder(model, inputs), batch["answers"]
         if not is_transformers(model):
             return model(**inputs).float(), batch["answers"]
         # Its classifiers read the last token that is not padding, so any id but that of a text's end will do.
@@ -74,7 +85,12 @@ class Classification(Choosing):
         scores = classification_scores(logits.argmax(-1).numpy(), labels.numpy(), len(self._labels))
         return Evaluation(scores | {"loss": F.cross_entropy(logits, labels).item()}, predictions)
 
+    def _label_reader(self, table: Table, column: str | None) -> Callable[[Row], float]:
+        return lambda row: number_of(row, column, self._labels)
+
     def _sequences(self, texts: list[str], encode: Encoder, place: str) -> list[Any]:
+        if self._is_encoder:
+            return [encode.framed(texts)]
         tokenizer = self.frame.tokenizer
         opening = list(tokenizer.opening) if self.frame.prepend_bos else []
         encoded = [encode(text) for text in texts]
@@ -84,6 +100,34 @@ class Classification(Choosing):
         return [
             {"tokens": np.array([*opening, *(id for part in parts for id in [*part, tokenizer.eod or 0])], np.int64)}
         ]
+
+
+class Regression(Classification):
+    """The model has one output, and minimises its squared distance from the label."""
+
+    score_names = (*REGRESSION_SCORES, "loss")
+
+    def phases(self, model: nn.Module) -> Sequence[Phase]:
+        return [Phase("model", model, lambda batch: {"lm": len(batch["answers"])}, self._squared_errors)]
+
+    def score(self, context: Evaluator, data: Any) -> Evaluation:
+        outputs, _ = context.predict(data)
+        predicted, true = outputs[:, 0].double().numpy(), np.array([example["label"] for example in data])
+        predictions = [
+            {"prediction": round(value, 6)} | ({} if math.isnan(label) else {"label": label})
+            for value, label in zip(predicted.tolist(), true.tolist(), strict=True)
+        ]
+        if np.isnan(true).any():
+            return Evaluation({}, predictions)
+        scores = regression_scores(predicted, true)
+        return Evaluation(scores | {"loss": scores["mse"]}, predictions)
+
+    def _squared_errors(self, model: nn.Module, batch: Batch) -> dict[str, Loss]:
+        outputs, labels = self.predict(model, batch)
+        return {"lm": Loss(F.mse_loss(outputs[:, 0], labels, reduction="sum"), len(labels))}
+
+    def _label_reader(self, table: Table, column: str | None) -> Callable[[Row], float]:
+        return number_reader(table, column) if column else lambda row: math.nan
 
 
 class Cloze(Classification):
@@ -121,7 +165,16 @@ def classification_task(inputs: TaskInputs) -> Classification:
         columns = Columns.choose(table, asked.text_columns, asked.label_column)
     else:
         columns = Columns.of_rows_to_predict(table, asked.text_columns, asked.label_column, inputs.trained_labels)
+    is_regression = inputs.settings.regression
     if asked.pattern or asked.label_words:
+        if is_regression or inputs.frame.architecture == "encoder":
+            raise InputError("--pattern is for a decoder's classes, and not for an encoder or a regression; remove it")
         return Cloze(table, columns, asked, inputs.frame)
+    if inputs.trained_labels:
+        is_regression = inputs.trained_labels == REGRESSION
+    elif is_regression is None:
+        is_regression = has_fractions(table, columns.label or "")
+    if is_regression:
+        return Regression(table, columns, REGRESSION, inputs.frame)
     labels = inputs.trained_labels or find_labels(table, columns.label or "", inputs.say)
     return Classification(table, columns, labels, inputs.frame)

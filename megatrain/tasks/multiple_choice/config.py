@@ -25,11 +25,16 @@ class ChoiceSettings:
 
 
 def _build(inputs: TaskInputs) -> "TableTask":
-    from megatrain.tasks.multiple_choice.task import MultipleChoice
+    from megatrain.tasks.multiple_choice.task import ChoiceByEncoder, MultipleChoice
 
-    return MultipleChoice(inputs)
+    return (ChoiceByEncoder if inputs.frame.architecture == "encoder" else MultipleChoice)(inputs)
 
 
 TASK = TaskKind(
-    _build, ChoiceSettings, cloze_flags=("pattern",), inherited_flags=("first_choice",), added_characters=" "
+    _build,
+    ChoiceSettings,
+    cloze_flags=("pattern",),
+    inherited_flags=("first_choice",),
+    added_characters=" ",
+    architectures=("decoder", "encoder"),
 )

@@ -1,15 +1,19 @@
 """The examples and the scores of `multiple-choice`."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.contracts import Batch, Evaluation, Evaluator
+from megatrain.data.collate import Tokens, for_an_encoder
 from megatrain.data.tables.cells import cell
 from megatrain.data.tables.framing import Encoder, Pattern, text_names
 from megatrain.data.tables.table import Row, Table
 from megatrain.data.text.packing import NO_LABEL
+from megatrain.models.foreign import CHOICE, call_encoder
 from megatrain.tasks.choosing import Choosing, collate_fillers, filler_scores, predictions_of
 from megatrain.tasks.contract import TaskInputs
 from megatrain.tasks.multiple_choice.columns import QuestionColumns
@@ -39,8 +43,8 @@ class MultipleChoice(Choosing):
 
         def read_row(row: Row, encode: Encoder) -> Example:
             texts = [cell(row, name) for name in own.texts]
-            fillers = self._pattern.fillers(texts, own.offered(row), encode, row.place)
-            return {"sequences": fillers, "label": own.answer(row), "most": most}
+            sequences = self._sequences(texts, own.offered(row), encode, row.place)
+            return {"sequences": sequences, "label": own.answer(row), "most": most}
 
         labels = "given as a choice's text" if own.by_text else f"counted from {own.first}"
         return read_row, [*found_in(text=own.texts, choices=own.choices, label=own.label), labels]
@@ -58,3 +62,28 @@ class MultipleChoice(Choosing):
             return Evaluation({}, predictions)
         accuracy = (logits.argmax(-1) == labels).double().mean().item()
         return Evaluation({"accuracy": accuracy, "loss": F.cross_entropy(logits, labels).item()}, predictions)
+
+    def _sequences(self, texts: list[str], choices: Sequence[str], encode: Encoder, place: str) -> list[Tokens]:
+        return self._pattern.fillers(texts, choices, encode, place)
+
+
+class ChoiceByEncoder(MultipleChoice):
+    """The encoder reads the question and each choice as a pair of texts, and its head gives that pair a score."""
+
+    head_labels = CHOICE
+
+    def collate(self, examples: list[Example]) -> Batch:
+        most = examples[0]["most"]
+        offered = [example["sequences"] for example in examples]
+        inputs = for_an_encoder([own[min(number, len(own) - 1)] for own in offered for number in range(most)])
+        return {
+            "inputs": {name: values.unflatten(0, (-1, most)) for name, values in inputs.items()},
+            "is_offered": torch.arange(most) < torch.tensor([[len(own)] for own in offered]),
+            "answers": torch.tensor([example["label"] for example in examples]),
+        }
+
+    def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        return call_encoder(model, batch["inputs"]).where(batch["is_offered"], -torch.inf), batch["answers"]
+
+    def _sequences(self, texts: list[str], choices: Sequence[str], encode: Encoder, place: str) -> list[Tokens]:
+        return [encode.framed([self._pattern.before_the_blank(texts), choice]) for choice in choices]

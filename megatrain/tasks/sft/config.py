@@ -25,9 +25,10 @@ class SFTSettings:
 
 
 def _build(inputs: TaskInputs) -> "TableTask":
+    from megatrain.tasks.sft.encoder_decoder import EncoderDecoderSFT
     from megatrain.tasks.sft.task import SFTTask
 
-    return SFTTask(inputs)
+    return (SFTTask if inputs.frame.architecture == "decoder" else EncoderDecoderSFT)(inputs)
 
 
 TASK = TaskKind(
@@ -36,4 +37,5 @@ TASK = TaskKind(
     inherited_flags=("cut_long_rows", "strip_messages"),
     reads_sentence_lists=True,
     added_characters=" \n:UserAssistantSystem",
+    architectures=("decoder", "encoder-decoder"),
 )

@@ -3,16 +3,19 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from megatrain.contracts import Batch, Evaluation, Evaluator, Phase
-from megatrain.data.chats.dialogues import DialogueColumns, is_to_learn, read_chat, with_instances
-from megatrain.data.chats.template import Reply, Transcript
+from megatrain.data.chats.dialogues import (
+    DialogueColumns,
+    is_to_learn,
+    read_chat,
+    with_instances,
+)
+from megatrain.data.chats.template import Reply
 from megatrain.data.chats.transcripts import Transcriber
 from megatrain.data.collate import Tokens, align_right, pack_labelled
 from megatrain.data.tables.framing import Encoder
@@ -20,12 +23,13 @@ from megatrain.data.tables.table import Row, Table
 from megatrain.data.text.packing import NO_LABEL
 from megatrain.errors import InputError
 from megatrain.models.calling import logits_of
-from megatrain.models.generation import complete_greedily
+from megatrain.models.generation import Completion
 from megatrain.monitor.scores import TEXT_SCORES, text_scores
 from megatrain.tasks.contract import TaskInputs
 from megatrain.tasks.lm import token_counts, token_losses
 from megatrain.tasks.sft.config import SFTSettings
 from megatrain.tasks.table_task import Example, LeftOut, RowReader, Rows, TableTask, TooLong, found_in
+from megatrain.tasks.writing import PROMPTS_IN_A_BATCH
 
 _ROOM_TO_WRITE = 256  # tokens, after a prompt whose response is not known
 
@@ -61,16 +65,14 @@ class SFTTask(TableTask):
 
         def read_row(row: Row, encode: Encoder) -> Example:
             if not is_answered:
-                return self._unanswered(self._transcriber.prompt(row, columns, encode), encode)
+                return self._unanswered(row, columns, encode)
             if not is_to_learn(row, marks):
                 raise LeftOut("marked not to be learnt")
-            return self._answered(self._transcriber.transcript(row, columns, encode), encode, row.place)
+            return self._answered(row, columns, encode)
 
         return read_row, facts
 
     def collate(self, examples: list[Example]) -> Batch:
-        if "sequences" not in examples[0]:
-            return align_right(examples)[0]
         return pack_labelled([example["sequences"][0] for example in examples], self.frame.packing)
 
     def phases(self, model: nn.Module) -> Sequence[Phase]:
@@ -92,7 +94,8 @@ class SFTTask(TableTask):
         predictions = [{"prediction": text, "label": label} for text, label in zip(written, wanted, strict=True)]
         return Evaluation(scores | text_scores(written, wanted), predictions)
 
-    def _answered(self, transcript: Transcript, encode: Encoder, place: str) -> Example:
+    def _answered(self, row: Row, columns: DialogueColumns, encode: Encoder) -> Example:
+        transcript = self._transcriber.transcript(row, columns, encode)
         if not (replies := [reply for reply in transcript.replies if reply.is_learnt]):
             raise LeftOut("marked not to be learnt")
         last = replies[-1]
@@ -101,14 +104,15 @@ class SFTTask(TableTask):
             ids = [*ids[: last.stop], markers.end]
             replies = [replace(last, end=len(ids))]
         if all(reply.end <= max(1, reply.start) for reply in replies):
-            raise InputError(f"{place}: the response is empty; mend or remove that row")
+            raise InputError(f"{row.place}: the response is empty; mend or remove that row")
         self._check_fits(len(ids), encode)
         prompt = ids[: last.start]
         size = last.stop - last.start
         response = self._transcriber.answer_in(last.text)
         return {"sequences": [self._sequence(ids, replies)], "prompt": prompt, "response": response, "size": size}
 
-    def _unanswered(self, prompt: list[int], encode: Encoder) -> Example:
+    def _unanswered(self, row: Row, columns: DialogueColumns, encode: Encoder) -> Example:
+        prompt = self._transcriber.prompt(row, columns, encode)
         self._check_fits(len(prompt) + 1, encode)
         return {"sequences": [self.frame.prompt(prompt[1 - self.frame.length :])], "prompt": prompt, "response": None}
 
@@ -138,27 +142,28 @@ class SFTTask(TableTask):
         else:
             longest = max(frame.length - max(map(len, prompts)), _ROOM_TO_WRITE)
         most = self._settings.max_new_tokens or longest
-        if self._settings.cut_long_rows:
-            prompts = [prompt[-max(frame.length - most, frame.length // 2) :] for prompt in prompts]
+        prompts, rooms = self._with_room(prompts, most)
         by_room = defaultdict(list)
-        for number, prompt in enumerate(prompts):
-            by_room[min(most, frame.length - len(prompt))].append(number)
+        for number in sorted(range(len(prompts)), key=lambda number: -len(prompts[number])):
+            by_room[rooms[number]].append(number)
 
         stops = [frame.markers.end, *frame.tokenizer.stops] if frame.markers else self._transcriber.stops
+        batched = context.batched_by(lambda sequences: align_right(sequences)[0], PROMPTS_IN_A_BATCH)
         written = {}
         for room, numbers in by_room.items():
-            step = partial(
-                complete_greedily,
-                most=room,
-                stops=stops,
-                vocab_size=frame.tokenizer.vocab_size,
-                on_any_rank=context.on_any_rank,
-            )
-            rows = context.predict([frame.prompt(prompts[number]) for number in numbers], step).tolist()
+            completion = Completion(room, stops, frame.tokenizer.vocab_size, context.on_any_rank)
+            rows = batched.predict([frame.prompt(prompts[number]) for number in numbers], completion).tolist()
             for number, row in zip(numbers, rows, strict=True):
-                new = list(takewhile(lambda id: id not in stops, row))
-                written[number] = self._transcriber.answer_in(frame.tokenizer.decode_after(prompts[number], new))
+                text = frame.tokenizer.decode_after(prompts[number], [id for id in row if id >= 0])
+                written[number] = self._transcriber.answer_in(text)
         return [written[number] for number in range(len(prompts))]
+
+    def _with_room(self, prompts: list[list[int]], most: int) -> tuple[list[list[int]], list[int]]:
+        """Return the prompts as the model reads them, and how many tokens it may write after each."""
+        length = self.frame.length
+        if self._settings.cut_long_rows:
+            prompts = [prompt[-max(length - most, length // 2) :] for prompt in prompts]
+        return prompts, [min(most, length - len(prompt)) for prompt in prompts]
 
 
 def _are_answered(table: Table, columns: DialogueColumns) -> bool:

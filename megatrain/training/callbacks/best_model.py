@@ -11,7 +11,7 @@ from megatrain.checkpoint.finding import open_best
 from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.errors import InputError
-from megatrain.monitor.scores import direction_of
+from megatrain.logs.directions import direction_of
 from megatrain.training.callback import Callback
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
 from megatrain.training.trainer import Trainer

@@ -12,10 +12,13 @@ from megatrain.monitor.run_logger import RunLogger, scores_line
 from megatrain.training.callback import Callback
 from megatrain.training.callbacks.best_model import BestModel
 from megatrain.training.callbacks.saving import Saving
+from megatrain.training.callbacks.validation import MoreScores
 from megatrain.training.context import Context
 from megatrain.training.trainer import Trainer
 
 Scorer = Callable[..., Mapping[str, Any] | None]
+
+_BEFORE_THE_FIRST = -1  # the epoch of the pretrained weights
 
 
 def scorer_keywords(scorer: Scorer) -> set[str]:
@@ -42,7 +45,8 @@ class EpochScores(Callback):
 
     def __init__(
         self,
-        scorer: Scorer,
+        scorer: Scorer | None,
+        benchmarks: MoreScores | None,
         context: Context,
         best: BestModel,
         logger: RunLogger,
@@ -50,8 +54,11 @@ class EpochScores(Callback):
         patience: int | None,
         saving: Saving | None,
         iterations: int | None,
+        scores_start: bool,
     ) -> None:
         self._scorer = scorer
+        self._benchmarks = benchmarks
+        self._scores_start = scores_start  # the pretrained weights, whose scores are only logged
         self._context = context
         self._best = best
         self._logger = logger
@@ -63,6 +70,8 @@ class EpochScores(Callback):
         self._is_owed = False
 
     def on_train_begin(self, trainer: Trainer) -> None:
+        if self._scores_start:
+            self._measure(trainer, _BEFORE_THE_FIRST)
         if self._is_owed:
             self._score(trainer)
         self._check_patience(trainer)
@@ -87,26 +96,36 @@ class EpochScores(Callback):
 
     def _score(self, trainer: Trainer) -> None:
         self._is_owed = False
-        iteration = trainer.progress.iteration
-        epoch = trainer.epoch
-        started = time.perf_counter()
-        offered = {"summary_writer": self._logger.summaries, "context": self._context}
-        with trainer.timers("evaluation", on_host=True), trainer.engine.evaluating(), trainer.ranks.around_users_code():
-            returned = self._scorer(
-                trainer.model, epoch, **{name: offered[name] for name in scorer_keywords(self._scorer)}
-            )
-            scores = _as_scores(returned) if trainer.ranks.is_first else None
-            if scores:
-                self._best.selection.settled(scores)
-        if not (scores := trainer.ranks.share(scores)):
-            return
+        if scores := self._measure(trainer, trainer.epoch):
+            trainer.notify("on_validation_end", scores)
+            self._since_best = 0 if self._best.iteration == trainer.progress.iteration else self._since_best + 1
 
-        duration = round(1000 * (time.perf_counter() - started), 3)
-        self._logger.say(scores_line(f"epoch: {epoch}", scores))
-        self._logger.record("epoch", iteration=iteration, epoch=epoch, scores=scores, duration_ms=duration)
-        self._logger.plot("validation", iteration, scores)
-        trainer.notify("on_validation_end", scores)
-        self._since_best = 0 if self._best.iteration == iteration else self._since_best + 1
+    def _measure(self, trainer: Trainer, epoch: int | None) -> dict[str, float]:
+        """Log the scores, and return them, unless the scorer has withheld its own."""
+        iteration = trainer.progress.iteration
+        started = time.perf_counter()
+        with trainer.timers("evaluation", on_host=True), trainer.engine.evaluating(), trainer.ranks.around_users_code():
+            own = self._call_scorer(trainer, epoch)
+            scores = own | (self._benchmarks() if self._benchmarks else {})
+            competes = bool(own) or self._scorer is None
+            if competes:
+                self._best.selection.settled(scores)
+        scores, competes = trainer.ranks.share((scores, competes))
+        if scores:
+            duration = round(1000 * (time.perf_counter() - started), 3)
+            self._logger.say(
+                scores_line("before training" if epoch == _BEFORE_THE_FIRST else f"epoch: {epoch}", scores)
+            )
+            self._logger.record("epoch", iteration=iteration, epoch=epoch, scores=scores, duration_ms=duration)
+            self._logger.plot("validation", iteration, scores)
+        return scores if competes else {}
+
+    def _call_scorer(self, trainer: Trainer, epoch: int | None) -> dict[str, float]:
+        if self._scorer is None:
+            return {}
+        offered = {"summary_writer": self._logger.summaries, "context": self._context}
+        returned = self._scorer(trainer.model, epoch, **{name: offered[name] for name in scorer_keywords(self._scorer)})
+        return (_as_scores(returned) if trainer.ranks.is_first else None) or {}
 
     def _check_patience(self, trainer: Trainer) -> None:
         if self._patience and self._since_best >= self._patience and not trainer.is_complete:

@@ -185,7 +185,7 @@ class IntervalLog(Callback):
             "iteration_ms": round(1000 * seconds, 3),
             "samples_per_second": round(samples / seconds, 3),
         }
-        if tokens := samples * trainer.tokens_per_sample:
+        if tokens := (trainer.progress.consumed_tokens - first.consumed_tokens) / iterations:
             speed["tokens_per_second"] = round(tokens / seconds, 1)
             if self._flops_per_token:
                 speed["tflops_per_rank"] = self._flops_per_token * tokens / seconds / trainer.ranks.size / 1e12

@@ -1,7 +1,7 @@
 """Validation at an interval, and the closing test: of the final weights when pretraining, and else of the best."""
 
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from megatrain.checkpoint.reader import Checkpoint, HeldWeights, copied_to_host
@@ -19,17 +19,30 @@ from megatrain.training.context import Context
 from megatrain.training.trainer import Trainer
 
 Sets = Mapping[str, ScoredSet]
+MoreScores = Callable[[], dict[str, float]]
 
 
 class Validation(Callback):
-    def __init__(self, logger: RunLogger, sets: Sets, interval: int) -> None:
+    """`benchmarks` gives further scores. Those of the pretrained weights, if it `scores_start`, are only logged."""
+
+    def __init__(
+        self, logger: RunLogger, sets: Sets, benchmarks: MoreScores | None, interval: int, scores_start: bool
+    ) -> None:
         self._logger = logger
         self._sets = sets
+        self._benchmarks = benchmarks
         self._interval = interval
+        self._scores_start = scores_start
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        if self._scores_start:
+            _score(trainer, self._sets, self._logger, "validation", self._benchmarks)
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
         if trainer.is_at(self._interval):
-            trainer.notify("on_validation_end", _score(trainer, self._sets, self._logger, "validation"))
+            trainer.notify(
+                "on_validation_end", _score(trainer, self._sets, self._logger, "validation", self._benchmarks)
+            )
 
 
 class ClosingTest(Callback):
@@ -51,17 +64,25 @@ class ClosingTest(Callback):
                     self._run.write_test({**self.scores, "type": "test", "iteration": trainer.progress.iteration})
 
 
-def _score(trainer: Trainer, sets: Sets, logger: RunLogger, split: str) -> dict[str, float]:
+def _score(
+    trainer: Trainer, sets: Sets, logger: RunLogger, split: str, benchmarks: MoreScores | None = None
+) -> dict[str, float]:
     iteration = trainer.progress.iteration
     started = time.perf_counter()
     results = {name: each.score(trainer) for name, each in sets.items()}
     scores = merge_set_scores({name: each.scores for name, each in results.items()})
     bits = merge_set_scores({name: each.bits for name, each in results.items()})
-    corpora = next(iter(results.values())).corpora
+    corpora = next((each.corpora for each in results.values()), {})
     when = f"iteration {iteration} on test set" if split == "test" else f"iteration {iteration}"
-    logger.say(*validation_lines(when, scores["loss"]))
+    if sets:
+        logger.say(*validation_lines(when, scores["loss"]))
     if len(scores | bits) > 1:
         logger.say(named_line("scores", scores | bits))
+    if benchmarks:
+        with trainer.timers("evaluation", on_host=True), trainer.engine.evaluating(), trainer.ranks.around_users_code():
+            measured = benchmarks()
+        logger.say(named_line(f"benchmarks at {when}", measured := trainer.ranks.share(measured)))
+        scores |= measured
     for name, own in corpora.items():
         logger.say(named_line(f"corpus {name}", own))
         logger.plot(f"{split}/{name}", iteration, own)

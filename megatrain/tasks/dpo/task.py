@@ -1,0 +1,115 @@
+"""The examples, the loss and the scores of `dpo`."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatrain.contracts import Batch, Evaluation, Evaluator, Loss, Metric, Phase
+from megatrain.data.chats.transcripts import Transcriber
+from megatrain.data.collate import pack_labelled
+from megatrain.data.tables.framing import Encoder
+from megatrain.data.tables.table import Row, Table
+from megatrain.data.text.packing import NO_LABEL
+from megatrain.errors import InputError
+from megatrain.models.calling import log_probabilities
+from megatrain.models.foreign import remove_dropout
+from megatrain.tasks.contract import TaskInputs
+from megatrain.tasks.dpo.config import DPOSettings
+from megatrain.tasks.dpo.pairs import PairColumns, PairReader
+from megatrain.tasks.table_task import Example, RowReader, TableTask, TooLong, found_in
+
+
+class DPOTask(TableTask):
+    """A reply's reward is beta times its log-probability, less that under the reference model.
+
+    `reference` holds those of each pair, by its `key`. It must be filled before the pair is trained on or scored.
+    """
+
+    score_names = ("loss", "reward_accuracy", "reward_margin")
+
+    def __init__(self, inputs: TaskInputs) -> None:
+        if inputs.frame.markers:
+            raise InputError("dpo is for a model that predicts each next token, and not for a GLM; use --task sft")
+        self.frame = inputs.frame
+        self.reference: dict[int, Sequence[float]] = {}
+        self._asked = inputs.columns
+        self._settings: DPOSettings = inputs.settings
+        own = self._columns_of(inputs.table)
+        self.settled = {"text_columns": tuple(own.prompts), "label_column": own.chosen, "rejected_column": own.rejected}
+
+    def reader(self, table: Table, needs_label: bool) -> tuple[RowReader, list[str]]:
+        columns = self._columns_of(table)
+        pairs = PairReader(columns, self.frame.tokenizer)
+
+        def read_row(row: Row, encode: Encoder) -> Example:
+            sequences = pairs.read(row, encode)
+            encode.needed = 1 + max(len(sequence["tokens"]) for sequence in sequences)
+            if encode.needed > self.frame.length:
+                raise TooLong(f"longer than {self.frame.length:,} tokens")
+            content = b"|".join(values.astype("<i8").tobytes() for each in sequences for values in each.values())
+            return {"sequences": sequences, "key": int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)}
+
+        style = [f"written in {Transcriber(self.frame.tokenizer).chat_style}"] if columns.is_chat else []
+        return read_row, [*found_in(prompt=columns.prompts, chosen=columns.chosen, rejected=columns.rejected), *style]
+
+    def collate(self, examples: list[Example]) -> Batch:
+        reference = torch.tensor([self.reference[example["key"]] for example in examples], dtype=torch.float32)
+        return self._inputs(examples) | {"reference": reference}
+
+    def phases(self, model: nn.Module) -> Sequence[Phase]:
+        remove_dropout(model)
+        return [Phase("model", model, lambda batch: {"lm": len(batch["reference"])}, self._losses)]
+
+    def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the rewards (B, 2) of the chosen and the rejected reply, and the better one's place, which is 0."""
+        rewards = self._settings.dpo_beta * (_reply_scores(model, batch) - batch["reference"])
+        return rewards, torch.zeros_like(rewards[:, 0], dtype=torch.int64)
+
+    def score(self, context: Evaluator, data: Any) -> Evaluation:
+        rewards = context.predict(data)[0].double()
+        margins = rewards[:, 0] - rewards[:, 1]
+        means = [each.mean().item() for each in (-F.logsigmoid(margins), (margins > 0).double(), margins)]
+        predictions = [
+            {"chosen_reward": round(one, 6), "rejected_reward": round(other, 6)} for one, other in rewards.tolist()
+        ]
+        return Evaluation(dict(zip(self.score_names, means, strict=True)), predictions)
+
+    def without_reference(self, examples: Iterable[Example]) -> list[Example]:
+        return list({each["key"]: each for each in examples if each["key"] not in self.reference}.values())
+
+    def add_reference(self, examples: list[Example], context: Evaluator, pairs_in_a_batch: int) -> None:
+        """Score these pairs with the context's model, which is the reference."""
+        scores = context.batched_by(self._inputs, pairs_in_a_batch).predict(examples, _reply_scores)
+        self.reference |= {each["key"]: own for each, own in zip(examples, scores.tolist(), strict=True)}
+
+    def _columns_of(self, table: Table) -> PairColumns:
+        return PairColumns.choose(
+            table, self._asked.text_columns, self._asked.label_column, self._settings.rejected_column
+        )
+
+    def _inputs(self, examples: list[Example]) -> Batch:
+        sequences = [sequence for example in examples for sequence in example["sequences"]]
+        sizes = np.array([(sequence["labels"] != NO_LABEL).sum() for sequence in sequences]).reshape(-1, 2, 1)
+        return pack_labelled(sequences, self.frame.packing) | {
+            "filled": torch.from_numpy(np.arange(sizes.max()) < sizes)
+        }
+
+    def _losses(self, model: nn.Module, batch: Batch) -> dict[str, Loss | Metric]:
+        rewards, _ = self.predict(model, batch)
+        margins = rewards[:, 0] - rewards[:, 1]
+        return {
+            "lm": Loss(-F.logsigmoid(margins).sum(), len(margins)),
+            "reward_accuracy": Metric((margins > 0).sum(), len(margins)),
+            "reward_margin": Metric(margins.sum(), len(margins)),
+        }
+
+
+def _reply_scores(model: nn.Module, batch: Batch) -> Tensor:
+    """Return the log-probabilities (B, 2) of the chosen and the rejected replies."""
+    each = log_probabilities(model, batch)
+    return each.new_zeros(batch["filled"].shape).masked_scatter(batch["filled"], each).sum(-1)

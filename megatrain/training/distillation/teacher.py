@@ -1,0 +1,91 @@
+"""The teacher: whether it suits the run, and its logits, a few rows at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.stored_model import StoredModel
+from megatrain.config.settings import Settings
+from megatrain.contracts import Batch
+from megatrain.data.tokenizers.kinds import Tokenizer
+from megatrain.errors import InputError
+from megatrain.models.calling import layout_of
+from megatrain.models.foreign import architecture_of
+from megatrain.models.products import linear
+from megatrain.models.transformer import Transformer
+
+LogitsOfRows = Callable[[slice], Tensor]
+
+
+def record_of(teacher: StoredModel) -> dict[str, Any]:
+    return {"location": teacher.location, "fingerprint": teacher.fingerprint(teacher.shapes())}
+
+
+def check_teacher(teacher: StoredModel, settings: Settings, tokenizer: Tokenizer | None) -> None:
+    flag = f"--teacher {settings.distillation.teacher}"
+    sizes = teacher.settings
+    is_known = teacher.is_built_in or teacher.transformers_config
+    if (
+        not is_known
+        or teacher.labels
+        or sizes.get("block_lm")
+        or architecture_of(teacher.transformers_config) != "decoder"
+    ):
+        raise InputError(f"{flag} does not predict each next token; give a built-in language model, or a causal one")
+    theirs = teacher.tokenizer()
+    if tokenizer and theirs:
+        is_alike = tokenizer.agrees_with(theirs) and tokenizer.vocab_size <= max(theirs.vocab_size, sizes["vocab_size"])
+    else:
+        is_alike = settings.model.vocab_size == sizes["vocab_size"]
+    if not is_alike:
+        raise InputError(
+            f"{flag} has another tokenizer than this run, so its ids mean other text; choose a teacher with the same "
+            "one or, for a new model, leave out --tokenizer to take the teacher's"
+        )
+    if settings.data.seq_length > (context := sizes["max_position_embeddings"]):
+        raise InputError(f"{flag} reads {context} tokens, and this run {settings.data.seq_length}; lower --seq-length")
+    if not teacher.is_built_in and (settings.data.reset_attention_mask or settings.data.reset_position_ids):
+        raise InputError(f"{flag} can't keep packed documents apart; remove --reset-attention-mask and its like")
+
+
+def check_is_unchanged(teacher: StoredModel, name: str | None, resumed: Checkpoint) -> None:
+    """Refuse a resume in which the same name means other weights, as when the teacher's own run has gone on."""
+    before = resumed.manifest.run.get("teacher")
+    if before and resumed.settings["teacher"] == name and before["fingerprint"] != record_of(teacher)["fingerprint"]:
+        raise InputError(
+            f"--teacher {name} has changed since {resumed.folder} learnt from {before['location']}; name that "
+            f"checkpoint or, to go on with the new weights, {teacher.location}"
+        )
+
+
+@torch.no_grad()
+def read_batch(teacher: nn.Module, batch: Batch) -> LogitsOfRows:
+    """Run all of the teacher but its output layer. The rows are the batch's `picks`, or else all its tokens."""
+    picks = batch.get("picks", slice(None))
+    if not isinstance(teacher, Transformer):
+        hidden = _around_output_layer(teacher, batch["tokens"], lambda x: x[:, :1])[0].flatten(0, 1)[picks]
+        token = batch["tokens"][:1, :1]
+        return lambda rows: _around_output_layer(teacher, token, lambda _: hidden[None, rows])[1][0]
+    layout = layout_of(batch)
+    hidden = teacher.hidden(batch["tokens"], layout.get("positions"), layout.get("documents"))
+    hidden, weight = teacher.norm(hidden.flatten(0, 1)[picks]), teacher.head.weight
+    return lambda rows: linear(hidden[rows], weight)
+
+
+def _around_output_layer(model: Any, tokens: Tensor, substitute: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """Return the input of a `transformers` model's output layer, and its logits for a `substitute` of that input.
+
+    Calling the layer alone would miss what some models do after it, such as capping the logits.
+    """
+    seen = []
+
+    def swap(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
+        seen.append(inputs[0])
+        return (substitute(inputs[0]),)
+
+    with model.get_output_embeddings().register_forward_pre_hook(swap):
+        logits = model(tokens).logits
+    return seen[0], logits

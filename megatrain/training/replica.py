@@ -1,0 +1,48 @@
+"""Loads a stored model that is only run, and never trained: whole on each rank or, if it is large, divided."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+from torch import nn
+
+from megatrain.checkpoint.stored_model import StoredModel
+from megatrain.convert.loading import blank_model, model_of
+from megatrain.distributed.ranks import Ranks
+from megatrain.engine.gathering import divide, large_parameters
+from megatrain.engine.user_model import cast_at_the_borders
+from megatrain.models.deferred import DeferredWeights
+
+_MOST_BYTES_HELD_WHOLE = 2**30  # gathering a smaller model's weights for each pass would cost more than it saves
+
+
+def is_worth_dividing(stored: StoredModel, dtype: torch.dtype, ranks: Ranks) -> bool:
+    return ranks.size > 1 and sum(map(math.prod, stored.shapes().values())) * dtype.itemsize > _MOST_BYTES_HELD_WHOLE
+
+
+def load_replica(
+    stored: StoredModel,
+    dtype: torch.dtype,
+    ranks: Ranks,
+    is_divided: bool,
+    build: Callable[[], nn.Module] | None = None,
+) -> nn.Module:
+    """Return the model on this rank's device, in evaluation mode. `build` makes a model of the user's.
+
+    If it `is_divided`, the ranks must all call it together, and use the same layers.
+    """
+    deferred = DeferredWeights(skips_draws=build is None)
+    with deferred if is_divided or build is None else nullcontext():
+        model = build() if build else blank_model(stored)
+    deferred.settle(model)
+    model_of(stored, model, without=large_parameters(model) if is_divided else frozenset())
+    if is_divided:
+        divide(model, stored, dtype, ranks)
+        stored.close()
+    if is_divided or dtype != torch.float32:
+        for parameter in model.parameters():  # buffers, such as rotary frequencies, keep their digits
+            parameter.data = parameter.data.to(dtype)
+    if dtype != torch.float32 and not stored.is_built_in:
+        cast_at_the_borders(model, dtype)
+    return model.to(ranks.device).eval()
