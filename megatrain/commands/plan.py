@@ -24,7 +24,7 @@ from megatrain.errors import InputError
 from megatrain.memory.advice import Advice, Suggestion, advise, flags_to, in_words, readable, steps_to
 from megatrain.memory.footprint import footprint_of
 from megatrain.memory.search import Hardware
-from megatrain.memory.timing import timing_of
+from megatrain.memory.timing import sent_bytes, timing_of
 from megatrain.memory.workload import Workload
 from megatrain.models.transformer import flops_per_token
 from megatrain.training.forecast import workload_of
@@ -158,6 +158,7 @@ def _facts(run_spec: RunSpec, work: Workload, has_data: bool) -> dict[str, Any]:
         "host_memory_bytes": memory.pop("on_host"),
         "memory_bytes": memory | ({} if work.has_known_shape else {"activations": None}),
         "checkpoint_bytes": work.checkpoint_bytes,
+        **({"sent_bytes": sent_bytes(work)} if work.settings.engine.bitwise else {}),
         "corpora": [{"name": corpus["name"], "passes": passes} for corpus, passes in corpora],
     }
 
@@ -213,13 +214,14 @@ def _lines(facts: dict[str, Any], work: Workload) -> list[str]:
         ("length", f"{facts['iterations']:,} iterations, {amount}"),
         *(("passes", f"{corpus['passes']:,.2f} over {corpus['name']}") for corpus in facts["corpora"]),
         *([("FLOPs", f"{facts['flops']:.3g}, {facts['flops_per_token']:.3g} a token")] if facts["flops"] else []),
-        ("batch", describe_batch(training, work.settings.parallel)),
+        ("batch", describe_batch(training, work.settings.parallel, work.ranks)),
         (
             "layout",
             f"{sharding}{offloaded}, {engine.precision}, {'compiled' if engine.compile else 'eager'}, "
             f"{engine.recomputation.replace('none', 'no')} recomputation, on {facts.get('gpu', work.device)}",
         ),
         *([("split", split)] if split else []),
+        *([("bitwise", f"a rank sends {readable(facts['sent_bytes'])} an iteration")] if engine.bitwise else []),
         ("checkpoint", readable(facts["checkpoint_bytes"])),
     ]
     sizes = {kind.replace("_", " "): size for kind, size in facts["memory_bytes"].items() if size != 0}

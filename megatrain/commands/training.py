@@ -60,7 +60,7 @@ def carry_out(request: Request, started: float, **own: Any) -> "Result":
         if save:
             with job.ranks.together():
                 check_inputs(request.choices, save)
-        builds = engine == "deepspeed" and job.ranks.is_first
+        builds = engine == "deepspeed" and job.ranks.is_first and not request.section(EngineSettings).bitwise
         timer = cleanup.enter_context(building_adam(request.deepspeed.offloads("optimizer"))) if builds else None
         run_spec = prepare_run(request, UserCode(**own), job.ranks, job.ranks.size, job.logger.say)
         if timer:

@@ -58,7 +58,8 @@ def run(choices: Choices) -> None:
             "depends on the rank, on the other samples of a batch, or on state that is not saved"
         )
     if not settings.json:
-        print(f"passed: these curves agree within {tolerance:g}")
+        exactly = ", and bit for bit where it says so" if trials.is_bitwise else ""
+        print(f"passed: these curves agree within {tolerance:g}{exactly}")
         if len({trial.layout.ranks for trial in trials.all}) == 1:
             print("note: only one rank count was tried, so nothing that depends on the rank could show")
 
@@ -94,12 +95,24 @@ def _train(trials: Trials, iterations: int, folder: Path) -> Iterator[tuple[Tria
                 shutil.copytree(saved, copy, symlinks=True)
                 second_half = pool.run(trials.request_for(trial.layout, str(copy)), iterations)
                 shutil.rmtree(copy)
-                yield trial, replace(second_half, steps=first_half.steps + second_half.steps)
+                yield (
+                    trial,
+                    replace(
+                        second_half,
+                        steps=first_half.steps + second_half.steps,
+                        digests=first_half.digests + second_half.digests,
+                    ),
+                )
 
 
 def _compared(trial: Trial, trials: Trials, curves: dict[Trial, Curve], tolerance: float) -> Comparison:
     reference = trials.all[0]
     steps = curves[trial].steps
+    if equal := trials.with_the_same_bits(trial):
+        comparison = compare(str(trial), steps, curves[equal].steps, 0.0)
+        if comparison.passed and curves[trial].digests == curves[equal].digests:
+            return replace(comparison, note="the same bits" + ("" if equal == reference else f" as on {equal}"))
+        return replace(comparison, passed=False, note="OTHER BITS")
     if trial.is_exact:
         # Some of a GPU's kernels add in no fixed order, so there even a repeat may round differently.
         return compare(

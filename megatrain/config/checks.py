@@ -49,7 +49,7 @@ def check_command(choices: Choices, by_epochs: bool) -> None:
             raise InputError(f"{choices['epochs']} and {choices[name]} set the same thing; remove one")
 
 
-def check_combinations(settings: Settings, asked: Choices, deepspeed: DeepSpeedJson) -> None:
+def check_combinations(settings: Settings, asked: Choices, deepspeed: DeepSpeedJson, ranks: int) -> None:
     for what, needed in [("optimizer", 1), ("param", 3)]:
         if deepspeed.offloads(what) and settings.engine.zero_stage < needed:
             raise InputError(
@@ -75,8 +75,9 @@ def check_combinations(settings: Settings, asked: Choices, deepspeed: DeepSpeedJ
     _check_recipe(settings, asked)
     check_model(settings.model, asked)
     _check_engine(settings, asked, deepspeed)
-    _check_communication(settings, deepspeed)
-    _check_reports(settings, asked)
+    _check_bitwise(settings, asked, deepspeed)
+    _check_communication(settings, deepspeed, ranks)
+    _check_reports(settings, asked, ranks)
     check_benchmark_flags(asked)
     _check_distillation(settings, asked)
 
@@ -178,7 +179,19 @@ def _check_engine(settings: Settings, asked: Choices, deepspeed: DeepSpeedJson) 
         raise InputError(f'"{monitor}" in {deepspeed.name} needs DeepSpeed; use --tensorboard-dir, or no --engine ddp')
 
 
-def _check_communication(settings: Settings, deepspeed: DeepSpeedJson) -> None:
+def _check_bitwise(settings: Settings, asked: Choices, deepspeed: DeepSpeedJson) -> None:
+    if not settings.engine.bitwise:
+        refuse_any(asked, ["bitwise_threads"], "is for a bitwise run; add --bitwise")
+    elif settings.engine.precision == "fp16":
+        raise InputError("--bitwise holds in fp32 and bf16, and not in fp16; use --bf16, or --no-bitwise")
+    elif what := next(filter(deepspeed.offloads, ["optimizer", "param"]), None):
+        raise InputError(
+            f'--bitwise keeps the weights and their step on one device, and {deepspeed.name} has "offload_{what}"; '
+            "remove that, or use --no-bitwise"
+        )
+
+
+def _check_communication(settings: Settings, deepspeed: DeepSpeedJson, ranks: int) -> None:
     engine = settings.engine
     kind = deepspeed.rest.get("communication_data_type", "fp32")
     if kind != "fp32" and (kind != engine.precision or engine.engine == "ddp"):
@@ -190,20 +203,13 @@ def _check_communication(settings: Settings, deepspeed: DeepSpeedJson) -> None:
     if engine.zero_stage < 3 or not isinstance(size, int | float) or size <= 1:
         return
     key = f'"zero_hpz_partition_size": {size} in {deepspeed.name}'
-    ranks = _ranks_of(settings)
     if layout := settings.parallel.describe():
         raise InputError(f"{key} does not combine with a model that is split as {layout}; remove one")
     if ranks % min(size, ranks):
         raise InputError(f"{key} does not divide the {ranks} ranks; give the ranks of one host, or remove it")
 
 
-def _ranks_of(settings: Settings) -> int:
-    training = settings.training
-    data_ranks = training.global_batch_size // (training.micro_batch_size * training.gradient_accumulation_steps)
-    return data_ranks * settings.parallel.ranks_for_a_sample
-
-
-def _check_reports(settings: Settings, asked: Choices) -> None:
+def _check_reports(settings: Settings, asked: Choices, ranks: int) -> None:
     reports = settings.reports
     if not reports.wandb_project:
         refuse_any(asked, ["wandb_exp_name", "wandb_entity", "wandb_save_dir"], "needs a project; add --wandb-project")
@@ -213,6 +219,5 @@ def _check_reports(settings: Settings, asked: Choices) -> None:
         refuse_any(asked, ["profile_ranks", "profile_dir"], "is for a trace; add --profile-iterations 10-12")
     elif not (reports.profile_dir or settings.checkpoints.save):
         raise InputError("--profile-iterations needs a place for its traces; add --save or --profile-dir")
-    ranks = _ranks_of(settings)
     if max(reports.profile_ranks, default=0) >= ranks:
         raise InputError(f"{asked['profile_ranks']} names a rank that the run lacks; its last is {ranks - 1}")

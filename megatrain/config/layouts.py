@@ -119,12 +119,36 @@ def settle_batch_sizes(
     return {"global_batch_size": size * count * ranks, "micro_batch_size": size, "gradient_accumulation_steps": count}
 
 
-def describe_batch(training: TrainingSettings, parallel: ParallelSettings) -> str:
+def settle_bitwise_batch_sizes(
+    choices: Choices, all_ranks: int, ranks_for_a_sample: int, fallback: Choice | None, binding: bool, usual_micro: int
+) -> dict[str, int]:
+    """Do what `settle_batch_sizes` does, but cut a given global batch as one rank would, and deal out those passes."""
+    ranks = all_ranks // ranks_for_a_sample
+    total, micro, passes = map(choices.get, ["global_batch_size", "micro_batch_size", "gradient_accumulation_steps"])
+    if total is None and (binding or passes is None):
+        total = fallback
+    if total is not None and (micro or not passes):
+        size, count = _divide(total, micro, None, 1, "", usual_micro)
+        if count < ranks:
+            raise InputError(
+                f"with --bitwise, {total} is {count} x a micro-batch of {size}, too few for "
+                f"{ranks} data-parallel ranks; start fewer, or give a smaller --micro-batch-size"
+            )
+        each = math.ceil(count / ranks)
+        if passes is None or passes.value == each:
+            return {"global_batch_size": total.value, "micro_batch_size": size, "gradient_accumulation_steps": each}
+    return settle_batch_sizes(choices, all_ranks, ranks_for_a_sample, fallback, binding, usual_micro)
+
+
+def describe_batch(training: TrainingSettings, parallel: ParallelSettings, all_ranks: int) -> str:
     total = training.global_batch_size
     micro = training.micro_batch_size
     passes = training.gradient_accumulation_steps
-    ranks = "data-parallel ranks" if parallel.ranks_for_a_sample > 1 else "ranks"
-    return f"{total} = micro-batch {micro} x accumulation {passes} x {ranks} {total // (micro * passes)}"
+    ranks = all_ranks // parallel.ranks_for_a_sample
+    kind = "data-parallel ranks" if parallel.ranks_for_a_sample > 1 else "ranks"
+    if micro * passes * ranks > total:
+        return f"{total} = micro-batch {micro} x {total // micro}, in {passes} passes of {ranks} {kind}"
+    return f"{total} = micro-batch {micro} x accumulation {passes} x {kind} {ranks}"
 
 
 def _divide(
@@ -141,7 +165,7 @@ def _divide(
 
     factors = [choice for choice in (micro, passes) if choice]
     unit = ranks * (micro.value if micro else 1) * (passes.value if passes else 1)
-    product = " x ".join([*map(str, factors), in_words])
+    product = " x ".join(filter(None, [*map(str, factors), in_words]))
     if micro and passes:
         problem = f"{total} is not {product} = {unit}"
         totals = [unit]

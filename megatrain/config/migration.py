@@ -19,6 +19,7 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "preset_version": 1,
     "moe_router_load_balancing_type": "aux_loss",
     "regression": False,
+    "bitwise": False,
 }
 
 # The values of version 1 of the presets, where today's differ.

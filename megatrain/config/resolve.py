@@ -16,7 +16,7 @@ from megatrain.config.compat.megatron import (
     translated,
 )
 from megatrain.config.keywords import read_run_file
-from megatrain.config.layouts import DEFAULT_MICRO_BATCH, check_layout, settle_batch_sizes
+from megatrain.config.layouts import DEFAULT_MICRO_BATCH, check_layout, settle_batch_sizes, settle_bitwise_batch_sizes
 from megatrain.config.migration import BEFORE_THEY_EXISTED, preset_at
 from megatrain.config.model import ModelSettings
 from megatrain.config.options import Choice, Choices, agree, build, flag_of, options_of
@@ -145,9 +145,9 @@ def resolve(
         model = dataclasses.replace(model, moe_loss_coeff=weight)
     parallel = build(sections.ParallelSettings, choices)
     check_layout(parallel, engine.zero_stage, ranks, model, asked)
-    sizes = settle_batch_sizes(
-        asked, ranks, parallel.ranks_for_a_sample, fallback, bool(resumed), request.usual_micro_batch
-    )
+    settle = settle_bitwise_batch_sizes if engine.bitwise else settle_batch_sizes
+    usual = resumed["micro_batch_size"] if resumed and resumed.get("bitwise") else request.usual_micro_batch
+    sizes = settle(asked, ranks, parallel.ranks_for_a_sample, fallback, bool(resumed), usual)
     total = sizes["global_batch_size"]
     choices = overridden(choices, lengths_in_iterations(asked, total, total * data.seq_length))
     if resumed and build(OtherTrainersSettings, asked).use_checkpoint_opt_param_scheduler:
@@ -162,7 +162,7 @@ def resolve(
         name: derived.get(name) or build(section, choices) for name, section in CORE_SECTIONS.items()
     }
     settings = Settings(**core, features=tuple(build(section, choices) for section in FEATURE_SECTIONS))
-    check_combinations(settings, asked, request.deepspeed)
+    check_combinations(settings, asked, request.deepspeed, ranks)
     return settings
 
 
@@ -177,6 +177,8 @@ def _kept_by_a_resume(resumed: Mapping[str, Any], deepspeed: DeepSpeedJson) -> C
     kept = {name: resumed[name] for name in _KEPT_BY_A_RESUME if resumed.get(name) is not None}
     if resumed["precision"] in deepspeed.disabled_precisions:
         del kept["precision"]
+    if resumed.get("bitwise"):
+        kept["bitwise_threads"] = resumed["bitwise_threads"]
     if resumed["load_pretrained"]:
         kept["load_pretrained"] = resumed["load_pretrained"]
     return implied(kept | stored_values(sections.FreezingSettings, resumed), "the run")

@@ -276,6 +276,10 @@ class EngineSettings:
     )
     tf32: bool = option(False, "Let a GPU round the inputs of fp32 products to 10 bits, which is several times faster.")
     deterministic_mode: bool = option(False, "Use only deterministic kernels, so that a GPU repeats a run bit for bit.")
+    bitwise: bool = option(
+        False, "Reach the same weights, bit for bit, on any data-parallel ranks and ZeRO stage. A resume keeps it."
+    )
+    bitwise_threads: int = option(1, "Each CPU rank's threads in such a run, which its bits depend on.", least=1)
 
     @property
     def recomputation(self) -> str:

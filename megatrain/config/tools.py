@@ -133,6 +133,28 @@ class SamplesSettings:
 
 
 @dataclass(frozen=True)
+class ReplaySettings:
+    """Replaying a bitwise run"""
+
+    run: str = option(MISSING, "A run folder. Nothing in it changes.", metavar="RUN", positional=True, takes_url=True)
+    iteration: int | None = option(None, "The logged iteration to reach. Default: the last.", least=1)
+    from_iteration: int | None = option(
+        None, "Begin at the last checkpoint up to this, or at the start. Default: the one before --iteration.", least=0
+    )
+    engine: str | None = option(None, "Default: the run's.", choices=["deepspeed", "ddp"])
+    zero_stage: int | None = option(None, "Default: the run's.", choices=[0, 1, 2, 3])
+    data_path: tuple[str, ...] = option((), "The run's data, if it has moved.", metavar="P", takes_url=True)
+    train_data: str | None = option(None, "The same for finetuning.", metavar="F", takes_url=True)
+    model: str | None = option(None, "Your model, if the run had one.", metavar="FILE.py:NAME")
+    task: str | None = option(None, "Your task, if the run had one.", metavar="FILE.py:NAME")
+    end_of_epoch_callback: str | None = option(
+        None, "Your callback, if a plateau schedule followed its scores.", metavar="FILE.py:NAME"
+    )
+    eval_tasks_path: str | None = option(None, "Your benchmarks, if that schedule followed those.", metavar="DIR")
+    json: bool = option(False, _JSON_HELP)
+
+
+@dataclass(frozen=True)
 class VerifySettings:
     """Comparing layouts"""
 

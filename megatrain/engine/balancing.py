@@ -20,6 +20,8 @@ from megatrain.models.transformer import Backbone, Block
 from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.sequence import own_positions, padded
 
+FIXED_POINT = 2**24  # what is only logged is summed in these parts of 1, so that the order does not matter
+
 
 @dataclass(frozen=True)
 class ExpertLoad:
@@ -57,8 +59,8 @@ class Balancing:
         """Start an iteration with this many `examples` on all ranks."""
         device = self._mesh.world.device
         self._examples = examples
-        self._chosen, self._probabilities = torch.zeros(2, *self._last_load.shape, device=device)
-        self._dropped = torch.zeros((), device=device)
+        self._chosen, self._probabilities = torch.zeros(2, *self._last_load.shape, dtype=torch.int64, device=device)
+        self._dropped = self._chosen.new_zeros(())
         # The loss for each unit of probability. `_last_load` is per example, so a short batch weighs as a full one.
         choices = self._last_load.sum(1, keepdim=True)
         tokens = examples * choices / self._settings.topk
@@ -94,9 +96,9 @@ class Balancing:
                     costs = self._costs[row] * (self._mesh.sequence.size if share else 0)
                 self._penalties.append((probabilities * costs).sum())
                 if share:
-                    self._chosen[row] += chosen
-                    self._probabilities[row] += probabilities.detach()
-                    self._dropped += call.dropped
+                    self._chosen[row] += chosen.long()
+                    self._probabilities[row] += (probabilities.detach() * FIXED_POINT).long()
+                    self._dropped += call.dropped.long()
 
     def loss(self) -> Tensor | float:
         """Return the last pass's balancing loss. Tensor ranks sum their routers' gradients, so each takes a part."""

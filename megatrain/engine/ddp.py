@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from megatrain.config.settings import OptimizerSettings, ScheduleSettings, Settings
 from megatrain.contracts import MicroBatch
 from megatrain.distributed.ranks import Ranks
+from megatrain.engine.bitwise.stepper import BitwiseStepper
 from megatrain.engine.norms import norm_of
 from megatrain.engine.optimizer import StepArgs
 from megatrain.engine.shards import whole_shards
@@ -28,8 +29,10 @@ from megatrain.utils import hardware
 class DdpBackend:
     def __init__(self, settings: Settings, ranks: Ranks) -> None:
         self.mesh = Mesh.unsplit(ranks)
-        self.dtype = torch.float32
-        self._precision = settings.engine.precision
+        self._precision = hardware.DTYPES[settings.engine.precision]
+        self._is_bitwise = settings.engine.bitwise
+        self.dtype = self._precision if self._is_bitwise else torch.float32
+        self._micro_batch_size = settings.training.micro_batch_size
         self._router_loss_weight = settings.training.router_aux_loss_coef
 
     def sharding(self) -> AbstractContextManager[Callable[[nn.Parameter], object]]:
@@ -42,7 +45,9 @@ class DdpBackend:
         return torchs_adam(settings, self.mesh.world.device)
 
     def stepper(self, spec: PhaseSpec, placement: Placement, timers: Timers) -> Stepper:
-        return DdpStepper(spec, placement, timers, self._router_loss_weight, hardware.DTYPES[self._precision])
+        if self._is_bitwise:
+            return BitwiseStepper(spec, placement, timers, self._router_loss_weight, self._micro_batch_size)
+        return DdpStepper(spec, placement, timers, self._router_loss_weight, self._precision)
 
     def timing_collectives(self, timers: Timers) -> AbstractContextManager[None]:
         return nullcontext()  # DDP's collectives run beside the backward pass, and are part of its time

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.contracts import Batch
-from megatrain.engine.balancing import ExpertLoad
+from megatrain.engine.balancing import FIXED_POINT, ExpertLoad
 from megatrain.errors import InputError
 from megatrain.models.calling import is_transformers, text_mask
 from megatrain.parallel.mesh import Mesh
@@ -44,7 +44,7 @@ class ForeignBalancing:
 
     def begin(self, examples: float = 1) -> None:
         self._chosen: Tensor | None = None  # for each layer, how often each expert was chosen
-        self._imbalance = torch.zeros((), device=self._mesh.world.device)
+        self._imbalance = torch.zeros((), dtype=torch.int64, device=self._mesh.world.device)
 
     @contextmanager
     def watching(self, batch: Batch, share: float) -> Iterator[None]:
@@ -90,7 +90,7 @@ class ForeignBalancing:
             self._chosen = torch.zeros_like(chosen)
         if share:
             self._chosen += chosen
-            self._imbalance += penalty.detach() / self._choices
+            self._imbalance += (penalty.detach() / self._choices * FIXED_POINT).long()
         return penalty
 
     def loss(self) -> Tensor | float:
@@ -107,7 +107,7 @@ class ForeignBalancing:
         if self._chosen is None:
             return None
         imbalance, *counts = totals
-        return ExpertLoad(torch.tensor(counts).view(self._chosen.shape).tolist(), 0.0, imbalance)
+        return ExpertLoad(torch.tensor(counts).view(self._chosen.shape).tolist(), 0.0, imbalance / FIXED_POINT)
 
 
 def _first_of(config: Any, *names: str) -> Any:

@@ -17,6 +17,7 @@ from megatrain.contracts import Batch, Gathered, Loss, Metric, MicroBatch, Phase
 from megatrain.data.batches import in_global_order
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.balancing import Balancing
+from megatrain.engine.exact_sums import DIGITS, next_number, summed_digits
 from megatrain.engine.foreign_balancing import ForeignBalancing
 from megatrain.errors import InputError
 from megatrain.models.loss import expecting_gradient
@@ -59,6 +60,7 @@ class Objective(nn.Module):
     def __init__(self, phase: Phase, placement: Placement, router_loss_weight: float | None = 0.0) -> None:
         super().__init__()
         self.model = phase.module
+        self.averages_gradients = True  # over the ranks, as DeepSpeed and DDP do. Otherwise they are summed.
         self._phase = phase
         self._mesh = placement.mesh
         self._stage = placement.stage
@@ -72,7 +74,7 @@ class Objective(nn.Module):
         self._terms: dict[str, list[Loss | Metric]] = {}
         self._metrics: dict[str, list[Loss | Metric]] = {}
         self._gathered: dict[str, list[Tensor]] = {}
-        self._scale = loss_scale * self._mesh.data.size  # the ranks' gradients are averaged
+        self._scale = loss_scale * (self._mesh.data.size if self.averages_gradients else 1)
         self._planned: dict[str, float] = {}
         if not micro_batches:
             return
@@ -113,12 +115,12 @@ class Objective(nn.Module):
         return self.means(self._mesh.world.sum(self.own_sums()))
 
     def own_sums(self) -> Sequence[Tensor | float]:
-        """Return this rank's total and count of each term and metric since `begin`."""
+        """Return the digits of this rank's total and count of each term and metric since `begin`."""
         kinds = [(kind, name) for kind in (self._terms, self._metrics) for name in sorted(kind)]
         if not self._mesh.reports_the_loss:
-            return [0.0] * 2 * len(kinds)
+            return [0.0] * 2 * DIGITS * len(kinds)
         return [
-            _exact_sum(getattr(each, part) for each in kind[name])
+            summed_digits(getattr(each, part) for each in kind[name])
             for kind, name in kinds
             for part in ("total", "count")
         ]
@@ -127,7 +129,8 @@ class Objective(nn.Module):
         """Return the means, given `own_sums` summed over all ranks."""
         sums = iter(totals)
         terms, metrics = (
-            {name: (next(sums), next(sums)) for name in sorted(kind)} for kind in (self._terms, self._metrics)
+            {name: (next_number(sums), next_number(sums)) for name in sorted(kind)}
+            for kind in (self._terms, self._metrics)
         )
         means = {name: terms[name][0] / terms[name][1] for name in self._terms if terms[name][1]}
         measured = {name: metrics[name][0] / metrics[name][1] for name in self._metrics if metrics[name][1]}
@@ -215,15 +218,6 @@ class Objective(nn.Module):
         if self.training and self._phase.counts is None and len(terms) > 1 and has_counts:
             raise InputError(f"phase {self._phase.name} has several loss terms, so it must give their counts")
         return terms
-
-
-def _exact_sum(values: Iterable[Tensor | float]) -> Tensor | float:
-    """Return the sum in fp64, without waiting for the device, unless that lacks fp64."""
-    tensors = [torch.as_tensor(value).reshape(()) for value in values]
-    if not tensors:
-        return 0.0
-    stacked = torch.stack([each.to(tensors[0].device) for each in tensors])
-    return (stacked.cpu() if stacked.is_mps else stacked).double().sum()
 
 
 def _number(name: str, total: Tensor | float) -> Tensor:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +38,18 @@ class PhaseSpec:
     is_only_phase: bool
 
 
+class Monitor(Protocol):
+    """A writer of each iteration's numbers, as a DeepSpeed config may ask for."""
+
+    def write(self, result: StepResult, samples: float, has_loss_scale: bool) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Stepper(ABC):
     """Takes one phase through an iteration. A subclass wraps `objective`, and then calls `_register_shards`."""
 
@@ -45,6 +57,7 @@ class Stepper(ABC):
         self.phase = spec.phase
         self.schedule = spec.schedule
         self.parameters = spec.parameters
+        self.monitor: Monitor | None = None
         self.objective = Objective(self.phase, placement, router_loss_weight)
         self.trainable = {parameter: name for name, parameter in self.parameters.items() if parameter.requires_grad}
         self._balancing = balancing if isinstance(balancing := self.objective.balancing, Balancing) else None
@@ -62,7 +75,10 @@ class Stepper(ABC):
         own = self._spec
         own.groups.adopt(shards)
         self.tensors = NamedTensors(shards, self._placement, own.groups, keeps_averages=own.settings.ema_decay > 0)
-        self._hooks += [parameter.register_post_accumulate_grad_hook(self._reached.add) for parameter in self.trainable]
+        self._hooks += [parameter.register_post_accumulate_grad_hook(self._on_gradient) for parameter in self.trainable]
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        self._reached.add(parameter)
 
     @abstractmethod
     def call(self, batch: MicroBatch, forward_override: Callable[..., Any] | None = None) -> Any:
@@ -105,6 +121,8 @@ class Stepper(ABC):
         self._passes(micro_batches)
         with self._timing("optimizer"):
             result = self._step(accept, votes)
+            if self.monitor:
+                self.monitor.write(result, self.objective.examples, has_loss_scale=self._loss_scale is not None)
             if self.phase.after_step and not result.skipped:
                 gathered = self.objective.gathered()
                 with torch.no_grad(), self._mesh.world.around_users_code():
@@ -136,19 +154,23 @@ class Stepper(ABC):
     def state_dict(self) -> dict[str, Any]:
         loss_scale = self._loss_scale.state_dict() if self._loss_scale else None
         state = {"adam_steps": self._optimizer.steps_taken, **self.schedule.state_dict(), "loss_scale": loss_scale}
-        return state | (self._balancing.state_dict() if self._balancing else {})
+        for part in filter(None, [self._balancing, self.monitor]):
+            state |= part.state_dict()
+        return state
 
     def load_state_dict(self, state: dict[str, Any], with_moments: bool) -> None:
         self._optimizer.steps_taken = state["adam_steps"] if with_moments else 0
         self.schedule.load_state_dict(state)
-        if self._balancing:
-            self._balancing.load_state_dict(state)
+        for part in filter(None, [self._balancing, self.monitor]):
+            part.load_state_dict(state)
         if self._loss_scale and state["loss_scale"]:
             self._loss_scale.load_state_dict(state["loss_scale"])
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        if self.monitor:
+            self.monitor.close()
 
     def _forward(self, batch: MicroBatch) -> Tensor:
         with self._timing("forward"):
@@ -222,6 +244,11 @@ class Stepper(ABC):
             terms=means.terms,
             metrics=means.metrics,
         )
+
+    def _counts_in_the_norm(self, shard: Shard) -> bool:
+        """Return whether this rank measures a shard. Over all ranks, each element is counted once."""
+        is_first_to_hold_it = self._placement.holders(shard.name).is_first or not shard.replicated
+        return shard.trainable and shard.name not in self._placement.copies and is_first_to_hold_it
 
     def _idle_parameters(self) -> set[str]:
         """Return the parameters with no gradient on any rank. As in torch, they get no weight decay or momentum."""

@@ -9,6 +9,7 @@ import numpy as np
 from megatrain.logs.log import ColumnStore, Keys, Log
 
 _NUMBERS = (float, int)
+_TEXTS = ("event", "digest")
 _FEWEST_IN_BULK = 200  # lines
 _BYTES_FOR_A_THREAD = 2**18
 _RECORD = b'{"event": "'
@@ -80,13 +81,13 @@ def _columns(lines: list[bytes], table: ColumnStore) -> dict[str, np.ndarray]:
         nested.setdefault(key, []).extend([inner] if inner else [])
     number = pyarrow.float64()
     fields = {key: pyarrow.struct(dict.fromkeys(inner, number)) if inner else number for key, inner in nested.items()}
-    schema = pyarrow.schema(fields | {"event": pyarrow.string()})
+    schema = pyarrow.schema(fields | dict.fromkeys(_TEXTS, pyarrow.string()))
     parsed = pyarrow.json.read_json(
         pyarrow.BufferReader(b"\n".join(lines)),
         read_options=pyarrow.json.ReadOptions(block_size=_BYTES_FOR_A_THREAD),
         parse_options=pyarrow.json.ParseOptions(schema, unexpected_field_behavior="error"),
     ).flatten()
-    columns = {name: parsed[name].to_numpy() for name in parsed.column_names if name != "event"}
+    columns = {name: parsed[name].to_numpy() for name in parsed.column_names if name not in _TEXTS}
     if len(parsed) != len(lines) or not np.isfinite(columns.get("iteration", math.nan)).all():
         raise ValueError("a line is not one record of an iteration")
     return columns

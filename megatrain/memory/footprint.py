@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from megatrain.memory.activations import activation_bytes, element_bytes, logit_bytes, whole_logit_bytes, widening_bytes
-from megatrain.memory.model_sizes import ParamCounts, Part
+from megatrain.memory.model_sizes import BITWISE_BUCKET_BYTES, ParamCounts, Part
 from megatrain.memory.workload import Workload
 from megatrain.utils.hardware import computes_natively, gives_memory_back
 
@@ -60,6 +60,8 @@ def _footprint(work: Workload, part: Part) -> Footprint:
     # ZeRO-1 in bf16 holds its gradients for good. Of the others, only ZeRO-3 has room for them before a backward pass.
     is_for_good = settings.engine.zero_stage == 1 and settings.engine.precision == "bf16"
     held = standing if is_for_good and not work.offloads("optimizer") else 0
+    if settings.engine.bitwise:
+        held, standing, at_step = _bitwise_gradients(work, counts)
     standing -= held
     is_standing = settings.engine.zero_stage == 3 or settings.training.gradient_accumulation_steps > 1
     copies_of_largest = 3 if work.replicas > 1 else 2
@@ -71,7 +73,9 @@ def _footprint(work: Workload, part: Part) -> Footprint:
         standing + at_step,
         gathered + (evaluation if work.validates else 0),
     )
-    if settings.engine.zero_stage == 2:  # it makes room for all gradients at the first, while the activations are there
+    if (
+        settings.engine.zero_stage == 2 and not settings.engine.bitwise
+    ):  # it makes room for all gradients at the first, while the activations are there
         transient = max(transient, activations - logits + largest + standing)
     if part.is_last and _emulates_bf16(work):  # the output layer's gradient is computed in fp32, beside its own memory
         in_use = min(gathered, lingering + largest)
@@ -82,7 +86,7 @@ def _footprint(work: Workload, part: Part) -> Footprint:
         heap += part.layers * widening_bytes(settings)
 
     runtime = _RUNTIME[device] + (_COMPILER[device] if settings.engine.compile else 0)
-    if on_cpu and work.replicas > 1 and settings.engine.zero_stage in (1, 2):
+    if on_cpu and work.replicas > 1 and settings.engine.zero_stage in (1, 2) and not settings.engine.bitwise:
         runtime += element_bytes(settings) * min(counts.trainable, 10**9)  # gloo gathers into a copy of its own
     offloaded = offloaded_gradients + (optimizer if work.offloads("optimizer") else 0)
     if work.offloads("param"):
@@ -110,7 +114,8 @@ def _optimizer(work: Workload, counts: ParamCounts) -> float:
     engine = work.settings.engine
     is_offloaded = work.offloads("optimizer")
     size = work.moment_bytes(counts)
-    if engine.precision != "fp32" or engine.zero_stage == 3 or is_offloaded:  # else the weights are their own masters
+    has_masters = engine.precision != "fp32" or (engine.zero_stage == 3 and not engine.bitwise) or is_offloaded
+    if has_masters:  # else the weights are their own
         size += 4 * counts.trainable
     if work.keeps_averages:
         size += 4 * counts.trainable
@@ -177,3 +182,16 @@ def _gradients(work: Workload, counts: ParamCounts) -> tuple[float, float]:
         standing = share + bucket if ranks > 1 or not is_fp32 else share
         return standing, share if is_fp32 else 0
     return share + bucket, min(share, 4e9)  # a step takes a billion parameters at a time
+
+
+def _bitwise_gradients(work: Workload, counts: ParamCounts) -> tuple[float, float, float]:
+    """Return the bytes of a bitwise run's sums, of those with the buckets under way, and of what the step adds."""
+    sums, stage = counts.bitwise_sum_bytes, work.settings.engine.zero_stage
+    largest = min(sums, max(8 * min(counts.largest_tensor, counts.trainable), BITWISE_BUCKET_BYTES))
+    if work.replicas == 1 or stage == 0:
+        return sums, sums, 0
+    shared_weights = largest / 8 * element_bytes(work.settings) if stage < 3 else 0
+    if stage == 1:
+        return sums, sums, shared_weights
+    own = sums * work.share_of(counts)
+    return own, own + min(sums, largest + 2 * BITWISE_BUCKET_BYTES), shared_weights

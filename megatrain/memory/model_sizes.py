@@ -15,6 +15,8 @@ from megatrain.config.settings import ParallelSettings
 from megatrain.models.compile import blocks_of, hidden_matrices
 from megatrain.optim.table import OPTIMIZERS
 
+BITWISE_BUCKET_BYTES = 2**26
+
 # The built-in model's tensors that tensor parallelism cuts.
 _CUT = re.compile(r"(qkv|up)\.(weight|bias|lora\.left)$|\.out\.(weight|lora\.right)$|(tokens|^head)\.weight$")
 
@@ -25,8 +27,14 @@ class ParamCounts:
     trainable: int
     under_adam: int  # the other trainable ones are under an optimizer that takes whole matrices
     in_experts: int  # counts only trainable ones
+    in_matrices: int  # the trainable ones in the blocks' matrices
     largest_tensor: int
     largest_block: int
+
+    @property
+    def bitwise_sum_bytes(self) -> int:
+        """The size of a bitwise run's sums of gradients."""
+        return 4 * self.in_matrices + 8 * (self.trainable - self.in_matrices)
 
 
 @dataclass(frozen=True)
@@ -49,15 +57,15 @@ class Outline:
     """The sizes of a model's tensors. It works out a split by arithmetic, since a search tries hundreds."""
 
     def __init__(self, model: nn.Module, optimizer: str) -> None:
-        matrices = hidden_matrices(model) if OPTIMIZERS[optimizer].takes_whole_matrices else set()
+        matrices = hidden_matrices(model)
         layers = {each: layer for layer, block in enumerate(blocks_of(model)) for each in block.parameters()}
         self._tensors: dict[int | str, dict[str, ParamCounts]] = defaultdict(dict)  # by layer, or else by name
         for name, parameter in model.named_parameters():
             size = parameter.numel()
             trainable = size * parameter.requires_grad
-            counts = ParamCounts(
-                size, trainable, trainable * (name not in matrices), trainable * (".experts." in name), size, 0
-            )
+            in_matrices = trainable * (name in matrices)
+            under_adam = trainable - in_matrices * OPTIMIZERS[optimizer].takes_whole_matrices
+            counts = ParamCounts(size, trainable, under_adam, trainable * (".experts." in name), in_matrices, size, 0)
             self._tensors[layers.get(parameter, name)][name] = counts
         self._is_tied = getattr(model, "is_tied", False)
         self._has_head = hasattr(model, "head")
@@ -109,7 +117,7 @@ class Outline:
             cut = math.ceil(heads / tensor) / heads if ".attention." in name else 1 / tensor
             cut = cut if _CUT.search(name) else 1
             kept = cut / (expert if ".experts." in name else 1)
-            sums = (counts.parameters, counts.trainable, counts.under_adam, counts.in_experts)
+            sums = (counts.parameters, counts.trainable, counts.under_adam, counts.in_experts, counts.in_matrices)
             return ParamCounts(*(round(count * kept) for count in sums), round(counts.parameters * cut), 0)  # type: ignore[call-arg]
 
         if (tensor, expert) not in self._shares:
@@ -126,6 +134,7 @@ def _total(counts: Collection[ParamCounts]) -> ParamCounts:
         sum(each.trainable for each in counts),
         sum(each.under_adam for each in counts),
         sum(each.in_experts for each in counts),
+        sum(each.in_matrices for each in counts),
         max((each.largest_tensor for each in counts), default=0),
         max((each.largest_block for each in counts), default=0),
     )

@@ -40,24 +40,32 @@ def fitting_layouts(work: Workload, hardware: Hardware) -> Iterator[tuple[Worklo
     for parallel in _splits(work, hardware.card):
         if not all(part.counts.trainable for part in work.outline.parts(settings.model, parallel)):
             continue
-        share = settings.training.global_batch_size * parallel.ranks_for_a_sample // work.ranks
-        sizes = _divisors(share)
+        batches = list(_batches(work, work.ranks // parallel.ranks_for_a_sample))
         for (config, stage), recomputation in product(_shardings(work, parallel), recomputations):
             granularity = None if recomputation == "none" else recomputation
             engine = replace(
                 settings.engine, zero_stage=stage, recompute_granularity=granularity, checkpoint_activations=False
             )
             is_too_large = False
-            for size in sizes:
-                if is_too_large and size < share:  # only a single pass may still fit, since it sums no gradients
+            for size, passes in batches:
+                if is_too_large and passes > 1:  # only a single pass may still fit, since it sums no gradients
                     continue
-                training = replace(settings.training, micro_batch_size=size, gradient_accumulation_steps=share // size)
+                training = replace(settings.training, micro_batch_size=size, gradient_accumulation_steps=passes)
                 changed = replace(settings, training=training, engine=engine, parallel=parallel)
                 trial = replace(work, settings=changed, deepspeed=config)
                 footprint = footprint_of(trial)
                 is_too_large = not hardware.fits(trial, footprint)
                 if not is_too_large:
                     yield trial, footprint
+
+
+def _batches(work: Workload, data_ranks: int) -> Iterator[tuple[int, int]]:
+    """Yield each micro-batch size that these ranks can take, with its passes. A bitwise run may leave some idle."""
+    total = work.settings.training.global_batch_size
+    for size in _divisors(total):
+        passes, idle = divmod(total // size, data_ranks)
+        if passes and (work.settings.engine.bitwise or not idle):
+            yield size, passes + bool(idle)
 
 
 def _can_split(work: Workload) -> bool:
@@ -79,7 +87,7 @@ def _splits(work: Workload, card: Card) -> Iterator[ParallelSettings]:
         parallel = ParallelSettings(tensor, stages, None, sequence, expert)
         if parallel.fewest_ranks > 1 and obstacle_to(parallel, 0, work.ranks, model):
             continue
-        if settings.training.global_batch_size % (work.ranks // parallel.ranks_for_a_sample):
+        if not any(_batches(work, work.ranks // parallel.ranks_for_a_sample)):
             continue
         yield parallel
         if stages > 1 and model.num_layers % stages == 0:
@@ -98,7 +106,7 @@ def _shardings(work: Workload, parallel: ParallelSettings) -> Iterator[tuple[Dee
         return
     if own.choices or own.rest.get("zero_optimization"):
         yield from ((_shipped(own, stage, False), stage) for stage in range(highest + 1))
-    if work.device == "cuda":
+    if work.device == "cuda" and not work.settings.engine.bitwise:
         yield from ((_shipped(own, stage, True), stage) for stage in range(2, highest + 1))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from megatrain.memory.activations import element_bytes, kept_by_a_block, passes_of
-from megatrain.memory.model_sizes import Part
+from megatrain.memory.model_sizes import ParamCounts, Part
 from megatrain.memory.workload import Workload
 from megatrain.utils.cards import Card
 
@@ -145,17 +145,40 @@ def _zero_seconds(work: Workload, card: Card, part: Part, compute: float) -> tup
         return seconds if work.device == "cpu" else max(seconds - behind, 0) + _NOT_HIDDEN * min(seconds, behind)
 
     backward = 2 / 3 * compute
+    gradients = _gradient_bytes(work, counts) / size
     offloaded = size * counts.trainable * work.share_of(counts) / _TO_THE_HOST if work.offloads("optimizer") else 0
     if stage == 3:  # each block is gathered for either pass, and its gradients are scattered
-        sent = 2 * a_round(counts.parameters, part.layers) + a_round(counts.trainable, part.layers)
+        sent = 2 * a_round(counts.parameters, part.layers) + a_round(gradients, part.layers)
         fetched = 2 * size * counts.parameters / work.replicas / _TO_THE_HOST if work.offloads("param") else 0
         return unhidden(sent + fetched, compute) + offloaded, 0
     weights = a_round(counts.trainable)
-    is_widened = stage < 2 or work.deepspeed.rest.get("communication_data_type") == "fp32"
-    reduction = 2 * a_round(counts.trainable * (4 / size if is_widened else 1))
+    reduction = a_round(gradients)
     if stage == 2:
         return unhidden(reduction, backward) + offloaded, weights
     return 0, (unhidden(reduction, backward) + weights + offloaded if stage else reduction)
+
+
+def _gradient_bytes(work: Workload, counts: ParamCounts) -> float:
+    """Return the bytes in a reduction of the gradients. An all-reduce counts twice, as a scatter and a gather."""
+    engine = work.settings.engine
+    if engine.bitwise:
+        return counts.bitwise_sum_bytes * (1 if engine.zero_stage and work.device != "cpu" else 2)
+    if engine.zero_stage == 3:
+        return element_bytes(work.settings) * counts.trainable
+    is_widened = engine.zero_stage < 2 or work.deepspeed.rest.get("communication_data_type") == "fp32"
+    return 2 * (4 if is_widened else element_bytes(work.settings)) * counts.trainable
+
+
+def sent_bytes(work: Workload) -> int:
+    """Return the gradients and weights that the busiest rank sends to its replicas in an iteration."""
+    stage, size = work.settings.engine.zero_stage, element_bytes(work.settings)
+    passes = passes_of(work.settings) if stage >= 2 else 1
+
+    def of_part(counts: ParamCounts) -> float:
+        weights = 2 * passes * counts.parameters if stage == 3 else counts.trainable if stage else 0
+        return (passes * _gradient_bytes(work, counts) + size * weights) * (1 - work.share_of(counts))
+
+    return round(max(of_part(part.counts) for part in work.parts))
 
 
 def _step_seconds(work: Workload, card: Card, part: Part) -> float:

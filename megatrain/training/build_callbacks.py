@@ -90,7 +90,7 @@ def build_callbacks(
     in_order = [
         StopAtZeroRate(logger) if settings.schedule.stop_at_zero_lr else None,
         ProgressBar(),
-        IntervalLog(logger, reports.log_interval, run_spec.flops_per_token, peak),
+        IntervalLog(logger, reports.log_interval, run_spec.flops_per_token, peak, settings.engine.bitwise),
         MemoryReport(logger, reports.log_interval),
         Profiling(reports, job.outputs, logger) if reports.profile_iterations else None,
         _reference_scores(run_spec, task, context, checkpoints, logger) if isinstance(task, DPOTask) else None,

@@ -42,7 +42,7 @@ from megatrain.training.warm_start import (
     thawing_afterwards,
 )
 from megatrain.utils import hardware
-from megatrain.utils.kernels import using_kernels
+from megatrain.utils.kernels import using_kernels, using_threads
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,11 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
     if settings.engine.compile:
         prepare_compiler(host=ranks.rank // ranks.local_size)
     with ExitStack() as cleanup:
-        fixed_shapes = _has_fixed_shapes(run_spec)
-        cleanup.enter_context(using_kernels(settings.engine.tf32, settings.engine.deterministic_mode, fixed_shapes))
+        fixed_shapes = run_spec.has_fixed_shapes
+        is_deterministic = settings.engine.deterministic_mode or settings.engine.bitwise
+        cleanup.enter_context(using_kernels(settings.engine.tf32, is_deterministic, fixed_shapes))
+        if settings.engine.bitwise and ranks.device.type == "cpu":
+            cleanup.enter_context(using_threads(settings.engine.bitwise_threads))
         weights = starting_weights(start_point, settings, is_built_in=code.model is None)
         is_sharded = settings.engine.zero_stage == 3
         deferred = DeferredWeights(skips_draws=code.builds_foreign)
@@ -176,6 +179,8 @@ def _teacher(run_spec: RunSpec, stored: StoredModel, backend: Backend) -> nn.Mod
 def _phase_specs(
     phases: Sequence[Phase], model: nn.Module, run_spec: RunSpec, backend: Backend, placement: Placement
 ) -> list[PhaseSpec]:
+    if run_spec.settings.engine.bitwise and len(phases) > 1:
+        raise InputError("--bitwise may take an iteration's passes twice, which several phases can't; remove it")
     phase_specs = []
     precision = run_spec.settings.engine.precision
     for phase, settings in zip(phases, run_spec.settings_of_phases(phases), strict=True):
@@ -188,12 +193,6 @@ def _phase_specs(
         schedule = backend.schedule(settings.schedule)
         phase_specs.append(PhaseSpec(phase, parameters, optimizer, groups, schedule, loss_scale, len(phases) == 1))
     return phase_specs
-
-
-def _has_fixed_shapes(run_spec: RunSpec) -> bool:
-    training = run_spec.settings.training
-    has_short_passes = any(size % training.micro_batch_size for size in training.rampup_batch_size[:2])
-    return run_spec.data.tokens_per_sample > 0 and not run_spec.settings.model.block_lm and not has_short_passes
 
 
 def _freeze(model: nn.Module, run_spec: RunSpec, loaded: set[str]) -> Base | None:

@@ -66,6 +66,13 @@ class RunSpec:
     settings_of_phases: Callable[[Sequence[Phase]], list[PhaseSettings]]  # phases exist only once the model is built
     teacher: StoredModel | None = None
     benchmarks: Benchmarks | None = None
+    choices: Choices | None = None  # all that was asked for, unless some of it came as Python objects
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        training = self.settings.training
+        has_short_passes = any(size % training.micro_batch_size for size in training.rampup_batch_size[:2])
+        return self.data.tokens_per_sample > 0 and not self.settings.model.block_lm and not has_short_passes
 
     @property
     def flops_per_token(self) -> int | None:
@@ -95,6 +102,7 @@ def prepare_run(
     `megatrain plan` prepares a run for a `world_size` of ranks that do not exist, and may give a `start_point` whose
     weights are only described.
     """
+    choices = None if code.has_objects else request.choices
     for notice in request.notices:
         say(notice)
     checkpoints = request.section(CheckpointSettings)
@@ -150,6 +158,7 @@ def prepare_run(
         settings_of_phases,
         teacher,
         benchmarks,
+        choices,
     )
 
 
@@ -321,6 +330,8 @@ def _check_can_start(settings: Settings, code: UserCode, data: RunData, start_po
         raise InputError(
             f"only the built-in model can be split as {layout}; the nearest layout has --zero-stage 3 instead"
         )
+    if settings.engine.bitwise and data.stream:
+        raise InputError("--bitwise needs data that can seek, and a stream's batches depend on the ranks; remove it")
     if settings.model.z_loss and (data.labels or not is_built_in):
         raise InputError("--z-loss is for the built-in model's loss on tokens; remove it, or set it to 0")
 

@@ -50,7 +50,7 @@ def train(run_spec: RunSpec, job: Job) -> Result:
         hardware.return_freed_memory()
     with watchdog, minding_memory(run_spec, ranks, logger.say), running_engine(run_spec, ranks, logger.say) as bundle:
         watchdog.extend_torch_timeout()  # again, for the groups that DeepSpeed has made
-        logger.say(*summary(run_spec, bundle, ranks), *start_lines(run_spec))
+        logger.say(*summary(run_spec, bundle, ranks), *start_lines(run_spec, ranks))
         if ranks.device.type == "cpu" and not gives_back:
             hardware.keep_freed_memory()
 
@@ -70,6 +70,7 @@ def train(run_spec: RunSpec, job: Job) -> Result:
             train_iters=training.train_iters,
             tokens_in=data.token_counter(),
             skipping=Skipping(guards.ignore_grad_norm or math.inf, parse_ranges(guards.skip_iterations)),
+            names_in_base=bundle.names_in_base,
         )
         _restore(trainer, run_spec.start_point, run_spec.settings.checkpoints)
         if checkpoints:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from megatrain.distributed.ranks import Ranks
+from megatrain.errors import InputError
 from megatrain.training.prepare import RunSpec
 from megatrain.utils import hardware
 
@@ -27,11 +28,7 @@ def settle_speed(run_spec: RunSpec, world_size: int, ranks: Ranks, say: Callable
             f"warning: this hardware has no {precision} instructions, so matrix products may be 100 times slower "
             "than with --precision fp32"
         )
-    compile = run_spec.settings.engine.compile
-    if compile is None:
-        compile = (
-            run_spec.flops / world_size >= _FLOPS_WORTH_COMPILING[hardware.kind_of(device)] and device.type != "mps"
-        )
+    compile = _compiles(run_spec, world_size, device.type)
     if compile and not everywhere(hardware.can_compile_models(device)):
         say("note: there is no compiler for torch.compile, so the model runs eagerly")
         compile = False
@@ -43,10 +40,23 @@ def assume_speed(run_spec: RunSpec, world_size: int, device: str) -> RunSpec:
     precision = run_spec.settings.engine.precision
     if precision == "auto":
         precision = "bf16" if device == "cuda" and _allows_bf16(run_spec) else "fp32"
-    compile = run_spec.settings.engine.compile
-    if compile is None:
-        compile = run_spec.flops / world_size >= _FLOPS_WORTH_COMPILING[device]
-    return _with_speed(run_spec, precision, compile)
+    return _with_speed(run_spec, precision, _compiles(run_spec, world_size, device))
+
+
+def _compiles(run_spec: RunSpec, world_size: int, device: str) -> bool:
+    """Compiled code rounds otherwise, so a bitwise run chooses as if it had one data-parallel rank."""
+    engine = run_spec.settings.engine
+    if engine.bitwise and not run_spec.has_fixed_shapes:
+        if engine.compile:
+            raise InputError(
+                "--bitwise can't hold with --compile on batches of several shapes, since each rank's kernels would "
+                "follow the first that it sees; use --no-compile"
+            )
+        return False
+    if engine.compile is not None:
+        return engine.compile
+    ranks = run_spec.settings.parallel.ranks_for_a_sample if engine.bitwise else world_size
+    return device != "mps" and run_spec.flops / ranks >= _FLOPS_WORTH_COMPILING["cpu" if device == "cpu" else "cuda"]
 
 
 def _allows_bf16(run_spec: RunSpec) -> bool:

@@ -17,6 +17,7 @@ from megatrain.models.calling import is_transformers
 from megatrain.models.transformer import Backbone
 from megatrain.parallel.pipeline import layers_by_stage
 from megatrain.parallel.schedule import idle_share
+from megatrain.training.bitwise import facts_for_replay, other_roundings
 from megatrain.training.build_model import ModelBundle
 from megatrain.training.callbacks.best_model import BestModel
 from megatrain.training.distillation.teacher import record_of
@@ -46,6 +47,7 @@ def identity(run_spec: RunSpec, bundle: ModelBundle, run: Path, ranks: Ranks) ->
         "labels": run_spec.data.labels,
         **({"recipe": run_spec.code.recipe} if run_spec.code.recipe else {}),
         **({"teacher": record_of(run_spec.teacher)} if run_spec.teacher else {}),
+        **(facts_for_replay(run_spec, ranks) if run_spec.settings.engine.bitwise else {}),
         "ranks": ranks.size,
         "data": run_spec.data.fingerprints,
         "versions": {"megatrain": megatrain.__version__, "python": platform.python_version(), **versions},
@@ -92,7 +94,7 @@ def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
         rows["corpora"] = "; ".join(f"{name} {share:.1%}, read {times:,.2f} times" for name, share, times in passes)
     if data.labels and len(data.labels) > 1:
         rows["labels"] = ", ".join(data.labels[:20]) + (", ..." if len(data.labels) > 20 else "")
-    rows["batch"] = describe_batch(training, settings.parallel)
+    rows["batch"] = describe_batch(training, settings.parallel, ranks.size)
     if ramp := training.rampup_batch_size:
         rows["batch"] += f", reached from {ramp[0]} over {ramp[2]:,} samples"
     rows["layout"] = _listed(
@@ -100,6 +102,7 @@ def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
         "DDP" if engine.engine == "ddp" else f"ZeRO-{engine.zero_stage}",
         engine.precision if engine.precision == "fp32" else f"{engine.precision} with fp32 masters",
         "compiled" if engine.compile else "eager",
+        "bitwise" if engine.bitwise else "",
         "optimizer offload" if users.offloads("optimizer") else "",
         "parameter offload" if users.offloads("param") else "",
         {"none": "", "selective": "selective recomputation", "full": "activation checkpointing"}[engine.recomputation],
@@ -168,7 +171,7 @@ def _listed(*items: str) -> str:
     return ", ".join(filter(None, items))
 
 
-def start_lines(run_spec: RunSpec) -> list[str]:
+def start_lines(run_spec: RunSpec, ranks: Ranks) -> list[str]:
     start_point = run_spec.start_point
     settings = run_spec.settings
     lines = [f"warning: passing over a damaged checkpoint: {damage}" for damage in start_point.damaged.values()]
@@ -185,7 +188,12 @@ def start_lines(run_spec: RunSpec) -> list[str]:
     if start_point.checkpoint.has_optimizer_state and not start_point.moments(settings.checkpoints):
         lines.append("  the optimizer is fresh, as --no-load-optim asks")
     changes = start_point.changes(settings.flat()).items()
-    return lines + [f"  changed: {flag_of(name)} {_shown(old)} -> {_shown(new)}" for name, (old, new) in changes]
+    lines += [f"  changed: {flag_of(name)} {_shown(old)} -> {_shown(new)}" for name, (old, new) in changes]
+    if causes := other_roundings(manifest.run, settings.flat(), ranks):
+        lines.append(
+            f"  with another {' and '.join(causes)}, the run follows its curve to rounding, and not bit for bit"
+        )
+    return lines
 
 
 def _shown(value: Any) -> str:

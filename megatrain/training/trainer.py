@@ -1,7 +1,7 @@
 """The iteration loop, with its progress and its rule for skipping an iteration."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from itertools import count
@@ -14,6 +14,7 @@ from megatrain.data.batches import TrainingBatches, to_device
 from megatrain.data.streams import StreamBatches
 from megatrain.distributed.ranks import Ranks
 from megatrain.distributed.votes import Votes
+from megatrain.engine.bitwise.digest import digest_of
 from megatrain.engine.contract import Engine, StepResult
 from megatrain.monitor.timers import Timers
 from megatrain.training.callback import Callback
@@ -90,6 +91,7 @@ class Trainer:
     train_iters: int  # 0 if only the end of the data will tell
     tokens_in: Callable[[int], int]  # so many of the run's samples; 0 if they are not text
     skipping: Skipping
+    names_in_base: Collection[str] = ()  # the frozen tensors that checkpoints leave out
     progress: Progress = field(default_factory=Progress)
     stop_reason: str | None = None
 
@@ -117,6 +119,10 @@ class Trainer:
     def evaluate(self, batches: Iterable[MicroBatch]) -> dict[str, float]:
         with self.timers("evaluation", on_host=True):
             return self.engine.evaluate(to_device(batch, self.ranks.device) for batch in batches)
+
+    def digest(self) -> str:
+        """Return a digest of the weights that a checkpoint would hold. Every rank must call this."""
+        return digest_of(self.engine.owned_pieces(False, self.names_in_base), self.ranks)
 
     def notify(self, hook: str, *arguments: Any) -> None:
         with self.timers("callbacks", on_host=True):

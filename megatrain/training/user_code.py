@@ -44,6 +44,13 @@ class UserCode:
         return [self.train_data, self.valid_data, self.test_data]
 
     @property
+    def has_objects(self) -> bool:
+        """Whether anything that decides the weights was given here, and so is in no flag."""
+        return any(
+            each is not None for each in [self.model, self.task, self.forward_step, self.collate_fn, self.train_data]
+        )
+
+    @property
     def builds_foreign(self) -> bool:
         """Whether the model is not the user's, but the class of `transformers` that the stored weights name."""
         return isinstance(self.model, partial) and self.model.func is build_foreign

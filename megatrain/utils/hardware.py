@@ -75,6 +75,13 @@ def describe(device: torch.device) -> str:
     return f"CPU, {counted(torch.get_num_threads(), 'thread')}"
 
 
+def make_of(device: torch.device) -> str:
+    """Return the name of a device's kind. Another kind has other kernels, which round otherwise."""
+    if device.type != "cpu":
+        return describe(device)
+    return _cpu_info("model name").partition(":")[2].strip() or platform.machine()
+
+
 def memory_for_a_rank(device: torch.device, local_ranks: int) -> int:
     """Return the bytes available to a rank: its GPU's memory, or its share of the host's or the container's."""
     if device.type in ("cuda", "xpu"):

@@ -1,4 +1,4 @@
-"""Chooses among a GPU's kernels: their precision, whether they are deterministic, and the one for attention."""
+"""Chooses among the kernels: their precision, whether they are deterministic, and the one for attention."""
 
 import os
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.utils.deterministic
 
 
 @contextmanager
@@ -25,9 +26,21 @@ def using_kernels(tf32: bool = False, deterministic: bool = False, fixed_shapes:
             switch(torch.backends.cudnn, "benchmark", False)
             undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
             torch.use_deterministic_algorithms(True)
+            switch(torch.utils.deterministic, "fill_uninitialized_memory", False)  # a pass over each new tensor
         if deterministic or not fixed_shapes:
             undo.enter_context(without_cudnn_attention())
         yield
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Fix a CPU's threads. They divide long sums among them, so their number changes the rounding."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @contextmanager

@@ -98,6 +98,11 @@ def extension_build_folder(name: str) -> Path:
     return Path(cpp_extension._get_build_directory(name, verbose=False))
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """Return the tensor that this is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def registered_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     """Return the dictionary in which a module keeps its own parameters."""
     return module._parameters

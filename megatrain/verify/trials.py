@@ -36,6 +36,11 @@ class Layout:
     micro_batch_size: int
     split: ParallelSettings = field(default_factory=ParallelSettings)
 
+    @property
+    def passes(self) -> tuple[int, ParallelSettings]:
+        """What decides the arithmetic of a pass."""
+        return self.micro_batch_size, self.split
+
     def __str__(self) -> str:
         ranks = " as ".join(filter(None, [counted(self.ranks, "rank"), self.split.describe()]))
         return f"{ranks}, ZeRO-{self.zero_stage}, micro-batch {self.micro_batch_size}"
@@ -70,6 +75,9 @@ class Trials:
         passes = self._asked("gradient_accumulation_steps") or 1
         unit = math.lcm(*(ranks // split.ranks_for_a_sample for ranks, split in splits.items()))
         self.global_batch_size = self._asked("global_batch_size") or micro * passes * unit
+        if self.is_bitwise:  # whose ranks need not divide the batch, but each need a micro-batch
+            most = max(ranks // split.ranks_for_a_sample for ranks, split in splits.items())
+            micro, unit = max(1, min(micro, self.global_batch_size // most)), 1
         if self.global_batch_size % unit:
             raise InputError(
                 f"a global batch of {self.global_batch_size} can't be divided among {unit} ranks; "
@@ -117,6 +125,19 @@ class Trials:
             left_out.add("zero_optimization")
         rest = {key: value for key, value in request.deepspeed.rest.items() if key not in left_out}
         return replace(request, choices=choices, deepspeed=replace(request.deepspeed, rest=rest))
+
+    def with_the_same_bits(self, trial: Trial) -> Trial | None:
+        """Return the earlier trial that this one must equal bit for bit, if there is one."""
+        if self.is_bitwise:
+            layouts = [trial.layout, trial.saved_on or trial.layout]
+            first = next(each for each in self.all if each.layout.passes == trial.layout.passes)
+            if first != trial and all(layout.passes == trial.layout.passes for layout in layouts):
+                return first
+        return None
+
+    @property
+    def is_bitwise(self) -> bool:
+        return bool(self._asked("bitwise"))
 
     @property
     def balances_experts(self) -> bool:

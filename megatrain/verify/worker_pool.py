@@ -28,10 +28,12 @@ class Curve(Callback):
 
     last: int
     steps: list[StepResult] = field(default_factory=list)
+    digests: list[str] = field(default_factory=list)  # of the weights after each step
     is_random: bool = False  # whether the passes draw random numbers, as dropout does
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
         self.steps.append(result)
+        self.digests.append(trainer.digest())
         device = trainer.ranks.device
         generators = [torch.default_generator, *torch.cuda.default_generators[device.index or 0 :][:1]]
         self.is_random |= any(map(_has_drawn, generators))

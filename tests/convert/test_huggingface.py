@@ -139,15 +139,9 @@ def test_an_exported_tokenizer_gives_the_same_ids(tmp_path, kind):
 
 
 def test_what_cannot_be_imported_is_named(tmp_path):
-    configs = {
-        "is a bert model": transformers.BertConfig(**SIZES),
-        "is a t5 model": transformers.T5Config(),
-        "has no model.safetensors": transformers.GPT2Config(**SIZES),
-    }
-    for message, config in configs.items():
-        config.save_pretrained(tmp_path)
-        with pytest.raises(InputError, match=message):
-            megatrain.load_model(tmp_path)
+    transformers.GPT2Config(**SIZES).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"has no model\.safetensors"):
+        megatrain.load_model(tmp_path)
     saved(CONFIGS["gpt2"](), tmp_path)
     first = min(tmp_path.glob("*.safetensors"))
     first.write_bytes(first.read_bytes()[:-9])

@@ -85,6 +85,7 @@ def test_so_does_a_run_on_any_layout_before_its_first_step(folder, theirs, corpu
         "split": "8,2,0",
         "seq_length": 8,
         "train_iters": 1,
+        "lr_decay_style": "constant",
         "precision": "fp32",
     }
     result = pair(

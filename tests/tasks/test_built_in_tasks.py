@@ -112,7 +112,7 @@ def finetune_lm(**keywords):
 
 def test_lm_finetunes_on_text_and_a_callback_can_generate_under_zero3(base, corpus, tmp_path, pair):
     pair(finetune_lm, load_pretrained=base, train_data=corpus, valid_data=corpus, epochs=2, lr=0.01, save=tmp_path)
-    first, second = (entry["scores"] for entry in records(tmp_path, "epoch"))
+    _, first, second = (entry["scores"] for entry in records(tmp_path, "epoch"))
     assert second["loss"] < first["loss"] == pytest.approx(math.log(first["perplexity"]))
 
 

@@ -32,6 +32,8 @@ def build_config(users: DeepSpeedJson, settings: EngineSettings, micro_batch: in
         zero["overlap_comm"] = False  # the engine reduces once, after the last pass
     if mesh.expert.size > 1:
         zero |= {"contiguous_gradients": True, "reduce_scatter": True}  # its other paths do not know of experts
+    if settings.bitwise:
+        zero["memory_efficient_linear"] = False  # `weights.py` has the same effect
     if settings.recomputation == "selective":
         zero["memory_efficient_linear"] = False  # it adds the bias in place, to the product that is kept
     if settings.zero_stage and settings.precision != "fp32":  # stage 0 refuses it, so `zero.py` does it there

@@ -16,13 +16,13 @@ from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.settings import OptimizerSettings, ScheduleSettings, Settings
 from megatrain.contracts import MicroBatch
 from megatrain.distributed.ranks import Ranks
-from megatrain.distributed.votes import Votes
-from megatrain.engine.contract import StepResult
+from megatrain.engine.bitwise.stepper import BitwiseStepper
 from megatrain.engine.deepspeed import deepspeed, patches
 from megatrain.engine.deepspeed.config import Monitors, build_config, scheduler_of
 from megatrain.engine.deepspeed.operators import fastest_adam
 from megatrain.engine.deepspeed.overlap import OverlappedReduction
 from megatrain.engine.deepspeed.topology import mpu_of
+from megatrain.engine.deepspeed.weights import Stage3Weights
 from megatrain.engine.deepspeed.zero import (
     BF16Optimizer,
     Stage3Optimizer,
@@ -36,11 +36,10 @@ from megatrain.engine.deepspeed.zero import (
 )
 from megatrain.engine.norms import norm_of, squared_norm_of
 from megatrain.engine.optimizer import StepArgs
-from megatrain.engine.shards import Shard
 from megatrain.engine.stepper import PhaseSpec, Stepper
 from megatrain.models.transformer import Backbone
 from megatrain.monitor.timers import Timers
-from megatrain.optim.adam import Adam
+from megatrain.optim.adam import Adam, torchs_adam
 from megatrain.optim.schedule import Schedule
 from megatrain.parallel.mesh import build_mesh
 from megatrain.parallel.placement import Placement
@@ -66,6 +65,7 @@ class DeepSpeedBackend:
         self._users = users
         self._say = say
         self._training = settings.training
+        self._engine = settings.engine
 
     def sharding(self) -> AbstractContextManager[Callable[[nn.Parameter], object]]:
         return sharding(self._config, self.mesh)
@@ -74,6 +74,8 @@ class DeepSpeedBackend:
         return Schedule(settings, scheduler_of(self._users, settings) if self._users.scheduler else None)
 
     def adam(self, settings: OptimizerSettings) -> Adam:
+        if self._engine.bitwise:  # the same kernel as under DDP
+            return torchs_adam(settings, self.mesh.world.device)
         return fastest_adam(settings, self._users.offloads("optimizer"), self.mesh.world, self._say)
 
     def stepper(self, spec: PhaseSpec, placement: Placement, timers: Timers) -> Stepper:
@@ -81,8 +83,16 @@ class DeepSpeedBackend:
         if self._users.monitors:
             prefix = "" if spec.is_only_phase else f"{spec.phase.name}/"
             monitors = Monitors(self._users, prefix, self._training.global_batch_size, self.mesh.world)
-        weight = self._training.router_aux_loss_coef
-        return DeepSpeedStepper(spec, placement, timers, weight, deepcopy(self._config), monitors)
+        common = (spec, placement, timers, self._training.router_aux_loss_coef)
+        config, stage = deepcopy(self._config), self._engine.zero_stage
+        stepper: Stepper
+        if self._engine.bitwise:
+            sharded = partial(Stage3Weights, model=spec.phase.module, placement=placement, config=config)
+            stepper = BitwiseStepper(*common, self._training.micro_batch_size, stage, sharded if stage == 3 else None)
+        else:
+            stepper = DeepSpeedStepper(*common, config)
+        stepper.monitor = monitors
+        return stepper
 
     def timing_collectives(self, timers: Timers) -> AbstractContextManager[None]:
         return patches.timing_collectives(timers, self.mesh.world)
@@ -96,11 +106,9 @@ class DeepSpeedStepper(Stepper):
         timers: Timers,
         router_loss_weight: float | None,
         config: dict[str, Any],
-        monitors: Monitors | None,
     ) -> None:
         super().__init__(spec, placement, timers, router_loss_weight)
         self._stage = config["zero_optimization"]["stage"]
-        self._monitors = monitors
         self._hooks += gather_blocks_whole(self.phase.module) if self._stage == 3 else []
         self._may_branch = self._mesh.replicas.size > 1 and not isinstance(self.phase.module, Backbone)
         self._cleanup = ExitStack()
@@ -134,18 +142,8 @@ class DeepSpeedStepper(Stepper):
     def refresh(self) -> None:
         refresh_working_copies(self._deepspeed.optimizer, self._stage)
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | (self._monitors.state_dict() if self._monitors else {})
-
-    def load_state_dict(self, state: dict[str, Any], with_moments: bool) -> None:
-        super().load_state_dict(state, with_moments)
-        if self._monitors:
-            self._monitors.load_state_dict(state)
-
     def close(self) -> None:
         super().close()
-        if self._monitors:
-            self._monitors.close()
         self._deepspeed.destroy()
         self._cleanup.close()
         patches.restore_torch()
@@ -194,12 +192,6 @@ class DeepSpeedStepper(Stepper):
     def _backpropagate(self, objective: Tensor) -> None:
         self._deepspeed.backward(objective, scale_wrt_gas=False)
 
-    def _step(self, accept: Callable[[float], bool], votes: Votes) -> StepResult:
-        result = super()._step(accept, votes)
-        if self._monitors:
-            self._monitors.write(result, self.objective.examples, has_loss_scale=self._loss_scale is not None)
-        return result
-
     def _apply(self, step_args: StepArgs) -> None:
         self._deepspeed.step()
         if step_args.norm is None:
@@ -213,7 +205,7 @@ class DeepSpeedStepper(Stepper):
         return squared_norm_of(
             [
                 gradients[self.parameters[shard.name]][shard.start : shard.start + shard.length]
-                for shard in self._measured_shards()
+                for shard in filter(self._counts_in_the_norm, self._shards)
             ]
         )
 
@@ -225,18 +217,8 @@ class DeepSpeedStepper(Stepper):
         gradients = self._optimizer.gradients()
         if not self._mesh.is_split:
             return norm_of(gradients)
-        own = [shard.within(shard.gradient) for shard in self._measured_shards()]
+        own = [shard.within(shard.gradient) for shard in filter(self._counts_in_the_norm, self._shards)]
         return self._over_all_parts(norm_of(own) if own else 0.0, True)
-
-    def _measured_shards(self) -> list[Shard]:
-        """Return the shards that this rank counts in the norm. Over all ranks, each element is counted once."""
-        placement = self._placement
-        return [
-            shard
-            for shard in self._shards
-            if shard.trainable and shard.name not in placement.copies
-            if placement.holders(shard.name).is_first or not shard.replicated
-        ]
 
     def _over_all_parts(self, norm: float, counts: bool) -> float:
         """Combine the norms of a split model's parts. This rank's is included only if it `counts`."""

@@ -110,12 +110,18 @@ def _means(sums: Sums) -> dict[str, float]:
 
 class IntervalLog(Callback):
     def __init__(
-        self, logger: RunLogger, interval: int, flops_per_token: int | None, peak_tflops: float | None
+        self,
+        logger: RunLogger,
+        interval: int,
+        flops_per_token: int | None,
+        peak_tflops: float | None,
+        has_digests: bool,
     ) -> None:
         self._logger = logger
         self._interval = interval
         self._flops_per_token = flops_per_token
         self._peak_tflops = peak_tflops
+        self._has_digests = has_digests
         self._tally = Tally()
         self._parents: dict[str, str] = {}
 
@@ -148,6 +154,7 @@ class IntervalLog(Callback):
             "skipped": tally.skipped,
             "nan": tally.nan,
             **tally.details(result),
+            **({"digest": trainer.digest()} if self._has_digests else {}),
             **self._speed(trainer),
         }
         self._logger.say(
