@@ -23,6 +23,7 @@ CONTINUATIONS = {
     "v3-fp16-moments": [2.421195, 2.405473, 2.422141, 2.397829],  # which are scaled, and the second a root
     "v2-balanced-by-pass": [2.490216, 2.543289, 2.390615, 2.515444],  # a mixture, over each micro-batch
     "v3-latent-experts": [2.517797, 2.513492, 2.549134, 2.459049],  # with the experts' last load, and their bias
+    "v3-bitwise": [2.421195, 2.405473, 2.422143, 2.39783],  # with its gradients' peaks, and digests
 }
 
 

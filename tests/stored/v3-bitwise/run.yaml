@@ -1,0 +1,14 @@
+data_path: counting_text_document
+split: 8,1,1
+num_layers: 1
+hidden_size: 8
+num_attention_heads: 2
+ffn_hidden_size: 8
+seq_length: 8
+global_batch_size: 8
+train_iters: 8
+lr: 0.01
+precision: fp32
+log_interval: 1
+eval_interval: 4
+bitwise: true
