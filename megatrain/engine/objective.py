@@ -71,8 +71,8 @@ class Objective(nn.Module):
 
     def begin(self, micro_batches: Sequence[MicroBatch] = (), loss_scale: float = 1.0) -> None:
         """Start new sums and, for training, agree on the counts of this iteration's `micro_batches`."""
-        self._terms: dict[str, list[Loss | Metric]] = {}
-        self._metrics: dict[str, list[Loss | Metric]] = {}
+        self._terms: dict[str, list[Metric]] = {}
+        self._metrics: dict[str, list[Metric]] = {}
         self._gathered: dict[str, list[Tensor]] = {}
         self._scale = loss_scale * (self._mesh.data.size if self.averages_gradients else 1)
         self._planned: dict[str, float] = {}
@@ -210,14 +210,20 @@ class Objective(nn.Module):
             if isinstance(value, Gathered):
                 keep(self._gathered, name, value.rows.detach())
             elif isinstance(value, Metric):
-                keep(self._metrics, name, Metric(_number(name, value.total), value.count))
+                keep(self._metrics, name, _kept(_number(name, value.total), value.count))
             else:
                 terms[name] = term = _as_loss(value, batch.examples)
-                keep(self._terms, name, Loss(term.total.detach(), term.count))
+                keep(self._terms, name, _kept(term.total.detach(), term.count))
         has_counts = any(isinstance(value, Loss) for value in returned.values())
         if self.training and self._phase.counts is None and len(terms) > 1 and has_counts:
             raise InputError(f"phase {self._phase.name} has several loss terms, so it must give their counts")
         return terms
+
+
+def _kept(total: Tensor, count: Any) -> Metric:
+    """Return a pass's numbers. On a CPU, a tiny tensor that outlives its pass leaves a large gap in the heap."""
+    is_on_host = isinstance(count, Tensor) and count.is_cpu
+    return Metric(total.item() if total.is_cpu else total, count.item() if is_on_host else count)
 
 
 def _number(name: str, total: Tensor | float) -> Tensor:

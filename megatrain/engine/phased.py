@@ -20,6 +20,7 @@ from megatrain.engine.shards import Buffers, NamedTensors, whole_shards
 from megatrain.engine.stepper import Stepper
 from megatrain.errors import InputError
 from megatrain.parallel.placement import Placement
+from megatrain.utils.hardware import without_growing_the_heap
 from megatrain.utils.kernels import without_cudnn_attention
 from megatrain.utils.seeds import derive_seed
 
@@ -89,7 +90,12 @@ class PhasedEngine:
                 root.eval()
             self._is_evaluating = True
             # Eager, since compiling again for no gradients and a short last batch would cost more than it saves.
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"), without_cudnn_attention():
+            with (
+                torch.no_grad(),
+                torch.compiler.set_stance("force_eager"),
+                without_cudnn_attention(),
+                without_growing_the_heap(),
+            ):
                 yield
         except BaseException as error:
             self._swap_averages(among_all=is_shared(error) or self._placement.mesh.world.size == 1)

@@ -6,7 +6,8 @@ import platform
 import resource
 import shutil
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from megatrain.utils.cards import card_called
 from megatrain.utils.wording import counted
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_glibc_settings: dict[str, int] = {}  # as they were last set, which glibc can't be asked
 
 
 def computes_natively(precision: str, device: torch.device) -> bool:
@@ -109,6 +112,22 @@ def keep_freed_memory() -> None:
     _tune_glibc(mmap_max=0, trim_threshold=-1)
 
 
+@contextmanager
+def without_growing_the_heap() -> Iterator[None]:
+    """Suspend `keep_freed_memory` for large blocks that the heap has no room for.
+
+    Results that are kept from batch to batch lie beside those blocks, and glibc can't align a new one in such a gap.
+    """
+    keeps = _glibc_settings.get("mmap_max") == 0
+    if keeps:
+        _tune_glibc(mmap_max=2**16, mmap_threshold=2**22)
+    try:
+        yield
+    finally:
+        if keeps:
+            keep_freed_memory()
+
+
 def return_freed_memory() -> None:
     """Make glibc return large blocks, for ZeRO-3, whose gathered weights would leave gaps of several model sizes."""
     _tune_glibc(mmap_max=2**16, mmap_threshold=2**20)
@@ -116,6 +135,7 @@ def return_freed_memory() -> None:
 
 def _tune_glibc(**settings: int) -> None:
     numbers = {"trim_threshold": -1, "mmap_threshold": -3, "mmap_max": -4}  # of mallopt's parameters
+    _glibc_settings.update(settings)
     if platform.libc_ver()[0] == "glibc":
         for name, value in settings.items():
             ctypes.CDLL(None).mallopt(numbers[name], value)
