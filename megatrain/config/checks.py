@@ -90,8 +90,10 @@ def check_benchmark_flags(asked: Choices) -> None:
 def _check_distillation(settings: Settings, asked: Choices) -> None:
     if not settings.distillation.teacher:
         refuse_any(asked, options_of(DistillationSettings), "needs a teacher; add --teacher")
-    elif settings.training.task not in ("lm", "sft") or settings.model.block_lm:
-        raise InputError(f"{asked['teacher']} is for the lm and sft tasks, and not for a GLM; remove it")
+    elif settings.training.task not in ("lm", "sft"):
+        raise InputError(f"{asked['teacher']} is for the lm and sft tasks; remove it")
+    elif settings.model.block_lm:
+        raise InputError(f"{asked['teacher']} is not for a GLM; remove it")
     if settings.distillation.distill_weight > 1:
         raise InputError(f"{asked['distill_weight']} is a share of the loss; give at most 1")
 

@@ -145,6 +145,8 @@ class ReplaySettings:
     zero_stage: int | None = option(None, "Default: the run's.", choices=[0, 1, 2, 3])
     data_path: tuple[str, ...] = option((), "The run's data, if it has moved.", metavar="P", takes_url=True)
     train_data: str | None = option(None, "The same for finetuning.", metavar="F", takes_url=True)
+    load_pretrained: str | None = option(None, "The same for its first weights.", metavar="X", takes_url=True)
+    teacher: str | None = option(None, "The same for its teacher.", metavar="X", takes_url=True)
     model: str | None = option(None, "Your model, if the run had one.", metavar="FILE.py:NAME")
     task: str | None = option(None, "Your task, if the run had one.", metavar="FILE.py:NAME")
     end_of_epoch_callback: str | None = option(

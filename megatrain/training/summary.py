@@ -17,7 +17,7 @@ from megatrain.models.calling import is_transformers
 from megatrain.models.transformer import Backbone
 from megatrain.parallel.pipeline import layers_by_stage
 from megatrain.parallel.schedule import idle_share
-from megatrain.training.bitwise import facts_for_replay, other_roundings
+from megatrain.training.bitwise import rounding_notice, stretches_of
 from megatrain.training.build_model import ModelBundle
 from megatrain.training.callbacks.best_model import BestModel
 from megatrain.training.distillation.teacher import record_of
@@ -47,7 +47,7 @@ def identity(run_spec: RunSpec, bundle: ModelBundle, run: Path, ranks: Ranks) ->
         "labels": run_spec.data.labels,
         **({"recipe": run_spec.code.recipe} if run_spec.code.recipe else {}),
         **({"teacher": record_of(run_spec.teacher)} if run_spec.teacher else {}),
-        **(facts_for_replay(run_spec, ranks) if run_spec.settings.engine.bitwise else {}),
+        **({"stretches": stretches} if (stretches := stretches_of(run_spec, ranks)) else {}),
         "ranks": ranks.size,
         "data": run_spec.data.fingerprints,
         "versions": {"megatrain": megatrain.__version__, "python": platform.python_version(), **versions},
@@ -189,11 +189,7 @@ def start_lines(run_spec: RunSpec, ranks: Ranks) -> list[str]:
         lines.append("  the optimizer is fresh, as --no-load-optim asks")
     changes = start_point.changes(settings.flat()).items()
     lines += [f"  changed: {flag_of(name)} {_shown(old)} -> {_shown(new)}" for name, (old, new) in changes]
-    if causes := other_roundings(manifest.run, settings.flat(), ranks):
-        lines.append(
-            f"  with another {' and '.join(causes)}, the run follows its curve to rounding, and not bit for bit"
-        )
-    return lines
+    return lines + rounding_notice(manifest.run, settings.flat(), ranks)
 
 
 def _shown(value: Any) -> str:

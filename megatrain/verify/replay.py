@@ -1,7 +1,7 @@
 """Makes a bitwise run again from one of its checkpoints, and compares the digests of its weights with the log's."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,119 +10,110 @@ from typing import Any
 from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.compat.deepspeed_json import DeepSpeedJson
-from megatrain.config.options import Choice, Choices, flag_of, options_of
+from megatrain.config.options import Choices, flag_of, options_of
 from megatrain.config.resolve import Request, implied
-from megatrain.config.settings import BenchmarkSettings, ReportSettings
+from megatrain.config.settings import BenchmarkSettings
 from megatrain.engine.contract import StepResult
 from megatrain.errors import InputError
-from megatrain.storage.paths import content_of, is_file
+from megatrain.storage.paths import content_of, is_file, path_of
+from megatrain.training.bitwise import Stretch
 from megatrain.training.callback import Callback
 from megatrain.training.trainer import Trainer
 
-# These would write somewhere, end the replay early, or belong to the layout that the run had.
-_LEFT_OUT = {
-    *("config", "deepspeed_config", "save", "save_interval", "keep_last", "keep_every", "tensorboard_dir"),
-    *(name for name in options_of(ReportSettings) if name.startswith(("wandb_", "profile_", "sample_"))),
-    *("exit_interval", "exit_duration_in_mins", "max_rollbacks", "spike_threshold", "spike_patience"),
-    *(
-        "gradient_accumulation_steps",
-        "early_stopping_patience",
-        "reset_lr_schedule",
-        "use_checkpoint_opt_param_scheduler",
-    ),
-}
 # Only the plateau schedule lets a score change the weights.
 _OF_SCORES = {"end_of_epoch_callback", "validation_metric", "validation_mode", *options_of(BenchmarkSettings)}
 _NAMING_CODE = ["model", "task", "end_of_epoch_callback", "eval_tasks_path"]
-_SETTLED = ["bitwise", "bitwise_threads", "micro_batch_size", "global_batch_size", "precision", "compile"]
-_OF_THE_LAYOUT = {"engine", "zero_stage", *_LEFT_OUT}
+
+
+@dataclass(frozen=True)
+class Span:
+    """The iterations to replay. They lie in one stretch of the run."""
+
+    first: int  # which is not among them
+    last: int
+    checkpoint: Path | None  # of the first, unless that is 0
+    stretch: Stretch
 
 
 class RecordedRun:
     def __init__(self, path: str) -> None:
         run = RunFolder(path)
-        self.name = path
-        self._config = run.read_config()
-        if self._config is None:
+        self._name = path
+        if (config := run.read_config()) is None:
             raise InputError(f"{path} holds no run of megatrain; give the folder that was named with --save")
-        self._checkpoints: dict[Path, Manifest] = {}  # the oldest first
-        for folder in reversed(run.steps()):
-            with suppress(DamagedCheckpoint):
+        self._config = config
+        self._checkpoints: dict[Path, Manifest] = {}
+        branched_from = config.get("started_from", {}).get("load", {}).get("location")
+        for folder in [*([path_of(branched_from)] if branched_from else []), *reversed(run.steps())]:
+            with suppress(DamagedCheckpoint, InputError):
                 self._checkpoints[folder] = Manifest.read(folder)
         self.digests: dict[int, str] = {}
-        self._changes: dict[int, list[str]] = {}
+        self._left_out: dict[int, None] = {}
         if is_file(log := run.path / "metrics.jsonl"):
             for line in content_of(log).splitlines():
                 with suppress(ValueError, LookupError, TypeError):  # a kill may have cut a line short
                     self._read(json.loads(line))
-        if not self.digests:
+        if not (self.digests and config.get("stretches")):
             raise InputError(f"{path} has logged no digest of its weights, as only a run with --bitwise does")
 
-    def target(self, iteration: int | None) -> int:
-        if iteration is None or iteration in self.digests:
-            return iteration or max(self.digests)
-        nearest = sorted(sorted(self.digests, key=lambda logged: abs(logged - iteration))[:2])
-        raise InputError(
-            f"{self.name} has logged no digest at iteration {iteration}; try {' or '.join(map(str, nearest))}"
-        )
-
-    def checkpoint_up_to(self, iteration: int) -> tuple[Path, Manifest] | None:
-        return next((each for each in reversed(self._checkpoints.items()) if each[1].iteration <= iteration), None)
-
-    def identity_at(self, iteration: int) -> dict[str, Any]:
-        """Return the content of config.json, as the start that trained an iteration wrote it."""
-        later = self._checkpoint_from(iteration)
-        return later.run if later else self._config or {}
-
-    def changes_between(self, first: int, last: int) -> list[str]:
-        """Describe the resumes after `first` and before `last` that changed more than the layout."""
-        return [
-            f"{', '.join(map(flag_of, names))} changed at iteration {iteration}"
-            for iteration, names in self._changes.items()
-            if first < iteration < last and names
-        ]
-
-    def request(self, start: tuple[Path, Manifest] | None, target: int, given: Choices) -> Request:
-        """Return the run as it was asked for, from `start`, writing nothing. The `given` flags replace its own."""
-        identity = self.identity_at(target)
-        if not identity.get("request"):
-            raise InputError(f"{self.name} got its model, task or data as Python objects, which replay can't rebuild")
-        settings = identity["settings"]
-        left_out = _LEFT_OUT | (set() if "plateau" in json.dumps(identity["request"]) else _OF_SCORES)
-        if start:
-            left_out |= {"load_pretrained"} | (set() if start[1].run["settings"]["load_optim"] else {"load_optim"})
-        if "engine" in given:
-            left_out |= {"zero_stage"}
-        values = {name: _as_given(value) for name, value in identity["request"].items() if name not in left_out}
-        _check_code_is_named_again(values, given)
-        values |= {name: settings[name] for name in [*_SETTLED, "lr_schedule_start"]} | {"eval_on_start": False}
-        values |= {"load": str(start[0])} if start else {}
-        values |= {"engine": "deepspeed"} if "zero_stage" in given else {}
-        if later := self._checkpoint_from(target):  # which also knows what was rolled back
-            values["skip_iterations"] = tuple(
-                f"{first}-{last}" for first, last in later.state["data"]["skipped_ranges"]
+    def span(self, iteration: int | None, from_iteration: int | None) -> Span:
+        last = iteration or max(self.digests)
+        if last not in self.digests:
+            nearest = sorted(sorted(self.digests, key=lambda logged: abs(logged - last))[:2])
+            raise InputError(
+                f"{self._name} has logged no digest at iteration {last}; try {' or '.join(map(str, nearest))}"
             )
-        deepspeed = DeepSpeedJson(scheduler=identity["deepspeed"].get("scheduler"))
-        return Request(implied(values, "the run") | given, deepspeed, identity["by_epochs"])
+        if from_iteration is not None and from_iteration >= last:
+            raise InputError(f"--from-iteration {from_iteration} leaves nothing before iteration {last}; lower it")
+        latest = last - 1 if from_iteration is None else from_iteration
+        saved = {0: None} | {each.iteration: folder for folder, each in self._checkpoints.items()}
+        first = max(each for each in saved if each <= latest)
+        stretch = [each for each in self._config["stretches"] if each["after"] < last][-1]
+        if (after := stretch["after"]) > first:
+            ways = [f"use --from-iteration {each}" for each in sorted(saved) if after <= each < last][:1]
+            what = ", ".join(map(flag_of, stretch["changed"])) or "its device or torch"
+            raise InputError(
+                f"the run changed {what} at iteration {after}, which a replay from {first} can't follow; "
+                + " or ".join([*ways, "choose another --iteration"])
+            )
+        return Span(first, last, saved[first], stretch)
 
-    def _checkpoint_from(self, iteration: int) -> Manifest | None:
-        return next((each for each in self._checkpoints.values() if each.iteration >= iteration), None)
+    def request(self, span: Span, given: Choices) -> Request:
+        """Return the run as it was asked for, writing nothing. The `given` flags replace its own."""
+        if (asked := span.stretch["request"]) is None:
+            raise InputError(f"{self._name} got its model, task or data as Python objects, which replay can't rebuild")
+        left_out = {"reset_lr_schedule", *([] if "plateau" in json.dumps(asked) else _OF_SCORES)}
+        if span.checkpoint:  # --no-load-optim acts only at the start that first gives it
+            has_acted = not self._checkpoints[span.checkpoint].run["settings"]["load_optim"]
+            left_out |= {"load_pretrained", *(["load_optim"] if has_acted else [])}
+        if given.keys() & {"engine", "zero_stage"}:
+            left_out |= {"engine", "zero_stage"}
+        values = {name: _as_given(value) for name, value in asked.items() if name not in left_out}
+        _check_code_is_named_again(values, given)
+        stored = [each for manifest in self._checkpoints.values() for each in manifest.state["data"]["skipped_ranges"]]
+        ranges = [*(f"{first}-{last}" for first, last in stored), *map(str, self._left_out)]
+        values |= {"eval_on_start": False, "skip_iterations": tuple(dict.fromkeys(ranges))}
+        values |= {"load": str(span.checkpoint)} if span.checkpoint else {}
+        deepspeed = DeepSpeedJson(scheduler=span.stretch["scheduler"])
+        return Request(implied(values, "the run") | given, deepspeed, self._config["by_epochs"])
 
     def _read(self, record: Mapping[str, Any]) -> None:
-        iteration = int(record["iteration"])
-        if record["event"] in ("resume", "rollback"):  # what came after it is undone
-            while self.digests and next(reversed(self.digests)) > iteration:
-                self.digests.popitem()
-            self._changes[iteration] = [name for name in record.get("changed", ()) if name not in _OF_THE_LAYOUT]
-        elif record["event"] == "train":
+        iteration, event = int(record["iteration"]), record["event"]
+        if event in ("resume", "rollback"):  # what came after it is undone
+            for logged in (self.digests, self._left_out):
+                while logged and next(reversed(logged)) > iteration:
+                    logged.popitem()
+        elif event == "train":
             self.digests[iteration] = str(record["digest"])
+        elif event == "skip" and record["reason"] == "skipped range":
+            self._left_out[iteration] = None
 
 
 def _as_given(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _check_code_is_named_again(values: Mapping[str, Any], given: Mapping[str, Choice]) -> None:
+def _check_code_is_named_again(values: Mapping[str, Any], given: Choices) -> None:
     for name in _NAMING_CODE:
         if name in values and name not in given and (":" in values[name] or name == "eval_tasks_path"):
             raise InputError(
@@ -133,19 +124,22 @@ def _check_code_is_named_again(values: Mapping[str, Any], given: Mapping[str, Ch
 
 @dataclass
 class Checking(Callback):
-    """Compares the digest at each logged iteration, and stops at the first that differs, or at the `target`."""
+    """Compares the digest at each logged iteration, and stops at the first that differs, or at the `last`."""
 
     recorded: Mapping[int, str]
-    target: int
+    last: int
+    say: Callable[[str], None]
     reached: dict[int, str] = field(default_factory=dict)
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
         if (iteration := trainer.progress.iteration) in self.recorded:
             self.reached[iteration] = trainer.digest()
-        if iteration >= self.target or self.departure:
+            if trainer.ranks.is_first:
+                self.say(f"iteration {iteration}: {'another' if self.departure else 'the same'} digest")
+        if iteration >= self.last or self.departure:
             trainer.stop_all("the replay has its answer")
 
     @property
     def departure(self) -> int | None:
-        last = next(reversed(self.reached), None)
-        return last if last and self.reached[last] != self.recorded[last] else None
+        newest = next(reversed(self.reached), None)
+        return newest if newest and self.reached[newest] != self.recorded[newest] else None

@@ -5,13 +5,19 @@ from functools import cache
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
+import megatrain
 from megatrain import InputError
 from tests.bitwise.runs import RUN, STAGES, Branching, Planting, differences, outcome, trained, tuned
 from tests.comparing import assert_close
 from tests.helpers import layout, records, settings_of, stored_tensors, train
 from tests.parallel.layouts import EXPERT, MIXTURE, PIPELINE, SEQUENCE, TENSOR
+
+
+def slow(*cases):
+    return [pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.slow) for case in cases]
 
 
 @pytest.fixture(scope="module")
@@ -57,18 +63,18 @@ def test_without_the_flag_they_differ_and_only_by_rounding(on, alone, corpus, tm
     assert not all(torch.equal(values, weights[1][name]) for name, values in weights[0].items())
 
 
-@pytest.mark.crossing
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize(("ranks", "stage"), [(3, "zero3"), (2, "zero1"), (4, "zero2"), (3, "ddp")])
+@pytest.mark.parametrize("precision", ["fp32", *slow("bf16")])
+@pytest.mark.parametrize(("ranks", "stage"), [(2, "zero1"), *slow((3, "zero3"), (4, "zero2"), (3, "ddp"))])
 def test_so_do_muon_averages_and_narrow_moments(on, alone, corpus, tmp_path, ranks, stage, precision):
     run = {"optimizer": "muon", "model": "llama", "ema_decay": 0.9, "exp_avg_dtype": "bf16", "precision": precision}
     on[ranks](trained, corpus, stage, tmp_path / "run", **run)
     assert not differences(outcome(tmp_path / "run"), alone(**run))
 
 
-@pytest.mark.crossing
 @pytest.mark.parametrize("factor", [1e4, math.nan])
-@pytest.mark.parametrize(("ranks", "stage"), [(2, "zero2"), (3, "zero3"), (4, "zero1"), (3, "zero0"), (2, "ddp")])
+@pytest.mark.parametrize(
+    ("ranks", "stage"), [(2, "zero2"), *slow((3, "zero3"), (4, "zero1"), (3, "zero0"), (2, "ddp"))]
+)
 def test_a_planted_gradient_is_handled_alike(on, corpus, tmp_path, ranks, stage, factor):
     trained(corpus, "zero0", tmp_path / "one", callbacks=[Planting(3, factor)])
     on[ranks](trained, corpus, stage, tmp_path / "more", callbacks=[Planting(3, factor)])
@@ -82,7 +88,7 @@ def test_a_gradient_that_outgrows_its_grid_is_not_cut_short(corpus):
     assert exact.norms == pytest.approx(plain.norms, rel=1e-4)
 
 
-@pytest.mark.crossing
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("split", "stage"),
     [
@@ -115,13 +121,40 @@ def test_a_run_keeps_its_bits_through_resumes_and_says_when_it_does_not(on, alon
     assert "with another --micro-batch-size, the run follows its curve to rounding" in capsys.readouterr().out
 
 
-@pytest.mark.crossing
-@pytest.mark.parametrize(("ranks", "stage"), [(3, "zero2"), (2, "zero3"), (4, "ddp")])
+@pytest.mark.parametrize(("ranks", "stage"), [(3, "zero2"), *slow((2, "zero3"), (4, "ddp"))])
 def test_so_does_a_model_of_your_own_with_short_batches_and_idle_layers(on, tmp_path, ranks, stage):
     tuned("zero1", tmp_path / "one", branches=stage != "zero3")
     on[ranks](tuned, stage, tmp_path / "more", branches=stage != "zero3")
     assert not differences(outcome(tmp_path / "one"), outcome(tmp_path / "more"))
     assert records(tmp_path / "one", "epoch")[-1]["scores"] == records(tmp_path / "more", "epoch")[-1]["scores"]
+
+
+def with_digests(model, stage):
+    digests = []
+
+    class Digests(megatrain.Callback):
+        def on_validation_end(self, trainer, scores):
+            digests.append((trainer.digest(), scores["loss"]))
+
+    rows = [{"input_ids": torch.arange(n, n + 6) % 11, "labels": torch.arange(n, n + 6) % 7} for n in range(4)]
+    megatrain.finetune(
+        model=model,
+        forward_step=lambda model, batch: model(**batch).loss,
+        **{"train_data": rows, "valid_data": rows, "epochs": 2, "bitwise": True, "precision": "fp32"},
+        deepspeed_config=layout(stage),
+        callbacks=[Digests()],
+    )
+    return digests
+
+
+@pytest.mark.parametrize("family", ["Llama", *slow("T5")])
+def test_so_does_a_model_that_uses_a_tensor_inside_and_outside_a_module(family):
+    sizes = {"vocab_size": 11, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"intermediate_size": 8} if family == "Llama" else {"d_ff": 8, "d_kv": 4, "decoder_start_token_id": 0}
+    config = getattr(transformers, f"{family}Config")(**sizes)
+    kind = transformers.LlamaForCausalLM if family == "Llama" else transformers.T5ForConditionalGeneration
+    plain, sharded = (with_digests(lambda: kind(config), stage) for stage in ("zero0", "zero3"))
+    assert plain == sharded and len(set(plain)) == 2
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ def replayed(capsys, run, *words):
     return code, json.loads(said.out or "null"), said.err
 
 
+@pytest.mark.slow
 def test_one_rank_confirms_a_run_of_four_and_changes_nothing(four, corpus, tmp_path, capsys):
     four(trained, corpus, "zero3", run := tmp_path / "run", save_interval=2, skip_iterations="4", precision="bf16")
     before = contents(run)
@@ -45,7 +46,17 @@ def test_it_follows_the_settings_of_each_start(corpus, tmp_path, capsys):
     trained(corpus, "zero1", run, lr=0.002, reset_lr_schedule=True, save_interval=1)
     assert [replayed(capsys, run, "--iteration", iteration)[0] for iteration in (3, 4, 6)] == [0, 0, 0]
     code, _, said = replayed(capsys, run, "--from-iteration", 0)
-    assert code == 1 and "--lr" in said and "changed at iteration 3" in said
+    assert code == 2 and "changed --lr" in said and "use --from-iteration 3" in said
+    trained(corpus, "zero0", run, lr=0.002, train_iters=7, keep_last=1, bitwise=False)
+    assert replayed(capsys, run, "--iteration", 2)[0] == 0
+
+
+def test_it_follows_a_branch_and_what_was_left_out_after_the_last_checkpoint(corpus, tmp_path, capsys):
+    trained(corpus, "zero0", tmp_path / "trunk", exit_interval=2, bitwise=False)
+    trained(corpus, "zero0", run := tmp_path / "run", load=tmp_path / "trunk", skip_iterations="4", eval_iters=0)
+    shutil.rmtree(run / "global_step6")
+    code, facts, _ = replayed(capsys, run)
+    assert (code, facts["from_iteration"], facts["iteration"]) == (0, 2, 6)
 
 
 def test_it_replays_finetuning(corpus, tmp_path, capsys):
@@ -56,6 +67,8 @@ def test_it_replays_finetuning(corpus, tmp_path, capsys):
     assert main(["finetune", *run, "--lora-rank", "2", "--global-batch-size", "4"]) == 0
     capsys.readouterr()
     assert [replayed(capsys, tmp_path / "run", *words)[0] for words in ([], ["--from-iteration", 0])] == [0, 0]
+    trained(corpus, "zero0", tmp_path / "base", train_iters=3)
+    assert "--load-pretrained has changed" in replayed(capsys, tmp_path / "run", "--from-iteration", 0)[2]
 
 
 def test_what_cannot_be_replayed_gets_a_reason(corpus, tmp_path, capsys):
@@ -67,7 +80,7 @@ def test_what_cannot_be_replayed_gets_a_reason(corpus, tmp_path, capsys):
     assert "as Python objects" in replayed(capsys, tmp_path / "own")[2]
     shutil.rmtree(run / "global_step4")
     config = json.loads((run / "config.json").read_text())
-    config["request"]["model"] = "planted.py:build"
+    config["stretches"][0]["request"]["model"] = "planted.py:build"
     (run / "config.json").write_text(json.dumps(config))
     assert "runs no code that a run folder names" in replayed(capsys, run)[2]
 

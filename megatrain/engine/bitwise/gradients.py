@@ -84,11 +84,15 @@ class GradientSums:
             stage.collect_tied_gradient(self.bucket_of[self._tied].table())
         self._send_the_rest()
         world = self._placement.mesh.world
-        peaks = self._peaks.nan_to_num(math.inf, math.inf)
+        has_unsent = self._peaks.new_full((1,), any(bucket.has_unsent for bucket in self.buckets))
+        greatest = torch.cat([has_unsent, self._peaks.nan_to_num(math.inf, math.inf)])
         with world.waiting[-1]():
             if world.size > 1:
-                dist.all_reduce(peaks, dist.ReduceOp.MAX, world.control_group)
-            return dict(zip(self.all_names, peaks.tolist(), strict=True))
+                dist.all_reduce(greatest, dist.ReduceOp.MAX, world.control_group)
+            any_has_unsent, *peaks = greatest.tolist()
+        if any_has_unsent:  # a parameter's second gradient in the last pass came after its bucket had gone
+            self._send_the_rest()
+        return dict(zip(self.all_names, peaks, strict=True))
 
     def _send_next(self) -> None:
         bucket = self.buckets[self._started]
@@ -104,9 +108,6 @@ class GradientSums:
     def _send_the_rest(self) -> None:
         while self._started < len(self.buckets):
             self._send_next()
-        for bucket in self.buckets:
-            if bucket.has_unsent:  # a second gradient came in the same pass
-                self._send(bucket)
         while self._under_way:
             self._under_way.popleft().finish()
         self._started = 0

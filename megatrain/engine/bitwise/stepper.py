@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.contracts import MicroBatch, tensors_of
+from megatrain.engine.bitwise.borders import mark_borders
 from megatrain.engine.bitwise.buckets import width_of
 from megatrain.engine.bitwise.gradients import GradientSums
 from megatrain.engine.bitwise.norm import convert_, grid_of_squares, norm_over
@@ -62,6 +63,8 @@ class BitwiseStepper(Stepper):
         model = self.phase.module
         names: dict[Tensor, str] = {each: name for each, name in self.trainable.items() if width_of(each, 1)}
         narrow: set[Tensor] = set(map(model.get_parameter, hidden_matrices(model)))
+        if not isinstance(model, Backbone):  # which uses no tensor both inside and outside a block
+            self._hooks += mark_borders(model)
         self._sums = GradientSums(names, narrow, placement, stage, overlaps=isinstance(model, Backbone))
         self._runs: dict[Tensor, Tensor] = {}  # of the weights that the passes use
         self._shards: dict[Tensor, Shard] = {each: self._shard_of(name, each) for name, each in self.parameters.items()}
