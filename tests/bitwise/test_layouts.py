@@ -142,6 +142,7 @@ def with_digests(model, stage):
         forward_step=lambda model, batch: model(**batch).loss,
         **{"train_data": rows, "valid_data": rows, "epochs": 2, "bitwise": True, "precision": "fp32"},
         deepspeed_config=layout(stage),
+        lr_decay_style="constant",
         callbacks=[Digests()],
     )
     return digests

@@ -81,3 +81,10 @@ def test_a_narrow_recipe_compiles_one_graph_for_its_blocks(recipe, ranks, layers
 def test_a_rank_that_the_job_lacks_is_refused(capsys):
     assert main(["rehearse", "--ranks", "8", "--rank", "8"]) == 2
     assert "numbered from 0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("stage", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_plan_knows_what_a_bitwise_rank_sends(stage):
+    run = {"preset": "tiny", "vocab-size": 4000, "micro-batch-size": 1, "global-batch-size": 15, "zero-stage": stage}
+    run |= {"ranks": 8, "bitwise": True, "precision": "bf16"}
+    assert command("plan", **run)["sent_bytes"] == pytest.approx(rehearse(**run)["bytes_sent"], rel=0.01)
