@@ -169,3 +169,9 @@ def test_a_task_for_another_kind_of_model_is_refused(tmp_path, files, corpus):
         finetune(load_pretrained=tmp_path / "bert", train_data=corpus)
     with pytest.raises(InputError, match=r"t5 is an encoder-decoder, and classify needs .*; use --task sft"):
         finetune(task="classify", load_pretrained=tmp_path / "t5", **files)
+
+
+def test_a_row_of_totals_is_no_example_of_a_regression(tmp_path):
+    (data := tmp_path / "scores.csv").write_text("text,score\nthe value,4.5\na name,0.25\nTotal,4.75\n")
+    with pytest.raises(InputError, match="line 4 looks like a row of totals"):
+        megatrain.finetune(task="classify", preset="tiny", train_data=data)

@@ -78,11 +78,16 @@ def find_labels(table: Table, column: str, say: Callable[[str], None]) -> list[s
             raise InputError(f"{row.place}: the label {label!r} stands among numbers; mend or remove that row")
         if label.lower() in _NO_VALUE:
             raise InputError(f"{row.place}: the label {label!r} stands for none; mend or remove that row")
-        if row is table.rows[-1] and any(str(each).strip().lower() in _TOTALS for each in row.cells.values()):
-            raise InputError(f"{row.place} looks like a row of totals; remove it")
+        if row is table.rows[-1]:
+            _refuse_totals(row)
     if lone:
         say(f"note: {lone[0][0].place}: no other row has the label {lone[0][1]!r}")
     return numbers + words
+
+
+def _refuse_totals(row: Row) -> None:
+    if any(str(each).strip().lower() in _TOTALS for each in row.cells.values()):
+        raise InputError(f"{row.place} looks like a row of totals; remove it")
 
 
 def number_of(row: Row, column: str | None, labels: list[str]) -> int:
@@ -107,6 +112,7 @@ def has_fractions(table: Table, column: str) -> bool:
 
 def number_reader(table: Table, column: str) -> Callable[[Row], float]:
     """Return what reads a row's number in a column, with the decimal mark that the whole column shows."""
+    _refuse_totals(table.rows[-1])
     texts = [text for row in table.rows if isinstance(text := row.cells.get(column), str)]
     mark = _decimal_mark(texts, table.delimiter)
     return lambda row: _cell(row, column, mark, "mend or remove that row")
