@@ -152,7 +152,7 @@ def _zero_seconds(work: Workload, card: Card, part: Part, compute: float) -> tup
         fetched = 2 * size * counts.parameters / work.replicas / _TO_THE_HOST if work.offloads("param") else 0
         return unhidden(sent + fetched, compute) + offloaded, 0
     weights = a_round(counts.trainable)
-    reduction = a_round(gradients)
+    reduction = a_round(gradients, rounds=2)
     if stage == 2:
         return unhidden(reduction, backward) + offloaded, weights
     return 0, (unhidden(reduction, backward) + weights + offloaded if stage else reduction)
