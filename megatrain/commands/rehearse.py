@@ -19,7 +19,7 @@ from megatrain.config.compat.deepspeed_keys import MONITORS
 from megatrain.config.options import Choice, Choices, build, flag_of, options_of
 from megatrain.config.presets.table import assumed_vocabulary
 from megatrain.config.resolve import Request, gather
-from megatrain.config.settings import EngineSettings, FinetuningSettings, Settings
+from megatrain.config.settings import BenchmarkSettings, EngineSettings, FinetuningSettings, Settings
 from megatrain.config.tools import RehearseSettings
 from megatrain.data.text.indexed import IndexedWriter
 from megatrain.distributed.ranks import Ranks
@@ -44,7 +44,7 @@ _DROPPED = [
     *("tensorboard_dir", "wandb_project", "wandb_exp_name", "wandb_entity", "wandb_save_dir", "profile_dir"),
     *("profile_iterations", "profile_ranks", "valid_data", "test_data", "sample_prompts", "sample_interval"),
     *("end_of_epoch_callback", "validation_metric", "validation_mode", "early_stopping_patience", "eval_interval"),
-    *("eval_tasks", "eval_tasks_path", "eval_tasks_limit", "num_fewshot"),
+    *options_of(BenchmarkSettings),
 ]
 _DOCUMENTS, _LONGEST_DOCUMENT = 1024, 4096
 

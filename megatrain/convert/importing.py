@@ -43,13 +43,14 @@ from megatrain.convert.weight_files import (
 from megatrain.convert.zero_checkpoints import ZeroCheckpoint
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.data.tokenizers.loading import open_tokenizer
-from megatrain.errors import InputError, import_hf
+from megatrain.errors import InputError
 from megatrain.models.foreign import (
     CHOICE,
     REGRESSION,
     architecture_of,
     auto_class,
     build_foreign,
+    config_of,
     positions_of,
     usable_positions,
 )
@@ -247,7 +248,7 @@ class UnconvertedModel(HuggingFaceModel):
     def __init__(
         self, source: _Source, config: dict[str, Any], zero: ZeroCheckpoint | None, obstacle: str | None
     ) -> None:
-        sizes = import_hf("transformers").AutoConfig.for_model(**config).get_text_config()
+        sizes = config_of(config).get_text_config()
         super().__init__(source, {"max_position_embeddings": positions_of(sizes), "vocab_size": sizes.vocab_size})
         self._config = config
         self._zero = zero

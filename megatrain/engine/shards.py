@@ -66,6 +66,11 @@ def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
     return {name: shape_of(tensor) for name, tensor in tensors_of(model).items()}
 
 
+def buffers_of(model: nn.Module) -> dict[str, Tensor]:
+    """Return the buffers that a checkpoint holds."""
+    return {name: each for name, each in tensors_of(model).items() if not isinstance(each, nn.Parameter)}
+
+
 class NamedTensors:
     """Saves and loads this rank's shards with their moments and EMA, by their names in a checkpoint.
 
@@ -178,7 +183,7 @@ class Buffers:
         self._model = model
         self._ranks = mesh.replicas
         self._saves = mesh.replicas.is_first and mesh.tensor.is_first  # one rank of each pipeline stage
-        self._has_any = bool(self._by_name())
+        self._has_any = bool(buffers_of(self._model))
 
     def pieces(self) -> Iterator[Piece]:
         """Yield the buffers, and the parameters with no elements, which no shard holds."""
@@ -190,15 +195,15 @@ class Buffers:
 
     @torch.no_grad()
     def load(self, source: TensorSource) -> None:
-        for name, buffer in self._by_name().items():
+        for name, buffer in buffers_of(self._model).items():
             buffer.copy_(source.read(WEIGHTS + name, 0, buffer.numel()).view(buffer.shape))
 
     def keep(self) -> Callable[[], None]:
         """Return a function that puts the buffers back as they are now. A bad batch leaves NaN in batch norm's."""
-        copies = {name: buffer.clone() for name, buffer in self._by_name().items()} if self._has_any else {}
+        copies = {name: buffer.clone() for name, buffer in buffers_of(self._model).items()} if self._has_any else {}
 
         def restore() -> None:
-            for name, buffer in self._by_name().items():
+            for name, buffer in buffers_of(self._model).items():
                 if name in copies and copies[name].shape == buffer.shape:
                     buffer.data.copy_(copies[name])  # unseen by autograd: a later phase may reuse a graph that holds it
 
@@ -207,8 +212,5 @@ class Buffers:
     def share(self) -> None:
         """Give every rank the first rank's buffers."""
         if self._ranks.size > 1:
-            for buffer in self._by_name().values():
+            for buffer in buffers_of(self._model).values():
                 dist.broadcast(buffer, group=self._ranks.group, group_src=0)
-
-    def _by_name(self) -> dict[str, Tensor]:
-        return {name: each for name, each in tensors_of(self._model).items() if not isinstance(each, nn.Parameter)}

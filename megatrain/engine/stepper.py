@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -70,6 +71,8 @@ class Stepper(ABC):
         self._reached: set[Tensor] = set()
         self._hooks: list[Any] = []
         self._around_backward: Callable[[], AbstractContextManager[Any]] = nullcontext
+        if placement.stage:
+            placement.stage.waiting = partial(timers, "pipeline bubble")
 
     def _register_shards(self, shards: list[Shard]) -> None:
         own = self._spec

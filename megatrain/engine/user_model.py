@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from megatrain.contracts import WEIGHTS, tensors_of
+from megatrain.contracts import WEIGHTS
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.backends import Backend
+from megatrain.engine.shards import buffers_of
 from megatrain.models.compile import TunedBlock
 from megatrain.models.deferred import DeferredWeights
 from megatrain.models.layers import undo_replacements
@@ -59,7 +60,7 @@ class UserModel:
         # A frozen parameter has no fp32 master to come back from.
         self._kept = {name for name, each in model.named_parameters() if self.is_given_back and not each.requires_grad}
         self._initial: dict[str, tuple[int, Tensor]] = {}  # where each run of values starts, and that run
-        buffers = {name: each for name, each in tensors_of(model).items() if not isinstance(each, nn.Parameter)}
+        buffers = buffers_of(model)
         for name, tensor in (dict(model.named_parameters()) | buffers).items():
             if name in self._kept or name not in loaded:
                 values = _of_the_first_rank(tensor, deferred, ranks)

@@ -73,9 +73,8 @@ def _footprint(work: Workload, part: Part) -> Footprint:
         standing + at_step,
         gathered + (evaluation if work.validates else 0),
     )
-    if (
-        settings.engine.zero_stage == 2 and not settings.engine.bitwise
-    ):  # it makes room for all gradients at the first, while the activations are there
+    if settings.engine.zero_stage == 2 and not settings.engine.bitwise:
+        # It makes room for all gradients at the first, while the activations are there.
         transient = max(transient, activations - logits + largest + standing)
     if part.is_last and _emulates_bf16(work):  # the output layer's gradient is computed in fp32, beside its own memory
         in_use = min(gathered, lingering + largest)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
+
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 from megatrain.training.prepare import RunSpec
@@ -56,7 +58,7 @@ def _compiles(run_spec: RunSpec, world_size: int, device: str) -> bool:
     if engine.compile is not None:
         return engine.compile
     ranks = run_spec.settings.parallel.ranks_for_a_sample if engine.bitwise else world_size
-    return device != "mps" and run_spec.flops / ranks >= _FLOPS_WORTH_COMPILING["cpu" if device == "cpu" else "cuda"]
+    return device != "mps" and run_spec.flops / ranks >= _FLOPS_WORTH_COMPILING[hardware.kind_of(torch.device(device))]
 
 
 def _allows_bf16(run_spec: RunSpec) -> bool:

@@ -14,6 +14,7 @@ from typing import cast
 import torch
 
 from megatrain.config.resolve import Request
+from megatrain.config.settings import EngineSettings
 from megatrain.engine.contract import StepResult
 from megatrain.errors import MegatrainError
 from megatrain.training.callback import Callback
@@ -27,13 +28,15 @@ class Curve(Callback):
     """Records the iterations up to `last`, and stops the run there."""
 
     last: int
+    is_bitwise: bool
     steps: list[StepResult] = field(default_factory=list)
-    digests: list[str] = field(default_factory=list)  # of the weights after each step
+    digests: list[str] = field(default_factory=list)  # of a bitwise run's weights after each step
     is_random: bool = False  # whether the passes draw random numbers, as dropout does
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
         self.steps.append(result)
-        self.digests.append(trainer.digest())
+        if self.is_bitwise:
+            self.digests.append(trainer.digest())
         device = trainer.ranks.device
         generators = [torch.default_generator, *torch.cuda.default_generators[device.index or 0 :][:1]]
         self.is_random |= any(map(_has_drawn, generators))
@@ -101,7 +104,7 @@ def _serve(variables: dict[str, object], train: Callable[..., object], pipe: Con
             request, last = pipe.recv()
         except EOFError:
             return
-        curve = Curve(last)
+        curve = Curve(last, request.section(EngineSettings).bitwise)
         try:
             train(request, time.monotonic(), callbacks=[curve])
             pipe.send(curve)

@@ -23,12 +23,8 @@ _OPTIONAL_PROMPT_NAMES = {*_ASK_NOTHING, "input"}
 _INSTRUCTING_ROLES = ("system", "developer")
 _RESPONSE_NAMES = ["response", "completion", "output", "answer", "solution", "target", "summary"]
 _PASSAGE_NAMES = [*TEXT_NAMES, "passage", "paragraph", "article", "story", "dialogue"]
-_TEMPLATE_NAMES = [
-    "tools",
-    "functions",
-    "documents",
-    "chat_template_kwargs",
-]  # columns that `apply_chat_template` takes too
+# The columns that `apply_chat_template` takes too.
+_TEMPLATE_NAMES = ["tools", "functions", "documents", "chat_template_kwargs"]
 _REPLY = "(response|answer|completion|output|text)"
 _CHOSEN = re.compile(rf"({_REPLY}[_ ])?(chosen|preferred|accepted)([_ ]{_REPLY})?")
 _REJECTED = re.compile(r"(.*[_ ])?(rejected|dispreferred)([_ ].*)?")

@@ -97,10 +97,8 @@ class GradientSums:
     def _send_next(self) -> None:
         bucket = self.buckets[self._started]
         self._started += 1
-        if bucket.ranks.size > 1:
-            self._send(bucket)
-
-    def _send(self, bucket: Bucket) -> None:
+        if bucket.ranks.size == 1:
+            return
         if len(self._under_way) == _MOST_UNDER_WAY:
             self._under_way.popleft().finish()
         self._under_way.append(bucket.send())

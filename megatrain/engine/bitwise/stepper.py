@@ -3,19 +3,18 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from megatrain.contracts import MicroBatch, tensors_of
+from megatrain.contracts import MicroBatch
 from megatrain.engine.bitwise.borders import mark_borders
 from megatrain.engine.bitwise.buckets import width_of
 from megatrain.engine.bitwise.gradients import GradientSums
 from megatrain.engine.bitwise.norm import convert_, grid_of_squares, norm_over
 from megatrain.engine.optimizer import StepArgs
-from megatrain.engine.shards import Shard, shape_of
+from megatrain.engine.shards import Shard, buffers_of, shape_of
 from megatrain.engine.stepper import PhaseSpec, Stepper
 from megatrain.errors import InputError
 from megatrain.models.compile import hidden_matrices
@@ -71,8 +70,6 @@ class BitwiseStepper(Stepper):
         for group in self._optimizer.param_groups:
             group["params"] = [self._shards[each].master for each in group["params"] if each in names]
         self._register_shards([shard for shard in self._shards.values() if shard.length])
-        if placement.stage:
-            placement.stage.waiting = partial(timers, "pipeline bubble")
 
     def call(self, batch: MicroBatch, forward_override: Callable[..., Any] | None = None) -> Any:
         with self._sharded.in_forward_pass() if self._sharded else nullcontext():
@@ -181,13 +178,10 @@ class BitwiseStepper(Stepper):
         if self._has_checked_buffers:
             yield
             return
-        buffers = {
-            name: each for name, each in tensors_of(self.phase.module).items() if not isinstance(each, nn.Parameter)
-        }
-        before = {name: buffer.clone() for name, buffer in buffers.items()}
+        before = {name: buffer.clone() for name, buffer in buffers_of(self.phase.module).items()}
         yield
         self._has_checked_buffers = True
-        now = tensors_of(self.phase.module)
+        now = buffers_of(self.phase.module)
         with self._mesh.world.together():
             if changed := next((name for name in before if not torch.equal(before[name], now[name])), None):
                 raise InputError(

@@ -133,8 +133,6 @@ class DeepSpeedStepper(Stepper):
             )
         self._shards = find_shards(self.parameters, self._deepspeed.optimizer, self._stage, self._mesh.replicas)
         self._register_shards(self._shards)
-        if placement.stage:
-            placement.stage.waiting = partial(timers, "pipeline bubble")
 
     def call(self, batch: MicroBatch, forward_override: Callable[..., Any] | None = None) -> Any:
         return self._deepspeed(batch, forward_override)
