@@ -111,6 +111,17 @@ def is_file(path: Path) -> bool:
         return False
 
 
+def natural_key(path: str | os.PathLike[str]) -> list[tuple[str, str]]:
+    """Return a key that sorts paths folder by folder, and numbers by their value: shard-2 comes before shard-10."""
+    return [(re.sub(r"[0-9]+", _by_value, part), part) for part in str(path).split("/")]
+
+
+def _by_value(number: re.Match[str]) -> str:
+    """Spell a number so that text sorts it by value. It still starts with a digit, to keep its place among letters."""
+    digits = number[0].lstrip("0")
+    return f"{len(digits):04}{digits}"
+
+
 def remote_files(folder: Path, pattern: str | None = None) -> list[Path]:
     """Return the visible files at any depth, or those that match a pattern, in the order of a local folder's."""
     system, root = file_system(folder)
