@@ -1,14 +1,15 @@
-"""Lists the data files in a folder, and leaves out those that are named as held-out splits."""
+"""Finds the files that a name stands for: a file, a glob, a data set or a folder of documents."""
 
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from megatrain.data.hub_layout import SHARD_SUFFIXES, HubDataset, splits_by_name
-from megatrain.data.splits import WORD, split_named, split_of, splits_in
+from megatrain.data.data_sets import SHARD_SUFFIXES, DataSet, Split
+from megatrain.data.listing import by_name, few, in_order, visible_files
+from megatrain.data.splits import respelt, split_for, uses_of
 from megatrain.errors import InputError
-from megatrain.storage.paths import is_file, is_pattern, is_remote, matching_files, path_of, remote_files
+from megatrain.storage.paths import is_file, is_pattern, is_remote, matching_files, path_of
 from megatrain.utils.reading import print_note, suffix_of
 
 # Any other file of a corpus is read, and refused if it turns out not to be text.
@@ -19,44 +20,23 @@ _NEVER_TEXT = (
 )
 
 
-def find_files(names: Iterable[str | Path], use: str = "training", are_tables: bool = False) -> list[Path]:
+def find_files(names: Iterable[str | Path], use: str = "training") -> list[Path]:
     """Return the files named, in order. A folder, a glob or a data set stands for its files.
 
     Of a data set with splits, it takes the one for this `use`: training, validation or test.
     """
-    files = []
-    for name in map(str, names):
-        if is_pattern(name):
-            files += _matched_by(name, use)
-        elif "#" not in name and is_file(path_of(name)):
-            files.append(path_of(name))
-        elif dataset := HubDataset.open(name):
-            files += dataset.files(use)
-        else:
-            files += _files_at(path_of(name), use, are_tables)
-    return files
+    return [file for name in names for file in find_split(str(name), use).files]
 
 
-def _matched_by(pattern: str, use: str) -> list[Path]:
-    """Shards that are named as held out stay apart from training, as in a folder. Source code has no splits."""
-    if not (files := matching_files(pattern)):
-        raise InputError(f"no file matches {pattern}; check the pattern, in which ** stands for any folders")
-    if use != "training" or not all(suffix_of(file) in SHARD_SUFFIXES for file in files):
-        return files
-    return without_held_out(files, path_of("".join(re.split(r"[*?[]", pattern)[0].rpartition("/")[:2])))
-
-
-def _files_at(path: Path, use: str, are_tables: bool) -> list[Path]:
-    if path.is_dir():
-        if use == "training" and not are_tables:
-            return _corpus_in(path)
-        dataset = HubDataset(str(path), path, splits_by_name(path), None)
-        return dataset.files(use) if are_tables or dataset.split_for(use) else _corpus_in(path)
-    if is_file(path):
-        return [path]
-    if path.exists():
-        raise InputError(f"{path} is a pipe or a device, which can't be read twice; write it to a file")
-    raise InputError(f"{path} does not exist; {way_to_find(str(path))}")
+def find_split(name: str, use: str, is_table: bool = False) -> Split:
+    if is_pattern(name):
+        return Split(_matched_by(name, use))
+    if "#" not in name and is_file(path_of(name)):
+        return Split([path_of(name)])
+    if data_set := DataSet.open(name, is_table):
+        return data_set.split(use)
+    path = path_of(name)
+    return Split(_documents_in(path, use) if path.is_dir() else [_checked(path)])
 
 
 def way_to_find(name: str) -> str:
@@ -69,82 +49,77 @@ def way_to_find(name: str) -> str:
     )
 
 
-def visible_files(folder: Path) -> list[Path]:
-    """Return the files at any depth, in order. A linked folder is followed, once."""
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"{error.filename}: {error.strerror}; check the folder")
-
-    if is_remote(folder):
-        return remote_files(folder)
-    files: list[Path] = []
-    entered = set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        real = Path(parent).resolve()
-        is_link_inwards = os.path.islink(parent) and Path(parent) != folder and real.is_relative_to(folder.resolve())
-        if real in entered or is_link_inwards:
-            folders.clear()
-            continue
-        entered.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
-        files += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(files)
-
-
 def without_held_out(files: list[Path], folder: Path) -> list[Path]:
     """Leave out the validation and test files, if some files are named as the training split."""
-    named = {file: splits_in(_inside(file, folder)) for file in files}
-    before_training = {start for splits in named.values() for start, split in splits if split == "training"}
-    if not before_training:
+    named = by_name(files, folder)
+    return _for_training(named, uses_of(named) if len(files) > 1 else {}, folder)
+
+
+def _for_training(files: dict[str, Path], uses: dict[str, str], folder: Path) -> list[Path]:
+    held_out = [name for name in files if uses.get(name, "train") != "train"]
+    if held_out and "train" in uses.values():
+        print_note(f"{folder} has a training split, so its held-out files are left out: {few(held_out)}")
+        return [file for name, file in files.items() if uses.get(name, "train") == "train"]
+    if held_out:
+        print_note(f"{folder} has no training split, so files that are named as held out are read: {few(held_out)}")
+    return list(files.values())
+
+
+def _matched_by(pattern: str, use: str) -> list[Path]:
+    """Shards that are named as held out stay apart from training, as in a folder. Source code has no splits."""
+    if not (files := in_order(matching_files(pattern))):
+        raise InputError(f"no file matches {pattern}; check the pattern, in which ** stands for any folders")
+    if use != "training" or not all(suffix_of(file) in (*SHARD_SUFFIXES, ".raw") for file in files):
         return files
-    whole_names = {file: split_of(_inside(file, folder)) for file in files}
-    is_set_apart = "training" in whole_names.values()  # so that `wiki_test.txt` beside `train.txt` is no part of it
-    held_out = {
-        file: None
-        for file, splits in named.items()
-        if any(split != "training" and start in before_training for start, split in splits)
-        or whole_names[file] not in (None, "training")
-        or (is_set_apart and splits and all(split != "training" for _, split in splits))
-    }
-    if held_out:
-        print_note(f"{folder} has a training split, so its held-out files are left out: {_few([*held_out], folder)}")
-    return [file for file in files if file not in held_out]
+    return without_held_out(files, path_of("".join(re.split(r"[*?[]", pattern)[0].rpartition("/")[:2])))
 
 
-def _corpus_in(folder: Path) -> list[Path]:
-    files = [file for file in visible_files(folder) if not file.name.lower().endswith(_NEVER_TEXT)]
-    if not files:
+def _checked(path: Path) -> Path:
+    if is_file(path):
+        return path
+    if path.exists():
+        raise InputError(f"{path} is a pipe or a device, which can't be read twice; write it to a file")
+    raise InputError(f"{path} does not exist; {way_to_find(str(path))}")
+
+
+def _documents_in(folder: Path, use: str) -> list[Path]:
+    """Return the files of a folder that is no data set. Those of no split are trained on: each may be one book."""
+    found = [file for file in visible_files(folder) if not file.name.lower().endswith(_NEVER_TEXT)]
+    if not found:
         raise InputError(f"{folder} holds no text, JSON or Parquet file; check the path")
-    files = without_held_out(files if is_remote(folder) else find_files(files), folder)
-    if tables := [file for file in files if suffix_of(file) in (".csv", ".tsv")]:
+    files = by_name(found if is_remote(folder) else map(_checked, found), folder)
+    uses = uses_of(files)
+    if use != "training" and (split := split_for(use, uses.values())):
+        return [file for name, file in files.items() if uses.get(name) == split]
+    if use != "training" and "train" in uses.values():
+        raise InputError(f"{folder} has a training split and no {use} split; name the files themselves")
+    if "train" not in uses.values() and len({uses.get(name) for name in files}) > 1:
+        _refuse_held_out(list(files), uses, folder)
+    kept = _for_training(files, uses, folder) if use == "training" else found
+    if tables := [name for name, file in by_name(kept, folder).items() if suffix_of(file) in (".csv", ".tsv")]:
         raise InputError(
-            f"{folder} holds tables ({_few(tables, folder)}), which may or may not be part of the corpus; move them "
-            "away, or name the files themselves"
+            f"{folder} holds tables ({few(tables)}), which may or may not be part of the corpus; move them away, or "
+            "name the files themselves"
         )
-    splits = {file: split_of(_inside(file, folder)) for file in files}
-    held_out = [file for file in files if splits[file] not in (None, "training")]
-    if len(set(splits.values())) == 1:
-        held_out = _named_after_another(files)
+    return kept
+
+
+def _refuse_held_out(names: list[str], uses: dict[str, str], folder: Path) -> None:
+    """Refuse `test.txt`, and `corpus_test.txt` beside `corpus.txt`. `the-turing-test.txt` may be a book."""
+
+    def is_held_out(word: str) -> bool:
+        return bool(split_for("validation", [word]) or split_for("test", [word]))
+
+    words = {name: re.findall("[a-z]+", respelt(name)) for name in names}
+    others = {tuple(words[name]) for name in names if name not in uses}
+    held_out = [
+        name
+        for name in uses
+        if any(is_held_out(re.sub(r"[-_]?\d.*", "", part)) for part in re.split("[./]", name))
+        or tuple(word for word in words[name] if not is_held_out(word)) in others
+    ]
     if held_out:
         raise InputError(
-            f"{folder} holds files that are named as held out ({_few(held_out, folder)}), and none that is named as "
-            "the training split; move them away, or name the files themselves"
+            f"{folder} holds files that are named as held out ({few(held_out)}), and none that is named as the "
+            "training split; move them away, or name the files themselves"
         )
-    return files
-
-
-def _named_after_another(files: list[Path]) -> list[Path]:
-    """Return the files such as `corpus_test.txt` beside `corpus.txt`."""
-    words = {file: re.findall(WORD, file.name.lower()) for file in files}
-    names = {(file.parent, *own) for file, own in words.items()}
-    kept = {file: [word for word in own if split_named(word) in (None, "training")] for file, own in words.items()}
-    return [file for file in files if kept[file] != words[file] and (file.parent, *kept[file]) in names]
-
-
-def _inside(file: Path, folder: Path) -> Path:
-    return Path(str(file.relative_to(folder)))
-
-
-def _few(files: list[Path], folder: Path) -> str:
-    names = ", ".join(str(_inside(file, folder)) for file in files[:4])
-    return names if len(files) <= 4 else f"{names} and {len(files) - 4:,} more"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from megatrain.config.model import ModelSettings
 from megatrain.config.settings import Settings
 from megatrain.config.values import named_files
 from megatrain.data.collate import Packing
-from megatrain.data.hub_layout import HubDataset
+from megatrain.data.data_sets import DataSet
 from megatrain.data.samples import Examples, Once, Samples
 from megatrain.data.schedule import Blend
+from megatrain.data.tables.columns import count_distinct, values_of
 from megatrain.data.tables.framing import Frame
 from megatrain.data.tables.table import Table, read_table
 from megatrain.data.text.corpus import TokenCache, source_of
@@ -28,6 +30,8 @@ from megatrain.tasks.glm import BlankedRows, WithInfilling
 from megatrain.tasks.table import TABLE_TASKS
 from megatrain.tasks.table_task import TableTask
 from megatrain.utils.wording import counted
+
+_LONGEST_LABEL = 64
 
 
 @dataclass(frozen=True)
@@ -45,28 +49,32 @@ def open_files(
     if files.train_data is None:
         raise InputError("there is no data to train on; give --train-data FILE, or train_data in Python")
     valid = named_files(settings.reports.valid_data, "--valid-data")
-    if not valid and (dataset := HubDataset.open(files.train_data)) and (split := dataset.held_out_split()):
+    is_table = settings.training.task in TABLE_TASKS
+    if not valid and (dataset := DataSet.open(files.train_data, is_table)) and (split := dataset.held_out_split()):
         valid = {"validation": files.train_data}
         say(f"{dataset.name}: validating on its {split} split")
     names = [files.train_data, *(valid.values() or [None]), files.test_data]
-    if settings.training.task in TABLE_TASKS:
-        data = _tables(settings, _read_tables(names, settings.tables.header), stored, reader, growth, say)
+    if is_table:
+        data = _tables(settings, _read_tables(names, settings), stored, reader, growth, say)
     else:
         data = _texts(settings, names, stored, growth, say)
     *sets, test = data.held_out
     return replace(data, held_out=[dict(zip(valid, sets, strict=True)) if len(valid) > 1 else sets[0], test])
 
 
-def _read_tables(names: list[str | None], header: bool | None) -> list[Table | None]:
+def _read_tables(names: list[str | None], settings: Settings) -> list[Table | None]:
     """Read the training table, each validation table, and the test table, which may be a list of sentences."""
     training, *validation, test = names
     assert training is not None
-    first = read_table(training, header)
-    tables = [first, *(read_table(name, header, like=first, use="validation") if name else None for name in validation)]
+    read = partial(read_table, header=settings.tables.header, cache=settings.data.data_cache_path)
+    first = read(training)
+    tables = [first, *(read(name, like=first, use="validation") if name else None for name in validation)]
     if test is None:
         return [*tables, None]
-    values = ({str(row.cells.get(name)).strip() for row in first.rows} for name in first.columns)
-    return [*tables, read_table(test, header, like=first, labels=min(values, key=len), use="test")]
+    fewest = min(first.columns, key=partial(count_distinct, first))
+    labels = {value[:_LONGEST_LABEL] for value in values_of(first, fewest)}
+    labels |= {str(number) for number in range(len(first.classes.get(fewest, ())))}
+    return [*tables, read(test, like=first, labels=labels, use="test")]
 
 
 def _selecting(settings: Settings) -> int:
@@ -88,11 +96,11 @@ def _tables(
     assert first is not None
 
     def characters() -> str:
-        return first.text() + (options.pattern or "") + "".join(options.label_words) + " \n:UserAssistantSystem"
+        return first.characters() + (options.pattern or "") + "".join(options.label_words) + " \n:UserAssistantSystem"
 
     tokenizer = choose_tokenizer(settings.tokenizer, stored, characters) or ByteTokenizer()
     if isinstance(tokenizer, CharTokenizer) and growth.adds_characters:
-        own_text = "".join(table.text() for table in tables if table) + (options.pattern or "")
+        own_text = "".join(table.characters() for table in tables if table) + (options.pattern or "")
         size_before = tokenizer.vocab_size
         tokenizer = tokenizer.extended(own_text + "".join(options.label_words) + kind.added_characters)
         if stored and (gained := tokenizer.vocab_size - size_before):

@@ -12,7 +12,7 @@ from megatrain.data.tables.framing import Encoder, Frame
 from megatrain.data.tables.table import Row, Table
 from megatrain.errors import InputError
 from megatrain.tasks.choosing import Choosing, collate_fillers, filler_scores
-from megatrain.tasks.table_task import Example, RowReader, found_in
+from megatrain.tasks.table_task import Example, RowReader, found_in, not_used
 
 
 class Lambada(Choosing):
@@ -39,7 +39,7 @@ class Lambada(Choosing):
             del before[kept : kept + max(0, encode.needed - frame.length)]
             return {"sequences": [frame.filler(before, word)], "label": 0}
 
-        return read_row, found_in(text=column)
+        return read_row, [*found_in(text=column), *not_used(table, [column])]
 
     def collate(self, examples: list[Example]) -> Batch:
         return collate_fillers(examples, 1, self.frame.packing)

@@ -2,15 +2,18 @@
 
 import hashlib
 from abc import abstractmethod
+from array import array
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from megatrain.contracts import Batch, Evaluation, Evaluator, ScoredTask
-from megatrain.data.tables.columns import id_columns
+from megatrain.data.disk_list import DiskList, Selection
+from megatrain.data.tables.columns import id_columns, values_of
 from megatrain.data.tables.framing import Encoder, Frame
 from megatrain.data.tables.table import Row, Table
 from megatrain.errors import InputError
@@ -22,6 +25,7 @@ RowReader = Callable[[Row, Encoder], Example]
 
 _MOST_TOO_LONG = 0.05  # of a file's rows
 _LENGTH_STEP = 64
+_MOST_NAMED = 20
 
 
 class LeftOut(Exception):
@@ -34,20 +38,24 @@ class TooLong(LeftOut):
 
 @dataclass(frozen=True)
 class Rows(Sequence[Example]):
-    """A table's examples."""
+    """A table's examples, which are on disk."""
 
-    examples: list[Example]
-    sources: list[Row]  # of each example
+    examples: Sequence[Example]
+    sources: Sequence[Row]  # of each example
     facts: list[str]  # how the table was read, for the log
     needed: int  # the length at which nothing is lost
+    numbers: Sequence[int] = ()  # of each example's row, if any row was left out
 
     def __len__(self) -> int:
         return len(self.examples)
 
     def __getitem__(self, index: Any) -> Any:
-        return self.examples[index]
+        if isinstance(index, slice):
+            return Selection(self, range(len(self))[index])
+        example = self.examples[index]
+        return example | {"ids": {"row": self.numbers[index]} | example["ids"]} if self.numbers else example
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """A digest of all that training sees. The examples' other fields may change between starts."""
         digest = hashlib.sha256()
@@ -56,15 +64,45 @@ class Rows(Sequence[Example]):
                 digest.update(np.asarray(leaf, "<f8" if isinstance(leaf, float) else "<i8").tobytes() + b"|")
         return digest.hexdigest()
 
-    @property
+    @cached_property
     def token_counts(self) -> np.ndarray:
         """The tokens that the model reads of each example."""
-        return np.array([sum(len(each["tokens"]) for each in example["sequences"]) for example in self.examples])
+        return np.fromiter((sum(len(each["tokens"]) for each in one["sequences"]) for one in self.examples), np.int64)
 
     def count_among(self, others: "Rows") -> int:
         """Count the examples whose input is also that of one of the `others`, whatever their labels."""
-        seen = set(map(_input_digest, others.examples))
-        return sum(_input_digest(example) in seen for example in self.examples)
+        return int(np.isin(self._input_digests, others._input_digests).sum())
+
+    @cached_property
+    def _input_digests(self) -> np.ndarray:
+        return np.fromiter(map(_input_digest, self.examples), np.uint64)
+
+
+@dataclass
+class _Tally:
+    """What became of a table's rows."""
+
+    kept: "array[int]" = field(default_factory=lambda: array("q"))
+    left_out: Counter[str] = field(default_factory=Counter)  # by the reason
+    too_long: int = 0
+    first_too_long: str = ""  # its place
+    needed: int = 0
+    cut: int = 0
+    dropped_characters: int = 0
+    unused: Counter[str] = field(default_factory=Counter)  # the rows in which each part was not used
+
+    def facts(self, length: int) -> list[str]:
+        facts = [f"{count:,} left out as {why}" for why, count in self.left_out.items()]
+        facts += [
+            f"not used in {counted(count, 'row')}: {part}" for part, count in self.unused.most_common(_MOST_NAMED)
+        ]
+        if len(self.unused) > _MOST_NAMED:
+            facts.append(f"{len(self.unused) - _MOST_NAMED:,} more such parts")
+        if self.cut:
+            facts.append(f"{counted(self.cut, 'row')} cut to --seq-length {length}")
+        if self.dropped_characters:
+            facts.append(f"{counted(self.dropped_characters, 'character')} dropped, which the tokenizer lacks")
+        return facts
 
 
 class TableTask(ScoredTask):
@@ -95,47 +133,50 @@ class TableTask(ScoredTask):
 
     def read(self, table: Table, needs_label: bool) -> Rows:
         read_row, found = self.reader(table, needs_label)
-        kept: dict[int, Example] = {}
-        encoders = [Encoder(self.frame, row.place) for row in table.rows]
-        left_out: dict[int, LeftOut] = {}
-        for number, (row, encode) in enumerate(zip(table.rows, encoders, strict=True)):
-            try:
-                kept[number] = read_row(row, encode)
-            except LeftOut as reason:
-                left_out[number] = reason.with_traceback(None)
-        needed = max(encode.needed for encode in encoders)
-        self._check_enough_are_left(table, left_out, needed)
+        tally = _Tally()
+        examples = DiskList(self._examples(table, read_row, tally), table.cache)
+        self._check_enough_are_left(table, tally)
+        facts = [counted(len(examples), "row"), *filter(None, [table.form]), *found, *tally.facts(self.frame.length)]
+        numbers = tally.kept if tally.left_out else ()
+        return Rows(examples, Selection(table.rows, tally.kept), facts, tally.needed, numbers)
 
+    def _examples(self, table: Table, read_row: RowReader, tally: _Tally) -> Iterator[Example]:
         ids = id_columns(table)
-        for number, example in kept.items():
-            example["ids"] = {"row": number} if left_out else {}
-            example["ids"] |= {"line": table.lines[number]} if table.lines else {}
-            example["ids"] |= {name if name.strip("0") else "id": table.rows[number].cells.get(name) for name in ids}
-        facts = [counted(len(kept), "row"), *filter(None, [table.form]), *found]
-        facts += [f"{count:,} left out as {why}" for why, count in Counter(map(str, left_out.values())).items()]
-        if cut := sum(encoders[number].needed > self.frame.length for number in kept):
-            facts.append(f"{counted(cut, 'row')} cut to --seq-length {self.frame.length}")
-        if dropped := sum(encode.dropped_characters for encode in encoders):
-            facts.append(f"{counted(dropped, 'character')} dropped, which the tokenizer lacks")
-        return Rows(list(kept.values()), [table.rows[number] for number in kept], facts, needed)
+        for number, row in enumerate(table.rows):
+            encode = Encoder(self.frame, row.place)
+            try:
+                example = read_row(row, encode)
+            except LeftOut as reason:
+                tally.left_out[str(reason)] += 1
+                if isinstance(reason, TooLong):
+                    tally.too_long += 1
+                    tally.first_too_long = tally.first_too_long or row.place
+                continue
+            finally:
+                tally.needed = max(tally.needed, encode.needed)
+                tally.dropped_characters += encode.dropped_characters
+            tally.kept.append(number)
+            tally.cut += encode.needed > self.frame.length
+            tally.unused.update(sorted(encode.unused))
+            example["ids"] = {"line": table.lines[number]} if table.lines else {}
+            example["ids"] |= {name if name.strip("0") else "id": row.cells.get(name) for name in ids}
+            yield example
 
     def shorten_to_fit(self, everyones: Sequence[Rows], least: int) -> None:
         """Lower the length, at which these tables have been read, to what they need."""
         rounded = -(-max(rows.needed for rows in everyones) // _LENGTH_STEP) * _LENGTH_STEP
         self.frame = replace(self.frame, length=min(self.frame.length, max(least, rounded)))
 
-    def _check_enough_are_left(self, table: Table, left_out: dict[int, LeftOut], needed: int) -> None:
-        too_long = [table.rows[number] for number, reason in left_out.items() if isinstance(reason, TooLong)]
-        is_empty = len(left_out) == len(table.rows)
-        wanted = len(table.rows) - len(left_out) + len(too_long)
-        if len(too_long) > max(1, _MOST_TOO_LONG * wanted) or (too_long and is_empty):
+    def _check_enough_are_left(self, table: Table, tally: _Tally) -> None:
+        too_long, wanted = tally.too_long, len(tally.kept) + tally.too_long
+        if too_long > max(1, _MOST_TOO_LONG * wanted) or (too_long and not tally.kept):
             raise InputError(
-                f"{too_long[0].place}: {len(too_long):,} of the file's {wanted:,} rows are longer than "
-                f"{self.frame.length:,} tokens, and the longest has {needed:,}; remove those rows, or raise "
+                f"{tally.first_too_long}: {too_long:,} of the file's {wanted:,} rows are longer than "
+                f"{self.frame.length:,} tokens, and the longest has {tally.needed:,}; remove those rows, or raise "
                 "--seq-length if the model's context allows (--max-position-embeddings extends rotary positions)"
             )
-        if is_empty:
-            raise InputError(f"{table.path}: every row is left out as {left_out[0]}; check the file")
+        if not tally.kept:
+            raise InputError(f"{table.path}: every row is left out as {next(iter(tally.left_out))}; check the file")
 
 
 def found_in(**columns: Sequence[str] | str | None) -> list[str]:
@@ -145,6 +186,13 @@ def found_in(**columns: Sequence[str] | str | None) -> list[str]:
     ]
 
 
-def _input_digest(example: Example) -> bytes:
+def not_used(table: Table, used: Collection[str | None]) -> list[str]:
+    """Name the other columns, for the log. One of ids goes into the predictions, and is named only if it holds text."""
+    ids = [name for name in id_columns(table) if not any(" " in value for value in values_of(table, name))]
+    unused = [name for name in table.columns if name not in used and name not in ids]
+    return [f"not used: {' and '.join(unused)}"] if unused else []
+
+
+def _input_digest(example: Example) -> int:
     inputs = [example["prompt"]] if "prompt" in example else [sequence["tokens"] for sequence in example["sequences"]]
-    return hashlib.sha256(b"|".join(np.asarray(each, "<i8").tobytes() for each in inputs)).digest()
+    return int.from_bytes(hashlib.sha256(b"|".join(np.asarray(each, "<i8").tobytes() for each in inputs)).digest()[:8])

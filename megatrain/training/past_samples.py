@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from pathlib import Path
@@ -15,6 +15,7 @@ from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.resolve import stored_settings
 from megatrain.config.settings import Settings, TokenizerSettings
 from megatrain.data.collate import Tokens
+from megatrain.data.listing import alphabetical_order
 from megatrain.data.samples import Examples
 from megatrain.data.schedule import Blend, DataSchedule, Draw, Position, Segment
 from megatrain.data.text.corpus import have_same_tokens
@@ -100,17 +101,18 @@ class PastRun:
             settings = replace(settings, tokenizer=TokenizerSettings())
         elif settings.checkpoints.load_pretrained and not settings.tokenizer.names_one:
             raise InputError("this run's tokenizer will be in its first checkpoint; ask again once it has saved")
-        if self._by_epochs:
-            reader = ModelKind(architecture_of(identity.get("transformers_config")), identity["built_in_model"])
-            data = open_files(settings, tokenizer, reader, Growth(), _unsaid)
-        else:
-            data = open_data(settings, [None] * 3, tokenizer, Growth(), _unsaid)
-        if len(data.fingerprints) != len(self._sources) or not all(
-            map(have_same_tokens, self._sources, data.fingerprints)
-        ):
-            names = ", ".join(source["name"] for source in self._sources)
-            raise InputError(f"this is not the data that the run was trained on; give {names} with --data-path")
-        return data
+        for order in (nullcontext, alphabetical_order):
+            with order():
+                if self._by_epochs:
+                    reader = ModelKind(architecture_of(identity.get("transformers_config")), identity["built_in_model"])
+                    data = open_files(settings, tokenizer, reader, Growth(), _unsaid)
+                else:
+                    data = open_data(settings, [None] * 3, tokenizer, Growth(), _unsaid)
+            found = data.fingerprints
+            if len(found) == len(self._sources) and all(map(have_same_tokens, self._sources, found)):
+                return data
+        names = ", ".join(source["name"] for source in self._sources)
+        raise InputError(f"this is not the data that the run was trained on; give {names} with --data-path")
 
     def _sample(self, draw: Draw) -> Sample:
         (source, position), data = draw, self._data
@@ -128,7 +130,9 @@ class PastRun:
             return Sample(name, [index])
         row = data.rows.sources[index]
         sequences = [_spans(each, data.tokenizer) for each in data.rows[index]["sequences"] if "spans" not in each]
-        return Sample(name, [index], row.place, json.dumps(row.cells, ensure_ascii=False), sequences=sequences)
+        return Sample(
+            name, [index], row.place, json.dumps(row.cells, ensure_ascii=False, default=str), sequences=sequences
+        )
 
 
 def _spans(sequence: Tokens, tokenizer: Tokenizer) -> list[Span]:

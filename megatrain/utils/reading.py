@@ -1,4 +1,4 @@
-"""Reads users' text, JSON and Parquet files, whatever their compression, encoding or line ends."""
+"""Reads users' text and JSON files, whatever their compression, encoding or line ends."""
 
 import io
 import json
@@ -57,32 +57,6 @@ def suffix_of(path: Path) -> str:
 
 def is_columnar(path: Path) -> bool:
     return path.suffix.lower() in (".parquet", ".pq", ".arrow")
-
-
-def read_columnar(
-    path: Path, on_read: Callable[[int], Any] | None = None, column: str | None = None
-) -> Iterator[dict[str, Any]]:
-    """Yield the rows of a Parquet or Arrow file, a few at a time. If it has the `column`, only that is read."""
-    import pyarrow.parquet  # here, so that other files do not wait for it
-
-    is_arrow = path.suffix.lower() == ".arrow"
-    try:
-        with path.open("rb") as file:
-            if is_arrow:
-                batches = pyarrow.ipc.open_stream(file)
-            else:
-                parquet = pyarrow.parquet.ParquetFile(file)
-                batches = parquet.iter_batches(256, columns=[column] if column in parquet.schema_arrow.names else None)
-            used = 0
-            for batch in batches:
-                yield from (batch.select([column]) if column in batch.schema.names else batch).to_pylist()
-                if on_read and file.tell() > used:
-                    on_read(file.tell() - used)
-                    used = file.tell()
-    except (OSError, UnicodeError, pyarrow.ArrowException) as error:
-        raise InputError(
-            f"{path} is no whole {'Arrow' if is_arrow else 'Parquet'} file ({error}); copy it again"
-        ) from None
 
 
 def read_lines(

@@ -2,6 +2,7 @@ import pytest
 
 from megatrain import InputError
 from megatrain.data.folders import find_files
+from megatrain.data.listing import alphabetical_order
 from megatrain.recipes.audio.clips import find_clips
 
 
@@ -29,13 +30,15 @@ def test_every_text_file_is_read_once_whatever_its_name(tmp_path):
     ("kept", "held_out"),
     [
         (["wiki.train.raw"], ["wiki.valid.raw", "wiki.test.raw"]),
-        (["README.md", "data/train-00000-of-00001.parquet"], ["data/validation-00000-of-00001.parquet"]),
+        (["data/train-00000-of-00001.parquet"], ["data/validation-00000-of-00001.parquet"]),
         (["c4-train.00001.json.gz"], ["c4-validation.00001.json.gz"]),
         (["Train/a.txt", "Train/the_test.txt"], ["Test/a.txt", "dev/b.txt"]),
         (["TrainData.txt", "trainset.txt"], ["TestData.txt", "testset.txt"]),
         (["train.txt"], ["wiki_test.txt", "evaluation.txt", "devtest.txt"]),
         (["test/a.txt", "test/b.txt"], []),
-        (["dog-training.txt", "turing-test.txt"], []),
+        (["a.txt", "train/b.txt"], ["test.txt"]),
+        (["sst2_train.jsonl"], ["sst2_dev.jsonl", "sst2_test.jsonl", "other.jsonl"]),
+        (["Train.jsonl"], ["Test.jsonl", "holdout.jsonl"]),
     ],
 )
 def test_held_out_splits_are_left_out_and_named(tmp_path, capsys, kept, held_out):
@@ -51,12 +54,24 @@ def test_held_out_splits_are_left_out_and_named(tmp_path, capsys, kept, held_out
         (["corpus.txt", "corpus_test.txt"], r"named as held out \(corpus_test.txt\)"),
         (["valid.txt", "test.txt"], "named as held out"),
         (["a.txt", "index.csv"], r"holds tables \(index.csv\)"),
+        (["all.jsonl", "all_test.jsonl"], r"no training split, but test \(of no split: all.jsonl\)"),
+        (["train.jsonl", "train_dev.jsonl"], "train_dev.jsonl in both its train and its validation split"),
         (["a.png"], "holds no text"),
     ],
 )
 def test_a_doubtful_folder_is_refused(tmp_path, names, message):
     with pytest.raises(InputError, match=message):
         found_in(folder_of(tmp_path, *names))
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".jsonl"])
+def test_shards_need_no_leading_zeros(tmp_path, suffix):
+    names = [f"part-{number}{suffix}" for number in (1, 2, 10)]
+    folder = folder_of(tmp_path / "run[1]", *names)
+    assert found_in(folder) == names
+    assert [file.name for file in find_files([f"{tmp_path}/*/part-*"])] == names
+    with alphabetical_order():
+        assert found_in(folder) == [file.name for file in find_files([f"{tmp_path}/*/part-*"])] == sorted(names)
 
 
 def test_a_folder_of_clips_has_all_its_formats_and_none_of_its_test_split(tmp_path):

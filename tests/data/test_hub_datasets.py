@@ -1,6 +1,8 @@
 """Data sets of Hugging Face, and globs. The hub itself is played by a server on loopback."""
 
 import json
+import re
+import socket
 import threading
 
 import datasets
@@ -10,8 +12,11 @@ import pytest
 from werkzeug.serving import make_server
 
 from megatrain import InputError
+from megatrain.config.settings import TextSettings
 from megatrain.data.folders import find_files
+from megatrain.data.hub_objects import saved_folder
 from megatrain.data.tables.table import read_table
+from megatrain.data.text.documents import read_passages
 from tests.helpers import TINY, finetune, record, train, write_rows
 
 CARD = """---
@@ -154,6 +159,46 @@ def test_no_shard_is_mixed_in_or_lost_in_silence(repository, capsys):
 
     (repository / "README.md").write_text("---\ntask_categories: [other]\n---\n")
     assert find_files([repository]) == [repository / "large/train.jsonl"]
-    assert "left out: small/b.jsonl" in capsys.readouterr().err
+    assert re.search("none of its splits are left out: .*small/b.jsonl", capsys.readouterr().err)
     (repository / "large/train.jsonl").unlink()
-    assert find_files([repository]) == [repository / "small/b.jsonl"]
+    with pytest.raises(InputError, match=r"has no training split, but test \(of no split: .*small/b.jsonl\)"):
+        find_files([repository])
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        "data_files: ../secret.jsonl",
+        "data_files: {outside}/secret.jsonl",
+        "data_files: 'file://{outside}/secret.jsonl'",
+        "data_files: 'small/b.jsonl::file'",
+        "data_dir: ..",
+        "data_dir: {outside}",
+    ],
+)
+def test_a_card_names_no_file_outside_its_folder(repository, entry):
+    write_rows(repository.parent / "secret.jsonl", [{"text": "secret"}])
+    card = f"---\nconfigs:\n- config_name: default\n  {entry.format(outside=repository.parent)}\n---\n"
+    (repository / "README.md").write_text(card)
+    with pytest.raises(InputError, match="names files outside its folder"):
+        find_files([repository])
+
+
+def test_a_local_folder_opens_no_connection(repository, monkeypatch):
+    attempts = []
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *address, **_: attempts.append(address) or [])
+    monkeypatch.setattr(socket.socket, "connect", lambda _, address: attempts.append(address))
+    assert len(read_table(f"{repository}#large").rows) == 1
+    assert not attempts
+
+
+def test_an_object_gives_the_rows_and_columns_that_it_shows(tmp_path):
+    whole = datasets.Dataset.from_dict({"text": list("abcdef"), "label": [0, 1] * 3, "hint": list("uvwxyz")})
+    for shown in [whole.shuffle(seed=0), whole.select([4, 1]), whole.with_format("numpy", columns=["text", "label"])]:
+        assert [row.cells for row in read_table(str(saved_folder(shown, str(tmp_path)))).rows] == list(shown)
+
+
+def test_a_corpus_in_a_json_feature_is_its_text(tmp_path):
+    features = datasets.Features(text=datasets.Json())
+    datasets.Dataset.from_dict({"text": ['He said "no".']}, features).to_parquet(tmp_path / "a.parquet")
+    assert [each.text for each in read_passages([tmp_path / "a.parquet"], TextSettings())] == ['He said "no".']

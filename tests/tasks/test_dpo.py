@@ -1,5 +1,7 @@
 """Preference tuning."""
 
+import copy
+import json
 import shutil
 from functools import partial
 
@@ -160,3 +162,30 @@ def test_a_bad_pair_is_named(folder, row, problem):
     write_rows(folder / "pairs.jsonl", [as_chats(*PAIRS[0]), row])
     with pytest.raises(InputError, match=f"pairs.jsonl, line 2: {problem}"):
         tuned(folder)
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_a_reward_is_of_the_whole_reply_also_if_both_begin_alike(folder, is_chat):
+    reference, tokenizer = chat_styles.saved_model(folder / "model")
+    policy = copy.deepcopy(reference)
+    policy.lm_head.weight.data *= 3
+    policy.save_pretrained(shutil.copytree(folder / "model", folder / "policy"))
+    pair = {"prompt": "what is 5?\n", "chosen": "it is the value", "rejected": "it is no idea"}
+    write_rows(folder / "pair.jsonl", [as_chats(*pair.values()) if is_chat else pair])
+    files = {"data": folder / "pair.jsonl", "predictions": folder / "rewards.jsonl"}
+    evaluate(task="dpo", load=folder / "policy", reference=folder / "model", **files)
+
+    def reward(reply):
+        prompt = tokenizer.encode(pair["prompt"])
+        whole = [*tokenizer.encode(pair["prompt"] + reply), tokenizer.eos_token_id]
+        if is_chat:
+            chat = [message("user", pair["prompt"]), message("assistant", reply)]
+            prompt = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True)["input_ids"]
+            whole = tokenizer.apply_chat_template(chat)["input_ids"]
+        ids, first = torch.tensor(whole), len(prompt)
+        logits = [model(ids[None]).logits[0, first - 1 : -1] for model in (policy, reference)]
+        own, theirs = (F.cross_entropy(each, ids[first:], reduction="sum").item() for each in logits)
+        return 0.1 * (theirs - own)
+
+    expected = {f"{name}_reward": reward(pair[name]) for name in ("chosen", "rejected")}
+    assert json.loads(files["predictions"].read_text()) == pytest.approx(expected, abs=1e-4)

@@ -1,6 +1,5 @@
 """Finds the prompts and responses, or the chats, in the rows of a table for supervised finetuning."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,13 +8,13 @@ from typing import Any, Self
 
 from megatrain.config.settings import TableSettings
 from megatrain.data.chats.messages import LEARN_MARKS, Message, is_marked_to_learn, read_messages, truth_of
-from megatrain.data.chats.tools import as_functions
+from megatrain.data.chats.serialised import parsed, with_chats
+from megatrain.data.chats.tools import as_functions, without_padding, without_stray_nulls
 from megatrain.data.tables.cells import cell
 from megatrain.data.tables.columns import is_id, is_id_name, values_of
-from megatrain.data.tables.table import TEXT_NAMES, Row, Table
+from megatrain.data.tables.table import CHAT_NAMES, TEXT_NAMES, Row, Table
 from megatrain.errors import InputError
 
-_CHAT_NAMES = ["messages", "conversations", "conversation"]
 _SYSTEM_NAMES = ["system", "system_prompt"]
 _PROMPT_NAMES = [*_SYSTEM_NAMES, "instruction", "prompt", "context", "question", "query", "problem", "input"]
 _ASK_NOTHING = {*_SYSTEM_NAMES, "context"}
@@ -24,7 +23,8 @@ _INSTRUCTING_ROLES = ("system", "developer")
 _RESPONSE_NAMES = ["response", "completion", "output", "answer", "solution", "target", "summary"]
 _PASSAGE_NAMES = [*TEXT_NAMES, "passage", "paragraph", "article", "story", "dialogue"]
 # The columns that `apply_chat_template` takes too.
-_TEMPLATE_NAMES = ["tools", "functions", "documents", "chat_template_kwargs"]
+TEMPLATE_NAMES = ["tools", "functions", "documents", "chat_template_kwargs"]
+CHAT_EXTRAS = [*_SYSTEM_NAMES, *TEMPLATE_NAMES]
 _REPLY = "(response|answer|completion|output|text)"
 _CHOSEN = re.compile(rf"({_REPLY}[_ ])?(chosen|preferred|accepted)([_ ]{_REPLY})?")
 _REJECTED = re.compile(r"(.*[_ ])?(rejected|dispreferred)([_ ].*)?")
@@ -47,19 +47,8 @@ class DialogueColumns:
             return cls(chat, None, is_chat=True)
         columns = cls(*_plain_columns(table, prompts, response or _named_response(table, prompts), needs_response))
         if not prompts:
-            columns._check_no_passage_is_left_out(table)
+            check_no_passage_is_left_out(table, columns.prompts, columns.response)
         return columns
-
-    def _check_no_passage_is_left_out(self, table: Table) -> None:
-        """Raise if an unused column looks like part of the prompt. Alpaca's `text`, which repeats the row, does not."""
-        first = {name: str(value).strip() for name, value in table.rows[0].cells.items()}
-        parts = [first.get(name, "") for name in (*self.prompts, self.response or "")]
-        for name in self.unused(table):
-            if name in _PASSAGE_NAMES and not all(part in first.get(name, "") for part in parts):
-                raise InputError(
-                    f"{table.path}: the column {name} may or may not belong in the prompt, beside "
-                    f"{' and '.join(self.prompts)}; name the prompt's columns with --text-columns"
-                )
 
     def within(self, table: Table, settings: TableSettings, needs_response: bool) -> Self:
         """Find these training columns in another table. If it has none of their names, choose its columns afresh."""
@@ -91,10 +80,22 @@ class DialogueColumns:
                 )
         return marks
 
-    def unused(self, table: Table) -> list[str]:
-        used = [*self.prompts, self.response, *self.marks(table), "instances"]
-        used += [*_SYSTEM_NAMES, *_TEMPLATE_NAMES] if self.is_chat else []
-        return [name for name in table.columns if name not in used and not is_id_name(name)]
+    def used(self, table: Table) -> list[str | None]:
+        """Return the columns that are read, though a row or the chat template may pass one over."""
+        return [*self.prompts, self.response, *self.marks(table), *(CHAT_EXTRAS if self.is_chat else [])]
+
+
+def check_no_passage_is_left_out(table: Table, prompts: Sequence[str], *responses: str | None) -> None:
+    """Raise if an unused column looks like part of the prompt. Alpaca's `text`, which repeats the row, does not."""
+    first = {name: str(value).strip() for name, value in table.rows[0].cells.items()}
+    parts = [first.get(name or "", "") for name in (*prompts, responses[0])]
+    for name in table.columns:
+        is_unused = name in _PASSAGE_NAMES and name not in (*prompts, *responses)
+        if is_unused and not all(part in first.get(name, "") for part in parts):
+            raise InputError(
+                f"{table.path}: the column {name} may or may not belong in the prompt, beside "
+                f"{' and '.join(prompts)}; name the prompt's columns with --text-columns"
+            )
 
 
 def pair_columns(
@@ -113,7 +114,7 @@ def pair_columns(
     named = [name for name in _PROMPT_NAMES if name in table.columns and not (is_chat and name in _SYSTEM_NAMES)]
     if isinstance(first.get(chosen), list) and len(first[chosen]) > 1:  # whose `messages` only repeats the chosen chat
         return named, chosen, rejected
-    if chats := [name for name in _CHAT_NAMES if name in table.columns]:
+    if chats := [name for name in CHAT_NAMES if name in table.columns]:
         return chats[:1], chosen, rejected
     others = [name for name in table.columns if name not in (chosen, rejected) and _could_be_text(table, name)]
     unnamed = [name for name in others if name not in _PROMPT_NAMES and isinstance(first.get(name), str | list)]
@@ -122,13 +123,20 @@ def pair_columns(
     return named, chosen, rejected
 
 
-def with_instances(table: Table) -> Table:
-    """Expand Self-Instruct's `instances`, the inputs and outputs listed under an instruction, into a row each."""
-    lists: list[Any] = [row.cells.get("instances") for row in table.rows]
-    if not all(own and isinstance(own, list) and all(isinstance(one, dict) for one in own) for own in lists):
-        return table
-    rows = [Row(row.place, row.cells | one) for row, own in zip(table.rows, lists, strict=True) for one in own]
-    return Table(table.path, list(dict.fromkeys(name for row in rows for name in row.cells)), True, rows)
+def as_dialogues(table: Table) -> Table:
+    """Parse the chats that cells hold as text, and give each of Self-Instruct's `instances` a row."""
+
+    def has_instances(row: Row) -> bool:
+        own = row.cells.get("instances")
+        return bool(own) and isinstance(own, list) and all(isinstance(one, dict) for one in own)
+
+    if not all(map(has_instances, table.rows)):
+        return with_chats(table)
+    return table.with_rows(
+        Row(row.place, {name: value for name, value in row.cells.items() if name != "instances"} | one)
+        for row in table.rows
+        for one in row.cells["instances"]
+    )
 
 
 def read_prompt(row: Row, columns: DialogueColumns) -> str:
@@ -156,14 +164,28 @@ def read_chat(row: Row, columns: DialogueColumns) -> list[Message]:
     system = next((name for name in _SYSTEM_NAMES if row.cells.get(name)), None)
     if system and chat[0].role not in _INSTRUCTING_ROLES:
         chat[:0] = read_messages(row, system, role_of_text="system")
-    return chat
+    return [_without_stray_arguments(message, row) if message.has_calls else message for message in chat]
+
+
+def _without_stray_arguments(message: Message, row: Row) -> Message:
+    calls = without_stray_nulls(message.fields["tool_calls"], template_keywords(row).get("tools", []))
+    return replace(message, fields=message.fields | {"tool_calls": calls})
+
+
+def unread_parts(row: Row, columns: DialogueColumns, chat: Sequence[Message]) -> set[str]:
+    """Name the row's texts that its chat lacks. A chat that has its own system message or prompt takes no other."""
+    said = "".join("".join(message.fields["content"].split()) for message in chat)
+    texts = {name: row.cells.get(name) for name in (*_SYSTEM_NAMES, *columns.prompts[:-1])}
+    unread = [name for name, text in texts.items() if isinstance(text, str) and "".join(text.split()) not in said]
+    has_both = row.cells.get("tools") and row.cells.get("functions")
+    return {f"column {name}" for name in [*unread, *(["functions"] if has_both else [])]}
 
 
 def template_keywords(row: Row) -> dict[str, Any]:
     """Return what the row gives the chat template beside its messages."""
-    found = {name: row.cells[name] for name in _TEMPLATE_NAMES if row.cells.get(name)}
+    found = {name: row.cells[name] for name in TEMPLATE_NAMES if row.cells.get(name)}
     try:
-        found = {name: json.loads(value) if isinstance(value, str) else value for name, value in found.items()}
+        found = {name: parsed(value) if isinstance(value, str) else value for name, value in found.items()}
         keywords = dict(found.pop("chat_template_kwargs", {}))
     except (ValueError, TypeError, RecursionError):
         raise InputError(f"{row.place}: {' or '.join(found)} is not valid JSON; mend that row") from None
@@ -171,7 +193,7 @@ def template_keywords(row: Row) -> dict[str, Any]:
     if tools := found.pop("tools", None) or found.pop("functions", None):
         if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
             raise InputError(f"{row.place}: tools must list an object for each function; mend that row")
-        found["tools"] = as_functions(tools) if is_bare else tools
+        found["tools"] = without_padding(as_functions(tools) if is_bare else tools)
     return keywords | {name: value for name, value in found.items() if value}
 
 
@@ -235,7 +257,7 @@ def _plain_columns(
 def _chat_columns(table: Table, prompts: list[str], response: str | None) -> list[str]:
     """Return the columns of a chat, or none if no cell holds messages."""
     first = table.rows[0].cells
-    start = prompts or [name for name in _CHAT_NAMES if name in table.columns][:1]
+    start = prompts or [name for name in CHAT_NAMES if name in table.columns][:1]
     if not start:
         named = [name for name in _PROMPT_NAMES if name in table.columns and name not in (*_SYSTEM_NAMES, response)]
         start = [name for name in named if holds_messages(first.get(name))][:1] or named
@@ -264,7 +286,7 @@ def _verdicts(table: Table) -> list[str]:
         for name in filter(_VERDICT.fullmatch, table.columns)
         if all(truth_of(value) is not None for value in values_of(table, name) if value)
     ]
-    has_response = any(name in table.columns for name in (*_RESPONSE_NAMES, *_CHAT_NAMES[:1]))
+    has_response = any(name in table.columns for name in (*_RESPONSE_NAMES, *CHAT_NAMES[:1]))
     is_pair = {"chosen", "rejected"} <= set(table.columns) and not has_response
     return [] if is_pair else verdicts
 

@@ -45,6 +45,14 @@ class Message:
     def has_calls(self) -> bool:
         return "tool_calls" in self.fields
 
+    @property
+    def other_keys(self) -> list[str]:
+        """The keys that hold something, and that only a chat template could use."""
+        own = ("role", "content", "tool_calls", "masked", *LEARN_MARKS)
+        return [
+            key for key, value in self.fields.items() if key.strip().lower() not in own and value not in ("", [], {})
+        ]
+
 
 def read_messages(row: Row, column: str, role_of_text: str | None = None) -> list[Message]:
     """Parse a cell that holds one message or a list of them. With `role_of_text`, plain text is that role's message."""
@@ -52,6 +60,10 @@ def read_messages(row: Row, column: str, role_of_text: str | None = None) -> lis
     if isinstance(value, str) and role_of_text:
         value = {"role": role_of_text, "content": value}
     return [_message(item, row.place, column) for item in (value if isinstance(value, list) and value else [value])]
+
+
+def is_role(word: str) -> bool:
+    return word.lower() in (*_ROLES, *_CALLING_ROLES)
 
 
 def truth_of(value: Any) -> bool | None:

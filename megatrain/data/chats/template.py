@@ -105,6 +105,26 @@ class ChatTemplate:
         whole = self.transcript([*messages, Message({"role": "assistant", "content": "a"})], keywords)
         return whole.tokens[: whole.replies[-1].start]
 
+    def unused(self, messages: Sequence[Message], keywords: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+        """Return the keys of the messages, and the keywords, without which the template writes the same text."""
+        keys = list(dict.fromkeys(key for message in messages for key in message.other_keys))
+        if not (keys or keywords):
+            return [], []
+        chat = [message.fields for message in messages]
+        whole = self._render(chat, keywords)
+
+        def is_same(chat: Fields, keywords: Mapping[str, Any]) -> bool:
+            try:
+                return self._render(chat, keywords) == whole
+            except TemplateError:
+                return False
+
+        contents = [name for name in ("tools", "documents") if name in keywords]
+        return (
+            [key for key in keys if is_same([_without(fields, key) for fields in chat], keywords)],
+            [name for name in contents if is_same(chat, _without(keywords, name))],
+        )
+
     @cached_property
     def _closings(self) -> list[str]:
         """The texts that end a reply, inside a chat and at its end. Those that end only the chat are left out."""
@@ -207,6 +227,10 @@ class _Squeezed:
     def position_after(self, count: int) -> int:
         """Return the position in the whole text that follows this many visible characters."""
         return self._positions[min(count, len(self._positions)) - 1] + 1 if count and self._positions else 0
+
+
+def _without(fields: Mapping[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name != key}
 
 
 def _squeeze(text: str) -> str:

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from megatrain.data.columnar import decoded
 from megatrain.errors import InputError
 
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
@@ -28,6 +29,37 @@ def read_calling_turn(value: Any, place: str) -> dict[str, Any]:
 def as_functions(tools: list[Any]) -> list[Any]:
     """Wrap bare definitions, as ShareGPT and OpenAI's `functions` have them."""
     return [{"type": "function", "function": tool} if "name" in tool else tool for tool in tools]
+
+
+def without_padding(tools: list[Any]) -> list[Any]:
+    """Drop the nulls of definitions that have been through Arrow, which gave each the parameters of all the others.
+
+    A parameter whose schema is null gives that away, since no such schema is valid.
+    """
+    is_padded = any(None in (_parameters(tool) or {}).values() for tool in tools)
+    return decoded(tools, None) if is_padded else tools
+
+
+def without_stray_nulls(calls: list[dict[str, Any]], tools: list[Any]) -> list[dict[str, Any]]:
+    """Drop each null argument that its function does not take. Arrow has added it, for the sake of another function."""
+    taken = {str(_function(tool).get("name")): _parameters(tool) for tool in tools}
+
+    def mended(function: dict[str, Any]) -> dict[str, Any]:
+        if (own := taken.get(function["name"])) is None:
+            return function
+        arguments = {key: value for key, value in function["arguments"].items() if value is not None or key in own}
+        return function | {"arguments": arguments}
+
+    return [call | {"function": mended(call["function"])} for call in calls]
+
+
+def _function(tool: dict[str, Any]) -> dict[str, Any]:
+    return tool["function"] if isinstance(tool.get("function"), dict) else tool
+
+
+def _parameters(tool: dict[str, Any]) -> dict[str, Any] | None:
+    schema = _function(tool).get("parameters")
+    return found if isinstance(schema, dict) and isinstance(found := schema.get("properties"), dict) else None
 
 
 def _call(call: Any, place: str) -> dict[str, Any]:

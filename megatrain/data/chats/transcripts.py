@@ -4,7 +4,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from megatrain.data.chats.dialogues import DialogueColumns, read_chat, read_prompt, read_text, template_keywords
+from megatrain.data.chats.dialogues import (
+    TEMPLATE_NAMES,
+    DialogueColumns,
+    read_chat,
+    read_prompt,
+    read_text,
+    template_keywords,
+    unread_parts,
+)
 from megatrain.data.chats.messages import Message
 from megatrain.data.chats.template import EMPTY_REPLY, ChatTemplate, Reply, TemplateError, Transcript
 from megatrain.data.tables.framing import Encoder
@@ -44,7 +52,7 @@ class Transcriber:
 
     def transcript(self, row: Row, columns: DialogueColumns, encode: Encoder) -> Transcript:
         if columns.is_chat:
-            return self.of_chat(read_chat(row, columns), row, encode)
+            return self.of_chat(chat_of(row, columns, encode), row, encode)
         assert columns.response is not None
         return self.joined([(read_prompt(row, columns), read_text(row, columns.response), True)], encode)
 
@@ -53,25 +61,29 @@ class Transcriber:
         if not any(message.is_reply for message in chat):
             raise InputError(f"{row.place}: no message is the assistant's; mend or remove that row")
         if self._template is None:
+            note_plain(chat, row, encode)
             return self.joined(_as_lines(chat, row), encode)
         keywords = template_keywords(row)
         with _naming(row, encode):
             transcript = self._template.transcript(self._stripped(chat), keywords)
+            _note(encode, *self._template.unused(chat, keywords))
         encode.checked(transcript.tokens)
         return transcript
 
     def prompt(self, row: Row, columns: DialogueColumns, encode: Encoder) -> list[int]:
         """Return the tokens of a row that has no response yet."""
         if columns.is_chat:
-            return self.prompt_of_chat(read_chat(row, columns), row, encode)
+            return self.prompt_of_chat(chat_of(row, columns, encode), row, encode)
         return _before_last_reply(self.joined([(read_prompt(row, columns), "", True)], encode))
 
     def prompt_of_chat(self, chat: Sequence[Message], row: Row, encode: Encoder) -> list[int]:
         if self._template is None:
+            note_plain(chat, row, encode)
             return _before_last_reply(self.joined(_as_lines([*chat, EMPTY_REPLY], row), encode))
         keywords = template_keywords(row)
         with _naming(row, encode):
             tokens = self._template.prompt(self._stripped(chat), keywords)
+            _note(encode, *self._template.unused(chat, keywords))
         return encode.checked(tokens)
 
     @property
@@ -95,6 +107,23 @@ class Transcriber:
             tokens += [] if eod is None else [eod]
             replies.append(Reply(start, stop, len(tokens), response.strip(), is_learnt))
         return Transcript(tokens, replies)
+
+
+def chat_of(row: Row, columns: DialogueColumns, encode: Encoder) -> list[Message]:
+    """Return a row's messages, and record which of its texts they lack."""
+    chat = read_chat(row, columns)
+    encode.unused |= unread_parts(row, columns, chat)
+    return chat
+
+
+def note_plain(chat: Sequence[Message], row: Row, encode: Encoder) -> None:
+    """Record all that only a chat template could use, for a chat that is written without one."""
+    columns = [name for name in TEMPLATE_NAMES if row.cells.get(name)]
+    _note(encode, [key for message in chat for key in message.other_keys], columns)
+
+
+def _note(encode: Encoder, keys: Sequence[str], columns: Sequence[str]) -> None:
+    encode.unused |= {*(f"{key} of a message" for key in keys), *(f"column {name}" for name in columns)}
 
 
 def as_one_text(chat: Sequence[Message], row: Row) -> str:

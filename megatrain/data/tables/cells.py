@@ -5,7 +5,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,8 +54,14 @@ def find_labels(table: Table, column: str, say: Callable[[str], None]) -> list[s
     """Return the distinct labels, numbers first and each kind sorted. Raise for a label that looks like a mistake."""
     spellings = Counter(label_of(row, column) for row in table.rows)
     usual = {folded(label): label for label, _ in reversed(spellings.most_common())}
-    labels = [usual[folded(label_of(row, column))] for row in table.rows]
-    counts = Counter(labels)
+    counts: Counter[str] = Counter()
+    for label, count in spellings.items():
+        counts[usual[folded(label)]] += count
+
+    def rows_with(wanted: Collection[str]) -> Iterator[tuple[int, Row, str]]:
+        labelled = ((number, row, usual[folded(label_of(row, column))]) for number, row in enumerate(table.rows))
+        return (each for each in labelled if each[2] in wanted) if wanted else iter(())
+
     for label in sorted(spellings.keys() - counts.keys())[:5]:
         say(f"note: {table.path}: the label {label!r} is read as {usual[folded(label)]!r}")
     if len(counts) < 2 or (len(counts) == len(table.rows) > 20):
@@ -68,20 +74,21 @@ def find_labels(table: Table, column: str, say: Callable[[str], None]) -> list[s
     words = sorted(counts.keys() - numbers)
     if "-1" in counts and "2" in counts and "-2" not in counts and "0" in counts:
         raise InputError(
-            f"{table.rows[labels.index('-1')].place}: the label -1 marks a row with no label in SNLI and GLUE; remove "
+            f"{next(rows_with(['-1']))[1].place}: the label -1 marks a row with no label in SNLI and GLUE; remove "
             "such rows, or give that class another name"
         )
-    lone = [(row, label) for row, label in zip(table.rows, labels, strict=True) if counts[label] == 1]
+    lone = {label for label, count in counts.items() if count == 1}
     is_numbered = len(numbers) >= 2 and all(counts[word] == 1 for word in words)
-    for row, label in lone:
+    for number, row, label in rows_with(lone):
         if is_numbered and label in words:  # such as n/a
             raise InputError(f"{row.place}: the label {label!r} stands among numbers; mend or remove that row")
         if label.lower() in _NO_VALUE:
             raise InputError(f"{row.place}: the label {label!r} stands for none; mend or remove that row")
-        if row is table.rows[-1]:
+        if number == len(table.rows) - 1:
             _refuse_totals(row)
     if lone:
-        say(f"note: {lone[0][0].place}: no other row has the label {lone[0][1]!r}")
+        _, row, label = next(rows_with(lone))
+        say(f"note: {row.place}: no other row has the label {label!r}")
     return numbers + words
 
 
@@ -103,17 +110,25 @@ def number_of(row: Row, column: str | None, labels: list[str]) -> int:
     )
 
 
+def with_class_numbers(table: Table, column: str) -> Table:
+    """Return the table with a ClassLabel's numbers in place of its names."""
+    numbers = {name: number for number, name in enumerate(table.classes[column])}
+    rows = (Row(row.place, row.cells | {column: numbers.get(row.cells.get(column, ""))}) for row in table.rows)
+    return table.with_rows(rows)
+
+
 def has_fractions(table: Table, column: str) -> bool:
     """Return whether a column holds mostly numbers, of which some are not whole."""
-    labels = [label_of(row, column) for row in table.rows]
-    numbers = [label for label in labels if re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", _plain(label))]
-    return 2 * len(numbers) > len(labels) and not all(re.fullmatch(r"[+-]?\d+", _plain(each)) for each in numbers)
+    labels = (_plain(label_of(row, column)) for row in table.rows)
+    numbers = (label for label in labels if re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", label))
+    are_whole = Counter(re.fullmatch(r"[+-]?\d+", number) is not None for number in numbers)
+    return 2 * are_whole.total() > len(table.rows) and are_whole[False] > 0
 
 
 def number_reader(table: Table, column: str) -> Callable[[Row], float]:
     """Return what reads a row's number in a column, with the decimal mark that the whole column shows."""
     _refuse_totals(table.rows[-1])
-    texts = [text for row in table.rows if isinstance(text := row.cells.get(column), str)]
+    texts = (text for row in table.rows if isinstance(text := row.cells.get(column), str))
     mark = _decimal_mark(texts, table.delimiter)
     return lambda row: _cell(row, column, mark, "mend or remove that row")
 
@@ -123,6 +138,8 @@ def read_numbers(
 ) -> tuple[list[str], np.ndarray]:
     """Return the columns' names and their values in fp64, with the target last."""
     table = read_table(path, header)
+    for name in table.classes:
+        table = with_class_numbers(table, name)
     last = [name for name in table.columns if not is_id_name(name)][-1:] or table.columns[-1:]
     usual = next(name for name in [*_TARGET_NAMES, *last] if name in table.columns)
     target = table.column(target or usual, "--label-column")
@@ -141,15 +158,16 @@ def read_numbers(
     return columns, np.array([[_cell(row, name, mark, way_out) for name in columns] for row in table.rows], np.float64)
 
 
-def _decimal_mark(cells: list[str], delimiter: str) -> str | None:
+def _decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
     """Return None if no cell shows it, as 1,234 and 1.234 do not."""
-    cells = [_plain(cell) for cell in cells]
-    if any(with_decimal_point(cell) != cell or cell.count(".") > 1 for cell in cells):
-        return ","
-    if any(cell.count(",") > 1 or ("." in cell and not could_have_thousands(cell, ".")) for cell in cells):
-        return "."
+    shows_a_point = has_commas = False
+    for cell in map(_plain, cells):
+        if with_decimal_point(cell) != cell or cell.count(".") > 1:
+            return ","
+        shows_a_point |= cell.count(",") > 1 or ("." in cell and not could_have_thousands(cell, "."))
+        has_commas |= "," in cell
     # Where the decimal mark is a comma, spreadsheets divide the columns by something else.
-    return "." if delimiter == "," and not any("," in cell for cell in cells) else None
+    return "." if shows_a_point or (delimiter == "," and not has_commas) else None
 
 
 def _plain(cell: str) -> str:

@@ -2,9 +2,11 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
+
+import numpy as np
 
 from megatrain.data.tables.table import LABEL_NAMES, TEXT_NAMES, Table
 from megatrain.errors import InputError
@@ -42,7 +44,7 @@ class Columns:
         others = [name for name in table.columns if name not in chosen and not is_id_name(name)]
         known = {each.casefold() for each in labels}
         has_label = any(
-            name in (*LABEL_NAMES, *_OTHER_LABEL_NAMES)
+            name in (*LABEL_NAMES, *_OTHER_LABEL_NAMES, *table.classes)
             or (not table.has_header and _holds_classes(table, name))
             or 2 * sum(value in known for value in values_of(table, name)) > len(table.rows)
             for name in others
@@ -82,7 +84,7 @@ class Columns:
 
     def unless_withheld(self, table: Table) -> Self:
         """Drop the label column if it holds only -1, as in GLUE's test sets, or is empty."""
-        is_withheld = self.label is not None and set(values_of(table, self.label)) <= {"-1", ""}
+        is_withheld = self.label is not None and all(value in ("-1", "") for value in values_of(table, self.label))
         return type(self)(self.texts, None) if is_withheld else self
 
     def _has_ids_instead(self, table: Table) -> bool:
@@ -109,7 +111,12 @@ def is_input_name(name: str) -> bool:
 def is_id(table: Table, name: str) -> bool:
     """Return whether a column holds ids or other numbers, and so no text."""
     is_named = table.has_header and is_id_name(name)
-    return is_named or _counts_rows(table, name) or all(map(str.isdecimal, values_of(table, name)))
+    return (
+        is_named
+        or name in table.classes
+        or _counts_rows(table, name)
+        or all(map(str.isdecimal, values_of(table, name)))
+    )
 
 
 def id_columns(table: Table) -> list[str]:
@@ -132,13 +139,17 @@ def check_inputs(table: Table, texts: Sequence[str], has_choices: bool = False) 
 def _label_of(table: Table, texts: Sequence[str]) -> str:
     if named := named_label(table):
         return named
+    if len(classes := [name for name in table.columns if name in table.classes and name not in texts]) == 1 and not any(
+        name in _OTHER_LABEL_NAMES for name in table.columns if name not in classes
+    ):
+        return classes[0]
     others = [name for name in table.columns if name not in texts and not is_id_name(name)]
     if not others or len(others) + len(texts) < 2:  # the label is named like an id, as `label_id` is
         others = table.columns
     usual = [name for name in others if name in _OTHER_LABEL_NAMES]
     with_classes = [name for name in others if name not in TEXT_NAMES and _holds_classes(table, name)]
     if not usual and with_classes == others and len(others) == 2:  # the texts repeat too
-        return min(reversed(others), key=lambda name: len(set(values_of(table, name))))
+        return min(reversed(others), key=lambda name: count_distinct(table, name))
     rivals = [name for name in with_classes if name not in usual and not is_input_name(name)]
     rivals = [name for name in rivals if not any(_repeats(table, name, label) for label in usual)]
     if len(candidates := usual + (rivals if len(others) + len(texts) > 2 or not usual else [])) > 1:
@@ -169,26 +180,35 @@ def _checked(table: Table, texts: list[str], label: str | None) -> list[str]:
     return texts
 
 
-def values_of(table: Table, name: str) -> list[str]:
+def values_of(table: Table, name: str) -> Iterator[str]:
     cells = (row.cells.get(name) for row in table.rows)
-    return ["" if cell is None else str(cell).strip().casefold() for cell in cells]
+    return ("" if cell is None else str(cell).strip().casefold() for cell in cells)
+
+
+def count_distinct(table: Table, *names: str) -> int:
+    """Count the different values of these columns, without holding their texts."""
+    values = zip(*(values_of(table, name) for name in names), strict=True)
+    return len(np.unique(np.fromiter(map(hash, values), np.int64)))
 
 
 def _holds_classes(table: Table, name: str) -> bool:
     """Return whether a column has so few different values that it can't be running text."""
-    rows, different = len(table.rows), len(set(values_of(table, name)))
+    rows, different = len(table.rows), count_distinct(table, name)
     return rows >= _FEWEST_ROWS_TO_JUDGE and different <= min(rows / 2, 2 * math.sqrt(rows))
 
 
 def _repeats(table: Table, name: str, label: str) -> bool:
     """Return whether a column spells the label another way, as `label_text` does."""
-    own, labels = values_of(table, name), values_of(table, label)
-    return len(set(zip(own, labels, strict=True))) == len(set(own)) == len(set(labels)) < len(labels)
+    return (
+        count_distinct(table, name, label)
+        == count_distinct(table, name)
+        == count_distinct(table, label)
+        < len(table.rows)
+    )
 
 
 def _counts_rows(table: Table, name: str) -> bool:
     """Return whether a column such as `PhraseId`, or the first with no header, gives each row a code of its own."""
     if len(table.columns) < 2 or not (name.endswith("id") if table.has_header else name == "0"):
         return False
-    values = values_of(table, name)
-    return all(map(_CODE.fullmatch, values)) and len(set(values)) == len(values) > 2
+    return all(map(_CODE.fullmatch, values_of(table, name))) and count_distinct(table, name) == len(table.rows) > 2

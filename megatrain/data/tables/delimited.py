@@ -3,11 +3,14 @@
 import csv
 import re
 import unicodedata
+import zlib
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
+from megatrain.data.disk_list import DiskList
 from megatrain.errors import InputError
 from megatrain.utils.reading import LONGEST_LINE, suffix_of
 
@@ -16,9 +19,11 @@ _ONE_WORD = re.compile(r"|[^\W\d][\w-]*")
 _WORDS_OF_NAMES = {"phrase", "source", "translation", "original", "summary", "title", "description", "message"}
 _MOST_WORDS_IN_A_NAME = 4
 _ROWS_TO_JUDGE_BY = 10_000
+_CHARACTERS_TO_JUDGE_BY = 128  # of a cell
 
-Lines = list[tuple[int, str]]
-Records = list[tuple[int, list[str]]]  # each with the number of its first line
+Lines = Sequence[tuple[int, str]]
+Record = tuple[int, list[str]]  # with the number of its first line
+Records = Sequence[Record]
 
 _MOST_TITLE_LINES = 10
 
@@ -33,14 +38,15 @@ def column_name(cell: str) -> str:
     return unicodedata.normalize("NFC", cell).strip().lower()
 
 
-def is_header(rows: Sequence[Sequence[str]], usual_names: Collection[str]) -> bool | None:
+def is_header(rows: Iterable[Sequence[str]], usual_names: Collection[str]) -> bool | None:
     """Return whether the first of these equally wide rows is a header, or None if it could be either."""
-    first = [column_name(cell) for cell in rows[0]]
+    gists = ([_gist(cell) for cell in row] for row in islice(rows, _ROWS_TO_JUDGE_BY))
+    first = next(gists)
     usual = [name for name in first if name in usual_names]
     if len(set(usual)) >= min(2, len(first)):
         return True
     # Joined files repeat their header.
-    below = [names for row in rows[1:_ROWS_TO_JUDGE_BY] if (names := [column_name(cell) for cell in row]) != first]
+    below = [names for names in gists if names != first]
     columns = {place: [row[place] for row in below] for place, name in enumerate(first) if name}
     numeric = [place for place, cells in columns.items() if _are_numbers(cells)]
     recurring = [first[place] for place, cells in columns.items() if first[place] in cells]
@@ -59,6 +65,13 @@ def is_header(rows: Sequence[Sequence[str]], usual_names: Collection[str]) -> bo
     if recurring or numeric:
         return False
     return _by_its_words(first, list(columns.values()), usual_names, is_short)
+
+
+def _gist(cell: str) -> str:
+    """Return a cell as a name. The end of a long one is replaced by a checksum, which keeps different cells apart."""
+    name = column_name(cell)
+    rest = name[_CHARACTERS_TO_JUDGE_BY:]
+    return f"{name[:_CHARACTERS_TO_JUDGE_BY]}{zlib.crc32(rest.encode())}" if rest else name
 
 
 def _by_its_words(
@@ -99,23 +112,29 @@ class Delimited:
     delimiter: str
 
 
-def split_records(path: Path, lines: Lines, usual_names: Collection[str], delimiter: str = "") -> Delimited:
+def split_records(
+    path: Path, lines: Lines, usual_names: Collection[str], delimiter: str = "", cache: str | None = None
+) -> Delimited:
     lines = lines[next((place for place, (_, line) in enumerate(lines) if not line.isspace()), len(lines)) :]
     if lines and (declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0][1], re.IGNORECASE)):  # as Excel writes it
         delimiter, lines = declared[1], lines[1:]
     elif not delimiter:
         delimiter = _delimiter(path, "".join(line[: 2**16] for _, line in lines[:200]), usual_names)
-    records = _records(path, lines, delimiter, usual_names)
+    records = _records(path, lines, delimiter, usual_names, cache)
     title_length = _title_length(records, usual_names)
     records = records[title_length:]
+    line, first = records[0] if records else (0, [])
+    width = 0
     for number, cells in records:
-        if len(cells) != len(records[0][1]):
+        if len(cells) != len(first):
             raise InputError(
-                f"{path}, line {number}: {len(cells)} fields, where line {records[0][0]} has {len(records[0][1])}; "
+                f"{path}, line {number}: {len(cells)} fields, where line {line} has {len(first)}; "
                 f"put a text that holds {delimiter!r} in double quotes, and remove any title or line that is no row"
             )
-    width = max((place + 1 for _, cells in records for place, cell in enumerate(cells) if cell.strip()), default=0)
-    return Delimited([(number, cells[:width]) for number, cells in records], title_length > 0, delimiter)
+        width = max([width, *(place + 1 for place, cell in enumerate(cells) if cell.strip())])
+    if width < len(first):
+        records = DiskList(((number, cells[:width]) for number, cells in records), cache)
+    return Delimited(records, title_length > 0, delimiter)
 
 
 def _delimiter(path: Path, opening: str, usual_names: Collection[str]) -> str:
@@ -138,24 +157,26 @@ def _delimiter(path: Path, opening: str, usual_names: Collection[str]) -> str:
     return "\t" if suffix_of(path) == ".tsv" and names.isdisjoint(usual_names) else other
 
 
-def _records(path: Path, lines: Lines, delimiter: str, usual_names: Collection[str]) -> Records:
+def _records(path: Path, lines: Lines, delimiter: str, usual_names: Collection[str], cache: str | None) -> Records:
     """Parse the lines, first trying a TSV without quoting: most have none, and their texts hold stray quotes."""
-    plain = _unquoted_records(lines) if delimiter == "\t" else []
+    plain = DiskList(_unquoted_records(lines) if delimiter == "\t" else [], cache)
     start = _title_length(plain, usual_names)
     has_open_quote = any(cells[-1].count('"') % 2 for _, cells in plain[:start])
+    # One column is as wide in every line, also where a quoted list runs over several.
+    has_open_quote |= any(len(cells) == 1 and cells[0].startswith(('"[', '"{')) for _, cells in plain)
     if len({len(cells) for _, cells in plain[start:]}) == 1 and not has_open_quote:
         return plain
-    return _quoted_records(path, lines, delimiter)
+    return DiskList(_quoted_records(path, lines, delimiter), cache)
 
 
 def _title_length(records: Records, usual_names: Collection[str]) -> int:
     """Return the number of title lines. Lines count as a title only above a row that is certainly a header."""
-    rows = [cells for _, cells in records]
-    for count, row in enumerate(rows[: min(_MOST_TITLE_LINES + 1, len(rows) - 1)]):
+    rows = [cells for _, cells in records[: _MOST_TITLE_LINES + 2]]
+    for count, row in enumerate(rows[:-1]):
         names = len({column_name(cell) for cell in row} & {*usual_names})
         is_full = len(row) == len(rows[count + 1]) and any(cell.strip() for cell in row[1:])
         are_short = all(len(each) < len(row) or not "".join(each[1:]).strip() for each in rows[:count])
-        as_wide = [each for each in rows[count:] if len(each) == len(row)]
+        as_wide = (cells for _, cells in records[count:] if len(cells) == len(row))
         if is_full and (names >= 2 or (are_short and is_header(as_wide, usual_names))):
             return count
         if names and len(row) > 1:
@@ -169,33 +190,30 @@ def unwrapped(cell: str) -> str:
     return wrapped[1].replace('""', '"') if wrapped else cell
 
 
-def _unquoted_records(lines: Lines) -> Records:
-    records = [
-        (number, line.removesuffix("\n").split("\t")) for number, line in lines if line.replace('""', "").strip()
-    ]
-    return [(number, [unwrapped(cell) for cell in cells]) for number, cells in records]
+def _unquoted_records(lines: Lines) -> Iterator[Record]:
+    for number, line in lines:
+        if line.replace('""', "").strip():
+            yield number, [unwrapped(cell) for cell in line.removesuffix("\n").split("\t")]
 
 
-def _quoted_records(path: Path, lines: Lines, delimiter: str) -> Records:
+def _quoted_records(path: Path, lines: Lines, delimiter: str) -> Iterator[Record]:
     csv.field_size_limit(LONGEST_LINE)
     reader = csv.reader(
         (line for _, line in lines), delimiter=delimiter, strict=True, skipinitialspace=delimiter != "\t"
     )
     first = number = lines[0][0] if lines else 1
-    records = []
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
-                records.append((number, cells))
+                yield number, cells
             number = first + reader.line_num
     except csv.Error as error:
         raise InputError(f"{path}, line {number}: {error}; close its quotes, and double any inside a text") from None
-    return records
 
 
 def is_sentence_list(path: Path, lines: Lines, usual_names: Collection[str], labels: Collection[str]) -> bool:
     """Return False if the lines look like rows, or most end in one of the `labels`."""
-    sample = [line.strip() for _, line in lines if not line.isspace()][:_LINES_TO_JUDGE_BY]
+    sample = list(islice((line.strip() for _, line in lines if not line.isspace()), _LINES_TO_JUDGE_BY))
     has_open_quote = any(line.startswith('"') and line.count('"') % 2 for line in sample)
     if not sample or has_open_quote or any("\t" in line or line.lower().startswith("sep=") for line in sample):
         return False
@@ -213,13 +231,15 @@ def is_sentence_list(path: Path, lines: Lines, usual_names: Collection[str], lab
     return not (is_tight and (is_even or suffix_of(path) == ".csv"))
 
 
-def read_sentences(path: Path, lines: Lines, usual_names: Collection[str], header: bool | None) -> Lines:
+def read_sentences(
+    path: Path, lines: Lines, usual_names: Collection[str], header: bool | None, cache: str | None
+) -> Lines:
     """Return each line's sentence, without a header and any title above that."""
-    sentences = [(number, unwrapped(line.strip())) for number, line in lines if not line.isspace()]
+    sentences = DiskList(((number, unwrapped(line.strip())) for number, line in lines if not line.isspace()), cache)
     for count, (_, text) in enumerate(sentences[:_MOST_TITLE_LINES], 1):
         if column_name(text) in usual_names:
             return sentences[count:]
-    (line, first), *others = sentences
+    (line, first), others = sentences[0], sentences[1:]
     if header is None and first.isidentifier() and len(others) > 7 and all(" " in text for _, text in others):
         raise InputError(
             f"{path}, line {line}: {first!r} could name the column or be a text; remove it, or write a line that "

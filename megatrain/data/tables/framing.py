@@ -57,6 +57,7 @@ class Encoder:
         self._place = place
         self.needed = 0  # the length at which nothing of the row is lost
         self.dropped_characters = 0
+        self.unused: set[str] = set()  # the parts of the row that the model will not see
 
     def __call__(self, text: str, after: str = "") -> list[int]:
         """Return the ids of `text` where it follows `after`."""

@@ -2,15 +2,19 @@
 
 import json
 import re
+from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from megatrain.data.folders import find_files
-from megatrain.data.hub_layout import HubDataset
+from megatrain.data.columnar import ClassNames, decoded, labels_among, read_columnar
+from megatrain.data.data_sets import DataSet, Split
+from megatrain.data.disk_list import DiskList
+from megatrain.data.folders import find_files, find_split
 from megatrain.data.tables.delimited import (
     Lines,
+    Records,
     column_name,
     is_header,
     is_sentence_list,
@@ -23,7 +27,6 @@ from megatrain.utils.reading import (
     check_nesting,
     holds_json,
     is_columnar,
-    read_columnar,
     read_lines,
     read_records,
     suffix_of,
@@ -31,6 +34,7 @@ from megatrain.utils.reading import (
 
 LABEL_NAMES = ["label", "labels"]
 TEXT_NAMES = ["text", "sentence", "review", "tweet", "comment", "content", "body", "document", "utterance"]
+CHAT_NAMES = ["messages", "conversations", "conversation"]
 _USUAL_NAMES = (
     {*LABEL_NAMES, "target", "class", "category", "sentiment"}
     | {"text", "sentence", "sentence1", "premise", "review", "tweet"}
@@ -51,15 +55,31 @@ class Table:
     path: Path
     columns: list[str]  # in lower case; with no header, their numbers from 0
     has_header: bool
-    rows: list[Row]
+    rows: Sequence[Row]  # on disk
     form: str = ""  # how it was read, if that had to be guessed
     label_columns: Sequence[str] = ()  # which are never the text by default
     delimiter: str = ""
     lines: Sequence[int] = ()  # of a list's sentences, if blank lines lie between them
+    classes: ClassNames = field(default_factory=dict)  # the cells of such a column hold the names, or None
+    cache: str | None = None  # the folder for its rows
 
-    def text(self) -> str:
-        """Return all the text in the table's cells, however they are nested."""
-        return "".join(_texts_in([row.cells for row in self.rows]))
+    def characters(self) -> str:
+        """Return each character in the table's cells, however they are nested."""
+        found: set[str] = set()
+        for row in self.rows:
+            found.update(*_texts_in(row.cells))
+        return "".join(sorted(found))
+
+    def with_rows(self, rows: Iterable[Row]) -> "Table":
+        """Return the table with other rows, and with their columns."""
+        columns: dict[str, Any] = {}
+
+        def noted(row: Row) -> Row:
+            columns.update(dict.fromkeys(row.cells))
+            return row
+
+        kept = DiskList(map(noted, rows), self.cache)
+        return replace(self, rows=kept, columns=list(columns))
 
     def has_column(self, wanted: str) -> bool:
         name = column_name(wanted)
@@ -81,40 +101,107 @@ def read_table(
     like: Table | None = None,
     labels: Collection[str] | None = None,
     use: str = "training",
+    cache: str | None = None,
 ) -> Table:
     """Read a table. `like` is the training table, whose column names help to tell whether this one has a header.
 
     A file to predict for may be a plain list of sentences. Give such a file the `labels` that its rows could end in.
     Several shards make one table, and a data set gives its split for this `use`.
     """
-    first, *others = find_files([name], use, are_tables=True)
-    table = _read_shard(first, header, like, labels)
-    rows = list(table.rows)
-    for path in others:
-        shard = _read_shard(path, header, like or table, labels)
-        if shard.rows and table.rows and set(shard.columns) != set(table.columns):
-            raise InputError(
-                f"{path} has the columns {', '.join(shard.columns)}, and {table.path} has {', '.join(table.columns)}; "
-                "give only the shards of one table"
-            )
-        table = table if table.rows else shard
-        rows += shard.rows
-    if not rows:
-        raise InputError(f"{path_of(name) if others else first} holds no rows; check the file")
-    return replace(table, path=path_of(name), rows=rows, lines=()) if others else table
+    split = find_split(name, use, is_table=True)
+    first, *others = split.files
+    table = _read_shard(_empty(first, cache), split, header, like, labels)
+    if others:
+        table = _joined(table, (_empty(path, cache) for path in others), split, header, like, labels)
+        table = replace(table, path=path_of(name), lines=())
+    if not table.rows:
+        raise InputError(f"{table.path} holds no rows; check the file")
+    return table
 
 
-def _read_shard(path: Path, header: bool | None, like: Table | None, labels: Collection[str] | None) -> Table:
+def _empty(path: Path, cache: str | None) -> Table:
+    return Table(path, [], True, [], cache=cache)
+
+
+def _joined(
+    first: Table,
+    others: Iterable[Table],
+    split: Split,
+    header: bool | None,
+    like: Table | None,
+    labels: Collection[str] | None,
+) -> Table:
+    """Read the other shards, one at a time, after the first. The first that has rows decides the columns."""
+    classes = dict(first.classes)
+
+    def rows() -> Iterator[Row]:
+        nonlocal first
+        yield from first.rows
+        for other in others:
+            shard = _read_shard(other, split, header, like or first, labels)
+            if shard.rows and first.rows:
+                _check_alike(shard, first)
+            first = first if first.rows else shard
+            for name, names in shard.classes.items():
+                classes[name] = list(dict.fromkeys([*classes.get(name, ()), *names]))
+            yield from shard.rows
+
+    whole = DiskList(rows(), first.cache)
+    return replace(first, rows=whole, classes=classes)
+
+
+def _check_alike(shard: Table, first: Table) -> None:
+    if set(shard.columns) != set(first.columns):
+        raise InputError(
+            f"{shard.path} has the columns {', '.join(shard.columns)}, and {first.path} has "
+            f"{', '.join(first.columns)}; give only the shards of one table"
+        )
+    if differing := sorted(shard.classes.keys() ^ first.classes.keys()):
+        raise InputError(
+            f"{differing[0]} is a ClassLabel in only one of {first.path} and {shard.path}; write all shards alike"
+        )
+
+
+def _read_shard(
+    empty: Table, split: Split, header: bool | None, like: Table | None, labels: Collection[str] | None
+) -> Table:
+    path, classes = empty.path, ClassNames()
     if is_columnar(path):
-        return _from_records(path, (("row", number, row) for number, row in enumerate(read_columnar(path), 1)))
+        rows = read_columnar(path, declared=split.features, classes=classes)
+        shown = (
+            row if split.columns is None else {name: row[name] for name in row if name in split.columns} for row in rows
+        )
+        table = _from_records(empty, (("row", number, row) for number, row in enumerate(shown, 1)))
+        return replace(table, classes={column_name(name): names for name, names in classes.items()})
     if holds_json(path):
-        return _from_records(path, read_records(path))
-    return _from_lines(path, list(read_lines(path)), header, like, labels)
+        table = _from_records(empty, read_records(path))
+    else:
+        table = _from_lines(empty, DiskList(read_lines(path), empty.cache), header, like, labels)
+    return _with_classes(table, {column_name(name): each for name, each in labels_among(split.features).items()})
+
+
+def _with_classes(table: Table, features: dict[str, Any]) -> Table:
+    """Name the classes that a card declares for columns of JSON or CSV, which may hold the numbers or the names."""
+
+    def name_of(row: Row, column: str) -> str | None:
+        value, feature = row.cells.get(column), features[column]
+        try:
+            number = feature.str2int(value) if isinstance(value, str) and value not in ("", "-1") else value
+            return None if number in (None, "") else decoded(int(number), feature)
+        except (ValueError, TypeError):
+            raise InputError(
+                f"{row.place}: {column} is {value!r:.40}, which is no class in the data set's card; mend that row"
+            ) from None
+
+    if not (names := [name for name in features if name in table.columns]):
+        return table
+    rows = (Row(row.place, row.cells | {name: name_of(row, name) for name in names}) for row in table.rows)
+    return replace(table.with_rows(rows), classes={name: features[name].names for name in names})
 
 
 def is_table(name: str) -> bool:
     """Return whether a file is named as a table, or its first record has a label or a response."""
-    path = find_files([name])[0] if is_pattern(name) or HubDataset.open(name) else path_of(name)
+    path = find_files([name])[0] if is_pattern(name) or DataSet.open(name) else path_of(name)
     if not (is_file(path) and (is_columnar(path) or holds_json(path))):
         return suffix_of(path) in (".tsv", ".csv")
     first = next(read_columnar(path) if is_columnar(path) else (record for *_, record in read_records(path)), None)
@@ -136,52 +223,59 @@ def _plain(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
-def _from_records(path: Path, records: Iterable[tuple[str, int, Any]]) -> Table:
+def _from_records(empty: Table, records: Iterable[tuple[str, int, Any]]) -> Table:
     """Build a table from JSON or Parquet records. A bare string becomes a row with one column."""
-    rows = []
-    for unit, number, record in records:
-        place = f"{path}, {unit} {number}"
-        check_nesting(record, place)
-        if isinstance(record, str):
-            record = {"text": record}
-        if not isinstance(record, dict):
-            raise InputError(f'{place}: not a JSON object; each row must be one, such as {{"text": "...", "label": 1}}')
-        keys = [key for key in record if not key.startswith("__index_level_")]
-        cells = {column_name(key): _plain(record[key]) for key in keys}
-        if len(cells) < len(keys):
-            raise InputError(f"{place}: two keys differ only in case or spacing; rename one")
-        rows.append(Row(place, cells))
-    return Table(path, list(dict.fromkeys(name for row in rows for name in row.cells)), True, rows)
+    return empty.with_rows(_row_of(record, f"{empty.path}, {unit} {number}") for unit, number, record in records)
+
+
+def _row_of(record: Any, place: str) -> Row:
+    check_nesting(record, place)
+    if isinstance(record, str):
+        record = {"text": record}
+    if not isinstance(record, dict):
+        raise InputError(f'{place}: not a JSON object; each row must be one, such as {{"text": "...", "label": 1}}')
+    keys = [key for key in record if not key.startswith("__index_level_")]
+    cells = {column_name(key): _plain(record[key]) for key in keys}
+    if len(cells) < len(keys):
+        raise InputError(f"{place}: two keys differ only in case or spacing; rename one")
+    return Row(place, cells)
 
 
 def _from_lines(
-    path: Path, lines: Lines, header: bool | None, like: Table | None, labels: Collection[str] | None
+    empty: Table, lines: Lines, header: bool | None, like: Table | None, labels: Collection[str] | None
 ) -> Table:
-    if suffix_of(path) not in (".csv", ".tsv") and (table := _from_labelled_lines(path, lines)):
+    path = empty.path
+    if suffix_of(path) not in (".csv", ".tsv") and (table := _from_labelled_lines(empty, lines)):
         return table
     usual_names = _USUAL_NAMES | (set(filter(None, like.columns)) if like and like.has_header else set())
-    if labels is not None and is_sentence_list(path, lines, usual_names, labels):
-        sentences = read_sentences(path, lines, usual_names, header)
-        rows = [Row(f"{path}, line {number}", {"0": sentence}) for number, sentence in sentences]
-        numbers = [number for number, _ in sentences]
+    first = next((line for _, line in lines if not line.isspace()), "")
+    if column_name(first).strip('"') in CHAT_NAMES:
+        usual_names |= {*CHAT_NAMES}
+    elif labels is not None and is_sentence_list(path, lines, usual_names, labels):
+        sentences = read_sentences(path, lines, usual_names, header, empty.cache)
+        rows = DiskList((Row(f"{path}, line {number}", {"0": text}) for number, text in sentences), empty.cache)
+        numbers = array("q", (number for number, _ in sentences))
         has_gaps = bool(numbers) and numbers[-1] - numbers[0] >= len(numbers)
-        return Table(path, ["0"], False, rows, "a text on each line", lines=numbers if has_gaps else ())
-    return _from_delimited(path, lines, header, usual_names, like)
+        return Table(
+            path, ["0"], False, rows, "a text on each line", lines=numbers if has_gaps else (), cache=empty.cache
+        )
+    return _from_delimited(empty, lines, header, usual_names, like)
 
 
 def _from_delimited(
-    path: Path, lines: Lines, header: bool | None, usual_names: Collection[str], like: Table | None
+    empty: Table, lines: Lines, header: bool | None, usual_names: Collection[str], like: Table | None
 ) -> Table:
-    found = split_records(path, lines, usual_names)
+    path = empty.path
+    found = split_records(path, lines, usual_names, cache=empty.cache)
     if not found.records:
-        return Table(path, [], False, [])
+        return replace(empty, has_header=False)
     line, first = found.records[0]
-    if _has_only_a_title([cells for _, cells in found.records]):
+    if _has_only_a_title(found.records):
         raise InputError(f"{path}, line {line} looks like a title; remove it, or fill its other cells")
     if found.has_title:
         header = True
     if header is None:
-        header = is_header([cells for _, cells in found.records], usual_names)
+        header = is_header((cells for _, cells in found.records), usual_names)
     if header is None and like is None:
         shown = ", ".join(cell.strip()[:30] for cell in first[:5])
         raise InputError(
@@ -192,33 +286,37 @@ def _from_delimited(
     columns = names if header else [str(number) for number in range(len(first))]
     if len(set(columns)) < len(columns):
         raise InputError(f"{path}, line {line}: two columns have the same name; rename one")
-    rows = [
+    rows = (
         Row(f"{path}, line {number}", dict(zip(columns, cells, strict=True)))
         for number, cells in found.records
         if not (header and [column_name(cell) for cell in cells] == names)  # joined files repeat it
-    ]
+    )
     form = f"line {line} is a header" if header else "no header"
     form += " under a title" if found.has_title else ""
-    return Table(path, columns, bool(header), rows, form, delimiter=found.delimiter)
+    return Table(
+        path, columns, bool(header), DiskList(rows, empty.cache), form, delimiter=found.delimiter, cache=empty.cache
+    )
 
 
-def _has_only_a_title(rows: list[list[str]]) -> bool:
+def _has_only_a_title(records: Records) -> bool:
     """Return whether the first row, alone of several, has nothing after its first cell."""
-    are_bare = [not "".join(cells[1:]).strip() for cells in rows]
-    return len(rows) > 4 and are_bare[0] and not any(are_bare[1:])
+    are_bare = (not "".join(cells[1:]).strip() for _, cells in records)
+    return len(records) > 4 and next(are_bare) and not any(are_bare)
 
 
-def _from_labelled_lines(path: Path, lines: Lines) -> Table | None:
+def _from_labelled_lines(empty: Table, lines: Lines) -> Table | None:
     """Parse TREC's `COARSE:fine text` or fastText's `__label__NAME text` lines. Return None for any other file."""
-    rows = []
-    for number, line in (each for each in lines if not each[1].isspace()):
-        if not (found := _LABELLED_LINE.fullmatch(line.strip())):
-            return None
+
+    def row_of(number: int, line: str) -> Row:
+        found, place = _LABELLED_LINE.fullmatch(line.strip()), f"{empty.path}, line {number}"
+        assert found is not None
         if found["text"].startswith("__label__"):
-            raise InputError(f"{path}, line {number}: it has several labels, and a row can have one; mend it")
+            raise InputError(f"{place}: it has several labels, and a row can have one; mend it")
         fine = {"fine": f"{found['coarse']}:{found['fine']}"} if found["fine"] else {}
-        rows.append(
-            Row(f"{path}, line {number}", {"text": found["text"], "label": found["coarse"] or found["name"], **fine})
-        )
-    columns = list(rows[0].cells) if rows else []
-    return Table(path, columns, True, rows, "a label begins each line", label_columns=columns[1:])
+        return Row(place, {"text": found["text"], "label": found["coarse"] or found["name"], **fine})
+
+    if not all(line.isspace() or _LABELLED_LINE.fullmatch(line.strip()) for _, line in lines):
+        return None
+    table = empty.with_rows(row_of(number, line) for number, line in lines if not line.isspace())
+    columns = list(table.rows[0].cells) if table.rows else []
+    return replace(table, columns=columns, form="a label begins each line", label_columns=columns[1:])

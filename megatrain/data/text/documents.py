@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatrain.config.settings import TextSettings
+from megatrain.data.columnar import read_columnar
 from megatrain.errors import InputError
-from megatrain.utils.reading import holds_json, is_columnar, read_columnar, read_lines, read_records
+from megatrain.utils.reading import holds_json, is_columnar, read_lines, read_records
 
 PASSAGE_CHARACTERS = 2**17
 

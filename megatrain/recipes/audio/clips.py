@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatrain.data.folders import visible_files, without_held_out
+from megatrain.data.folders import without_held_out
+from megatrain.data.listing import visible_files
 from megatrain.data.tables.delimited import Records, split_records
 from megatrain.errors import InputError, import_extra
 from megatrain.utils.reading import read_lines

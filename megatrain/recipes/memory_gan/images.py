@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image, ImageOps
 from xopen import xopen
 
-from megatrain.data.folders import visible_files, without_held_out
+from megatrain.data.folders import without_held_out
+from megatrain.data.listing import visible_files
 from megatrain.errors import InputError
 
 _IDX_IMAGES = b"\0\0\x08\x03"  # unsigned bytes, in three dimensions

@@ -17,6 +17,9 @@ class ClassifySettings:
     regression: bool | None = option(
         None, "Predict each label as a number, and not as a class. Default: if the labels have fractions."
     )
+    class_names: tuple[str, ...] = option(
+        (), "The classes that the labels 0, 1 and so on stand for. Default: those of a ClassLabel.", metavar="NAME"
+    )
 
 
 def _build(inputs: TaskInputs) -> "TableTask":
@@ -29,6 +32,7 @@ TASK = TaskKind(
     _build,
     ClassifySettings,
     cloze_flags=("pattern", "label_words"),
+    inherited_flags=("class_names",),
     has_output_layer=True,
     reads_sentence_lists=True,
     architectures=("decoder", "encoder"),

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from megatrain.config.settings import TableSettings
 from megatrain.contracts import Batch, Evaluation, Evaluator, Loss, Phase
 from megatrain.data.collate import for_an_encoder, pack
-from megatrain.data.tables.cells import cell, find_labels, has_fractions, number_of, number_reader
-from megatrain.data.tables.columns import Columns, id_columns
+from megatrain.data.tables.cells import cell, find_labels, has_fractions, number_reader
+from megatrain.data.tables.columns import Columns
 from megatrain.data.tables.framing import Encoder, Frame, Pattern
 from megatrain.data.tables.table import Row, Table
 from megatrain.data.text.packing import NO_LABEL
@@ -22,8 +22,9 @@ from megatrain.models.calling import is_transformers
 from megatrain.models.foreign import REGRESSION, call_encoder
 from megatrain.monitor.scores import REGRESSION_SCORES, classification_scores, regression_scores
 from megatrain.tasks.choosing import Choosing, collate_fillers, filler_scores, predictions_of
+from megatrain.tasks.classify.classes import UNNAMED, Classes, class_labels, class_reader, lacks_class, named_classes
 from megatrain.tasks.contract import TaskInputs
-from megatrain.tasks.table_task import Example, RowReader, found_in
+from megatrain.tasks.table_task import Example, LeftOut, RowReader, found_in, not_used
 
 
 class Classification(Choosing):
@@ -31,14 +32,18 @@ class Classification(Choosing):
 
     score_names: Sequence[str] = ("accuracy", "f1", "matthews", "loss")
 
-    def __init__(self, first: Table, columns: Columns, labels: list[str], frame: Frame) -> None:
+    def __init__(
+        self, first: Table, columns: Columns, labels: list[str], frame: Frame, classes: Classes = UNNAMED
+    ) -> None:
         self.frame = frame
         self.head_labels: list[str] | None = labels
         self._first = first
+        self._classes = classes
         self._columns = columns
         self._labels = labels
         self.settled = {"text_columns": tuple(columns.texts), "label_column": columns.label}
         self.settled["regression"] = labels == REGRESSION
+        self.settled["class_names"] = tuple(classes.names)
         self._is_encoder = frame.architecture == "encoder"
         if frame.length < 2 * len(columns.texts) + len(frame.tokenizer.opening) + self._is_encoder:
             raise InputError(f"--seq-length {frame.length} has no room for the text; raise it")
@@ -48,13 +53,15 @@ class Classification(Choosing):
         read_label = self._label_reader(table, own.label)
 
         def read_row(row: Row, encode: Encoder) -> Example:
+            if lacks_class(table, row, own.label):
+                raise LeftOut("having no label")
             sequences = self._sequences([cell(row, name) for name in own.texts], encode, row.place)
             return {"label": read_label(row), "sequences": sequences}
 
-        used = [*own.texts, own.label, *id_columns(table)]
-        unused = [name for name in table.columns if name not in used]
         facts = found_in(text=own.texts, **{"number to predict" if self._labels == REGRESSION else "label": own.label})
-        return read_row, [*facts, f"not used: {' and '.join(unused)}"] if unused else facts
+        if own.label in table.classes and not self._classes.names and all(map(str.isdecimal, self._labels)):
+            facts.append("the model knows its classes only as numbers, which --class-names can name")
+        return read_row, [*facts, *not_used(table, [*own.texts, own.label])]
 
     def collate(self, examples: list[Example]) -> Batch:
         sequences = [example["sequences"][0] for example in examples]
@@ -86,7 +93,9 @@ class Classification(Choosing):
         return Evaluation(scores | {"loss": F.cross_entropy(logits, labels).item()}, predictions)
 
     def _label_reader(self, table: Table, column: str | None) -> Callable[[Row], float]:
-        return lambda row: number_of(row, column, self._labels)
+        if column is None:
+            return lambda row: NO_LABEL
+        return class_reader(table, column, self._labels, self._classes)
 
     def _sequences(self, texts: list[str], encode: Encoder, place: str) -> list[Any]:
         if self._is_encoder:
@@ -127,13 +136,16 @@ class Regression(Classification):
         return {"lm": Loss(F.mse_loss(outputs[:, 0], labels, reduction="sum"), len(labels))}
 
     def _label_reader(self, table: Table, column: str | None) -> Callable[[Row], float]:
+        if column and (names := self._classes.names or table.classes.get(column)):
+            read = class_reader(table, column, class_labels(names), Classes(names))
+            return lambda row: float(read(row))
         return number_reader(table, column) if column else lambda row: math.nan
 
 
 class Cloze(Classification):
     """A label's score is the log-probability of its word in the pattern's blank."""
 
-    def __init__(self, first: Table, columns: Columns, settings: TableSettings, frame: Frame) -> None:
+    def __init__(self, first: Table, columns: Columns, settings: TableSettings, frame: Frame, classes: Classes) -> None:
         pairs = [entry.partition("=") for entry in settings.label_words]
         words = {label.strip(): word.strip() for label, _, word in pairs}
         if not settings.pattern or len(set(words.values()) - {""}) != len(pairs) or len(pairs) < 2:
@@ -144,7 +156,7 @@ class Cloze(Classification):
         labels = sorted(
             words, key=lambda label: (not label.isdecimal(), label.zfill(20) if label.isdecimal() else label, label)
         )
-        super().__init__(first, columns, labels, frame)
+        super().__init__(first, columns, labels, frame, classes)
         self.head_labels = None
         self._words = [words[label] for label in labels]
         self._pattern = Pattern(settings.pattern, len(columns.texts), frame)
@@ -166,15 +178,19 @@ def classification_task(inputs: TaskInputs) -> Classification:
     else:
         columns = Columns.of_rows_to_predict(table, asked.text_columns, asked.label_column, inputs.trained_labels)
     is_regression = inputs.settings.regression
+    label = columns.label or ""
+    class_names = inputs.settings.class_names or (table.classes.get(label, ()) if inputs.is_for_training else ())
+    classes = Classes(class_names, may_be_positions=not inputs.is_for_training)
     if asked.pattern or asked.label_words:
         if is_regression or inputs.frame.architecture == "encoder":
             raise InputError("--pattern is for a decoder's classes, and not for an encoder or a regression; remove it")
-        return Cloze(table, columns, asked, inputs.frame)
+        return Cloze(table, columns, asked, inputs.frame, classes)
     if inputs.trained_labels:
         is_regression = inputs.trained_labels == REGRESSION
     elif is_regression is None:
-        is_regression = has_fractions(table, columns.label or "")
+        is_regression = not class_names and has_fractions(table, label)
     if is_regression:
-        return Regression(table, columns, REGRESSION, inputs.frame)
-    labels = inputs.trained_labels or find_labels(table, columns.label or "", inputs.say)
-    return Classification(table, columns, labels, inputs.frame)
+        return Regression(table, columns, REGRESSION, inputs.frame, classes)
+    if not (labels := inputs.trained_labels):
+        labels = named_classes(table, label, class_names) if class_names else find_labels(table, label, inputs.say)
+    return Classification(table, columns, labels, inputs.frame, classes)

@@ -10,8 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.contracts import Batch, Evaluation, Evaluator, Loss, Metric, Phase
+from megatrain.data.chats.serialised import with_chats
 from megatrain.data.chats.transcripts import Transcriber
-from megatrain.data.collate import pack_labelled
+from megatrain.data.collate import Tokens, pack_labelled
+from megatrain.data.disk_list import DiskList, Selection
 from megatrain.data.tables.framing import Encoder
 from megatrain.data.tables.table import Row, Table
 from megatrain.data.text.packing import NO_LABEL
@@ -21,13 +23,14 @@ from megatrain.models.foreign import remove_dropout
 from megatrain.tasks.contract import TaskInputs
 from megatrain.tasks.dpo.config import DPOSettings
 from megatrain.tasks.dpo.pairs import PairColumns, PairReader
-from megatrain.tasks.table_task import Example, RowReader, TableTask, TooLong, found_in
+from megatrain.tasks.table_task import Example, RowReader, Rows, TableTask, TooLong, found_in, not_used
 
 
 class DPOTask(TableTask):
     """A reply's reward is beta times its log-probability, less that under the reference model.
 
     `reference` holds those of each pair, by its `key`. It must be filled before the pair is trained on or scored.
+    A held-out pair whose replies begin alike has that `start` as a pair of its own, since only predictions need it.
     """
 
     score_names = ("loss", "reward_accuracy", "reward_margin")
@@ -39,23 +42,30 @@ class DPOTask(TableTask):
         self.reference: dict[int, Sequence[float]] = {}
         self._asked = inputs.columns
         self._settings: DPOSettings = inputs.settings
-        own = self._columns_of(inputs.table)
+        self._first, self._parsed = inputs.table, with_chats(inputs.table)
+        self._training = self._parsed if inputs.is_for_training else None
+        own = self._columns_of(self._parsed)
         self.settled = {"text_columns": tuple(own.prompts), "label_column": own.chosen, "rejected_column": own.rejected}
+
+    def read(self, table: Table, needs_label: bool) -> Rows:
+        return super().read(self._parsed if table is self._first else with_chats(table), needs_label)
 
     def reader(self, table: Table, needs_label: bool) -> tuple[RowReader, list[str]]:
         columns = self._columns_of(table)
-        pairs = PairReader(columns, self.frame.tokenizer)
+        pairs = PairReader(columns, self.frame)
 
         def read_row(row: Row, encode: Encoder) -> Example:
-            sequences = pairs.read(row, encode)
+            sequences, start = pairs.read(row, encode)
             encode.needed = 1 + max(len(sequence["tokens"]) for sequence in sequences)
             if encode.needed > self.frame.length:
                 raise TooLong(f"longer than {self.frame.length:,} tokens")
-            content = b"|".join(values.astype("<i8").tobytes() for each in sequences for values in each.values())
-            return {"sequences": sequences, "key": int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)}
+            return _keyed(sequences) | (
+                {"start": _keyed([start, start])} if start and table is not self._training else {}
+            )
 
         style = [f"written in {Transcriber(self.frame.tokenizer).chat_style}"] if columns.is_chat else []
-        return read_row, [*found_in(prompt=columns.prompts, chosen=columns.chosen, rejected=columns.rejected), *style]
+        facts = found_in(prompt=columns.prompts, chosen=columns.chosen, rejected=columns.rejected)
+        return read_row, [*facts, *style, *not_used(table, columns.used)]
 
     def collate(self, examples: list[Example]) -> Batch:
         reference = torch.tensor([self.reference[example["key"]] for example in examples], dtype=torch.float32)
@@ -66,7 +76,7 @@ class DPOTask(TableTask):
         return [Phase("model", model, lambda batch: {"lm": len(batch["reference"])}, self._losses)]
 
     def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Return the rewards (B, 2) of the chosen and the rejected reply, and the better one's place, which is 0."""
+        """Return the rewards (B, 2) of the replies from where they part, and the better one's place, which is 0."""
         rewards = self._settings.dpo_beta * (_reply_scores(model, batch) - batch["reference"])
         return rewards, torch.zeros_like(rewards[:, 0], dtype=torch.int64)
 
@@ -75,17 +85,33 @@ class DPOTask(TableTask):
         margins = rewards[:, 0] - rewards[:, 1]
         means = [each.mean().item() for each in (-F.logsigmoid(margins), (margins > 0).double(), margins)]
         predictions = [
-            {"chosen_reward": round(one, 6), "rejected_reward": round(other, 6)} for one, other in rewards.tolist()
+            {"reward_margin": round(one - other, 6)}
+            if start is None
+            else {"chosen_reward": round(start + one, 6), "rejected_reward": round(start + other, 6)}
+            for (one, other), start in zip(rewards.tolist(), self._rewards_of_starts(context, data), strict=True)
         ]
         return Evaluation(dict(zip(self.score_names, means, strict=True)), predictions)
 
-    def without_reference(self, examples: Iterable[Example]) -> list[Example]:
-        return list({each["key"]: each for each in examples if each["key"] not in self.reference}.values())
+    def without_reference(self, examples: Iterable[Example]) -> Any:
+        """Return the pairs that have no reference scores yet, once each, as a sequence on disk."""
+        new = DiskList(each for each in examples if each["key"] not in self.reference)
+        places = {(each["key"], each.get("start", {}).get("key")): place for place, each in enumerate(new)}
+        return Selection(new, list(places.values()))
 
-    def add_reference(self, examples: list[Example], context: Evaluator, pairs_in_a_batch: int) -> None:
+    def add_reference(self, examples: Sequence[Example], context: Evaluator, pairs_in_a_batch: int) -> None:
         """Score these pairs with the context's model, which is the reference."""
-        scores = context.batched_by(self._inputs, pairs_in_a_batch).predict(examples, _reply_scores)
-        self.reference |= {each["key"]: own for each, own in zip(examples, scores.tolist(), strict=True)}
+        starts = DiskList(each["start"] for each in examples if "start" in each)
+        for pairs in filter(None, [examples, starts]):
+            scores = context.batched_by(self._inputs, pairs_in_a_batch).predict(pairs, _reply_scores)
+            self.reference |= {each["key"]: own for each, own in zip(pairs, scores.tolist(), strict=True)}
+
+    def _rewards_of_starts(self, context: Evaluator, data: Sequence[Example]) -> list[float | None]:
+        """Return the reward of what both replies begin with, or None if a run's stored reference scores lack it."""
+        keys = [each.get("start", {}).get("key") for each in data]
+        known = [place for place, key in enumerate(keys) if key in self.reference]
+        starts = DiskList(data[place]["start"] for place in known)
+        rewards = dict(zip(known, context.predict(starts)[0][:, 0].tolist(), strict=True)) if known else {}
+        return [0.0 if key is None else rewards.get(place) for place, key in enumerate(keys)]
 
     def _columns_of(self, table: Table) -> PairColumns:
         return PairColumns.choose(
@@ -107,6 +133,11 @@ class DPOTask(TableTask):
             "reward_accuracy": Metric((margins > 0).sum(), len(margins)),
             "reward_margin": Metric(margins.sum(), len(margins)),
         }
+
+
+def _keyed(sequences: list[Tokens]) -> Example:
+    content = b"|".join(values.astype("<i8").tobytes() for each in sequences for values in each.values())
+    return {"sequences": sequences, "key": int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)}
 
 
 def _reply_scores(model: nn.Module, batch: Batch) -> Tensor:

@@ -2,6 +2,7 @@
 
 import re
 import string
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -24,6 +25,7 @@ class QuestionColumns:
     label: str | None
     first: int = 0  # the number of the first choice
     by_text: bool = False  # whether every label is a choice's text, though it may look like a number
+    classes: Sequence[str] = ()  # the labels, if they are a ClassLabel
 
     @classmethod
     def choose(cls, table: Table, settings: TableSettings, own: ChoiceSettings, needs_label: bool = True) -> Self:
@@ -51,11 +53,10 @@ class QuestionColumns:
 
     def _first(self, table: Table) -> int:
         """Return the number that the labels give the first choice."""
-        if self.label is None or self.by_text:
+        if self.label is None or self.by_text or self.classes:
             return 0
-        rows = [row for row in table.rows if not self._own_labels(row)]
-        numbers = [(label_of(row, self.label), len(self.offered(row))) for row in rows]
-        numbers = [(label, count) for label, count in numbers if label.isdecimal()]
+        rows = (row for row in table.rows if not self._own_labels(row))
+        numbers = {(label, len(self.offered(row))) for row in rows if (label := label_of(row, self.label)).isdecimal()}
         if not numbers or any(label == "0" for label, _ in numbers):
             return 0
         if any(int(label) >= count for label, count in numbers):
@@ -73,10 +74,12 @@ class QuestionColumns:
     def within(self, table: Table, needs_label: bool) -> Self:
         for name in [*self.texts, *self.choices[:1], *([self.label or ""] if needs_label else [])]:
             table.column(name, "--text-columns, --choice-columns or --label-column")
-        labels = [row.cells.get(self.label or "") for row in table.rows]
+        labels = (row.cells.get(self.label or "") for row in table.rows)
         if not needs_label and all(label is None or str(label) in ("", "-1") for label in labels):
             return replace(self, label=None)
-        return replace(self, by_text=all(map(self._is_labelled_by_text, table.rows)))
+        classes = table.classes.get(self.label or "", ())
+        by_text = not all(map(str.isdecimal, classes or ["none"])) and all(map(self._is_labelled_by_text, table.rows))
+        return replace(self, by_text=by_text, classes=classes)
 
     def _is_labelled_by_text(self, row: Row) -> bool:
         """A JSON number is an index."""
@@ -98,7 +101,8 @@ class QuestionColumns:
             return NO_LABEL
         label = label_of(row, self.label)
         offered = self.offered(row)
-        numbers = [str(self.first + number) for number in range(len(offered))]
+        first = int("0" not in self.classes) if self.classes else self.first
+        numbers = [str(first + number) for number in range(len(offered))]
         if self.by_text:
             return offered.index(cell(row, self.label))
         texts = [folded(text).lower() for text in offered]
@@ -106,6 +110,8 @@ class QuestionColumns:
         for names in (self._own_labels(row), numbers, list(string.ascii_lowercase), self.choices, texts):
             if wanted in names[: len(offered)]:
                 return names.index(wanted)
+        if (name := row.cells[self.label]) in self.classes[: len(offered)]:  # such as first and second
+            return self.classes.index(name)
         raise InputError(
             f"{row.place}: the label {label!r} is none of the {len(offered)} choices; give a number from {self.first}, "
             "a letter, or the choice's text"

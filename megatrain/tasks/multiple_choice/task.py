@@ -17,7 +17,7 @@ from megatrain.models.foreign import CHOICE, call_encoder
 from megatrain.tasks.choosing import Choosing, collate_fillers, filler_scores, predictions_of
 from megatrain.tasks.contract import TaskInputs
 from megatrain.tasks.multiple_choice.columns import QuestionColumns
-from megatrain.tasks.table_task import Example, RowReader, found_in
+from megatrain.tasks.table_task import Example, LeftOut, RowReader, found_in, not_used
 
 
 class MultipleChoice(Choosing):
@@ -42,12 +42,17 @@ class MultipleChoice(Choosing):
         most = max(len(own.offered(row)) for row in table.rows)
 
         def read_row(row: Row, encode: Encoder) -> Example:
+            if own.classes and row.cells.get(own.label or "") is None:
+                raise LeftOut("having no label")
             texts = [cell(row, name) for name in own.texts]
             sequences = self._sequences(texts, own.offered(row), encode, row.place)
             return {"sequences": sequences, "label": own.answer(row), "most": most}
 
         labels = "given as a choice's text" if own.by_text else f"counted from {own.first}"
-        return read_row, [*found_in(text=own.texts, choices=own.choices, label=own.label), labels]
+        is_listed = isinstance(table.rows[0].cells.get(own.choices[0]), list | dict)
+        choices = own.choices[:1] if is_listed else own.choices
+        facts = [*found_in(text=own.texts, choices=choices, label=own.label), labels]
+        return read_row, [*facts, *not_used(table, [*own.texts, *choices, own.label])]
 
     def collate(self, examples: list[Example]) -> Batch:
         return collate_fillers(examples, examples[0]["most"], self.frame.packing)

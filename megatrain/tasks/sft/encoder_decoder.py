@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from megatrain.contracts import Batch, Loss, Phase
 from megatrain.data.chats.dialogues import (
     DialogueColumns,
-    read_chat,
     read_prompt,
     read_text,
 )
-from megatrain.data.chats.transcripts import as_one_text
+from megatrain.data.chats.messages import Message
+from megatrain.data.chats.transcripts import as_one_text, chat_of, note_plain
 from megatrain.data.collate import for_an_encoder, padded
 from megatrain.data.tables.framing import Encoder
 from megatrain.data.tables.table import Row
@@ -50,7 +50,7 @@ class EncoderDecoderSFT(SFTTask):
 
     def _answered(self, row: Row, columns: DialogueColumns, encode: Encoder) -> Example:
         if columns.is_chat:
-            *earlier, last = read_chat(row, columns)
+            *earlier, last = _plain_chat(row, columns, encode)
             if not last.is_learnt or last.has_calls:
                 raise LeftOut("marked not to be learnt, or with no text in a last reply")
             prompt, response = as_one_text(earlier, row), last.fields["content"].strip()
@@ -65,7 +65,9 @@ class EncoderDecoderSFT(SFTTask):
 
     def _unanswered(self, row: Row, columns: DialogueColumns, encode: Encoder) -> Example:
         prompt = (
-            as_one_text(read_chat(row, columns), row) if columns.is_chat else read_prompt(row, columns).rstrip("\n")
+            as_one_text(_plain_chat(row, columns, encode), row)
+            if columns.is_chat
+            else read_prompt(row, columns).rstrip("\n")
         )
         source = encode.framed([prompt])
         self._check_fits(encode.needed, encode)
@@ -73,3 +75,9 @@ class EncoderDecoderSFT(SFTTask):
 
     def _with_room(self, prompts: list[list[int]], most: int) -> tuple[list[list[int]], list[int]]:
         return prompts, [most] * len(prompts)
+
+
+def _plain_chat(row: Row, columns: DialogueColumns, encode: Encoder) -> list[Message]:
+    chat = chat_of(row, columns, encode)
+    note_plain(chat, row, encode)
+    return chat

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from megatrain.contracts import Batch, Evaluation, Evaluator, Phase
 from megatrain.data.chats.dialogues import (
     DialogueColumns,
+    as_dialogues,
     is_to_learn,
     read_chat,
-    with_instances,
 )
 from megatrain.data.chats.template import Reply
 from megatrain.data.chats.transcripts import Transcriber
 from megatrain.data.collate import Tokens, align_right, pack_labelled
+from megatrain.data.disk_list import Selection
 from megatrain.data.tables.framing import Encoder
 from megatrain.data.tables.table import Row, Table
 from megatrain.data.text.packing import NO_LABEL
@@ -28,7 +29,7 @@ from megatrain.monitor.scores import TEXT_SCORES, text_scores
 from megatrain.tasks.contract import TaskInputs
 from megatrain.tasks.lm import token_counts, token_losses
 from megatrain.tasks.sft.config import SFTSettings
-from megatrain.tasks.table_task import Example, LeftOut, RowReader, Rows, TableTask, TooLong, found_in
+from megatrain.tasks.table_task import Example, LeftOut, RowReader, Rows, TableTask, TooLong, found_in, not_used
 from megatrain.tasks.writing import PROMPTS_IN_A_BATCH
 
 _ROOM_TO_WRITE = 256  # tokens, after a prompt whose response is not known
@@ -40,14 +41,15 @@ class SFTTask(TableTask):
         self._asked_columns = inputs.columns
         self._settings: SFTSettings = inputs.settings
         self._transcriber = Transcriber(frame.tokenizer, self._settings.strip_messages)
-        self._columns = DialogueColumns.choose(with_instances(inputs.table), inputs.columns, inputs.is_for_training)
+        self._first, self._dialogues = inputs.table, as_dialogues(inputs.table)
+        self._columns = DialogueColumns.choose(self._dialogues, inputs.columns, inputs.is_for_training)
         self.settled = {"text_columns": tuple(self._columns.prompts), "label_column": self._columns.response}
         self.score_names = ("loss", *(() if self._settings.generated_rows == 0 else TEXT_SCORES))
         if frame.length < 4:
             raise InputError(f"--seq-length {frame.length} has no room for a prompt and a response; raise it")
 
     def read(self, table: Table, needs_label: bool) -> Rows:
-        rows = super().read(with_instances(table), needs_label)
+        rows = super().read(self._dialogues if table is self._first else as_dialogues(table), needs_label)
         longest_prompt = max(len(example["prompt"]) for example in rows)
         room = self._settings.max_new_tokens or (_ROOM_TO_WRITE if rows[0]["response"] is None else 0)
         return replace(rows, needed=max(rows.needed, longest_prompt + room))
@@ -60,8 +62,7 @@ class SFTTask(TableTask):
         if columns.is_chat:
             is_answered = needs_label or _are_answered(table, columns)
             facts = [*found_in(messages=columns.prompts), f"written in {self._transcriber.chat_style}"]
-        if unused := columns.unused(table):
-            facts.append(f"not used: {' and '.join(unused)}")
+        facts += not_used(table, columns.used(table))
 
         def read_row(row: Row, encode: Encoder) -> Example:
             if not is_answered:
@@ -85,7 +86,7 @@ class SFTTask(TableTask):
     def score(self, context: Evaluator, data: Any) -> Evaluation:
         is_answered = all(example["response"] is not None for example in data)
         scores = {"loss": context.loss(data)} if is_answered else {}
-        if not (examples := list(data)[: self._settings.generated_rows]):
+        if not (examples := Selection(data, range(len(data))[: self._settings.generated_rows])):
             return Evaluation(scores)
         written = self._write(context, examples)
         wanted = [example["response"] for example in examples]
@@ -133,7 +134,7 @@ class SFTTask(TableTask):
             labels[reply.start : reply.end] = tokens[reply.start : reply.end]
         return {"tokens": tokens[first:][:length][:-1], "labels": labels[first:][1:length]}
 
-    def _write(self, context: Evaluator, examples: list[Example]) -> list[str]:
+    def _write(self, context: Evaluator, examples: Sequence[Example]) -> list[str]:
         """Write each row's last response greedily, in the room that its whole prompt leaves."""
         frame = self.frame
         prompts = [example["prompt"] for example in examples]
@@ -168,10 +169,10 @@ class SFTTask(TableTask):
 
 def _are_answered(table: Table, columns: DialogueColumns) -> bool:
     """Return whether the chats end with replies to score, and not with questions to answer."""
-    questions = [row for row in table.rows if not read_chat(row, columns)[-1].is_reply]
+    questions = [row.place for row in table.rows if not read_chat(row, columns)[-1].is_reply]
     if 0 < len(questions) < len(table.rows):
         raise InputError(
-            f"{questions[0].place}: this chat ends with a question to answer, and others with a reply to score; "
+            f"{questions[0]}: this chat ends with a question to answer, and others with a reply to score; "
             "remove its last message, or put such chats in a file of their own"
         )
     return not questions
