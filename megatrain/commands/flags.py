@@ -28,7 +28,7 @@ def parse_flags(command: str, arguments: Sequence[str]) -> Choices:
         vars(given).setdefault(name, []).extend(later)
         unknown = [word for word in unknown if word not in later]
     if unknown:
-        word = unknown[0].partition("=")[0]
+        word = unknown[0].partition("=")[0] if unknown[0].startswith("-") else unknown[0]
         hint = suggestion(word, (option.flag for option in options.values())) or f"; see `megatrain {command} --help`"
         raise InputError(f"unknown {'flag' if word.startswith('-') else 'argument'} {word}{hint}")
     return read_keywords(vars(given), options, flag_of)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from megatrain.config.keywords import read_keywords
 from megatrain.config.options import Choices
 from megatrain.config.resolve import OPTIONS, Request, gather
-from megatrain.config.settings import CheckpointSettings, EngineSettings
+from megatrain.config.settings import CheckpointSettings, EngineSettings, GuardSettings
 from megatrain.data.hub_objects import is_raw_dataset, saved_folder
 from megatrain.distributed.launch import find_launchers
 
@@ -56,7 +56,8 @@ def carry_out(request: Request, started: float, **own: Any) -> "Result":
 
     save = request.section(CheckpointSettings).save
     engine = request.section(EngineSettings).engine
-    with open_job(save, engine, started, launchers) as job, ExitStack() as cleanup:
+    minutes = request.section(GuardSettings).distributed_timeout_minutes
+    with open_job(save, engine, started, launchers, minutes) as job, ExitStack() as cleanup:
         if save:
             with job.ranks.together():
                 check_inputs(request.choices, save)

@@ -16,6 +16,7 @@ from torch import Tensor
 from megatrain.distributed.launch import rank_variables
 from megatrain.distributed.rendezvous import STAND_IN, new_host_group, start_process_group
 from megatrain.errors import InputError, MegatrainError
+from megatrain.utils import torch_private
 
 Value = TypeVar("Value")
 
@@ -271,7 +272,7 @@ def join(any_device: bool = False) -> Ranks:
         size,
         local_size,
         device,
-        control_group=dist.new_group(group_desc="control", timeout=dist.constants.default_pg_timeout),
+        control_group=dist.new_group(group_desc="control", timeout=torch_private.default_timeout()),
         background_group=new_host_group("background"),
         group_name=world.group_name,
         is_rehearsed=dist.get_backend() == STAND_IN,

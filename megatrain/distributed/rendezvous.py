@@ -13,6 +13,8 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
+from megatrain.utils import torch_private
+
 STAND_IN = "rehearsal"  # the backend of `megatrain rehearse`
 _BACKENDS = {"cuda": "nccl", "xpu": "xccl"}
 _LAZY = "TORCH_GLOO_LAZY_INIT"
@@ -62,7 +64,7 @@ def _rendezvous(size: int) -> tuple[dist.Store, int]:
     with suppress(ValueError, OSError):  # the store's server, on the first rank, has a socket for every other
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    store, rank, _ = next(dist.rendezvous("env://", timeout=dist.constants.default_pg_timeout))
+    store, rank, _ = next(dist.rendezvous("env://", timeout=torch_private.default_timeout()))
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         store = dist.PrefixStore(_fresh_prefix(store, rank, size), store)
     if interface := _interface_to(os.environ["MASTER_ADDR"]):

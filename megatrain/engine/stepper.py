@@ -68,6 +68,7 @@ class Stepper(ABC):
         self._placement = placement
         self._mesh = placement.mesh
         self._optimizer = GuardedOptimizer(spec.groups, spec.settings)
+        self._gradient_divisor = 1  # of the reduced gradient, where the engine has not averaged it over the replicas
         self._reached: set[Tensor] = set()
         self._hooks: list[Any] = []
         self._around_backward: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -213,9 +214,8 @@ class Stepper(ABC):
 
         lr = self.schedule.rate()
         scale = self.scale
-        step_args = StepArgs(
-            lr, means.correction / scale, lambda norm: math.isfinite(means.loss) and accept(norm), measure
-        )
+        unscale = means.correction / scale / self._gradient_divisor
+        step_args = StepArgs(lr, unscale, lambda norm: math.isfinite(means.loss) and accept(norm), measure)
         self._optimizer.step_args = step_args
         with self.tensors.leaving_unchanged(idle):
             self._apply(step_args)

@@ -38,6 +38,17 @@ def footprint_of(work: Workload, stage: int | None = None) -> Footprint:
     return max((_footprint(work, part) for part in work.parts), key=lambda footprint: footprint.peak)
 
 
+def keeps_fp32_sums(work: Workload) -> bool:
+    """Return whether this is ZeRO-1 in bf16, which holds its gradients for good and reduce-scatters them in place."""
+    engine = work.settings.engine
+    return engine.zero_stage == 1 and engine.precision == "bf16" and not work.offloads("optimizer")
+
+
+def sent_element_bytes(work: Workload) -> int:
+    """Return the size of a gradient's element on its way to the other replicas."""
+    return 4 if work.deepspeed.rest.get("communication_data_type", "fp32") == "fp32" else 2
+
+
 def _footprint(work: Workload, part: Part) -> Footprint:
     settings = work.settings
     counts = part.counts
@@ -57,9 +68,8 @@ def _footprint(work: Workload, part: Part) -> Footprint:
     if work.has_known_shape:
         activations = activation_bytes(settings, device, part.layers, part.routed, part.stage) + logits
     largest = element_bytes(settings) * min(counts.largest_tensor, counts.trainable)  # of the gradients
-    # ZeRO-1 in bf16 holds its gradients for good. Of the others, only ZeRO-3 has room for them before a backward pass.
-    is_for_good = settings.engine.zero_stage == 1 and settings.engine.precision == "bf16"
-    held = standing if is_for_good and not work.offloads("optimizer") else 0
+    # Of the others, only ZeRO-3 has room for its gradients before a backward pass.
+    held = standing if keeps_fp32_sums(work) else 0
     if settings.engine.bitwise:
         held, standing, at_step = _bitwise_gradients(work, counts)
     standing -= held
@@ -167,13 +177,19 @@ def _gradients(work: Workload, counts: ParamCounts) -> tuple[float, float]:
     is_fp32 = size == 4
     share = 4 * count * work.share_of(counts)
     bucket = size * work.tunable("reduce_bucket_size") * (2 if work.device == "cuda" and ranks > 1 else 1)
+    sent = sent_element_bytes(work)
+    if ranks > 1 and stage == 3:  # its one bucket is in the type that is sent
+        bucket = max(bucket, sent * work.tunable("reduce_bucket_size"))
+    if ranks > 1 and stage >= 2 and sent > size:  # a full bucket is copied in that type, to be reduced
+        bucket += sent * min(count, work.tunable("reduce_bucket_size"))
     if work.offloads("optimizer"):
         return (size * count if stage == 1 else 0) + bucket, 0
     if stage == 0:
         in_bucket = min(count, 5e8) if ranks > 1 else 0
-        if not is_fp32 and settings.training.gradient_accumulation_steps > 1:
-            # The sums are in fp32. DeepSpeed measures a narrow copy, and reduces a narrow copy of its bucket.
-            return 4 * count, max(size * count, (4 + size) * in_bucket)
+        has_several_terms = settings.training.gradient_accumulation_steps > 1 or work.ranks > 1
+        if not is_fp32 and has_several_terms:
+            # The sums are in fp32. DeepSpeed measures a narrow copy, and reduces a copy of its bucket.
+            return 4 * count, max(size * count, (4 if sent == 4 else 4 + sent) * in_bucket)
         return size * count, max(0 if is_fp32 else 4 * count, size * in_bucket)
     if stage == 1:
         return (4 * count, 2 * share if ranks > 1 else share) if is_fp32 else (4 * count, 0)

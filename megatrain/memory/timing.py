@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from megatrain.memory.activations import element_bytes, kept_by_a_block, passes_of
+from megatrain.memory.footprint import keeps_fp32_sums, sent_element_bytes
 from megatrain.memory.model_sizes import ParamCounts, Part
 from megatrain.memory.workload import Workload
 from megatrain.utils.cards import Card
@@ -152,7 +153,7 @@ def _zero_seconds(work: Workload, card: Card, part: Part, compute: float) -> tup
         fetched = 2 * size * counts.parameters / work.replicas / _TO_THE_HOST if work.offloads("param") else 0
         return unhidden(sent + fetched, compute) + offloaded, 0
     weights = a_round(counts.trainable)
-    reduction = a_round(gradients, rounds=2)
+    reduction = a_round(gradients, rounds=1 if keeps_fp32_sums(work) and not settings.engine.bitwise else 2)
     if stage == 2:
         return unhidden(reduction, backward) + offloaded, weights
     return 0, (unhidden(reduction, backward) + weights + offloaded if stage else reduction)
@@ -163,10 +164,8 @@ def _gradient_bytes(work: Workload, counts: ParamCounts) -> float:
     engine = work.settings.engine
     if engine.bitwise:
         return counts.bitwise_sum_bytes * (1 if engine.zero_stage and work.device != "cpu" else 2)
-    if engine.zero_stage == 3:
-        return element_bytes(work.settings) * counts.trainable
-    is_widened = engine.zero_stage < 2 or work.deepspeed.rest.get("communication_data_type") == "fp32"
-    return 2 * (4 if is_widened else element_bytes(work.settings)) * counts.trainable
+    is_scattered = engine.zero_stage == 3 or keeps_fp32_sums(work)
+    return (1 if is_scattered else 2) * sent_element_bytes(work) * counts.trainable
 
 
 def sent_bytes(work: Workload) -> int:

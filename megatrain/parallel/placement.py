@@ -171,7 +171,12 @@ def allocate(
         real = torch.empty(parameter.shape, dtype=dtype, device=mesh.world.device)
         torch.utils.swap_tensors(parameter, nn.Parameter(real, parameter.requires_grad))
         if name in placement.summands and parameter.requires_grad:
-            parameter.register_hook(partial(all_reduced, ranks=mesh.tensor))
+            parameter.register_hook(partial(_summed_in_fp32, ranks=mesh.tensor))
         then(parameter)
     for buffer in model.buffers():
         torch.utils.swap_tensors(buffer, torch.empty_like(buffer, device=mesh.world.device))
+
+
+def _summed_in_fp32(gradient: Tensor, ranks: Ranks) -> Tensor:
+    """Add up the tensor ranks' parts of a pass's gradient. Only the whole is rounded, as it is on one rank."""
+    return all_reduced(gradient.float(), ranks).to(gradient.dtype)

@@ -10,6 +10,7 @@ import psutil
 from megatrain.checkpoint.lock import RunLock
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.distributed.ranks import Ranks, join
+from megatrain.distributed.timeouts import limit_waiting
 from megatrain.errors import InputError
 from megatrain.monitor.run_logger import RunLogger
 from megatrain.storage.paths import is_remote
@@ -47,7 +48,14 @@ class Job:
 
 
 @contextmanager
-def open_job(save: str | None, engine: str, started: float, launchers: Sequence[psutil.Process]) -> Iterator[Job]:
+def open_job(
+    save: str | None,
+    engine: str,
+    started: float,
+    launchers: Sequence[psutil.Process],
+    timeout_minutes: float | None = None,
+) -> Iterator[Job]:
+    limit_waiting(timeout_minutes)
     ranks = join(any_device=True) if engine == "ddp" else join()
     hardware.share_cores(ranks.local_size)
     with ExitStack() as cleanup:

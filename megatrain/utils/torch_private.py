@@ -4,11 +4,13 @@ They are looked up on import, so a release of torch that drops one fails here, a
 """
 
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import distributed_c10d
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.utils import _pytree
@@ -82,6 +84,19 @@ def traced_all_reduce(x: Tensor, op: str, group_name: str) -> Tensor:
 
 def traced_all_to_all(rows: Tensor, received: list[int], sent: list[int], group_name: str) -> Tensor:
     return _collectives.wait_tensor(_collectives.all_to_all_single(rows, received, sent, group_name))
+
+
+def process_groups() -> list[Any]:
+    return list(distributed_c10d._world.pg_map)
+
+
+def default_timeout() -> timedelta:
+    return distributed_c10d.default_pg_timeout
+
+
+def set_default_timeout(timeout: timedelta) -> None:
+    """Set the timeout of each later process group that names none, on any backend."""
+    distributed_c10d.default_pg_timeout = distributed_c10d.default_pg_nccl_timeout = timeout
 
 
 def cpu_has_fp16() -> bool:

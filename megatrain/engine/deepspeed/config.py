@@ -38,6 +38,8 @@ def build_config(users: DeepSpeedJson, settings: EngineSettings, micro_batch: in
         zero["memory_efficient_linear"] = False  # it adds the bias in place, to the product that is kept
     if settings.zero_stage and settings.precision != "fp32":  # stage 0 refuses it, so `zero.py` does it there
         config["data_types"] = {"grad_accum_dtype": "fp32"}
+    if ranks.size > 1 or settings.zero_stage < 2:  # DeepSpeed would round each partial sum to the weights' type
+        config.setdefault("communication_data_type", "fp32")
     config |= {
         "timers": {"throughput": {"enabled": False}},  # it synchronises the GPU at every pass
         "train_micro_batch_size_per_gpu": micro_batch,

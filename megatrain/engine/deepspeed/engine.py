@@ -20,7 +20,7 @@ from megatrain.engine.bitwise.stepper import BitwiseStepper
 from megatrain.engine.deepspeed import deepspeed, patches
 from megatrain.engine.deepspeed.config import Monitors, build_config, scheduler_of
 from megatrain.engine.deepspeed.operators import fastest_adam
-from megatrain.engine.deepspeed.overlap import OverlappedReduction
+from megatrain.engine.deepspeed.overlap import OverlappedReduction, as_buckets
 from megatrain.engine.deepspeed.topology import mpu_of
 from megatrain.engine.deepspeed.weights import Stage3Weights
 from megatrain.engine.deepspeed.zero import (
@@ -33,6 +33,7 @@ from megatrain.engine.deepspeed.zero import (
     is_reduced_with_block,
     refresh_working_copies,
     sharding,
+    uses_bf16_optimizer,
 )
 from megatrain.engine.norms import norm_of, squared_norm_of
 from megatrain.engine.optimizer import StepArgs
@@ -113,13 +114,18 @@ class DeepSpeedStepper(Stepper):
         self._may_branch = self._mesh.replicas.size > 1 and not isinstance(self.phase.module, Backbone)
         self._cleanup = ExitStack()
         self._cleanup.enter_context(patches.declaring_splits(self.objective, self.phase.module, placement))
-        with patches.reducing_by_parameter():
+        if uses_bf16_optimizer(config):
+            self._optimizer.param_groups = as_buckets(self._optimizer.param_groups, self._mesh.replicas.size)
+        with patches.reducing_by_parameter(), patches.without_memory_reports():
             self._deepspeed, *_ = deepspeed.initialize(
                 model=self.objective, optimizer=self._optimizer, config=config, mpu=mpu_of(self._mesh)
             )
         self._deepspeed.enable_backward_allreduce = self._stage >= 2
         patches.correct_gradient_norm(self._deepspeed.optimizer)
         patches.skip_needless_copies(self._deepspeed.optimizer, self._mesh.replicas.size)
+        if isinstance(self._deepspeed.optimizer, Stage12Optimizer) and self._deepspeed.optimizer.dtype != torch.float32:
+            patches.sum_without_averaging(self._deepspeed.optimizer)
+            self._gradient_divisor = self._mesh.replicas.size
         self._overlap = None
         if isinstance(self._deepspeed.optimizer, BF16Optimizer):
             patches.skip_gradient_norm(self._deepspeed.optimizer)
@@ -148,7 +154,7 @@ class DeepSpeedStepper(Stepper):
 
     def _passes(self, micro_batches: Sequence[MicroBatch]) -> None:
         stage = self._placement.stage
-        needs_sums = self._stage == 0 and len(micro_batches) > 1
+        needs_sums = self._stage == 0 and (len(micro_batches) > 1 or self._mesh.replicas.size > 1 or stage is not None)
 
         def backward(objective: Tensor, batch: MicroBatch) -> None:
             if self._overlap:

@@ -1,12 +1,12 @@
 """Accumulates and reduces the gradients of ZeRO-1 in bf16, beside the last backward pass.
 
 DeepSpeed would keep a bf16 gradient beside each fp32 one, and reduce a copy of them all once the passes had ended.
+It divides each parameter group evenly among the replicas, so each group is made a bucket, and is reduce-scattered.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -16,14 +16,33 @@ from megatrain.engine.deepspeed import deepspeed
 from megatrain.parallel.placement import Placement
 
 BUCKET_ELEMENTS = 2**25
-_MOST_UNDER_WAY = 3  # each may have a copy in the type that is sent
+_REPLICAS_FOR_A_BUCKET = 32  # more of them get larger buckets, so that each one's part stays worth a message
+_MOST_UNDER_WAY = 3  # each may have a copy, in gloo or in the type that is sent
 
 
 @dataclass(frozen=True)
 class _Bucket:
     parameters: Sequence[Tensor]
-    gradients: Tensor  # theirs, a slice of DeepSpeed's flat buffer
+    gradients: Tensor  # theirs, in DeepSpeed's flat buffer
+    own: Tensor  # this rank's partition of those
     group: Any
+
+
+def as_buckets(groups: Sequence[dict[str, Any]], replicas: int) -> list[dict[str, Any]]:
+    """Cut an optimizer's parameter groups into groups of a bucket each."""
+    if replicas == 1:
+        return list(groups)
+    least = BUCKET_ELEMENTS * max(1, replicas // _REPLICAS_FOR_A_BUCKET)
+    buckets: list[dict[str, Any]] = []
+    for group in groups:
+        size = least
+        for parameter in group["params"]:
+            if size >= least:
+                buckets.append(group | {"params": []})
+                size = 0
+            buckets[-1]["params"].append(parameter)
+            size += parameter.numel()
+    return buckets
 
 
 class OverlappedReduction:
@@ -37,8 +56,14 @@ class OverlappedReduction:
         for members, gradients in zip(optimizer.bf16_groups, optimizer.fp32_groups_gradients, strict=True):
             self.gradients |= dict(zip(members, gradients, strict=True))
         order = {parameter: index for index, parameter in enumerate(parameters)}
-        self._buckets = sorted(_buckets_of(optimizer), key=lambda bucket: -order[bucket.parameters[0]])
-        self._own_partitions = optimizer.fp32_groups_gradient_flat_partition
+        buckets = map(
+            _Bucket,
+            optimizer.bf16_groups,
+            optimizer.fp32_groups_gradients_flat,
+            optimizer.fp32_groups_gradient_flat_partition,
+            optimizer.real_dp_process_group,
+        )
+        self._buckets = sorted(buckets, key=lambda bucket: -order[bucket.parameters[0]])
         self._replicas = placement.mesh.replicas.size
         self._sent_type = engine.communication_data_type
         self._overlaps = overlaps
@@ -57,8 +82,8 @@ class OverlappedReduction:
         self._started = 0
         self._complete.clear()
         if self._replicas > 1:  # experts too, since their gradients come from the tokens of all the replicas
-            for partition in self._own_partitions:
-                partition.mul_(1 / self._replicas)
+            for bucket in self._buckets:
+                bucket.own.mul_(1 / self._replicas)
 
     @torch.no_grad()
     def _on_gradient(self, parameter: Tensor) -> None:
@@ -74,26 +99,17 @@ class OverlappedReduction:
     def _start_next(self) -> None:
         bucket = self._buckets[self._started]
         self._started += 1
-        if deepspeed.comm.get_world_size(bucket.group) == 1:
+        if (ranks := deepspeed.comm.get_world_size(bucket.group)) == 1:
             return
         if len(self._under_way) == _MOST_UNDER_WAY:
             self._end_oldest()
         sent = bucket.gradients.to(self._sent_type)
-        work = deepspeed.comm.all_reduce(sent, group=bucket.group, async_op=True)
-        self._under_way.append((bucket, sent, work))
+        own = sent.chunk(ranks)[deepspeed.comm.get_rank(bucket.group)]
+        work = deepspeed.comm.reduce_scatter_tensor(own, sent, group=bucket.group, async_op=True)
+        self._under_way.append((bucket, own, work))
 
     def _end_oldest(self) -> None:
-        bucket, sent, work = self._under_way.popleft()
+        bucket, own, work = self._under_way.popleft()
         work.wait()
-        bucket.gradients.copy_(sent)
-
-
-def _buckets_of(optimizer: Any) -> Iterator[_Bucket]:
-    buffers = zip(optimizer.bf16_groups, optimizer.fp32_groups_gradients_flat, strict=True)
-    for (members, flat), group in zip(buffers, optimizer.real_dp_process_group, strict=True):
-        offsets = list(accumulate((member.numel() for member in members), initial=0))
-        first = 0
-        for stop in range(1, len(members) + 1):
-            if offsets[stop] - offsets[first] >= BUCKET_ELEMENTS or stop == len(members):
-                yield _Bucket(members[first:stop], flat[offsets[first] : offsets[stop]], group)
-                first = stop
+        if own.dtype != bucket.own.dtype:
+            bucket.own.copy_(own)

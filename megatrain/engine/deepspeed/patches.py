@@ -85,6 +85,17 @@ def reducing_by_parameter() -> Iterator[None]:
 
 
 @contextmanager
+def without_memory_reports() -> Iterator[None]:
+    """Spare ZeRO-1 in bf16 two garbage collections for each parameter group, made for a report that is not shown."""
+    module = deepspeed.runtime.bf16_optimizer
+    original = _patch(module, "see_memory_usage", lambda *arguments, **keywords: None)
+    try:
+        yield
+    finally:
+        _patch(module, "see_memory_usage", original)
+
+
+@contextmanager
 def declaring_splits(wrapped: nn.Module, model: nn.Module, placement: Placement) -> Iterator[None]:
     """Tell DeepSpeed which parameters are copies or experts, for the life of an engine over `wrapped`.
 
@@ -142,6 +153,11 @@ def correct_gradient_norm(optimizer: Any) -> None:
         return measure(short, *arguments, **keywords)
 
     measure = _patch(optimizer, "get_grad_norm_direct", measure_condensed)
+
+
+def sum_without_averaging(optimizer: Any) -> None:
+    """Make ZeRO 1 or 2 leave the replicas' sum. It would divide each gradient in 16 bits, before it widens it."""
+    _patch(optimizer, "gradient_average", False)
 
 
 def skip_gradient_norm(optimizer: Any) -> None:

@@ -25,6 +25,13 @@ Stage12Optimizer = deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer
 Stage3Optimizer = deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3
 
 
+def uses_bf16_optimizer(config: dict[str, Any]) -> bool:
+    """Return whether an engine with this config will wrap our optimizer in a `BF16Optimizer`."""
+    zero = config["zero_optimization"]
+    is_offloaded = (zero.get("offload_optimizer") or {}).get("device", "none") != "none"
+    return config["bf16"]["enabled"] and zero["stage"] == 1 and not is_offloaded
+
+
 @contextmanager
 def sharding(config: dict[str, Any], mesh: Mesh) -> Iterator[Callable[[nn.Parameter], object]]:
     """Yield a function that under ZeRO-3 partitions a new parameter at once, so that no rank holds the whole model."""

@@ -8,11 +8,10 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from itertools import groupby
 from types import FrameType
-from typing import Any, TypedDict
-
-import torch.distributed as dist
+from typing import TypedDict
 
 from megatrain.distributed.launch import this_process
+from megatrain.utils.torch_private import process_groups
 
 _MOST_SHOWN = 8  # of stacks, of processes, and of runs of ranks
 _listing_frames = threading.Lock()
@@ -22,10 +21,6 @@ class RankState(TypedDict):
     process: str
     collectives: dict[str, int]
     stack: str
-
-
-def process_groups() -> list[Any]:
-    return list(dist.distributed_c10d._world.pg_map) if dist.is_initialized() else []
 
 
 def collectives_begun() -> dict[str, int]:

@@ -11,18 +11,17 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
 from types import TracebackType
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 
 from megatrain.distributed.ranks import Ranks, is_shared, report_of
+from megatrain.distributed.timeouts import DEFAULT_MINUTES, limit_waiting
 from megatrain.errors import InputError, MegatrainError
-from megatrain.training.watchdog.report import RankState, collectives_begun, hang_report, process_groups, rank_state
+from megatrain.training.watchdog.report import RankState, collectives_begun, hang_report, rank_state
 from megatrain.utils.seeds import derive_seed
 
-_DEFAULT_MINUTES = 30
 _TICK_SECONDS = 0.5
 _ANSWER_SECONDS = 5  # for the other ranks' watchdogs, and for the main thread to notice a failure itself
 _QUIET, _FAILED = "quiet", "failed"  # any other value of the alarm names a roll call
@@ -70,7 +69,7 @@ class Watchdog:
         self._note = note
         self._status = StatusStore(ranks)
         self._status.swap("alarm", "", _QUIET)
-        default = _DEFAULT_MINUTES if ranks.size > 1 else 0
+        default = DEFAULT_MINUTES if ranks.size > 1 else 0
         self._minutes = default if minutes is None else minutes
         self._closed = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -90,10 +89,7 @@ class Watchdog:
 
     def extend_torch_timeout(self) -> None:
         """Lengthen torch's own timeout, which would otherwise end the run first without naming a rank."""
-        if self._ranks.size == 1:
-            return
-        for group in process_groups():
-            group.set_timeout(timedelta(minutes=self._minutes + 5) if self._minutes else timedelta(days=30))
+        limit_waiting(self._minutes)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         self._closed.set()
