@@ -1,9 +1,20 @@
 """The failures that reach a user as one message, with no traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
+
+# A password may hold any of / : @ and ?, so it runs to the last @. A `Path` drops one of a URL's slashes.
+# A user alone is a token on the web, and elsewhere a name, as in abfs://container@account.
+_CREDENTIALS = re.compile(r"(?<=[A-Za-z0-9]:/)(/?)[^\s/:]*:\S*@|(?i:(?<=http:/)|(?<=https:/))(/?)[^\s/]+@")
+_QUERY = re.compile(r"((?<=[A-Za-z0-9]:/)[^\s?]*\?)[^\s/]*=\S*?(?=[:;,.'\")]*(?:\s|$))")
+
+
+def redacted(text: str) -> str:
+    """Return the text with `***` for the user, the password and the query of each URL, any of which may be a key."""
+    return _QUERY.sub(r"\1***", _CREDENTIALS.sub(r"\1\2***@", text)) if ":/" in text else text
 
 
 class MegatrainError(Exception):
@@ -11,11 +22,18 @@ class MegatrainError(Exception):
 
     exit_code = 1
 
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(redacted(part) if isinstance(part, str) else part for part in parts))
+
 
 class InputError(MegatrainError, ValueError):
     """The user's input is wrong. The message names the cause and the way out."""
 
     exit_code = 2
+
+
+class DeletionRefused(InputError):
+    """A store has denied a deletion. Where that was only tidying, the run can go on."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -2,14 +2,33 @@
 
 import errno
 import shutil
-from contextlib import suppress
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from megatrain.checkpoint.manifest import MANIFEST
+from megatrain.errors import DeletionRefused
 from megatrain.storage import s3
 from megatrain.storage.copies import copy_file
 from megatrain.storage.paths import file_system, is_file, is_remote, remote_files
 from megatrain.utils.files import sync
+
+_DELETIONS_AT_ONCE = 32
+_warned: set[str] = set()
+
+
+@contextmanager
+def _tidying(run: Path) -> Iterator[None]:
+    """Run a block that only frees room, so that a denied deletion is a warning, once for a run."""
+    try:
+        yield
+    except DeletionRefused as error:
+        if str(run) not in _warned:
+            _warned.add(str(run))
+            print(f"warning: {error}. Until then, old checkpoints stay in {run}", file=sys.stderr)
 
 
 def _hidden(folder: Path) -> Path:
@@ -39,6 +58,11 @@ class OnDisk:
         self.discard(folder)
         if folder.exists():
             shutil.rmtree(folder.rename(_hidden(folder)))
+
+    def prune(self, folder: Path) -> None:
+        """Remove a folder that does no harm if the store insists on keeping it."""
+        with _tidying(folder.parent):
+            self.remove(folder)
 
     def move(self, source: Path, target: Path) -> None:
         source.rename(target)
@@ -77,10 +101,12 @@ class InBucket(OnDisk):
         if is_file(folder / MANIFEST):
             raise FileExistsError(errno.EEXIST, "a checkpoint is there already")
         _hidden(folder).write_bytes(b"")
-        self._empty(folder)
+        with _tidying(folder.parent):  # the manifest names the files that count
+            self._empty(folder)
 
     def commit(self, folder: Path) -> None:
-        _hidden(folder).unlink(missing_ok=True)
+        with _tidying(folder.parent):
+            _hidden(folder).unlink(missing_ok=True)
 
     def discard(self, folder: Path) -> None:
         """Leave it to the next start, since the server may be what has failed."""
@@ -111,10 +137,12 @@ class InBucket(OnDisk):
     def clear_drafts(self, parent: Path, patterns: list[str]) -> None:
         for marker in map(Path, self._names_in(parent)):
             if any(marker.match(f".{pattern}.tmp") for pattern in patterns):
-                if not is_file((folder := parent / marker.stem[1:]) / MANIFEST):
-                    self._empty(folder)
-                self.commit(folder)
-        s3.abort_uploads(*file_system(parent), [*patterns, "train.log", "metrics.jsonl", "tensorboard", "profile"])
+                with _tidying(parent):
+                    if not is_file((folder := parent / marker.stem[1:]) / MANIFEST):
+                        self._empty(folder)
+                    self.commit(folder)
+        with suppress(OSError):  # these take permissions of their own, and some stores lack the calls
+            s3.abort_uploads(*file_system(parent), [*patterns, "train.log", "metrics.jsonl", "tensorboard", "profile"])
 
     def _names_in(self, parent: Path) -> set[str]:
         system, name = file_system(parent)
@@ -123,9 +151,20 @@ class InBucket(OnDisk):
         return set()
 
     def _empty(self, folder: Path) -> None:
+        from megatrain.storage.literal import delete, listing
+
         system, name = file_system(folder)
+        with ThreadPoolExecutor(_DELETIONS_AT_ONCE) as pool:
+            list(pool.map(partial(delete, system), [f"{name}/{inner}" for inner in listing(system, name)]))
+        if not system.exists(name):
+            return
+        if s3.serves(system):
+            delete(system, f"{name}/")  # the empty object by which a console shows a folder
+            return
+        for inner in sorted(listing(system, name, with_folders=True), reverse=True):
+            system.rmdir(f"{name}/{inner}")
         with suppress(FileNotFoundError):
-            system.rm(name, recursive=True)
+            system.rmdir(name)
 
 
 def atomic_for(path: Path) -> OnDisk:

@@ -11,13 +11,14 @@ import psutil
 from filelock import BaseFileLock, FileLock, Timeout
 
 from megatrain.distributed.launch import this_process
-from megatrain.errors import InputError, MegatrainError
+from megatrain.errors import DeletionRefused, InputError, MegatrainError
 from megatrain.storage.paths import content_of, is_remote
 from megatrain.utils.files import writing_to
 
 _PATIENCE_SECONDS = 3  # for a job that is on its way out
 BEAT_SECONDS = 2.0
 _MISSED_BEATS = 10  # after which the owner counts as dead
+_ENDED = b"ended"  # in place of a heartbeat that can't be deleted
 
 
 class RunLock:
@@ -84,12 +85,16 @@ class Heartbeat:
 
     def start(self) -> bool:
         """Start beating, or return False if a live job has the file. Telling a dead one may take some beats."""
+        mode = "xb"
         if (seen := self._read()) is not None:
-            if not _has_died_here(seen) and self._changes_from(seen):
+            if seen != _ENDED and not _has_died_here(seen) and self._changes_from(seen):
                 return False
-            self._path.unlink(missing_ok=True)
+            try:
+                self._path.unlink(missing_ok=True)
+            except DeletionRefused:  # if two jobs both write, the first finds itself superseded before it saves
+                mode = "wb"
         try:
-            with self._path.open("xb") as file:
+            with self._path.open(mode) as file:
                 file.write(self._owner)
         except FileExistsError:
             return False
@@ -108,7 +113,10 @@ class Heartbeat:
             self._thread.join()
             with suppress(Exception):
                 if not self.is_superseded():
-                    self._path.unlink()
+                    try:
+                        self._path.unlink()
+                    except DeletionRefused:
+                        self._path.write_bytes(_ENDED)
             self._thread = None
 
     def _beat(self) -> None:

@@ -132,7 +132,7 @@ class RunFolder:
         write_json(self.path / "results.json", {**scores, "type": "validation", **when})
         for folder in self._numbered("best_step"):
             if folder != self.best_step(iteration):
-                self.remove(folder)
+                self.atomic.prune(folder)
 
     def drop_best(self, reason: str) -> None:
         """Leave the run with no best checkpoint. Its folder is set aside, and so is the test of its weights."""
@@ -161,7 +161,7 @@ class RunFolder:
         spared = next((folder for folder in steps if as_of is not None and iteration_of(folder) <= as_of), None)
         for folder in doomed:
             if folder != spared:
-                self.remove(folder)
+                self.atomic.prune(folder)
 
     def remove(self, folder: Path) -> None:
         """A kill never leaves half a checkpoint under a checkpoint's name."""

@@ -120,6 +120,8 @@ def _write_manifest(draft: Path, snapshot: Snapshot, index: Index) -> None:
         files[name] = _describe(content)
     if snapshot.is_interim:  # the manifest does not list it, so that removing it leaves the checkpoint whole
         write_atomically(draft / INTERIM, "The run's next checkpoint replaces this one. Remove this file to keep it.\n")
+    elif is_remote(draft):  # that of an earlier attempt, which the store may have refused to clear
+        (draft / INTERIM).unlink(missing_ok=True)
     Manifest(snapshot.run, snapshot.state, snapshot.scores, tensors, snapshot.aliases, files).write(draft)
 
 

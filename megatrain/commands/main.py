@@ -12,6 +12,7 @@ from pathlib import Path
 
 import megatrain
 from megatrain.commands.flags import parse_flags
+from megatrain.commands.redaction import redacting_errors, without_secrets_of
 from megatrain.commands.table import COMMANDS
 from megatrain.distributed.launch import from_srun
 from megatrain.errors import InputError, MegatrainError, suggestion
@@ -29,8 +30,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     is_task_of_srun = False
     try:
         is_task_of_srun = bool(from_srun(os.environ))
-        _dispatch(words)
+        with redacting_errors():
+            _dispatch(words)
     except MegatrainError as error:
+        error.args = (without_secrets_of(words, str(error)),)
         (_report_under_srun if is_task_of_srun else _report)(error)
         return error.exit_code
     except BrokenPipeError:

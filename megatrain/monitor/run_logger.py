@@ -16,7 +16,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from megatrain.config.settings import ReportSettings
-from megatrain.errors import InputError
+from megatrain.errors import InputError, redacted
 from megatrain.utils.files import discard_standard_output, finite, write_atomically, writing_to
 
 Record = Mapping[str, Any]
@@ -168,7 +168,7 @@ class RunLogger:
     def say(self, *lines: str) -> None:
         if not self._active:
             return
-        text = "\n".join(lines)
+        text = redacted("\n".join(lines))
         with self.writing("standard output"):
             try:
                 tqdm.write(text, file=sys.stdout)
@@ -184,7 +184,7 @@ class RunLogger:
             self._held.append(text)
         if self._log:
             with self.writing(self._log.name):
-                self._log.write(text + "\n")
+                self._log.write(redacted(text) + "\n")
 
     def record(self, event: str, /, **fields: Any) -> None:
         if self._metrics:

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from megatrain.errors import MegatrainError
-from megatrain.storage.paths import Stamp, file_system, path_of, reporting
+from megatrain.storage import s3
+from megatrain.storage.paths import Stamp, check_unchanged, file_system, has_changed, path_of, reporting
 
 BLOCK_BYTES = 2**15  # small, since a shuffle takes one document here and the next far away
 _SEAL_BYTES = 16
+_FORMAT_VERSION = 2  # a block of the first may be of another version of its file than its seal says
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def _size_of(block: Block) -> int:
 
 
 def _seal(block: Block, content: bytes) -> bytes:
-    return hashlib.sha256(repr((block, zlib.crc32(content))).encode()).digest()[:_SEAL_BYTES]
+    return hashlib.sha256(repr((_FORMAT_VERSION, block, zlib.crc32(content))).encode()).digest()[:_SEAL_BYTES]
 
 
 def _download(blocks: Sequence[Block]) -> dict[Block, bytes]:
@@ -94,17 +96,31 @@ def _download(blocks: Sequence[Block]) -> dict[Block, bytes]:
         if not runs or runs[-1][-1] != (file, number - 1):
             runs.append([])
         runs[-1].append((file, number))
-    paths = {file: path_of(file.url) for file in {file for file, _ in blocks}}
-    first = paths[blocks[0][0]]
-    starts = [run[0][1] * BLOCK_BYTES for run in runs]
-    stops = [start + sum(map(_size_of, run)) for start, run in zip(starts, runs, strict=True)]
-    found: dict[Block, bytes] = {}
+    ranges = [(run[0][0], run[0][1] * BLOCK_BYTES, run[-1][1] * BLOCK_BYTES + _size_of(run[-1])) for run in runs]
+    return {
+        block: content[index * BLOCK_BYTES : (index + 1) * BLOCK_BYTES]
+        for run, content in zip(runs, fetch(ranges), strict=True)
+        for index, block in enumerate(run)
+    }
+
+
+def fetch(ranges: Sequence[Range]) -> list[bytes]:
+    """Read ranges past the cache, or raise if a file is no longer the version that its stamp names."""
+    paths = {file: path_of(file.url) for file in {file for file, _, _ in ranges}}
+    first = paths[ranges[0][0]]
+    system, _ = file_system(first)
+    named = [(file_system(paths[file])[1], file.stamp.version, start, stop) for file, start, stop in ranges]
     with reporting(first):
-        contents = file_system(first)[0].cat_ranges([file_system(paths[run[0][0]])[1] for run in runs], starts, stops)
-        for run, content in zip(runs, contents, strict=True):
+        if s3.serves(system) and all(file.stamp.is_versioned for file in paths):
+            contents = list[Any](s3.read_ranges(system, named))
+        else:
+            names, _, starts, stops = map(list, zip(*named, strict=True))
+            contents = system.cat_ranges(names, starts, stops)
+            for file, path in paths.items():
+                check_unchanged(path, file.stamp)
+        for (file, start, stop), content in zip(ranges, contents, strict=True):
             if isinstance(content, Exception):
                 raise content
-            if len(content) != sum(map(_size_of, run)):
-                raise MegatrainError(f"{run[0][0].url} has changed since the run opened it; put it back")
-            found |= {block: content[index * BLOCK_BYTES :][:BLOCK_BYTES] for index, block in enumerate(run)}
-    return found
+            if content is None or len(content) != stop - start:
+                raise has_changed(file.url)
+    return contents

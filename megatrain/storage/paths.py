@@ -6,21 +6,26 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from megatrain.errors import InputError, MegatrainError
+from megatrain.errors import InputError, MegatrainError, redacted
 from megatrain.storage import s3
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-_SECRET = re.compile(r"://[^/]*:.*@|https?://[^/]*@|\?[^/]*=")
-_VERSION_KEYS = ["ETag", "etag", "blob_id", "mtime", "created", "Last-Modified"]  # as file systems name it
+_UNVERSIONED = "unversioned "
+_TAG_KEYS = ["ETag", "etag", "blob_id"]
+_VERSION_KEYS = [*_TAG_KEYS, "mtime", "created", "Last-Modified"]  # as file systems name it
 
 
 class Stamp(NamedTuple):
     size: int
     version: str  # changes with the content
+
+    @property
+    def is_versioned(self) -> bool:
+        return not self.version.startswith(_UNVERSIONED)
 
 
 _listed: dict[str, Stamp] = {}  # from the last listing, which spares a request for each of thousands of files
@@ -36,17 +41,25 @@ def is_remote(path: Path) -> bool:
 
 def check_url(text: str, flag: str, is_allowed: bool) -> None:
     """Raise for a URL that can't be used, also after `NAME=`. Only its scheme is shown, in case it holds a password."""
-    if not (found := re.match(r"\s*(?:[\w.-]+=)?([A-Za-z][A-Za-z0-9+.-]+):/(/?)", text)):
+    if not (found := re.match(r"\s*(?:[\w.-]+=)?([A-Za-z][A-Za-z0-9+.-]+)(?:::.*?)?:/(/?)", text)):
+        check_no_secret(text, flag)
         return
     start = f"{flag} is a URL ({found[1]}://...)"
     if not is_allowed:
         raise InputError(f"{start}; give a local path, or mount or copy it here first")
-    if _SECRET.search(text):
-        raise InputError(
-            f"{start} with a password or a query, which would be logged; set credentials in the environment"
-        )
+    check_no_secret(text, flag)
+    if "::" in re.sub(r"//\[[0-9A-Fa-f:]+\]", "", text):  # apart from an IPv6 address
+        raise InputError(f"{start} with ::, which chains URLs and is not supported; give one plain URL")
     if not found[2]:
         raise InputError(f"{start} with one slash; write two, and in Python pass it as text, since a Path drops one")
+
+
+def check_no_secret(text: str, name: str) -> None:
+    joined = "".join(text.split()) if text.count(":/") == 1 else text  # a password may have spaces
+    if redacted(joined) != joined:
+        raise InputError(
+            f"{name} has a URL with a password or a query, which would be logged; set credentials in the environment"
+        )
 
 
 def path_of(name: str | os.PathLike[str]) -> Path:
@@ -56,10 +69,13 @@ def path_of(name: str | os.PathLike[str]) -> Path:
         return Path(text.removeprefix("file://")).expanduser()
     from upath import UPath  # which local paths need not wait for
 
+    from megatrain.storage import literal
+
     scheme, _, rest = text.partition(":")
     scheme = scheme.lower()
     text = f"{scheme}:{rest}"
     try:
+        literal.register(scheme)
         path = UPath(text.rstrip("/"), **(s3.options() if scheme in s3.SCHEMES else _usual_options(scheme)))
         path.fs  # noqa: B018 (which imports its driver)
     except (ImportError, ValueError) as error:
@@ -109,6 +125,25 @@ def is_file(path: Path) -> bool:
         return _details(path)["type"] == "file"
     except FileNotFoundError:
         return False
+    except PermissionError as error:
+        raise InputError(
+            f"reading {path} was denied ({cause_of(error)}); let this job's credentials read and list there"
+        ) from None
+
+
+def check_unchanged(path: Path, stamp: Stamp) -> None:
+    """Raise unless a file is still this version of it."""
+    now = stamp_of(path) if is_file(path) else None
+    if (
+        now is None
+        or now.size != stamp.size
+        or (stamp.is_versioned and now.version.strip('"') != stamp.version.strip('"'))
+    ):
+        raise has_changed(path)
+
+
+def has_changed(name: object) -> InputError:
+    return InputError(f"{name} has changed since this command opened it; put it back, and run the same command again")
 
 
 def natural_key(path: str | os.PathLike[str]) -> list[tuple[str, str]]:
@@ -122,38 +157,55 @@ def _by_value(number: re.Match[str]) -> str:
     return f"{len(digits):04}{digits}"
 
 
-def remote_files(folder: Path, pattern: str | None = None) -> list[Path]:
+def remote_files(folder: Path, pattern: str = "**") -> list[Path]:
     """Return the visible files at any depth, or those that match a pattern, in the order of a local folder's."""
-    system, root = file_system(folder)
-    root = root.rstrip("/")
+    from megatrain.storage.literal import listing
+
     with reporting(folder):
-        found = system.glob(f"{root}/{pattern}", detail=True) if pattern else system.find(root, detail=True)
+        found = listing(*file_system(folder), pattern)
     files = []
-    for name in sorted(found, key=lambda name: name.split("/")):
-        inner = name.removeprefix(root).lstrip("/")
-        if found[name]["type"] == "file" and not re.search(r"(^|/)(\.|__MACOSX/|$)", inner):
-            files.append(folder / inner)
-            _listed[str(files[-1])] = _stamp(found[name])
+    for name in sorted(found, key=natural_key):
+        if found[name]["type"] == "file" and not re.search(r"(^|/)(\.|__MACOSX/|$)", name):
+            files.append(folder / name)
+            if any(map(found[name].get, _TAG_KEYS)):  # a time may be spelled otherwise in a listing, or be missing
+                _listed[str(files[-1])] = _stamp(found[name])
     return files
 
 
 def is_pattern(name: str) -> bool:
-    """Return whether a name is a glob. A file that is really called so is not, and nor is a data set's `#` choice."""
-    if not glob.has_magic(name.partition("#")[0]):
+    """Return whether a name is a glob. What is really called so is not, and nor is a data set's `#` choice."""
+    if not glob.has_magic(name):
         return False
-    if not is_url(name):
-        return not os.path.lexists(os.path.expanduser(name))
-    if glob.has_magic(name.split("/")[2]):
+    if is_url(name) and glob.has_magic(name.split("/")[2]):
         raise InputError(f"{name} has a wildcard in its bucket or host; name each one")
-    return "*" in name or not is_file(path_of(name))
+    return not any(map(is_there, {name, name.rpartition("#")[0] or name})) and glob.has_magic(split_pattern(name)[1])
+
+
+def split_pattern(pattern: str) -> tuple[str, str]:
+    """Return the folder that a glob starts from, with its slash, and the rest. A folder's own name is no pattern."""
+    parts = pattern.split("/")
+    for index, part in enumerate(parts):
+        is_last = index == len(parts) - 1
+        if is_last or (glob.has_magic(part) and not is_there("/".join(parts[: index + 1]))):
+            break
+    return "".join(f"{part}/" for part in parts[:index]), "/".join(parts[index:])
 
 
 def matching_files(pattern: str) -> list[Path]:
     """Return the files that match, in order. `**` stands for any folders."""
-    if not is_url(pattern) or pattern.startswith("file://"):
-        return sorted(filter(Path.is_file, map(Path, glob.glob(str(path_of(pattern)), recursive=True))))
-    folder = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
-    return remote_files(path_of(folder), pattern[len(folder) + 1 :])
+    start, rest = split_pattern(pattern)
+    if is_remote(folder := path_of(start)):
+        return remote_files(folder, rest)
+    names = glob.glob(rest, root_dir=folder, recursive=True)
+    return sorted(filter(Path.is_file, (folder / name for name in names)), key=natural_key)
+
+
+def is_there(name: str) -> bool:
+    """Return whether something is really called so."""
+    path = path_of(name)
+    with reporting(path), suppress(PermissionError):  # a key that may list only some names is denied the others
+        return exists(path)
+    return False
 
 
 @contextmanager
@@ -182,4 +234,4 @@ def _details(path: Path) -> dict[str, Any]:
 
 def _stamp(details: dict[str, Any]) -> Stamp:
     version = next((details[key] for key in _VERSION_KEYS if details.get(key)), None)
-    return Stamp(details["size"] or 0, str(version or uuid.uuid4()))  # with none, nothing may be kept of it
+    return Stamp(details["size"] or 0, str(version or f"{_UNVERSIONED}{uuid.uuid4()}"))  # so nothing of it is kept

@@ -1,7 +1,12 @@
 """What is particular to S3. Its library finds the credentials and the endpoint in the usual variables and files."""
 
+import asyncio
+import errno
 import os
+from collections.abc import Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from importlib import import_module
 from typing import Any
 
 from megatrain.errors import InputError
@@ -9,17 +14,19 @@ from megatrain.errors import InputError
 SCHEMES = ("s3", "s3a")
 
 _ATTEMPTS = 20  # which wait for an outage of about two minutes
+_CONNECTIONS = 64
 _checked: set[str] = set()
 
 
 def options() -> dict[str, Any]:
-    retries = {} if "AWS_MAX_ATTEMPTS" in os.environ else {"retries": {"mode": "standard", "max_attempts": _ATTEMPTS}}
-    config = {"max_pool_connections": 64, **retries}
+    patient = {"mode": "standard", "total_max_attempts": _ATTEMPTS}  # botocore would rewrite `max_attempts` in place
+    retries = {} if "AWS_MAX_ATTEMPTS" in os.environ else {"retries": patient}
+    config = {"max_pool_connections": _CONNECTIONS, **retries}
     return {"use_listings_cache": False, "default_block_size": 2**23, "config_kwargs": config}
 
 
 def check_access(url: str) -> None:
-    """Raise at once, without the patience of later requests, unless the bucket can be listed. It asks once for each."""
+    """Raise at once, without the patience of later requests, unless the URL can be used. It asks once for a bucket."""
     import fsspec
 
     bucket, _, key = url.partition("://")[2].partition("/")
@@ -28,7 +35,7 @@ def check_access(url: str) -> None:
     impatient = {"retries": {"mode": "standard", "max_attempts": 2}}
     try:
         system = fsspec.filesystem("s3", config_kwargs=impatient)
-        system.call_s3("list_objects_v2", Bucket=bucket, Prefix=key, MaxKeys=1)
+        _probe(system, bucket, key)
     except FileNotFoundError:
         raise InputError(f"{url} is in no bucket that exists; create {bucket}, or check AWS_ENDPOINT_URL") from None
     except Exception as error:  # botocore's own kinds, too
@@ -36,7 +43,7 @@ def check_access(url: str) -> None:
         if isinstance(error, PermissionError) or "Credential" in cause:
             raise InputError(
                 f"{url} refuses this job's credentials ({cause}); check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
-                "or AWS_PROFILE. For a public bucket, set FSSPEC_S3_ANON=true"
+                "or AWS_PROFILE, and that they may list it. For a public bucket, set FSSPEC_S3_ANON=true"
             ) from None
         raise InputError(
             f"{url} can't be reached ({cause}); check its name, AWS_ENDPOINT_URL and the network"
@@ -44,9 +51,56 @@ def check_access(url: str) -> None:
     _checked.add(bucket)
 
 
+def _probe(system: Any, bucket: str, key: str) -> None:
+    """Raise unless the name can be listed or read. A key may be confined to one folder, or to reading."""
+    for prefix in (f"{key.rstrip('/')}/".lstrip("/"), key):
+        with suppress(PermissionError):
+            system.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
+            return
+    if not key:
+        raise PermissionError
+    with suppress(FileNotFoundError):
+        system.call_s3("head_object", Bucket=bucket, Key=key)
+
+
+def serves(system: Any) -> bool:
+    return hasattr(system, "call_s3")
+
+
+def read_ranges(system: Any, ranges: Sequence[tuple[str, str, int, int]]) -> list[bytes | None]:
+    """Read the ranges at once. Each has a name, an ETag, a start and a stop; it gives None if that object is gone."""
+    from fsspec.asyn import sync
+
+    retrying = import_module("s3fs.core")._error_wrapper  # for a body that is cut short
+
+    async def fetch(name: str, tag: str, start: int, stop: int) -> bytes | None:
+        bucket, key, _ = system.split_path(name)
+        span = f"bytes={start}-{stop - 1}"
+        answer = await system._call_s3("get_object", Bucket=bucket, Key=key, Range=span, IfMatch=tag)
+        try:  # some servers ignore the condition
+            return await answer["Body"].read() if answer.get("ETag", tag).strip('"') == tag.strip('"') else None
+        finally:
+            answer["Body"].close()
+
+    async def read(room: asyncio.Semaphore, *wanted: Any) -> bytes | None:
+        try:
+            async with room:
+                return await retrying(fetch, args=wanted, retries=system.retries)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) or error.errno == errno.EINVAL:  # the condition or range has failed
+                return None
+            raise
+
+    async def read_all() -> list[bytes | None]:
+        room = asyncio.Semaphore(_CONNECTIONS)
+        return await asyncio.gather(*(read(room, *each) for each in ranges))
+
+    return sync(system.loop, read_all)
+
+
 def abort_uploads(system: Any, folder: str, names: list[str]) -> None:
     """Remove the parts of unfinished uploads to these `names` in a folder. They are billed, though never listed."""
-    if not hasattr(system, "abort_mpu"):
+    if not serves(system):
         return
     bucket, _, key = folder.partition("/")
     asked = {"Bucket": bucket, "Prefix": f"{key}/" if key else ""}

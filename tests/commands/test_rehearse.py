@@ -5,7 +5,9 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch.distributed as dist
 
+from megatrain.commands import plan
 from megatrain.commands.main import main
+from megatrain.memory.timing import sent_bytes
 from tests.helpers import ROOT, TINY, command, train
 from tests.pair import FORKS
 
@@ -88,3 +90,14 @@ def test_plan_knows_what_a_bitwise_rank_sends(stage):
     run = {"preset": "tiny", "vocab-size": 4000, "micro-batch-size": 1, "global-batch-size": 15, "zero-stage": stage}
     run |= {"ranks": 8, "bitwise": True, "precision": "bf16"}
     assert command("plan", **run)["sent_bytes"] == pytest.approx(rehearse(**run)["bytes_sent"], rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", range(3))
+def test_plan_counts_gradients_as_they_are_sent(stage, monkeypatch):
+    run = {"preset": "tiny", "vocab-size": 4000, "micro-batch-size": 1, "global-batch-size": 16, "zero-stage": stage}
+    run |= {"ranks": 8, "precision": "bf16", "seq-length": 8}
+    counted, timing_of = [], plan.timing_of
+    monkeypatch.setattr(plan, "timing_of", lambda work, card: counted.append(sent_bytes(work)) or timing_of(work, card))
+    command("plan", gpu="h100", **run)
+    assert counted[0] == pytest.approx(rehearse(**run)["bytes_sent"], rel=0.02)

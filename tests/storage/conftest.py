@@ -22,6 +22,7 @@ def server(_server):
     _server.requests.clear()
     yield _server
     _server.answer = lambda method, path: None
+    _server.denies = lambda *request: False
 
 
 @pytest.fixture

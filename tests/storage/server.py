@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 import time
+from urllib.parse import parse_qsl
 
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
@@ -29,6 +30,7 @@ class Server:
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self.requests = []  # each one's method, path and range
         self.answer = lambda method, path: None  # may give a status and an error code instead of moto's answer
+        self.denies = lambda method, key, query, request: False  # stands for a policy
         self.delay = 0.0
         self._moto = DomainDispatcherApplication(create_backend_app)
         self._server = make_server("127.0.0.1", 0, self._serve, threaded=True)
@@ -41,7 +43,10 @@ class Server:
     def _serve(self, request, respond):
         self.requests.append((request["REQUEST_METHOD"], request["PATH_INFO"], request.get("HTTP_RANGE")))
         time.sleep(self.delay)
-        if not (refusal := self.answer(request["REQUEST_METHOD"], request["PATH_INFO"])):
+        method, path = request["REQUEST_METHOD"], request["PATH_INFO"]
+        query = dict(parse_qsl(request["QUERY_STRING"], keep_blank_values=True))
+        is_denied = self.denies(method, path[1:].partition("/")[2], query, request)
+        if not (refusal := (403, "AccessDenied") if is_denied else self.answer(method, path)):
             return self._moto(request, respond)
         respond(f"{refusal[0]} No", [("Content-Type", "application/xml")])
         return [f"<Error><Code>{refusal[1]}</Code><Message>no</Message></Error>".encode()]

@@ -7,7 +7,7 @@ from typing import Any
 
 from megatrain.config.compat.deepspeed_spelling import KEYS
 from megatrain.errors import InputError
-from megatrain.storage.paths import check_url
+from megatrain.storage.paths import check_no_secret, check_url
 
 STYLE_OF_SCHEDULER = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 MONITORS = ("tensorboard", "csv_monitor")
@@ -169,6 +169,7 @@ def refuse_unsupported(config: Mapping[str, Any], name: str) -> None:
             refuse(f"{what}.device", 'use "cpu"')
     for key in (f"{monitor}.output_path" for monitor in MONITORS):
         check_url(str(find(config, key)), f'"{key}" in {name}', is_allowed=False)
+    check_no_secret(json.dumps(config, default=str), name)  # since the config is stored with the run
 
 
 def _is_on(value: Any) -> bool:

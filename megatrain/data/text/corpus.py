@@ -4,10 +4,9 @@ import dataclasses
 import hashlib
 import json
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,9 +25,9 @@ from megatrain.data.tokenizers.kinds import CharTokenizer, Tokenizer
 from megatrain.data.tokenizers.loading import recorded_tokenizer
 from megatrain.errors import InputError
 from megatrain.storage.blocks import BlockCache
-from megatrain.storage.caches import cache_folder
+from megatrain.storage.caches import BoundedCache, cache_folder
 from megatrain.storage.copies import local_copy
-from megatrain.storage.paths import is_file, is_pattern, is_remote, path_of, stamp_of
+from megatrain.storage.paths import has_changed, is_file, is_pattern, is_remote, is_there, path_of, stamp_of
 from megatrain.utils.files import file_digest, json_digest, write_json
 from megatrain.utils.reading import holds_json
 from megatrain.utils.wording import counted
@@ -59,17 +58,24 @@ class TokenCache:
         self._folder = Path(folder or cache_folder()).expanduser()
         self._text, self._say = text, say
         self._blocks = BlockCache(self._folder, most_mb * 2**20)
+        self._indexes = BoundedCache(self._folder / "indexes", most_mb * 2**20)
 
     def tokens(self, files: list[Path], tokenizer: Tokenizer, name: str) -> IndexedDataset:
-        with self._entry("tokens", self._content_key(files), tokenizer.fingerprint) as prefix:
-            try:
-                dataset = IndexedDataset(prefix)
+        stamps = [stamp_of(file) for file in files if not is_remote(file)]
+        with self._entry("tokens", key := self._content_key(files), tokenizer.fingerprint) as prefix:
+            if (dataset := _whole_dataset(prefix)) is not None:
                 self._say(f"{name}: tokens are in the cache, {prefix}")
                 return dataset
-            except InputError:  # absent or damaged
-                self._say(f"{name}: tokenising into the cache, {prefix}")
-                tokenise_files(files, Tokenising(self._text, tokenizer, True, usable_cores()), Output(prefix))
-                return IndexedDataset(prefix)
+            self._say(f"{name}: tokenising into the cache, {prefix}")
+            prefix.with_suffix(".json").unlink(missing_ok=True)
+            tokenise_files(files, Tokenising(self._text, tokenizer, True, usable_cores()), Output(prefix))
+            is_touched = stamps != [stamp_of(file) for file in files if not is_remote(file)]
+            if is_touched and key != self._content_key(files):
+                pair_of(prefix)[1].unlink()
+                raise has_changed(name)
+            dataset = IndexedDataset(prefix)
+            write_json(prefix.with_suffix(".json"), _seal_if_scanned(dataset))
+            return dataset
 
     def indexed(self, prefixes: list[Path]) -> IndexedDataset:
         """Open one or more shards as one dataset. Only their indexes come into the cache whole."""
@@ -77,22 +83,32 @@ class TokenCache:
             return IndexedDataset(prefixes[0])
         stamps = stamps_of(prefixes)
         of_tokens = [tokens for tokens, _ in stamps]
-        if len(prefixes) == 1:
-            return ShardedDataset(prefixes, of_tokens, local_copy(pair_of(prefixes[0])[1]), self._blocks)
-        with self._entry("index", [str(prefix.resolve()) for prefix in prefixes], stamps) as entry:
-            if not (index := entry.with_suffix(".idx")).exists():
-                merge_indexes(prefixes, [stamp.size for stamp in of_tokens], index)
+        with self._writing():
+            if len(prefixes) == 1:
+                index = local_copy(pair_of(prefixes[0])[1], cache=self._indexes)
+            else:
+                index = self._indexes.kept([[str(prefix.resolve()) for prefix in prefixes], stamps]) / "merged.idx"
+                with FileLock(index.with_name(".lock")):
+                    if not index.exists():
+                        self._indexes.make_room(sum(of_index.size for _, of_index in stamps))
+                        merge_indexes(prefixes, [stamp.size for stamp in of_tokens], index)
         return ShardedDataset(prefixes, of_tokens, index, self._blocks)
+
+    def remote_digest(self, dataset: ShardedDataset) -> str:
+        """Return the digest of all of a remote corpus. A host reads each version of it once."""
+        key = [str(dataset.bin_path), dataset.stamps, file_digest(dataset.local_index)]
+        return self._remember(lambda: _digest_of(dataset, dataset.stream()), "content", key)
 
     def characters(self, files: list[Path]) -> str:
         return self._remember(lambda: characters_of(files, self._text), "characters", self._content_key(files))
 
     def _content_key(self, files: list[Path]) -> Any:
-        return [dataclasses.asdict(self._text), [(holds_json(file), self._digest(file)) for file in files]]
+        return [dataclasses.asdict(self._text), [self._kind_and_digest(file) for file in files]]
+
+    def _kind_and_digest(self, file: Path) -> tuple[Any, Any]:
+        return (str(file), stamp_of(file)) if is_remote(file) else (holds_json(file), self._digest(file))
 
     def _digest(self, file: Path) -> str:
-        if is_remote(file):
-            return json_digest([str(file), stamp_of(file)])
         try:
             status = file.stat()
             if status.st_size <= _ALWAYS_HASH_BYTES:
@@ -115,14 +131,43 @@ class TokenCache:
     @contextmanager
     def _entry(self, kind: str, *key: Any) -> Iterator[Path]:
         prefix = self._folder / f"{kind}-{json_digest([_FORMAT_VERSION, *key])[:24]}"
+        with self._writing(), FileLock(prefix.with_suffix(".lock")):
+            yield prefix
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(prefix.with_suffix(".lock")):
-                yield prefix
+            yield
         except OSError as error:
             raise InputError(
                 f"can't write the token cache in {self._folder}: {error.strerror}; choose another --data-cache-path"
             ) from None
+
+
+def _is_within_limit(dataset: IndexedDataset) -> bool:
+    return dataset.token_count * dataset.dtype.itemsize <= SCAN_LIMIT_BYTES
+
+
+def _seal_if_scanned(dataset: IndexedDataset) -> list[int]:
+    return dataset.seal() if _is_within_limit(dataset) else []
+
+
+def _whole_dataset(prefix: Path) -> IndexedDataset | None:
+    """Return an entry of the token cache, unless it is absent or no longer as it was written."""
+    try:
+        dataset = IndexedDataset(prefix)
+        seal = _seal_if_scanned(dataset)
+        return dataset if not seal or json.loads(prefix.with_suffix(".json").read_bytes()) == seal else None
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _digest_of(dataset: IndexedDataset, contents: Iterable[bytes | memoryview]) -> str:
+    digest = hashlib.sha256(file_digest(dataset.local_index).encode())
+    for content in contents:
+        digest.update(content)
+    return digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -161,7 +206,8 @@ class Source:
                 f"{self.name} was made by a {self.made_by.kind} tokenizer that gives other ids than this run's "
                 f"{tokenizer.kind} tokenizer; preprocess it again with the run's, or give the text files instead"
             )
-        return Corpus(self.name, dataset)
+        _seal_if_scanned(dataset)
+        return Corpus(self.name, dataset, cache)
 
 
 def parse_data_path(words: Sequence[str]) -> list[Source]:
@@ -195,9 +241,14 @@ def _weight(word: str) -> float | None:
         return None
 
 
+def _is_prefix(name: str) -> bool:
+    """Return whether an indexed dataset is really called so."""
+    return any(is_there(name + suffix) for suffix in (".idx", ".shards.json"))
+
+
 def source_of(name: str, use: str = "training") -> Source:
     """Find the corpus that a name means. A data set with splits gives the one for this `use`."""
-    if is_pattern(name):
+    if is_pattern(name) and not _is_prefix(name):
         files = find_files([name], use)
         if not all(file.suffix in (".bin", ".idx") for file in files):
             return Source(name, None, None, files)
@@ -212,7 +263,8 @@ def source_of(name: str, use: str = "training") -> Source:
                 name, None, folder.with_suffix(""), [], [shard for shard in listed if shard in shards] or listed
             )
         return Source(name, None, shards[0], [], shards)
-    path = path_of(name.rpartition("#")[0] if "#" in name and not os.path.exists(name) else name)
+    is_choice = "#" in name and not (path_of(name).exists() or _is_prefix(name))
+    path = path_of(name.rpartition("#")[0] if is_choice else name)
     prefix = path.with_suffix("") if path.suffix in (".bin", ".idx", ".shards") else path
     if prefix.name and (prefix != path or not is_file(path)):
         if any(map(is_file, pair_of(prefix))):
@@ -231,6 +283,7 @@ def source_of(name: str, use: str = "training") -> Source:
 class Corpus:
     name: str
     dataset: IndexedDataset
+    cache: TokenCache | None = field(default=None, compare=False)
 
     @property
     def is_scanned(self) -> bool:
@@ -246,6 +299,21 @@ class Corpus:
     def probed_fingerprint(self) -> str:
         """The fingerprint that the same corpus has where it is not scanned, as in a bucket."""
         return self._digest(self._probes) if self.is_scanned else self.fingerprint
+
+    @cached_property
+    def record(self) -> dict[str, str | None]:
+        """What a run stores, to know the same tokens again wherever they lie. See `have_same_tokens`."""
+        dataset = self.dataset
+        content = self.fingerprint if self.is_scanned else None
+        version = None
+        if isinstance(dataset, ShardedDataset) and dataset.is_remote:
+            if content is None and self.cache and _is_within_limit(dataset):
+                content = self.cache.remote_digest(dataset)
+            if all(stamp.is_versioned for stamp in dataset.stamps):
+                version = json_digest(dataset.stamps)
+        place = str(dataset.bin_path) if version else None
+        probed = self.probed_fingerprint
+        return {"fingerprint": self.fingerprint, "probed": probed, "content": content, "url": place, "version": version}
 
     def describe(self) -> str:
         lengths = self.dataset.document_lengths()
@@ -271,10 +339,7 @@ class Corpus:
             )
 
     def _digest(self, stretches: Iterable[np.ndarray]) -> str:
-        digest = hashlib.sha256(file_digest(self.dataset.local_index).encode())
-        for stretch in stretches:
-            digest.update(stretch.data)
-        return digest.hexdigest()
+        return _digest_of(self.dataset, (stretch.data for stretch in stretches))
 
     def _stretches(self) -> Iterable[np.ndarray]:
         if not self.is_scanned:
@@ -291,5 +356,15 @@ class Corpus:
 
 
 def have_same_tokens(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """Compare two records of a run's data. One may have been scanned, and the other only probed."""
+    """Compare two records of a run's data, by the best that both have: all the content, a store's ETags, or probes."""
+    if (before := _content_of(old)) and (now := _content_of(new)):
+        return before == now
+    if old.get("url") and old["url"] == new.get("url") and old["version"] != new["version"]:
+        return False
     return old["fingerprint"] in (new["fingerprint"], new.get("probed")) or old.get("probed") == new["fingerprint"]
+
+
+def _content_of(record: dict[str, Any]) -> str | None:
+    """An older record has no `content`. Its corpus was scanned if its probes have a digest of their own."""
+    was_scanned = record.get("probed") not in (None, record["fingerprint"])
+    return record.get("content") or (record["fingerprint"] if was_scanned else None)

@@ -5,7 +5,7 @@ import struct
 import tempfile
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from megatrain.errors import InputError
 from megatrain.storage.paths import path_of
+from megatrain.storage.watching import WatchedFile
 from megatrain.utils.files import sync
 
 _MAGIC = b"MMIDIDX\x00\x00"
@@ -105,6 +106,7 @@ class IndexedDataset(Index):
 
     def __init__(self, prefix: str | Path) -> None:
         tokens, index = pair_of(prefix)
+        self._watched = [_watch(tokens), _watch(index)]
         content = _map(tokens)
         super().__init__(prefix, index, len(content))
         self.tokens = content[: self.token_count * self.dtype.itemsize].view(self.dtype)
@@ -115,7 +117,19 @@ class IndexedDataset(Index):
 
     def read(self, spans: Sequence[tuple[int, int]]) -> list[np.ndarray]:
         """Return the tokens from each first place up to its stop."""
-        return [self.tokens[first:stop] for first, stop in spans]
+        self.check_unchanged()  # reading a map of a file that has shrunk kills the process
+        found = [self.tokens[first:stop].copy() for first, stop in spans]
+        self.check_unchanged()
+        return found
+
+    def check_unchanged(self) -> None:
+        """Raise if a memory-mapped file has been rewritten in place."""
+        for file in self._watched:
+            file.check()
+
+    def seal(self) -> list[int]:
+        """Return the checksums of the local files, by which any later change to them is judged."""
+        return [file.seal() for file in self._watched]
 
     def documents(self) -> Iterator[list[np.ndarray]]:
         """Yield each document as a list of its sequences."""
@@ -123,12 +137,23 @@ class IndexedDataset(Index):
             yield [self[sequence] for sequence in range(first, stop)]
 
 
-def _map(path: Path) -> np.ndarray:
+@contextmanager
+def _needed(path: Path) -> Iterator[None]:
     try:
-        # A plain array over the map: slicing np.memmap itself is several times slower.
-        return np.asarray(np.memmap(path, mode="r")) if path.stat().st_size else np.empty(0, np.uint8)
+        yield
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; an indexed dataset needs both its .bin and its .idx") from None
+
+
+def _watch(path: Path) -> WatchedFile:
+    with _needed(path):
+        return WatchedFile(path, is_mapped=True)
+
+
+def _map(path: Path) -> np.ndarray:
+    with _needed(path):
+        # A plain array over the map: slicing np.memmap itself is several times slower.
+        return np.asarray(np.memmap(path, mode="r")) if path.stat().st_size else np.empty(0, np.uint8)
 
 
 class _Spool:

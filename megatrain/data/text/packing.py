@@ -127,6 +127,7 @@ class PackedSamples:
 
     def samples(self, positions: Sequence[int]) -> list[dict[str, np.ndarray]]:
         """Return several samples, whose tokens are all fetched at once."""
+        self._split.corpus.dataset.check_unchanged()
         spans = [[span for _, span in self._parts(position)] for position in positions]
         parts = iter(self._split.corpus.dataset.read([span for own in spans for span in own]))
         return [self._pack(list(islice(parts, len(own)))) for own in spans]

@@ -16,7 +16,8 @@ from megatrain.data.text.documents import PASSAGE_CHARACTERS, Passage, read_pass
 from megatrain.data.text.indexed import IndexedDataset, IndexedWriter, pair_of
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.errors import InputError
-from megatrain.storage.paths import stamp_of
+from megatrain.storage.copies import reading_locally
+from megatrain.storage.paths import check_unchanged, is_file, stamp_of
 from megatrain.utils.files import would_replace
 
 _BYTES_WORTH_A_PROCESS = 2**18
@@ -48,7 +49,7 @@ def encoded(files: list[Path], how: Tokenising, on_read: Callable[[int], Any] | 
     """Yield the files' tokens. They do not depend on the number of workers."""
     tokenizer = how.tokenizer
     encode = partial(_encode, tokenizer, list(tokenizer.opening) if how.text.prepend_bos else [])
-    bundles = _bundles(read_passages(files, how.text, on_read))
+    bundles = _bundles(_passages(files, how.text, on_read, is_last_use=True))
     processes = how.workers and min(how.workers, sum(stamp_of(file).size for file in files) // _BYTES_WORTH_A_PROCESS)
     ending = [tokenizer.eod] if how.append_eod and tokenizer.eod is not None else []
     has_begun = False  # whether the open document has tokens
@@ -121,9 +122,20 @@ def _continues_with(earlier: IndexedDataset, done: TokenCounts, ids: np.ndarray,
 
 def characters_of(files: list[Path], text: TextSettings) -> str:
     found: set[str] = set()
-    for passage in read_passages(files, text):
+    for passage in _passages(files, text, None, is_last_use=False):
         found.update(passage.text)
     return "".join(sorted(found))
+
+
+def _passages(
+    files: list[Path], text: TextSettings, on_read: Callable[[int], Any] | None, is_last_use: bool
+) -> Iterator[Passage]:
+    for file in files:
+        with reading_locally(file, is_last_use) as local:
+            before = stamp_of(local) if is_file(local) else None
+            yield from read_passages([local], text, on_read)
+            if before:
+                check_unchanged(local, before)
 
 
 def _bundles(passages: Iterable[Passage]) -> Iterator[_Bundle]:

@@ -17,7 +17,7 @@ from megatrain.data.prefetch import map_ahead
 from megatrain.data.text.indexed import Index, dtype_for, pair_of
 from megatrain.data.text.preprocess import Chunk, TokenCounts, Tokenising, encoded, holds_no_text, write_dataset
 from megatrain.data.text.sharded import indexes_of, listed_shards, listing_of, shards_folder, stamps_of, write_listing
-from megatrain.errors import InputError, MegatrainError
+from megatrain.errors import DeletionRefused, InputError, MegatrainError
 from megatrain.storage.copies import copy_file
 from megatrain.storage.paths import is_file, is_remote, remote_files, stamp_of
 from megatrain.utils.files import json_digest, would_replace, write_atomically
@@ -188,6 +188,6 @@ def _keep(prefixes: list[Path], files: list[Path], output: Output) -> TokenCount
     folder = shards_folder(output.prefix)
     kept = {path.name for prefix in prefixes for path in pair_of(prefix)}
     for path in (path for path in list(folder.iterdir()) if path.name not in kept):
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, DeletionRefused):  # the listing names the shards that count
             path.unlink()
     return counts

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, islice
@@ -13,13 +14,15 @@ import numpy as np
 
 from megatrain.data.text.indexed import Index, IndexedDataset, index_header, pair_of
 from megatrain.errors import InputError
-from megatrain.storage.blocks import BlockCache, RemoteFile
-from megatrain.storage.copies import local_copy
-from megatrain.storage.paths import Stamp, is_file, is_remote, remote_files, stamp_of
+from megatrain.storage.blocks import BlockCache, RemoteFile, fetch
+from megatrain.storage.copies import download
+from megatrain.storage.paths import Stamp, has_changed, is_file, is_remote, remote_files, stamp_of
+from megatrain.storage.watching import WatchedFile
 from megatrain.utils.files import replacing, write_json
 
 FORMAT_VERSION = 1
 _DOWNLOADS_AT_ONCE = 16
+_STREAMED_AT_ONCE = 2**24
 
 
 def shards_folder(prefix: Path) -> Path:
@@ -61,10 +64,18 @@ def stamps_of(prefixes: Sequence[Path]) -> list[tuple[Stamp, Stamp]]:
 
 def indexes_of(prefixes: Sequence[Path], sizes: Sequence[int]) -> Iterator[Index]:
     """Yield each shard's index, checked against the size of its `.bin`. Each has an open file, so keep few."""
-    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-        copies = list(pool.map(local_copy, (pair_of(prefix)[1] for prefix in prefixes)))
-    for prefix, copy, size in zip(prefixes, copies, sizes, strict=True):
-        yield Index(prefix, copy, size)
+    for first in range(0, len(prefixes), _DOWNLOADS_AT_ONCE):
+        own = prefixes[first : first + _DOWNLOADS_AT_ONCE]
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            copies = pool.map(_local_index, own, [Path(folder, str(number)) for number in range(len(own))])
+            yield from map(Index, own, copies, sizes[first : first + len(own)])
+
+
+def _local_index(prefix: Path, spare: Path) -> Path:
+    if not is_remote(index := pair_of(prefix)[1]):
+        return index
+    download(index, stamp_of(index), spare)
+    return spare
 
 
 def merge_indexes(prefixes: Sequence[Path], sizes: Sequence[int], target: Path) -> None:
@@ -106,12 +117,27 @@ class ShardedDataset(IndexedDataset):
         name = cache.add if self.is_remote else RemoteFile
         self._files = [name(str(pair_of(each)[0]), stamp) for each, stamp in zip(prefixes, stamps, strict=True)]
         self._cache = cache
+        self._watched = []  # nothing of the user's is mapped
+        self._local = {} if self.is_remote else {file: WatchedFile(Path(file.url)) for file in self._files}
+
+    @property
+    def stamps(self) -> list[Stamp]:
+        return [file.stamp for file in self._files]
+
+    def seal(self) -> list[int]:
+        return [file.seal() for file in self._local.values()]
+
+    def stream(self) -> Iterator[bytes]:
+        """Yield all the bytes of a remote corpus's tokens. They pass by the cache, which keeps what batches need."""
+        size = self.token_count * self.dtype.itemsize
+        for start in range(0, size, _STREAMED_AT_ONCE):
+            yield from fetch(list(self._ranges(start, min(size, start + _STREAMED_AT_ONCE))))
 
     def read(self, spans: Sequence[tuple[int, int]]) -> list[np.ndarray]:
         width = self.dtype.itemsize
         by_span = [list(self._ranges(first * width, stop * width)) for first, stop in spans]
         ranges = [each for own in by_span for each in own]
-        contents = iter(self._cache.read(ranges) if self.is_remote else (_read_local(*each) for each in ranges))
+        contents = iter(self._cache.read(ranges) if self.is_remote else (self._read_local(*each) for each in ranges))
         return [np.frombuffer(b"".join(islice(contents, len(own))), self.dtype) for own in by_span]
 
     def _ranges(self, start: int, stop: int) -> Iterator[tuple[RemoteFile, int, int]]:
@@ -121,11 +147,14 @@ class ShardedDataset(IndexedDataset):
             yield self._files[shard], start - before, end - before
             start = end
 
-
-def _read_local(file: RemoteFile, start: int, stop: int) -> bytes:
-    """It opens the file each time, since a corpus may have more shards than a process may have open files."""
-    with open(file.url, "rb", buffering=0) as content:
-        found = os.pread(content.fileno(), stop - start, start)
-    if len(found) < stop - start:
-        raise InputError(f"{file.url} has changed since the run opened it; put it back")
-    return found
+    def _read_local(self, file: RemoteFile, start: int, stop: int) -> bytes:
+        """It opens the file each time, since a corpus may have more shards than a process may have open files."""
+        try:
+            with open(file.url, "rb", buffering=0) as content:
+                found = os.pread(content.fileno(), stop - start, start)
+        except FileNotFoundError:
+            raise has_changed(file.url) from None
+        self._local[file].check()
+        if len(found) < stop - start:
+            raise has_changed(file.url)
+        return found
