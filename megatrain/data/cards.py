@@ -31,7 +31,7 @@ class Configuration:
     data_dir: str = ""
     patterns: dict[str, list[str]] | None = None  # of each split, unless the files' names decide
     features: Any = None
-    has_siblings: bool = False
+    siblings: int | None = None  # the other configurations, if the card lists any at all
 
 
 def read_card(folder: Path) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def configuration_in(card: dict[str, Any], wanted: str, name: str) -> Configurat
             str(chosen.get("data_dir") or ""),
             sanitize_patterns(chosen["data_files"]) if chosen.get("data_files") else None,
             chosen.get("features") or (info.features if info else None),
-            len(listed) > 1,
+            len(listed) - 1 if card.get("configs") else None,
         )
     except InputError:
         raise

@@ -37,7 +37,7 @@ class Split:
 @dataclass(frozen=True)
 class DataSet:
     name: str
-    splits: Mapping[str, Split]  # one with no name serves any use
+    splits: Mapping[str, Split]  # a lone one that is not named for a use serves any
     chosen: str | None  # the split that the name asks for
     left_out: Sequence[str] = ()  # the files of no split
     names: Mapping[Path, str] = field(default_factory=dict)  # inside the folder
@@ -72,7 +72,7 @@ class DataSet:
         taken = {name for own in found.values() for name in own}
         # The files of other configurations are not missed, so only the folders of this one's are looked through.
         homes = {posixpath.dirname(name) for name in taken}
-        near = [name for name in data if not configuration.has_siblings or posixpath.dirname(name) in homes]
+        near = [name for name in data if not configuration.siblings or posixpath.dirname(name) in homes]
         left_out = [name for name in near if name not in taken]
         splits = {
             each: Split([files[name] for name in own], configuration.features, missing=missing.get(each))
@@ -86,7 +86,9 @@ class DataSet:
 
     def split(self, use: str) -> Split:
         """Return the split to take for `use`, which is training, validation or test."""
-        name = self.chosen or ("" if "" in self.splits else split_for(use, self.splits))
+        only, *rest = self.splits or [""]
+        serves_any = self.splits and not rest and not uses_of([only])
+        name = self.chosen or (only if serves_any else split_for(use, self.splits))
         if name == "train" and "" in self.splits:  # as the library names the only one
             name = ""
         if name is None or name not in self.splits:
@@ -137,7 +139,9 @@ def _configured(
     if configuration.patterns is None:
         own = matching("**", [name.removeprefix(inner) for name in shards if name.startswith(inner)])
         splits = splits_of(own) or splits_however_spelt(own) or {"": own}
-        return {split: [inner + name for name in _in_one_format(each)] for split, each in splits.items()}, {}
+        if configuration.siblings is None:
+            splits = {split: _in_one_format(each) for split, each in splits.items()}
+        return {split: [inner + name for name in each] for split, each in splits.items()}, {}
     splits = {split: [] for split in configuration.patterns}
     missing: dict[str, str] = {}
     for split, patterns in configuration.patterns.items():

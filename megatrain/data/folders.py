@@ -69,9 +69,15 @@ def _matched_by(pattern: str, use: str) -> list[Path]:
     """Shards that are named as held out stay apart from training, as in a folder. Source code has no splits."""
     if not (files := in_order(matching_files(pattern))):
         raise InputError(f"no file matches {pattern}; check the pattern, in which ** stands for any folders")
-    if use != "training" or not all(suffix_of(file) in (*SHARD_SUFFIXES, ".raw") for file in files):
+    if use != "training" or len(files) == 1:
         return files
-    return without_held_out(files, path_of("".join(re.split(r"[*?[]", pattern)[0].rpartition("/")[:2])))
+    folder = path_of("".join(re.split(r"[*?[]", pattern)[0].rpartition("/")[:2]))
+    named = by_name(files, folder)
+    uses = uses_of(named)
+    shards = {name: own for name, own in uses.items() if suffix_of(named[name]) in (*SHARD_SUFFIXES, ".raw")}
+    if "train" in uses.values() and (others := [name for name in uses if uses[name] != "train" and name not in shards]):
+        print_note(f"{pattern} also matches files that are named as held out, which are read: {few(others)}")
+    return _for_training(named, shards, folder)
 
 
 def _checked(path: Path) -> Path:

@@ -19,14 +19,16 @@ def splits_of(names: Collection[str]) -> Splits:
     """Return the splits that `load_dataset` finds among these files, which are none if no file is named as one."""
     from datasets.data_files import DEFAULT_PATTERNS_ALL, EmptyDatasetError, get_data_patterns
 
+    gists = {name: _gist(name) for name in names}
+    shown = set(gists.values())
     try:
-        patterns = get_data_patterns(_ROOT, _showing(names))
+        patterns = get_data_patterns(_ROOT, _showing(shown))
     except EmptyDatasetError:
         return {}
     if patterns == DEFAULT_PATTERNS_ALL:
         return {}
-    found = {str(split): {name for each in own for name in matching(each, names)} for split, own in patterns.items()}
-    return {split: [name for name in names if name in own] for split, own in found.items()}
+    found = {str(split): {name for each in own for name in matching(each, shown)} for split, own in patterns.items()}
+    return {split: [name for name in names if gists[name] in own] for split, own in found.items()}
 
 
 def matching(pattern: str, names: Collection[str]) -> list[str]:
@@ -42,7 +44,7 @@ def matching(pattern: str, names: Collection[str]) -> list[str]:
 
 def splits_however_spelt(names: Collection[str]) -> Splits:
     """Like `splits_of`, but also for names such as `TestData.txt`, which the library would take for training data."""
-    spelt = {name: respelt(name) for name in names}
+    spelt = {name: respelt(name).replace("-of-", "_") for name in names}  # only the usual splits are wanted
     found = {split: set(own) for split, own in splits_of(set(spelt.values())).items()}
     return {split: [name for name in names if spelt[name] in own] for split, own in found.items()}
 
@@ -71,6 +73,20 @@ def respelt(name: str) -> str:
     name = re.sub(r"(?<![a-z])(held[-_]?out|hold[-_]?out|t10k|devtest)(?![a-z])", "test", name)
     name = re.sub(r"(?<![a-z])(train|training|valid|validation|val|dev|test|eval)(set|data|split)", r"\1_\2", name)
     return re.sub(r"(^|/)([a-z]+)$", r"\1\2_", name)  # it looks for a mark after the word
+
+
+def _gist(name: str) -> str:
+    """Blank what can't decide a file's split, so that the library's 50 searches go through few names, and not all."""
+    if name.startswith("data/") and "-of-" in name:  # any word may name such a shard's split
+        return name
+    return "/".join(re.sub("[0-9]+", "0", part) if _keywords().search(part) else "x" for part in name.split("/"))
+
+
+@cache
+def _keywords() -> re.Pattern[str]:
+    from datasets.data_files import SPLIT_KEYWORDS
+
+    return re.compile("|".join(word for words in SPLIT_KEYWORDS.values() for word in words))
 
 
 def _showing(names: Collection[str]) -> Any:

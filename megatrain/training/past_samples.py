@@ -1,9 +1,10 @@
 """Opens a run's data again, and finds what one of its iterations drew."""
 
 import json
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
@@ -101,16 +102,14 @@ class PastRun:
             settings = replace(settings, tokenizer=TokenizerSettings())
         elif settings.checkpoints.load_pretrained and not settings.tokenizer.names_one:
             raise InputError("this run's tokenizer will be in its first checkpoint; ask again once it has saved")
-        for order in (nullcontext, alphabetical_order):
-            with order():
-                if self._by_epochs:
-                    reader = ModelKind(architecture_of(identity.get("transformers_config")), identity["built_in_model"])
-                    data = open_files(settings, tokenizer, reader, Growth(), _unsaid)
-                else:
-                    data = open_data(settings, [None] * 3, tokenizer, Growth(), _unsaid)
-            found = data.fingerprints
-            if len(found) == len(self._sources) and all(map(have_same_tokens, self._sources, found)):
-                return data
+        if self._by_epochs:
+            reader = ModelKind(architecture_of(identity.get("transformers_config")), identity["built_in_model"])
+            open_it = partial(open_files, settings, tokenizer, reader, Growth(), _unsaid)
+        else:
+            open_it = partial(open_data, settings, [None] * 3, tokenizer, Growth(), _unsaid)
+        data = in_the_runs_order(open_it, self._sources)
+        if len(data.fingerprints) == len(self._sources) and _is_same(self._sources, data):
+            return data
         names = ", ".join(source["name"] for source in self._sources)
         raise InputError(f"this is not the data that the run was trained on; give {names} with --data-path")
 
@@ -133,6 +132,19 @@ class PastRun:
         return Sample(
             name, [index], row.place, json.dumps(row.cells, ensure_ascii=False, default=str), sequences=sequences
         )
+
+
+def in_the_runs_order(open_it: Callable[[], RunData], stored: Sequence[dict[str, Any]]) -> RunData:
+    """Open a run's data, with shard-10 before shard-2 if only that order gives its `stored` fingerprints."""
+    if _is_same(stored, data := open_it()):
+        return data
+    with alphabetical_order():
+        other = open_it()
+    return other if _is_same(stored, other) else data
+
+
+def _is_same(stored: Sequence[dict[str, Any]], data: RunData) -> bool:
+    return all(map(have_same_tokens, stored, data.fingerprints))
 
 
 def _spans(sequence: Tokens, tokenizer: Tokenizer) -> list[Span]:

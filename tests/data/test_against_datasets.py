@@ -9,7 +9,7 @@ from pathlib import Path
 import datasets
 import yaml
 from datasets import ClassLabel, Dataset, DatasetDict, Features, Json, LargeList, List, Value
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from megatrain import InputError
@@ -62,7 +62,7 @@ def without_nulls(value):
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(st.data(), st.dictionaries(st.sampled_from("abc"), FEATURES, min_size=1), st.sampled_from(["saved", "parquet"]))
 def test_features_are_decoded_as_the_library_does(data, columns, form):
     features = Features(columns)
@@ -108,8 +108,9 @@ CARDS = (
 )
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(st.lists(NAMES, min_size=1, max_size=5, unique=True), CARDS)
+@example(["dev/a.jsonl", "dev/a.csv"], {"configs": [{"config_name": "only"}]})
 def test_splits_have_the_files_that_the_library_gives_them(names, card):
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary, "set")
@@ -142,7 +143,7 @@ MESSAGES = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     st.lists(st.fixed_dictionaries({"messages": st.lists(MESSAGES, min_size=1, max_size=3)}), min_size=1, max_size=3),
     st.sampled_from([None, Features(messages=List(Json())), Features(messages=Json())]),

@@ -36,6 +36,8 @@ def test_every_text_file_is_read_once_whatever_its_name(tmp_path):
         (["TrainData.txt", "trainset.txt"], ["TestData.txt", "testset.txt"]),
         (["train.txt"], ["wiki_test.txt", "evaluation.txt", "devtest.txt"]),
         (["test/a.txt", "test/b.txt"], []),
+        (["data/my books-00000-of-00001.txt"], []),
+        (["data/web-00000-of-00001.jsonl"], []),
         (["a.txt", "train/b.txt"], ["test.txt"]),
         (["sst2_train.jsonl"], ["sst2_dev.jsonl", "sst2_test.jsonl", "other.jsonl"]),
         (["Train.jsonl"], ["Test.jsonl", "holdout.jsonl"]),
@@ -72,6 +74,12 @@ def test_shards_need_no_leading_zeros(tmp_path, suffix):
     assert [file.name for file in find_files([f"{tmp_path}/*/part-*"])] == names
     with alphabetical_order():
         assert found_in(folder) == [file.name for file in find_files([f"{tmp_path}/*/part-*"])] == sorted(names)
+
+
+def test_a_glob_keeps_held_out_shards_apart_whatever_else_it_matches(tmp_path, capsys):
+    folder_of(tmp_path, "NOTES.md", "eval.py", "test.jsonl", "train.jsonl")
+    assert [file.name for file in find_files([f"{tmp_path}/*"])] == ["NOTES.md", "eval.py", "train.jsonl"]
+    assert "which are read: eval.py" in capsys.readouterr().err
 
 
 def test_a_folder_of_clips_has_all_its_formats_and_none_of_its_test_split(tmp_path):
