@@ -9,7 +9,10 @@ from typing import Any
 # A password may hold any of / : @ and ?, so it runs to the last @. A `Path` drops one of a URL's slashes.
 # A user alone is a token on the web, and elsewhere a name, as in abfs://container@account.
 _CREDENTIALS = re.compile(r"(?<=[A-Za-z0-9]:/)(/?)[^\s/:]*:\S*@|(?i:(?<=http:/)|(?<=https:/))(/?)[^\s/]+@")
-_QUERY = re.compile(r"((?<=[A-Za-z0-9]:/)[^\s?]*\?)[^\s/]*=\S*?(?=[:;,.'\")]*(?:\s|$))")
+# Off the web, a ? may be a wildcard or part of a name, so there a query must have a parameter.
+_QUERY = re.compile(
+    r"((?i:(?<=http:/)|(?<=https:/))[^\s?]*\?|(?<=[A-Za-z0-9]:/)[^\s?]*\?(?=[^\s/]*=))\S+?(?=[:;,.'\")]*(?:\s|$))"
+)
 
 
 def redacted(text: str) -> str:

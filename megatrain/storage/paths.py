@@ -224,7 +224,7 @@ def reporting(path: Path) -> Iterator[None]:
 def cause_of(error: BaseException) -> str:
     if isinstance(error, FileNotFoundError):  # fsspec's holds only the name
         return os.strerror(errno.ENOENT)
-    return getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__
+    return redacted(getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__)
 
 
 def _details(path: Path) -> dict[str, Any]:

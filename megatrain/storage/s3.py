@@ -15,7 +15,7 @@ SCHEMES = ("s3", "s3a")
 
 _ATTEMPTS = 20  # which wait for an outage of about two minutes
 _CONNECTIONS = 64
-_checked: set[str] = set()
+_checked: set[str] = set()  # the starts of the names that need no further check
 
 
 def options() -> dict[str, Any]:
@@ -26,16 +26,16 @@ def options() -> dict[str, Any]:
 
 
 def check_access(url: str) -> None:
-    """Raise at once, without the patience of later requests, unless the URL can be used. It asks once for a bucket."""
+    """Raise at once, without the patience of later requests, unless the URL can be used."""
     import fsspec
 
     bucket, _, key = url.partition("://")[2].partition("/")
-    if bucket in _checked:
+    if f"{bucket}/{key}".startswith(tuple(_checked)):
         return
     impatient = {"retries": {"mode": "standard", "max_attempts": 2}}
     try:
         system = fsspec.filesystem("s3", config_kwargs=impatient)
-        _probe(system, bucket, key)
+        allowed = _allowed_prefix(system, bucket, key)
     except FileNotFoundError:
         raise InputError(f"{url} is in no bucket that exists; create {bucket}, or check AWS_ENDPOINT_URL") from None
     except Exception as error:  # botocore's own kinds, too
@@ -48,19 +48,20 @@ def check_access(url: str) -> None:
         raise InputError(
             f"{url} can't be reached ({cause}); check its name, AWS_ENDPOINT_URL and the network"
         ) from None
-    _checked.add(bucket)
+    _checked.add(f"{bucket}/{allowed}")
 
 
-def _probe(system: Any, bucket: str, key: str) -> None:
-    """Raise unless the name can be listed or read. A key may be confined to one folder, or to reading."""
-    for prefix in (f"{key.rstrip('/')}/".lstrip("/"), key):
+def _allowed_prefix(system: Any, bucket: str, key: str) -> str:
+    """Return how much of a name can be listed or read, or raise. A key may be confined to a folder, or to reading."""
+    for prefix in ("", key, f"{key.rstrip('/')}/"):
         with suppress(PermissionError):
             system.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
-            return
+            return prefix
     if not key:
         raise PermissionError
     with suppress(FileNotFoundError):
         system.call_s3("head_object", Bucket=bucket, Key=key)
+    return key
 
 
 def serves(system: Any) -> bool:

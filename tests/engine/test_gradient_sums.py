@@ -9,7 +9,7 @@ from megatrain.distributed.timeouts import limit_waiting
 from megatrain.engine.deepspeed import deepspeed, overlap
 from megatrain.engine.phased import PhasedEngine
 from megatrain.utils import torch_private
-from tests.helpers import train
+from tests.helpers import stored_tensors, train
 from tests.parallel.layouts import EXPERT, MIXTURE, PIPELINE
 
 
@@ -70,6 +70,15 @@ def test_the_replicas_of_experts_are_summed_in_fp32(pair, four, corpus, tmp_path
     four(_in_small_buckets, corpus, layout, save=tmp_path / "four", **run)
     right, reduced = first_moments(tmp_path / "two"), first_moments(tmp_path / "four")
     assert (reduced - right).norm() / right.norm() < 1e-6
+
+
+@pytest.mark.slow
+def test_muon_steps_matrices_that_the_buckets_have_divided(pair, corpus, tmp_path):
+    run = {"precision": "bf16", "optimizer": "muon"}
+    pair(one_step, corpus, "zero1", save=tmp_path / "whole", **run)
+    pair(_in_small_buckets, corpus, "zero1", save=tmp_path / "divided", **run)
+    whole, divided = (stored_tensors(tmp_path / name / "global_step1") for name in ("whole", "divided"))
+    torch.testing.assert_close(divided, whole)
 
 
 @pytest.mark.gpu

@@ -39,8 +39,9 @@ def test_a_key_for_one_folder_that_cannot_copy_or_list_uploads_keeps_a_run(corpu
     run = RunFolder(f"{bucket}/run")
     assert (run.set_aside(run.step(3), "aside") / "manifest.json").is_file()
     assert not run.steps()
-    with pytest.raises(InputError, match="denied"):
-        train(f"{bucket}/elsewhere.txt", **RUN)
+    for elsewhere in ({"data_path": f"{bucket}/text"}, {"load": f"{bucket}/other"}, {"save": f"{bucket}/run2"}):
+        with pytest.raises(InputError, match="refuses this job's credentials"):
+            train(corpus, **RUN, **elsewhere)
 
 
 @pytest.mark.slow

@@ -29,7 +29,12 @@ URLS = [
 
 @given(st.text("ab/:@?=%#&+'", max_size=6), st.text("ab/=%#&+", max_size=6))
 def test_any_password_or_query_is_hidden_also_in_a_path(password, query):
-    for url in (f"s3://id:SEC{password}RET@bucket/a", f"https://host/a?sig=SEC{query}RET", "https://SECRET@host/a"):
+    for url in (
+        f"s3://id:SEC{password}RET@bucket/a",
+        f"https://host/a?SEC{query}RET",
+        f"s3://b/a?sig=SEC{query}RET",
+        "https://SECRET@host/a",
+    ):
         for shown in (url, str(Path(url)), repr(url)):
             text = redacted(f"could not use {shown}: no")
             assert "SEC" not in text
