@@ -47,18 +47,18 @@ def check_url(text: str, flag: str, is_allowed: bool) -> None:
     start = f"{flag} is a URL ({found[1]}://...)"
     if not is_allowed:
         raise InputError(f"{start}; give a local path, or mount or copy it here first")
-    check_no_secret(text, flag)
+    check_no_secret(text, flag, "is")
     if "::" in re.sub(r"//\[[0-9A-Fa-f:]+\]", "", text):  # apart from an IPv6 address
         raise InputError(f"{start} with ::, which chains URLs and is not supported; give one plain URL")
     if not found[2]:
         raise InputError(f"{start} with one slash; write two, and in Python pass it as text, since a Path drops one")
 
 
-def check_no_secret(text: str, name: str) -> None:
+def check_no_secret(text: str, name: str, verb: str = "has") -> None:
     joined = "".join(text.split()) if text.count(":/") == 1 else text  # a password may have spaces
     if redacted(joined) != joined:
         raise InputError(
-            f"{name} has a URL with a password or a query, which would be logged; set credentials in the environment"
+            f"{name} {verb} a URL with a password or a query, which would be logged; set credentials in the environment"
         )
 
 

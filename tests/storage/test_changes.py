@@ -88,6 +88,7 @@ def test_damaged_tokens_in_the_cache_are_made_again(opened, tmp_path):
     assert opened(text).dataset.read([(0, 4)])[0].tolist() == right
 
 
+@pytest.mark.slow
 def test_a_run_does_not_go_on_with_its_shards_in_another_order(tmp_path):
     write(tmp_path / "part-10", tmp_path), write(tmp_path / "part-2", tmp_path, TOKENS[::-1])
     run = {"tokenizer": None, "vocab_size": 50, "save": tmp_path / "run", "eval_iters": 0}
