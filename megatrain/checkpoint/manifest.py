@@ -11,7 +11,7 @@ from megatrain.errors import InputError
 from megatrain.storage.paths import cause_of
 from megatrain.utils.files import json_digest, write_atomically
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
 
 
@@ -70,6 +70,6 @@ class Manifest:
 def _plain_data_schedule(run: dict[str, Any]) -> dict[str, Any]:
     """Return the defaults for a data state that has only cursors: one batch size, one blend and no skipped ranges."""
     shares = [source["share"] for source in run["data"]]
-    size = run["settings"]["global_batch_size"]
+    size = run["settings"].get("global_batch_size")
     segment = {"after": 0, "global_batch_size": size, "shares": shares, "blended_from": [0] * len(shares)}
     return {"legs": [segment], "skipped_ranges": []}

@@ -13,12 +13,12 @@ from safetensors import safe_open
 from torch import Tensor
 
 from megatrain.checkpoint.index import overlapping
-from megatrain.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest, unreadable
+from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest, unreadable
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.contracts import AVERAGES, WEIGHTS, Piece
 from megatrain.data.tokenizers.kinds import Tokenizer, stored_tokenizer
 from megatrain.distributed.ranks import Ranks
-from megatrain.storage.paths import is_file, is_remote, path_of, stamp_of
+from megatrain.storage.paths import is_file, is_remote, stamp_of
 from megatrain.utils.files import file_digest
 
 _MOST_MAPPED_BYTES = 2**25  # what has been read of a mapped file counts as the process's memory
@@ -49,7 +49,17 @@ class Checkpoint(StoredModel):
         self.labels, self.transformers_config = run.get("labels"), run.get("transformers_config")
         self.location = str(folder.resolve())
         self.recipe = run.get("recipe")
-        self.generation = run.get("generation")
+        self.generation, self.published = run.get("generation"), run.get("published")
+        self._shapes = {
+            name.removeprefix(WEIGHTS): tuple(self.manifest.tensors[self.manifest.aliases.get(name, name)]["shape"])
+            for name in [*self.manifest.tensors, *self.manifest.aliases]
+            if name.startswith(WEIGHTS)
+        }
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether this holds weights that a run depends on, and no state of that run."""
+        return "copy_of" in self.manifest.run
 
     @property
     def has_optimizer_state(self) -> bool:
@@ -77,19 +87,11 @@ class Checkpoint(StoredModel):
     def describe(self) -> str:
         return f"{self.name} (its iteration {self.manifest.iteration})"
 
-    def files(self) -> dict[str, Path]:
-        return {name: path_of(self.location) / name for name in [*self.manifest.files, MANIFEST]}
-
     def tokenizer(self) -> Tokenizer | None:
         return stored_tokenizer(self.folder)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        tensors, aliases = self.manifest.tensors, self.manifest.aliases
-        return {
-            name.removeprefix(WEIGHTS): tuple(tensors[aliases.get(name, name)]["shape"])
-            for name in [*tensors, *aliases]
-            if name.startswith(WEIGHTS)
-        }
+        return self._shapes
 
     def close(self) -> None:
         self._open_files.clear()

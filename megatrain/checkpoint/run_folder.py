@@ -15,8 +15,8 @@ from megatrain.config.migration import migrated
 from megatrain.storage.paths import content_of, exists, is_remote, path_of
 from megatrain.utils.files import finite, sync, write_atomically, write_json
 
-FORMAT_VERSION = 2
-BASE = "base_weights"  # the folder in which a run keeps the pretrained weights that its checkpoints leave out
+FORMAT_VERSION = 3
+BASE, TEACHER = "base_weights", "teacher_weights"  # its copies of the pretrained weights, and of its teacher
 REFERENCE_SCORES = "reference_scores.safetensors"  # of a run of dpo
 INTERIM = "interim"  # the file that marks a checkpoint which the next one replaces
 
@@ -81,6 +81,11 @@ class RunFolder:
     def asides(self) -> list[Path]:
         """Return the checkpoints that were set aside, and that nothing reads."""
         return sorted(path for path in self.atomic.listed(self.path) if re.match(r"(global|best)_step\d+\.", path.name))
+
+    def copies(self, name: str) -> list[Path]:
+        """Return the copies of weights that the run has had under this name, the current one first."""
+        found = [path for path in self.atomic.listed(self.path) if path.name.partition(".")[0] == name]
+        return sorted(found, key=lambda path: (path.name != f"{name}.copy", path.name))
 
     def has_saved(self) -> bool:
         return bool(self.steps()) or (self.path / "latest").exists()
@@ -175,7 +180,7 @@ class RunFolder:
 
     def clear_drafts(self) -> None:
         """Remove what a kill left of unfinished saves and removals."""
-        self.atomic.clear_drafts(self.path, ["global_step*", "best_step*", "best", BASE])
+        self.atomic.clear_drafts(self.path, ["global_step*", "best_step*", "best", f"{BASE}*", f"{TEACHER}*"])
         for name in [] if is_remote(self.path) else ["latest", *_REPLACED_NAMES]:
             for draft in self.path.glob(f".{name}.*tmp"):
                 draft.unlink(missing_ok=True)

@@ -1,22 +1,18 @@
 """`StoredModel`: the interface through which runs, `generate` and `load_model` read weights in any format."""
 
-import hashlib
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from megatrain.checkpoint.fingerprints import WHOLE, Shapes, fingerprint_of, in_chunks, spot_check, tensor_digests
 from megatrain.contracts import WEIGHTS
 from megatrain.data.tokenizers.kinds import Tokenizer
+from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
-
-Shapes = Mapping[str, tuple[int, ...]]
-
-_PROBE = 256
 
 
 @dataclass(frozen=True)
@@ -41,6 +37,7 @@ class StoredModel(ABC):
     is_built_in: bool = False
     transformers_config: dict[str, Any] | None = None  # of a model that trains as `transformers` builds it
     generation: dict[str, Any] | None = None  # the content of the original model's generation_config.json
+    published: dict[str, Any] | None = None  # that of its config.json and its processors' configs, by file name
     labels: list[str] | None = None  # the classes of a classifier
     recipe: dict[str, Any] | None = None  # its name, settings and facts
 
@@ -61,21 +58,35 @@ class StoredModel(ABC):
     def describe(self) -> str:
         return self.name
 
-    def files(self) -> dict[str, Path]:
-        """Return the model's local files, keyed by the names that they would need in another folder."""
-        return {}
+    def fingerprint(self, ranks: Ranks) -> str:
+        """Return a digest of all the weights. All ranks must make the first call together, which reads them."""
+        if "_fingerprint" not in vars(self):
+            self._fingerprint = self.take_fingerprint(ranks)
+        return self._fingerprint
 
-    def fingerprint(self, names: Collection[str]) -> str | None:
-        """Return a digest of both ends of each of these tensors, or None if one is absent."""
-        digest = hashlib.sha256()
+    def take_fingerprint(self, ranks: Ranks) -> str:
+        """Digest what is stored. A model whose values are computed digests their inputs, which round alike anywhere."""
+        return fingerprint_of(tensor_digests(self.shapes(), self._chunks, ranks))
+
+    def has_fingerprint(self, recorded: str, ranks: Ranks, names: Collection[str] | None = None) -> bool:
+        """Return whether these are the weights that a run recorded. An earlier release spot-checked the `names`."""
+        if recorded.startswith(WHOLE):
+            return self.fingerprint(ranks) == recorded
         shapes = self.shapes()
-        for name in sorted(names):
-            if name not in shapes:
-                return None
-            size = math.prod(shapes[name])
-            for start, stop in [(0, min(size, _PROBE)), (max(0, size - _PROBE), size)]:
-                digest.update(self.read(WEIGHTS + name, start, stop).float().numpy().tobytes())
-        return digest.hexdigest()
+        if not set(names or ()) <= shapes.keys():
+            return False
+        with ranks.together():
+            return spot_check(self.read, {WEIGHTS + name: shapes[name] for name in names or shapes}) == recorded
+
+    def differ(self, first: str, second: str, dtype: torch.dtype = torch.float32) -> bool:
+        """Return whether two of the tensors have different values, in this type."""
+        pairs = zip(self._chunks(first), self._chunks(second), strict=True)
+        return self.shapes()[first] != self.shapes()[second] or not all(
+            torch.allclose(one.to(dtype), other.to(dtype), rtol=0, atol=0, equal_nan=True) for one, other in pairs
+        )
+
+    def _chunks(self, name: str) -> Iterator[Tensor]:
+        return in_chunks(self.read, WEIGHTS + name, self.shapes()[name])
 
     def check_fits(self, shapes: Shapes, way_out: str) -> None:
         """Refuse a model, given as its tensors' names and shapes, that is not the one stored."""

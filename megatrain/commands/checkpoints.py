@@ -8,7 +8,7 @@ from pathlib import Path
 from megatrain.checkpoint.finding import followed, is_checkpoint
 from megatrain.checkpoint.manifest import MANIFEST, DamagedCheckpoint
 from megatrain.checkpoint.reader import Checkpoint
-from megatrain.checkpoint.run_folder import BASE, RunFolder, is_interim
+from megatrain.checkpoint.run_folder import BASE, TEACHER, RunFolder, is_interim
 from megatrain.config.options import Choices, build
 from megatrain.config.tools import CheckpointsSettings
 from megatrain.distributed.ranks import Ranks
@@ -39,8 +39,7 @@ def run(choices: Choices) -> None:
         raise InputError(f"{settings.run} {problem}; give the folder that was named with --save")
     steps = _checked([folder.path] if is_checkpoint(folder.path) else folder.steps()[::-1])
     entries = steps + _best(folder)
-    if is_checkpoint(folder.path / BASE):
-        entries += _checked([folder.path / BASE])
+    entries += _checked([copy for name in (BASE, TEACHER) for copy in folder.copies(name)[:1] if is_checkpoint(copy)])
     resumes = next((entry.name for entry in reversed(steps) if entry.whole), None)
     asides = [path.name for path in folder.asides()]
     if settings.json:
@@ -81,15 +80,18 @@ def _checked(folders: list[Path]) -> list[Entry]:
 
 def _entry(folder: Path) -> Entry:
     manifest = Checkpoint(folder, Ranks()).manifest
-    ranks = manifest.run["ranks"]
-    settings = manifest.run["settings"]
+    run, settings = manifest.run, manifest.run["settings"]
+    if original := run.get("copy_of"):
+        layout = f"a copy of {original['location']}"
+    else:
+        layout = f"{counted(run['ranks'], 'rank')}, ZeRO-{settings['zero_stage']}, {settings['precision']}"
     return Entry(
         folder.name,
         whole=True,
         iteration=manifest.iteration,
         bytes=sum(file["bytes"] for file in manifest.files.values()),
         saved=datetime.fromtimestamp((folder / MANIFEST).stat().st_mtime).isoformat(" ", "seconds"),
-        layout=f"{counted(ranks, 'rank')}, ZeRO-{settings['zero_stage']}, {settings['precision']}",
+        layout=layout,
         scores=manifest.scores,
         interim=is_interim(folder),
     )

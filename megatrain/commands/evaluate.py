@@ -29,12 +29,13 @@ from megatrain.storage.paths import path_of
 from megatrain.tasks.dpo.task import DPOTask
 from megatrain.tasks.evaluation import open_eval_set
 from megatrain.tasks.harness.benchmarks import Benchmarks
+from megatrain.tasks.harness.reader import Reader
 from megatrain.tasks.lm import LanguageModelling
 from megatrain.tasks.user_task import import_named
-from megatrain.training.callbacks.reference_scores import add_stored_reference, open_reference
+from megatrain.training.callbacks.reference_scores import add_stored_reference
 from megatrain.training.context import Context
-from megatrain.training.lineage import starts_of
 from megatrain.training.replica import is_worth_dividing, load_replica
+from megatrain.training.sources import open_reference
 from megatrain.training.user_code import UserCode
 from megatrain.utils import hardware
 from megatrain.utils.files import check_output, finite, write_output
@@ -67,7 +68,7 @@ def run(choices: Choices) -> None:
         if eval_set and isinstance(eval_set.task, DPOTask):
             reference = _reference(settings, stored, tokenizer, ranks)
             dtype = hardware.DTYPES[settings.precision]
-            add_stored_reference(eval_set.task, list(eval_set.data), reference, dtype, ranks, settings.micro_batch_size)
+            add_stored_reference(eval_set.task, eval_set.data, reference, dtype, ranks, settings.micro_batch_size)
         else:
             refuse_any(choices, ["reference"], "is for --task dpo; remove it")
         with ranks.together():
@@ -79,7 +80,7 @@ def run(choices: Choices) -> None:
             sharder = BatchSharder(ranks, settings.micro_batch_size, collate)
             context = Context(tokenizer, None, None, model, task, engine, sharder)
             evaluation = context.evaluate(eval_set.data) if eval_set else Evaluation({})
-            scores = evaluation.scores | (benchmarks.scores(context) if benchmarks else {})
+            scores = evaluation.scores | (benchmarks.scores(context, say) if benchmarks else {})
     if not ranks.is_first:
         return
     results = scores | ({"total": eval_set.total} if eval_set else {})
@@ -102,7 +103,7 @@ def _benchmarks(
     if stored.labels or stored.settings.get("block_lm") or architecture_of(stored.transformers_config) != "decoder":
         raise InputError(f"--eval-tasks needs a model that predicts each next token, and {stored.name} is none")
     length = settings.seq_length or stored.settings.get("max_position_embeddings") or DataSettings().seq_length
-    return Benchmarks(asked, tokenizer, length, settings.micro_batch_size)
+    return Benchmarks(asked, Reader(tokenizer, length, settings.micro_batch_size, stored.generation or {}))
 
 
 def _reference(
@@ -114,9 +115,9 @@ def _reference(
             raise InputError(f"--reference {settings.reference} has another tokenizer than {stored.name}; give another")
         return reference
     checkpoint = innermost(stored)
-    if not (isinstance(checkpoint, Checkpoint) and stored.settings.get("task") == "dpo"):
+    if not (isinstance(checkpoint, Checkpoint) and not checkpoint.is_copy and stored.settings.get("task") == "dpo"):
         raise InputError(f"dpo compares {stored.name} with the model that it began as; name that with --reference")
-    return open_reference(starts_of(checkpoint)["load_pretrained"], ranks)
+    return open_reference(checkpoint, ranks).model
 
 
 def _model(stored: StoredModel, settings: EvaluateSettings, ranks: Ranks) -> nn.Module:

@@ -11,7 +11,7 @@ from megatrain.commands.load_model import open_for_command
 from megatrain.config.options import Choices, build
 from megatrain.config.tools import ExportSettings
 from megatrain.convert.adapters.exporting import export_adapter
-from megatrain.convert.adapters.folder import ADAPTER_CONFIG
+from megatrain.convert.adapters.writing import ADAPTER_CONFIG
 from megatrain.convert.exporting import export
 from megatrain.convert.families.own.family import MODELLING_FILE
 from megatrain.distributed.ranks import Ranks
@@ -34,7 +34,10 @@ def run(choices: Choices) -> None:
     with writing_to(output, "--output"), tempfile.TemporaryDirectory(".tmp", ".", beside) as folder:
         (draft := Path(folder, "export")).mkdir()
         dtype = DTYPES.get(settings.dtype) or getattr(torch, settings.dtype)
-        written = (export_adapter if settings.adapter else export)(model, tokenizer, draft, dtype)
+        if settings.adapter:
+            written = export_adapter(model, tokenizer, draft, dtype, str(output))
+        else:
+            written = export(model, tokenizer, draft, dtype)
         if is_remote(output):
             atomic.copy(draft, output, last=ADAPTER_CONFIG if settings.adapter else "config.json")
         else:
@@ -43,8 +46,7 @@ def run(choices: Choices) -> None:
         facts = {"base" if settings.adapter else "architecture": written, "tokenizer": tokenizer is not None}
         print(json.dumps({"output": settings.output, **facts}))
     elif settings.adapter:
-        base = written or "the run that this one began from; export that too, and name its folder to peft"
-        print(f"wrote {settings.output}: a LoRA adapter for {base}")
+        print(f"wrote {settings.output}: a LoRA adapter for {written}")
     else:
         print(f"wrote {settings.output}: a {written} with {'its' if tokenizer else 'no'} tokenizer")
         if (output / MODELLING_FILE.name).exists():

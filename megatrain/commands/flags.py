@@ -16,6 +16,22 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}; see `{self.prog} --help`")
 
 
+class _Once(argparse.Action):
+    """Stores a value, and refuses a second one that would replace it."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if vars(namespace).setdefault(self.dest, values) != values:
+            way_out = "give it once, with all its values" if self.nargs == "+" else "remove one"
+            raise InputError(f"{option_string} is given twice, and the first would be dropped; {way_out}")
+
+
+def _action(option: Option) -> Any:
+    """Return what a repeated flag does. Run files add up, a later setting overrides, and no input is dropped."""
+    if option.name == "config":
+        return "extend"
+    return _Once if option.many or option.metavar == "F" else "store"
+
+
 def parse_flags(command: str, arguments: Sequence[str]) -> Choices:
     """Return the options that `arguments` set. The others are absent, so that a default never overrides a file."""
     options = {option.name: option for own in flags_by_section(command).values() for option in own}
@@ -96,7 +112,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
             shape: dict[str, Any] = (
                 {"action": argparse.BooleanOptionalAction}
                 if option.kind is bool
-                else {"metavar": placeholder(option), "nargs": "+" if option.many else None}
+                else {"metavar": placeholder(option), "nargs": "+" if option.many else None, "action": _action(option)}
             )
             shape |= {"nargs": "?", "const": option.bare} if option.bare else {}
             flags = map(flag_of, [option.name, *option.aliases])

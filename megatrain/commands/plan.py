@@ -18,7 +18,6 @@ from megatrain.config.settings import CheckpointSettings, FreezingSettings, Para
 from megatrain.config.tools import PlanSettings
 from megatrain.config.values import parse_size
 from megatrain.convert.described import DescribedModel, open_description
-from megatrain.data.schedule import samples_in_run
 from megatrain.distributed.ranks import Ranks, pick_device
 from megatrain.errors import InputError
 from megatrain.memory.advice import Advice, Suggestion, advise, flags_to, in_words, readable, steps_to
@@ -108,12 +107,14 @@ def _with_a_split(request: Request, ranks: int, hardware: Hardware) -> Request:
 
 def _draft(request: Request, ranks: int, device: str) -> tuple[RunSpec, bool]:
     """Return the run, and whether it has data. Without any, its samples are taken to be packed text."""
+    start_point = _start_point(request)
+    request = start_point.completed(request)
     has_data = bool(request.choices.keys() & {"data_path", "train_data"})
     if not has_data and (size := assumed_vocabulary(request.choices)):
         _say(f"note: with no data or tokenizer, this assumes --vocab-size {size}")
         request = replace(request, choices=request.choices | {"vocab_size": Choice(size, "the assumed vocabulary")})
     code = UserCode() if has_data else UserCode(train_data=[None])
-    run_spec = prepare_run(request, code, Ranks(device=torch.device(device)), ranks, _say, _start_point(request))
+    run_spec = prepare_run(request, code, Ranks(device=torch.device(device)), ranks, _say, start_point)
     if not has_data:
         run_spec = replace(run_spec, data=replace(run_spec.data, tokens_per_sample=run_spec.settings.data.seq_length))
     return run_spec, has_data
@@ -135,14 +136,10 @@ def _facts(run_spec: RunSpec, work: Workload, has_data: bool) -> dict[str, Any]:
     data = run_spec.data
     training = run_spec.settings.training
     memory = asdict(footprint_of(work))
-    samples = samples_in_run(training)
-    if run_spec.by_epochs:  # the last batch of each epoch may be short
-        size = len(data.training.sources[0])
-        epochs, rest = divmod(training.train_iters, data.iterations_in_an_epoch(training.global_batch_size))
-        samples = epochs * size + rest * training.global_batch_size
+    samples = round(sum(run_spec.samples_by_source))
     tokens = samples * data.tokens_per_sample
     flops = flops_per_token(work.settings.model, data.tokens_per_sample) if work.has_known_shape and tokens else None
-    corpora = zip(data.fingerprints, data.passes(samples), strict=False) if has_data else []
+    corpora = zip(data.fingerprints, run_spec.passes, strict=False) if has_data else []
     return {
         "parameters": work.counts.parameters,
         "trainable_parameters": work.counts.trainable,

@@ -7,10 +7,9 @@ from typing import Any
 
 from megatrain.commands.flags import flags_by_section
 from megatrain.commands.training import carry_out
-from megatrain.config.keywords import read_run_file
 from megatrain.config.model import ModelSettings
 from megatrain.config.options import Choice, Choices, build, options_of, refuse_any
-from megatrain.config.resolve import Request, gather, overridden, with_defaults
+from megatrain.config.resolve import Request, gather, with_defaults, with_run_files
 from megatrain.config.settings import (
     TASK_SECTIONS,
     CheckpointSettings,
@@ -21,7 +20,7 @@ from megatrain.config.settings import (
 )
 from megatrain.config.values import named_files
 from megatrain.errors import InputError
-from megatrain.recipes.contract import RecipeSettings
+from megatrain.recipes.contract import Recipe, RecipeSettings
 from megatrain.recipes.table import RECIPES
 
 _MICRO_BATCH = 256
@@ -35,7 +34,7 @@ def run(name: str, flags: Choices) -> None:
     started, recipe = time.monotonic(), RECIPES[name]
     if "config" in flags:
         options = {each.name: each for own in flags_by_section(f"recipe {name}").values() for each in own}
-        flags = overridden(read_run_file(flags.pop("config").value, options), flags)
+        flags = {key: choice for key, choice in with_run_files(flags, options).items() if key != "config"}
     common = build(RecipeSettings, flags)
     own_names = options_of(RecipeSettings, recipe.settings)
     if common.data_path is None:
@@ -51,7 +50,7 @@ def run(name: str, flags: Choices) -> None:
     own: Any = build(recipe.settings, flags, **{key: value for key, value in published.items() if key not in flags})
     request = _with_preset(gather(training, by_epochs=True), dict(preset))
 
-    parts = recipe.code().prepare(own, common.data_path, common.split)
+    parts = recipe.code().prepare(_with_held_runs(own, recipe, request), common.data_path, common.split)
     batch = request.section(TrainingSettings).global_batch_size or preset["global_batch_size"]
     most = None if common.eval_iters is None else common.eval_iters * batch
     keywords = parts.keywords(named_files(common.valid_data, "--valid-data"), most)
@@ -63,6 +62,18 @@ def run(name: str, flags: Choices) -> None:
     carry_out(request, started, **keywords, recipe=json.loads(json.dumps(identity)))
 
 
+def _with_held_runs(own: Any, recipe: Recipe, request: Request) -> Any:
+    """Have a resume take another run's model from its own checkpoint, since that run may have changed or be gone."""
+    from megatrain.checkpoint.finding import followed, is_checkpoint  # which imports torch
+    from megatrain.checkpoint.run_folder import RunFolder
+
+    checkpoints = request.section(CheckpointSettings)
+    for folder in filter(None, [checkpoints.save, checkpoints.load] if recipe.held_runs else []):
+        if RunFolder(folder).has_saved() or is_checkpoint(followed(folder)):
+            return replace(own, **dict.fromkeys(recipe.held_runs, folder))
+    return own
+
+
 def _with_preset(request: Request, values: dict[str, Any]) -> Request:
     if "micro_batch_size" in request.choices:
         del values["global_batch_size"]
@@ -70,5 +81,7 @@ def _with_preset(request: Request, values: dict[str, Any]) -> Request:
     if "lr" in request.choices:
         own_rates = ()
     flagged = Choice((*own_rates, *request.section(TrainingSettings).phase_settings), "--phase-settings")
+    if not request.choices.keys() & {"lr", "phase_settings"}:  # so that a resume keeps its own
+        flagged = replace(flagged, kind="implied")
     request = replace(request, choices=request.choices | {"phase_settings": flagged}, usual_micro_batch=_MICRO_BATCH)
     return with_defaults(request, "the recipe", **values)

@@ -15,7 +15,7 @@ from megatrain.config.settings import EngineSettings
 from megatrain.config.tools import ReplaySettings
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError, MegatrainError
-from megatrain.training.bitwise import inputs_of, other_kernels
+from megatrain.training.bitwise import changed_inputs, other_kernels
 from megatrain.training.job import open_job
 from megatrain.training.prepare import prepare_run
 from megatrain.training.run import train
@@ -56,9 +56,8 @@ def _train(request: Request, span: Span, checking: Checking) -> Ranks:
     with open_job(None, request.section(EngineSettings).engine, time.monotonic(), []) as job:
         run_spec = prepare_run(request, UserCode(callbacks=[checking]), job.ranks, job.ranks.size, job.logger.say)
         run_spec = settle_speed(run_spec, job.ranks.size, job.ranks, job.logger.say)
-        for name, fingerprint in inputs_of(run_spec).items():
-            if fingerprint != span.stretch["inputs"][name]:
-                raise InputError(f"the run's {flag_of(name)} has changed since it was read; give what it was then")
+        if changed := changed_inputs(span.stretch, run_spec, job.ranks):
+            raise InputError(f"the run's {flag_of(changed[0])} has changed since it was read; give what it was then")
         untested = replace(run_spec.data, test=None, held_out=(run_spec.data.valid_data, None))
         train(replace(run_spec, data=untested), job)
     return job.ranks

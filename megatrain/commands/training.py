@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -25,8 +25,16 @@ def start_from_python(parts: Mapping[str, Any], settings: Mapping[str, Any], by_
     files = parts.get("valid_data")
     if isinstance(files, dict) and files and all(isinstance(file, str | os.PathLike) for file in files.values()):
         named["valid_data"] = [f"{name}={os.fspath(file)}" for name, file in files.items()]
+    elif isinstance(files, list | tuple) and files and _name_files(files, parts.get("train_data")):
+        named["valid_data"] = files
     objects = {name: value for name, value in parts.items() if name not in named}
     return start(read_keywords({**settings, **named}, OPTIONS, lambda name: name), by_epochs, **objects)
+
+
+def _name_files(items: Sequence[Any], train_data: Any) -> bool:
+    """Return whether a list is one of files. Beside a `train_data` of examples, texts or paths are examples too."""
+    has_examples = not isinstance(train_data, str | os.PathLike | None)
+    return not has_examples and all(isinstance(item, str | os.PathLike) for item in items)
 
 
 def _saved_if_raw(value: Any, cache: str | None) -> Any:

@@ -59,9 +59,10 @@ class _RunFileLoader(yaml.SafeLoader):
     """Leaves numbers as text, to be read as a flag's are. YAML takes 010 for 8, and a key's last value."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen: dict[str, str] = {}
+        seen: dict[str, Any] = {}
         for key, value in node.value:
-            if isinstance(value, yaml.ScalarNode) and seen.setdefault(str(key.value), value.value) != value.value:
+            content = self.construct_object(value, deep=True)
+            if seen.setdefault(str(key.value), content) is not content and seen[str(key.value)] != content:
                 raise yaml.YAMLError(f"line {key.start_mark.line + 1} gives {key.value} a second value; remove one")
         return super().construct_mapping(node, deep)
 
@@ -78,7 +79,10 @@ def read_run_file(name: str, options: Mapping[str, Option]) -> Choices:
     if not isinstance(values, dict | None):
         raise InputError(f"{name} must hold one `flag: value` on each line")
     check_nesting(values, name, deepest=2)
-    return read_keywords(values or {}, options, lambda key: f"{name}'s {key}")
+    choices = read_keywords(values or {}, options, lambda key: f"{name}'s {key}")
+    if "config" in choices:
+        raise InputError(f"{choices['config']} would not be read; give each run file with a --config of its own")
+    return choices
 
 
 def read_settings_file(name: str, flag: str, shipped_in: str) -> str:

@@ -27,7 +27,6 @@ _FIRST_MODERN = {"value_residual": False, "lr_base_width": 0, "embedding_lr_scal
 _FIRST_SHAKESPEARE = {
     "global_batch_size": 12,
     "train_iters": 400,
-    "eval_iters": 150,
     "rope_theta": 10_000.0,
     "muon_momentum": 0.95,
 }

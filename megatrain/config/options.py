@@ -7,7 +7,7 @@ import typing
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from megatrain.errors import InputError, suggestion
 from megatrain.storage.paths import check_url
@@ -58,6 +58,7 @@ class Choice:
 
     value: Any
     origin: str
+    kind: Literal["given", "kept", "implied"] = "given"  # by the user, by a resume from its run, or by the program
 
     def __str__(self) -> str:
         return self.origin
@@ -167,7 +168,7 @@ def agree(choices: Choices, name: str, choice: Choice) -> None:
 
 
 def refuse_any(asked: Choices, names: Iterable[str], why: str) -> None:
-    """If the user has turned one of these settings on."""
+    """Raise if one of these settings is turned on. One that a resume has only kept may lose its effect."""
     for name in names:
-        if name in asked and asked[name].value:
+        if name in asked and asked[name].value and asked[name].kind != "kept":
             raise InputError(f"{asked[name]} {why}")

@@ -19,7 +19,7 @@ from megatrain.config.keywords import read_run_file
 from megatrain.config.layouts import DEFAULT_MICRO_BATCH, check_layout, settle_batch_sizes, settle_bitwise_batch_sizes
 from megatrain.config.migration import BEFORE_THEY_EXISTED, preset_at
 from megatrain.config.model import ModelSettings
-from megatrain.config.options import Choice, Choices, agree, build, flag_of, options_of
+from megatrain.config.options import Choice, Choices, Option, agree, build, flag_of, options_of
 from megatrain.config.presets.kinds import MODEL_KINDS
 from megatrain.config.settings import CORE_SECTIONS, FEATURE_SECTIONS, SECTIONS, ScheduleSettings, Settings
 from megatrain.errors import InputError, suggestion
@@ -29,6 +29,7 @@ OPTIONS = options_of(*SECTIONS, OtherTrainersSettings)
 
 # Two ways to say one thing. The second is a fraction, which presets use.
 _RIVALS = [("min_lr", "lr_decay_ratio"), ("lr_warmup_iters", "lr_warmup_fraction")]
+_RUN_LENGTHS = {"epochs", *LENGTHS[0]}
 _PRETRAINED_RATE = 5e-5
 _LORA_RATE = 5e-4
 _PRETRAINED_WARMUP = 0.05
@@ -45,6 +46,7 @@ class Request:
     by_epochs: bool  # finetuning
     notices: tuple[str, ...] = ()  # of what has no effect
     usual_micro_batch: int = DEFAULT_MICRO_BATCH
+    is_whole: bool = False  # whether it names all that it wants, so that a resume adds none of its run's flags
 
     def section(self, section: type) -> Any:
         return build(section, self.choices)
@@ -54,7 +56,7 @@ def gather(
     flags: Choices, deepspeed_config: Mapping[str, Any] | None = None, by_epochs: bool | None = False
 ) -> Request:
     """Flags override the run file. The DeepSpeed config must agree with both. `by_epochs` None goes by the data."""
-    choices = overridden(read_run_file(flags["config"].value, OPTIONS) if "config" in flags else {}, flags)
+    choices = with_run_files(flags, OPTIONS)
     if by_epochs is None:
         by_epochs = bool(choices.keys() & {"train_data", "data_dir"}) and "split" not in choices
     choices, idle = translated(choices, by_epochs)
@@ -87,6 +89,20 @@ def _reducing_in_fp32(deepspeed: DeepSpeedJson, flag: Choice) -> DeepSpeedJson:
 def overridden(choices: Choices, by: Choices) -> Choices:
     replaced = {name for rivals in [*_RIVALS, *LENGTHS] if by.keys() & rivals for name in rivals}
     return {name: choice for name, choice in choices.items() if name not in replaced} | by
+
+
+def layered(*layers: Choices) -> Choices:
+    """Merge the user's choices. Each layer overrides those before it, also where it says a thing another way."""
+    choices: Choices = {}
+    for layer in layers:
+        replaced = _RUN_LENGTHS if layer.keys() & _RUN_LENGTHS else ()
+        choices = overridden({name: choice for name, choice in choices.items() if name not in replaced}, layer)
+    return choices
+
+
+def with_run_files(flags: Choices, options: Mapping[str, Option]) -> Choices:
+    """Return the flags, over the run files that they name."""
+    return layered(*(read_run_file(name, options) for name in build(sections.SourceSettings, flags).config), flags)
 
 
 def with_defaults(request: Request, source: str, **values: Any) -> Request:
@@ -193,8 +209,9 @@ def _ran_with_muons_default_scale(resumed: Mapping[str, Any] | None) -> bool:
 def stored_values(section: type, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return a section's part of a checkpoint's settings. A setting that is newer than the checkpoint is absent."""
     values = {name: stored[name] for name in options_of(section) if name in stored}
-    if not isinstance(files := values.get("valid_data", []), list):
-        values["valid_data"] = [files] if files else []
+    for name in values.keys() & sections.LONE_FILES:
+        if not isinstance(files := values[name], list):
+            values[name] = [files] if files else []
     return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
 
 
@@ -229,7 +246,9 @@ def _pretrained_schedule(choices: Choices, by_epochs: bool) -> Choices:
 
 
 def implied(values: Mapping[str, Any], source: str) -> Choices:
-    return {name: Choice(value, f"{flag_of(name)} {value} (from {source})") for name, value in values.items()}
+    return {
+        name: Choice(value, f"{flag_of(name)} {value} (from {source})", "implied") for name, value in values.items()
+    }
 
 
 def _family(choices: Choices) -> Choices:

@@ -14,14 +14,18 @@ from megatrain.optim.table import OPTIMIZERS
 from megatrain.tasks.table import TABLE_TASKS
 
 Section = TypeVar("Section")
+LONE_FILES = ("config", "valid_data")  # lists that are stored as their only item, as version 1 of the run folder has it
 
 
 @dataclass(frozen=True)
 class SourceSettings:
     """Where settings come from"""
 
-    config: str | None = option(
-        None, "A YAML run file that holds any of these flags; a flag overrides it.", metavar="F", takes_url=True
+    config: tuple[str, ...] = option(
+        (),
+        "A YAML run file that holds any of these flags. A later file overrides an earlier one, and a flag both.",
+        metavar="F",
+        takes_url=True,
     )
     deepspeed_config: str | None = option(
         None, "A DeepSpeed JSON file, such as those in ds_configs/.", metavar="F", takes_url=True
@@ -31,6 +35,9 @@ class SourceSettings:
     )
     preset_version: int = option(
         2, "The revision of the presets' recipes. A resume keeps its own.", choices=[1, 2], metavar="N"
+    )
+    unset: tuple[str, ...] = option(
+        (), "Flags, such as keep-last, that a resume drops. It keeps the others that its run was given.", metavar="FLAG"
     )
 
 
@@ -339,7 +346,12 @@ class ReportSettings:
     eval_interval: int = option(
         1000, "Iterations between validations; the last has one too. Finetuning has these only if it is given.", least=1
     )
-    eval_iters: int = option(100, "Global batches in a validation or test, at most; 0 turns both off.", least=0)
+    eval_iters: int | None = option(
+        None,
+        "Global batches in a validation or test, at most; 0 turns both off. Default: whatever the batch size, 524,288 "
+        "tokens of text, or 1,024 examples of your own.",
+        least=0,
+    )
     valid_data: tuple[str, ...] = option(
         (),
         "Files to score: when finetuning after each epoch, else beside the validation split. The first selects the "
@@ -436,6 +448,11 @@ class CheckpointSettings:
         metavar="X",
         aliases=["pretrained_checkpoint"],
         takes_url=True,
+    )
+    keep_sources: bool = option(
+        True,
+        "Copy the weights that the run depends on into its folder: a LoRA base, a teacher or dpo's reference. Without "
+        "a copy, the run needs them unchanged in their place.",
     )
     ignore_layers: tuple[str, ...] = option(
         (), "Pretrained tensors to leave out, by name, prefix or pattern such as 'blocks.*.attention'.", metavar="P"
@@ -581,8 +598,9 @@ class Settings:
         """Return every setting by name, as JSON holds it."""
         sections = [*(getattr(self, name) for name in CORE_SECTIONS), *self.features]
         merged = {name: value for section in sections for name, value in dataclasses.asdict(section).items()}
-        if len(files := merged["valid_data"]) < 2:  # as version 1 of the run folder has it
-            merged["valid_data"] = files[0] if files else None
+        for name in LONE_FILES:
+            if len(files := merged[name]) < 2:
+                merged[name] = files[0] if files else None
         return {name: list(value) if isinstance(value, tuple) else value for name, value in merged.items()}
 
 

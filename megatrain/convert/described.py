@@ -10,7 +10,7 @@ from megatrain.checkpoint.stored_model import Shapes, StoredModel
 from megatrain.config.resolve import stored_model_settings
 from megatrain.config.settings import TokenizerSettings
 from megatrain.contracts import tensors_of
-from megatrain.convert.adapters.folder import is_adapter
+from megatrain.convert.adapters.writing import is_adapter
 from megatrain.convert.families.table import family_of, obstacle_to_import
 from megatrain.convert.fetching import fetch
 from megatrain.convert.importing import LONGEST_DEFAULT_SEQUENCE, has_tokenizer

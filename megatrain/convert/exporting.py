@@ -22,10 +22,11 @@ from megatrain.convert.families.own.family import MODELLING_FILE, Own
 from megatrain.convert.families.table import Target, parts_of, targets_for
 from megatrain.convert.fetching import GENERATION
 from megatrain.convert.loading import blank_model
+from megatrain.convert.published import write_published
 from megatrain.data.chats.transcripts import Transcriber
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.errors import InputError, import_hf
-from megatrain.models.foreign import architecture_of, config_of, takes_segments
+from megatrain.models.foreign import OWN_CLASSIFIER, architecture_of, config_of, takes_segments
 from megatrain.models.transformer import built_in_model
 from megatrain.utils.files import file_sized, write_json
 
@@ -114,9 +115,10 @@ def _built_in(job: _Export) -> tuple[str, NamedTensors]:
     settings = stored_model_settings(job.model.settings)
     settings = replace(settings, vocab_size=settings.vocab_size + max(0, job.least_rows - embedding_rows(settings)))
     for target in targets_for(settings):
-        config: dict[str, Any] = target.config | job.special_ids | {"dtype": str(job.dtype).removeprefix("torch.")}
+        config: dict[str, Any] = target.config | job.special_ids
+        config |= dict.fromkeys(["dtype", "torch_dtype"], str(job.dtype).removeprefix("torch."))
         if labels := job.model.labels:
-            config["architectures"] = [_classifier_of(target)]
+            config |= {"architectures": [_classifier_of(target)], OWN_CLASSIFIER: True}
             config |= {"id2label": dict(enumerate(labels)), "label2id": {label: n for n, label in enumerate(labels)}}
         write_json(job.folder / "config.json", config)
         if isinstance(target.family, Own):
@@ -152,7 +154,9 @@ def _unconverted(job: _Export) -> tuple[str, NamedTensors]:
             outline.resize_token_embeddings(job.least_rows, mean_resizing=False)
     architecture = type(outline).__name__
     outline.config.update(job.special_ids | {"use_cache": True, "architectures": [architecture], "dtype": job.dtype})
+    outline.config.update({OWN_CLASSIFIER: True} if job.model.labels else {})
     outline.config.save_pretrained(job.folder)
+    write_published(job.model.published or {}, job.folder)
     if not job.keeps_its_tokenizer():
         raise InputError(_OTHER_IDS)
     return architecture, _original_tensors(job, outline)

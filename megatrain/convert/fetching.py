@@ -5,9 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from megatrain.convert.adapters.folder import ADAPTER_CONFIG
+from megatrain.convert.adapters.writing import ADAPTER_CONFIG
 from megatrain.convert.families.own.family import Own
 from megatrain.convert.families.table import filled_in
+from megatrain.convert.published import PUBLISHED_FILES
 from megatrain.convert.weight_files import entry_names, find_entry, refuse_quantised, shard_names
 from megatrain.errors import InputError, import_hf
 from megatrain.models.foreign import architecture_of
@@ -77,6 +78,9 @@ def _download_weights(name: str, snapshot: Path, config: dict[str, Any]) -> None
     download = hub.snapshot_download
     with suppress(hub.errors.EntryNotFoundError):
         hub.hf_hub_download(name, GENERATION, revision=snapshot.name)
+    for file in PUBLISHED_FILES[1:] if any(key.endswith("_config") and config[key] for key in config) else ():
+        with suppress(hub.errors.EntryNotFoundError):  # a model that also sees or hears has a processor
+            hub.hf_hub_download(name, file, revision=snapshot.name)
     if find_entry(snapshot, config) is None:
         download(name, revision=snapshot.name, allow_patterns=[*entry_names(config), ADAPTER_CONFIG])
     entry = find_entry(snapshot, config)

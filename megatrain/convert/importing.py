@@ -4,6 +4,7 @@ No code of its repository runs.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,26 +13,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatrain.checkpoint.fingerprints import fingerprint_of
 from megatrain.checkpoint.stored_model import USUAL_READING, Reading, Shapes, StoredModel
 from megatrain.config.model import ModelSettings
 from megatrain.config.settings import TokenizerSettings
 from megatrain.contracts import WEIGHTS, tensors_of
-from megatrain.convert.adapters.folder import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    Adapter,
-    applied,
-    is_adapter,
-    read_adapter,
-)
+from megatrain.convert.adapters.reading import Adapted, AdapterFolder
+from megatrain.convert.adapters.writing import ADAPTER_CONFIG, OWN_BASE, Adapter, NamedBase, is_adapter
 from megatrain.convert.arranging import Arrangement
 from megatrain.convert.families.contract import Family, Part
 from megatrain.convert.families.own.family import Own
-from megatrain.convert.families.table import family_of, obstacle_to_import, parts_of
+from megatrain.convert.families.table import family_of, filled_in, obstacle_to_import, parts_of
 from megatrain.convert.fetching import fetch, first_line, generation_settings
+from megatrain.convert.published import read_published
 from megatrain.convert.weight_files import (
     LazyTensors,
     are_equal,
+    digests_of,
     entry_names,
     find_entry,
     from_safetensors,
@@ -43,18 +41,19 @@ from megatrain.convert.weight_files import (
 from megatrain.convert.zero_checkpoints import ZeroCheckpoint
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.data.tokenizers.loading import open_tokenizer
+from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 from megatrain.models.foreign import (
-    CHOICE,
-    REGRESSION,
+    OWN_CLASSIFIER,
     architecture_of,
     auto_class,
     build_foreign,
     config_of,
+    labels_in,
     positions_of,
     usable_positions,
 )
-from megatrain.models.transformer import Transformer
+from megatrain.models.transformer import built_in_model
 from megatrain.storage.copies import local_copy
 from megatrain.storage.paths import is_url, path_of
 
@@ -66,10 +65,16 @@ class _Source:
     name: str
     folder: Path
     revision: str | None  # the commit, for a model on the hub
-    files: dict[str, Path]
     tensors: LazyTensors
     is_strict: bool
-    adapter: Adapter | None = None  # which is merged into the tensors. `folder` is then its base's
+    fingerprint: Callable[[Ranks], str]  # of the files' tensors and configs, however they are then read
+    labels: list[str] | None = None  # if it is read as a classifier
+    adapter: Adapted | None = None  # which is merged into the tensors. `folder` is then its base's
+    base: "_Source | None" = None  # of that adapter
+
+    @property
+    def location(self) -> str:
+        return self.name if self.revision or is_url(self.name) else str(path_of(self.name).resolve())
 
 
 def open_hugging_face(
@@ -98,17 +103,28 @@ _Opened = tuple[_Source, dict[str, Any], ZeroCheckpoint | None]  # with the conf
 
 def _open_adapter(name: str, flag: str, zero: ZeroCheckpoint | None, reading: Reading) -> _Opened:
     """Open a `peft` folder's base, with the adapter merged in. A relative path may start from beside the folder."""
-    folder = local_copy(path_of(name))
-    adapter = read_adapter(folder, f"{flag} {name}")
-    beside = path_of(name).parent / str(adapter.base)
-    if not path_of(str(adapter.base)).exists() and beside.is_dir():
-        adapter = replace(adapter, base=str(beside))
-    base, config, _ = _open_source(
-        str(adapter.base), f"the base of {name},", None, replace(reading, revision=adapter.revision)
-    )
-    tensors = applied(adapter, base.tensors, bool(config.get("tie_word_embeddings")), f"{flag} {name}")
-    files = {file: folder / file for file in (ADAPTER_WEIGHTS, ADAPTER_CONFIG)}
-    return _Source(name, base.folder, None, files, tensors, reading.is_strict, adapter), config, None
+    adapter = AdapterFolder(local_copy(path_of(name)), f"{flag} {name}")
+    place, inside, beside = adapter.base, path_of(name) / OWN_BASE, path_of(name).parent / adapter.base
+    is_as_exported = adapter.notes.get("base") == place
+    if is_as_exported and (inside / "config.json").is_file():
+        place = str(inside)
+    elif not path_of(place).exists() and beside.is_dir():
+        place = str(beside)
+    reading = replace(reading, revision=adapter.config.get("revision"))
+    base, config, _ = _open_source(place, f"the base of {name},", None, reading)
+    if is_as_exported and base.fingerprint(Ranks()) != adapter.notes["fingerprint"]:
+        raise InputError(
+            f"{flag} {name} is an adapter for other weights than {place} now holds; put those back, or export its run "
+            "again"
+        )
+    adapted = Adapted(adapter, base.folder, config)
+
+    def fingerprint(ranks: Ranks) -> str:
+        fields = {key: value for key, value in adapter.config.items() if key != "base_model_name_or_path"}
+        return fingerprint_of(base.fingerprint(ranks), digests_of(adapter.tensors, ranks), fields)
+
+    source = _Source(name, base.folder, None, adapted.tensors, reading.is_strict, fingerprint, adapted.labels)
+    return replace(source, adapter=adapted, base=base), filled_in(adapted.config), None
 
 
 def _open_source(name: str, flag: str, zero: ZeroCheckpoint | None, reading: Reading) -> _Opened:
@@ -121,10 +137,8 @@ def _open_source(name: str, flag: str, zero: ZeroCheckpoint | None, reading: Rea
         )
         tensors = from_safetensors((folder / shard for shard in shards), is_strict)
         refuse_quantised(f"{flag} {name}", [folder / shard for shard in shards])
-        files = {file: folder / file for file in [entry, *shards]}
     elif zero:
         tensors = from_zero(zero)
-        files = zero.files()
     else:
         raise InputError(f"{flag} {name} has no {entry_names(config)[0]}; save it again with save_pretrained")
     if is_strict and (folder / ADAPTER_CONFIG).exists():
@@ -134,7 +148,14 @@ def _open_source(name: str, flag: str, zero: ZeroCheckpoint | None, reading: Rea
         )
     if is_strict and config.get("is_causal") is False and architecture_of(config) == "decoder":
         raise InputError(f"{flag} {name} attends in both directions (is_causal is false); give a causal language model")
-    source = _Source(name, folder, revision, files | {"config.json": folder / "config.json"}, tensors, is_strict)
+
+    def fingerprint(ranks: Ranks) -> str:
+        return fingerprint_of(digests_of(tensors, ranks), read_published(folder)["config.json"])
+
+    is_classifier = architecture_of(config) == "encoder" or config.get(OWN_CLASSIFIER)
+    source = _Source(
+        name, folder, revision, tensors, is_strict, fingerprint, labels_in(config) if is_classifier else None
+    )
     config.pop("transformers_weights", None)
     return source, config, zero
 
@@ -145,8 +166,9 @@ class HuggingFaceModel(StoredModel):
         self.revision = source.revision
         self._source = source
         self.generation = generation_settings(source.folder)
-        self.location = source.name if source.revision or is_url(source.name) else str(path_of(source.name).resolve())
-        self.adapter = source.adapter
+        self.published = read_published(source.folder)
+        self.location = source.location
+        self.labels = source.labels
         self.settings = settings | {"seq_length": min(settings["max_position_embeddings"], LONGEST_DEFAULT_SEQUENCE)}
         self._unused: list[str] = []  # the file's tensors that are no part of a language model
 
@@ -155,16 +177,23 @@ class HuggingFaceModel(StoredModel):
             return self.name
         return f"{self.name}, without {self._unused[0]}" + (" and others" if len(self._unused) > 1 else "")
 
-    def files(self) -> dict[str, Path]:
-        return {} if self.revision or is_url(self.location) else self._source.files
+    def take_fingerprint(self, ranks: Ranks) -> str:
+        return self._source.fingerprint(ranks)
+
+    def as_adapter(self) -> tuple[Adapter | None, NamedBase]:
+        """Return this model as a plain adapter, if it is one, and that adapter's base. Any other is its own base."""
+        base = self._source.base or self._source
+        adapter = self._source.adapter.as_plain() if self._source.adapter else Adapter()
+        return adapter, NamedBase(base.location, base.revision, base.fingerprint(Ranks()))
 
     def tokenizer(self) -> Tokenizer | None:
-        folder = path_of(self.location)
-        if self.revision or has_tokenizer(folder):
-            return open_tokenizer(TokenizerSettings(tokenizer=self.location), str)
-        base = self.adapter.base if self.adapter else None
-        if base and (has_tokenizer(path_of(base)) or not path_of(base).exists()):
-            return open_tokenizer(TokenizerSettings(tokenizer=base), str)
+        return self._tokenizer
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer | None:
+        for source in filter(None, [self._source, self._source.base]):
+            if source.revision or has_tokenizer(path_of(source.location)):
+                return open_tokenizer(TokenizerSettings(tokenizer=source.location), str)
         return None
 
 
@@ -191,7 +220,8 @@ class ConvertedModel(HuggingFaceModel):
         self._family = family
         self._model = settings
         with torch.device("meta"):
-            self._shapes = {name: tuple(tensor.shape) for name, tensor in tensors_of(Transformer(settings)).items()}
+            outline = built_in_model(settings, self.labels)
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in tensors_of(outline).items()}
         for own in self._shapes:
             self._check(own)
         if source.is_strict:
@@ -254,7 +284,7 @@ class UnconvertedModel(HuggingFaceModel):
         self._zero = zero
         self._obstacle = obstacle
         with torch.device("meta"):
-            outline = build_foreign(config, None)
+            outline = build_foreign(config, self.labels)
         self._arranged = self._arrangement_of(outline) if source.is_strict and not zero else None
         self.transformers_config = _untied(config) if self._has_own_head(outline) else config
 
@@ -293,11 +323,11 @@ class UnconvertedModel(HuggingFaceModel):
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
-        if self.adapter:
-            raise InputError(f"{self.name} does not fit the files of {self.adapter.base}; merge it in peft")
+        if base := self._source.base:
+            raise InputError(f"{self.name} does not fit the files of {base.name}; merge it in peft")
         safely = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
         try:
-            model, report = auto_class(self._config, None).from_pretrained(
+            model, report = auto_class(self._config, self.labels).from_pretrained(
                 self._source.folder, dtype=torch.float32, **safely
             )
         except Exception as error:
@@ -325,9 +355,8 @@ class EncoderModel(HuggingFaceModel):
 
     def __init__(self, source: _Source, config: dict[str, Any]) -> None:
         self.transformers_config = config
-        self.labels = _labels_in(config)
         with torch.device("meta"):
-            outline: Any = build_foreign(config, self.labels)
+            outline: Any = build_foreign(config, source.labels)
         super().__init__(
             source, {"max_position_embeddings": usable_positions(outline), "vocab_size": config["vocab_size"]}
         )
@@ -355,16 +384,6 @@ class EncoderModel(HuggingFaceModel):
 
     def close(self) -> None:
         self._arranged.close()
-
-
-def _labels_in(config: dict[str, Any]) -> list[str] | None:
-    saved_as = "".join(config.get("architectures") or ())
-    if saved_as.endswith("ForMultipleChoice"):
-        return CHOICE
-    if not saved_as.endswith("ForSequenceClassification") or config.get("problem_type") == "multi_label_classification":
-        return None
-    labels = [str(config["id2label"][number]) for number in sorted(config["id2label"], key=int)]
-    return labels if len(labels) > 1 else REGRESSION
 
 
 def _untied(config: dict[str, Any]) -> dict[str, Any]:

@@ -7,15 +7,18 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from megatrain.checkpoint.copies import Copy
 from megatrain.checkpoint.finding import find_weights, followed
 from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.run_folder import BASE
 from megatrain.checkpoint.stored_model import USUAL_READING, Reading, StoredModel
 from megatrain.config.resolve import stored_model_settings
 from megatrain.contracts import AVERAGES, WEIGHTS, tensors_of
-from megatrain.convert.adapters.folder import is_adapter
-from megatrain.convert.bases import over_base
+from megatrain.convert.adapters.writing import is_adapter
+from megatrain.convert.bases import Base, OverBase
 from megatrain.convert.importing import open_hugging_face
 from megatrain.convert.overlays import Averaged, Merged
+from megatrain.convert.sources import Source, Wanted, find_source
 from megatrain.convert.weight_files import has_safetensors
 from megatrain.convert.zero_checkpoints import ZeroCheckpoint, find_tag
 from megatrain.distributed.ranks import Ranks
@@ -24,8 +27,6 @@ from megatrain.models.foreign import build_foreign
 from megatrain.models.transformer import built_in_model
 from megatrain.storage.copies import local_copy
 from megatrain.storage.paths import is_remote, path_of
-
-_COMPARED_AT_ONCE = 2**22
 
 
 def open_weights(
@@ -39,6 +40,8 @@ def open_weights(
     is_hugging_face, tag = ranks.share((names_hugging_face(name), find_tag(path)))
     if not (is_hugging_face or tag):
         found = find_weights(name, flag, ranks)
+        if found.checkpoint.is_copy:
+            return Copy(found.checkpoint), found.damaged
         whole = with_base(found.checkpoint, ranks)
         if ema and any(name.startswith(AVERAGES) for name in found.checkpoint.manifest.tensors):
             whole = Averaged(whole, found.checkpoint)
@@ -53,11 +56,19 @@ def open_weights(
 
 def with_base(checkpoint: Checkpoint, ranks: Ranks, hint: str | None = None) -> StoredModel:
     """Return all of a checkpoint's tensors as they train: its base's too, and LoRA's unmerged."""
+    if not (record := checkpoint.manifest.run.get("base")):
+        return checkpoint
+    wanted = Wanted("its frozen weights", BASE, record, record["tensors"], checkpoint.transformers_config is not None)
+    return OverBase(checkpoint, Base(open_source(checkpoint, wanted, ranks, hint), set(record["tensors"])))
 
-    def open_base(place: str, reading: Reading) -> StoredModel:
-        return open_weights(place, "its base", ranks, reading=reading)[0]
 
-    return over_base(checkpoint, open_base, hint)
+def open_source(checkpoint: Checkpoint, wanted: Wanted, ranks: Ranks, hint: str | None = None) -> Source:
+    """Open weights that a checkpoint's run depends on. `hint` is where the user says that they are."""
+
+    def open_model(place: str, reading: Reading) -> StoredModel:
+        return open_weights(place, "the folder", ranks, reading=reading)[0]
+
+    return find_source(checkpoint, wanted, open_model, ranks, hint)
 
 
 def is_on_the_hub(name: str) -> bool:
@@ -88,19 +99,10 @@ def model_of(stored: StoredModel, into: nn.Module | None = None, without: Contai
         first = first_names.setdefault(tensor, name)
         if first == name and tensor not in without:  # as in training, a tied tensor has the values of its first name
             tensor.copy_(stored.read(WEIGHTS + name, 0, tensor.numel()).view(tensor.shape))
-        elif first != name and into is not None and _differ(stored, first, name, tensor):
+        elif first != name and into is not None and stored.differ(first, name, tensor.dtype):
             raise InputError(f"{stored.name} has different values for {first} and {name}; untie them in the model")
     stored.close()
     return model
-
-
-def _differ(stored: StoredModel, first: str, second: str, like: Tensor) -> bool:
-    for start in range(0, like.numel(), _COMPARED_AT_ONCE):
-        stop = min(start + _COMPARED_AT_ONCE, like.numel())
-        one, other = (stored.read(WEIGHTS + name, start, stop).to(like.dtype) for name in (first, second))
-        if not torch.allclose(one, other, rtol=0, atol=0, equal_nan=True):
-            return True
-    return False
 
 
 def blank_model(stored: StoredModel) -> nn.Module:

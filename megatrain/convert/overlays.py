@@ -3,14 +3,16 @@
 import torch
 from torch import Tensor
 
+from megatrain.checkpoint.fingerprints import fingerprint_of, in_chunks, tensor_digests
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.stored_model import Overlay, Shapes, StoredModel
 from megatrain.config.model import ModelSettings
 from megatrain.config.resolve import stored_values
 from megatrain.config.settings import FreezingSettings
 from megatrain.contracts import AVERAGES, WEIGHTS
+from megatrain.distributed.ranks import Ranks
 from megatrain.models.layers import InitialWeights
-from megatrain.models.lora import LEFT, RIGHT
+from megatrain.models.lora import LEFT, RIGHT, factors_of
 
 _VOCABULARY_TENSORS = {"embedding.tokens.weight", "head.weight"}
 _ROWS_AT_ONCE = 4096
@@ -72,15 +74,24 @@ class Merged(Overlay):
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         values = self.inner.read(name, start, stop)
-        layer = name.removesuffix(".weight")
-        if (shape := self._all.get(layer.removeprefix(WEIGHTS) + RIGHT)) is None:
+        left, right = factors_of(name)
+        if (shape := self._all.get(right.removeprefix(WEIGHTS))) is None or start == stop:
             return values
-        rank, width = shape
+        rank, width = shape[-2:]
+        height = self._all[left.removeprefix(WEIGHTS)][-2]  # of a matrix. Experts have a stack of them
         first, last = start // width, -(-stop // width)
-        left = self.inner.read(layer + LEFT, first * rank, last * rank).view(-1, rank)
-        # In fp64, so that the result does not depend on how many rows are read at once.
-        update = left.double() @ self.inner.read(layer + RIGHT, 0, rank * width).view(shape).double()
-        return (values + self._scale * update.flatten()[start - first * width : stop - first * width]).float()
+        updates = []
+        for matrix in range(first // height, -(-last // height)):
+            rows = max(first, matrix * height), min(last, (matrix + 1) * height)
+            own_left = self.inner.read(left, rows[0] * rank, rows[1] * rank).view(-1, rank)
+            own_right = self.inner.read(right, matrix * rank * width, (matrix + 1) * rank * width).view(rank, width)
+            # In fp64, so that the result does not depend on how many rows are read at once.
+            updates.append(own_left.double() @ own_right.double())
+        update = torch.cat(updates).flatten()[start - first * width : stop - first * width]
+        return (values + self._scale * update).float()
+
+    def take_fingerprint(self, ranks: Ranks) -> str:
+        return fingerprint_of(self.inner.fingerprint(ranks), self._scale)
 
 
 class Averaged(Overlay):
@@ -104,3 +115,9 @@ class Averaged(Overlay):
 
     def describe(self) -> str:
         return f"{super().describe()}, averaged"
+
+    def take_fingerprint(self, ranks: Ranks) -> str:
+        tensors, read = self._checkpoint.manifest.tensors, self._checkpoint.read
+        shapes = {name: tuple(entry["shape"]) for name, entry in tensors.items() if name.startswith(AVERAGES)}
+        averages = tensor_digests(shapes, lambda name: in_chunks(read, name, shapes[name]), ranks)
+        return fingerprint_of(self.inner.fingerprint(ranks), averages)

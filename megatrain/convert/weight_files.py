@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from megatrain.checkpoint.fingerprints import READ_AT_ONCE, tensor_digests
 from megatrain.convert.zero_checkpoints import ZeroCheckpoint
+from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 
 LazyTensors = dict[str, tuple[list[int], Callable[[], Any]]]  # each tensor's shape, and what opens it for slicing
@@ -101,6 +103,20 @@ def from_zero(zero: ZeroCheckpoint) -> LazyTensors:
         return lambda: zero.read(key, 0, math.prod(shape)).view(shape)
 
     return {key: (list(shape), opener(key, shape)) for key, shape in zero.shapes().items()}
+
+
+def digests_of(tensors: LazyTensors, ranks: Ranks) -> dict[str, Any]:
+    """Return the digest of each tensor, as its file holds it. All ranks call this."""
+
+    def chunks_of(key: str) -> Iterator[torch.Tensor]:
+        shape, opened = tensors[key]
+        if not shape:
+            yield opened()[...].reshape(1)
+        rows = max(1, READ_AT_ONCE // max(1, math.prod(shape[1:])))
+        for first in range(0, shape[0], rows) if shape else ():
+            yield opened()[first : min(shape[0], first + rows)]
+
+    return tensor_digests({key: tuple(shape) for key, (shape, _) in tensors.items()}, chunks_of, ranks)
 
 
 def are_equal(one: tuple[list[int], Callable[[], Any]], other: tuple[list[int], Callable[[], Any]]) -> bool:

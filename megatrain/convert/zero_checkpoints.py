@@ -84,9 +84,6 @@ class ZeroCheckpoint(StoredModel):
         values = torch.cat(parts) if parts else torch.empty(0)
         return values.float() if values.is_floating_point() else values
 
-    def files(self) -> dict[str, Path]:
-        return {path.name: path for path in Path(self.location).glob("*_states.pt")}
-
     def tokenizer(self) -> None:
         return None
 

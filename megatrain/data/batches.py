@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from megatrain.contracts import MicroBatch
+from megatrain.data.checksums import Checksums, checksums_of
 from megatrain.data.prefetch import map_ahead
 from megatrain.data.samples import Collate
 from megatrain.data.schedule import Blend, DataSchedule, Draw, Position, Segment
@@ -187,6 +188,11 @@ class EvaluationBatches:
         """The number of samples from each source. Losses are comparable only if it is the same."""
         counts = Counter(source for source, _ in self._draws)
         return len(self) if list(counts) == [0] else str(sorted(counts.items()))
+
+    def checksums(self, before: Checksums | None) -> Checksums:
+        """Return the checksums of the samples. Those in a bucket are fetched together, and so have none."""
+        size = 0 if self._blend.is_remote else len(self)
+        return checksums_of(lambda index: self._blend.load([self._draws[index]]), size, before)
 
     def by_corpus(self) -> dict[str, "EvaluationBatches"]:
         """Return the same samples as a set for each named source that has any, or else all under no name."""

@@ -89,9 +89,8 @@ class Segment:
         rises = (self.global_batch_size - start) // increment
         return start + increment * min(rises, consumed * rises // samples)
 
-    def samples_in(self, iterations: int) -> int:
-        """Return the number of samples in the first `iterations`, if this were the run's only segment."""
-        consumed = 0
+    def samples_in(self, iterations: int, consumed: int = 0) -> int:
+        """Return the number of samples after so many more `iterations`."""
         while iterations and (size := self.batch_size(consumed)) < self.global_batch_size:
             consumed, iterations = consumed + size, iterations - 1
         return consumed + iterations * self.global_batch_size
@@ -139,6 +138,15 @@ class DataSchedule:
     def padded(self, cursors: Sequence[int]) -> list[int]:
         """Return the cursors with a 0 for each source that was added later."""
         return [*cursors, *[0] * (len(self.blend.sources) - len(cursors))]
+
+    def samples_by_the_end(self, position: Position, last: int) -> list[float]:
+        """Return the samples of each source after iteration `last`, with the newest segment from `position` on."""
+        segment, cursors = self.segments[-1], self.padded(position.cursors)
+        total = segment.samples_in(max(0, last - position.iteration), sum(cursors))
+        if self.epoch_size:  # the last batch of each epoch may be short
+            epochs, rest = divmod(max(last, position.iteration), -(-self.epoch_size // segment.global_batch_size))
+            total = epochs * self.epoch_size + rest * segment.global_batch_size
+        return [taken + share * (total - sum(cursors)) for taken, share in zip(cursors, segment.shares, strict=True)]
 
     def walk(self, position: Position) -> Iterator[tuple[list[Draw], Position]]:
         """Yield the draws of each iteration after `position`, with the position that follows them."""

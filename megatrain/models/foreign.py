@@ -1,5 +1,6 @@
 """Builds the models of `transformers` that train as their own class: decoders, encoders and encoder-decoders."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -7,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.errors import InputError, import_hf
-from megatrain.models.calling import is_transformers
 from megatrain.models.lora import Update
+from megatrain.models.transformer import Backbone
 
 Architecture = Literal["decoder", "encoder", "encoder-decoder"]
 
@@ -16,7 +17,10 @@ Architecture = Literal["decoder", "encoder", "encoder-decoder"]
 REGRESSION = ["score"]
 CHOICE = ["choice"]
 
+OWN_CLASSIFIER = "megatrain_classifier"  # marks an export whose decoder is read back with its head
+
 _NO_LIMIT = 2**31
+_NOISE = re.compile(r"dropout|pdrop|layerdrop|drop_?(path|prob|rate)|jitter")
 
 
 def config_of(plain: dict[str, Any]) -> Any:
@@ -31,6 +35,17 @@ def architecture_of(plain: dict[str, Any] | None) -> Architecture:
         return "encoder-decoder"
     masked = import_hf("transformers.models.auto.modeling_auto").MODEL_FOR_MASKED_LM_MAPPING_NAMES
     return "encoder" if plain["model_type"] in masked else "decoder"
+
+
+def labels_in(plain: dict[str, Any]) -> list[str] | None:
+    """Return the classes of a model that was saved as a classifier."""
+    saved_as = "".join(plain.get("architectures") or ())
+    if saved_as.endswith("ForMultipleChoice"):
+        return CHOICE
+    if not saved_as.endswith("ForSequenceClassification") or plain.get("problem_type") == "multi_label_classification":
+        return None
+    labels = [str(plain["id2label"][number]) for number in sorted(plain["id2label"], key=int)]
+    return labels if len(labels) > 1 else REGRESSION
 
 
 def is_encoder_decoder(model: nn.Module) -> bool:
@@ -63,13 +78,17 @@ def call_encoder(model: nn.Module, inputs: Mapping[str, Tensor], **more: Tensor)
 
 
 def remove_dropout(model: nn.Module) -> None:
-    """Turn off the dropout of a model of `transformers`, which has no flag for it. LoRA keeps its own."""
-    for module in model.modules() if is_transformers(model) else ():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        for name in ("dropout", "attention_dropout", "hidden_dropout"):
-            if isinstance(vars(module).get(name), float) and not isinstance(module, Update):
-                setattr(module, name, 0.0)
+    """Turn off the dropout and other noise of a model that has no flag for them. LoRA keeps its own.
+
+    A layer of `transformers` holds such a rate in a module of torch, in an attribute, or in its config.
+    """
+    for module in () if isinstance(model, Backbone) else model.modules():
+        if type(module).__module__ == nn.Dropout.__module__:
+            vars(module)["p"] = 0.0
+        for holder in [] if isinstance(module, Update) else [module, getattr(module, "config", None)]:
+            rates = {name for name, value in getattr(holder, "__dict__", {}).items() if isinstance(value, float)}
+            for name in filter(_NOISE.search, rates):
+                vars(holder)[name] = 0.0
 
 
 def auto_class(plain: dict[str, Any], labels: list[str] | None) -> Any:

@@ -110,6 +110,8 @@ class Completion:
     on_any_rank: Callable[[bool], bool]
     sampler: Sampler = Sampler(temperature=0)
     has_ended: Callable[[list[int]], bool] | None = None  # given a row's new ids, if more than a stop may end it
+    # Given a row's prompt and `most`, what adjusts the logits (1, V) that follow its ids (1, S), if anything does.
+    steering: Callable[[Tensor, int], Callable[[Tensor, Tensor], Tensor] | None] | None = None
 
     def __call__(self, model: nn.Module, prompts: Mapping[str, Tensor]) -> Tensor:
         """Return the continuations (B, most), with -1 from each one's stop on. Sampling needs the prompts' `seeds`.
@@ -123,10 +125,16 @@ class Completion:
         stops = tokens.new_tensor(self.stops)
         new = tokens.new_full((len(tokens), self.most), -1)
         is_open = torch.ones_like(new[:, 0], dtype=torch.bool)
+        own_prompts = [row[own.bool()] for row, own in zip(tokens, prompts["documents"], strict=True) if self.steering]
+        rules = [self.steering(prompt, self.most) for prompt in own_prompts if self.steering]
         logits = next(read)
         for step in range(self.most):
             ids = torch.arange(logits.shape[1], device=logits.device)
             logits = logits.where((ids < self.vocab_size) | torch.isin(ids, stops), -torch.inf)
+            if any(rules):
+                seen = (torch.cat([own, row.clamp(min=0)]) for own, row in zip(own_prompts, new[:, :step], strict=True))
+                steered = zip(filter(None, rules), seen, logits.float(), strict=True)
+                logits = torch.cat([rule(row[None], own[None]) for rule, row, own in steered])
             picked = tokens.new_tensor([*map(self.sampler.pick, logits, generators)]) if seeds else logits.argmax(-1)
             is_open &= ~torch.isin(picked, stops)
             new[:, step] = picked.where(is_open, -1)

@@ -6,6 +6,7 @@ The layers keep their names, so a checkpoint, its base and an export all call a 
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,18 +19,25 @@ from megatrain.utils import torch_private
 from megatrain.utils.seeds import derive_seed
 
 # An update is `left @ right`, in the shape of its layer's weight.
-LEFT = ".lora.left"
-RIGHT = ".lora.right"
+LEFT = "lora.left"
+RIGHT = "lora.right"
+
+
+def factors_of(weight: str) -> tuple[str, str]:
+    """Return the names of the two factors that would update the tensor of this name."""
+    stem = weight.removesuffix("weight") if weight.endswith(".weight") else f"{weight}_"
+    return stem + LEFT, stem + RIGHT
 
 
 def is_linear(module: nn.Module) -> bool:
     """Return whether LoRA can adapt this layer. torch's attention never calls its output layer, so that can't."""
     is_bypassed = isinstance(module, torch_private.AttentionOutputLinear)
-    return (isinstance(module, nn.Linear) and not is_bypassed) or is_transposed(module)
+    return (isinstance(module, nn.Linear) and not is_bypassed) or type(module).__name__ == "Conv1D"
 
 
 def is_transposed(module: nn.Module) -> bool:
-    return type(module).__name__ == "Conv1D"  # the linear layer of GPT-2 in transformers
+    """Return whether a layer holds (inputs, outputs), as GPT-2's Conv1D and some experts of `transformers` do."""
+    return type(module).__name__ == "Conv1D" or getattr(module, "is_transposed", False) is True
 
 
 class Update(nn.Module):
@@ -37,8 +45,8 @@ class Update(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], is_transposed: bool, settings: FreezingSettings) -> None:
         super().__init__()
-        self.left = nn.Parameter(torch.empty(shape[0], settings.lora_rank))
-        self.right = nn.Parameter(torch.empty(settings.lora_rank, shape[1]))
+        self.left = nn.Parameter(torch.empty(*shape[:-1], settings.lora_rank))
+        self.right = nn.Parameter(torch.empty(*shape[:-2], settings.lora_rank, shape[-1]))
         self.is_transposed = is_transposed
         self.scale = settings.lora_scale
         self.dropout = settings.lora_dropout
@@ -46,6 +54,14 @@ class Update(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         down, up = (self.left.T, self.right.T) if self.is_transposed else (self.right, self.left)
         return F.linear(F.linear(F.dropout(x, self.dropout, self.training), down) * self.scale, up)
+
+
+class StackUpdate(Update):
+    """The factors of each expert, in a model that holds all their matrices as one tensor. It has no dropout."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Return the stack `x` with the update added, since the experts' own code multiplies by it."""
+        return torch.baddbmm(x, self.left, self.right, alpha=self.scale)
 
 
 class LoraLinear(Replacement, Linear):
@@ -74,23 +90,43 @@ def _updated(layer: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor) -
     return forward(x) + layer.get_submodule("lora")(x)
 
 
+def add_stack_update(model: nn.Module, name: str, shape: tuple[int, ...], settings: FreezingSettings) -> None:
+    """Add an update to the parameter `name`, which stacks the matrices of several experts."""
+    module, _, stack = name.rpartition(".")
+    experts = model.get_submodule(module)
+    attribute = factors_of(name)[0].split(".")[-2]
+    experts.add_module(attribute, StackUpdate(shape, is_transposed(experts), settings))
+    experts.forward = partial(_with_updated_stack, experts, experts.forward, stack, attribute)
+
+
+def _with_updated_stack(
+    experts: nn.Module, forward: Callable[..., Any], stack: str, attribute: str, /, *inputs: Any, **keywords: Any
+) -> Any:
+    vars(experts)[stack] = experts.get_submodule(attribute)(getattr(experts, stack))  # which hides the parameter
+    try:
+        return forward(*inputs, **keywords)
+    finally:
+        del vars(experts)[stack]
+
+
 @torch.no_grad()
 def merge_updates(model: nn.Module) -> None:
-    for layer, update in _updated_layers(model):
-        layer.get_parameter("weight").add_(update.left @ update.right, alpha=update.scale)
+    for layer, attribute, update in _updates_in(model):
+        weight = "weight" if attribute == "lora" else attribute.removesuffix("_lora")
+        layer.get_parameter(weight).add_(update.left @ update.right, alpha=update.scale)
     remove_updates(model)
 
 
 def remove_updates(model: nn.Module) -> None:
-    for layer, _ in _updated_layers(model):
-        del layer.lora
-        if not isinstance(layer, LoraLinear):
-            del layer.forward
+    for layer, attribute, _ in _updates_in(model):
+        delattr(layer, attribute)
+        vars(layer).pop("forward", None)
     undo_replacements(model, LoraLinear)
 
 
-def _updated_layers(model: nn.Module) -> list[tuple[nn.Module, Update]]:
-    return [(layer, update) for layer in model.modules() if isinstance(update := getattr(layer, "lora", None), Update)]
+def _updates_in(model: nn.Module) -> list[tuple[nn.Module, str, Update]]:
+    children = ((layer, *child) for layer in model.modules() for child in layer.named_children())
+    return [(layer, attribute, child) for layer, attribute, child in children if isinstance(child, Update)]
 
 
 class InitialUpdates:
@@ -109,6 +145,6 @@ class InitialUpdates:
     def read(self, name: str, start: int, stop: int) -> Tensor:
         if (shape := self._random.get(name)) is None:
             return torch.zeros(stop - start)
-        bound = 1 / math.sqrt(shape[0 if name.endswith(LEFT) else 1])
+        bound = 1 / math.sqrt(shape[-2 if name.endswith(LEFT) else -1])
         generator = torch.Generator().manual_seed(derive_seed(self._seed, name))
         return torch.empty(math.prod(shape)).uniform_(-bound, bound, generator=generator)[start:stop]

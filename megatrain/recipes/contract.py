@@ -1,7 +1,7 @@
 """The contract of a recipe. It imports no torch, so that `--help` can list every recipe's flags quickly."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from megatrain.config.options import option
@@ -42,6 +42,7 @@ class Recipe:
     code: Callable[[], RecipeCode]  # imports its `task.py`, and so torch
     small: Mapping[str, Any]  # the defaults of training flags
     paper: Mapping[str, Any]  # those that differ under `--preset paper`
+    held_runs: tuple[str, ...] = field(default=(), kw_only=True)  # its flags that name a model which its own holds
 
     def training_defaults(self, preset: str) -> dict[str, Any]:
         return {**_COMMON_DEFAULTS, **self.small, **(self.paper if preset == "paper" else {})}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from megatrain.config.glm_markers import markers_of
 from megatrain.config.settings import Settings, TrainingSettings
 from megatrain.config.values import named_files
 from megatrain.contracts import Task
+from megatrain.data.checksums import Checksums, checksums_of
 from megatrain.data.samples import Collate, Examples, RunningTotal, Samples, check_dataset
 from megatrain.data.schedule import Blend, DataSchedule
 from megatrain.data.streams import Stream, is_stream
@@ -44,6 +46,7 @@ class RunData:
     test: Blend | Stream | None = None
     held_out: Sequence[Any] = (None, None)  # for finetuning: the validation set or several by name, and the test set
     validation_fingerprint: int | str | None = None  # of the set that selects the best
+    validation_content: Callable[[Checksums | None], Checksums] | None = None  # if that is only its size
     stream: Stream | None = None
     collate: Collate | None = None
     labels: list[str] | None = None  # the classes of a classifier's output layer
@@ -79,11 +82,6 @@ class RunData:
         """Return the iterations in one pass over the data, or 0 for a stream, whose length is not known."""
         return -(-sum(map(len, self.training.sources)) // global_batch_size)
 
-    def passes(self, samples: int) -> list[float]:
-        """Return how often a run of this many samples passes over each source."""
-        pairs = zip(self.training.shares, self.training.sources, strict=True)
-        return [float(samples * share / len(source)) for share, source in pairs]
-
 
 def open_data(
     settings: Settings, datasets: Sequence[Any], stored: Tokenizer | None, growth: Growth, say: Callable[[str], None]
@@ -104,11 +102,11 @@ def _own_datasets(settings: Settings, datasets: Sequence[Any], stored: Tokenizer
     sets = {} if valid is None else valid if isinstance(valid, dict) else {"validation": valid}
     validation = {str(name): _source(each, "valid_data", 0) for name, each in sets.items()}
     source = _source(training, "train_data", settings.training.seed)
-    selecting = [*sets.values(), None][selecting_set(sets, settings.reports.validation_metric)]
-    # Hashing the examples would mean loading them all, and they may be random.
+    selecting: Any = [*sets.values(), None][selecting_set(sets, settings.reports.validation_metric)]
     mark = source.describe() if isinstance(source, Stream) else str(len(training))
     size = mark if isinstance(source, Stream) else f"{len(training):,} examples"
     tokenizer = choose_tokenizer(settings.tokenizer, stored, lambda: "")
+    is_list = selecting is not None and not is_stream(selecting)
     return RunData(
         training=Blend([], []) if isinstance(source, Stream) else source,
         fingerprints=[{"name": "train_data", "size": size, "share": 1.0, "fingerprint": mark}],
@@ -118,6 +116,7 @@ def _own_datasets(settings: Settings, datasets: Sequence[Any], stored: Tokenizer
         test=None if test is None else _source(test, "test_data", 0),
         held_out=[valid, test],
         validation_fingerprint=None if selecting is None else "a stream" if is_stream(selecting) else len(selecting),
+        validation_content=partial(checksums_of, selecting.__getitem__, len(selecting)) if is_list else None,
         stream=source if isinstance(source, Stream) else None,
     )
 

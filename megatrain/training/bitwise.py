@@ -7,7 +7,6 @@ from typing import Any
 from megatrain.config.options import flag_of, options_of
 from megatrain.config.settings import ParallelSettings, ReportSettings
 from megatrain.distributed.ranks import Ranks
-from megatrain.training.distillation.teacher import record_of
 from megatrain.training.prepare import RunSpec
 from megatrain.utils import hardware
 
@@ -15,6 +14,7 @@ Stretch = dict[str, Any]  # of a run, over which nothing changed that its bits d
 
 # These only say where a run writes, when it stops, and which iterations it leaves out, as its log also does.
 OF_ONE_START = {
+    *("unset", "keep_sources"),
     *("config", "deepspeed_config", "save", "load", "save_interval", "keep_last", "keep_every", "tensorboard_dir"),
     *(name for name in options_of(ReportSettings) if name.startswith(("wandb_", "profile_", "sample_"))),
     *("exit_interval", "exit_duration_in_mins", "early_stopping_patience", "gradient_accumulation_steps"),
@@ -47,20 +47,31 @@ def stretches_of(run_spec: RunSpec, ranks: Ranks) -> list[Stretch]:
         request = {name: choice.value for name, choice in run_spec.choices.items() if name not in OF_ONE_START}
         request |= {name: settings[name] for name in [*_SETTLED, "lr_schedule_start"]}
     own = {"after": after, "changed": changed, "request": request, "scheduler": run_spec.deepspeed.scheduler}
-    own |= {"inputs": inputs_of(run_spec), "kernels": kernels_of(ranks)}
+    own |= {"inputs": inputs_of(run_spec, ranks), "kernels": kernels_of(ranks)}
     return [*(stretch for stretch in earlier if stretch["after"] < after), own]
 
 
-def inputs_of(run_spec: RunSpec) -> dict[str, Any]:
+def inputs_of(run_spec: RunSpec, ranks: Ranks) -> dict[str, Any]:
     """Return the fingerprints of what a run reads, by the flags that name it."""
-    pretrained = run_spec.start_point.lineage(run_spec.settings.checkpoints)["started_from"]
+    pretrained = run_spec.start_point.lineage(run_spec.settings.checkpoints, ranks)["started_from"]
     return {
         "train_data" if run_spec.by_epochs else "data_path": [
             each["fingerprint"] for each in run_spec.data.fingerprints
         ],
         "load_pretrained": pretrained.get("load_pretrained", {}).get("fingerprint"),
-        "teacher": record_of(run_spec.teacher)["fingerprint"] if run_spec.teacher else None,
+        "teacher": run_spec.teacher.model.fingerprint(ranks) if run_spec.teacher else None,
     }
+
+
+def changed_inputs(stretch: Stretch, run_spec: RunSpec, ranks: Ranks) -> list[str]:
+    """Return the flags whose content is not what the stretch read."""
+    teacher = run_spec.teacher.model if run_spec.teacher else None
+    models = {"load_pretrained": run_spec.start_point.pretrained, "teacher": teacher}
+
+    def is_same(name: str, now: Any, before: Any) -> bool:
+        return model.has_fingerprint(before, ranks) if (model := models.get(name)) and before else now == before
+
+    return [name for name, now in inputs_of(run_spec, ranks).items() if not is_same(name, now, stretch["inputs"][name])]
 
 
 def kernels_of(ranks: Ranks) -> dict[str, str]:

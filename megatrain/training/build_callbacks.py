@@ -18,7 +18,8 @@ from megatrain.tasks.dpo.task import DPOTask
 from megatrain.tasks.lm import LanguageModelling
 from megatrain.training.build_model import ModelBundle
 from megatrain.training.callback import Callback
-from megatrain.training.callbacks.best_model import BestModel, Plateau, Selection
+from megatrain.training.callbacks.best_model import BestModel, Content, Plateau, Selection
+from megatrain.training.callbacks.best_weights import BestWeights
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
 from megatrain.training.callbacks.epoch_scores import EpochScores
 from megatrain.training.callbacks.interval_log import IntervalLog
@@ -35,6 +36,8 @@ from megatrain.training.context import Context
 from megatrain.training.job import Job
 from megatrain.training.prepare import RunSpec
 from megatrain.utils import hardware
+
+_TOKENS_TO_SCORE, _EXAMPLES_TO_SCORE = 2**19, 1024
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ def build_callbacks(
     if run_spec.by_epochs:
         scoring = _scoring_by_epochs(run_spec, context, checkpoints, saving, bundle.names_in_base, logger)
     else:
-        scoring = _scoring_by_iterations(run_spec, context, sharder, checkpoints, logger)
+        scoring = _scoring_by_iterations(run_spec, context, sharder, checkpoints, bundle.names_in_base, logger)
     peak = hardware.peak_tflops(hardware.describe(job.ranks.device), settings.engine.precision, settings.engine.tf32)
 
     in_order = [
@@ -93,7 +96,7 @@ def build_callbacks(
         IntervalLog(logger, reports.log_interval, run_spec.flops_per_token, peak, settings.engine.bitwise),
         MemoryReport(logger, reports.log_interval),
         Profiling(reports, job.outputs, logger) if reports.profile_iterations else None,
-        _reference_scores(run_spec, task, context, checkpoints, logger) if isinstance(task, DPOTask) else None,
+        _reference_scores(run_spec, task, context, checkpoints, job) if isinstance(task, DPOTask) else None,
         scoring.best,
         Plateau(scoring.best, reports.eval_interval, settings.finetuning.eval_epoch),
         scoring.validation,
@@ -111,10 +114,15 @@ def build_callbacks(
 
 
 def _scoring_by_iterations(
-    run_spec: RunSpec, context: Context, sharder: BatchSharder, checkpoints: CheckpointManager | None, logger: RunLogger
+    run_spec: RunSpec,
+    context: Context,
+    sharder: BatchSharder,
+    checkpoints: CheckpointManager | None,
+    names_in_base: set[str],
+    logger: RunLogger,
 ) -> _Scoring:
     reports = run_spec.settings.reports
-    samples = reports.eval_iters * run_spec.settings.training.global_batch_size
+    samples = _samples_to_score(run_spec)
 
     def first_samples(data: Blend | Stream | None) -> EvaluationBatches | StreamEvaluation | None:
         if not (data and samples):
@@ -131,13 +139,20 @@ def _scoring_by_iterations(
     validation = None
     if sets or run_spec.benchmarks:
         scored_sets = {name: scored(each) for name, each in sets.items()}
-        benchmarks = _benchmarks(run_spec, context)
+        benchmarks = _benchmarks(run_spec, context, logger)
         validation = Validation(logger, scored_sets, benchmarks, reports.eval_interval, _scores_start(run_spec))
-    return _Scoring(
-        best=_best(run_spec, checkpoints, None if selecting is None else selecting.fingerprint),
-        validation=validation,
-        test=ClosingTest(logger, None if test is None else scored(test), checkpoints.run if checkpoints else None),
-    )
+    content = selecting.checksums if isinstance(selecting, EvaluationBatches) else None
+    best = _best(run_spec, checkpoints, None if selecting is None else selecting.fingerprint, content)
+    weights = BestWeights(best, checkpoints, names_in_base)
+    return _Scoring(best, validation, ClosingTest(None if test is None else scored(test), weights, checkpoints, logger))
+
+
+def _samples_to_score(run_spec: RunSpec) -> int:
+    """Return the most samples of a validation or test. By default, the batch size has no say in it."""
+    if (batches := run_spec.settings.reports.eval_iters) is not None:
+        return batches * run_spec.settings.training.global_batch_size
+    length = run_spec.data.tokens_per_sample
+    return -(-_TOKENS_TO_SCORE // length) if length else _EXAMPLES_TO_SCORE
 
 
 def _scoring_by_epochs(
@@ -149,13 +164,13 @@ def _scoring_by_epochs(
     logger: RunLogger,
 ) -> _Scoring:
     settings = run_spec.settings.finetuning
-    best = _best(run_spec, checkpoints, run_spec.data.validation_fingerprint)
+    best = _best(run_spec, checkpoints, run_spec.data.validation_fingerprint, run_spec.data.validation_content)
     scorer = run_spec.code.end_of_epoch_callback or (None if context.valid_data is None else _tasks_scores)
     validation = None
     if scorer or run_spec.benchmarks:
         validation = EpochScores(
             scorer=scorer,
-            benchmarks=_benchmarks(run_spec, context),
+            benchmarks=_benchmarks(run_spec, context, logger),
             context=context,
             best=best,
             logger=logger,
@@ -165,20 +180,24 @@ def _scoring_by_epochs(
             iterations=run_spec.settings.reports.eval_interval if run_spec.validates_inside_epochs else None,
             scores_start=_scores_start(run_spec),
         )
-    return _Scoring(best, validation, BestTest(context, best, checkpoints, names_in_base, logger))
+    return _Scoring(
+        best, validation, BestTest(context, BestWeights(best, checkpoints, names_in_base), checkpoints, logger)
+    )
 
 
-def _best(run_spec: RunSpec, checkpoints: CheckpointManager | None, samples: int | str | None) -> BestModel:
-    """`samples` identifies the validation set that selects the best, unless a benchmark does."""
+def _best(
+    run_spec: RunSpec, checkpoints: CheckpointManager | None, samples: int | str | None, content: Content | None
+) -> BestModel:
+    """`samples` and `content` identify the validation set that selects the best, unless a benchmark does."""
     reports, benchmarks = run_spec.settings.reports, run_spec.benchmarks
     if benchmarks and (samples is None or reports.validation_metric in benchmarks.score_names):
-        samples = benchmarks.fingerprint
+        samples, content = benchmarks.fingerprint, None
     selection = Selection(reports.validation_metric, reports.validation_mode)
-    return BestModel(checkpoints, run_spec.start_point.resumed_run, samples, selection)
+    return BestModel(checkpoints, run_spec.start_point.resumed_run, samples, content, selection)
 
 
-def _benchmarks(run_spec: RunSpec, context: Context) -> MoreScores | None:
-    return partial(run_spec.benchmarks.scores, context) if run_spec.benchmarks else None
+def _benchmarks(run_spec: RunSpec, context: Context, logger: RunLogger) -> MoreScores | None:
+    return partial(run_spec.benchmarks.scores, context, logger.say) if run_spec.benchmarks else None
 
 
 def _scores_start(run_spec: RunSpec) -> bool:
@@ -186,14 +205,13 @@ def _scores_start(run_spec: RunSpec) -> bool:
 
 
 def _reference_scores(
-    run_spec: RunSpec, task: DPOTask, context: Context, checkpoints: CheckpointManager | None, logger: RunLogger
+    run_spec: RunSpec, task: DPOTask, context: Context, checkpoints: CheckpointManager | None, job: Job
 ) -> ReferenceScores:
-    settings, start_point = run_spec.settings, run_spec.start_point
+    settings, start_point, ranks, logger = run_spec.settings, run_spec.start_point, job.ranks, job.logger
     valid = context.valid_data.values() if isinstance(context.valid_data, dict) else [context.valid_data]
     sets = list(filter(None, [*valid, context.test_data, run_spec.data.rows]))
-    start = start_point.lineage(settings.checkpoints)["started_from"]["load_pretrained"]
-    folders = list(filter(None, [checkpoints.run if checkpoints else None, start_point.resumed_run]))
-    return ReferenceScores(task, sets, start, folders, context, checkpoints, logger, settings)
+    start = start_point.lineage(settings.checkpoints, ranks)["started_from"]["load_pretrained"]
+    return ReferenceScores(task, sets, start["fingerprint"], start_point, context, checkpoints, logger, settings)
 
 
 def _sampling(

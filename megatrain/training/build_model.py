@@ -10,6 +10,7 @@ from torch import nn
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.contracts import Phase, TensorSource
 from megatrain.convert.bases import Base, OverBase
+from megatrain.convert.sources import Source
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.backends import Backend, start_backend
 from megatrain.engine.contract import Engine
@@ -99,7 +100,7 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
         with ranks.together(), deferring:  # a task may copy the model
             phases = code.phases_of(model)
         if run_spec.teacher:
-            phases = [distilling(phases[0], _teacher(run_spec, run_spec.teacher, backend), settings.distillation)]
+            phases = [distilling(phases[0], _teacher(run_spec, run_spec.teacher.model, backend), settings.distillation)]
         phase_specs = _phase_specs(phases, model, run_spec, backend, placement)
 
         modules = [phase.module for phase in phases]
@@ -163,7 +164,7 @@ def _build(
     if weights and run_spec.start_point.pretrained:
         loaded = choose_tensors(weights, shapes_of(model), run_spec.data.labels, settings.checkpoints, say)
     with torch.device("meta" if run_spec.code.model is None else "cpu"):
-        add_lora(model, settings.freezing)
+        add_lora(model, settings.freezing, run_spec.start_point.checkpoint)
     return model, loaded
 
 
@@ -201,4 +202,5 @@ def _freeze(model: nn.Module, run_spec: RunSpec, loaded: set[str]) -> Base | Non
         freeze(model, run_spec.settings.freezing, weights.base.tensors)
         return weights.base
     frozen = freeze(model, run_spec.settings.freezing, loaded) & loaded
-    return Base(run_spec.start_point.pretrained, frozen) if run_spec.start_point.pretrained and frozen else None
+    pretrained = run_spec.start_point.pretrained
+    return Base(Source.of(pretrained), frozen) if pretrained and frozen else None

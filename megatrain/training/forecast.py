@@ -33,7 +33,7 @@ def workload_of(run_spec: RunSpec, ranks: int, device: str) -> Workload:
     is_foreign = not is_built_in and run_spec.start_point.transformers_config is not None and is_transformers(model)
     if is_foreign:
         settings = replace(settings, model=llama_like(model, settings.model))
-    validates = bool((data.validation or data.test) and settings.reports.eval_iters) or any(
+    validates = bool((data.validation or data.test) and settings.reports.eval_iters != 0) or any(
         each is not None for each in data.held_out
     )
     has_known_shape = is_built_in or is_foreign
@@ -49,7 +49,7 @@ def _on_meta_device(run_spec: RunSpec) -> nn.Module:
             else run_spec.code.build_model(settings.model, settings.training.seed)
         )
         pretrained = set(model.state_dict()) - {"score.weight"}  # a classifier's output layer is new
-        add_lora(model, settings.freezing)
+        add_lora(model, settings.freezing, run_spec.start_point.checkpoint)
     if settings.freezing.lora_rank:
         pretrained -= grown_tensors(starting_weights(run_spec.start_point, settings, run_spec.code.model is None))
     freeze(model, settings.freezing, pretrained)

@@ -1,6 +1,7 @@
 """Records the weights that a run started from, and refuses a resume that names others."""
 
 import os
+from contextlib import closing, suppress
 from typing import Any
 
 from megatrain.checkpoint.finding import find_newest, followed, is_checkpoint
@@ -16,13 +17,13 @@ from megatrain.storage.paths import path_of
 Start = dict[str, Any]  # what `load` or `load_pretrained` named when the run began
 
 
-def record_start(name: str, weights: StoredModel) -> Start:
+def record_start(name: str, weights: StoredModel, ranks: Ranks) -> Start:
     run = _run_named_by(name)
     return {
         "name": name,
         "location": weights.location,
         "revision": weights.revision,
-        "fingerprint": weights.fingerprint(weights.shapes()),
+        "fingerprint": weights.fingerprint(ranks),
         "run": str(run.path.resolve()) if run else None,
         "run_id": _id_of(run) if run else None,
     }
@@ -36,28 +37,40 @@ def starts_of(checkpoint: Checkpoint) -> dict[str, Start]:
     return {setting: {"name": name} for setting, name in names.items() if name}
 
 
-def check_start(checkpoint: Checkpoint, setting: str, name: str, ranks: Ranks) -> None:
-    """Raise unless `name` means the weights that the run began with, or the run that they came from."""
+def check_start(checkpoint: Checkpoint, setting: str, name: str, ranks: Ranks) -> str | None:
+    """Raise unless `name` means the weights that the run began with, or the place or the run that they came from.
+
+    Return a warning if that place now holds other weights. The same command must still resume the run.
+    """
     start = starts_of(checkpoint).get(setting)
     flag = flag_of(setting)
-    reading = Reading(as_is=checkpoint.transformers_config is not None)
-    if start is None or not _is_same(start, setting, name, reading, ranks):
-        began = f"from other weights, those of {start.get('location', start['name'])}" if start else "without it"
-        raise InputError(
-            f"{flag} {name} would not be used: {checkpoint.folder} is resumed, and its run began {began}; leave "
-            f"{flag} out to go on with that run, or choose another --save for a new one"
-        )
+    if start and ranks.share(_is_same_by_name(start, name)):
+        return None
+    if start:
+        is_same = _holds(start, setting, name, Reading(as_is=checkpoint.transformers_config is not None), ranks)
+        is_in_place = ranks.share(str(followed(name).resolve()) in (start.get("location"), start.get("run")))
+        if is_same or (is_same is None and (is_in_place or name == start["name"])):
+            return None
+        if is_in_place:
+            return f"warning: {flag} {name} now holds other weights; this run goes on from those that it began with"
+    began = f"from other weights, those of {start.get('location', start['name'])}" if start else "without it"
+    raise InputError(
+        f"{flag} {name} would not be used: {checkpoint.folder} is resumed, and its run began {began}; leave "
+        f"{flag} out to go on with that run, or choose another --save for a new one"
+    )
 
 
-def _is_same(start: Start, setting: str, name: str, reading: Reading, ranks: Ranks) -> bool:
-    if ranks.share(_is_same_by_name(start, name)):
-        return True
-    now = _fingerprint(setting, name, reading, ranks)
-    if now is None:  # the weights may be gone by now, and the same command still has to resume
-        return name == start["name"] or os.path.abspath(name) in (start.get("location"), start.get("run"))
-    if "fingerprint" in start:
-        return now == start["fingerprint"]
-    return _fingerprint(setting, start["name"], reading, ranks) in (None, now)
+def _holds(start: Start, setting: str, name: str, reading: Reading, ranks: Ranks) -> bool | None:
+    """Return whether `name` holds the weights of this start, or None if it can't be opened."""
+    if os.path.isabs(start.get("location", "")) and name == start["name"] and not followed(name).exists():
+        return None  # and it is not to be looked for on the hub
+    if (weights := _opened(setting, name, reading, ranks)) is None:
+        return None
+    with closing(weights):
+        if "fingerprint" in start:
+            return weights.has_fingerprint(start["fingerprint"], ranks)
+        original = _opened(setting, start["name"], reading, ranks)
+        return original is None or original.fingerprint(ranks) == weights.fingerprint(ranks)
 
 
 def _is_same_by_name(start: Start, name: str) -> bool:
@@ -77,19 +90,12 @@ def _is_same_by_name(start: Start, name: str) -> bool:
     return _id_of(run) == start["run_id"] and (is_in_place or has_moved)
 
 
-def _fingerprint(setting: str, name: str, reading: Reading, ranks: Ranks) -> str | None:
-    """Return the fingerprint of the weights that `name` means, or None if they can't be opened."""
-    try:
+def _opened(setting: str, name: str, reading: Reading, ranks: Ranks) -> StoredModel | None:
+    with suppress(InputError):
         if setting == "load":
-            weights = with_base(find_newest(name, "--load", ranks).checkpoint, ranks)
-        else:
-            weights, _ = open_weights(name, "--load-pretrained", ranks, reading=reading)
-        with ranks.together():
-            fingerprint = weights.fingerprint(weights.shapes())
-    except InputError:
-        return None
-    weights.close()
-    return fingerprint
+            return with_base(find_newest(name, "--load", ranks).checkpoint, ranks)
+        return open_weights(name, "--load-pretrained", ranks, reading=reading)[0]
+    return None
 
 
 def _run_named_by(name: str) -> RunFolder | None:

@@ -5,46 +5,53 @@ so that a wrong flag does not wait for a corpus to be tokenised, and once more w
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from megatrain.checkpoint.checks import check_seen_by_all
+from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.model import ModelSettings
 from megatrain.config.options import Choice, Choices, agree, options_of, refuse_any
 from megatrain.config.phases import RATE_SCALES, resolve_phases
 from megatrain.config.resolve import Request, resolve, with_defaults
+from megatrain.config.resuming import to_keep
 from megatrain.config.settings import (
     CheckpointSettings,
     DistillationSettings,
     PhaseSettings,
     ScheduleSettings,
     Settings,
+    TokenizerSettings,
     TrainingSettings,
 )
 from megatrain.contracts import Phase, ScoredTask
-from megatrain.convert.loading import open_weights
+from megatrain.convert.sources import Source
+from megatrain.data.checksums import checksums_of
 from megatrain.data.samples import probe
-from megatrain.data.schedule import samples_in_run
+from megatrain.data.schedule import Position, samples_in_run
 from megatrain.data.tables.table import is_table
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 from megatrain.models.foreign import architecture_of, build_foreign
 from megatrain.models.transformer import flops_per_token
 from megatrain.monitor.scores import merge_set_scores
+from megatrain.storage.paths import exists, path_of
 from megatrain.tasks.datasets import Growth, RunData, open_data
 from megatrain.tasks.finetuning_data import ModelKind, open_files
 from megatrain.tasks.harness.benchmarks import Benchmarks
+from megatrain.tasks.harness.reader import Reader
 from megatrain.tasks.lm import LanguageModelling
 from megatrain.tasks.sft.task import SFTTask
 from megatrain.tasks.table import TABLE_TASKS, check_architecture
 from megatrain.training.callbacks.best_model import Selection
-from megatrain.training.distillation.teacher import check_is_unchanged, check_teacher
+from megatrain.training.distillation.teacher import check_teacher
+from megatrain.training.past_samples import in_the_runs_order
 from megatrain.training.resume import StartPoint, find_start_point
+from megatrain.training.sources import open_teacher
 from megatrain.training.user_code import UserCode
 from megatrain.utils import hardware
 
@@ -64,7 +71,8 @@ class RunSpec:
     data: RunData
     validates_inside_epochs: bool  # as a finetuning run does if it is given `--eval-interval`
     settings_of_phases: Callable[[Sequence[Phase]], list[PhaseSettings]]  # phases exist only once the model is built
-    teacher: StoredModel | None = None
+    given: dict[str, Any]  # the flags that a resume keeps
+    teacher: Source | None = None
     benchmarks: Benchmarks | None = None
     choices: Choices | None = None  # all that was asked for, unless some of it came as Python objects
 
@@ -88,6 +96,20 @@ class RunSpec:
         per_token = flops_per_token(self.settings.model, length) if length and self.code.model is None else 0
         return per_token * samples_in_run(self.settings.training) * length
 
+    @property
+    def samples_by_source(self) -> list[float]:
+        """The samples that the whole run takes from each source, with those of its earlier blends and batch sizes."""
+        schedule = self.data.data_schedule(self.settings.training, self.by_epochs)
+        manifest = self.start_point.checkpoint.manifest if self.start_point.checkpoint else None
+        position = Position(manifest.iteration, manifest.state["data"]["cursors"]) if manifest else Position(0, [])
+        return schedule.samples_by_the_end(position, self.settings.training.train_iters)
+
+    @property
+    def passes(self) -> list[float]:
+        """How often the whole run passes over each source."""
+        pairs = zip(self.samples_by_source, self.data.training.sources, strict=True)
+        return [samples / len(source) for samples, source in pairs]
+
 
 def prepare_run(
     request: Request,
@@ -102,15 +124,14 @@ def prepare_run(
     `megatrain plan` prepares a run for a `world_size` of ranks that do not exist, and may give a `start_point` whose
     weights are only described.
     """
-    choices = None if code.has_objects else request.choices
     for notice in request.notices:
         say(notice)
-    checkpoints = request.section(CheckpointSettings)
-    start_point = start_point or find_start_point(checkpoints, ranks)
-    teacher = None
-    if name := request.section(DistillationSettings).teacher:
-        check_seen_by_all(name, "--teacher", ranks)
-        teacher, _ = open_weights(name, "--teacher", ranks)
+    start_point = start_point or find_start_point(request.section(CheckpointSettings), ranks)
+    request = start_point.completed(request, code.replaced_flags)
+    choices, given = None if code.has_objects else request.choices, to_keep(request.choices)
+    name = request.section(DistillationSettings).teacher
+    teacher = open_teacher(name, start_point.checkpoint, ranks) if name else None
+
     with ranks.together():
         code = code.completed(request.choices)
         request = _with_stored_state(_with_dataloader_batch_size(request, code.train_data), start_point)
@@ -121,7 +142,8 @@ def prepare_run(
         settings = resolver(request)
         _check_task_is_named(request)
         _check_architecture(settings, code, start_point)
-        data = _open_data(settings, request, code, start_point, teacher, say)
+        open_it = partial(_open_data, settings, request, code, start_point, teacher.model if teacher else None, say)
+        data = in_the_runs_order(open_it, start_point.checkpoint.manifest.run["data"] if start_point.checkpoint else [])
         code = _with_implied_code(code, data, start_point, request.choices)
         _check_can_start(settings, code, data, start_point)
         _check_rates(settings, code, data, request.choices)
@@ -131,12 +153,12 @@ def prepare_run(
         benchmarks = _benchmarks(settings, code, data, start_point) if settings.benchmarks.eval_tasks else None
         _check_selection(settings, code, data, benchmarks, request.by_epochs)
         if teacher:
-            _check_distillation(teacher, settings, code, data, start_point)
+            _check_distillation(teacher.model, settings, code, data)
         if code.model is None and not data.vocab_size:
             raise InputError("the built-in model needs a vocabulary; pass vocab_size, or a model of your own")
         start_point.check_data(data.fingerprints, settings.flat(), request.by_epochs)
         if code.model is None:
-            start_point.check_model(settings.model, checkpoints)
+            start_point.check_model(settings.model, settings.checkpoints)
     if len(set(ranks.gather(tuple(source["fingerprint"] for source in data.fingerprints)))) > 1:
         raise InputError("the ranks see different data under the same name; give every host the same files")
 
@@ -156,6 +178,7 @@ def prepare_run(
         data,
         validates,
         settings_of_phases,
+        given,
         teacher,
         benchmarks,
         choices,
@@ -190,6 +213,8 @@ def _open_data(
     say: Callable[[str], None],
 ) -> RunData:
     tokenizer = start_point.weights.tokenizer() if start_point.weights else None
+    if start_point.checkpoint and tokenizer:
+        settings = replace(settings, tokenizer=_still_to_read(settings.tokenizer, request, start_point.checkpoint))
     if teacher and start_point.weights is None and (theirs := teacher.tokenizer()):
         is_asked_for = not settings.tokenizer.names_one or settings.tokenizer.tokenizer == theirs.kind
         tokenizer = theirs if is_asked_for else None
@@ -217,8 +242,28 @@ def _open_data(
         return open_files(settings, tokenizer, ModelKind(architecture_of(config), is_built_in), growth, say)
     data = open_data(settings, code.datasets, tokenizer, growth, say)
     if has_datasets and not (data.stream or code.recipe):  # a recipe has a fingerprint of its own
-        return replace(data, fingerprints=[data.fingerprints[0] | {"probe": probe(code.train_data)}])
+        return replace(data, fingerprints=[data.fingerprints[0] | _checks_of(code.train_data, start_point)])
     return data
+
+
+def _checks_of(examples: Any, start_point: StartPoint) -> dict[str, Any]:
+    """Return the checksums of a user's examples, and also the probe that an earlier release took, if it did."""
+    before = start_point.checkpoint.manifest.run["data"][0] if start_point.checkpoint else {}
+    earlier = {"probe": probe(examples)} if "probe" in before else {}
+    return earlier | {"checksums": checksums_of(examples.__getitem__, len(examples), before.get("checksums"))}
+
+
+def _still_to_read(named: TokenizerSettings, request: Request, resumed: Checkpoint) -> TokenizerSettings:
+    """Leave out the tokenizer's files that a resume can do without, since its checkpoint holds what they gave.
+
+    Those that are named and still there are read again, so that a change to them is refused and not ignored.
+    """
+    files = {name: value for name, value in asdict(named).items() if value and value == resumed.settings.get(name)}
+    is_kept = {name: name not in request.choices or request.choices[name].kind == "kept" for name in files}
+    unread = {name for name, value in files.items() if is_kept[name] or not exists(path_of(value))}
+    if unread & {"vocab_file", "merge_file"}:
+        unread |= {"vocab_file", "merge_file"}
+    return replace(named, **dict.fromkeys(unread))
 
 
 def _allowed_growth(settings: Settings, asked: Choices, start_point: StartPoint, is_own_model: bool) -> Growth:
@@ -282,7 +327,7 @@ def _with_length_of_rows(request: Request, settings: Settings, data: RunData, de
 def _has_scores(settings: Settings, code: UserCode, data: RunData, by_epochs: bool) -> bool:
     if by_epochs:
         return data.valid_data is not None or code.end_of_epoch_callback is not None
-    return bool(data.validation and settings.reports.eval_iters)
+    return bool(data.validation and settings.reports.eval_iters != 0)
 
 
 def _check_task_is_named(request: Request) -> None:
@@ -299,21 +344,19 @@ def _check_architecture(settings: Settings, code: UserCode, start_point: StartPo
         raise InputError("dpo moves a trained model away from what it was; give one with --load-pretrained")
 
 
-def _check_distillation(
-    teacher: StoredModel, settings: Settings, code: UserCode, data: RunData, start_point: StartPoint
-) -> None:
+def _check_distillation(teacher: StoredModel, settings: Settings, code: UserCode, data: RunData) -> None:
     if type(code.task) not in (LanguageModelling, SFTTask):
         raise InputError("--teacher is for a decoder that trains on the lm or sft task; remove it")
     check_teacher(teacher, settings, data.tokenizer)
-    if start_point.checkpoint:
-        check_is_unchanged(teacher, settings.distillation.teacher, start_point.checkpoint)
 
 
 def _benchmarks(settings: Settings, code: UserCode, data: RunData, start_point: StartPoint) -> Benchmarks:
     if data.labels or settings.model.block_lm or architecture_of(start_point.transformers_config) != "decoder":
         raise InputError("--eval-tasks needs a model that predicts each next token; remove it")
     length = settings.model.max_position_embeddings
-    return Benchmarks(settings.benchmarks, data.tokenizer, length, max(8, settings.training.micro_batch_size))
+    generation = start_point.weights.generation if start_point.weights else None
+    reader = Reader(data.tokenizer, length, max(8, settings.training.micro_batch_size), generation or {})
+    return Benchmarks(settings.benchmarks, reader)
 
 
 def _check_can_start(settings: Settings, code: UserCode, data: RunData, start_point: StartPoint) -> None:

@@ -1,7 +1,7 @@
 """Finds what a run starts from, and refuses a resume that would leave the run's curve."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ from megatrain.checkpoint.run_folder import FORMAT_VERSION, RunFolder
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.model import ModelSettings
 from megatrain.config.options import flag_of
-from megatrain.config.resolve import stored_model_settings, stored_values
+from megatrain.config.resolve import Request, stored_model_settings, stored_values
+from megatrain.config.resuming import resumed
 from megatrain.config.settings import CheckpointSettings, FreezingSettings
 from megatrain.convert.loading import open_weights, with_base
+from megatrain.data.checksums import checksums_differ
 from megatrain.data.samples import probes_differ
 from megatrain.data.schedule import Segment
 from megatrain.data.text.corpus import have_same_tokens
@@ -27,6 +29,7 @@ from megatrain.training.lineage import check_start, record_start, starts_of
 
 # A cursor into the data means the same sample only while these stay as they were.
 _ORDER_SETTINGS = ["seed", "split", "seq_length"]
+_ROTARY = ("rope_", "yarn_", "window_rope_")
 _SHOWN_BY_SHAPES = {
     "num_layers",
     "ffn_hidden_size",
@@ -49,6 +52,7 @@ class StartPoint:
     weights: StoredModel | None = None  # that checkpoint's with its base, or the pretrained ones
     damaged: dict[Path, str] = field(default_factory=dict)  # the newer or better ones that were passed over
     is_given_pretrained: bool = False  # whether this start has `--load-pretrained`
+    warnings: Sequence[str] = ()
 
     @property
     def resumed_settings(self) -> dict[str, Any] | None:
@@ -77,18 +81,25 @@ class StartPoint:
         """Return whether the run goes on in the folder that its checkpoint lies in."""
         return bool(save and self.resumed_run and RunFolder(save).path.resolve() == self.resumed_run.path.resolve())
 
-    def lineage(self, settings: CheckpointSettings) -> dict[str, Any]:
-        """Return the run's id, and the weights that it started from."""
+    def lineage(self, settings: CheckpointSettings, ranks: Ranks) -> dict[str, Any]:
+        """Return the run's id, and the weights that it started from. All ranks call this."""
         starts = dict(starts_of(self.checkpoint)) if self.checkpoint else {}
         run_id = None
         if self.checkpoint and self.is_resumed_in(settings.save):
             config = RunFolder(self.checkpoint.folder.parent).read_config()
             run_id = (config or self.checkpoint.manifest.run).get("run_id")
         elif self.checkpoint and self.weights and settings.load:
-            starts["load"] = record_start(settings.load, self.weights)
+            starts["load"] = record_start(settings.load, self.weights, ranks)
         elif self.pretrained and settings.load_pretrained:
-            starts["load_pretrained"] = record_start(settings.load_pretrained, self.pretrained)
+            starts["load_pretrained"] = record_start(settings.load_pretrained, self.pretrained, ranks)
         return {"run_id": run_id or uuid.uuid4().hex, "started_from": starts}
+
+    def completed(self, request: Request, objects: Collection[str] = ()) -> Request:
+        """Return the request with the resumed run's flags, apart from those for which it has Python `objects`."""
+        run = self.checkpoint.manifest.run if self.checkpoint else None
+        if run is None or request.is_whole or run.get("by_epochs", False) != request.by_epochs:
+            return request
+        return resumed(request, run, objects)
 
     def check_model(self, settings: ModelSettings, loading: CheckpointSettings) -> None:
         """Refuse a built-in model whose architecture is not that of the weights, even if their shapes agree."""
@@ -98,6 +109,8 @@ class StartPoint:
         now = settings.architecture()
         if settings.use_rotary_position_embeddings:  # no weight depends on it
             del now["max_position_embeddings"]
+        if self.pretrained:  # a new run may teach the model other frequencies, as for a longer context
+            now = {name: value for name, value in now.items() if not name.startswith(_ROTARY)}
         if self.pretrained and now["vocab_size"] > before["vocab_size"]:  # the embedding gains rows
             del now["vocab_size"]
         if self.pretrained and (loading.ignore_layers or loading.ignore_mismatched_layers):
@@ -185,7 +198,9 @@ class StartPoint:
             problems += [
                 f"{new['name']} ({new['size']}) differs from its {old['name']} ({old['size']})"
                 for old, new in zip(before, fingerprints, strict=False)
-                if not have_same_tokens(old, new) or probes_differ(old.get("probe", []), new.get("probe", []))
+                if not have_same_tokens(old, new)
+                or probes_differ(old.get("probe", []), new.get("probe", []))
+                or checksums_differ(old.get("checksums"), new.get("checksums"))
             ]
         if problems:
             if "started_from" not in self.checkpoint.manifest.run:
@@ -242,10 +257,11 @@ def find_start_point(settings: CheckpointSettings, ranks: Ranks) -> StartPoint:
                 f"--save {settings.save} holds {', '.join(names)}, which megatrain did not write and would replace; "
                 f"choose another folder, such as {own.path / 'run'}"
             )
+    warnings = []
     if own and ranks.share(own.has_saved()):
         found = find_newest(own.path, "--save", ranks)
         if settings.load and not ranks.share(_names_this_run(settings.load, found.checkpoint)):
-            check_start(found.checkpoint, "load", settings.load, ranks)
+            warnings.append(check_start(found.checkpoint, "load", settings.load, ranks))
     elif settings.load and not (own and RunFolder(settings.load).path.resolve() == own.path.resolve()):
         check_seen_by_all(settings.load, "--load", ranks)
         found = find_newest(settings.load, "--load", ranks)
@@ -255,10 +271,14 @@ def find_start_point(settings: CheckpointSettings, ranks: Ranks) -> StartPoint:
         return StartPoint(weights=pretrained, damaged=damaged, is_given_pretrained=True)
     else:
         return StartPoint()
+    if found.checkpoint.is_copy:
+        raise InputError(f"--load {settings.load} holds weights and no run; start from them with --load-pretrained")
     if settings.load_pretrained:
-        check_start(found.checkpoint, "load_pretrained", settings.load_pretrained, ranks)
+        warnings.append(check_start(found.checkpoint, "load_pretrained", settings.load_pretrained, ranks))
     weights = with_base(found.checkpoint, ranks, settings.load_pretrained)
-    return StartPoint(found.checkpoint, weights, found.damaged, bool(settings.load_pretrained))
+    return StartPoint(
+        found.checkpoint, weights, found.damaged, bool(settings.load_pretrained), [*filter(None, warnings)]
+    )
 
 
 def _names_this_run(load: str, newest: Checkpoint) -> bool:

@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.settings import CheckpointSettings
 from megatrain.config.values import parse_ranges
-from megatrain.convert.bases import Base, keep_base
+from megatrain.convert.bases import Base
 from megatrain.data.batches import BatchSharder, TrainingBatches
 from megatrain.data.streams import StreamBatches
 from megatrain.distributed.ranks import report_of
@@ -24,6 +24,7 @@ from megatrain.training.forecast import minding_memory
 from megatrain.training.job import Job
 from megatrain.training.prepare import RunSpec
 from megatrain.training.resume import StartPoint
+from megatrain.training.sources import keep_sources
 from megatrain.training.summary import closing_line, identity, start_lines, summary
 from megatrain.training.trainer import Skipping, Trainer
 from megatrain.training.watchdog.signals import stopping_on_signals
@@ -74,7 +75,7 @@ def train(run_spec: RunSpec, job: Job) -> Result:
         )
         _restore(trainer, run_spec.start_point, run_spec.settings.checkpoints)
         if checkpoints:
-            _open_run_folder(run_spec.start_point, checkpoints, bundle.base, trainer.is_complete, job)
+            _open_run_folder(run_spec, checkpoints, bundle.base, trainer.is_complete, job)
         _open_logs(run_spec, job.outputs, trainer, job)
         if trainer.is_complete:
             length = "--epochs" if run_spec.by_epochs else "--train-iters"
@@ -144,15 +145,16 @@ def _restore(trainer: Trainer, start_point: StartPoint, settings: CheckpointSett
 
 
 def _open_run_folder(
-    start_point: StartPoint, checkpoints: CheckpointManager, base: Base | None, is_complete: bool, job: Job
+    run_spec: RunSpec, checkpoints: CheckpointManager, base: Base | None, is_complete: bool, job: Job
 ) -> None:
     """Make the first writes to `--save`, now that the run is sure to start."""
-    run = checkpoints.run
+    run, start_point, settings = checkpoints.run, run_spec.start_point, run_spec.settings
     is_resumed_here = start_point.is_resumed_in(str(run.path))
     if start_point.checkpoint and is_complete and not is_resumed_here:
         # A finished run is only copied here, so it keeps the settings that it was trained with.
         paths = {name: checkpoints.identity["settings"][name] for name in ("save", "load", "test_data")}
         checkpoints.identity["settings"] = start_point.checkpoint.settings | paths
+        checkpoints.identity["given"] = start_point.checkpoint.manifest.run.get("given", run_spec.given)
     with job.ranks.together():
         if job.ranks.is_first:
             with writing_to(run.path / "config.json", "--save"):
@@ -160,11 +162,11 @@ def _open_run_folder(
                 if not (is_resumed_here and run.read_config()):
                     run.write_config(checkpoints.identity)
                 run.clear_drafts()
-                if base:
-                    keep_base(base.model, run)
                 for damaged in start_point.damaged:
                     if start_point.checkpoint and damaged.parent == run.path:
                         job.logger.say(f"  it is set aside as {run.set_aside(damaged, 'damaged')}")
+    if settings.checkpoints.keep_sources and not job.ranks.is_rehearsed:
+        keep_sources(start_point, base, run_spec.teacher, settings.training.task == "dpo", run, job.ranks)
 
 
 def _open_logs(run_spec: RunSpec, folder: Path | None, trainer: Trainer, job: Job) -> None:

@@ -10,7 +10,6 @@ from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.layouts import describe_batch
 from megatrain.config.options import flag_of
 from megatrain.config.settings import ScheduleSettings
-from megatrain.data.schedule import samples_in_run
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.stepper import PhaseSpec
 from megatrain.models.calling import is_transformers
@@ -20,33 +19,34 @@ from megatrain.parallel.schedule import idle_share
 from megatrain.training.bitwise import rounding_notice, stretches_of
 from megatrain.training.build_model import ModelBundle
 from megatrain.training.callbacks.best_model import BestModel
-from megatrain.training.distillation.teacher import record_of
 from megatrain.training.prepare import RunSpec
 from megatrain.training.trainer import Trainer
 from megatrain.utils import hardware
 
 
 def identity(run_spec: RunSpec, bundle: ModelBundle, run: Path, ranks: Ranks) -> dict[str, Any]:
-    """Return the content of config.json, which each checkpoint repeats."""
+    """Return the content of config.json, which each checkpoint repeats. All ranks call this."""
     users = run_spec.deepspeed
     packages = ["torch", "numpy"] if run_spec.settings.engine.engine == "ddp" else ["torch", "deepspeed", "numpy"]
     versions = {name: version(name) for name in packages}
     settings = run_spec.settings.flat()
-    lineage = run_spec.start_point.lineage(run_spec.settings.checkpoints)
+    lineage = run_spec.start_point.lineage(run_spec.settings.checkpoints, ranks)
     if pretrained := lineage["started_from"].get("load_pretrained"):
         settings["load_pretrained"] = pretrained["name"]
     return {
         "settings": settings,
+        "given": run_spec.given,
         **lineage,
         "deepspeed": {**users.rest, **({"scheduler": users.scheduler} if users.scheduler else {})},
         "built_in_model": run_spec.code.model is None,
         "transformers_config": run_spec.start_point.transformers_config if is_transformers(bundle.model) else None,
         "generation": weights.generation if (weights := run_spec.start_point.weights) else None,
-        "base": bundle.base.record(run) if bundle.base else None,
+        "published": weights.published if weights and is_transformers(bundle.model) else None,
+        "base": bundle.base.record(run, ranks) if bundle.base else None,
         "by_epochs": run_spec.by_epochs,
         "labels": run_spec.data.labels,
         **({"recipe": run_spec.code.recipe} if run_spec.code.recipe else {}),
-        **({"teacher": record_of(run_spec.teacher)} if run_spec.teacher else {}),
+        **({"teacher": run_spec.teacher.record(run, ranks)} if run_spec.teacher else {}),
         **({"stretches": stretches} if (stretches := stretches_of(run_spec, ranks)) else {}),
         "ranks": ranks.size,
         "data": run_spec.data.fingerprints,
@@ -84,13 +84,13 @@ def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
         )
     if run_spec.teacher:
         weight, temperature = settings.distillation.distill_weight, settings.distillation.distill_temperature
-        rows["teacher"] = f"{run_spec.teacher.describe()}, weight {weight:g}, temperature {temperature:g}"
+        rows["teacher"] = f"{run_spec.teacher.model.describe()}, weight {weight:g}, temperature {temperature:g}"
     if data.vocab_size:
         rows["vocabulary"] = f"{data.vocab_size:,} ids, {data.tokenizer.kind if data.tokenizer else 'no'} tokenizer"
 
     rows["length"] = _length(run_spec)
     if names := data.training.names:
-        passes = zip(names, data.training.shares, data.passes(samples_in_run(training)), strict=True)
+        passes = zip(names, data.training.shares, run_spec.passes, strict=True)
         rows["corpora"] = "; ".join(f"{name} {share:.1%}, read {times:,.2f} times" for name, share, times in passes)
     if data.labels and len(data.labels) > 1:
         rows["labels"] = ", ".join(data.labels[:20]) + (", ..." if len(data.labels) > 20 else "")
@@ -139,10 +139,10 @@ def _length(run_spec: RunSpec) -> str:
         size = len(data.training.sources[0])
         epochs = training.train_iters / data.iterations_in_an_epoch(training.global_batch_size)
         return f"{training.train_iters:,} iterations, {epochs:.3g} x {size:,} examples"
-    samples = samples_in_run(training)
+    samples = round(sum(run_spec.samples_by_source))
     most = "up to " if len(data.training.sources) > 1 else ""
     amount = f"{samples * data.tokens_per_sample:,} tokens" if data.tokens_per_sample else f"{samples:,} examples"
-    return f"{training.train_iters:,} iterations, {amount}, {most}{max(data.passes(samples)):,.2f} passes over the data"
+    return f"{training.train_iters:,} iterations, {amount}, {most}{max(run_spec.passes):,.2f} passes over the data"
 
 
 def _optimizer(spec: PhaseSpec) -> str:
@@ -175,6 +175,7 @@ def start_lines(run_spec: RunSpec, ranks: Ranks) -> list[str]:
     start_point = run_spec.start_point
     settings = run_spec.settings
     lines = [f"warning: passing over a damaged checkpoint: {damage}" for damage in start_point.damaged.values()]
+    lines += start_point.warnings
     if start_point.pretrained:
         lines.append(f"starting from the weights of {start_point.pretrained.describe()}; the optimizer is fresh")
     if start_point.checkpoint is None:

@@ -51,6 +51,14 @@ class UserCode:
         )
 
     @property
+    def replaced_flags(self) -> set[str]:
+        """The settings in whose place there is an object."""
+        objects = {name: vars(self)[name] for name in ["model", "train_data", "valid_data", "test_data"]}
+        objects |= {"task": self.task or self.forward_step, "data_path": self.train_data}
+        objects |= {"end_of_epoch_callback": self.end_of_epoch_callback}
+        return {name for name, value in objects.items() if value is not None}
+
+    @property
     def builds_foreign(self) -> bool:
         """Whether the model is not the user's, but the class of `transformers` that the stored weights name."""
         return isinstance(self.model, partial) and self.model.func is build_foreign

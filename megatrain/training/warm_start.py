@@ -16,7 +16,7 @@ from megatrain.engine.shards import shape_of
 from megatrain.errors import InputError
 from megatrain.models.compile import blocks_of
 from megatrain.models.foreign import architecture_of
-from megatrain.models.lora import add_update, is_linear, remove_updates
+from megatrain.models.lora import add_stack_update, add_update, factors_of, is_linear, remove_updates
 from megatrain.training.resume import StartPoint
 
 _OUTPUT_LAYERS = ["head", "score", "lm_head", "embed_out", "classifier"]
@@ -92,22 +92,30 @@ def _few(names: list[str]) -> str:
     return (", ".join(names[:6]) or "none") + (f" and {len(names) - 6} more" if len(names) > 6 else "")
 
 
-def add_lora(model: nn.Module, settings: FreezingSettings) -> None:
+def add_lora(model: nn.Module, settings: FreezingSettings, resumed: StoredModel | None = None) -> None:
+    """Add the updates. A run that is `resumed` gets those that it has, since an earlier release gave stacks none."""
     if not settings.lora_rank:
         return
     layers = {name: module for name, module in model.named_modules() if is_linear(module)}
+    stacks = {
+        f"{name}.{own}": module
+        for name, module in model.named_modules()
+        for own, parameter in module.named_parameters(recurse=False)
+        if len(shape_of(parameter)) == 3 and "expert" in type(module).__name__.lower()
+        if resumed is None or factors_of(f"{name}.{own}")[0] in resumed.shapes()
+    }
     in_blocks = {module for block in blocks_of(model) for module in block.modules()}
-    chosen = matching(settings.lora_targets, list(layers), "--lora-targets", "linear layer") or {
-        name for name, layer in layers.items() if layer in in_blocks
+    chosen = matching(settings.lora_targets, [*layers, *stacks], "--lora-targets", "linear layer") or {
+        name for name, module in (layers | stacks).items() if module in in_blocks
     }
     if not chosen or "" in chosen:
         raise InputError("the model's blocks hold no linear layer for LoRA; name some with --lora-targets")
     everyones = [parameter for _, parameter in model.named_parameters(remove_duplicate=False)]
     for name in sorted(chosen):
-        weight = layers[name].get_parameter("weight")
+        weight = model.get_parameter(name if name in stacks else f"{name}.weight")
         if sum(parameter is weight for parameter in everyones) > 1:
             raise InputError(f"{name} shares its weight, so an update could not be merged; narrow --lora-targets")
-        add_update(model, name, shape_of(weight), settings)
+        (add_stack_update if name in stacks else add_update)(model, name, shape_of(weight), settings)
 
 
 def freeze(model: nn.Module, settings: FreezingSettings, pretrained: Collection[str]) -> set[str]:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
-from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.checkpoint.run_folder import BASE, TEACHER, RunFolder
 from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.options import Choices, flag_of, options_of
 from megatrain.config.resolve import Request, implied
+from megatrain.config.resuming import names_code
 from megatrain.config.settings import BenchmarkSettings
 from megatrain.engine.contract import StepResult
 from megatrain.errors import InputError
@@ -22,7 +23,6 @@ from megatrain.training.trainer import Trainer
 
 # Only the plateau schedule lets a score change the weights.
 _OF_SCORES = {"end_of_epoch_callback", "validation_metric", "validation_mode", *options_of(BenchmarkSettings)}
-_NAMING_CODE = ["model", "task", "end_of_epoch_callback", "eval_tasks_path"]
 
 
 @dataclass(frozen=True)
@@ -90,12 +90,24 @@ class RecordedRun:
             left_out |= {"engine", "zero_stage"}
         values = {name: _as_given(value) for name, value in asked.items() if name not in left_out}
         _check_code_is_named_again(values, given)
+        if not span.checkpoint:
+            values |= self._copies_of(span.stretch["inputs"])
         stored = [each for manifest in self._checkpoints.values() for each in manifest.state["data"]["skipped_ranges"]]
         ranges = [*(f"{first}-{last}" for first, last in stored), *map(str, self._left_out)]
         values |= {"eval_on_start": False, "skip_iterations": tuple(dict.fromkeys(ranges))}
         values |= {"load": str(span.checkpoint)} if span.checkpoint else {}
         deepspeed = DeepSpeedJson(scheduler=span.stretch["scheduler"])
-        return Request(implied(values, "the run") | given, deepspeed, self._config["by_epochs"])
+        return Request(implied(values, "the run") | given, deepspeed, self._config["by_epochs"], is_whole=True)
+
+    def _copies_of(self, inputs: Mapping[str, Any]) -> dict[str, str]:
+        """Return the run's own copies of the weights that it read, by the flags that named those."""
+        copies = {}
+        for setting, name in [("load_pretrained", BASE), ("teacher", TEACHER)]:
+            for folder in RunFolder(self._name).copies(name):
+                with suppress(InputError, KeyError):
+                    if Manifest.read(folder).run["copy_of"]["fingerprint"] == inputs[setting]:
+                        copies[setting] = str(folder)
+        return copies
 
     def _read(self, record: Mapping[str, Any]) -> None:
         iteration, event = int(record["iteration"]), record["event"]
@@ -114,8 +126,8 @@ def _as_given(value: Any) -> Any:
 
 
 def _check_code_is_named_again(values: Mapping[str, Any], given: Choices) -> None:
-    for name in _NAMING_CODE:
-        if name in values and name not in given and (":" in values[name] or name == "eval_tasks_path"):
+    for name in values:
+        if name not in given and names_code(name, values[name]):
             raise InputError(
                 f"the run had {flag_of(name)} {values[name]}, and replay runs no code that a run folder names; give "
                 "that flag again"

@@ -112,12 +112,12 @@ def test_updates_on_top_of_updates_become_one_adapter_for_the_original(corpus, t
 def test_what_an_adapter_can_not_say_is_refused(base, tmp_path, capsys):
     assert main(["export", *flags(load=base, output=tmp_path / "out", adapter=True)]) == 2
     assert "is no LoRA of a pretrained model" in capsys.readouterr().err
-    trained_by_peft(tmp_path, use_dora=True)
-    with pytest.raises(InputError, match=r"no plain LoRA of linear layers \(use_dora\); merge it in peft"):
+    trained_by_peft(tmp_path, alora_invocation_tokens=[5], task_type="CAUSAL_LM")
+    with pytest.raises(InputError, match=r"peft can't merge .*aLoRA"):
         megatrain.load_model(tmp_path / "theirs")
     trained_by_peft(tmp_path)
     saved_model(tmp_path / "base", hidden_size=8)
     with pytest.raises(
-        InputError, match=r"updates model.layers.0.self_attn.q_proj of shape \[16, 16\], which .* lacks"
+        InputError, match=r"size mismatch for .*layers.0.self_attn.q_proj.* the base that it was trained on"
     ):
         megatrain.load_model(tmp_path / "theirs")

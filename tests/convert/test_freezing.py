@@ -75,7 +75,9 @@ def test_export_merges_and_a_base_that_moved_or_changed_is_noticed(foreign, corp
     shutil.rmtree(home / "base")
     assert torch.equal(exported(home / "run", tmp_path / "again")(TOKENS).logits, model(TOKENS).logits)
     shutil.rmtree(home / "run/base_weights")
-    with pytest.raises(InputError, match=r"holds only what changed from .*base.*, which is gone"):
+    with pytest.raises(
+        InputError, match=r"needs its frozen weights: its run has no base_weights, and .*base.* is gone"
+    ):
         megatrain.load_model(home / "run")
     if not foreign:
         train(corpus, save=home / "base", train_iters=1, seed=2)

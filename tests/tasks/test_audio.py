@@ -1,5 +1,7 @@
 """The audio recipes and `megatrain synthesize`."""
 
+import shutil
+
 import numpy as np
 import pytest
 import soundfile
@@ -112,6 +114,18 @@ def test_a_lower_prior_samples_from_the_one_above(settings, tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
+def test_a_prior_outlives_its_vqvae(precision, settings, tmp_path):
+    copy = shutil.copytree(settings("prior")["vqvae"], tmp_path / "vqvae", symlinks=True)
+    own = settings("prior") | {"vqvae": copy, "precision": precision}
+    assert recipe("prior", save=tmp_path / "whole", **own) == 0
+    assert recipe("prior", save=tmp_path / "run", exit_interval=1, **own) == 0
+    shutil.rmtree(copy)
+    assert recipe("prior", save=tmp_path / "run", **own) == 0
+    whole, resumed = (records(tmp_path / name, "train")[-1] for name in ("whole", "run"))
+    assert (resumed["iteration"], resumed["loss"]) == (whole["iteration"], whole["loss"])
+
+
 def test_a_warm_prior_keeps_the_vqvae_that_it_trains_on(settings, tmp_path):
     assert recipe("vqvae", seed=1, save=tmp_path / "other", **settings("vqvae")) == 0
     assert recipe("prior", save=tmp_path / "first", **settings("prior")) == 0

@@ -26,7 +26,6 @@ _SHAKESPEARE = {
     "split": "90,10,0",
     "global_batch_size": 8,
     "train_iters": 300,
-    "eval_iters": 225,
     "rope_theta": 200.0,  # for so short a context
     "muon_momentum": 0.85,  # and so few steps
 }

@@ -1,60 +1,66 @@
 """Turns a LoRA run into an adapter for the model that it began as.
 
 A fused layer's update is cut by its outputs, into one for each of the original layers. If the run began from another
-LoRA run or an adapter, the updates are stacked, so that their ranks add up.
+LoRA run or an adapter, the updates are stacked, so that their ranks add up. The adapter names the original only if that
+is unchanged. Otherwise it holds a base of its own.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatrain.checkpoint.reader import Checkpoint
-from megatrain.checkpoint.stored_model import Overlay, StoredModel
+from megatrain.checkpoint.copies import narrowest
+from megatrain.checkpoint.stored_model import Overlay, Reading, Shapes, StoredModel
 from megatrain.config.resolve import stored_model_settings, stored_values
 from megatrain.config.settings import FreezingSettings
 from megatrain.contracts import WEIGHTS
-from megatrain.convert.adapters.folder import Adapter, Factors, write_adapter
+from megatrain.convert.adapters.writing import OWN_BASE, Adapter, Factors, NamedBase, write_adapter
 from megatrain.convert.bases import OverBase
-from megatrain.convert.exporting import tokenizer_for_export
+from megatrain.convert.exporting import export, tokenizer_for_export
 from megatrain.convert.families.contract import Part
+from megatrain.convert.families.own.family import MODELLING_FILE
 from megatrain.convert.families.table import parts_of, targets_for
 from megatrain.convert.importing import HuggingFaceModel
-from megatrain.convert.loading import blank_model
+from megatrain.convert.loading import blank_model, open_weights
 from megatrain.convert.overlays import Merged
 from megatrain.data.tokenizers.kinds import Tokenizer
+from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 from megatrain.models.foreign import CHOICE, architecture_of
-from megatrain.models.lora import LEFT, RIGHT, is_transposed
-from megatrain.storage.paths import path_of
+from megatrain.models.lora import LEFT, RIGHT, factors_of, is_transposed
 
 PartsOf = Callable[[str], list[Part]]
-
 _WHOLE_INSTEAD = "export the whole model, without --adapter"
 
 
-def export_adapter(model: StoredModel, tokenizer: Tokenizer | None, folder: Path, dtype: torch.dtype) -> str | None:
-    """Write the adapter into an empty folder. Return its base, or None if that is a run of megatrain."""
+def export_adapter(
+    model: StoredModel, tokenizer: Tokenizer | None, folder: Path, dtype: torch.dtype, destination: str
+) -> str:
+    """Write the adapter into an empty folder that will move to `destination`, and return the name of its base."""
     if not (isinstance(model, Merged) and _over_base(model) and (model.is_built_in or model.transformers_config)):
         raise InputError(f"{model.name} is no LoRA of a pretrained model; {_WHOLE_INSTEAD}")
+    adapter, base = _adapter_of(model)
+    if not isinstance(base, NamedBase):
+        base = _write_base(base, model, folder / OWN_BASE, f"{destination}/{OWN_BASE}")
+
     parts = _parts_of(model)
-    adapter = _adapter_of(model)
-    if clash := next((name for name in adapter.replaced if name.rpartition(".")[0] in adapter.updates), None):
-        raise InputError(
-            f"{clash} has trained beside its layer's update, which an adapter can't hold; {_WHOLE_INSTEAD}"
-        )
     modules = {part.name.rpartition(".")[0] for name in model.shapes() for part in parts(name)}
-    endings = {module.rpartition(".")[2] for module in adapter.updates}
-    has_all = {module for module in modules if module.rpartition(".")[2] in endings} == adapter.updates.keys()
-    write_adapter(adapter, sorted(endings if has_all else adapter.updates), _task_of(model), folder, dtype)
+    layers = {name for name, factors in adapter.updates.items() if not factors.is_stack}
+    endings = {layer.rpartition(".")[2] for layer in layers}
+    has_all = {module for module in modules if module.rpartition(".")[2] in endings} == layers
+    has_all &= not any(".experts" in module for module in modules)  # to which peft would extend an ending
+    fields = {"task_type": _task_of(model), "target_modules": sorted(endings if has_all else layers)}
+    write_adapter(adapter, base, fields, model.labels, folder, dtype)
     if tokenizer is not None:
         tokenizer_for_export(model, tokenizer).save_pretrained(folder)
-    return adapter.base
+    return base.location
 
 
 def _over_base(model: StoredModel) -> OverBase | None:
@@ -70,19 +76,71 @@ def _parts_of(model: StoredModel) -> PartsOf:
     return lambda name: [Part(name)]
 
 
-def _adapter_of(model: StoredModel, location: str | None = None) -> Adapter:
-    """`location` is where the model came from, if it is now read from a run's own links to its files."""
-    if isinstance(model, HuggingFaceModel):
-        return model.adapter or Adapter(location or model.location, model.revision)
-    if not (isinstance(model, Merged) and (run := _over_base(model))):
-        return Adapter(None)
-    assert isinstance(run.inner, Checkpoint)
-    start = run.inner.manifest.run.get("started_from", {}).get("load_pretrained", {}).get("location")
-    below = _adapter_of(run.base.model, start if start and path_of(start).exists() else None)
+def _adapter_of(model: Merged) -> tuple[Adapter, NamedBase | StoredModel]:
+    """Return a LoRA run as an adapter, with the name of its base or else that base itself."""
+    run = _over_base(model)
+    assert run is not None
     own = _own_adapter(model, run)
-    return replace(
-        below, updates=_stacked(below, own), replaced=below.replaced | own.replaced, is_transposed=own.is_transposed
-    )
+    if clash := _clash_in(own):
+        raise InputError(
+            f"{clash} has trained beside its layer's update, which an adapter can't hold; {_WHOLE_INSTEAD}"
+        )
+    original = _unchanged_original(run)
+    below: tuple[Adapter | None, NamedBase | StoredModel] = (None, run.base.model)
+    if isinstance(original, HuggingFaceModel):
+        below = original.as_adapter()
+    elif isinstance(original, Merged) and _over_base(original):
+        with suppress(InputError):
+            below = _adapter_of(original)
+    stacked = _stacked(below[0], own) if below[0] else None
+    return (stacked, below[1]) if stacked and not _clash_in(stacked) else (own, run.base.model)
+
+
+def _clash_in(adapter: Adapter) -> str | None:
+    modules = {name.rpartition(".")[0] if each.is_stack else name for name, each in adapter.updates.items()}
+    return next((name for name in adapter.replaced if name.rpartition(".")[0] in modules), None)
+
+
+def _unchanged_original(run: OverBase) -> StoredModel | None:
+    """Return the model that the run began from, if it is still in its place and the run has kept its architecture."""
+    source, alone = run.base.source, Ranks()
+    with suppress(InputError):
+        reading = Reading(source.revision, as_is=run.transformers_config is not None)
+        original, _ = open_weights(source.location, "the base", alone, reading=reading)
+        if _function_of(original) == _function_of(run) and original.fingerprint(alone) == source.model.fingerprint(
+            alone
+        ):
+            return original
+    return None
+
+
+def _function_of(model: StoredModel) -> Any:
+    architecture = stored_model_settings(model.settings).architecture() if model.is_built_in else {}
+    return {name: value for name, value in architecture.items() if name != "max_position_embeddings"}
+
+
+class _AsTrained(Overlay):
+    """A base with the settings that the run gave it, such as other rotary frequencies."""
+
+    def __init__(self, base: StoredModel, run: StoredModel) -> None:
+        super().__init__(base)
+        self.settings = run.settings
+
+    def shapes(self) -> Shapes:
+        return self.inner.shapes()
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        return self.inner.read(name, start, stop)
+
+
+def _write_base(base: StoredModel, run: StoredModel, folder: Path, location: str) -> NamedBase:
+    """Export the base, in 16 bits if that changes none of its values."""
+    dtypes = {narrowest(_whole(base, name)).dtype for name in base.shapes()}
+    folder.mkdir()
+    export(_AsTrained(base, run), None, folder, dtypes.pop() if len(dtypes) == 1 else torch.float32)
+    if (folder / MODELLING_FILE.name).exists():
+        raise InputError(f"transformers has no class for the base of {run.name}; {_WHOLE_INSTEAD}")
+    return NamedBase(location, None, open_weights(str(folder), "the base", Ranks())[0].fingerprint(Ranks()))
 
 
 def _own_adapter(model: Merged, run: OverBase) -> Adapter:
@@ -91,16 +149,22 @@ def _own_adapter(model: Merged, run: OverBase) -> Adapter:
     with torch.device("meta"):
         outline = blank_model(model)
     updates, flips = {}, set()
-    for layer in (name.removesuffix(LEFT) for name in run.shapes() if name.endswith(LEFT)):
+    for name, _ in outline.named_parameters():
+        if (factors := factors_of(name))[0] not in run.shapes():
+            continue
+        layer = name.rpartition(".")[0]
         if model.is_built_in and (".experts." in layer or layer.endswith(".router")):
             raise InputError(
                 f"peft has no layer for the update of {layer}; {_WHOLE_INSTEAD}, or train with --lora-targets "
                 "'*.attention.*'"
             )
-        up, down = (_whole(model.inner, layer + side) for side in (LEFT, RIGHT))
+        up, down = (_whole(model.inner, side) for side in factors)
         if is_flipped := is_transposed(outline.get_submodule(layer)):
-            up, down = down.T, up.T
-        for part, rows in _divided(up, parts(f"{layer}.weight")):
+            up, down = down.mT, up.mT
+        if up.dim() == 3:
+            updates[name] = Factors(down, up, scale)
+            continue
+        for part, rows in _divided(up, parts(name)):
             updates[part.name.removesuffix(".weight")] = Factors(down, rows, scale)
             flips.add(is_flipped or part.transposed)
 
@@ -111,7 +175,7 @@ def _own_adapter(model: Merged, run: OverBase) -> Adapter:
         if name.rpartition(".")[0] in trained
         for part, rows in _divided(_whole(model, name), parts(name))
     }
-    return Adapter(None, None, updates, replaced, any(flips))
+    return Adapter(updates, replaced, any(flips))
 
 
 def _has_changed(name: str, model: Merged, base: StoredModel) -> bool:
@@ -125,16 +189,18 @@ def _has_changed(name: str, model: Merged, base: StoredModel) -> bool:
     return not torch.equal(_whole(model.inner, name), _whole(base, name))
 
 
-def _stacked(below: Adapter, above: Adapter) -> dict[str, Factors]:
-    if not below.updates:
-        return above.updates
-    rank = sum(max(len(factors.down) for factors in each.updates.values()) for each in (below, above))
-    stacked = {}
-    for module in below.updates | above.updates:
-        own = [each.updates[module] for each in (below, above) if module in each.updates]
-        down, up = torch.cat([each.down for each in own]), torch.cat([each.scale * each.up for each in own], dim=1)
-        stacked[module] = Factors(F.pad(down, (0, 0, 0, rank - len(down))), F.pad(up, (0, rank - len(down))), 1.0)
-    return stacked
+def _stacked(below: Adapter, above: Adapter) -> Adapter:
+    updates = above.updates
+    if below.updates:
+        rank = sum(max(factors.rank for factors in each.updates.values()) for each in (below, above))
+        updates = {}
+        for name in above.updates | below.updates:
+            own = [each.updates[name] for each in (below, above) if name in each.updates]
+            down = torch.cat([each.down for each in own], dim=-2)
+            up = torch.cat([each.scale * each.up for each in own], dim=-1)
+            padding = rank - up.shape[-1]
+            updates[name] = Factors(F.pad(down, (0, 0, 0, padding)), F.pad(up, (0, padding)), 1.0)
+    return Adapter(updates, below.replaced | above.replaced, above.is_transposed)
 
 
 def _whole(model: StoredModel, name: str) -> Tensor:

@@ -98,6 +98,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
 
+    def decode_text(self, ids: Sequence[int]) -> str:
+        """Return what `decode` does, without any special token."""
+        return self.decode(ids)
+
     def decode_after(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
         """Return the text that `ids` add to a prompt. Decoded alone, they might lose a leading space."""
         return self.decode([*prompt, *ids])[len(self.decode(prompt)) :]
@@ -296,6 +300,9 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([id for id in ids if id != self.eod], skip_special_tokens=False)
+
+    def decode_text(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=True)
 
     def spelling(self, id: int) -> str:
         return self._backend.id_to_token(id)

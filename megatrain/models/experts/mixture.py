@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.config.model import ModelSettings
@@ -33,13 +34,24 @@ class Experts(nn.ModuleList):
         return queues.collect(x)
 
 
+class PreciseRouter(Linear):
+    """A router whose logits are computed in fp32, as DeepSeek-V3's are.
+
+    Its bias steers the choice by less than 16 bits can tell apart, so rounded logits would choose other experts.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) if x.dtype == torch.float32 else F.linear(x.float(), self.weight.float())
+
+
 class Mixture(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         width = settings.hidden_size
         shared = settings.moe_shared_expert_intermediate_size
         self._settings = settings
-        self.router = Linear(width, settings.num_experts, bias=False)
+        router = Linear if settings.moe_router_score_function == "softmax" else PreciseRouter
+        self.router = router(width, settings.num_experts, bias=False)
         self.experts = Experts(FeedForward(settings, settings.expert_size) for _ in range(settings.num_experts))
         self.shared = FeedForward(settings, shared) if shared else None
         self.shared_gate = Linear(width, 1, bias=False) if settings.moe_shared_expert_gate else None

@@ -51,5 +51,6 @@ RECIPE = AudioRecipe(
         "lr_warmup_iters": 100,
         "ema_decay": 0.999,
     },
+    held_runs=("vqvae",),
     synthesize_flags=("input", "text", "label", "above", "seconds", "temperature"),
 )

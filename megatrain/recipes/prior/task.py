@@ -106,7 +106,8 @@ def prepare(settings: PriorSettings, path: str, split: str) -> RecipeParts:
         raise InputError("a prior models the codes of a VQ-VAE; give its run with --vqvae")
     if settings.hidden_size % (2 * settings.num_attention_heads):
         raise InputError(f"--hidden-size {settings.hidden_size} must be an even multiple of --num-attention-heads")
-    vqvae: VqVae = load_recipe(settings.vqvae, "--vqvae", ["vqvae"])[1]
+    kind, model = load_recipe(settings.vqvae, "--vqvae", ["vqvae", "prior"])
+    vqvae: VqVae = model.vqvae if kind == "prior" else model
     if level_of(settings, vqvae) >= len(vqvae.levels):
         raise InputError(f"--level {settings.level} is beyond {settings.vqvae}, whose top is {len(vqvae.levels) - 1}")
     clips = find_clips(path)

@@ -3,7 +3,7 @@
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -13,36 +13,43 @@ import torch
 from megatrain.config.settings import BenchmarkSettings
 from megatrain.contracts import Evaluator
 from megatrain.data.samples import seed_host_generators
-from megatrain.data.tokenizers.kinds import CharTokenizer, Tokenizer
+from megatrain.data.tokenizers.kinds import CharTokenizer
 from megatrain.errors import InputError, import_extra, suggestion
+from megatrain.tasks.harness.reader import Reader
 
 _SEED = 1234  # the harness's own default, so that the solved examples are the same as there
 _TRIAL_DOCUMENTS = 8
 
 
 class Benchmarks:
-    def __init__(self, settings: BenchmarkSettings, tokenizer: Tokenizer | None, length: int, batch_size: int) -> None:
-        """Load the tasks, and try them with no model, so that they fail now if at all. `length` is its context."""
-        if tokenizer is None:
+    def __init__(self, settings: BenchmarkSettings, reader: Reader) -> None:
+        """Load the tasks, and try them with no model, so that they fail now if at all."""
+        if reader.tokenizer is None:
             raise InputError("--eval-tasks needs the model's tokenizer; name it with --tokenizer")
         self._settings = settings
-        self._model_facts = (tokenizer, length, batch_size)
+        self._reader = reader
         self._names = [name for words in settings.eval_tasks for name in words.split(",") if name]
         import_extra("lm_eval", "eval")
         try:
             with _quietly():
                 self._tasks = self._load()
-                lacks_characters = isinstance(tokenizer, CharTokenizer)  # which any document might hold
+                lacks_characters = isinstance(reader.tokenizer, CharTokenizer)  # which any document might hold
                 self.score_names = list(
-                    self._run(None, settings.eval_tasks_limit if lacks_characters else _TRIAL_DOCUMENTS)
+                    self._run(None, settings.eval_tasks_limit if lacks_characters else _TRIAL_DOCUMENTS)[0]
                 )
         except Exception as error:  # the harness, `datasets` and the tasks' own code raise many kinds
             cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}; mend the task"
             raise InputError(f"--eval-tasks {' '.join(self._names)} can't be run: {' '.join(cause.split())}") from None
 
-    def scores(self, context: Evaluator) -> dict[str, float]:
+    def scores(self, context: Evaluator, say: Callable[[str], None]) -> dict[str, float]:
         with _quietly():
-            return self._run(context, self._settings.eval_tasks_limit)
+            scores, model = self._run(context, self._settings.eval_tasks_limit)
+        if model.cut_requests:
+            say(
+                f"warning: {model.cut_requests:,} of the benchmarks' {model.requests:,} prompts were too long for the "
+                f"context of {self._reader.length:,} tokens, and were cut at their start, as the harness cuts them"
+            )
+        return scores
 
     @property
     def fingerprint(self) -> str:
@@ -71,7 +78,8 @@ class Benchmarks:
             task.set_config("num_fewshot", (own or 0) if asked is None or own == 0 else asked)
         return loaded
 
-    def _run(self, context: Evaluator | None, limit: int | None) -> dict[str, float]:
+    def _run(self, context: Evaluator | None, limit: int | None) -> tuple[dict[str, float], Any]:
+        """Return the scores, and the model that was asked."""
         from lm_eval.evaluator import evaluate
 
         from megatrain.tasks.harness.model import HarnessModel
@@ -80,9 +88,9 @@ class Benchmarks:
             task.set_fewshot_seed(_SEED)
         with torch.random.fork_rng([]):
             seed_host_generators(0)
-            model = HarnessModel(context, *self._model_facts)
+            model = HarnessModel(context, self._reader)
             results = evaluate(model, self._tasks, limit=limit, bootstrap_iters=0, log_samples=False)["results"]
-        return {f"{task}/{name}": value for task, own in results.items() for name, value in _named(own).items()}
+        return {f"{task}/{name}": value for task, own in results.items() for name, value in _named(own).items()}, model
 
 
 def _named(results: dict[str, Any]) -> dict[str, float]:

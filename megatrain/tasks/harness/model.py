@@ -6,14 +6,16 @@ from itertools import islice
 from typing import Any
 
 from lm_eval.api.model import TemplateLM
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from megatrain.contracts import Evaluator
 from megatrain.data.tables.framing import Frame
-from megatrain.data.tokenizers.kinds import Tokenizer
+from megatrain.errors import InputError
 from megatrain.models.generation import Completion, Sampler
 from megatrain.tasks.choosing import collate_fillers, filler_scores
+from megatrain.tasks.harness.generation import Decoding
+from megatrain.tasks.harness.reader import Reader
 from megatrain.tasks.writing import complete_all
 
 _SCORED_AT_ONCE = 2048  # tokens, for each of which all the logits exist
@@ -24,12 +26,15 @@ _LOOKED_BACK = 32  # tokens, for a text that ends generation
 class HarnessModel(TemplateLM):
     """With no `context`, it only tokenises the requests, and makes up their answers."""
 
-    def __init__(self, context: Evaluator | None, tokenizer: Tokenizer, length: int, batch_size: int) -> None:
+    def __init__(self, context: Evaluator | None, reader: Reader) -> None:
         super().__init__()
+        assert reader.tokenizer is not None
         self._context = context
-        self._tokenizer = tokenizer
-        self._frame = Frame(tokenizer, length, None, "padded")
-        self._batch_size = batch_size
+        self._tokenizer = reader.tokenizer
+        self._frame = Frame(reader.tokenizer, reader.length, None, "padded")
+        self._batch_size = reader.batch_size
+        self._generation = reader.generation
+        self.requests = self.cut_requests = 0
 
     @property
     def eot_token_id(self) -> int:
@@ -47,6 +52,11 @@ class HarnessModel(TemplateLM):
     def _loglikelihood_tokens(self, requests: list[Any], **unused: Any) -> list[tuple[float, bool]]:
         """Return each continuation's log-probability after its context, and whether it is the likeliest."""
         pairs = [(before, after) for _, before, after in requests]
+        if any(len(after) > self._frame.length for _, after in pairs):
+            raise InputError(
+                f"an answer is longer than the model's context of {self._frame.length}; choose another task"
+            )
+        self._count([len(before) + len(after) - 1 for before, after in pairs], self._frame.length)
         if self._context is None or not pairs:
             return [(-1.0, False)] * len(pairs)
         order = sorted(range(len(pairs)), key=lambda number: (-sum(map(len, pairs[number])), pairs[number][0]))
@@ -79,30 +89,32 @@ class HarnessModel(TemplateLM):
         return [written[number] for number in range(len(requests))]
 
     def _sequence(self, before: list[int], after: list[int]) -> Any:
-        after = after[-self._frame.length :]
         return self._frame.filler(before[len(after) - self._frame.length - 1 :], after)
 
+    def _count(self, lengths: list[int], room: int) -> None:
+        self.requests += len(lengths)
+        self.cut_requests += sum(length > room for length in lengths)
+
     def _generate(self, prompts: dict[int, str], options: dict[str, Any]) -> list[str]:
-        """Each prompt's number is its seed."""
+        """Write what the harness's Hugging Face model would. Each prompt's number is its seed."""
         tokenizer, length = self._tokenizer, self._frame.length
-        most = options["max_gen_toks"] if options["max_gen_toks"] < length else length // 2
-        seeded = [
-            (self.tok_encode(text)[most - length :] or [self.prefix_token_id], seed) for seed, text in prompts.items()
-        ]
+        end = None if tokenizer.eod is None else tokenizer.spelling(tokenizer.eod)
+        endings = [ending for ending in handle_stop_sequences(options.pop("until", None), end) if ending]
+        most = options.pop("max_gen_toks")
+        most = most if most < length else length // 2
+        decoding = Decoding(options, self._generation, tokenizer.stops)
+        encoded = {seed: self.tok_encode(text) or [self.prefix_token_id] for seed, text in prompts.items()}
+        self._count(list(map(len, encoded.values())), length - most)
         if self._context is None:
-            return [""] * len(seeded)
-        endings = [ending for ending in options.get("until", ()) if ending]
+            return [""] * len(encoded)
 
         def has_ended(new: list[int]) -> bool:
-            latest = tokenizer.decode(new[-_LOOKED_BACK:])
+            latest = tokenizer.spelt_out(new[-_LOOKED_BACK:])
             return any(ending in latest for ending in endings)
 
-        temperature = options.get("temperature", 1.0) if options.get("do_sample") else 0.0
-        sampler = Sampler(temperature, options.get("top_k") or 0, options.get("top_p") or 1.0)
+        sampler, on_any_rank = Sampler(decoding.temperature), self._context.on_any_rank
         completion = Completion(
-            most, tokenizer.stops, tokenizer.vocab_size, self._context.on_any_rank, sampler, has_ended
+            most, decoding.stops, tokenizer.vocab_size, on_any_rank, sampler, has_ended, decoding.steering
         )
-        texts = list(map(tokenizer.decode, complete_all(seeded, completion, self._context)))
-        for ending in endings:
-            texts = [text.partition(ending)[0] for text in texts]
-        return texts
+        rows = complete_all([(ids[most - length :], seed) for seed, ids in encoded.items()], completion, self._context)
+        return [postprocess_generated_text(tokenizer.decode_text(row), endings, None) for row in rows]

@@ -1,7 +1,7 @@
 """Tags the checkpoint with the best validation score, and tells the plateau schedule of that score."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,12 +10,15 @@ from typing import Any
 from megatrain.checkpoint.finding import open_best
 from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
 from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.data.checksums import Checksums, checksums_differ
 from megatrain.errors import InputError
 from megatrain.logs.directions import direction_of
 from megatrain.training.callback import Callback
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
 from megatrain.training.trainer import Trainer
 from megatrain.utils.files import finite
+
+Content = Callable[[Checksums | None], Checksums]  # reads a validation set, as far as it was read before
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class BestModel(Callback):
     The best folder holds its own score, and a resume reads it from there: that stays true if the run was killed between
     tagging a best and its next save. `resumed_from` is the run folder whose checkpoint this run goes on from.
     `samples` identifies what a validation scores, by its size or content: scores over others can't be compared.
+    Where that is only a size, `content` tells whether the samples are still the same.
     """
 
     def __init__(
@@ -63,11 +67,15 @@ class BestModel(Callback):
         checkpoints: CheckpointManager | None,
         resumed_from: RunFolder | None,
         samples: int | str | None,
+        content: Content | None,
         selection: Selection,
     ) -> None:
         self._checkpoints = checkpoints
         self._resumed_from = resumed_from
         self.samples = samples
+        self._content = content
+        self._checksums: Checksums | None = None
+        self.has_other_content = False  # than when the run last saved
         self.selection = selection
         self.iteration: int | None = None
         self.epoch: int | None = None
@@ -77,6 +85,9 @@ class BestModel(Callback):
     def on_train_begin(self, trainer: Trainer) -> None:
         if self._checkpoints is None:
             return
+        before = self._checksums
+        self._checksums = self._read_content(trainer, before)
+        self.has_other_content = checksums_differ(before, self._checksums)
         own = self._checkpoints.run
         source = self._resumed_from
         is_own = source is not None and source.path.resolve() == own.path.resolve()
@@ -99,6 +110,7 @@ class BestModel(Callback):
         stored = manifest.state["callbacks"]["megatrain.BestModel#0"]
         metric = self.selection.metric or stored.get("metric") or "loss"
         compares = self.samples in (None, stored["samples"]) and metric in (manifest.scores or {})
+        compares &= not checksums_differ(stored.get("checksums"), self._checksums)
         if not is_own and (not compares or manifest.iteration > trainer.progress.iteration):
             return
         if compares:
@@ -133,7 +145,20 @@ class BestModel(Callback):
             self._drop(trainer, "rolled-back", f"is from iteration {self.iteration}, which is undone")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"samples": self.samples, "epoch": self.epoch, "metric": self.selection.metric}
+        return {
+            "samples": self.samples,
+            "epoch": self.epoch,
+            "metric": self.selection.metric,
+            "checksums": self._checksums,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._checksums = state.get("checksums") if state["samples"] == self.samples else None
+
+    def _read_content(self, trainer: Trainer, before: Checksums | None) -> Checksums | None:
+        with trainer.ranks.together():
+            own = self._content(before) if self._content and trainer.ranks.is_first else None
+        return trainer.ranks.share(own)
 
     def _drop_if_outdated(self, trainer: Trainer) -> None:
         """This waits until the run goes on, so that a finished run keeps its best whatever it is started with."""
@@ -174,8 +199,10 @@ class Plateau(Callback):
         if trainer.is_complete and trainer.progress.iteration % self._iterations and not ends_epochs:
             return  # a longer run has no validation here
         basis = [name, sign, self._best.samples]
-        trainer.engine.observe(sign * scores[name], compares=self._basis in (None, basis))
-        self._basis = basis
+        trainer.engine.observe(
+            sign * scores[name], compares=self._basis in (None, basis) and not self._best.has_other_content
+        )
+        self._basis, self._best.has_other_content = basis, False
 
     def state_dict(self) -> dict[str, Any]:
         return {"basis": self._basis}

@@ -1,18 +1,13 @@
-"""Validation at an interval, and the closing test: of the final weights when pretraining, and else of the best."""
+"""Validation at an interval, and the closing test of the best weights."""
 
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 
-from megatrain.checkpoint.reader import Checkpoint, HeldWeights, copied_to_host
-from megatrain.checkpoint.run_folder import RunFolder
-from megatrain.checkpoint.writer import reporting_disk_errors
-from megatrain.contracts import Piece
 from megatrain.engine.contract import StepResult
 from megatrain.monitor.run_logger import RunLogger, named_line, scores_line, validation_lines
 from megatrain.monitor.scores import merge_set_scores
 from megatrain.training.callback import Callback
-from megatrain.training.callbacks.best_model import BestModel
+from megatrain.training.callbacks.best_weights import BestWeights
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
 from megatrain.training.callbacks.set_scores import ScoredSet
 from megatrain.training.context import Context
@@ -36,38 +31,41 @@ class Validation(Callback):
 
     def on_train_begin(self, trainer: Trainer) -> None:
         if self._scores_start:
-            _score(trainer, self._sets, self._logger, "validation", self._benchmarks)
+            _score(trainer, trainer.progress.iteration, self._sets, self._logger, "validation", self._benchmarks)
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
         if trainer.is_at(self._interval):
             trainer.notify(
-                "on_validation_end", _score(trainer, self._sets, self._logger, "validation", self._benchmarks)
+                "on_validation_end",
+                _score(trainer, trainer.progress.iteration, self._sets, self._logger, "validation", self._benchmarks),
             )
 
 
 class ClosingTest(Callback):
-    """Scores the final weights once the run is complete."""
+    """Tests what a complete pretraining run leaves: the best weights in its folder, or else the final ones."""
 
-    def __init__(self, logger: RunLogger, batches: ScoredSet | None, run: RunFolder | None) -> None:
-        self._logger = logger
+    def __init__(
+        self, batches: ScoredSet | None, best: BestWeights, checkpoints: CheckpointManager | None, logger: RunLogger
+    ) -> None:
         self._batches = batches
-        self._run = run
+        self._best = best
+        self._checkpoints = checkpoints
+        self._logger = logger
         self.scores: dict[str, float] | None = None
 
     def on_train_end(self, trainer: Trainer) -> None:
         if self._batches is None or not trainer.is_complete:
             return
-        self.scores = _score(trainer, {"test": self._batches}, self._logger, "test")
-        if self._run:
-            with trainer.ranks.together(), reporting_disk_errors(self._run.path):
-                if trainer.ranks.is_first:
-                    self._run.write_test({**self.scores, "type": "test", "iteration": trainer.progress.iteration})
+        with self._best.loaded(trainer) as (iteration, _):
+            self.scores = _score(trainer, iteration, {"test": self._batches}, self._logger, "test")
+        if self._checkpoints:
+            results = {**self.scores, "type": "test", "iteration": iteration}
+            self._checkpoints.change(trainer, lambda run: run.write_test(results))
 
 
 def _score(
-    trainer: Trainer, sets: Sets, logger: RunLogger, split: str, benchmarks: MoreScores | None = None
+    trainer: Trainer, iteration: int, sets: Sets, logger: RunLogger, split: str, benchmarks: MoreScores | None = None
 ) -> dict[str, float]:
-    iteration = trainer.progress.iteration
     started = time.perf_counter()
     results = {name: each.score(trainer) for name, each in sets.items()}
     scores = merge_set_scores({name: each.scores for name, each in results.items()})
@@ -94,38 +92,27 @@ def _score(
 
 
 class BestTest(Callback):
-    """Tests the best weights. It comes after the last save, from which it then restores the final weights.
-
-    A run with no folder holds its best weights in host memory, apart from the frozen ones `in_base`.
-    """
+    """Tests the best weights of a finetuning run."""
 
     def __init__(
-        self,
-        context: Context,
-        best: BestModel,
-        checkpoints: CheckpointManager | None,
-        in_base: Collection[str],
-        logger: RunLogger,
+        self, context: Context, best: BestWeights, checkpoints: CheckpointManager | None, logger: RunLogger
     ) -> None:
         self._context = context
         self._best = best
         self._checkpoints = checkpoints
         self._logger = logger
-        self._in_base = in_base
-        self._held: list[Piece] = []
         self.scores: dict[str, float] | None = None
 
     def on_validation_end(self, trainer: Trainer, scores: dict[str, float]) -> None:
-        is_best = self._best.iteration == trainer.progress.iteration
-        if is_best and self._checkpoints is None and self._context.test_data is not None:
-            self._held.clear()
-            if not trainer.is_complete:
-                self._held = self._copy(trainer)
+        if self._context.test_data is not None:
+            self._best.hold(trainer)
 
     def on_train_end(self, trainer: Trainer) -> None:
         if self._context.test_data is None or not trainer.is_complete:
             return
-        with self._best_weights(trainer) as (iteration, epoch), trainer.engine.evaluating():
+        if not self._best.is_selected:
+            self._logger.say("note: no score selected a best, so the final weights are tested")
+        with self._best.loaded(trainer) as (iteration, epoch), trainer.engine.evaluating():
             evaluation = self._context.evaluate(self._context.test_data)
         self.scores = evaluation.scores
         self._logger.say(scores_line(f"test, with the weights of epoch: {epoch}", self.scores))
@@ -134,29 +121,3 @@ class BestTest(Callback):
         if self._checkpoints:
             results = {**self.scores, "type": "test", "epoch": epoch, "iteration": iteration} if self.scores else None
             self._checkpoints.change(trainer, lambda run: run.write_test(results, evaluation.predictions))
-
-    @contextmanager
-    def _best_weights(self, trainer: Trainer) -> Iterator[tuple[int, int | None]]:
-        best = self._best
-        last = trainer.progress.iteration
-        if best.iteration is None or best.iteration == last:
-            if best.iteration is None:
-                self._logger.say("note: no score selected a best, so the final weights are tested")
-            yield last, trainer.epoch
-        elif checkpoints := self._checkpoints:
-            checkpoints.load_weights(trainer, Checkpoint(checkpoints.run.best_step(best.iteration), trainer.ranks))
-            yield best.iteration, best.epoch
-            checkpoints.load_weights(trainer, Checkpoint(checkpoints.run.step(last), trainer.ranks))
-        else:
-            final = self._copy(trainer)
-            self._load(trainer, self._held)
-            yield best.iteration, best.epoch
-            self._load(trainer, final)
-
-    def _copy(self, trainer: Trainer) -> list[Piece]:
-        return copied_to_host(trainer.engine.owned_pieces(False, self._in_base))
-
-    def _load(self, trainer: Trainer, pieces: list[Piece]) -> None:
-        weights = HeldWeights(pieces, trainer.engine.aliases(), trainer.ranks)
-        trainer.engine.load_weights(weights, without=self._in_base)
-        trainer.engine.load_averages(weights, set(weights.pieces))

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.settings import Settings
 from megatrain.contracts import Batch
@@ -18,10 +17,6 @@ from megatrain.models.products import linear
 from megatrain.models.transformer import Transformer
 
 LogitsOfRows = Callable[[slice], Tensor]
-
-
-def record_of(teacher: StoredModel) -> dict[str, Any]:
-    return {"location": teacher.location, "fingerprint": teacher.fingerprint(teacher.shapes())}
 
 
 def check_teacher(teacher: StoredModel, settings: Settings, tokenizer: Tokenizer | None) -> None:
@@ -49,16 +44,6 @@ def check_teacher(teacher: StoredModel, settings: Settings, tokenizer: Tokenizer
         raise InputError(f"{flag} reads {context} tokens, and this run {settings.data.seq_length}; lower --seq-length")
     if not teacher.is_built_in and (settings.data.reset_attention_mask or settings.data.reset_position_ids):
         raise InputError(f"{flag} can't keep packed documents apart; remove --reset-attention-mask and its like")
-
-
-def check_is_unchanged(teacher: StoredModel, name: str | None, resumed: Checkpoint) -> None:
-    """Refuse a resume in which the same name means other weights, as when the teacher's own run has gone on."""
-    before = resumed.manifest.run.get("teacher")
-    if before and resumed.settings["teacher"] == name and before["fingerprint"] != record_of(teacher)["fingerprint"]:
-        raise InputError(
-            f"--teacher {name} has changed since {resumed.folder} learnt from {before['location']}; name that "
-            f"checkpoint or, to go on with the new weights, {teacher.location}"
-        )
 
 
 @torch.no_grad()

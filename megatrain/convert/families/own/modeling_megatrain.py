@@ -117,7 +117,8 @@ class Mixture(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         s = self.s
-        logits = self.router(x).float()
+        is_precise = s.moe_router_score_function == "sigmoid"
+        logits = F.linear(x.float(), self.router.weight.float()) if is_precise else self.router(x).float()
         scores = logits.softmax(-1) if s.moe_router_score_function == "softmax" else logits.sigmoid()
         groups = scores if self.expert_bias is None else scores + self.expert_bias
         groups = groups.unflatten(-1, (s.moe_router_num_groups, -1))

@@ -1,0 +1,99 @@
+"""Completes a resume's request with the flags that its run was given. What a resume does not name keeps its value.
+
+A run stores what it was given, and not only the settings that came of it, so that a value which follows from others,
+such as the end of the decay, goes on following them.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from megatrain.config import settings as sections
+from megatrain.config.compat.megatron import LENGTHS
+from megatrain.config.model import ModelSettings
+from megatrain.config.options import Choice, Choices, flag_of, options_of
+from megatrain.config.resolve import Request, layered, stored_model_settings, stored_values
+from megatrain.errors import InputError, suggestion
+
+# The curve does not depend on these, and the next start may have other hardware, folders and limits.
+_OF_ONE_START = {
+    *options_of(sections.ParallelSettings, sections.EngineSettings),
+    *("micro_batch_size", "gradient_accumulation_steps", "num_workers", "data_cache_path", "data_cache_mb"),
+    *("config", "deepspeed_config", "unset", "save", "load", "save_buffer_mb", "distributed_timeout_minutes"),
+    *("exit_interval", "exit_duration_in_mins", "reset_lr_schedule", "load_optim", "skip_iterations"),
+    *("tensorboard_dir", "wandb_save_dir", "profile_iterations", "profile_ranks", "profile_dir"),
+}
+# `resolve` and the run's checkpoint keep these, whether or not a flag gave them.
+_SETTLED = {"global_batch_size", "load_pretrained", "lr_schedule_start"}
+_KEPT = {*options_of(*sections.SECTIONS), *(name for names in LENGTHS for name in names)} - _OF_ONE_START - _SETTLED
+
+_SHAPE_THE_CURVE = (
+    *(sections.OptimizerSettings, *sections.OPTIMIZER_SECTIONS, sections.ScheduleSettings, sections.LossScaleSettings),
+    *(sections.InfillingSettings, sections.DistillationSettings, sections.GuardSettings, sections.BenchmarkSettings),
+    *sections.TASK_SECTIONS,
+)
+
+
+def to_keep(choices: Choices) -> dict[str, Any]:
+    """Return the flags that a run stores for its resumes."""
+    return {name: choice.value for name, choice in choices.items() if name in _KEPT}
+
+
+def names_code(name: str, value: Any) -> bool:
+    """Return whether this value of a setting names Python code, which is never run on a run folder's word."""
+    return name == "eval_tasks_path" or (name in ("model", "task", "end_of_epoch_callback") and ":" in value)
+
+
+def resumed(request: Request, run: Mapping[str, Any], objects: Collection[str]) -> Request:
+    """Return the request, with what it leaves out as the stored `run` had it.
+
+    `objects` are the settings in whose place this start has a Python object.
+    """
+    given = run["given"] if "given" in run else _inferred(run)
+    kept: Choices = {}
+    for name in given.keys() & _KEPT - _unset(request) - set(objects):
+        value = tuple(given[name]) if isinstance(given[name], list) else given[name]
+        shown = " ".join(map(str, value)) if isinstance(value, tuple) else value
+        kept[name] = Choice(value, f"{flag_of(name)} {shown} (kept from the run)", "kept")
+        if names_code(name, value) and name not in request.choices:
+            raise InputError(
+                f"the run had {flag_of(name)} {value}, and megatrain runs no code that a run folder names; give that "
+                f"flag again, or go on without it with --unset {name.replace('_', '-')}"
+            )
+    named = {name: choice for name, choice in request.choices.items() if choice.kind != "implied"}
+    deepspeed = request.deepspeed
+    if not (deepspeed.scheduler or "lr_decay_style" in named.keys() | _unset(request)):
+        deepspeed = replace(deepspeed, scheduler=run.get("deepspeed", {}).get("scheduler"))
+    return replace(request, choices=layered(request.choices, kept, named), deepspeed=deepspeed, is_whole=True)
+
+
+def _unset(request: Request) -> set[str]:
+    names = {word.replace("-", "_") for word in request.section(sections.SourceSettings).unset}
+    if unknown := names - _KEPT:
+        hint = suggestion(min(unknown), _KEPT) or "; leave it out"
+        raise InputError(f"--unset {min(unknown)} is no flag that a resume can drop{hint}")
+    return names
+
+
+def _inferred(run: Mapping[str, Any]) -> dict[str, Any]:
+    """Return flags that give the settings of a run from before checkpoint version 4, which stored only those."""
+    stored = run["settings"]
+    values = {name: value for section in _SHAPE_THE_CURVE for name, value in stored_values(section, stored).items()}
+    names = options_of(ModelSettings).keys() - stored_model_settings(stored).architecture().keys()
+    names |= {"preset", "task", "phase_settings", "rampup_batch_size", "end_of_epoch_callback", "eval_iters"}
+    names |= {"reset_attention_mask", "reset_position_ids", "eod_mask_loss", "validation_metric", "validation_mode"}
+    values |= {name: stored.get(name) for name in names}
+
+    is_in_epochs = run.get("by_epochs") and stored["train_iters"] == stored["epochs"] * (
+        stored.get("lr_epoch_iters") or 0
+    )
+    values |= {"epochs": stored["epochs"]} if is_in_epochs else {"train_iters": stored["train_iters"]}
+    length = max(1, stored["train_iters"] - stored.get("lr_schedule_start", 0))
+    follows_others = {
+        "lr_decay_iters": stored["lr_decay_iters"] == length,
+        "lr_wsd_decay_iters": stored.get("lr_wsd_decay_iters") == max(1, stored["lr_decay_iters"] // 5),
+        "min_lr": stored["lr_decay_ratio"] is not None,
+        "lr_warmup_iters": stored["lr_warmup_fraction"] is not None,
+        "lr_epoch_iters": True,
+    }
+    return {name: value for name, value in values.items() if value is not None and not follows_others.get(name)}

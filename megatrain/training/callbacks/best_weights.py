@@ -1,0 +1,61 @@
+"""Loads a run's best weights for its closing test."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from megatrain.checkpoint.reader import Checkpoint, HeldWeights, copied_to_host
+from megatrain.contracts import Piece
+from megatrain.training.callbacks.best_model import BestModel
+from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
+from megatrain.training.trainer import Trainer
+
+
+class BestWeights:
+    """Puts a run's best weights into the engine for a while, and then the final ones again from the last save.
+
+    A run with no folder may `hold` its best weights in host memory, apart from the frozen ones `in_base`.
+    """
+
+    def __init__(self, best: BestModel, checkpoints: CheckpointManager | None, in_base: Collection[str]) -> None:
+        self._best = best
+        self._checkpoints = checkpoints
+        self._in_base = in_base
+        self._held: list[Piece] = []
+
+    def hold(self, trainer: Trainer) -> None:
+        """Keep the weights in memory, if they are the best so far and no folder keeps them."""
+        if self._best.iteration == trainer.progress.iteration and self._checkpoints is None:
+            self._held.clear()
+            if not trainer.is_complete:
+                self._held = self._copy(trainer)
+
+    @contextmanager
+    def loaded(self, trainer: Trainer) -> Iterator[tuple[int, int | None]]:
+        """Yield the iteration and the epoch of the best weights that the run still has."""
+        best = self._best
+        last = trainer.progress.iteration
+        if best.iteration in (None, last) or not (self._checkpoints or self._held):
+            yield last, trainer.epoch
+        elif checkpoints := self._checkpoints:
+            assert best.iteration is not None
+            checkpoints.load_weights(trainer, Checkpoint(checkpoints.run.best_step(best.iteration), trainer.ranks))
+            yield best.iteration, best.epoch
+            checkpoints.load_weights(trainer, Checkpoint(checkpoints.run.step(last), trainer.ranks))
+        else:
+            assert best.iteration is not None
+            final = self._copy(trainer)
+            self._load(trainer, self._held)
+            yield best.iteration, best.epoch
+            self._load(trainer, final)
+
+    @property
+    def is_selected(self) -> bool:
+        return self._best.iteration is not None
+
+    def _copy(self, trainer: Trainer) -> list[Piece]:
+        return copied_to_host(trainer.engine.owned_pieces(False, self._in_base))
+
+    def _load(self, trainer: Trainer, pieces: list[Piece]) -> None:
+        weights = HeldWeights(pieces, trainer.engine.aliases(), trainer.ranks)
+        trainer.engine.load_weights(weights, without=self._in_base)
+        trainer.engine.load_averages(weights, set(weights.pieces))

@@ -1,0 +1,50 @@
+"""Finds the teacher and the reference that a run depends on, and keeps those and its base in its folder."""
+
+from contextlib import suppress
+
+from megatrain.checkpoint.checks import check_seen_by_all
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.run_folder import BASE, TEACHER, RunFolder
+from megatrain.convert.bases import Base
+from megatrain.convert.loading import open_source, open_weights
+from megatrain.convert.sources import Source, Wanted, keep_source
+from megatrain.distributed.ranks import Ranks
+from megatrain.errors import InputError
+from megatrain.training.lineage import starts_of
+from megatrain.training.resume import StartPoint
+
+
+def open_teacher(name: str, resumed: Checkpoint | None, ranks: Ranks) -> Source:
+    """Open `--teacher`. On a resume, the same name means the weights that it meant before."""
+    record = resumed.manifest.run.get("teacher") if resumed else None
+    if resumed and record and resumed.settings["teacher"] == name:
+        return open_source(resumed, Wanted("its teacher", TEACHER, record), ranks, name)
+    check_seen_by_all(name, "--teacher", ranks)
+    return Source.of(open_weights(name, "--teacher", ranks)[0])
+
+
+def open_reference(checkpoint: Checkpoint, ranks: Ranks) -> Source:
+    """Open the weights that a run of dpo began with."""
+    start = starts_of(checkpoint)["load_pretrained"]
+    wanted = Wanted("its reference model", BASE, start, as_is=checkpoint.transformers_config is not None)
+    return open_source(checkpoint, wanted, ranks, start["name"])
+
+
+def keep_sources(
+    start_point: StartPoint,
+    base: Base | None,
+    teacher: Source | None,
+    has_reference: bool,
+    run: RunFolder,
+    ranks: Ranks,
+) -> None:
+    """Copy into the run folder what it lacks. A base is the reference too. All ranks call this."""
+    pretrained = base.source if base else None
+    if has_reference and not pretrained and start_point.pretrained:
+        pretrained = Source.of(start_point.pretrained)
+    elif has_reference and not pretrained and start_point.checkpoint:
+        with suppress(InputError):  # a resume has its scores, and needs the model only for new pairs
+            pretrained = open_reference(start_point.checkpoint, ranks)
+    for name, source in [(BASE, pretrained), (TEACHER, teacher)]:
+        if source:
+            keep_source(source, run, name, ranks)
