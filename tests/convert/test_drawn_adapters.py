@@ -58,12 +58,13 @@ def save_base(kind, is_tied, folder):
 
 
 def load_base(kind, task, folder, added):
+    eager = {"experts_implementation": "eager"} if kind in MIXTURES else {}  # which takes odd sizes
     if task == "SEQ_CLS":
         return transformers.AutoModelForSequenceClassification.from_pretrained(
-            folder, num_labels=3, ignore_mismatched_sizes=True
+            folder, **eager, num_labels=3, ignore_mismatched_sizes=True
         )
     auto = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
-    model = auto.from_pretrained(folder)
+    model = auto.from_pretrained(folder, **eager)
     if added:
         model.resize_token_embeddings(model.config.vocab_size + added, mean_resizing=False)
     return model

@@ -134,6 +134,7 @@ class Adapted:
                 module.modules_to_save.float()  # or the second load would round them to the base's type too
         report = adapted.load_adapter(folder, _NAME, torch_device="cpu")
         strays = [key for key in report.unexpected_keys if is_of_backbone or key.startswith(backbone) or self.labels]
+        strays = [key for key in strays if ".modules_to_save." not in key]  # peft saves a grown table twice
         if keys := [*report.missing_keys, *strays]:
             raise ValueError(f"{keys[0].removeprefix(PREFIX)} is in only one of the two")
         adapted.eval()
