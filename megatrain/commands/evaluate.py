@@ -22,6 +22,7 @@ from megatrain.convert.loading import open_weights
 from megatrain.data.batches import BatchSharder
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.distributed.ranks import Ranks, join
+from megatrain.distributed.timeouts import limit_waiting
 from megatrain.engine.objective import Replicas
 from megatrain.errors import InputError
 from megatrain.models.foreign import architecture_of
@@ -50,6 +51,7 @@ def run(choices: Choices) -> None:
         raise InputError("there is nothing to score; give --data FILE, or --eval-tasks")
     if not settings.data:
         refuse_any(choices, ["task", "predictions", "reference", "stride"], "is for a file; add --data")
+    limit_waiting(None)
     ranks = join()
     hardware.share_cores(ranks.local_size)
 

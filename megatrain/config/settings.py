@@ -103,7 +103,7 @@ class DataSettings:
     data_cache_path: str | None = option(
         None, "Where tokenised text is kept. Default: megatrain in $XDG_CACHE_HOME or ~/.cache.", metavar="DIR"
     )
-    data_cache_mb: int = option(10_240, "The most that is kept there of indexed datasets in buckets.", least=1)
+    data_cache_mb: int = option(10_240, "The most that is kept there of remote tokens, and again of indexes.", least=1)
     num_workers: int = option(0, "Processes that load batches ahead. With 0, a thread prefetches token data.", least=0)
 
 

@@ -165,8 +165,7 @@ def _corpora(settings: Settings, stored: Tokenizer | None, growth: Growth, say: 
     training = blend(0)
     assert training is not None
     fingerprints = [
-        {"name": corpus.name, "size": corpus.describe(), "share": float(share), "fingerprint": corpus.fingerprint}
-        | {"probed": corpus.probed_fingerprint}
+        {"name": corpus.name, "size": corpus.describe(), "share": float(share), **corpus.record}
         for corpus, share in zip(corpora, training.shares, strict=True)
     ]
     validation: dict[str, Blend | Stream] = {"validation": split} if (split := blend(1)) else {}

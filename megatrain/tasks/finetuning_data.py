@@ -182,9 +182,7 @@ def _texts(
     selecting = corpora[1 + _selecting(settings)]
     data = RunData(
         training=Blend([training], [1]),
-        fingerprints=[
-            {"name": corpus.name, "size": corpus.describe(), "share": 1.0, "fingerprint": corpus.fingerprint}
-        ],
+        fingerprints=[{"name": corpus.name, "size": corpus.describe(), "share": 1.0, **corpus.record}],
         tokenizer=tokenizer,
         vocab_size=vocab_size,
         tokens_per_sample=settings.data.seq_length,

@@ -50,7 +50,6 @@ def train(run_spec: RunSpec, job: Job) -> Result:
     if gives_back := hardware.gives_memory_back(ranks.device.type, run_spec.settings.engine.zero_stage, ranks.size):
         hardware.return_freed_memory()
     with watchdog, minding_memory(run_spec, ranks, logger.say), running_engine(run_spec, ranks, logger.say) as bundle:
-        watchdog.extend_torch_timeout()  # again, for the groups that DeepSpeed has made
         logger.say(*summary(run_spec, bundle, ranks), *start_lines(run_spec, ranks))
         if ranks.device.type == "cpu" and not gives_back:
             hardware.keep_freed_memory()

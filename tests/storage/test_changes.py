@@ -120,3 +120,11 @@ def test_a_cache_drops_the_oldest_entries_that_are_not_in_use(tmp_path):
             assert sum(file.stat().st_size for file in tmp_path.glob("*/file")) <= 1000
         assert (held / "file").exists()
     assert (entry / "file").exists()
+
+
+def test_a_resume_notices_one_changed_token_in_a_bucket(opened, bucket, tmp_path):
+    run = {"tokenizer": None, "vocab_size": 50, "save": tmp_path / "run", "eval_iters": 0, "train_iters": 2}
+    train(write(f"{bucket}/web", tmp_path), exit_interval=1, **run)
+    with pytest.raises(InputError, match="differs from"):
+        train(write(f"{bucket}/web", tmp_path, CHANGED), **run)
+    assert len(train(write(tmp_path / "web", tmp_path), **run).losses) == 1
