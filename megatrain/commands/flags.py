@@ -9,6 +9,7 @@ from megatrain.config.compat.megatron import LACKED, WITHOUT_EFFECT
 from megatrain.config.keywords import SHORT_FORMS, read_keywords
 from megatrain.config.options import Choices, Option, flag_of, options_of
 from megatrain.errors import InputError, suggestion
+from megatrain.utils.reading import print_note
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,10 +26,21 @@ class _Once(argparse.Action):
             raise InputError(f"{option_string} is given twice, and the first would be dropped; {way_out}")
 
 
+class _Replacing(argparse.Action):
+    """Stores a file's name, and says so if it replaces another. The advice of `plan` is pasted after a command."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if (earlier := vars(namespace).get(self.dest, values)) != values:
+            print_note(f"{option_string} {values} replaces {earlier}, which is not read")
+        setattr(namespace, self.dest, values)
+
+
 def _action(option: Option) -> Any:
     """Return what a repeated flag does. Run files add up, a later setting overrides, and no input is dropped."""
     if option.name == "config":
         return "extend"
+    if option.name == "deepspeed_config":
+        return _Replacing
     return _Once if option.many or option.metavar == "F" else "store"
 
 

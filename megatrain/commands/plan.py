@@ -14,10 +14,11 @@ from megatrain.config.model import ModelSettings
 from megatrain.config.options import Choice, Choices, build, flag_of, options_of
 from megatrain.config.presets.table import PRESETS, assumed_vocabulary
 from megatrain.config.resolve import Request, gather, with_defaults
-from megatrain.config.settings import CheckpointSettings, FreezingSettings, ParallelSettings
+from megatrain.config.settings import CheckpointSettings, DistillationSettings, FreezingSettings, ParallelSettings
 from megatrain.config.tools import PlanSettings
 from megatrain.config.values import parse_size
 from megatrain.convert.described import DescribedModel, open_description
+from megatrain.convert.sources import Source
 from megatrain.distributed.ranks import Ranks, pick_device
 from megatrain.errors import InputError
 from megatrain.memory.advice import Advice, Suggestion, advise, flags_to, in_words, readable, steps_to
@@ -114,7 +115,9 @@ def _draft(request: Request, ranks: int, device: str) -> tuple[RunSpec, bool]:
         _say(f"note: with no data or tokenizer, this assumes --vocab-size {size}")
         request = replace(request, choices=request.choices | {"vocab_size": Choice(size, "the assumed vocabulary")})
     code = UserCode() if has_data else UserCode(train_data=[None])
-    run_spec = prepare_run(request, code, Ranks(device=torch.device(device)), ranks, _say, start_point)
+    name = None if start_point.checkpoint else request.section(DistillationSettings).teacher
+    teacher = Source.of(described) if name and (described := open_description(name, "--teacher")) else None
+    run_spec = prepare_run(request, code, Ranks(device=torch.device(device)), ranks, _say, start_point, teacher)
     if not has_data:
         run_spec = replace(run_spec, data=replace(run_spec.data, tokens_per_sample=run_spec.settings.data.seq_length))
     return run_spec, has_data
@@ -139,6 +142,8 @@ def _facts(run_spec: RunSpec, work: Workload, has_data: bool) -> dict[str, Any]:
     samples = round(sum(run_spec.samples_by_source))
     tokens = samples * data.tokens_per_sample
     flops = flops_per_token(work.settings.model, data.tokens_per_sample) if work.has_known_shape and tokens else None
+    if flops and work.teacher:
+        flops += round(work.teacher.flops_per_token)
     corpora = zip(data.fingerprints, run_spec.passes, strict=False) if has_data else []
     return {
         "parameters": work.counts.parameters,

@@ -287,6 +287,8 @@ class UnconvertedModel(HuggingFaceModel):
             outline = build_foreign(config, self.labels)
         self._arranged = self._arrangement_of(outline) if source.is_strict and not zero else None
         self.transformers_config = _untied(config) if self._has_own_head(outline) else config
+        if source.adapter:
+            self._check_ties()
 
     def describe(self) -> str:
         why = f", as transformers builds it, since the built-in model has no {self._obstacle}" if self._obstacle else ""
@@ -310,6 +312,19 @@ class UnconvertedModel(HuggingFaceModel):
         vars(self).pop("_tensors", None)
         if self._arranged:
             self._arranged.close()
+
+    def _check_ties(self) -> None:
+        """Refuse an adapter that has changed only some names of a tensor which the model's class always ties."""
+        assert self.transformers_config is not None
+        with torch.device("meta"):
+            tensors = tensors_of(build_foreign(self.transformers_config, self.labels))
+        first_names: dict[Tensor, str] = {}
+        for name, tensor in tensors.items():
+            if (first := first_names.setdefault(tensor, name)) != name and self.differ(first, name):
+                raise InputError(
+                    f"{self.name} changes only one of {first} and {name}, which are tied in a "
+                    f"{self._config['model_type']} model, so it can't be merged; use it in peft"
+                )
 
     def _arrangement_of(self, outline: nn.Module) -> Arrangement | None:
         try:

@@ -7,6 +7,7 @@ the original. Without its copy it takes the original, but only if all of that is
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -108,7 +109,16 @@ def keep_source(source: Source, run: RunFolder, name: str, ranks: Ranks) -> None
         return
     if is_own:  # a folder of version 2, whose files are hard links to the original's
         folder = run.path / f"{name}.copy"
+    elif ranks.share(exists(folder)) and _is_copy_of(source.model, folder, ranks):  # an earlier attempt made it
+        return
     with ranks.together(), reporting_disk_errors(folder):
         if ranks.is_first and exists(folder):  # it is damaged, or holds weights that the run used before
             run.set_aside(folder, "superseded")
     write_copy(source.model, source.location, folder, ranks)
+
+
+def _is_copy_of(model: StoredModel, folder: Path, ranks: Ranks) -> bool:
+    with suppress(InputError):
+        checkpoint = Checkpoint(folder, ranks)
+        return checkpoint.is_copy and Copy(checkpoint).fingerprint(ranks) == model.fingerprint(ranks)
+    return False

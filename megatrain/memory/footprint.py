@@ -25,6 +25,7 @@ class Footprint:
     gradients: int
     optimizer: int  # the moments and the fp32 masters
     activations: int
+    teacher: int  # its weights, and what its forward pass holds
     save_buffer: int
     runtime: int
     peak: int  # on the device; on a CPU, of the whole process
@@ -100,18 +101,30 @@ def _footprint(work: Workload, part: Part) -> Footprint:
     offloaded = offloaded_gradients + (optimizer if work.offloads("optimizer") else 0)
     if work.offloads("param"):
         offloaded += weights
-    everything = runtime + weights + optimizer + held + offloaded_gradients
+    teacher = _teacher(work) if part.is_last else 0
+    everything = runtime + teacher + weights + optimizer + held + offloaded_gradients
     sizes = {
         "weights": weights + gathered,
         "gradients": held + standing + at_step + offloaded_gradients,
         "optimizer": optimizer,
         "activations": activations,
+        "teacher": teacher,
         "save_buffer": save,
         "runtime": runtime,
         "peak": everything + max(heap + save_beside_training, save) if on_cpu else everything - offloaded + heap,
         "on_host": 0 if on_cpu else offloaded + save,
     }
     return Footprint(**{kind: round(size) for kind, size in sizes.items()})
+
+
+def _teacher(work: Workload) -> float:
+    """Return what a teacher adds to the ranks that compute the loss. Its logits lie beside the student's."""
+    if work.teacher is None:
+        return 0
+    settings, element = work.settings, element_bytes(work.settings)
+    tokens = settings.training.micro_batch_size * settings.data.seq_length
+    passing = work.teacher.activation_bytes(element, tokens) + logit_bytes(settings, work.device, False)
+    return work.teacher.weight_bytes(element, work.replicas) + passing
 
 
 def _emulates_bf16(work: Workload) -> bool:

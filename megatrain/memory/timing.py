@@ -101,7 +101,9 @@ def _pass_seconds(work: Workload, card: Card, part: Part) -> float:
 
     seconds = tokens * flops / parts / _peak(work, card) + moved / _delivered(card.memory_rate)
     hooked = 2 if settings.engine.zero_stage == 3 else 1  # its hooks run on the host
-    return max(seconds, part.layers * _LAUNCHING_A_BLOCK[compiled] * repeated * hooked)
+    of_teacher = work.teacher.flops_per_token if work.teacher and part.is_last else 0  # which no rank divides
+    teaching = tokens * of_teacher / EFFICIENCY["products"] / _peak(work, card)
+    return max(seconds, part.layers * _LAUNCHING_A_BLOCK[compiled] * repeated * hooked) + teaching
 
 
 def _split_seconds(work: Workload, card: Card, part: Part) -> float:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from megatrain.config.compat.deepspeed_json import CPU_BUCKET, DeepSpeedJson
 from megatrain.config.settings import Settings
 from megatrain.memory.model_sizes import Outline, ParamCounts, Part
+from megatrain.memory.teacher import TeacherSizes
 from megatrain.optim.table import OPTIMIZERS
 
 _DEFAULTS = {
@@ -27,6 +28,7 @@ class Workload:
     is_built_in: bool
     has_known_shape: bool  # if so, `settings.model` gives the activations and the FLOPs
     validates: bool
+    teacher: TeacherSizes | None = None
 
     @property
     def counts(self) -> ParamCounts:

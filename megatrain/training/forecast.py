@@ -7,12 +7,17 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from megatrain.checkpoint.stored_model import StoredModel
+from megatrain.config.resolve import stored_model_settings
+from megatrain.config.settings import Settings
+from megatrain.convert.loading import blank_model
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import MegatrainError
 from megatrain.memory.advice import advise, in_words, readable
 from megatrain.memory.footprint import footprint_of
 from megatrain.memory.model_sizes import Outline, llama_like
 from megatrain.memory.search import Hardware
+from megatrain.memory.teacher import TeacherSizes
 from megatrain.memory.workload import Workload
 from megatrain.models.calling import is_transformers
 from megatrain.models.transformer import built_in_model
@@ -37,7 +42,17 @@ def workload_of(run_spec: RunSpec, ranks: int, device: str) -> Workload:
         each is not None for each in data.held_out
     )
     has_known_shape = is_built_in or is_foreign
-    return Workload(settings, run_spec.deepspeed, outline, ranks, device, is_built_in, has_known_shape, validates)
+    teacher = _teacher_sizes(run_spec.teacher.model, run_spec.settings) if run_spec.teacher else None
+    return Workload(
+        settings, run_spec.deepspeed, outline, ranks, device, is_built_in, has_known_shape, validates, teacher
+    )
+
+
+def _teacher_sizes(teacher: StoredModel, settings: Settings) -> TeacherSizes:
+    with torch.device("meta"):
+        model = blank_model(teacher)
+    shape = stored_model_settings(teacher.settings) if teacher.is_built_in else llama_like(model, settings.model)
+    return TeacherSizes.of(model, shape, settings.data.seq_length, teacher.is_built_in)
 
 
 def _on_meta_device(run_spec: RunSpec) -> nn.Module:

@@ -40,7 +40,8 @@ def starts_of(checkpoint: Checkpoint) -> dict[str, Start]:
 def check_start(checkpoint: Checkpoint, setting: str, name: str, ranks: Ranks) -> str | None:
     """Raise unless `name` means the weights that the run began with, or the place or the run that they came from.
 
-    Return a warning if that place now holds other weights. The same command must still resume the run.
+    A run that depends on those weights has them for itself, and so goes on if their place now holds others. That
+    returns a warning.
     """
     start = starts_of(checkpoint).get(setting)
     flag = flag_of(setting)
@@ -51,7 +52,8 @@ def check_start(checkpoint: Checkpoint, setting: str, name: str, ranks: Ranks) -
         is_in_place = ranks.share(str(followed(name).resolve()) in (start.get("location"), start.get("run")))
         if is_same or (is_same is None and (is_in_place or name == start["name"])):
             return None
-        if is_in_place:
+        depends_on_them = checkpoint.manifest.run.get("base") or checkpoint.settings.get("task") == "dpo"
+        if is_in_place and setting == "load_pretrained" and depends_on_them:
             return f"warning: {flag} {name} now holds other weights; this run goes on from those that it began with"
     began = f"from other weights, those of {start.get('location', start['name'])}" if start else "without it"
     raise InputError(

@@ -118,19 +118,20 @@ def prepare_run(
     world_size: int,
     say: Callable[[str], None],
     start_point: StartPoint | None = None,
+    teacher: Source | None = None,
 ) -> RunSpec:
     """Return the run, with its precision and compiling still open: `speed.py` settles those.
 
-    `megatrain plan` prepares a run for a `world_size` of ranks that do not exist, and may give a `start_point` whose
-    weights are only described.
+    `megatrain plan` prepares a run for a `world_size` of ranks that do not exist, and may give a `start_point` or a
+    `teacher` whose weights are only described.
     """
     for notice in request.notices:
         say(notice)
     start_point = start_point or find_start_point(request.section(CheckpointSettings), ranks)
     request = start_point.completed(request, code.replaced_flags)
     choices, given = None if code.has_objects else request.choices, to_keep(request.choices)
-    name = request.section(DistillationSettings).teacher
-    teacher = open_teacher(name, start_point.checkpoint, ranks) if name else None
+    if not teacher and (name := request.section(DistillationSettings).teacher):
+        teacher = open_teacher(name, start_point.checkpoint, ranks)
 
     with ranks.together():
         code = code.completed(request.choices)

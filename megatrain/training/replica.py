@@ -12,13 +12,12 @@ from megatrain.convert.loading import blank_model, model_of
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.gathering import divide, large_parameters
 from megatrain.engine.user_model import cast_at_the_borders
+from megatrain.memory.teacher import MOST_BYTES_HELD_WHOLE
 from megatrain.models.deferred import DeferredWeights
-
-_MOST_BYTES_HELD_WHOLE = 2**30  # gathering a smaller model's weights for each pass would cost more than it saves
 
 
 def is_worth_dividing(stored: StoredModel, dtype: torch.dtype, ranks: Ranks) -> bool:
-    return ranks.size > 1 and sum(map(math.prod, stored.shapes().values())) * dtype.itemsize > _MOST_BYTES_HELD_WHOLE
+    return ranks.size > 1 and sum(map(math.prod, stored.shapes().values())) * dtype.itemsize > MOST_BYTES_HELD_WHOLE
 
 
 def load_replica(

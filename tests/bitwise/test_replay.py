@@ -68,6 +68,8 @@ def test_it_replays_finetuning(corpus, tmp_path, capsys):
     capsys.readouterr()
     assert [replayed(capsys, tmp_path / "run", *words)[0] for words in ([], ["--from-iteration", 0])] == [0, 0]
     trained(corpus, "zero0", tmp_path / "base", train_iters=3)
+    assert replayed(capsys, tmp_path / "run", "--from-iteration", 0)[0] == 0
+    shutil.rmtree(tmp_path / "run/base_weights")
     assert "--load-pretrained has changed" in replayed(capsys, tmp_path / "run", "--from-iteration", 0)[2]
 
 

@@ -79,7 +79,7 @@ def test_the_records_are_those_of_the_last_training_and_the_last_test(files, tmp
     assert not (run / "test_results.json").exists()
     assert (run / "test_results.json.superseded").read_text() == first
 
-    finetune(save=run, lr=0.5, epochs=2, **SMALL, **files | {"test_data": None})
+    finetune(save=run, lr=0.5, epochs=2, unset="test_data", **SMALL, **files | {"test_data": None})
     assert settings(run)["lr"] == 0.5
     assert not (run / "test_predictions.jsonl").exists()
 

@@ -141,8 +141,8 @@ def test_the_selecting_name_is_fixed_by_the_first_score(tmp_path):
     run = {"save": tmp_path, "end_of_epoch_callback": lambda model, epoch: scores[epoch]}
     assert tune(epochs=2, **run).result.best_iteration == 3
     with pytest.raises(InputError, match="accuracy is not among the scores returned: f1"):
-        tune(**run)
-    assert tune(**run, validation_metric="f1").result.best_iteration == 9
+        tune(epochs=3, **run)
+    assert tune(epochs=3, **run, validation_metric="f1").result.best_iteration == 9
     assert (tmp_path / "best_step3.superseded").is_dir()
 
 

@@ -40,7 +40,7 @@ def test_a_run_file_drops_nothing(text, problem, tmp_path):
         asked("--config", tmp_path / "run.yaml")
 
 
-@pytest.mark.parametrize("flag", ["--data-path", "--valid-data", "--deepspeed_config", "--freeze"])
+@pytest.mark.parametrize("flag", ["--data-path", "--valid-data", "--chat-template", "--freeze"])
 def test_a_second_flag_drops_no_input(flag):
     with pytest.raises(InputError, match="is given twice"):
         asked(flag, "one", flag, "two")

@@ -161,7 +161,7 @@ def test_a_stored_run_keeps_the_recipe_that_its_preset_had():
     first = settings_of(preset="shakespeare-char", preset_version=1)
     resumed, _ = of_a_phase(from_an_older_release(first), preset="shakespeare-char")
     released = {"train_iters": 400, "global_batch_size": 12, "muon_momentum": 0.95, "rope_theta": 10_000}
-    released |= {"value_residual": False, "output_lr_scale": 1, "lr_base_width": 0, "eval_iters": 150, "lr": 5e-3}
+    released |= {"value_residual": False, "output_lr_scale": 1, "lr_base_width": 0, "lr": 5e-3}
     assert {name: resumed.flat()[name] for name in released} == released
     request = gather(read_keywords({"preset": "shakespeare-char"}, OPTIONS, flag_of))
     assert resolve(request, 1, base=from_an_older_release(first)).model == first.model

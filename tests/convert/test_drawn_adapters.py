@@ -123,7 +123,9 @@ def check_a_drawn_adapter(kind, data):
         try:
             ours = megatrain.load_model(adapter)
         except InputError as error:
-            assert options.keys() & NO_PLAIN_MODEL, error
+            is_partial = (added and "no rows of" in str(error)) or (kind == "t5" and "which are tied" in str(error))
+            is_partial |= "trainable_token_indices" in options and "lm_head" in options["target_modules"]
+            assert is_partial or options.keys() & NO_PLAIN_MODEL, error
             assert str(adapter) in str(error)
             return
         torch.testing.assert_close(logits_of(ours, kind), expected, atol=2e-4, rtol=1e-3)
@@ -152,3 +154,12 @@ def test_a_grown_embedding_is_exported_with_its_adapter(tmp_path):
     command("export", load=tmp_path / "adapter", output=tmp_path / "out")
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(logits_of(exported, "llama"), logits_of(theirs, "llama"), atol=1e-4, rtol=0)
+
+
+def test_new_tokens_may_be_trained_alone(tmp_path):
+    save_base("gpt2", True, tmp_path / "base")
+    config = peft.LoraConfig(target_modules=["c_attn"], trainable_token_indices=[41, 42])
+    theirs = peft.get_peft_model(load_base("gpt2", None, tmp_path / "base", 2), config).eval()
+    theirs.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    ours = megatrain.load_model(tmp_path / "adapter")
+    torch.testing.assert_close(logits_of(ours, "gpt2"), logits_of(theirs, "gpt2"), atol=1e-4, rtol=0)

@@ -161,13 +161,13 @@ def hub(tmp_path, monkeypatch):
     return hub
 
 
-def test_a_base_on_the_hub_is_pinned_to_its_commit_and_not_copied(hub, corpus, tmp_path):
+def test_a_base_on_the_hub_is_pinned_to_its_commit(hub, corpus, tmp_path):
     model = saved(config_of("llama"), hub.commits / "first")
     save_file(zeroed(hub.commits / "first"), hub.commits / "first/model-stale.safetensors")
     run = {"load_pretrained": "someone/model", "train_data": corpus, "lora_rank": 2, "lr": 0, "save": tmp_path / "run"}
     finetune(**run)
     assert not (hub.cache / "first/model-stale.safetensors").exists()
-    assert not (tmp_path / "run/base_weights").exists()
+    shutil.rmtree(tmp_path / "run/base_weights")
 
     saved(config_of("llama", num_hidden_layers=1), hub.commits / "second")
     hub.main = "second"

@@ -146,7 +146,7 @@ def evaluate_divided(**keywords):
     gatherings = []
     gathered = gathering._Unit.gathered
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("megatrain.training.replica._MOST_BYTES_HELD_WHOLE", 0)
+        patch.setattr("megatrain.training.replica.MOST_BYTES_HELD_WHOLE", 0)
         patch.setattr(gathering, "_LEAST_ELEMENTS", 50)
         patch.setattr(gathering._Unit, "gathered", lambda unit: gatherings.append(1) or gathered(unit))
         return evaluate(**keywords), len(gatherings)

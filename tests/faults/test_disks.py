@@ -22,7 +22,7 @@ def test_after_a_kill_inside_a_save_and_damage_to_the_one_before_the_run_goes_on
     assert (run / ".global_step6.tmp").is_dir()
     (damaged := run / "global_step4/rank00001-000.safetensors").write_bytes(b"cut")
 
-    job = start(**RUN | {"log_interval": 1})
+    job = start(**RUN | {"log_interval": 1, "task": "lm"})
     assert job.exit_codes() == [0, 0]
     assert f"warning: passing over a damaged checkpoint: {damaged} has 3 bytes" in job.output
     assert (run / "global_step4.damaged").is_dir()

@@ -109,7 +109,7 @@ def test_the_lock_keeps_a_second_job_out_and_ends_with_a_killed_one(start, corpu
     with pytest.raises(InputError, match=f"locked by another job .process {job.ranks[0].pid} on"):
         train(corpus, save=run)
     job.kill()
-    assert train(corpus, save=run, train_iters=saved_at(run) + 4).steps
+    assert train(corpus, task="lm", save=run, train_iters=saved_at(run) + 4).steps
 
 
 def launched(launcher, options, corpus, run, fault, **keywords):

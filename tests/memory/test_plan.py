@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -151,3 +152,16 @@ def test_bare_numbers_are_gigabytes_or_bytes():
 def test_what_is_no_size_is_refused(text):
     with pytest.raises(InputError, match="such as 80GB"):
         parse_size(text, "--memory-budget")
+
+
+def test_a_teacher_is_counted_without_its_weights(tmp_path):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 16}
+    transformers.LlamaConfig(**sizes, vocab_size=1000).save_pretrained(tmp_path)
+    parameters = 16 * (4 * 2048**2 + 3 * 2048 * 8192) + 2 * 1000 * 2048
+    run = {"preset": "tiny", "vocab_size": 1000, "gpu": "h100", "global_batch_size": 64}
+    alone, taught = command("plan", **run), command("plan", **run, teacher=tmp_path)
+    assert taught["peak_memory_bytes"] - alone["peak_memory_bytes"] == pytest.approx(2 * parameters, rel=0.03)
+    assert taught["flops_per_token"] - alone["flops_per_token"] == pytest.approx(2 * parameters, rel=0.03)
+    assert taught["days"] > alone["days"]
+    divided = command("plan", **run, teacher=tmp_path, ranks=8)["memory_bytes"]["teacher"]
+    assert divided == pytest.approx(2 * parameters * (1 / 8 + 1 / 16), rel=0.12)

@@ -1,5 +1,6 @@
 """Learning from a teacher."""
 
+import shutil
 from functools import partial
 
 import pytest
@@ -55,7 +56,7 @@ def test_the_steps_are_those_of_a_plain_loop(student, teacher, temperature, tmp_
 
 def divided(*arguments, **keywords):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("megatrain.training.replica._MOST_BYTES_HELD_WHOLE", 0)
+        patch.setattr("megatrain.training.replica.MOST_BYTES_HELD_WHOLE", 0)
         patch.setattr("megatrain.engine.gathering._LEAST_ELEMENTS", 100)
         return train(*arguments, **keywords)
 
@@ -75,13 +76,14 @@ def test_a_teacher_with_no_weight_changes_nothing_and_gives_its_tokenizer(base, 
     )
 
 
-def test_a_teacher_that_does_not_fit_or_has_changed_is_refused(base, corpus, tmp_path):
+def test_a_teacher_that_does_not_fit_or_is_lost_is_refused(base, corpus, tmp_path):
     with pytest.raises(InputError, match=r"--teacher .* has another tokenizer"):
         train(corpus, teacher=base, tokenizer="byte")
     with pytest.raises(InputError, match=r"--teacher .* reads 15 tokens, and this run 20"):
         train(corpus, teacher=base, seq_length=20)
     train(corpus, save=tmp_path / "teacher", train_iters=1, eval_iters=0)
     train(corpus, teacher=tmp_path / "teacher", save=tmp_path / "run", exit_interval=1)
-    train(corpus, save=tmp_path / "teacher", train_iters=2, eval_iters=0)
-    with pytest.raises(InputError, match=r"--teacher .* has changed since .* learnt from .*global_step1"):
+    train(corpus, save=tmp_path / "teacher", train_iters=2, eval_iters=0, keep_last=1)
+    shutil.rmtree(tmp_path / "run/teacher_weights")
+    with pytest.raises(InputError, match=r"needs its teacher: .*global_step1 now holds other weights"):
         train(corpus, teacher=tmp_path / "teacher", save=tmp_path / "run")

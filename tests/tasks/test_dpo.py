@@ -123,7 +123,8 @@ def test_a_resume_scores_only_new_pairs_and_evaluate_finds_the_reference(folder,
     (folder / "model").rename(folder / "moved")
     second = tuned(folder, save=folder / "run", exit_interval=4)
     assert "scoring" not in capsys.readouterr().out
-    with pytest.raises(InputError, match=r"need the reference model, .*model, which does not open"):
+    shutil.rmtree(folder / "run/base_weights")
+    with pytest.raises(InputError, match=r"needs its reference model: .*model is gone"):
         tuned(folder, save=folder / "run", test_data=folder / "valid.jsonl")
     (folder / "moved").rename(folder / "model")
     assert first + second + tuned(folder, save=folder / "run", test_data=folder / "valid.jsonl") == whole

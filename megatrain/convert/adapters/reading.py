@@ -21,9 +21,12 @@ from megatrain.convert.adapters.writing import ADAPTER_CONFIG, ADAPTER_WEIGHTS, 
 from megatrain.convert.weight_files import LazyTensors, from_safetensors
 from megatrain.errors import InputError, import_hf
 from megatrain.models.foreign import REGRESSION, auto_class, labels_in
+from megatrain.models.lora import is_linear, is_transposed
 
 _NAME = "default"  # of the adapter, in peft
 _HEADS = ("score.weight", "classifier.weight", "classifier.out_proj.weight", "classification_head.out_proj.weight")
+_UNGIVEN = 15 / 1024  # fills the rows that a base gains, until the adapter gives them
+_TOLERANCE = 1e-3
 _PLAIN_STARTS = [True, False, None, "gaussian", "eva", "orthogonal"]  # which leave the base as it is
 
 
@@ -59,12 +62,13 @@ class AdapterFolder:
             return known
         return [str(number) for number in range(head[0])] if head[0] > 1 else REGRESSION
 
-    def embedding_rows(self, model: Any) -> int:
-        """Return the rows of the embedding or the output layer that it holds whole, which may have grown, or 0."""
-        tables = [model.get_input_embeddings(), model.get_output_embeddings()]
-        names = [name for name, module in model.named_modules() if any(module is table for table in tables)]
-        keys = {f"{PREFIX}{name}{wrapped}.weight" for name in names for wrapped in ("", ".base_layer")}
-        return max((self.tensors[key][0][0] for key in keys & self.tensors.keys()), default=0)
+    def vocabulary(self, tables: list[str], before: int) -> int:
+        """Return the rows of the embedding that it was trained with, given the names of that and the output layer."""
+        keys = {f"{PREFIX}{name}{wrapped}.weight" for name in tables for wrapped in ("", ".base_layer")}
+        held = [self.tensors[key][0][0] for key in keys & self.tensors.keys()]
+        tokens = self.config.get("trainable_token_indices") or []
+        tokens = [token for own in tokens.values() for token in own] if isinstance(tokens, dict) else tokens
+        return max([*(held or [before]), *(token + 1 for token in tokens)])
 
 
 class Adapted:
@@ -108,14 +112,13 @@ class Adapted:
         model, report = auto_class(config, self.labels).from_pretrained(
             base, dtype="auto", ignore_mismatched_sizes=True, **classes, **safely
         )
-        before = len(model.get_input_embeddings().weight)
-        if (rows := self._adapter.embedding_rows(model)) and rows != before:
+        tables = [model.get_input_embeddings(), model.get_output_embeddings()]
+        self._tables = [name for name, module in model.named_modules() if any(module is each for each in tables)]
+        before = len(tables[0].weight)
+        if (rows := self._adapter.vocabulary(self._tables, before)) != before:
             model.resize_token_embeddings(rows, mean_resizing=False)
-            for table in filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]):
-                table.weight[before:] = torch.nan  # until the adapter gives them
-        self._tables = [
-            table.weight for table in [model.get_input_embeddings(), model.get_output_embeddings()] if table
-        ]
+            for name in self._tables:
+                model.get_submodule(name).weight[before:] = _UNGIVEN
         return model.eval(), {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
 
     def _inject(self) -> None:
@@ -162,11 +165,14 @@ class Adapted:
             for key, like in tensors_of(self._plain_layer(wrapper)).items():
                 if is_replaced or f"{module}.{key}" not in made_up:
                     tensors[f"{module}.{key}"] = (list(like.shape), partial(self._tensor, module, key))
-            if type(wrapper) not in kinds:  # so that a kind which can't be merged is refused now
+            if type(wrapper) not in kinds or module in self._tables:  # so that what can't be merged is refused now
                 kinds.add(type(wrapper))
                 self._merged(module)
-        for name, (shape, opened) in tensors.items():
-            if any(shape == list(table.shape) for table in self._tables) and opened().isnan().any():
+        for name in self._tables:
+            wrapper = self._wrappers.get(name)
+            is_updated = isinstance(wrapper, self._peft.tuners.lora.LoraLayer)  # which would hide such a row
+            rows = self._plain_layer(wrapper).weight if is_updated else tensors[f"{name}.weight"][1]()
+            if (rows == _UNGIVEN).all(1).any():
                 raise ValueError(f"it has more tokens than its base, and no rows of {name} for them")
         return tensors
 
@@ -183,11 +189,15 @@ class Adapted:
     def _merge(self, module: str) -> dict[str, Tensor]:
         """Merge a copy of one layer, in fp32. So a tied pair, of which only one is adapted, comes apart."""
         layer = deepcopy(self._wrappers[module]).float()
+        probe = _probe_for(self._plain_layer(layer))
+        expected = None if probe is None else layer(probe)
         if hasattr(layer, "unload_and_optionally_merge_module"):
             layer = layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
         else:
             layer.merge()
             layer = layer.get_base_layer()
+        if expected is not None and (layer(probe) - expected).norm() > _TOLERANCE * expected.norm():
+            raise ValueError(f"once merged, {module} gives other results")
         return {key: values.detach() for key, values in tensors_of(layer).items()}
 
     @contextmanager
@@ -212,3 +222,11 @@ class Adapted:
             logging.set_verbosity(verbosity)
             if has_bars:
                 logging.enable_progress_bar()
+
+
+def _probe_for(layer: nn.Module) -> Tensor | None:
+    """Return an input with which to check a linear layer's merge, or None for another kind of layer."""
+    if not is_linear(layer):
+        return None
+    inputs = layer.get_parameter("weight").shape[0 if is_transposed(layer) else 1]
+    return torch.randn(1, 2, inputs, generator=torch.Generator().manual_seed(0))
