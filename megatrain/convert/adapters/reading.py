@@ -172,7 +172,7 @@ class Adapted:
             wrapper = self._wrappers.get(name)
             is_updated = isinstance(wrapper, self._peft.tuners.lora.LoraLayer)  # which would hide such a row
             rows = self._plain_layer(wrapper).weight if is_updated else tensors[f"{name}.weight"][1]()
-            if (rows == _UNGIVEN).all(1).any():
+            if rows.eq(_UNGIVEN).all(1).any():
                 raise ValueError(f"it has more tokens than its base, and no rows of {name} for them")
         return tensors
 
@@ -196,6 +196,8 @@ class Adapted:
         else:
             layer.merge()
             layer = layer.get_base_layer()
+        if any(self._outermost_wrappers(layer, "")):
+            raise ValueError(f"{module} is adapted in two ways at once")
         if expected is not None and (layer(probe) - expected).norm() > _TOLERANCE * expected.norm():
             raise ValueError(f"once merged, {module} gives other results")
         return {key: values.detach() for key, values in tensors_of(layer).items()}
