@@ -109,3 +109,34 @@ def test_a_stored_export_opens():
     torch.testing.assert_close(
         stored, megatrain.load_model(ROOT / "tests/stored/v3-latent-experts/run")(torch.arange(8)[None])
     )
+
+
+@pytest.mark.parametrize(
+    ("version", "copies", "losses"),
+    [
+        # LoRA with a teacher. Its base is the files of a model, and its fingerprints are spot checks.
+        (
+            "v3-sources",
+            {"base_weights", "base_weights.copy", "teacher_weights"},
+            [2.24619, 2.029394, 2.000731, 2.192167],
+        ),
+        # LoRA for dpo, with a copy of its base and a checksum of its reference scores.
+        ("v4-sources", {"base_weights"}, [0.666502, 0.663719, 0.659564, 0.657838]),
+    ],
+)
+def test_a_stored_run_goes_on_with_copies_of_its_sources(version, copies, losses, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored" / version, tmp_path / version))
+    before, recorder = megatrain.load_model("run")(torch.arange(8)[None]), Recorder()
+    megatrain.finetune(config="run.yaml", save="run", exit_interval=6, keep_last=3, callbacks=[recorder])
+    assert {path.name for path in Path("run").glob("*_weights*")} == copies
+    shutil.rmtree("teacher", ignore_errors=True)
+    if "base_weights.copy" in copies:
+        Path("run/base_weights/model.safetensors").write_bytes(b"rewritten through its hard link")
+    megatrain.finetune(save="run", callbacks=[recorder])
+    assert [step.loss for step in recorder.steps] == pytest.approx(losses, abs=1e-5)
+    assert torch.equal(megatrain.load_model("run/global_step4")(torch.arange(8)[None]), before)
+
+
+def test_a_stored_adapter_opens_on_the_base_that_it_holds():
+    models = (megatrain.load_model(ROOT / "tests/stored/v4-sources" / name) for name in ["adapter", "run"])
+    torch.testing.assert_close(*(model(torch.arange(8)[None]) for model in models))

@@ -171,7 +171,7 @@ class Adapted:
         for name in self._tables:
             wrapper = self._wrappers.get(name)
             is_updated = isinstance(wrapper, self._peft.tuners.lora.LoraLayer)  # which would hide such a row
-            rows = self._plain_layer(wrapper).weight if is_updated else tensors[f"{name}.weight"][1]()
+            rows: Any = self._plain_layer(wrapper).weight if is_updated else tensors[f"{name}.weight"][1]()
             if rows.eq(_UNGIVEN).all(1).any():
                 raise ValueError(f"it has more tokens than its base, and no rows of {name} for them")
         return tensors

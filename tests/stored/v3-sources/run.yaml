@@ -1,0 +1,11 @@
+task: sft
+train_data: rows.jsonl
+teacher: teacher
+load_pretrained: base
+lora_rank: 2
+global_batch_size: 2
+epochs: 4
+lr: 0.03
+precision: fp32
+log_interval: 1
+keep_last: 1

@@ -1,0 +1,10 @@
+task: dpo
+train_data: pairs.jsonl
+load_pretrained: base
+lora_rank: 2
+global_batch_size: 2
+epochs: 4
+lr: 0.03
+precision: fp32
+log_interval: 1
+keep_last: 1
