@@ -19,7 +19,7 @@ from megatrain.config.keywords import read_run_file
 from megatrain.config.layouts import DEFAULT_MICRO_BATCH, check_layout, settle_batch_sizes, settle_bitwise_batch_sizes
 from megatrain.config.migration import BEFORE_THEY_EXISTED, preset_at
 from megatrain.config.model import ModelSettings
-from megatrain.config.options import Choice, Choices, Option, agree, build, flag_of, options_of
+from megatrain.config.options import Choice, Choices, Option, agree, build, flag_of, options_of, refuse_any
 from megatrain.config.presets.kinds import MODEL_KINDS
 from megatrain.config.settings import CORE_SECTIONS, FEATURE_SECTIONS, SECTIONS, ScheduleSettings, Settings
 from megatrain.errors import InputError, suggestion
@@ -67,8 +67,9 @@ def gather(
     deepspeed = DeepSpeedJson() if source is None else read_deepspeed_json(source)
     for name, choice in deepspeed.choices.items():
         agree(choices, name, choice)
-    if build(OtherTrainersSettings, choices).accumulate_allreduce_grads_in_fp32:
-        deepspeed = _reducing_in_fp32(deepspeed, choices["accumulate_allreduce_grads_in_fp32"])
+    if (kind := deepspeed.rest.get("communication_data_type", "fp32")) != "fp32":
+        why = f'contradicts "communication_data_type": "{kind}" in {deepspeed.name}; remove one'
+        refuse_any(choices, ["accumulate_allreduce_grads_in_fp32"], why)
     if (precision := choices.get("precision")) and precision.value in deepspeed.disabled_precisions:
         disabled = deepspeed.disabled_precisions[precision.value]
         raise InputError(f'{precision} contradicts {disabled}; remove one, or set the key to "auto"')
@@ -78,12 +79,6 @@ def gather(
     check_command(choices, by_epochs)
     notices = [f"note: these have no effect here: {', '.join(idle)}"] if idle else []
     return Request(choices, deepspeed, by_epochs, (*notices, *deepspeed.notices))
-
-
-def _reducing_in_fp32(deepspeed: DeepSpeedJson, flag: Choice) -> DeepSpeedJson:
-    if (kind := deepspeed.rest.get("communication_data_type", "fp32")) != "fp32":
-        raise InputError(f'{flag} contradicts "communication_data_type": "{kind}" in {deepspeed.name}; remove one')
-    return dataclasses.replace(deepspeed, rest={**deepspeed.rest, "communication_data_type": "fp32"})
 
 
 def overridden(choices: Choices, by: Choices) -> Choices:

@@ -117,7 +117,8 @@ def _open_adapter(name: str, flag: str, zero: ZeroCheckpoint | None, reading: Re
             f"{flag} {name} is an adapter for other weights than {place} now holds; put those back, or export its run "
             "again"
         )
-    adapted = Adapted(adapter, base.folder, config)
+    has_head = reading.is_strict or architecture_of(config) == "encoder"  # a stored run read a decoder without it
+    adapted = Adapted(adapter, base.folder, config, adapter.labels(config) if has_head else None)
 
     def fingerprint(ranks: Ranks) -> str:
         fields = {key: value for key, value in adapter.config.items() if key != "base_model_name_or_path"}

@@ -91,8 +91,6 @@ def flags_to(target: Workload, work: Workload) -> str:
         values |= {name: choice.value for name, choice in work.deepspeed.choices.items() if name not in after}
         if work.deepspeed.disabled_precisions:
             values["precision"] = work.settings.engine.precision
-        if work.deepspeed.rest.get("communication_data_type") == "fp32":
-            values["accumulate_allreduce_grads_in_fp32"] = True
     for name, value in after.items():
         is_unused = value == before[name] == (1 if name.endswith("parallel_size") else _OFF.get(name))
         if not is_unused:

@@ -4,6 +4,7 @@ from megatrain import InputError
 from megatrain.data.folders import find_files
 from megatrain.data.listing import alphabetical_order
 from megatrain.recipes.audio.clips import find_clips
+from tests.helpers import train, write_documents
 
 
 def folder_of(root, *names):
@@ -85,3 +86,15 @@ def test_a_glob_keeps_held_out_shards_apart_whatever_else_it_matches(tmp_path, c
 def test_a_folder_of_clips_has_all_its_formats_and_none_of_its_test_split(tmp_path):
     folder_of(tmp_path, "train/a.wav", "train/b.mp3", "test/c.wav")
     assert [clip.path.name for clip in find_clips(str(tmp_path))] == ["a.wav", "b.mp3"]
+
+
+def test_a_run_that_read_shard_10_before_shard_2_resumes_in_that_order(tmp_path):
+    (tmp_path / "shards").mkdir()
+    for number in (2, 10):
+        write_documents(tmp_path / f"shards/part-{number}.jsonl", [f"the cat sat on {number} mats"] * 9)
+    run = {"split": "1,0,0", "train_iters": 4}
+    with alphabetical_order():
+        whole = train(tmp_path / "shards", **run).losses
+        first = train(tmp_path / "shards", **run, save=tmp_path / "run", exit_interval=2).losses
+    assert first + train(tmp_path / "shards", **run, save=tmp_path / "run").losses == whole
+    assert train(tmp_path / "shards", **run).losses != whole

@@ -94,7 +94,7 @@ class OtherTrainersSettings:
     cloze_eval: bool = option(False, "Checks that the task fills a blank: multiple-choice, or one with a --pattern.")
     pattern_id: int | None = option(None, "GLM's own patterns are not here, so it needs a --pattern.", least=0)
     pipeline_parallel: bool = option(True, "--no-pipeline-parallel is one stage.")
-    accumulate_allreduce_grads_in_fp32: bool = option(False, "Also reduce gradients in fp32. They always add up in it.")
+    accumulate_allreduce_grads_in_fp32: bool = option(False, "Gradients are summed in fp32 with or without it.")
     use_distributed_optimizer: bool = option(False, "--zero-stage 1.")
     recompute_activations: bool = option(False, "--recompute-granularity selective.")
     position_embedding_type: str | None = option(None, "Rotary or not.", choices=["learned_absolute", "rope"])

@@ -74,10 +74,10 @@ class AdapterFolder:
 class Adapted:
     """A base with an adapter on it: its config, and its merged tensors under the names that it has in memory."""
 
-    def __init__(self, adapter: AdapterFolder, base: Path, config: dict[str, Any]) -> None:
+    def __init__(self, adapter: AdapterFolder, base: Path, config: dict[str, Any], labels: list[str] | None) -> None:
         self._adapter = adapter
         self._peft = import_hf("peft")
-        self.labels = adapter.labels(config)
+        self.labels = labels
         self._merged = lru_cache(maxsize=1)(self._merge)
         with self._refusing(), torch.random.fork_rng([]), torch.no_grad():
             torch.default_generator.manual_seed(0)  # some kinds draw as they load, and all ranks must agree
