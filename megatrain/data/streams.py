@@ -43,10 +43,12 @@ class Stream:
         if isinstance(self.source, Iterator):
             raise InputError(f"{self.name} is an iterator, which can be read only once; give an IterableDataset")
 
-    def micro_batches(self, sharder: BatchSharder, seed: int, epoch: int = 0, skipped: int = 0) -> Iterator[MicroBatch]:
-        """Yield this rank's micro-batches of an epoch, after skipping `skipped` items."""
+    def micro_batches(
+        self, sharder: BatchSharder, seed: int, epoch: int = 0, skipped: int = 0, most: int | None = None
+    ) -> Iterator[MicroBatch]:
+        """Yield this rank's micro-batches of an epoch, after skipping `skipped` items and up to `most`."""
         seed = derive_seed(seed, "stream", epoch, sharder.ranks.rank)
-        items = self._items(seed, epoch)
+        items = islice(self._items(seed, epoch), most)
         if sum(1 for _ in islice(items, skipped)) < skipped:
             raise InputError(f"{self.name} ends before the {skipped:,} items that the run had read; give the same data")
         size = 1 if self.is_batched else sharder.micro_batch_size
@@ -115,10 +117,11 @@ class StreamEvaluation:
     def __init__(self, stream: Stream, sharder: BatchSharder, most_samples: int | None = None) -> None:
         stream.check_repeats()
         self._stream, self._sharder = stream, sharder
-        self._most = most_samples and -(-most_samples // (sharder.micro_batch_size * sharder.ranks.size))
+        in_an_item = sharder.micro_batch_size if stream.is_batched else 1
+        self._most = most_samples and -(-most_samples // (in_an_item * sharder.ranks.size))
 
     def __iter__(self) -> Iterator[MicroBatch]:
-        lockstep = Lockstep(islice(self._stream.micro_batches(self._sharder, seed=0), self._most), self._sharder)
+        lockstep = Lockstep(self._stream.micro_batches(self._sharder, seed=0, most=self._most), self._sharder)
         if not (first := lockstep.take(1)):
             raise InputError(f"{self._stream.name} is empty; give at least one example")
         yield from first
