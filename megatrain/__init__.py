@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from megatrain.monitor.timers import timer
     from megatrain.training.callback import Callback
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Audio",
     "Callback",
