@@ -13,7 +13,7 @@ from torch import Tensor
 from megatrain.contracts import MicroBatch
 from megatrain.data.checksums import Checksums, checksums_of
 from megatrain.data.prefetch import map_ahead
-from megatrain.data.samples import Collate
+from megatrain.data.samples import Collate, shuffled_index
 from megatrain.data.schedule import Blend, DataSchedule, Draw, Position, Segment
 from megatrain.distributed.ranks import Ranks
 from megatrain.utils import torch_private
@@ -212,6 +212,15 @@ class EvaluationBatches:
             sum(column)
             for column in zip(*filter(None, ranks.gather([*map(sum, zip(*rows, strict=True))])), strict=True)
         ]
+
+    def in_text_order(self) -> Iterator[tuple[Any, bool]]:
+        """Yield held-out samples of packed text as they lie in their corpora, each with whether it follows the last."""
+        sizes = [len(source) for source in self._blend.sources]
+        places = {draw: (draw[0], shuffled_index(draw[1], sizes[draw[0]], 0)[1]) for draw in self._draws}
+        draws, taken = sorted(places, key=places.__getitem__), set(places.values())
+        for group in (draws[first : first + _FETCHED_AT_ONCE] for first in range(0, len(draws), _FETCHED_AT_ONCE)):
+            for draw, sample in zip(group, self._blend.load(group), strict=True):
+                yield sample, (draw[0], places[draw][1] - 1) in taken
 
     def __iter__(self) -> Iterator[MicroBatch]:
         batches = self._sharder.shard(self._blend, self._draws, seed=0)

@@ -31,6 +31,8 @@ class Kind(Enum):
     SCORES = auto()
     PAUSE = auto()
     RESUME = auto()
+    CHANGE = auto()
+    PHASE = auto()
     SETTING = auto()
     STEP = auto()  # these two are DeepSpeed's own
     STEP_TIMERS = auto()
@@ -58,7 +60,9 @@ _STAMP = re.compile(rb"0000-00-00[ T]00:00:00(?:\.0+)?(?=\] *$)")
 _ACROSS_RANKS = re.compile(rb"([A-Za-z][\w/ -]{0,80}?) ?\.*: \((" + _NUMBER + rb"), (" + _NUMBER + rb")\) *$")
 _LONGEST_RANK = re.compile(rb"([A-Za-z][\w/ -]{0,80}?) \.+: (" + _NUMBER + rb") *$")
 _SETTING = re.compile(rb"  ([a-z]\w{0,80}) \.{3,} (\S.{0,200})$")
-_IS_WORTH_READING = re.compile(rb"iteration|time \(ms\)|step=0|\.\.\.|: \(0|\.: 0|\|epoch: |slowest rank")
+_IS_WORTH_READING = re.compile(
+    rb"iteration|time \(ms\)|step=0|\.\.\.|: \(0|\.: 0|\|epoch: |slowest rank|changed: |  phase "
+)
 
 _KEYS = {
     "consumed samples": "consumed_samples",
@@ -96,6 +100,8 @@ _SENTENCES = [
         rb"|the end of training for val data) \|[^|]*?: (?P<loss>#) *\|",
     ),
     (Kind.RESUME, rb"(?:resuming|loaded checkpoint|rolling back) .{0,500}?(?:at|to) iteration (?P<iteration>0+)"),
+    (Kind.CHANGE, rb"  changed: --(?P<name>[a-z0-]{1,80}) (?P<before>.+?) -> "),
+    (Kind.PHASE, rb"    phase .{1,80}? \| loss: (?P<loss>#)"),
     (Kind.TIMERS, rb"slowest rank: (?P<slowest_rank>0+)"),
     (Kind.STEP, rb"\bstep=(?P<iteration>0+), skipped=(?P<skipped_so_far>0+), lr=\[(?:np\.float00\()?(?P<lr>#)[,)\]]"),
     (

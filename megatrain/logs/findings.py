@@ -6,12 +6,13 @@ the collectives loom large, and nothing is wrong.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from megatrain.logs import nesting
+from megatrain.logs.finding import Finding
 from megatrain.logs.history import History
+from megatrain.logs.learning import DATA_SETTINGS, learning_finding
 from megatrain.logs.summary import Summary, pauses_of
 from megatrain.utils.wording import counted, duration
 
@@ -19,20 +20,11 @@ _USUAL_SHARE = 0.2  # of an iteration, for the optimizer or for communication
 _BLOCK = 8  # records whose median is the loss that the next ones are judged against
 
 
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    title: str
-    seconds_lost: float
-    evidence: str
-    advice: str
-    rank: int | None = None
-
-
 def findings_of(history: History, summary: Summary) -> list[Finding]:
-    """Return the run's findings, the costliest first."""
+    """Return the run's findings: any about what it learns, and then the costliest first."""
     found = filter(None, (test(history, summary) for test in _TESTS))
-    return sorted(found, key=lambda finding: -finding.seconds_lost)
+    by_cost = sorted(found, key=lambda finding: -finding.seconds_lost)
+    return [*filter(None, [learning_finding(history, summary)]), *by_cost]
 
 
 def _total(history: History, kind: nesting.Kind, extreme: str | None = None) -> tuple[str, np.ndarray]:
@@ -203,19 +195,26 @@ def _growing_memory(history: History, summary: Summary) -> Finding | None:
     return Finding("memory", "Growing memory", 0.0, evidence, advice)
 
 
+def _spikes_in(curve: np.ndarray) -> np.ndarray:
+    is_spike = np.zeros(len(curve), bool)
+    if len(curve) > (block := min(_BLOCK, max(3, len(curve) // 4))):
+        before = curve[: (len(curve) - 1) // block * block].reshape(-1, block)
+        level = np.median(before, axis=1)
+        noise = np.percentile(np.abs(np.diff(curve)), 75)
+        limit = np.maximum(level + np.maximum(np.maximum(0.15 * np.abs(level), 0.25), 6 * noise), before.max(axis=1))
+        is_spike[block:] = curve[block:] > np.repeat(limit, block)[: len(curve) - block]
+    return is_spike
+
+
 def _loss_spikes(history: History, summary: Summary) -> Finding | None:
     if not ("loss" in history.table or "nan" in history.table or summary.rollbacks):
         return None
     losses = history.column("loss")
     rows = np.flatnonzero(history.standing & np.isfinite(losses))
     is_spike = np.zeros_like(history.standing)
-    if len(rows) > (block := min(_BLOCK, max(3, len(rows) // 4))):
-        curve = losses[rows]
-        before = curve[: (len(curve) - 1) // block * block].reshape(-1, block)
-        level = np.median(before, axis=1)
-        noise = np.percentile(np.abs(np.diff(curve)), 75)
-        limit = np.maximum(level + np.maximum(np.maximum(0.15 * np.abs(level), 0.25), 6 * noise), before.max(axis=1))
-        is_spike[rows[block:]] = curve[block:] > np.repeat(limit, block)[: len(curve) - block]
+    if not history.log.has_phases:  # a GAN's losses swing as its players take turns
+        for own in np.split(rows, np.searchsorted(rows, history.rows_that_change(DATA_SETTINGS))):
+            is_spike[own] = _spikes_in(losses[own])
     nans = np.where(history.standing, np.nan_to_num(history.column("nan")), 0)
     if "loss" in history.table:  # Megatron gives no loss for an interval in which every iteration was skipped
         is_nan = history.standing & ~np.isfinite(losses) & ~(history.column("skipped") > 0)

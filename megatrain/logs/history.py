@@ -1,6 +1,7 @@
 """A log as one run: which records stand after its restarts, what each covers, and which are its warm-up."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from megatrain.logs.nesting import PAUSES, parents_of
 _WARM_UP_FACTOR = 1.5
 _ROWS_AT_ONCE = 2**13
 _COUNTS = {"iteration", "epoch", "consumed_samples", "consumed_tokens", "global_batch_size", "skipped", "nan"}
-_COUNTS |= {"slowest_rank", "rank"}
+_COUNTS |= {"slowest_rank", "rank", "since"}
 _NOT_OF_A_RECORD = {"train_iters", "skipped_so_far", "allocated_mb", "max_allocated_mb"}
 
 
@@ -53,6 +54,44 @@ class History:
         if name.startswith("timers_ms."):
             return self.timer(name.removeprefix("timers_ms."))
         return self.table.column(name)
+
+    def since(self) -> np.ndarray:
+        """Return, for each standing record, the iteration after which its mean loss and its counts begin.
+
+        megatrain's begin at a multiple of the log interval: a resume, a branch or an epoch's end does not clear them.
+        """
+        iterations = self.iteration[self.standing]
+        logged = self.table.column("since")[self.standing]
+        if np.isfinite(logged).all():
+            return logged
+        since = iterations - self.span[self.standing]
+        if self.dialect == "megatrain":
+            intervals = self._intervals()[self.standing]
+            before = [start.changed.get("log_interval") for start in self.log.starts if start.row == 0]
+            since[0] -= np.nan_to_num(since[0] % next(filter(None, map(_interval, [*before, intervals[0]])), np.nan))
+            since[1:] = np.where(iterations[:-1] % intervals[:-1] > 0, since[0], iterations[:-1])
+            np.maximum.accumulate(since, out=since)
+        np.copyto(since, logged, where=np.isfinite(logged))
+        return since
+
+    def total(self, name: str) -> int:
+        """Return the sum of a count. A record does not add to it if the next one counts the same iterations again."""
+        counts = self.column(name)[self.standing]
+        if (counts > 0).any() and self.dialect == "megatrain":
+            counts = counts[np.diff(self.since(), append=np.inf) != 0]
+        return int(np.sum(counts, where=np.isfinite(counts)))
+
+    def rate(self, name: str) -> float:
+        """Return the mean of a rate over the steady time. A mean over iterations would flatter an uneven run."""
+        rates = self.column(name)
+        among = self.steady & np.isfinite(rates) & (self.iteration_ms > 0)
+        if not among.any():
+            return self.mean(rates)
+        return self.seconds(rates * self.iteration_ms, among) / self.seconds(self.iteration_ms, among)
+
+    def rows_that_change(self, settings: Collection[str]) -> list[int]:
+        """Return the first row of each start that changed one of the settings."""
+        return [start.row for start in self.log.starts if not start.changed.keys().isdisjoint(settings)]
 
     def timer(self, name: str) -> np.ndarray:
         """Return a timer's milliseconds per iteration. If only the ranks' extremes are logged, return the maximum."""
@@ -114,6 +153,19 @@ class History:
             span[row] = self.iteration[row] - iteration
         return np.maximum(span, 1)
 
+    def _intervals(self) -> np.ndarray:
+        """Return the --log-interval of each record. With no settings, it is the commonest step between two."""
+        usual = _interval(self.log.settings.get("log_interval"))
+        if usual is None:
+            steps, counts = np.unique(self.span[:_ROWS_AT_ONCE], return_counts=True)
+            usual = steps[counts.argmax()]
+            usual = usual if np.mean(self.iteration % usual == 0) > 0.5 else np.nan
+        intervals = np.full(len(self.iteration), usual)
+        for start in reversed(self.log.starts):
+            if before := _interval(start.changed.get("log_interval")):
+                intervals[: start.row] = before
+        return intervals
+
     def _iteration_ms(self) -> np.ndarray:
         if "iteration_ms" in self.table or not self.timers:
             return self.table.column("iteration_ms")
@@ -148,10 +200,26 @@ def not_undone(iteration: np.ndarray) -> np.ndarray:
     return np.append(iteration[:-1] < least_later, iteration[-1:] < np.inf)
 
 
-def latest_records(table: ColumnStore) -> list[dict[str, Any]]:
-    """Return the records that no restart undid."""
+def standing_scores(log: Log, table: ColumnStore) -> np.ndarray:
+    """Return a mask of the validations that still count. A resume or a rollback undoes those past its checkpoint."""
+    iterations = table.column("iteration")
+    standing = not_undone(iterations)
+    for start in log.starts:
+        standing[: start.scores_row] &= iterations[: start.scores_row] <= start.iteration
+    return standing
+
+
+def latest_scores(log: Log, table: ColumnStore) -> list[dict[str, Any]]:
+    """Return the validations that no restart undid."""
     readers = {name: partial(table.column, name) for name in table.columns()}
-    return list(_records(readers, not_undone(table.column("iteration"))))
+    return list(_records(readers, standing_scores(log, table)))
+
+
+def _interval(setting: Any) -> float | None:
+    """Return a log interval as a number. A log of text has it as a word."""
+    with suppress(TypeError, ValueError, OverflowError):
+        return float(setting) if 1 <= float(setting) < np.inf else None
+    return None
 
 
 def _part(values: np.ndarray, start: int, stop: int) -> np.ndarray:

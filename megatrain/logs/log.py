@@ -118,6 +118,8 @@ class Start:
     row: int  # of `train`: the first after it
     iteration: int
     is_rollback: bool = False
+    scores_row: int = field(default=0, compare=False)  # the same, of the log's `scores`
+    changed: dict[str, Any] = field(default_factory=dict, compare=False)  # settings, with their values before it
 
 
 @dataclass
@@ -135,10 +137,22 @@ class Log:
     starts: list[Start] = field(default_factory=list)
     parents: dict[str, str] = field(default_factory=dict)  # of nested timers, where the log says
     settings: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)  # the rest of a run folder's config.json
     ended_at: float | None = None  # the iteration at which the run was complete
+    scored: dict[int, dict[str, Any]] = field(default_factory=dict)  # from each row of `scores` at which it changes
+    not_finite: tuple[float, float] | None = (
+        None  # the first and last of the latest steps in a row that were skipped so
+    )
+    has_phases: bool = False  # as a GAN has, whose losses are not meant to fall
+
+    @property
+    def scores(self) -> ColumnStore:
+        """The validations, whether they were taken by epochs or by iterations."""
+        return self.epochs or self.validations
 
     def announce_start(self, iteration: float, is_rollback: bool) -> None:
-        start = Start(len(self.train), int(min(iteration, 2**53)), is_rollback)
+        start = Start(len(self.train), int(min(iteration, 2**53)), is_rollback, len(self.scores))
+        self.not_finite = None
         if start not in self.starts[-1:]:
             self.starts.append(start)
 

@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from megatrain.logs import text
-from megatrain.logs.report import Comparison, Curve, Report
+from megatrain.logs.report import Comparison, Report
+from megatrain.logs.scores import Curve, score_names
 from megatrain.utils.wording import duration, printable
 
 _POINTS = 600
@@ -53,23 +54,32 @@ def _charts(reports: Sequence[Report], comparison: Comparison | None) -> Iterato
     def of_each(name: str) -> dict[str, Curve]:
         return {letter: report.curve(name, _POINTS) for letter, report in text.lettered(reports)}
 
-    charted = {"Training loss": of_each("loss"), "Validation loss": of_each("validation")}
-    if comparison and (ranking := comparison.ranking):
-        scores = {letter: report.scores(ranking.score, _POINTS) for letter, report in text.lettered(reports)}
-        charted[f"Validation {printable(ranking.score)}"] = scores
-    if len(reports) == 1:
-        (report,) = reports
-        outermost = [timer.name for timer in report.summary.timers if timer.parent is None][: len(_COLOURS)]
-        corpora = [name for name in report.history.log.validations.columns() if name.startswith("corpora.")]
-        charted = {
-            "Loss": {"training": report.curve("loss", _POINTS), "validation": report.curve("validation", _POINTS)},
-            "Validation loss of each corpus": {name.partition(".")[2]: report.curve(name, _POINTS) for name in corpora},
-            "Timers, ms": {name: report.curve(f"timers_ms.{name}", _POINTS) for name in outermost},
-        }
+    if comparison is None:
+        charted = _of_one_run(reports[0])
+    else:
+        charted = {"Training loss": of_each("loss")}
+        if ranking := comparison.ranking:  # else the curves are of different data, and one chart would compare them
+            charted[f"Validation {printable(ranking.score)}"] = text.ranked_curves(reports, ranking, _POINTS)
     for title, curves in (charted | {title: of_each(name) for name, title in _CHARTED.items()}).items():
         is_unscaled = title == _CHARTED["loss_scale"] and all((values == 1).all() for _, values in curves.values())
         if any(len(values) for _, values in curves.values()) and not is_unscaled:
             yield _chart(title, curves)
+
+
+def _of_one_run(report: Report) -> dict[str, dict[str, Curve]]:
+    def validation(name: str) -> dict[str, Curve]:
+        earlier = report.earlier_scores(name, _POINTS)
+        return {"validation": report.scores(name, _POINTS), "validation, on earlier data": earlier}
+
+    log = report.history.log
+    outermost = [timer.name for timer in report.summary.timers if timer.parent is None][: len(_COLOURS)]
+    corpora = [name for name in log.validations.columns() if name.startswith("corpora.")]
+    return {
+        "Loss": {"training": report.curve("loss", _POINTS), **validation("loss")},
+        **{f"Validation {printable(name)}": validation(name) for name in score_names(log)[:1] if name != "loss"},
+        "Validation loss of each corpus": {name.partition(".")[2]: report.scores(name, _POINTS) for name in corpora},
+        "Timers, ms": {name: report.curve(f"timers_ms.{name}", _POINTS) for name in outermost},
+    }
 
 
 def _chart(title: str, curves: dict[str, Curve]) -> Chart:

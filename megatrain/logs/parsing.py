@@ -48,6 +48,8 @@ class Parser:
             Kind.SCORES: self._scores,
             Kind.PAUSE: self._pause,
             Kind.RESUME: self._resume,
+            Kind.CHANGE: self._change,
+            Kind.PHASE: self._phase,
             Kind.SETTING: self._setting,
             Kind.STEP: self._step,
             Kind.STEP_TIMERS: self._step_timers,
@@ -136,6 +138,14 @@ class Parser:
         (iteration,) = rule.values(line)
         self._takes_timers = False
         self._log.announce_start(iteration, is_rollback=b"rolling back" in line)
+
+    def _change(self, rule: _Rule, line: bytes) -> None:
+        name, before = (part.decode(errors="replace") for part in rule.pick(line))
+        for start in self._log.starts[-1:]:
+            start.changed[name.replace("-", "_")] = before
+
+    def _phase(self, rule: _Rule, line: bytes) -> None:
+        self._log.has_phases = True
 
     def _setting(self, rule: _Rule, line: bytes) -> None:
         name, value = (part.decode(errors="replace").strip() for part in rule.pick(line))

@@ -1,21 +1,27 @@
-"""Ranks runs by their best validation score."""
+"""Ranks runs by their best validation score, if they all measured one on the same data."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
-import numpy as np
-
-from megatrain.logs.directions import direction_of
-from megatrain.logs.history import History, not_undone
 from megatrain.logs.log import Log
+from megatrain.logs.scored import Scored, inferred
+from megatrain.logs.scores import Score, score_names, score_of
+from megatrain.utils.wording import counted
 
-_NO_SCORES = ("iteration", "time", "duration_ms")
+_WAY_OUT = (
+    "To compare them, score each on one file with `megatrain evaluate`, or train them with one --valid-data, and an "
+    "--eval-iters that covers all of it."
+)
 
 
 @dataclass(frozen=True)
 class Place:
+    """A run's best value of a score."""
+
     run: int  # among the logs, from 0
     log: str
+    score: str  # as that run names it
     value: float
     iteration: int
 
@@ -24,39 +30,104 @@ class Place:
 class Ranking:
     score: str
     mode: str
-    places: list[Place]  # the best first, and without the runs that lack the score
+    places: list[Place]  # the best first, and without the runs that have no score
 
 
-def score_curve(log: Log, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """Return the iterations and the values of a validation score, whether it was taken by epochs or by iterations."""
-    table, column = (log.epochs, f"scores.{name}") if log.epochs else (log.validations, name)
-    iterations, values = table.column("iteration"), table.column(column)
-    among = not_undone(iterations) & np.isfinite(values) & np.isfinite(iterations)
-    return iterations[among], values[among]
+@dataclass(frozen=True)
+class Outcome:
+    ranking: Ranking | None
+    bests: list[Place]  # each run's own, in the order of the logs
+    notes: list[str]  # why there is no ranking, or what to know about it
 
 
-def selecting_score(log: Log) -> tuple[str, str] | None:
-    """Return the name of the score that selects a run's best, and whether its "max" or its "min" does."""
-    of_epochs = (name.removeprefix("scores.") for name in log.epochs.columns() if name.startswith("scores."))
-    names = [*of_epochs, *(name for name in log.validations.columns() if name not in _NO_SCORES)]
-    if not names:
-        return None
-    first = "loss" if "loss" in log.validations else names[0]
-    name = asked if (asked := log.settings.get("validation_metric")) in names else first
-    mode = log.settings.get("validation_mode") or direction_of(name)
-    return (name, mode) if mode in ("max", "min") else None
+@dataclass(frozen=True)
+class _Entry:
+    run: int
+    log: Log
+    score: Score
+
+    @property
+    def place(self) -> Place:
+        assert self.score.best is not None
+        iteration, value = self.score.best
+        return Place(self.run, self.log.name, self.score.name, value, iteration)
 
 
-def rank(histories: Sequence[History]) -> Ranking | None:
-    """Rank by the score that the first run with one selects by. That of pretrained weights does not count."""
-    if (selected := next(filter(None, (selecting_score(each.log) for each in histories)), None)) is None:
-        return None
-    name, mode = selected
-    sign = 1 if mode == "min" else -1
-    places = []
-    for run, history in enumerate(histories):
-        iterations, values = score_curve(history.log, name)
-        if (trained := iterations > 0).any():
-            best = (sign * values[trained]).argmin()
-            places.append(Place(run, history.log.name, float(values[trained][best]), int(iterations[trained][best])))
-    return Ranking(name, mode, sorted(places, key=lambda place: sign * place.value)) if places else None
+def letter(run: int) -> str:
+    return chr(ord("A") + run) if run < 26 else str(run + 1)
+
+
+def rank(logs: Sequence[Log]) -> Outcome:
+    """Rank by the first score that all the runs share: one that selects a run's best, or else another of the first."""
+    runs = []
+    notes = []
+    for run, log in enumerate(logs):
+        scores = [score_of(log, name) for name in score_names(log)]
+        if entries := [_Entry(run, log, score) for score in scores if score.best]:
+            runs.append(entries)
+        else:
+            notes.append(f"{letter(run)} has no validation score to be ranked by.")
+    selecting = [entries[0] for entries in runs]
+    bests = [entry.place for entry in selecting]
+    if len(runs) < 2:
+        return Outcome(None, bests, ["No winner is named: it takes two runs with a validation score.", *notes])
+    for wanted in [*selecting, *runs[0][1:]]:
+        if chosen := _shared(wanted, runs):
+            sign = 1 if wanted.score.mode == "min" else -1
+            places = sorted((entry.place for entry in chosen), key=lambda place: sign * place.value)
+            ranking = Ranking(wanted.score.name, str(wanted.score.mode), places)
+            if wanted is not selecting[0] or any(a is not b for a, b in zip(chosen, selecting, strict=True)):
+                why = _obstacles(selecting)
+                notes.append(f"They are ranked by {ranking.score}, which all measured on the same data. {why}".strip())
+            return Outcome(ranking, bests, [*notes, *_caveats(chosen)])
+    return Outcome(None, bests, [f"No winner is named. {_obstacles(selecting)} {_WAY_OUT}", *notes])
+
+
+def _shared(wanted: _Entry, runs: list[list[_Entry]]) -> list[_Entry] | None:
+    """Return each run's score that is comparable with the one wanted, whatever the run calls its set."""
+    chosen = []
+    for entries in runs:
+        alike = [wanted] if entries[0].run == wanted.run else [e for e in entries if not _difference(wanted, e)]
+        if not alike:
+            return None
+        chosen.append(min(alike, key=lambda entry: entry.score.name != wanted.score.name))
+    return None if any(_difference(*pair) for pair in combinations(chosen, 2)) else chosen
+
+
+def _data(*entries: _Entry) -> list[Scored]:
+    """Return what the scores were measured on: as their records say if all do, or else as config.json does."""
+    told = [entry.score.scored for entry in entries if entry.score.scored]
+    return told if len(told) == len(entries) else [inferred(entry.log, entry.score.name) for entry in entries]
+
+
+def _difference(one: _Entry, other: _Entry) -> str | None:
+    """Return a sentence that says why two scores can't be compared, or None if they can."""
+    both = f"{letter(one.run)} and {letter(other.run)}"
+    if one.score.metric != other.score.metric:
+        return f"{both} select their best by different scores, {one.score.name} and {other.score.name}."
+    ours, theirs = _data(one, other)
+    if not (ours.is_known and theirs.is_known):
+        return f"It is not known whether {both} validate on the same data, so their scores may not be comparable."
+    difference = ours.difference(theirs, one.score.metric)
+    return difference and f"The validation {one.score.metric} of {both} is not comparable: {difference}."
+
+
+def _obstacles(entries: list[_Entry]) -> str:
+    return " ".join(filter(None, (_difference(entries[0], other) for other in entries[1:])))
+
+
+def _caveats(entries: list[_Entry]) -> list[str]:
+    notes = []
+    data = _data(*entries)
+    if any(each.is_by_name for each in data):
+        notes.append("Not every log records what it scored, so the validation file is known only by its name.")
+    if len({each.context for each in data}) > 1:
+        contexts = ", ".join(
+            f"{each.context} in {letter(entry.run)}" for entry, each in zip(entries, data, strict=True)
+        )
+        notes.append(f"They read it with different contexts, in tokens: {contexts}.")
+    for entry in entries:
+        if left_out := len(entry.score.earlier[0]):
+            earlier = counted(left_out, "earlier score")
+            notes.append(f"The validation data of {letter(entry.run)} changed at a resume, which leaves out {earlier}.")
+    return notes

@@ -31,16 +31,25 @@ def add_record(log: Log, line: bytes) -> None:
     row = {} if event == "train" else dict(zip(keys, values, strict=True))
     if event == "train":
         log.dialect = "megatrain"
+        log.has_phases |= "phases" in record
         log.train.begin(keys, values)
     elif event in ("resume", "rollback"):
         log.ended_at = None
         log.announce_start(iteration, event == "rollback")
+        if isinstance(changed := record.get("changed"), dict):
+            pairs = ((name, pair) for name, pair in changed.items() if isinstance(pair, list) and pair)
+            log.starts[-1].changed.update({name: pair[0] for name, pair in pairs})
+    elif event == "skip" and record.get("reason") == "not finite":
+        first, last = log.not_finite or (iteration, iteration)
+        log.not_finite = (first if iteration - last in (0, 1) else iteration, iteration)
     elif event == "end":
         log.ended_at = iteration
     elif event == "timers" and isinstance(parents := record.get("parents"), dict):
         log.parents |= {name: parent for name, parent in parents.items() if isinstance(parent, str)}
     elif event in ("memory", "validation", "epoch"):
         {"memory": log.memory, "validation": log.validations, "epoch": log.epochs}[event].begin(keys, values)
+        if event != "memory" and (scored := _scored(record)) != next(reversed(log.scored.values()), {}):
+            log.scored[len(log.scores) - 1] = scored
     pause = ("saving", "stall_ms") if event == "checkpoint" else ("evaluation", "duration_ms")
     if pause[1] in row:
         log.pauses.add(iteration=iteration, time=row.get("time", math.nan), **{pause[0]: row[pause[1]]})
@@ -70,6 +79,11 @@ def add_records(log: Log, content: bytes) -> bool:
     for line in others:
         add_record(log, line)
     return True
+
+
+def _scored(record: dict[str, Any]) -> dict[str, Any]:
+    sets = record.get("scored")
+    return {name: own for name, own in sets.items() if isinstance(own, dict)} if isinstance(sets, dict) else {}
 
 
 def _columns(lines: list[bytes], table: ColumnStore) -> dict[str, np.ndarray]:

@@ -10,15 +10,16 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from megatrain.logs.findings import Finding, findings_of
-from megatrain.logs.history import History, latest_records, not_undone
+from megatrain.logs.finding import Finding
+from megatrain.logs.findings import findings_of
+from megatrain.logs.history import History, latest_scores, not_undone
 from megatrain.logs.log import Log
-from megatrain.logs.ranking import Ranking, rank, score_curve
+from megatrain.logs.parting import Parting, parting
+from megatrain.logs.ranking import Place, Ranking, rank
+from megatrain.logs.scores import Curve, score_of
 from megatrain.logs.summary import Summary, summarise
 from megatrain.utils.files import finite
 from megatrain.utils.wording import printable
-
-Curve = tuple[np.ndarray, np.ndarray]  # iterations, and values
 
 _MOVED = 0.1  # of a timer, if that is also a hundredth of the iteration
 
@@ -40,11 +41,10 @@ class Report:
         return self.history.log.name
 
     def curve(self, name: str, most: int) -> Curve:
-        """Return a column of the records, `validation`, `corpora.NAME` or `allocated_mb`, in at most `most` points."""
+        """Return a column of the records, or `allocated_mb`, in at most `most` points."""
         history = self.history
-        if name in ("validation", "allocated_mb") or name.startswith("corpora."):
-            table = history.memory() if name == "allocated_mb" else history.log.validations
-            iterations, values = table.column("iteration"), table.column("loss" if name == "validation" else name)
+        if name == "allocated_mb":
+            iterations, values = (history.memory().column(key) for key in ("iteration", name))
             among = not_undone(iterations)
         else:
             iterations = history.iteration
@@ -55,7 +55,11 @@ class Report:
         return _thinned(iterations[among], values, most)
 
     def scores(self, name: str, most: int) -> Curve:
-        return _thinned(*score_curve(self.history.log, name), most)
+        """Return a validation score on the data that it was last measured on."""
+        return _thinned(*score_of(self.history.log, name).curve, most)
+
+    def earlier_scores(self, name: str, most: int) -> Curve:
+        return _thinned(*score_of(self.history.log, name).earlier, most)
 
 
 def _thinned(iterations: np.ndarray, values: np.ndarray, most: int) -> Curve:
@@ -69,22 +73,14 @@ def _thinned(iterations: np.ndarray, values: np.ndarray, most: int) -> Curve:
 
 
 @dataclass(frozen=True)
-class Divergence:
-    """The point at which a run's loss diverges from the first run's, among records that cover the same iterations."""
-
-    log: str
-    compared: int
-    iteration: int | None = None
-    losses: tuple[float, float] | None = None
-
-
-@dataclass(frozen=True)
 class Comparison:
     timers_ms: dict[str, list[float]]  # with the whole iteration first; NaN where a run lacks one
     moved: list[str]  # the timers that moved most come first
     settings: dict[str, list[Any]]  # those that differ, among the runs whose settings are known
-    partings: list[Divergence]
-    ranking: Ranking | None
+    partings: list[Parting]
+    ranking: Ranking | None  # only by a score that all measured on the same data
+    bests: list[Place]  # of the score that selects each run's own best
+    notes: list[str]  # what can't be compared, and why
 
 
 def compare(histories: Sequence[History], summaries: Sequence[Summary], tolerance: float) -> Comparison:
@@ -95,9 +91,11 @@ def compare(histories: Sequence[History], summaries: Sequence[Summary], toleranc
     moved = sorted(
         (name for name in timers if name != "iteration" and moves[name] > least[name]), key=moves.__getitem__
     )
-    partings = [_divergence(histories[0], other, tolerance) for other in histories[1:]]
+    partings = [parting(histories[0], other, tolerance) for other in histories[1:]]
     settings = _differences([_settings(each) for each in histories])
-    return Comparison(timers, moved[::-1], settings, partings, rank(histories))
+    outcome = rank([each.log for each in histories])
+    notes = [*outcome.notes, *_unlike(histories, settings)]
+    return Comparison(timers, moved[::-1], settings, partings, outcome.ranking, outcome.bests, notes)
 
 
 def _settings(history: History) -> dict[str, Any]:
@@ -114,20 +112,18 @@ def _differences(runs: list[dict[str, Any]]) -> dict[str, list[Any]]:
     return {name: [run.get(name, "?") for run in runs] for name in names if len(known[name]) > 1}
 
 
-def _divergence(first: History, other: History, tolerance: float) -> Divergence:
-    if not all("loss" in each.table for each in (first, other)):
-        return Divergence(other.log.name, 0)
-    ours, theirs = (np.flatnonzero(each.standing) for each in (first, other))
-    _, left, right = np.intersect1d(first.iteration[ours], other.iteration[theirs], True, return_indices=True)
-    # A loss is the mean since the last record that stands, even across a resume.
-    alike = np.diff(first.iteration[ours], prepend=0)[left] == np.diff(other.iteration[theirs], prepend=0)[right]
-    ours, theirs = ours[left[alike]], theirs[right[alike]]
-    losses = first.column("loss")[ours], other.column("loss")[theirs]
-    apart = ~np.isclose(*losses, rtol=0, atol=tolerance, equal_nan=True)
-    if not apart.any():
-        return Divergence(other.log.name, len(ours))
-    at = apart.argmax()
-    return Divergence(other.log.name, len(ours), int(first.iteration[ours[at]]), (losses[0][at], losses[1][at]))
+def _unlike(histories: Sequence[History], settings: dict[str, list[Any]]) -> Iterator[str]:
+    """Yield a warning for each figure that is shown side by side, but does not mean the same in every run."""
+    corpora = [each.log.config.get("data") for each in histories]
+    contents = {
+        str([(one.get("fingerprint"), one.get("share")) for one in own if isinstance(one, dict)])
+        for own in corpora
+        if isinstance(own, list)
+    }
+    if len(contents) > 1 or not settings.keys().isdisjoint(["task", "dpo_beta"]):
+        yield "They train on different data, tokens or tasks, so a lower training loss does not mean a better model."
+    if sizes := [f"--{name.replace('_', '-')}" for name in ("global_batch_size", "seq_length") if name in settings]:
+        yield f"An iteration is not the same work in each ({', '.join(sizes)}), so compare their speeds in tokens/s."
 
 
 def write_json(reports: Sequence[Report], comparison: Comparison | None, output: TextIO) -> None:
@@ -178,8 +174,8 @@ def _facts(report: Report) -> dict[str, Any]:
         "timers_ms": {timer["name"]: timer["mean"] for timer in timers},
         "timers": timers,
         "findings": [asdict(finding) for finding in report.findings],
-        "validations": [{"event": "validation", **record} for record in latest_records(log.validations)],
-        "epochs": [{"event": "epoch", **record} for record in latest_records(log.epochs)],
+        "validations": [{"event": "validation", **record} for record in latest_scores(log, log.validations)],
+        "epochs": [{"event": "epoch", **record} for record in latest_scores(log, log.epochs)],
     }
 
 

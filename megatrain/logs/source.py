@@ -3,6 +3,7 @@
 import codecs
 import errno
 import json
+import math
 import os
 import select
 import sys
@@ -67,6 +68,10 @@ class Source:
     def finish(self) -> None:
         self._parser.finish()
         self._read_settings()
+        if self.log.not_finite and not self.log.train:  # it diverged, and was stopped before its first interval ended
+            first, last = self.log.not_finite
+            self.log.dialect = "megatrain"
+            self.log.train.add(iteration=last, loss=math.nan, skipped=last - first + 1)
         if not (self.log.train or self.log.steps):
             raise InputError(
                 f"{self.path or self.log.name} has no training lines; looked for the train records of metrics.jsonl, "
@@ -134,6 +139,7 @@ class Source:
             with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
                 config = json.loads(content_of(self.path.parent / "config.json"))
                 self.log.settings = {**config["settings"], "ranks": config["ranks"]}
+                self.log.config = config
 
 
 def _log_file(name: str) -> Path:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatrain.logs.history import History, not_undone
+from megatrain.logs.history import History
 from megatrain.logs.nesting import ANYWHERE, PAUSES
+from megatrain.logs.scores import score_of
 
 _RATES = ["samples_per_second", "tokens_per_second", "tokens_per_second_per_rank", "tflops_per_rank", "mfu"]
 _RECENT = 20  # records, whose speed predicts the time left
@@ -53,7 +54,7 @@ class Summary:
     train_iters: int | None
     seconds_left: float
     loss: float
-    best_validation: tuple[int, float] | None
+    best_validation: tuple[int, float] | None  # the iteration and the loss, on the latest validation data
     iteration_ms: float
     rates: dict[str, float]
     memory_mb: dict[str, float]
@@ -69,7 +70,7 @@ class Summary:
 
 
 def summarise(history: History) -> Summary:
-    log, standing = history.log, history.standing
+    log = history.log
     iteration = int(history.iteration[-1])
     wall = _wall_time(history)
     timers = list(_timers(history))
@@ -79,6 +80,7 @@ def summarise(history: History) -> Summary:
     if log.ended_at is not None and log.ended_at >= iteration:
         iteration = train_iters = int(log.ended_at)
     rollbacks = sum(start.is_rollback for start in log.starts)
+    branchings = sum(start.row == 0 and "save" in start.changed for start in log.starts[:1])
     announced = {start.row for start in log.starts}
     memory = {name: _finite(history.memory().column(f"{name}_mb")) for name in ("allocated", "max_allocated")}
     return Summary(
@@ -86,15 +88,18 @@ def summarise(history: History) -> Summary:
         train_iters=int(train_iters) if train_iters else None,
         seconds_left=_seconds_for(train_iters - iteration, history, wall) if train_iters else np.nan,
         loss=float(history.column("loss")[-1]),
-        best_validation=_best_validation(history),
+        best_validation=score_of(log, "loss").best,
         iteration_ms=history.mean(history.iteration_ms),
-        rates={name: history.mean(history.column(name)) for name in _RATES if name in history.table},
+        rates={name: history.rate(name) for name in _RATES if name in history.table},
         memory_mb={"allocated": memory["allocated"][-1], "peak": memory["max_allocated"].max()}
         if all(map(len, memory.values()))
         else {},
-        skipped=int(_finite(history.column("skipped")[standing]).sum()),
-        nan=int(_finite(history.column("nan")[standing]).sum()),
-        restarts=len(log.starts) - rollbacks + sum(row not in announced for row in history.firsts[1:].tolist()),
+        skipped=history.total("skipped"),
+        nan=history.total("nan"),
+        restarts=len(log.starts)
+        - rollbacks
+        - branchings
+        + sum(row not in announced for row in history.firsts[1:].tolist()),
         rollbacks=rollbacks,
         timers=timers,
         untimed_share=1 - sum(timer.share for timer in timers if timer.parent is None) if timers else np.nan,
@@ -169,15 +174,6 @@ def _timed_share(history: History) -> float:
     wall = float(np.sum(np.diff(history.table.column("time"), prepend=0), where=later))
     timed = sum(history.seconds(history.timer(name), later) for name in history.timers if name not in history.parents)
     return timed / wall if wall > 0 and history.timers else np.nan
-
-
-def _best_validation(history: History) -> tuple[int, float] | None:
-    iterations, losses = (history.log.validations.column(name) for name in ("iteration", "loss"))
-    among = np.flatnonzero(not_undone(iterations) & np.isfinite(losses) & np.isfinite(iterations) & (iterations > 0))
-    if not len(among):
-        return None
-    best = among[losses[among].argmin()]
-    return int(iterations[best]), float(losses[best])
 
 
 def _finite(values: np.ndarray) -> np.ndarray:

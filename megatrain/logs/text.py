@@ -7,9 +7,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from megatrain.logs.dialects import DIALECTS
-from megatrain.logs.history import latest_records
+from megatrain.logs.history import latest_scores
 from megatrain.logs.nesting import ANYWHERE
-from megatrain.logs.report import Comparison, Curve, Divergence, Report
+from megatrain.logs.parting import Parting
+from megatrain.logs.ranking import Ranking, letter
+from megatrain.logs.report import Comparison, Report
+from megatrain.logs.scores import Curve, selecting_score
 from megatrain.logs.summary import Summary
 from megatrain.utils.wording import counted, duration, figure, printable
 
@@ -40,7 +43,8 @@ def overview(report: Report) -> dict[str, str]:
     warm_up = f"{duration(summary.wall.warm_up)} of compiling and first passes, left out of the speeds and timers"
     rows = {
         "progress": _progress(summary),
-        "loss": _losses(report),
+        "loss": f"{summary.loss:.4f}" if "loss" in report.history.table else "",
+        "validation": _validation(report),
         "scores": _scores(report),
         "speed": ", ".join(speeds),
         "compute": ", ".join(form.format(rates[name]) for name, form in _WORK.items() if name in rates),
@@ -92,14 +96,25 @@ def compared_settings(comparison: Comparison) -> Rows:
 
 
 def ranked_runs(comparison: Comparison) -> Rows:
+    """Return the ranking, in which equal values share a place. With none, return each run's own best."""
     if (ranking := comparison.ranking) is None:
-        return []
-    letters = _letters(len(comparison.partings) + 1)
+        rows = [
+            [f"{letter(best.run)}: {best.log}", f"{best.score} {best.value:.6g}", f"{best.iteration:,}"]
+            for best in comparison.bests
+        ]
+        return [["not ranked", "its own best", "at iteration"], *rows] if rows else []
+    values = [place.value for place in ranking.places]
     rows = [
-        [f"{number}. {letters[place.run]}: {place.log}", f"{place.value:.6g}", f"{place.iteration:,}"]
-        for number, place in enumerate(ranking.places, 1)
+        [f"{values.index(each.value) + 1}. {letter(each.run)}: {each.log}", f"{each.value:.6g}", f"{each.iteration:,}"]
+        for each in ranking.places
     ]
     return [["best first", f"validation {ranking.score}", "at iteration"], *rows]
+
+
+def ranked_curves(reports: Sequence[Report], ranking: Ranking, most: int) -> dict[str, Curve]:
+    """Return the curve of each run's ranked score, by its letter. It is empty if the run has none."""
+    names = {place.run: place.score for place in ranking.places}
+    return {letter(run): report.scores(names.get(run, ""), most) for run, report in enumerate(reports)}
 
 
 def verdicts(comparison: Comparison) -> list[str]:
@@ -107,7 +122,7 @@ def verdicts(comparison: Comparison) -> list[str]:
         f"Timers that moved (*): {', '.join(comparison.moved)}." if comparison.moved else "No timer moved by a tenth."
     )
     same = [] if comparison.settings else ["No setting is known to differ."]
-    return [moved, *same, *map(_divergence, _letters(len(comparison.partings) + 1)[1:], comparison.partings)]
+    return [moved, *same, *map(_parting, _letters(len(comparison.partings) + 1)[1:], comparison.partings)]
 
 
 def lettered(reports: Sequence[Report]) -> list[tuple[str, Report]]:
@@ -115,16 +130,21 @@ def lettered(reports: Sequence[Report]) -> list[tuple[str, Report]]:
 
 
 def _letters(count: int) -> list[str]:
-    return [chr(ord("A") + n) if n < 26 else str(n + 1) for n in range(count)]
+    return [letter(run) for run in range(count)]
 
 
-def _divergence(letter: str, divergence: Divergence) -> str:
-    if divergence.losses:
-        first, other = divergence.losses
-        return f"The losses of A and {letter} part at iteration {divergence.iteration:,}: {first:.6g} and {other:.6g}."
-    if divergence.compared:
-        return f"The losses of A and {letter} agree in all {counted(divergence.compared, 'record')} that they share."
-    return f"A and {letter} log no loss over the same iterations, so their losses can't be compared."
+def _parting(mark: str, parting: Parting) -> str:
+    if not parting.compared:
+        return f"A and {mark} log no loss over the same iterations, so their losses can't be compared."
+    if not parting.losses:
+        return f"The losses of A and {mark} agree in all {counted(parting.compared, 'interval')} that they share."
+    if parting.is_rounding:
+        return (
+            f"The losses of A and {mark} differ as rounding makes them, by {parting.largest:.2g} at most, from "
+            f"iteration {parting.iteration:,}. Only their layouts or precisions differ."
+        )
+    first, other = parting.losses
+    return f"The losses of A and {mark} part at iteration {parting.iteration:,}: {first:.6g} and {other:.6g}."
 
 
 def _progress(summary: Summary) -> str:
@@ -135,15 +155,23 @@ def _progress(summary: Summary) -> str:
     return f"iteration {done:,} of {total:,} ({100 * done // total}%), {left}"
 
 
-def _losses(report: Report) -> str:
-    parts = [f"{report.summary.loss:.4f}"] if "loss" in report.history.table else []
-    if best := report.summary.best_validation:
-        parts.append(f"best validation {best[1]:.4f} at iteration {best[0]:,}")
-    return ", ".join(parts)
+def _validation(report: Report) -> str:
+    """Return the best and the last value of the score that selects the run's best."""
+    score = selecting_score(report.history.log)
+    if score is None or score.best is None:
+        return ""
+    iteration, value = score.best
+    text = f"best {score.name} {value:.4f} at iteration {iteration:,}"
+    if score.iterations[-1] != iteration:
+        text += f", last {score.values[-1]:.4f} at {score.iterations[-1]:,.0f}"
+    if len(score.earlier[0]):
+        text += f"; up to iteration {score.earlier[0][-1]:,.0f} it was scored on other data, which is left out"
+    return text
 
 
 def _scores(report: Report) -> str:
-    for last in latest_records(report.history.log.epochs)[-1:]:
+    log = report.history.log
+    for last in latest_scores(log, log.epochs)[-1:]:
         scores = ", ".join(f"{name} {value:.4g}" for name, value in last.get("scores", {}).items())
         return f"{scores} after epoch {last.get('epoch')}" if last["iteration"] else f"{scores} before training"
     return ""
@@ -157,8 +185,8 @@ def _wall_time(summary: Summary) -> str:
 
 def render(reports: Sequence[Report], comparison: Comparison | None, width: int) -> str:
     blocks = []
-    for letter, report in lettered(reports):
-        heading = (f"{letter}: " if comparison else "") + f"{report.name} ({title_of(report)})"
+    for mark, report in lettered(reports):
+        heading = (f"{mark}: " if comparison else "") + f"{report.name} ({title_of(report)})"
         facts = (_wrapped(text, width, f"  {name:<10} ") for name, text in overview(report).items())
         blocks.append([*_wrapped(heading, width), *(line for lines in facts for line in lines)])
         if not comparison:
@@ -168,9 +196,10 @@ def render(reports: Sequence[Report], comparison: Comparison | None, width: int)
     if comparison:
         blocks.append(list(_chart({mark: each.curve("loss", 1000) for mark, each in lettered(reports)}, "loss", width)))
         if ranking := comparison.ranking:
-            curves = {mark: each.scores(ranking.score, 1000) for mark, each in lettered(reports)}
-            blocks.append(list(_chart(curves, "validation", width)))
-        blocks += [_table(rows(comparison), width) for rows in (ranked_runs, compared_settings, compared_timers)]
+            blocks.append(list(_chart(ranked_curves(reports, ranking, 1000), "validation", width)))
+        blocks.append(_table(ranked_runs(comparison), width))
+        blocks.append([line for note in comparison.notes for line in _wrapped(note, width)])
+        blocks += [_table(rows(comparison), width) for rows in (compared_settings, compared_timers)]
         blocks.append([line for verdict in verdicts(comparison) for line in _wrapped(verdict, width)])
     return "\n\n".join("\n".join(block) for block in blocks if block)
 

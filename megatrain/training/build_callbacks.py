@@ -1,9 +1,9 @@
 """Builds a run's callbacks, in the order in which they are called."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -12,6 +12,7 @@ from megatrain.data.batches import BatchSharder, EvaluationBatches
 from megatrain.data.schedule import Blend
 from megatrain.data.streams import Stream, StreamEvaluation
 from megatrain.errors import InputError
+from megatrain.logs.scored import BENCHMARK, BENCHMARK_SETTINGS, TASK_SETTINGS
 from megatrain.monitor.run_logger import RunLogger
 from megatrain.monitor.scores import merge_set_scores, selecting_set
 from megatrain.tasks.dpo.task import DPOTask
@@ -29,6 +30,7 @@ from megatrain.training.callbacks.reference_scores import ReferenceScores
 from megatrain.training.callbacks.rollback import Rollback
 from megatrain.training.callbacks.sampling import Sampler, Sampling, continuing, own_sampler
 from megatrain.training.callbacks.saving import Records, Saving
+from megatrain.training.callbacks.scored_data import Describer, Scored
 from megatrain.training.callbacks.set_scores import ScoredSet
 from megatrain.training.callbacks.stopping import ExitConditions, SkipStreak, StopAtZeroRate
 from megatrain.training.callbacks.validation import BestTest, ClosingTest, MoreScores, Validation
@@ -84,10 +86,11 @@ def build_callbacks(
         rollback = Rollback(checkpoints, settings.guards) if settings.guards.max_rollbacks else None
         known_good = rollback.known_good if rollback else None
         saving = Saving(checkpoints, settings.checkpoints, settings.finetuning.save_epoch, known_good)
+    describer = _describer(run_spec, sharder, job)
     if run_spec.by_epochs:
-        scoring = _scoring_by_epochs(run_spec, context, checkpoints, saving, bundle.names_in_base, logger)
+        scoring = _scoring_by_epochs(run_spec, context, describer, checkpoints, saving, bundle.names_in_base, logger)
     else:
-        scoring = _scoring_by_iterations(run_spec, context, sharder, checkpoints, bundle.names_in_base, logger)
+        scoring = _scoring_by_iterations(run_spec, context, describer, checkpoints, bundle.names_in_base, logger)
     peak = hardware.peak_tflops(hardware.describe(job.ranks.device), settings.engine.precision, settings.engine.tf32)
 
     in_order = [
@@ -116,12 +119,12 @@ def build_callbacks(
 def _scoring_by_iterations(
     run_spec: RunSpec,
     context: Context,
-    sharder: BatchSharder,
+    describer: Describer,
     checkpoints: CheckpointManager | None,
     names_in_base: set[str],
     logger: RunLogger,
 ) -> _Scoring:
-    reports = run_spec.settings.reports
+    reports, sharder = run_spec.settings.reports, describer.sharder
     samples = _samples_to_score(run_spec)
 
     def first_samples(data: Blend | Stream | None) -> EvaluationBatches | StreamEvaluation | None:
@@ -134,7 +137,7 @@ def _scoring_by_iterations(
     sets = {name: batches for name, data in run_spec.data.validation.items() if (batches := first_samples(data))}
     selecting = [*sets.values(), None][selecting_set(sets, reports.validation_metric)]
     is_of_text = run_spec.data.tokens_per_sample and type(run_spec.code.task) is LanguageModelling
-    scored = partial(ScoredSet, tokenizer=run_spec.data.tokenizer if is_of_text else None)
+    scored = partial(ScoredSet, tokenizer=run_spec.data.tokenizer if is_of_text else None, describer=describer)
     test = first_samples(run_spec.data.test)
     validation = None
     if sets or run_spec.benchmarks:
@@ -158,6 +161,7 @@ def _samples_to_score(run_spec: RunSpec) -> int:
 def _scoring_by_epochs(
     run_spec: RunSpec,
     context: Context,
+    describer: Describer,
     checkpoints: CheckpointManager | None,
     saving: Saving | None,
     names_in_base: set[str],
@@ -170,6 +174,7 @@ def _scoring_by_epochs(
     if scorer or run_spec.benchmarks:
         validation = EpochScores(
             scorer=scorer,
+            describe=partial(_describe_sets, run_spec, describer),
             benchmarks=_benchmarks(run_spec, context, logger),
             context=context,
             best=best,
@@ -181,7 +186,9 @@ def _scoring_by_epochs(
             scores_start=_scores_start(run_spec),
         )
     return _Scoring(
-        best, validation, BestTest(context, BestWeights(best, checkpoints, names_in_base), checkpoints, logger)
+        best,
+        validation,
+        BestTest(context, describer, BestWeights(best, checkpoints, names_in_base), checkpoints, logger),
     )
 
 
@@ -197,7 +204,35 @@ def _best(
 
 
 def _benchmarks(run_spec: RunSpec, context: Context, logger: RunLogger) -> MoreScores | None:
-    return partial(run_spec.benchmarks.scores, context, logger.say) if run_spec.benchmarks else None
+    if not (benchmarks := run_spec.benchmarks):
+        return None
+    flat = run_spec.settings.flat()
+    settings = {name: flat[name] for name in BENCHMARK_SETTINGS}
+    tasks = (name.rpartition("/")[0] for name in benchmarks.score_names)
+    scored = {task: {"task": BENCHMARK, "text": task, "settings": settings} for task in tasks}
+    return MoreScores(partial(benchmarks.scores, context, logger.say), scored)
+
+
+def _describer(run_spec: RunSpec, sharder: BatchSharder, job: Job) -> Describer:
+    flat, data = run_spec.settings.flat(), run_spec.data
+    settings: dict[str, Any] = {name: flat[name] for name in TASK_SETTINGS.get(flat["task"], ())}
+    if isinstance(run_spec.code.task, DPOTask):
+        start = run_spec.start_point.lineage(run_spec.settings.checkpoints, job.ranks)["started_from"]
+        settings["reference"] = start["load_pretrained"]["fingerprint"]
+    columns = {name: value for name, value in data.columns.items() if "column" in name}
+    context = 0 if run_spec.settings.model.block_lm else data.tokens_per_sample
+    return Describer(flat["task"], settings, columns, context, sharder)
+
+
+def _describe_sets(run_spec: RunSpec, describer: Describer) -> dict[str, Scored]:
+    """Describe the validation sets of a finetuning run, under the names that their scores have."""
+    if (valid := run_spec.data.valid_data) is None:
+        return {}
+    sets = valid if isinstance(valid, dict) else {"validation": valid}
+    if scorer := run_spec.code.end_of_epoch_callback:
+        own = replace(describer, settings={**describer.settings, "scorer": getattr(scorer, "__name__", "")})
+        return {"validation": own.for_own_scorer(list(sets.values()))}
+    return {str(name): describer.dataset(data) for name, data in sets.items()}
 
 
 def _scores_start(run_spec: RunSpec) -> bool:

@@ -50,7 +50,12 @@ def test_a_healthy_log_has_no_finding_and_its_warm_up_stands_apart(tmp_path, dia
         ("slowdown", {"backward": lambda n: 251 + 5 * n}, "grew most, by 300.0 ms", "--exit-interval"),
         ("memory", {"memory": lambda n: 1500 + 10 * n}, "to 2,290 MB", "--exit-interval"),
         ("loss-spike", {"loss": lambda n: 7 if n in (50, 51) else 3}, "to 7 at iteration 510.", "--lr"),
-        ("loss-spike", {"loss": lambda n: float("nan") if n > 70 else 3}, "not a number at iteration 720", "--lr"),
+        (
+            "loss-spike",
+            {"loss": lambda n: float("nan") if n == 71 else 9 - n / 20},
+            "not a number at iteration 720",
+            "--lr",
+        ),
         ("loss-scale", {"scale": lambda n: 2.0 ** min(15, 80 - n)}, "from 32,768 to 2", "--bf16"),
     ],
 )

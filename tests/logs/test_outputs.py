@@ -71,7 +71,7 @@ def test_real_runs_part_only_where_their_settings_make_them(corpus, tmp_path):
     assert [(each["compared"], each["iteration"]) for each in comparison["partings"]] == [
         (10, None),
         (10, 6),
-        (0, None),
+        (2, None),
     ]
     assert comparison["settings"]["micro_batch_size"] == [2, 4, 2, 2]
 

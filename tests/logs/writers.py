@@ -1,7 +1,10 @@
 """Logs with known values, as each trainer prints them."""
 
+import json
 import math
 from dataclasses import dataclass, field
+
+from megatrain.utils.files import finite
 
 DIALECTS = ["glm", "megatron-lm-v1", "megatron-lm-v2", "megatron-deepspeed", "megatron-lm", "gpt-neox", "deepspeed"]
 
@@ -121,3 +124,17 @@ def _deepspeed(step):
         f"{prefix}epoch=0/micro_step={4 * step.iteration}/global_step={step.iteration}, "
         "RunningAvgSamplesPerSec=154.8213, CurrSamplesPerSec=155.0763, MemAllocated=1.5GB, MaxMemAllocated=4.11GB",
     ]
+
+
+def write_run(folder, losses, every=10, more=(), config=None, **settings):
+    """Write a run's folder. A loss may be a whole record, and `more` records follow those."""
+    folder.mkdir(exist_ok=True)
+    usual = {"event": "train", "iteration_ms": 5, "time": 1}
+    records = [
+        usual | (loss if isinstance(loss, dict) else {"iteration": every * number, "loss": loss})
+        for number, loss in enumerate(losses, 1)
+    ]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(finite(each)) + "\n" for each in [*records, *more]))
+    if settings:
+        (folder / "config.json").write_text(json.dumps({"settings": settings, "ranks": 1, **(config or {})}))
+    return folder

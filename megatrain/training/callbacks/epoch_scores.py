@@ -3,6 +3,7 @@
 import inspect
 import time
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 from megatrain.distributed.ranks import is_shared
@@ -12,6 +13,7 @@ from megatrain.monitor.run_logger import RunLogger, scores_line
 from megatrain.training.callback import Callback
 from megatrain.training.callbacks.best_model import BestModel
 from megatrain.training.callbacks.saving import Saving
+from megatrain.training.callbacks.scored_data import Scored
 from megatrain.training.callbacks.validation import MoreScores
 from megatrain.training.context import Context
 from megatrain.training.trainer import Trainer
@@ -46,6 +48,7 @@ class EpochScores(Callback):
     def __init__(
         self,
         scorer: Scorer | None,
+        describe: Callable[[], dict[str, Scored]],
         benchmarks: MoreScores | None,
         context: Context,
         best: BestModel,
@@ -57,6 +60,7 @@ class EpochScores(Callback):
         scores_start: bool,
     ) -> None:
         self._scorer = scorer
+        self._describe = cache(describe)  # the scorer's sets
         self._benchmarks = benchmarks
         self._scores_start = scores_start  # the pretrained weights, whose scores are only logged
         self._context = context
@@ -106,17 +110,21 @@ class EpochScores(Callback):
         started = time.perf_counter()
         with trainer.timers("evaluation", on_host=True), trainer.engine.evaluating(), trainer.ranks.around_users_code():
             own = self._call_scorer(trainer, epoch)
-            scores = own | (self._benchmarks() if self._benchmarks else {})
+            scores = own | (self._benchmarks.measure() if self._benchmarks else {})
             competes = bool(own) or self._scorer is None
             if competes:
                 self._best.selection.settled(scores)
         scores, competes = trainer.ranks.share((scores, competes))
         if scores:
+            with trainer.timers("evaluation", on_host=True):
+                scored = self._describe() | (self._benchmarks.scored if self._benchmarks else {})
             duration = round(1000 * (time.perf_counter() - started), 3)
             self._logger.say(
                 scores_line("before training" if epoch == _BEFORE_THE_FIRST else f"epoch: {epoch}", scores)
             )
-            self._logger.record("epoch", iteration=iteration, epoch=epoch, scores=scores, duration_ms=duration)
+            self._logger.record(
+                "epoch", iteration=iteration, epoch=epoch, scores=scores, scored=scored, duration_ms=duration
+            )
             self._logger.plot("validation", iteration, scores)
         return scores if competes else {}
 

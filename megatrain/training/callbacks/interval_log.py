@@ -144,6 +144,7 @@ class IntervalLog(Callback):
 
         record = {
             "iteration": progress.iteration,
+            "since": progress.iteration - tally.applied - tally.skipped,
             "loss": tally.loss / tally.applied if tally.applied else result.loss,
             "lr": result.lr,
             "grad_norm": result.grad_norm,

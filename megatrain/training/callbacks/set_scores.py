@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from megatrain.contracts import MicroBatch
 from megatrain.data.batches import EvaluationBatches, to_device
 from megatrain.data.tokenizers.kinds import Tokenizer
+from megatrain.training.callbacks.scored_data import Describer, Scored
 from megatrain.training.trainer import Trainer
 
 
@@ -17,14 +18,16 @@ class SetScores:
     scores: dict[str, float]  # the task's
     bits: dict[str, float]  # `bits_per_byte`, if it is known
     corpora: dict[str, dict[str, float]]
+    scored: Scored
 
 
 class ScoredSet:
     """Given the `tokenizer` of a next-token loss, it also gives bits per byte, which compare across tokenizers."""
 
-    def __init__(self, batches: Iterable[MicroBatch], tokenizer: Tokenizer | None) -> None:
+    def __init__(self, batches: Iterable[MicroBatch], tokenizer: Tokenizer | None, describer: Describer) -> None:
         self._parts: dict[str, Any] = batches.by_corpus() if isinstance(batches, EvaluationBatches) else {"": batches}
         self._tokenizer = tokenizer
+        self._scored = cache(partial(describer.samples, batches, tokenizer))
         self._sizes: list[list[float]] = []  # of each part: its labels, and the bytes that they spell
 
     def score(self, trainer: Trainer) -> SetScores:
@@ -33,13 +36,14 @@ class ScoredSet:
             whole, each = trainer.engine.evaluate_parts(moved)
             if self._tokenizer and not self._sizes:
                 self._sizes = [part.total(partial(_size_of, self._tokenizer)) for part in self._parts.values()]
+            scored = self._scored()
         sizes = self._sizes or [[0, 0]] * len(each)
         corpora = {
             name: {"loss": scores["loss"], **_bits(scores["loss"], *size)}
             for name, scores, size in zip(self._parts, each, sizes, strict=True)
             if name
         }
-        return SetScores(whole, _bits(whole["loss"], *map(sum, zip(*sizes, strict=True))), corpora)
+        return SetScores(whole, _bits(whole["loss"], *map(sum, zip(*sizes, strict=True))), corpora, scored)
 
 
 def _bits(loss: float, labels: float, size: float) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from megatrain.engine.contract import StepResult
 from megatrain.monitor.run_logger import RunLogger, named_line, scores_line, validation_lines
@@ -9,12 +10,19 @@ from megatrain.monitor.scores import merge_set_scores
 from megatrain.training.callback import Callback
 from megatrain.training.callbacks.best_weights import BestWeights
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
+from megatrain.training.callbacks.scored_data import Describer, Scored
 from megatrain.training.callbacks.set_scores import ScoredSet
 from megatrain.training.context import Context
 from megatrain.training.trainer import Trainer
 
 Sets = Mapping[str, ScoredSet]
-MoreScores = Callable[[], dict[str, float]]
+
+
+class MoreScores(NamedTuple):
+    """The benchmarks."""
+
+    measure: Callable[[], dict[str, float]]
+    scored: dict[str, Scored]  # by task
 
 
 class Validation(Callback):
@@ -78,14 +86,15 @@ def _score(
         logger.say(named_line("scores", scores | bits))
     if benchmarks:
         with trainer.timers("evaluation", on_host=True), trainer.engine.evaluating(), trainer.ranks.around_users_code():
-            measured = benchmarks()
+            measured = benchmarks.measure()
         logger.say(named_line(f"benchmarks at {when}", measured := trainer.ranks.share(measured)))
         scores |= measured
     for name, own in corpora.items():
         logger.say(named_line(f"corpus {name}", own))
         logger.plot(f"{split}/{name}", iteration, own)
     duration = round(1000 * (time.perf_counter() - started), 3)
-    details = bits | ({"corpora": corpora} if corpora else {})
+    scored = {name: each.scored for name, each in results.items()} | (benchmarks.scored if benchmarks else {})
+    details = bits | ({"corpora": corpora} if corpora else {}) | {"scored": scored}
     logger.record(split, **scores | details | {"iteration": iteration, "duration_ms": duration})
     logger.plot(split, iteration, scores | bits)
     return scores
@@ -95,9 +104,15 @@ class BestTest(Callback):
     """Tests the best weights of a finetuning run."""
 
     def __init__(
-        self, context: Context, best: BestWeights, checkpoints: CheckpointManager | None, logger: RunLogger
+        self,
+        context: Context,
+        describer: Describer,
+        best: BestWeights,
+        checkpoints: CheckpointManager | None,
+        logger: RunLogger,
     ) -> None:
         self._context = context
+        self._describer = describer
         self._best = best
         self._checkpoints = checkpoints
         self._logger = logger
@@ -116,7 +131,8 @@ class BestTest(Callback):
             evaluation = self._context.evaluate(self._context.test_data)
         self.scores = evaluation.scores
         self._logger.say(scores_line(f"test, with the weights of epoch: {epoch}", self.scores))
-        self._logger.record("test", **self.scores | {"iteration": iteration, "epoch": epoch})
+        scored = {"test": self._describer.dataset(self._context.test_data)}
+        self._logger.record("test", **self.scores | {"iteration": iteration, "epoch": epoch, "scored": scored})
         self._logger.plot("test", iteration, self.scores)
         if self._checkpoints:
             results = {**self.scores, "type": "test", "epoch": epoch, "iteration": iteration} if self.scores else None

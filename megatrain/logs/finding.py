@@ -1,0 +1,13 @@
+"""Something that is wrong with a run."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    title: str
+    seconds_lost: float
+    evidence: str
+    advice: str
+    rank: int | None = None
