@@ -27,8 +27,9 @@ def run(choices: Choices) -> None:
             f"{settings.load} was trained on ids with no tokenizer; name the one that made them, with --tokenizer"
         )
     sampler = Sampler(settings.temperature, settings.top_k, settings.top_p)
+    writer = Writer(model, tokenizer, sampler, settings.max_new_tokens, settings.special_tokens)
     with using_kernels():
-        written = Writer(model, tokenizer, sampler, settings.max_new_tokens).write(_prompt(settings), settings.seed)
+        written = writer.write(_prompt(settings), settings.seed)
     if settings.json:
         print(json.dumps({"prompt": settings.prompt, **asdict(written), "checkpoint": stored.name}))
     else:

@@ -11,12 +11,14 @@ from megatrain.data.folders import find_files
 from megatrain.data.text.indexed import pair_of
 from megatrain.data.text.preprocess import Tokenising, characters_of, usable_cores
 from megatrain.data.text.shard_jobs import Output, tokenise_files
+from megatrain.data.tokenizers.findings import Findings
 from megatrain.data.tokenizers.kinds import ByteTokenizer
 from megatrain.data.tokenizers.loading import open_tokenizer, record_path, record_tokenizer, recorded_tokenizer
 from megatrain.distributed.launch import rank_variables
 from megatrain.errors import InputError
 from megatrain.storage.paths import is_file, is_remote, is_url, path_of
 from megatrain.utils.files import check_output, would_replace, writing_to
+from megatrain.utils.reading import print_note
 
 
 def run(choices: Choices) -> None:
@@ -40,10 +42,13 @@ def run(choices: Choices) -> None:
     rank, ranks = int(launched.get("RANK", 0)), int(launched.get("WORLD_SIZE", 1))
     workers = settings.workers or max(1, usable_cores() // int(launched.get("LOCAL_WORLD_SIZE", 1)))
     how = Tokenising(text, tokenizer, settings.append_eod, workers)
+    destination, findings = Output(prefix, overwrite, settings.keep_shards, rank, ranks), Findings()
     with writing_to(prefix, "--output-prefix"):
-        if (tally := tokenise_files(files, how, Output(prefix, overwrite, settings.keep_shards, rank, ranks))) is None:
+        if (tally := tokenise_files(files, how, destination, findings)) is None:
             return
         record_tokenizer(prefix, tokenizer)
+    for fact in findings.facts("time"):
+        print_note(fact)
 
     if settings.json:
         print(json.dumps({"prefix": str(prefix), "vocab_size": tokenizer.vocab_size, **asdict(tally)}))

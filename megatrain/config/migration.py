@@ -20,6 +20,8 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "moe_router_load_balancing_type": "aux_loss",
     "regression": False,
     "bitwise": False,
+    "special_tokens": "tokens",
+    "allow_unknown_tokens": True,
 }
 
 # The values of version 1 of the presets, where today's differ.

@@ -80,6 +80,15 @@ class TextSettings:
     prepend_bos: bool = option(
         True, "Begin each document, and each text to classify, with the tokenizer's start token if it adds one."
     )
+    special_tokens: str = option(
+        "auto",
+        "How to read a special token, such as </s>, that the data spells. auto reads those that mark a turn or an end "
+        "as text in responses and chats, and all others as tokens.",
+        choices=["auto", "text", "tokens"],
+    )
+    allow_unknown_tokens: bool = option(
+        False, "Accept responses that lose text to the unknown token, and files that lose over a fifth of theirs."
+    )
 
 
 @dataclass(frozen=True)

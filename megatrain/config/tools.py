@@ -60,6 +60,12 @@ class GenerateSettings:
     )
     chat: bool = option(False, "Send the prompt through the chat template as a user's message, and print the reply.")
     system: str | None = option(None, "A system message before it.", metavar="S", free_text=True)
+    special_tokens: str = option(
+        "auto",
+        "How to read a special token, such as </s>, that the prompt spells. auto reads it as a token, unless it would "
+        "mark a turn of a chat.",
+        choices=["auto", "text", "tokens"],
+    )
     max_new_tokens: int = option(200, "Tokens to add, unless the document ends first.", least=1)
     temperature: float = option(0.8, "Lower is more predictable; 0 always takes the likeliest token.", least=0)
     top_k: int = option(0, "Sample among this many likeliest tokens; 0 means all.", least=0)

@@ -7,6 +7,8 @@ from typing import Any
 
 from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, HuggingFaceTokenizer, Tokenizer
 from megatrain.errors import InputError, import_hf
+from megatrain.utils.files import write_json
+from megatrain.utils.reading import print_note
 
 _END = "<|endoftext|>"
 _SPACE = "\u2581"  # SentencePiece's mark for a space
@@ -38,8 +40,13 @@ def as_transformers_tokenizer(
     else:
         backend = _from_sentencepiece(hf, tokenizer.content())
     end = None if tokenizer.eod is None else backend.id_to_token(tokenizer.eod)
-    if not any(token.special for token in backend.get_added_tokens_decoder().values()):
-        details = details | {"split_special_tokens": True}  # training read the end token's spelling as plain text
+    added = backend.get_added_tokens_decoder()
+    is_end_plain = tokenizer.eod not in added  # training read its spelling as text, and transformers makes it special
+    has_special_tokens = any(token.special for token in added.values())
+    if getattr(tokenizer, "splits_special_tokens", False) or (is_end_plain and not has_special_tokens):
+        details = details | {"split_special_tokens": True}
+    elif is_end_plain and end:
+        print_note(f"the export reads {end!r} in a text as the end token, and training read it as plain text")
     if for_classifier:
         last = {"id": "end", "ids": [tokenizer.eod or 0], "tokens": [backend.id_to_token(tokenizer.eod or 0)]}
         opening = list(tokenizer.opening) if prepend_bos else []
@@ -49,6 +56,18 @@ def as_transformers_tokenizer(
     return import_hf("transformers").PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token=end, **details, **options
     )
+
+
+def save_tokenizer(converted: Any, folder: Path) -> None:
+    """Save a tokenizer so that `transformers` 4 reads it too, which has other names and other defaults."""
+    converted.save_pretrained(folder)
+    path = folder / "tokenizer_config.json"
+    config = json.loads(path.read_bytes())
+    config |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": converted.model_input_names}
+    config["clean_up_tokenization_spaces"] = False
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    write_json(path, config)
 
 
 def loads_unchanged(converted: Any, folder: Path) -> bool:

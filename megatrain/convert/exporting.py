@@ -17,7 +17,7 @@ from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.glm_markers import embedding_rows
 from megatrain.config.resolve import stored_model_settings
 from megatrain.contracts import WEIGHTS, tensors_of
-from megatrain.convert.exported_tokenizer import as_transformers_tokenizer, loads_unchanged
+from megatrain.convert.exported_tokenizer import as_transformers_tokenizer, loads_unchanged, save_tokenizer
 from megatrain.convert.families.own.family import MODELLING_FILE, Own
 from megatrain.convert.families.table import Target, parts_of, targets_for
 from megatrain.convert.fetching import GENERATION
@@ -76,7 +76,7 @@ def export(model: StoredModel, tokenizer: Tokenizer | None, folder: Path, dtype:
     converted = None
     if tokenizer is not None:
         converted = tokenizer_for_export(model, tokenizer)
-        converted.save_pretrained(folder)
+        save_tokenizer(converted, folder)
     if tokenizer is not None and converted is not None and architecture_of(model.transformers_config) == "decoder":
         special_ids |= {"bos_token_id": converted.bos_token_id, "eos_token_id": tokenizer.eod}
         special_ids |= {"pad_token_id": converted.pad_token_id} if model.labels else {}

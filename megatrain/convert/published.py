@@ -81,4 +81,8 @@ def _older_rope(config: dict[str, Any]) -> dict[str, Any]:
         older |= {"rotary_emb_base": rope.get("rope_theta"), "rotary_pct": rope.get("partial_rotary_factor")}
     if rope.get("rope_type", "default") != "default":
         older["rope_scaling"] = {name: value for name, value in rope.items() if name not in older}
+        if config.get("model_type") == "phi3" and rope.keys().isdisjoint(["factor", "attention_factor"]):
+            # Its older class takes exactly these three fields.
+            factors = {name: rope.get(name) for name in ["short_factor", "long_factor"]}
+            older["rope_scaling"] = {"type": rope["rope_type"]} | factors
     return {name: value for name, value in older.items() if value is not None}

@@ -35,6 +35,7 @@ from megatrain.utils.wording import counted
 
 _LAMBADA = TaskKind(lambda inputs: Lambada(inputs.columns, inputs.frame))
 _INHERITED_FLAGS = ["pattern", "label_words", "drop_unknown_characters"]
+_INHERITED_TEXT_FLAGS = ["prepend_bos", "special_tokens", "allow_unknown_tokens"]
 _TASKS = ["perplexity", "lambada", "lm", *TABLE_TASKS]
 
 
@@ -67,7 +68,8 @@ def open_eval_set(
         of_the_run |= stored_values(kind.settings, stored.settings)
     inherited = [*_INHERITED_FLAGS, *(kind.inherited_flags if kind else ())]
     defaults = {key: of_the_run[key] for key in inherited if key in of_the_run}
-    choices = implied(defaults | {"prepend_bos": stored.settings.get("prepend_bos", True)}, "the run") | choices
+    defaults |= {key: stored.settings[key] for key in _INHERITED_TEXT_FLAGS if key in stored.settings}
+    choices = implied(defaults, "the run") | choices
     frame = _frame(choices, stored, tokenizer)
 
     is_encoder = frame.architecture == "encoder"
@@ -92,15 +94,18 @@ def _frame(choices: Choices, stored: StoredModel, tokenizer: Tokenizer | None) -
     length = asked or stored.settings.get("seq_length") or DataSettings().seq_length
     if length > (longest := model.max_position_embeddings or length) and not model.use_rotary_position_embeddings:
         raise InputError(f"--seq-length {length} is longer than the {longest} positions of {stored.name}; lower it")
+    text = build(TextSettings, choices)
     return Frame(
         tokenizer or ByteTokenizer(),
         length,
         markers_of(model),
         "rows" if stored.is_built_in else "padded",
         stored.settings.get("vocab_size"),
-        build(TextSettings, choices).prepend_bos,
+        text.prepend_bos,
         build(TableSettings, choices).drop_unknown_characters,
         architecture_of(stored.transformers_config),
+        text.special_tokens,
+        text.allow_unknown_tokens,
     )
 
 

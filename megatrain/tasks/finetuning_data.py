@@ -110,12 +110,20 @@ def _tables(
     markers = markers_of(replace(settings.model, vocab_size=vocab_size))
     length = growth.longest or settings.data.seq_length
     packing = _packing(settings.model) if reader.is_built_in else "padded"
-    drops = options.drop_unknown_characters
     frame = Frame(
-        tokenizer, length, markers, packing, vocab_size, settings.text.prepend_bos, drops, reader.architecture
+        tokenizer,
+        length,
+        markers,
+        packing,
+        vocab_size,
+        settings.text.prepend_bos,
+        options.drop_unknown_characters,
+        reader.architecture,
+        settings.text.special_tokens,
+        settings.text.allow_unknown_tokens,
     )
     task = kind.build(TaskInputs(first, options, settings.of(kind.settings) if kind.settings else None, frame, say))
-    training = task.read(first, needs_label=True)
+    training = task.read(first, needs_label=True, is_learnt=True)
     held_out = [
         None if table is None else task.read(table, needs_label=table is not tables[-1]) for table in tables[1:]
     ]

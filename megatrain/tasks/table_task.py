@@ -16,6 +16,7 @@ from megatrain.data.disk_list import DiskList, Selection
 from megatrain.data.tables.columns import id_columns, values_of
 from megatrain.data.tables.framing import Encoder, Frame
 from megatrain.data.tables.table import Row, Table
+from megatrain.data.tokenizers.findings import ALLOW_UNKNOWN, Findings
 from megatrain.errors import InputError
 from megatrain.utils import torch_private
 from megatrain.utils.wording import counted
@@ -23,7 +24,7 @@ from megatrain.utils.wording import counted
 Example = dict[str, Any]
 RowReader = Callable[[Row, Encoder], Example]
 
-_MOST_TOO_LONG = 0.05  # of a file's rows
+_MOST_LEFT_OUT = 0.05  # of a file's rows, for being too long, or for an answer that has no tokens
 _LENGTH_STEP = 64
 _MOST_NAMED = 20
 
@@ -90,6 +91,10 @@ class _Tally:
     cut: int = 0
     dropped_characters: int = 0
     unused: Counter[str] = field(default_factory=Counter)  # the rows in which each part was not used
+    findings: Findings = field(default_factory=Findings)  # by the row
+    lost_answers: Findings = field(default_factory=Findings)  # of the rows that were left out for them
+    tokens: int = 0
+    unknown_tokens: int = 0
 
     def facts(self, length: int) -> list[str]:
         facts = [f"{count:,} left out as {why}" for why, count in self.left_out.items()]
@@ -102,7 +107,7 @@ class _Tally:
             facts.append(f"{counted(self.cut, 'row')} cut to --seq-length {length}")
         if self.dropped_characters:
             facts.append(f"{counted(self.dropped_characters, 'character')} dropped, which the tokenizer lacks")
-        return facts
+        return facts + self.findings.facts("row")
 
 
 class TableTask(ScoredTask):
@@ -131,21 +136,31 @@ class TableTask(ScoredTask):
         pairs = zip(data, evaluation.predictions, strict=False)
         return replace(evaluation, predictions=[example.get("ids", {}) | prediction for example, prediction in pairs])
 
-    def read(self, table: Table, needs_label: bool) -> Rows:
+    def read(self, table: Table, needs_label: bool, is_learnt: bool = False) -> Rows:
+        """Tokenise a table. One that `is_learnt` loses the rows that would teach the model the unknown token."""
         read_row, found = self.reader(table, needs_label)
         tally = _Tally()
-        examples = DiskList(self._examples(table, read_row, tally), table.cache)
+        is_strict = not self.frame.allows_unknown_tokens
+        examples = DiskList(self._examples(table, read_row, tally, is_learnt and is_strict), table.cache)
+        if is_strict:
+            _check_answers_have_tokens(tally)
+            tally.findings.check_most_is_known(tally.unknown_tokens, tally.tokens)
         self._check_enough_are_left(table, tally)
         facts = [counted(len(examples), "row"), *filter(None, [table.form]), *found, *tally.facts(self.frame.length)]
         numbers = tally.kept if tally.left_out else ()
         return Rows(examples, Selection(table.rows, tally.kept), facts, tally.needed, numbers)
 
-    def _examples(self, table: Table, read_row: RowReader, tally: _Tally) -> Iterator[Example]:
+    def _examples(
+        self, table: Table, read_row: RowReader, tally: _Tally, needs_whole_answers: bool
+    ) -> Iterator[Example]:
         ids = id_columns(table)
         for number, row in enumerate(table.rows):
             encode = Encoder(self.frame, row.place)
             try:
                 example = read_row(row, encode)
+                if needs_whole_answers and encode.lost_answers:
+                    tally.lost_answers.add("unknown", 1, row.place, encode.lost_answers)
+                    raise LeftOut("having an answer that the tokenizer can't spell")
             except LeftOut as reason:
                 tally.left_out[str(reason)] += 1
                 if isinstance(reason, TooLong):
@@ -155,6 +170,9 @@ class TableTask(ScoredTask):
             finally:
                 tally.needed = max(tally.needed, encode.needed)
                 tally.dropped_characters += encode.dropped_characters
+                tally.findings.update(encode.findings, as_one=True)
+                tally.tokens += encode.tokens
+                tally.unknown_tokens += encode.unknown_tokens
             tally.kept.append(number)
             tally.cut += encode.needed > self.frame.length
             tally.unused.update(sorted(encode.unused))
@@ -169,7 +187,7 @@ class TableTask(ScoredTask):
 
     def _check_enough_are_left(self, table: Table, tally: _Tally) -> None:
         too_long, wanted = tally.too_long, len(tally.kept) + tally.too_long
-        if too_long > max(1, _MOST_TOO_LONG * wanted) or (too_long and not tally.kept):
+        if too_long > max(1, _MOST_LEFT_OUT * wanted) or (too_long and not tally.kept):
             raise InputError(
                 f"{tally.first_too_long}: {too_long:,} of the file's {wanted:,} rows are longer than "
                 f"{self.frame.length:,} tokens, and the longest has {tally.needed:,}; remove those rows, or raise "
@@ -177,6 +195,17 @@ class TableTask(ScoredTask):
             )
         if not tally.kept:
             raise InputError(f"{table.path}: every row is left out as {next(iter(tally.left_out))}; check the file")
+
+
+def _check_answers_have_tokens(tally: _Tally) -> None:
+    if not (lost := tally.lost_answers.found.get("unknown")):
+        return
+    wanted = len(tally.kept) + lost.count
+    if lost.count > max(1, _MOST_LEFT_OUT * wanted) or not tally.kept:
+        raise InputError(
+            f"{lost.place}: in {lost.count:,} of the file's {wanted:,} rows the model would learn the unknown token "
+            f"for a part of the answer, since the tokenizer lacks {' '.join(map(repr, lost.examples))}; {ALLOW_UNKNOWN}"
+        )
 
 
 def found_in(**columns: Sequence[str] | str | None) -> list[str]:

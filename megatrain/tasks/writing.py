@@ -22,6 +22,7 @@ from megatrain.errors import InputError
 from megatrain.models.foreign import is_encoder_decoder, positions_of
 from megatrain.models.generation import Completion, Sampler, fill, generate, sizes_of
 from megatrain.models.transformer import Transformer
+from megatrain.utils.reading import print_note
 
 Prompt = str | Sequence[Mapping[str, Any]]  # a text, or a chat's messages
 
@@ -38,7 +39,15 @@ class Written:
 class Writer:
     """`keywords` are for the chat template, such as its `tools`."""
 
-    def __init__(self, model: nn.Module, tokenizer: Tokenizer, sampler: Sampler, most: int, **keywords: Any) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        tokenizer: Tokenizer,
+        sampler: Sampler,
+        most: int,
+        special_tokens: str = "auto",
+        **keywords: Any,
+    ) -> None:
         if not isinstance(model, Transformer) and not getattr(model, "can_generate", lambda: False)():
             raise InputError(
                 f"a {type(model).__name__} writes no text; use a built-in language model or one of transformers"
@@ -48,6 +57,8 @@ class Writer:
         self._sampler = sampler
         self._most = most
         self._keywords = keywords
+        self._frame = Frame(tokenizer, 0, None, "padded", special_tokens=special_tokens)
+        self._has_noted = False
         self._transcriber = Transcriber(tokenizer)
         self._markers = markers_of(model.settings) if isinstance(model, Transformer) else None
 
@@ -56,7 +67,7 @@ class Writer:
         if self._markers and isinstance(self._model, Transformer):
             if not isinstance(prompt, str):
                 raise InputError("a GLM fills blanks, and takes no chat; give it a text")
-            return _fill_in(self._model, self._markers, self._tokenizer, prompt, self._sampler, seed, self._most)
+            return self._fill_in(self._model, self._markers, prompt, seed)
         ids = self._ids_of(prompt)
         if is_encoder_decoder(self._model):
             device = next(self._model.parameters()).device
@@ -90,13 +101,17 @@ class Writer:
     def _ids_of(self, prompt: Prompt) -> list[int]:
         tokenizer = self._tokenizer
         if isinstance(prompt, str):
-            ids = _encoded(tokenizer, prompt)
+            encode = Encoder(self._frame, "the prompt")
+            ids = encode(_checked(prompt))
         else:
             row = Row("the chat", {"messages": list(prompt), "chat_template_kwargs": self._keywords})
-            encode = Encoder(Frame(tokenizer, 0, None, "padded"), row.place)
+            encode = Encoder(self._frame, row.place)
             chat = read_messages(row, "messages")
-            is_encoded = is_encoder_decoder(self._model)
-            ids = encode(as_one_text(chat, row)) if is_encoded else self._transcriber.prompt_of_chat(chat, row, encode)
+            if is_encoder_decoder(self._model):
+                ids = encode(as_one_text(chat, row), role="message")
+            else:
+                ids = self._transcriber.prompt_of_chat(chat, row, encode)
+        self._note(encode)
         if is_encoder_decoder(self._model):
             ids, _ = tokenizer.framed(ids)
         elif isinstance(prompt, str):
@@ -104,6 +119,29 @@ class Writer:
         if max(ids) >= (size := sizes_of(self._model).vocab_size):
             raise InputError(f"the prompt has the token {max(ids)}, and the model has only {size}; remove it")
         return ids
+
+    def _note(self, encode: Encoder) -> None:
+        """Say what became of the first prompt whose tokens are not simply its text."""
+        if not self._has_noted and (facts := encode.findings.facts("time")):
+            print_note(", ".join(facts))
+            self._has_noted = True
+
+    def _fill_in(self, model: Transformer, markers: Markers, prompt: str, seed: int) -> Written:
+        """The space before a mask belongs to the piece, as in training. With no mask, the blank is at the end."""
+        tokenizer, encode = self._tokenizer, Encoder(self._frame, "the prompt")
+        parts = re.split(rf" *({'|'.join(map(re.escape, MASK_NAMES))})", _checked(prompt))
+        if len(parts) == 1:
+            parts += [MASK_NAMES[-1], ""]
+        ids = tokenizer.opened(encode(parts[0]))
+        for mask, text in zip(parts[1::2], parts[2::2], strict=True):
+            ids += [markers[MASK_NAMES.index(mask)], *encode(text, "a")]
+        self._note(encode)
+        if len(ids) > (room := model.settings.max_position_embeddings):
+            raise InputError(f"the prompt has {len(ids)} tokens, and this GLM reads {room}; shorten it")
+        pieces = fill(model, ids, self._sampler, seed, tokenizer.vocab_size, self._most)
+        word = [id for id in ids if id not in markers][:1]
+        parts[1::2] = [tokenizer.decode_after(word, piece) for piece in pieces]
+        return Written("".join(parts), "\n".join(parts[1::2]), sum(map(len, pieces)))
 
     def _written(self, prompt: Prompt, ids: list[int], new: list[int]) -> Written:
         if is_encoder_decoder(self._model):
@@ -130,27 +168,9 @@ def _collate(prompts: list[tuple[list[int], int]]) -> Batch:
     return batch | {"seeds": torch.tensor([seed % 2**63 for _, seed in prompts])}
 
 
-def _encoded(tokenizer: Tokenizer, text: str) -> list[int]:
+def _checked(prompt: str) -> str:
     try:
-        return tokenizer.encode(text).tolist()
-    except (UnicodeError, TypeError):
+        prompt.encode()
+    except UnicodeError:
         raise InputError("the prompt is not UTF-8 text; check the terminal's encoding") from None
-
-
-def _fill_in(
-    model: Transformer, markers: Markers, tokenizer: Tokenizer, prompt: str, sampler: Sampler, seed: int, most: int
-) -> Written:
-    """The space before a mask belongs to the piece, as it did in training. With no mask, the blank is at the end."""
-    parts = re.split(rf" *({'|'.join(map(re.escape, MASK_NAMES))})", prompt)
-    if len(parts) == 1:
-        parts += [MASK_NAMES[-1], ""]
-    _encoded(tokenizer, "".join(parts[::2]))  # which refuses what is no text
-    ids = tokenizer.opened(tokenizer.encode(parts[0]).tolist())
-    for mask, text in zip(parts[1::2], parts[2::2], strict=True):
-        ids += [markers[MASK_NAMES.index(mask)], *tokenizer.encode_after("a", text)]
-    if len(ids) > (room := model.settings.max_position_embeddings):
-        raise InputError(f"the prompt has {len(ids)} tokens, and this GLM reads {room}; shorten it")
-    pieces = fill(model, ids, sampler, seed, tokenizer.vocab_size, most)
-    word = [id for id in ids if id not in markers][:1]
-    parts[1::2] = [tokenizer.decode_after(word, piece) for piece in pieces]
-    return Written("".join(parts), "\n".join(parts[1::2]), sum(map(len, pieces)))
+    return prompt

@@ -12,12 +12,13 @@ to that reply is rendered too, which shows what the template writes from there t
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from megatrain.data.chats.messages import Message
 from megatrain.data.tokenizers.kinds import HuggingFaceTokenizer, Tokenizer
+from megatrain.data.tokenizers.special import SpecialTokens
 from megatrain.errors import InputError
 
 _MARKER = re.compile("\ufdd0([0-9]+)\ufdd1")  # Unicode keeps these two for a program's own use
@@ -46,6 +47,18 @@ class Transcript:
     replies: list[Reply]
 
 
+@dataclass(frozen=True)
+class Disguise:
+    """A chat in which one character differs in each special token that is to be read as text.
+
+    Where the template writes this and the true chat differently, a token comes from a message and not from itself.
+    """
+
+    special: SpecialTokens
+    chat: Fields
+    keywords: Mapping[str, Any]
+
+
 class TemplateError(Exception):
     """The template can't write a chat. The message follows the words "the tokenizer's chat template"."""
 
@@ -61,10 +74,16 @@ class ChatTemplate:
     def of(cls, tokenizer: Tokenizer) -> "ChatTemplate | None":
         return cls(tokenizer) if isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.chat_template else None
 
-    def transcript(self, messages: Sequence[Message], keywords: Mapping[str, Any]) -> Transcript:
+    def transcript(
+        self, messages: Sequence[Message], keywords: Mapping[str, Any], disguise: Disguise | None = None
+    ) -> Transcript:
         """Tokenise a chat and locate its replies. If nothing ends the last reply, add the end-of-document token."""
         chat = [message.fields for message in messages]
-        text = _Squeezed(self._render(chat, keywords))
+        whole = self._render(chat, keywords)
+        tokens, offsets = self._encode(whole, disguise)
+        if disguise:  # in which nothing can be taken for the end of a turn
+            chat, keywords = list(map(dict, disguise.chat)), disguise.keywords
+        text = _Squeezed(self._render(chat, keywords) if disguise else whole)
         ends = self._ends_of_messages(chat, keywords, text)
         headers = self._headers(chat, keywords)
         cue = self._generation_prompt(chat, keywords)
@@ -75,7 +94,6 @@ class ChatTemplate:
             ends[number] += rest
             if following := headers.get(number + 1):
                 headers[number + 1] = following[_Squeezed(following).position_after(rest) :]
-        tokens, offsets = self._tokenizer.encode_with_offsets(text.whole)
         starts, stops = zip(*offsets, strict=True)
 
         replies = []
@@ -94,16 +112,31 @@ class ChatTemplate:
             elif not closings and number == len(messages) - 1 and self._tokenizer.eod is not None:
                 tokens.append(self._tokenizer.eod)
                 end = len(tokens)
-            replies.append(Reply(start, max(start, stop), end, text.whole[first:last].strip(), message.is_learnt))
+            replies.append(Reply(start, max(start, stop), end, whole[first:last].strip(), message.is_learnt))
         return Transcript(tokens, replies)
 
-    def prompt(self, messages: Sequence[Message], keywords: Mapping[str, Any]) -> list[int]:
+    def prompt(
+        self, messages: Sequence[Message], keywords: Mapping[str, Any], disguise: Disguise | None = None
+    ) -> list[int]:
         """Return the tokens after which the model writes the next reply."""
         chat = [message.fields for message in messages]
         if (text := self._render(chat, keywords, add_generation_prompt=True)) != self._render(chat, keywords):
-            return self._tokenizer.encode(text).tolist()
-        whole = self.transcript([*messages, Message({"role": "assistant", "content": "a"})], keywords)
+            return self._encode(text, disguise, add_generation_prompt=True)[0]
+        reply = {"role": "assistant", "content": "a"}
+        disguise = disguise and replace(disguise, chat=[*disguise.chat, reply])
+        whole = self.transcript([*messages, Message(reply)], keywords, disguise)
         return whole.tokens[: whole.replies[-1].start]
+
+    @cached_property
+    def split_marks(self) -> list[str]:
+        """The special tokens that the template writes, if the tokenizer would break them into plain text."""
+        if not self._tokenizer.splits_special_tokens:
+            return []
+        try:
+            text = self._render(_TRIAL, {})
+        except TemplateError:
+            return []
+        return [each.content for each in self._tokenizer.added_tokens.values() if each.special and each.content in text]
 
     def unused(self, messages: Sequence[Message], keywords: Mapping[str, Any]) -> tuple[list[str], list[str]]:
         """Return the keys of the messages, and the keywords, without which the template writes the same text."""
@@ -154,6 +187,18 @@ class ChatTemplate:
             return None
         tags = re.findall(_TAG, trial.replies[-1].text.rpartition(_TRIAL[-1]["content"])[0])
         return tags[-1] if tags else None
+
+    def _encode(
+        self, text: str, disguise: Disguise | None, add_generation_prompt: bool = False
+    ) -> tuple[list[int], list[tuple[int, int]]]:
+        if disguise is None:
+            return self._tokenizer.encode_with_offsets(text)
+        other = self._render(disguise.chat, disguise.keywords, add_generation_prompt)
+        if len(other) != len(text):
+            way_out = "remove it, or leave it to the template with --special-tokens tokens"
+            raise TemplateError("rewrites a message that spells a special token", way_out)
+        differences = [place for place, (one, two) in enumerate(zip(text, other, strict=True)) if one != two]
+        return disguise.special.encode_with_offsets(text, differences)
 
     def _up_to_a_stop(self, text: str) -> str:
         stops = [self._tokenizer.spelling(id) for id in self._tokenizer.stops]

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 from megatrain.data.chats.dialogues import (
     TEMPLATE_NAMES,
@@ -14,10 +16,11 @@ from megatrain.data.chats.dialogues import (
     unread_parts,
 )
 from megatrain.data.chats.messages import Message
-from megatrain.data.chats.template import EMPTY_REPLY, ChatTemplate, Reply, TemplateError, Transcript
+from megatrain.data.chats.template import EMPTY_REPLY, ChatTemplate, Disguise, Reply, TemplateError, Transcript
 from megatrain.data.tables.framing import Encoder
 from megatrain.data.tables.table import Row
 from megatrain.data.tokenizers.kinds import NO_TEMPLATE, Tokenizer
+from megatrain.data.tokenizers.special import Role
 from megatrain.errors import InputError
 
 Turn = tuple[str, str, bool]  # what is given, the response to it, and whether that is learnt
@@ -48,7 +51,11 @@ class Transcriber:
         return self.up_to_end_of_turn(reply)
 
     def up_to_end_of_turn(self, reply: str) -> str:
-        return (reply.partition(self._end_of_turn)[0] if self._end_of_turn else reply).strip()
+        if not (ending := self._end_of_turn):
+            return reply.strip()
+        if ending in self._added_stops:  # writing stops at that token, so within a reply this is plain text
+            return reply.strip().removesuffix(ending).strip()
+        return reply.partition(ending)[0].strip()
 
     def transcript(self, row: Row, columns: DialogueColumns, encode: Encoder) -> Transcript:
         if columns.is_chat:
@@ -62,11 +69,22 @@ class Transcriber:
             raise InputError(f"{row.place}: no message is the assistant's; mend or remove that row")
         if self._template is None:
             note_plain(chat, row, encode)
-            return self.joined(_as_lines(chat, row), encode)
-        keywords = template_keywords(row)
+            return self.joined(_as_lines(chat, row), encode, "message")
+        if (marks := self._template.split_marks) and encode.special.reading != "tokens":
+            raise InputError(
+                f"the tokenizer has split_special_tokens on, so its chat template's {' '.join(marks)} would be plain "
+                'text, and the model would not learn to stop; set "split_special_tokens": false in its '
+                "tokenizer_config.json"
+            )
+        keywords, stripped = template_keywords(row), self._stripped(chat)
+        disguise = _disguised(stripped, keywords, encode)
         with _naming(row, encode):
-            transcript = self._template.transcript(self._stripped(chat), keywords)
+            transcript = self._template.transcript(stripped, keywords, disguise)
             _note(encode, *self._template.unused(chat, keywords))
+        encode.note_tokens(_contents(chat), transcript.tokens)
+        for reply in transcript.replies:
+            if reply.is_learnt:
+                encode.note_response(reply.text, transcript.tokens[reply.start : reply.stop])
         encode.checked(transcript.tokens)
         return transcript
 
@@ -79,12 +97,19 @@ class Transcriber:
     def prompt_of_chat(self, chat: Sequence[Message], row: Row, encode: Encoder) -> list[int]:
         if self._template is None:
             note_plain(chat, row, encode)
-            return _before_last_reply(self.joined(_as_lines([*chat, EMPTY_REPLY], row), encode))
-        keywords = template_keywords(row)
+            return _before_last_reply(self.joined(_as_lines([*chat, EMPTY_REPLY], row), encode, "message"))
+        keywords, stripped = template_keywords(row), self._stripped(chat)
+        disguise = _disguised(stripped, keywords, encode)
         with _naming(row, encode):
-            tokens = self._template.prompt(self._stripped(chat), keywords)
+            tokens = self._template.prompt(stripped, keywords, disguise)
             _note(encode, *self._template.unused(chat, keywords))
+        encode.note_tokens(_contents(chat), tokens)
         return encode.checked(tokens)
+
+    @cached_property
+    def _added_stops(self) -> list[str]:
+        added = getattr(self._tokenizer, "added_tokens", {})
+        return [added[id].content for id in self.stops if id in added]
 
     @property
     def _end_of_turn(self) -> str | None:
@@ -95,18 +120,56 @@ class Transcriber:
             return chat
         return [replace(each, fields=each.fields | {"content": each.fields["content"].strip()}) for each in chat]
 
-    def joined(self, turns: Sequence[Turn], encode: Encoder) -> Transcript:
+    def joined(self, turns: Sequence[Turn], encode: Encoder, role: Role = "input") -> Transcript:
+        """Tokenise turns with no template. `role` is that of what is given."""
         eod = self._tokenizer.eod
         tokens: list[int] = []
         replies = []
         for given, response, is_learnt in turns:
-            tokens = self._tokenizer.opened(tokens + (encode(given) or [eod or 0]))
+            tokens = self._tokenizer.opened(tokens + (encode(given, role=role) or [eod or 0]))
             start = len(tokens)
-            tokens += encode(response, given)
+            tokens += encode(response, given, "response" if is_learnt else role)
             stop = len(tokens)
             tokens += [] if eod is None else [eod]
             replies.append(Reply(start, stop, len(tokens), response.strip(), is_learnt))
         return Transcript(tokens, replies)
+
+
+def _disguised(chat: Sequence[Message], keywords: dict[str, Any], encode: Encoder) -> Disguise | None:
+    """Return None unless the chat spells a special token that is to be text. Calls and tools may spell one too."""
+
+    def disguised(value: Any, role: Role = "message") -> Any:
+        if isinstance(value, dict):
+            return {disguised(name): disguised(each) for name, each in value.items()}
+        if isinstance(value, list):
+            return [disguised(each) for each in value]
+        if not (isinstance(value, str) and (spelt := encode.read_as_text(value, role))):
+            return value
+        characters = list(value)
+        for each in spelt:
+            characters[each.stop - 1] = "y" if value[each.stop - 1].lower() == "x" else "x"
+        return "".join(characters)
+
+    if not encode.special.watched:
+        return None
+    fields = [
+        {
+            name: disguised(value, "response" if name == "content" and _ends_a_reply(message) else "message")
+            for name, value in message.fields.items()
+        }
+        for message in chat
+    ]
+    others = keywords | {name: disguised(keywords[name]) for name in ("tools", "documents") if name in keywords}
+    is_same = fields == [message.fields for message in chat] and others == keywords
+    return None if is_same else Disguise(encode.special, fields, others)
+
+
+def _ends_a_reply(message: Message) -> bool:
+    return message.is_reply and not message.has_calls
+
+
+def _contents(chat: Sequence[Message]) -> str:
+    return " ".join(message.fields["content"] for message in chat)
 
 
 def chat_of(row: Row, columns: DialogueColumns, encode: Encoder) -> list[Message]:

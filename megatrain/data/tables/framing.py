@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -13,7 +14,9 @@ from megatrain.config.glm_markers import Markers
 from megatrain.data.collate import Packing, Tokens
 from megatrain.data.text.infilling import blank_out
 from megatrain.data.text.packing import NO_LABEL
+from megatrain.data.tokenizers.findings import Findings
 from megatrain.data.tokenizers.kinds import Tokenizer
+from megatrain.data.tokenizers.special import Role, SpecialTokens, Spelt
 from megatrain.errors import InputError
 from megatrain.utils.wording import counted
 
@@ -30,6 +33,12 @@ class Frame:
     prepend_bos: bool = True
     drops_unknown_characters: bool = False
     architecture: str = "decoder"  # or encoder, or encoder-decoder
+    special_tokens: str = "auto"
+    allows_unknown_tokens: bool = False
+
+    @cached_property
+    def special(self) -> SpecialTokens:
+        return SpecialTokens(self.tokenizer, self.special_tokens)
 
     def filler(self, before: Sequence[int], answer: Sequence[int], after: Sequence[int] | None = None) -> Tokens:
         """Return a sequence with labels on `answer`. Only a GLM reads `after`, where None ends the text."""
@@ -50,7 +59,7 @@ class Frame:
 
 
 class Encoder:
-    """Tokenises the texts of one row, and records the length that they need and the characters that were dropped."""
+    """Tokenises the texts of one row, and records the length that they need and what became of their text."""
 
     def __init__(self, frame: Frame, place: str) -> None:
         self._frame = frame
@@ -58,14 +67,60 @@ class Encoder:
         self.needed = 0  # the length at which nothing of the row is lost
         self.dropped_characters = 0
         self.unused: set[str] = set()  # the parts of the row that the model will not see
+        self.special = frame.special
+        self.findings = Findings()
+        self.tokens = self.unknown_tokens = 0
+        self.lost_answers: list[str] = []  # the parts that the model should learn, and that have no token
 
-    def __call__(self, text: str, after: str = "") -> list[int]:
+    def __call__(self, text: str, after: str = "", role: Role = "input") -> list[int]:
         """Return the ids of `text` where it follows `after`."""
-        known = self._known(text) if self._frame.drops_unknown_characters else text
-        self.dropped_characters += len(text) - len(known)
+        return self.joined([(text, role)], after)
+
+    def joined(self, parts: Sequence[tuple[str, Role]], after: str = "") -> list[int]:
+        """Return the ids of the parts as one text, so that a token may span two."""
+        text, as_text = "", []
+        for part, role in parts:
+            known = self._known(part) if self._frame.drops_unknown_characters else part
+            self.dropped_characters += len(part) - len(known)
+            as_text += [len(text) + each.start for each in self.read_as_text(known, role)]
+            text += known
         with self.naming_the_row():
-            ids = self._frame.tokenizer.encode_after(self._known(after[-32:]), known)
+            ids = self.special.encode_after(self._known(after[-32:]), text, as_text)
+        self.note_tokens(text, ids)
+        for part, role in parts:
+            if role == "response":
+                self.note_response(self._known(part) if self._frame.drops_unknown_characters else part, ids)
         return self.checked(ids)
+
+    def read_as_text(self, text: str, role: Role) -> list[Spelt]:
+        """Return the special tokens in `text` that are to be plain text, and record all that it spells."""
+        with self.naming_the_row():
+            as_text, as_tokens = self.special.find(text, role)
+        names = self.special.watched
+        self.findings.add("as_text", len(as_text), self._place, (names[each.id] for each in as_text))
+        self.findings.add("as_tokens", len(as_tokens), self._place, (names[each.id] for each in as_tokens))
+        return as_text
+
+    def note_tokens(self, text: str, ids: Sequence[int]) -> None:
+        """Record what `text` has lost on becoming these ids."""
+        self.tokens += len(ids)
+        if lost := self.special.count_lost([text], ids):
+            parts = self._frame.tokenizer.lost_in(text)
+            self.unknown_tokens += lost - parts.count("\n")  # which we put after a prompt ourselves
+            self.findings.add("unknown", lost, self._place, parts)
+
+    def note_response(self, text: str, ids: Sequence[int]) -> None:
+        """Record what the model can't learn of a response, whose tokens are among these ids."""
+        tokenizer = self._frame.tokenizer
+        if self.special.count_lost([text], ids):
+            self.lost_answers += self.special.lost_in_response(text)
+        if tokenizer.eod is not None and self.special.ends_unasked(ids):
+            raise InputError(
+                f"{self._place}: the tokenizer reads {tokenizer.spelling(tokenizer.eod)!r} in the response as its end "
+                "token, so the model would learn to stop there; remove it, or keep it with --special-tokens tokens"
+            )
+        if tokenizer.drops_line_breaks:
+            self.findings.add("line_breaks", text.strip().count("\n"), self._place)
 
     def checked(self, ids: list[int]) -> list[int]:
         """Refuse ids that the model's embedding lacks."""
@@ -87,12 +142,13 @@ class Encoder:
             room -= len(kept[number])
         return kept
 
-    def framed(self, texts: Sequence[str]) -> Tokens:
+    def framed(self, texts: Sequence[str], role: Role = "input") -> Tokens:
         """Return one or two texts as an encoder reads them, between its marks and cut to fit."""
         tokenizer = self._frame.tokenizer
         marks = len(tokenizer.framed(*[[]] * len(texts))[0])
         needed_before = self.needed
-        tokens, segments = tokenizer.framed(*self.cut([self(text) for text in texts], self._frame.length - marks))
+        encoded = [self(text, role=role) for text in texts]
+        tokens, segments = tokenizer.framed(*self.cut(encoded, self._frame.length - marks))
         self.needed = max(self.needed, needed_before)
         return {"tokens": np.array(tokens, np.int64), "segments": np.array(segments, np.int64)}
 
@@ -142,7 +198,7 @@ class Pattern:
             name = part.lstrip(" ")
             if name == _BLANK:
                 blank = number
-                options = [encode(part.replace(name, answer), said) for answer in answers]
+                options = [encode(part.replace(name, answer), said, "response") for answer in answers]
                 said += "."
             else:
                 ids[number] = encode(text := part.replace(name, values[name]) if name in values else part, said)

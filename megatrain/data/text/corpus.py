@@ -21,6 +21,7 @@ from megatrain.data.text.indexed import IndexedDataset, pair_of
 from megatrain.data.text.preprocess import Tokenising, characters_of, usable_cores
 from megatrain.data.text.shard_jobs import Output, tokenise_files
 from megatrain.data.text.sharded import ShardedDataset, listed_shards, merge_indexes, stamps_of
+from megatrain.data.tokenizers.findings import Findings
 from megatrain.data.tokenizers.kinds import CharTokenizer, Tokenizer
 from megatrain.data.tokenizers.loading import recorded_tokenizer
 from megatrain.errors import InputError
@@ -28,11 +29,11 @@ from megatrain.storage.blocks import BlockCache
 from megatrain.storage.caches import BoundedCache, cache_folder
 from megatrain.storage.copies import local_copy
 from megatrain.storage.paths import has_changed, is_file, is_pattern, is_remote, is_there, path_of, stamp_of
-from megatrain.utils.files import file_digest, json_digest, write_json
+from megatrain.utils.files import file_digest, json_digest, write_atomically, write_json
 from megatrain.utils.reading import holds_json
 from megatrain.utils.wording import counted
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _ALWAYS_HASH_BYTES = 2**28
 
 SCAN_LIMIT_BYTES = 2**30
@@ -63,12 +64,18 @@ class TokenCache:
     def tokens(self, files: list[Path], tokenizer: Tokenizer, name: str) -> IndexedDataset:
         stamps = [stamp_of(file) for file in files if not is_remote(file)]
         with self._entry("tokens", key := self._content_key(files), tokenizer.fingerprint) as prefix:
+            facts = prefix.with_suffix(".facts")
             if (dataset := _whole_dataset(prefix)) is not None:
                 self._say(f"{name}: tokens are in the cache, {prefix}")
+                self._tell(name, facts)
                 return dataset
             self._say(f"{name}: tokenising into the cache, {prefix}")
             prefix.with_suffix(".json").unlink(missing_ok=True)
-            tokenise_files(files, Tokenising(self._text, tokenizer, True, usable_cores()), Output(prefix))
+            findings = Findings()
+            tokenise_files(files, Tokenising(self._text, tokenizer, True, usable_cores()), Output(prefix), findings)
+            if findings.found:
+                write_atomically(facts, ", ".join(findings.facts("time")))
+            self._tell(name, facts)
             is_touched = stamps != [stamp_of(file) for file in files if not is_remote(file)]
             if is_touched and key != self._content_key(files):
                 pair_of(prefix)[1].unlink()
@@ -101,6 +108,11 @@ class TokenCache:
 
     def characters(self, files: list[Path]) -> str:
         return self._remember(lambda: characters_of(files, self._text), "characters", self._content_key(files))
+
+    def _tell(self, name: str, facts: Path) -> None:
+        """Say what was found when the text was tokenised."""
+        if facts.exists():
+            self._say(f"{name}: {facts.read_text('utf-8')}")
 
     def _content_key(self, files: list[Path]) -> Any:
         return [dataclasses.asdict(self._text), [self._kind_and_digest(file) for file in files]]
@@ -201,13 +213,24 @@ class Source:
             assert tokenizer is not None
             return Corpus(self.name, cache.tokens(self.files, tokenizer, self.name))
         dataset = cache.indexed(list(self.shards))
-        if self.made_by and tokenizer and not tokenizer.agrees_with(self.made_by):
+        corpus = Corpus(self.name, dataset, cache)
+        if self.made_by and tokenizer and (difference := _difference(tokenizer, self.made_by, corpus)):
             raise InputError(
                 f"{self.name} was made by a {self.made_by.kind} tokenizer that gives other ids than this run's "
-                f"{tokenizer.kind} tokenizer; preprocess it again with the run's, or give the text files instead"
+                f"{tokenizer.kind} tokenizer ({difference}); preprocess it again with the run's, or give the text "
+                "files instead"
             )
         _seal_if_scanned(dataset)
-        return Corpus(self.name, dataset, cache)
+        return corpus
+
+
+def _difference(tokenizer: Tokenizer, made_by: Tokenizer, corpus: "Corpus") -> str | None:
+    """Describe an id of the corpus that means something else to the tokenizer, or nothing at all."""
+    if difference := tokenizer.difference_from(made_by):
+        return difference
+    if made_by.vocab_size > tokenizer.vocab_size and tokenizer.vocab_size <= corpus.largest_id() < made_by.vocab_size:
+        return f"only one has {made_by.spelling(corpus.largest_id())!r}"
+    return None
 
 
 def parse_data_path(words: Sequence[str]) -> list[Source]:

@@ -1,6 +1,7 @@
 """Tokenises text files into an indexed dataset, in parallel and in bounded memory."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,8 +13,10 @@ import numpy as np
 
 from megatrain.config.settings import TextSettings
 from megatrain.data.prefetch import map_ahead
+from megatrain.data.text.auditing import Audit
 from megatrain.data.text.documents import PASSAGE_CHARACTERS, Passage, read_passages
 from megatrain.data.text.indexed import IndexedDataset, IndexedWriter, pair_of
+from megatrain.data.tokenizers.findings import Findings
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.errors import InputError
 from megatrain.storage.copies import reading_locally
@@ -45,16 +48,35 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def encoded(files: list[Path], how: Tokenising, on_read: Callable[[int], Any] | None = None) -> Iterator[Chunk]:
-    """Yield the files' tokens. They do not depend on the number of workers."""
+def encoded(
+    files: list[Path], how: Tokenising, on_read: Callable[[int], Any] | None, findings: Findings
+) -> Iterator[Chunk]:
+    """Yield the files' tokens, and add to the `findings`. The tokens do not depend on the number of workers."""
     tokenizer = how.tokenizer
-    encode = partial(_encode, tokenizer, list(tokenizer.opening) if how.text.prepend_bos else [])
-    bundles = _bundles(_passages(files, how.text, on_read, is_last_use=True))
+    audit = Audit(tokenizer, how.text, findings)
+    encode = partial(_encode, audit.special.of_corpora, list(tokenizer.opening) if how.text.prepend_bos else [])
+    waiting: deque[tuple[str, ...]] = deque()  # the texts of the bundles that the workers have
+
+    def passages() -> Iterator[Passage]:
+        documents = 0
+        for file in files:
+            audit.open_file(file, documents)
+            for passage in _passages([file], how.text, on_read, is_last_use=True):
+                documents += passage.ends_document
+                yield passage
+
+    def handed_out() -> Iterator[_Bundle]:
+        for bundle in _bundles(passages()):
+            waiting.append(bundle[0])
+            yield bundle
+
+    bundles = handed_out()
     processes = how.workers and min(how.workers, sum(stamp_of(file).size for file in files) // _BYTES_WORTH_A_PROCESS)
     ending = [tokenizer.eod] if how.append_eod and tokenizer.eod is not None else []
     has_begun = False  # whether the open document has tokens
     with closing(map_ahead(encode, bundles, processes) if how.workers else (encode(each) for each in bundles)) as done:
         for ids, ends in done:
+            audit.check(waiting.popleft(), ids, ends)
             is_filled, has_begun = _filled(ids, ends, has_begun)
             yield (np.insert(ids, ends[is_filled], ending), ends + np.cumsum(is_filled)) if ending else (ids, ends)
 

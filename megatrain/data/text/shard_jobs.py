@@ -1,5 +1,6 @@
 """Tokenises many files as shards, so that cores and hosts can share the work and a kill loses none that is finished."""
 
+import json
 import shutil
 import tempfile
 import time
@@ -17,10 +18,11 @@ from megatrain.data.prefetch import map_ahead
 from megatrain.data.text.indexed import Index, dtype_for, pair_of
 from megatrain.data.text.preprocess import Chunk, TokenCounts, Tokenising, encoded, holds_no_text, write_dataset
 from megatrain.data.text.sharded import indexes_of, listed_shards, listing_of, shards_folder, stamps_of, write_listing
+from megatrain.data.tokenizers.findings import Findings
 from megatrain.errors import DeletionRefused, InputError, MegatrainError
 from megatrain.storage.copies import copy_file
 from megatrain.storage.paths import is_file, is_remote, remote_files, stamp_of
-from megatrain.utils.files import json_digest, would_replace, write_atomically
+from megatrain.utils.files import json_digest, would_replace, write_atomically, write_json
 from megatrain.utils.reading import print_note
 from megatrain.utils.wording import counted
 
@@ -28,6 +30,7 @@ LEAST_SHARD_BYTES = 2**19  # smaller files share a shard
 _SHARDS_FOR_A_WORKER = 4  # with fewer, the workers share each file instead
 _TOKENS_AT_ONCE = 2**22
 _FAILED = "failed.txt"
+_FINDINGS = ".findings.json"  # beside a shard that has any, until the dataset is whole
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,14 @@ class _Shard:
     prefix: Path  # named after all that its tokens depend on
 
 
-def tokenise_files(files: list[Path], how: Tokenising, output: Output) -> TokenCounts | None:
-    """Write an indexed dataset, whose bytes do not depend on who shares the work. The first rank returns its counts."""
+def tokenise_files(
+    files: list[Path], how: Tokenising, output: Output, findings: Findings | None = None
+) -> TokenCounts | None:
+    """Write an indexed dataset, whose bytes do not depend on who shares the work.
+
+    The first rank returns its counts, and adds to the `findings`.
+    """
+    findings = findings or Findings()
     prefix = output.prefix
     keeps_shards = output.keeps_shards or is_remote(prefix)
     other_form = list(pair_of(prefix)) if keeps_shards else [listing_of(prefix)]
@@ -68,15 +77,42 @@ def tokenise_files(files: list[Path], how: Tokenising, output: Output) -> TokenC
         return None
     if is_direct:
         with _progress("tokenising", shards[0].size) as bar:
-            counts = write_dataset(encoded(files, how, bar.update), prefix, _dtype(how), files, output.overwrite)
+            chunks = _mostly_known(encoded(files, how, bar.update, findings), how, findings)
+            counts = write_dataset(chunks, prefix, _dtype(how), files, output.overwrite)
     else:
         _wait_for(shards)
+        _gather_findings(prefixes, how, findings)
         counts = _keep(prefixes, files, output) if keeps_shards else _merge(prefixes, files, how, output)
     for path in other_form:
         path.unlink(missing_ok=True)
     if not keeps_shards:
         shutil.rmtree(shards_folder(prefix), ignore_errors=True)
     return counts
+
+
+def _mostly_known(chunks: Iterator[Chunk], how: Tokenising, findings: Findings) -> Iterator[Chunk]:
+    """Pass the chunks on, and raise after the last if too much was lost, before a dataset is made of them."""
+    tokens = 0
+    for chunk in chunks:
+        tokens += len(chunk[0])
+        yield chunk
+    if not how.text.allow_unknown_tokens:
+        findings.check_most_is_known(findings.count("unknown"), tokens)
+
+
+def _gather_findings(prefixes: list[Path], how: Tokenising, findings: Findings) -> None:
+    present = _names_in(prefixes[0].parent, _FINDINGS)
+    for path in (prefix.with_name(prefix.name + _FINDINGS) for prefix in prefixes):
+        if path.name in present:
+            findings.update(Findings.from_json(json.loads(path.read_bytes())))
+    if findings.count("unknown") and not how.text.allow_unknown_tokens:
+        indexes = indexes_of(prefixes, [tokens.size for tokens, _ in stamps_of(prefixes)])
+        findings.check_most_is_known(findings.count("unknown"), sum(index.token_count for index in indexes))
+
+
+def _names_in(folder: Path, suffix: str) -> set[str]:
+    pattern = f"*{suffix}"
+    return {path.name for path in (remote_files(folder, pattern) if is_remote(folder) else folder.glob(pattern))}
 
 
 def _dtype(how: Tokenising) -> np.dtype:
@@ -104,8 +140,7 @@ def _unfinished(shards: Sequence[_Shard]) -> list[_Shard]:
     """A shard's index is written last."""
     if not shards:
         return []
-    folder = shards[0].prefix.parent
-    indexes = {path.name for path in (remote_files(folder, "*.idx") if is_remote(folder) else folder.glob("*.idx"))}
+    indexes = _names_in(shards[0].prefix.parent, ".idx")
     return list({each.prefix.name: each for each in shards if f"{each.prefix.name}.idx" not in indexes}.values())
 
 
@@ -123,7 +158,12 @@ def _write_shards(shards: Sequence[_Shard], how: Tokenising) -> None:
 
 
 def _write_shard(how: Tokenising, shard: _Shard, bar: tqdm | None = None) -> None:
-    chunks = encoded(shard.files, how, None if bar is None else bar.update)
+    def with_findings() -> Iterator[Chunk]:
+        yield from encoded(shard.files, how, None if bar is None else bar.update, findings := Findings())
+        if findings.found:  # before the index, which says that the shard is done
+            write_json(shard.prefix.with_name(shard.prefix.name + _FINDINGS), findings.as_json())
+
+    chunks = with_findings()
     if not is_remote(shard.prefix):
         shard.prefix.parent.mkdir(exist_ok=True)
         write_dataset(chunks, shard.prefix, _dtype(how))

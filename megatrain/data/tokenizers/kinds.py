@@ -15,6 +15,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import sentencepiece
 
+from megatrain.data.tokenizers.comparing import first_difference
 from megatrain.errors import InputError, import_hf
 
 END_PIECE = "<|endoftext|>"  # how the byte and char tokenizers spell the end of a document
@@ -28,6 +29,7 @@ class Tokenizer(ABC):
     eod: int | None  # the id that ends a document
     opening: Sequence[int] = ()  # the start token, if its model expects one
     further_stops: Sequence[int] = ()  # at which its model's own settings end generation
+    unknown: int | None = None  # the id that stands for any text that has no token
 
     @property
     def stops(self) -> list[int]:
@@ -71,14 +73,29 @@ class Tokenizer(ABC):
         """Return the characters of `text` that have no token."""
         return set()
 
+    def lost_in(self, text: str) -> list[str]:
+        """Return the parts of `text` that become the unknown token."""
+        return []
+
+    @cached_property
+    def drops_line_breaks(self) -> bool:
+        """Whether a line feed becomes a space or nothing."""
+        if self.lacking("a\n"):
+            return False
+        ids = self.encode("a\na").tolist()
+        return ids in (self.encode("aa").tolist(), [] if self.lacking(" ") else self.encode("a a").tolist())
+
     @abstractmethod
     def pieces(self) -> Sequence[str | None]:
-        """Return how each id is spelt, or None for a special token, which variants of one model rename."""
+        """Return how each id is spelt, or None if it has no token."""
+
+    def difference_from(self, other: "Tokenizer") -> str | None:
+        """Describe a token on which the two tokenizers disagree, if there is one."""
+        return first_difference(self.pieces(), other.pieces(), (self.eod, other.eod))
 
     def agrees_with(self, other: "Tokenizer") -> bool:
         """Return whether each id that both tokenizers have stands for the same text."""
-        pairs = zip(self.pieces(), other.pieces(), strict=False)
-        return all(ours == theirs or None in (ours, theirs) for ours, theirs in pairs)
+        return self.difference_from(other) is None
 
     @abstractmethod
     def encode(self, text: str) -> np.ndarray:
@@ -207,6 +224,11 @@ class SentencePieceTokenizer(Tokenizer):
         self._processor.LoadFromSerializedProto(model)
         self.vocab_size = self._processor.vocab_size()
         self.eod = self._processor.eos_id() if self._processor.eos_id() >= 0 else None
+        self.unknown = self._processor.unk_id()
+
+    def lost_in(self, text: str) -> list[str]:
+        pairs = zip(self._processor.encode(text), self._processor.encode(text, out_type=str), strict=True)
+        return [piece for id, piece in pairs if id == self.unknown]
 
     def encode(self, text: str) -> np.ndarray:
         return np.array(self._processor.encode(text), np.int32)
@@ -243,6 +265,10 @@ class HuggingFaceTokenizer(Tokenizer):
         self.vocab_size = max(backend.get_vocab().values()) + 1
         self.eod = eod
         self.further_stops = [id for id in stops if id != eod and 0 <= id < self.vocab_size]
+        self.added_tokens: dict[int, Any] = backend.get_added_tokens_decoder()
+        self.splits_special_tokens: bool = backend.encode_special_tokens  # and so no text can spell one
+        self.normalises = backend.normalizer is not None
+        self.unknown = _unknown_id(backend)
         self._has_token: set[str] = set()
         marked = backend.encode("" if self.lacking("a") else "a")
         self.opening = marked.ids[:1] if marked.special_tokens_mask[:1] == [1] and len(marked.ids) > 1 else []
@@ -254,6 +280,21 @@ class HuggingFaceTokenizer(Tokenizer):
     def with_chat_template(self, template: str) -> "HuggingFaceTokenizer":
         details = self.details | {"chat_template": template}
         return HuggingFaceTokenizer(self._backend, self.eod, details, self.further_stops)
+
+    def renamed(self, names: Mapping[str, str]) -> "HuggingFaceTokenizer":
+        """Return a copy in which these added tokens have other names, so that their old ones are plain text."""
+        stored = json.loads(self.content())
+        model = stored["tokenizer"]["model"]
+        for token in stored["tokenizer"]["added_tokens"]:
+            token["content"] = names.get(token["content"], token["content"])
+        if isinstance(model["vocab"], dict):
+            model["vocab"] = {names.get(piece, piece): id for piece, id in model["vocab"].items()}
+            model["unk_token"] = names.get(model["unk_token"], model["unk_token"])
+        else:
+            model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+        if "merges" in model:
+            model["merges"] = [pair for pair in model["merges"] if names.keys().isdisjoint([*pair, "".join(pair)])]
+        return self.from_content(json.dumps(stored).encode())
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], keywords: Mapping[str, Any]) -> str:
         if (template := self.chat_template) is None:
@@ -285,6 +326,11 @@ class HuggingFaceTokenizer(Tokenizer):
         self._has_token |= new - lacking
         return lacking
 
+    def lost_in(self, text: str) -> list[str]:
+        pairs = zip(*self.encode_with_offsets(text), strict=True)
+        parts = ((id, text[start:stop]) for id, (start, stop) in pairs if id == self.unknown)
+        return [part.strip() or part for id, part in parts if part.strip() != self.spelling(id)]
+
     def encode(self, text: str) -> np.ndarray:
         return np.array(self.encode_with_offsets(text)[0], np.int32)
 
@@ -305,11 +351,10 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._backend.decode(list(ids), skip_special_tokens=True)
 
     def spelling(self, id: int) -> str:
-        return self._backend.id_to_token(id)
+        return self.added_tokens[id].content if id in self.added_tokens else self._backend.id_to_token(id)
 
     def pieces(self) -> Sequence[str | None]:
-        added = self._backend.get_added_tokens_decoder()
-        return [None if id in added else self.spelling(id) for id in range(self.vocab_size)]
+        return [self.spelling(id) for id in range(self.vocab_size)]
 
     def content(self) -> bytes:
         stored = {"eod": self.eod, "details": self.details, "tokenizer": json.loads(self._backend.to_str())}
@@ -341,6 +386,12 @@ class HuggingFaceTokenizer(Tokenizer):
     def _check(self, text: str) -> None:
         if not (text.isascii() and self._has_all_ascii) and (lacking := self.lacking(text)):
             raise _no_token_for(min(lacking))
+
+
+def _unknown_id(backend: Any) -> int | None:
+    if not hasattr(backend.model, "unk_token"):  # a unigram model, which shows it only in its file
+        return json.loads(backend.to_str())["model"]["unk_id"]
+    return None if backend.model.unk_token is None else backend.token_to_id(backend.model.unk_token)
 
 
 KINDS: dict[str, type[Tokenizer]] = {

@@ -53,12 +53,16 @@ def _named_or_stored(
     if settings.tokenizer == "char" and isinstance(stored, CharTokenizer):
         return stored
     named = open_tokenizer(settings, str)
-    if named is not None and not (named.vocab_size == stored.vocab_size and named.agrees_with(stored)):
+    if named is None:
+        return stored
+    sizes = f"it has {named.vocab_size:,} tokens, not {stored.vocab_size:,}"
+    if difference := named.difference_from(stored) if named.vocab_size == stored.vocab_size else sizes:
         raise InputError(
             f"the tokenizer {settings.tokenizer or settings.vocab_file} is not the {stored.kind} tokenizer that the "
-            "checkpoint was trained with; leave the flag out to use the checkpoint's, or start a new run"
+            f"checkpoint was trained with ({difference}); leave the flag out to use the checkpoint's, or start a "
+            "new run"
         )
-    return named or stored
+    return named
 
 
 def open_tokenizer(settings: TokenizerSettings, characters: Callable[[], str]) -> Tokenizer | None:

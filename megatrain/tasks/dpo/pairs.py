@@ -108,10 +108,21 @@ class PairReader:
             prompt += "\n"
         return prompt
 
+    def _length_of_shared_prompt(self, row: Row) -> int:
+        """Return how many characters both texts begin with, short of any special token in which they part."""
+        texts = [_raw(row, name) for name in (self._columns.chosen, self._columns.rejected)]
+        shared = sum(takewhile(bool, map(operator.eq, *texts)))
+        encode = Encoder(self._frame, row.place)
+        with encode.naming_the_row():
+            spelt = [each for text in texts for found in encode.special.find(text, "input") for each in found]
+        return min((each.start for each in spelt if each.start < shared < each.stop), default=shared)
+
     def _of_texts(self, row: Row, column: str, encode: Encoder) -> _Marked:
         prompt = self._prompt(row)
         eod = self._tokenizer.eod
-        ids = self._tokenizer.opened(encode(prompt + _raw(row, column)))
+        reply = _raw(row, column)
+        start = 0 if prompt else self._length_of_shared_prompt(row)
+        ids = self._tokenizer.opened(encode.joined([(prompt + reply[:start], "input"), (reply[start:], "response")]))
         ids = ids if prompt or self._tokenizer.opening else [eod or 0, *ids]
         ids += [] if eod in (None, ids[-1]) else [eod or 0]
         return ids, [range(1, len(ids))]

@@ -47,8 +47,8 @@ class DPOTask(TableTask):
         own = self._columns_of(self._parsed)
         self.settled = {"text_columns": tuple(own.prompts), "label_column": own.chosen, "rejected_column": own.rejected}
 
-    def read(self, table: Table, needs_label: bool) -> Rows:
-        return super().read(self._parsed if table is self._first else with_chats(table), needs_label)
+    def read(self, table: Table, needs_label: bool, is_learnt: bool = False) -> Rows:
+        return super().read(self._parsed if table is self._first else with_chats(table), needs_label, is_learnt)
 
     def reader(self, table: Table, needs_label: bool) -> tuple[RowReader, list[str]]:
         columns = self._columns_of(table)

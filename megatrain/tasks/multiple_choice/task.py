@@ -91,4 +91,7 @@ class ChoiceByEncoder(MultipleChoice):
         return call_encoder(model, batch["inputs"]).where(batch["is_offered"], -torch.inf), batch["answers"]
 
     def _sequences(self, texts: list[str], choices: Sequence[str], encode: Encoder, place: str) -> list[Tokens]:
-        return [encode.framed([self._pattern.before_the_blank(texts), choice]) for choice in choices]
+        sequences = [encode.framed([self._pattern.before_the_blank(texts), choice]) for choice in choices]
+        if encode.unknown_tokens and len({each["tokens"].tobytes() for each in sequences}) < len(set(choices)):
+            encode.lost_answers += [part for choice in choices for part in self.frame.tokenizer.lost_in(choice)]
+        return sequences

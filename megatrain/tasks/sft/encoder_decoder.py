@@ -58,7 +58,8 @@ class EncoderDecoderSFT(SFTTask):
             prompt, response = read_prompt(row, columns).rstrip("\n"), read_text(row, columns.response or "")
         if not response:
             raise InputError(f"{row.place}: the response is empty; mend or remove that row")
-        source, target = encode.framed([prompt]), encode.framed([response])["tokens"]
+        source = encode.framed([prompt], "message" if columns.is_chat else "input")
+        target = encode.framed([response], "response")["tokens"]
         self._check_fits(encode.needed, encode)
         sequences = [source, {"tokens": target, "labels": target}]
         return {"sequences": sequences, "prompt": source["tokens"].tolist(), "response": response, "size": len(target)}
@@ -69,7 +70,7 @@ class EncoderDecoderSFT(SFTTask):
             if columns.is_chat
             else read_prompt(row, columns).rstrip("\n")
         )
-        source = encode.framed([prompt])
+        source = encode.framed([prompt], "message" if columns.is_chat else "input")
         self._check_fits(encode.needed, encode)
         return {"sequences": [source], "prompt": source["tokens"].tolist(), "response": None}
 

@@ -48,8 +48,8 @@ class SFTTask(TableTask):
         if frame.length < 4:
             raise InputError(f"--seq-length {frame.length} has no room for a prompt and a response; raise it")
 
-    def read(self, table: Table, needs_label: bool) -> Rows:
-        rows = super().read(self._dialogues if table is self._first else as_dialogues(table), needs_label)
+    def read(self, table: Table, needs_label: bool, is_learnt: bool = False) -> Rows:
+        rows = super().read(self._dialogues if table is self._first else as_dialogues(table), needs_label, is_learnt)
         longest_prompt = max(len(example["prompt"]) for example in rows)
         room = self._settings.max_new_tokens or (_ROOM_TO_WRITE if rows[0]["response"] is None else 0)
         return replace(rows, needed=max(rows.needed, longest_prompt + room))

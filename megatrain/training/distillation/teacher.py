@@ -9,12 +9,15 @@ from torch import Tensor, nn
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.settings import Settings
 from megatrain.contracts import Batch
+from megatrain.data.tokenizers.comparing import only_in_first
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.errors import InputError
 from megatrain.models.calling import layout_of
 from megatrain.models.foreign import architecture_of
 from megatrain.models.products import linear
 from megatrain.models.transformer import Transformer
+from megatrain.utils.reading import print_note
+from megatrain.utils.wording import counted
 
 LogitsOfRows = Callable[[slice], Tensor]
 
@@ -32,13 +35,19 @@ def check_teacher(teacher: StoredModel, settings: Settings, tokenizer: Tokenizer
         raise InputError(f"{flag} does not predict each next token; give a built-in language model, or a causal one")
     theirs = teacher.tokenizer()
     if tokenizer and theirs:
-        is_alike = tokenizer.agrees_with(theirs) and tokenizer.vocab_size <= max(theirs.vocab_size, sizes["vocab_size"])
+        has_every_id = tokenizer.vocab_size <= max(theirs.vocab_size, sizes["vocab_size"])
+        difference = tokenizer.difference_from(theirs) or (None if has_every_id else "it has fewer tokens")
     else:
-        is_alike = settings.model.vocab_size == sizes["vocab_size"]
-    if not is_alike:
+        difference = None if settings.model.vocab_size == sizes["vocab_size"] else "it has another number of tokens"
+    if difference:
         raise InputError(
-            f"{flag} has another tokenizer than this run, so its ids mean other text; choose a teacher with the same "
-            "one or, for a new model, leave out --tokenizer to take the teacher's"
+            f"{flag} has another tokenizer than this run, so its ids mean other text ({difference}); choose a teacher "
+            "with the same one or, for a new model, leave out --tokenizer to take the teacher's"
+        )
+    if tokenizer and theirs and (new := only_in_first(tokenizer.pieces(), theirs.pieces())):
+        print_note(
+            f"the teacher has no token for {counted(len(new), 'token')} of this run, such as "
+            f"{' '.join(map(repr, new[:6]))}, so it teaches little where the data holds them"
         )
     if settings.data.seq_length > (context := sizes["max_position_embeddings"]):
         raise InputError(f"{flag} reads {context} tokens, and this run {settings.data.seq_length}; lower --seq-length")
