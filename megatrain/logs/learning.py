@@ -10,6 +10,7 @@ import numpy as np
 
 from megatrain.logs.finding import Finding
 from megatrain.logs.history import History
+from megatrain.logs.scored import Scored
 from megatrain.logs.scores import Score, score_names, score_of
 from megatrain.logs.summary import Summary
 
@@ -18,6 +19,7 @@ DATA_SETTINGS = ("data_path", "train_data", "split", "seq_length", "eod_mask_los
 
 _NOT_FINITE_IN_A_ROW, _SKIPPED_IN_A_ROW = 5, 20  # iterations; fp16 skips up to 16 while it finds its scale
 _LEAST_ITERATIONS, _PATIENCE = 20, 100  # before the level of a complete run is judged, and of one that goes on
+_LARGEST_VOCABULARY = 2**19
 _WORSENING = (0.1, 0.04, 0.03, 0.02)  # of the best score, after 1, 2, 3 and more later validations
 _LOWER_THE_RATE = "Lower --lr, by a factor of 3 or more, or raise --lr-warmup-iters, and keep --clip-grad on."
 
@@ -132,7 +134,7 @@ def _risen(history: History, losses: _Losses, validation: Score | None) -> Findi
     at = float(losses.iterations[was_low + 1])
     if validation and _has_improved_since(validation, at):  # the data has become harder, as in a curriculum
         return None
-    if (chance := _chance(history)) and low > 2 * chance:
+    if (chance := _chance(history)) and low > 1.2 * chance:
         return _worse_than_guessing(history, losses, chance)
     evidence = f"The loss was as low as {low:.4g}. It rose at iteration {at:,.0f}, and is still {losses.end:.4g}."
     if chance and losses.end > chance:
@@ -144,7 +146,7 @@ def _worse_than_guessing(history: History, losses: _Losses, chance: float) -> Fi
     at = losses.iterations[(losses.values > 1.1 * chance).argmax()]
     evidence = (
         f"The loss was worse than guessing by iteration {at:,.0f}, and is still {losses.end:.4g}. Guessing gives "
-        f"{chance:.3g}."
+        f"{'' if _chance(history) else 'at most '}{chance:.3g}."
     )
     return _diverged(history, at, evidence, at == losses.iterations[0] and not losses.begins)
 
@@ -164,8 +166,14 @@ def _chance(history: History) -> float | None:
         tokens = settings.get("vocab_size")
         by_task = {"lm": tokens, "sft": tokens, "classify": isinstance(labels, list) and len(labels), "dpo": 2}
         is_from_flags = settings.get("data_path") or settings.get("train_data")  # else the loss may be the user's
-        choices = by_task.get(str(settings.get("task"))) if is_from_flags else None
+        is_plain = not settings.get("block_lm_ratio") and not _has_own_loss(history)
+        choices = by_task.get(str(settings.get("task"))) if is_from_flags and is_plain else None
     return math.log(int(str(choices))) if str(choices).isdecimal() and int(str(choices)) > 1 else None
+
+
+def _has_own_loss(history: History) -> bool:
+    sets = [Scored.of(each) for own in history.log.scored.values() for each in own.values()]
+    return not history.log.epochs and any("scorer" in each.settings for each in sets)
 
 
 def _has_had_time(history: History, summary: Summary, losses: _Losses, least: int = _LEAST_ITERATIONS) -> bool:
@@ -179,19 +187,22 @@ def _has_had_time(history: History, summary: Summary, losses: _Losses, least: in
 
 def _at_chance(history: History, summary: Summary, losses: _Losses, validation: Score | None) -> Finding | None:
     """Find a loss that is no better than guessing."""
-    if (chance := _chance(history)) is None:
+    known = _chance(history)
+    if known is None and history.dialect == "megatrain":  # the other trainers' losses are all of language models
         return None
+    chance = known or math.log(_LARGEST_VOCABULARY)
     values, end = losses.values, losses.end
     held_out = validation.curve[1] if validation else values[:0]
     is_dpo = history.log.settings.get("task") == "dpo"  # which starts at chance, and rightly leaves it slowly
     margin = (0.002 if is_dpo else 0.01) * chance
     if min(end, np.mean(values[-max(losses.block, len(values) // 4) :]), *held_out[-1:]) < chance - margin:
         return None
-    if end > 2 * chance and values[-losses.block :].min() > 1.1 * chance and losses.iterations[-1] >= _LEAST_ITERATIONS:
+    is_far_worse = values.max() > 2 * chance and values[-losses.block :].min() > 1.1 * chance
+    if is_far_worse and losses.iterations[-1] >= _LEAST_ITERATIONS:
         is_falling = end < 0.9 * losses.around(0.75 * losses.iterations[-1])  # as from large initial weights
         if not is_falling or _has_had_time(history, summary, losses):
             return _worse_than_guessing(history, losses, chance)
-    if not _has_had_time(history, summary, losses, _PATIENCE if is_dpo else _LEAST_ITERATIONS):
+    if not known or not _has_had_time(history, summary, losses, _PATIENCE if is_dpo else _LEAST_ITERATIONS):
         return None
     if is_dpo and (summary.seconds_left != 0 or _prefers_the_chosen(history)):
         return None
@@ -268,4 +279,5 @@ def _overfit(history: History, losses: _Losses, score: Score | None, selecting: 
     )
     sooner = "--epochs or --early-stopping-patience" if history.log.epochs else "--train-iters"
     advice = f"Use the best checkpoint, not the last. Stop sooner with {sooner}, add data, or raise the dropout."
-    return Finding("overfitting", "The run overfits", _seconds_after(history, iterations[best]), evidence, advice)
+    lost = _seconds_after(history, max(iterations[best], selecting.best[0] if selecting.best else 0))
+    return Finding("overfitting", "The run overfits", lost, evidence, advice)

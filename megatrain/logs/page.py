@@ -67,9 +67,8 @@ def _charts(reports: Sequence[Report], comparison: Comparison | None) -> Iterato
 
 
 def _of_one_run(report: Report) -> dict[str, dict[str, Curve]]:
-    def validation(name: str) -> dict[str, Curve]:
-        earlier = report.earlier_scores(name, _POINTS)
-        return {"validation": report.scores(name, _POINTS), "validation, on earlier data": earlier}
+    def validation(name: str, label: str = "validation") -> dict[str, Curve]:
+        return {label: report.scores(name, _POINTS), f"{label}, on earlier data": report.earlier_scores(name, _POINTS)}
 
     log = report.history.log
     outermost = [timer.name for timer in report.summary.timers if timer.parent is None][: len(_COLOURS)]
@@ -77,7 +76,9 @@ def _of_one_run(report: Report) -> dict[str, dict[str, Curve]]:
     return {
         "Loss": {"training": report.curve("loss", _POINTS), **validation("loss")},
         **{f"Validation {printable(name)}": validation(name) for name in score_names(log)[:1] if name != "loss"},
-        "Validation loss of each corpus": {name.partition(".")[2]: report.scores(name, _POINTS) for name in corpora},
+        "Validation loss of each corpus": {
+            label: curve for name in corpora for label, curve in validation(name, name.partition(".")[2]).items()
+        },
         "Timers, ms": {name: report.curve(f"timers_ms.{name}", _POINTS) for name in outermost},
     }
 

@@ -97,7 +97,11 @@ def _shared(wanted: _Entry, runs: list[list[_Entry]]) -> list[_Entry] | None:
 def _data(*entries: _Entry) -> list[Scored]:
     """Return what the scores were measured on: as their records say if all do, or else as config.json does."""
     told = [entry.score.scored for entry in entries if entry.score.scored]
-    return told if len(told) == len(entries) else [inferred(entry.log, entry.score.name) for entry in entries]
+    if len(told) == len(entries):
+        return told
+    if not all(each.is_known for each in told):
+        return [Scored()] * len(entries)
+    return [inferred(entry.log, entry.score.name) for entry in entries]
 
 
 def _difference(one: _Entry, other: _Entry) -> str | None:

@@ -57,6 +57,8 @@ class Scored:
             unit = "tokens" if self.context else "examples"
             has_sizes = self.count and other.count and self.count != other.count
             sizes = f" ({self.count:,} and {other.count:,} {unit})" if has_sizes else ""
+            if self.context and other.context and self.context != other.context:
+                sizes += f", in samples of {self.context} and of {other.context}"
             if self.text is None or other.text is None:
                 return f"the data or its tokens are not the same{sizes}"
             return f"the text is not the same{sizes}"
@@ -70,8 +72,10 @@ class Scored:
 
 
 def _setting_difference(name: str, ours: Any, theirs: Any) -> str:
-    if name in ("reference", "scorer"):
-        return f"the {name} is not the same"
+    if name == "reference":
+        return "the reference model is not the same"
+    if name == "scorer":
+        return f"it is computed by {ours or 'megatrain'} and by {theirs or 'megatrain'}"
     values = " and ".join("not given" if value is None else str(value) for value in (ours, theirs))
     flag = "--eval-iters times --global-batch-size" if name == "samples" else f"--{name.replace('_', '-')}"
     return f"{flag} is {values}"

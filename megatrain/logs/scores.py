@@ -84,8 +84,11 @@ def _alike(log: Log, name: str, last: int) -> tuple[np.ndarray, Scored | None]:
     behind = settings_behind(log, inferred(log, name))
     for start in log.starts:
         is_told = latest is not None and latest.is_known and start.scores_row > first
-        if start.scores_row <= last and not is_told and not behind.isdisjoint(start.changed):
-            is_alike[: start.scores_row] = False
+        if is_told or behind.isdisjoint(start.changed):
+            continue
+        if start.scores_row > last:  # so config.json describes other data than any that was scored
+            return is_alike, Scored()
+        is_alike[: start.scores_row] = False
     return is_alike, latest
 
 

@@ -3,7 +3,6 @@
 import codecs
 import errno
 import json
-import math
 import os
 import select
 import sys
@@ -71,7 +70,7 @@ class Source:
         if self.log.not_finite and not self.log.train:  # it diverged, and was stopped before its first interval ended
             first, last = self.log.not_finite
             self.log.dialect = "megatrain"
-            self.log.train.add(iteration=last, loss=math.nan, skipped=last - first + 1)
+            self.log.train.add(iteration=last, skipped=last - first + 1)
         if not (self.log.train or self.log.steps):
             raise InputError(
                 f"{self.path or self.log.name} has no training lines; looked for the train records of metrics.jsonl, "

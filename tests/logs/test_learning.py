@@ -39,6 +39,7 @@ def epochs(**scores):
         ([*FALLING, *[3.3] * 400], {}, "divergence", "at iteration 410"),
         ([5.5, 80, 200, 90, 150, 120], {}, "divergence", "at iteration 20"),
         ([300, 500, 200, 350], BUILT_IN, "divergence", "worse than guessing by iteration 10"),
+        ([13, 29, 25, 21, 13, 11, 9], BUILT_IN | {"train_iters": 70}, "divergence", "worse than guessing"),
         ([5.55] * 20, BUILT_IN, "no-learning", "guessing gives 5.55"),
         ([0.9] * 20, {}, "no-learning", "up to iteration 200"),
         ([0.6931] * 20, DPO | {"train_iters": 200}, "no-learning", "guessing gives 0.693"),
@@ -96,6 +97,8 @@ def test_another_trainers_divergence_is_found(tmp_path):
     found = read(tmp_path, log_of("megatron-lm", falling(80, loss=lambda n: 2 + 4 / (1 + n) if n < 60 else 7.5)))
     assert found["findings"][0]["kind"] == "divergence"
     assert "before iteration 610" in found["findings"][0]["advice"]
+    from_the_start = read(tmp_path, log_of("megatron-lm", falling(9, loss=lambda n: 500 - 200 * (n % 3))))
+    assert "Guessing gives at most" in from_the_start["findings"][0]["evidence"]
 
 
 def test_a_real_run_that_is_stopped_before_its_first_record_has_diverged(corpus, tmp_path):

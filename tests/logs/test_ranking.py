@@ -7,6 +7,7 @@ import torch
 
 import megatrain
 from megatrain.commands.main import main
+from megatrain.models.calling import summed_loss
 from tests.helpers import command, records, train
 from tests.logs.writers import falling, log_of, write_run
 
@@ -70,6 +71,24 @@ def test_real_runs_are_ranked_only_on_what_both_scored(runs, other, score, note)
     ours, theirs = (records(runs / name, "validation")[-1] for name in ("web", other))
     is_better = ours[score] < theirs[score.replace("held", "copy") if other == "books" else score]
     assert ranking == (score, [0, 1] if is_better else [1, 0])
+
+
+def test_a_users_loss_is_not_compared_with_the_built_in_one_or_with_guessing(runs, tmp_path):
+    def summed(model, batch):
+        return summed_loss(model, batch)
+
+    train(runs / "web.txt", save=tmp_path, forward_step=summed, **WHOLE | {"tokenizer": "byte", "train_iters": 20})
+    ranking, notes = compared(runs / "web", tmp_path)
+    assert (ranking, "computed by megatrain and by summed" in notes) == (None, True)
+    assert "divergence" not in [each["kind"] for each in command("logs", tmp_path)["findings"]]
+
+
+def test_a_stored_run_that_has_not_yet_scored_its_new_data_is_not_ranked(runs, tmp_path):
+    old = without_scored(runs / "web", tmp_path / "old")
+    changed = {"split": ["90,10,0", "80,10,10"], "valid_data": [["other.txt"], ["held.txt"]]}
+    with (old / "metrics.jsonl").open("a") as file:
+        print(json.dumps({"event": "resume", "iteration": 2, "changed": changed}), file=file)
+    assert compared(old, runs / "slower")[0] is None
 
 
 def test_a_test_says_what_it_scored(runs):
