@@ -80,6 +80,12 @@ def test_an_end_token_stays_one_where_it_is_meant(read, response, reading, ends)
     assert learnt(rows[0]).count(id_of("<eos>")) == ends
 
 
+def test_the_end_of_a_document_is_text_also_where_replies_end_otherwise(read):
+    tokenizer = HuggingFaceTokenizer(chat_styles.theirs("bpe").backend_tokenizer, id_of("<over>"))
+    (example,) = read([{"prompt": "?", "response": "a<eos>b"}], tokenizer)
+    assert learnt(example) == [*as_text("a<eos>b"), id_of("<over>")]
+
+
 def test_a_run_from_before_these_settings_keeps_its_tokens():
     assert migrated({"settings": {}})["settings"].items() >= {"special_tokens": "tokens"}.items()
     assert migrated({"settings": {}})["settings"]["allow_unknown_tokens"]

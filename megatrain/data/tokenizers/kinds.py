@@ -19,6 +19,7 @@ from megatrain.data.tokenizers.comparing import first_difference
 from megatrain.errors import InputError, import_hf
 
 END_PIECE = "<|endoftext|>"  # how the byte and char tokenizers spell the end of a document
+USUAL_END_TOKENS = [END_PIECE, "<|end_of_text|>", "</s>", "<eos>"]
 NO_TEMPLATE = "the tokenizer has no chat template; give it one with --chat-template FILE"
 
 

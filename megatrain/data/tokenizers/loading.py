@@ -13,6 +13,7 @@ from megatrain.data.text.indexed import pair_of
 from megatrain.data.text.sharded import listing_of
 from megatrain.data.tokenizers.kinds import (
     KINDS,
+    USUAL_END_TOKENS,
     ByteTokenizer,
     CharTokenizer,
     HuggingFaceTokenizer,
@@ -27,7 +28,6 @@ from megatrain.utils.reading import read_lines
 
 _KINDS = "give char, byte, a SentencePiece .model file, or a Hugging Face name or folder"
 _TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
-_END_TOKENS = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"]
 
 FORMAT_VERSION = 2  # version 1 is PREFIX.characters.json, which only a char tokenizer had
 
@@ -116,7 +116,7 @@ def _tokenizer_json(path: Path) -> Tokenizer:
         backend = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:
         raise InputError(f"--tokenizer {path} is not a tokenizer.json ({error}); {_KINDS}") from None
-    ends = (backend.token_to_id(token) for token in _END_TOKENS)
+    ends = (backend.token_to_id(token) for token in USUAL_END_TOKENS)
     return HuggingFaceTokenizer(backend, next((id for id in ends if id is not None), None))
 
 

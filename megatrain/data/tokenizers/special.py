@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from megatrain.data.tokenizers.kinds import HuggingFaceTokenizer, Tokenizer
+from megatrain.data.tokenizers.kinds import USUAL_END_TOKENS, HuggingFaceTokenizer, Tokenizer
 
 # An input is read as `transformers` reads it. A message is a part of a chat that the assistant does not write.
 Role = Literal["input", "message", "response"]
@@ -141,10 +141,11 @@ class SpecialTokens:
 
     @cached_property
     def _endings(self) -> set[int]:
-        """The tokens at which a reply stops."""
+        """The tokens at which a reply stops, and those that ended documents before the model learnt to chat."""
         chat = self._rendered([{"role": "user", "content": "a"}, {"role": "assistant", "content": _REPLY}])
         closing = self._added_in(chat.partition(_REPLY)[2])
-        special = {id for id in closing if self._owner.added_tokens[id].special}
+        added = self._owner.added_tokens.items()
+        special = {id for id, token in added if token.special and (id in closing or token.content in USUAL_END_TOKENS)}
         return {*self._owner.stops, *special, *closing[-1:]}
 
     @cached_property
