@@ -144,7 +144,6 @@ class IntervalLog(Callback):
 
         record = {
             "iteration": progress.iteration,
-            "since": progress.iteration - tally.applied - tally.skipped,
             "loss": tally.loss / tally.applied if tally.applied else result.loss,
             "lr": result.lr,
             "grad_norm": result.grad_norm,
@@ -157,6 +156,7 @@ class IntervalLog(Callback):
             **tally.details(result),
             **({"digest": trainer.digest()} if self._has_digests else {}),
             **self._speed(trainer),
+            "since": progress.iteration - tally.applied - tally.skipped,
         }
         self._logger.say(
             iteration_line(record, trainer.train_iters), *timer_lines(record, trainer.ranks.size), *detail_lines(record)
