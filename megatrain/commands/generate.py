@@ -27,7 +27,7 @@ def run(choices: Choices) -> None:
             f"{settings.load} was trained on ids with no tokenizer; name the one that made them, with --tokenizer"
         )
     sampler = Sampler(settings.temperature, settings.top_k, settings.top_p)
-    writer = Writer(model, tokenizer, sampler, settings.max_new_tokens, settings.special_tokens)
+    writer = Writer(model, tokenizer, sampler, settings.max_new_tokens, settings.special_tokens_as)
     with using_kernels():
         written = writer.write(_prompt(settings), settings.seed)
     if settings.json:

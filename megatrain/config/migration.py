@@ -20,7 +20,7 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "moe_router_load_balancing_type": "aux_loss",
     "regression": False,
     "bitwise": False,
-    "special_tokens": "tokens",
+    "special_tokens_as": "tokens",
     "allow_unknown_tokens": True,
 }
 

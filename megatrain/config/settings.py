@@ -80,7 +80,7 @@ class TextSettings:
     prepend_bos: bool = option(
         True, "Begin each document, and each text to classify, with the tokenizer's start token if it adds one."
     )
-    special_tokens: str = option(
+    special_tokens_as: str = option(
         "auto",
         "How to read a special token, such as </s>, that the data spells. auto reads those that mark a turn or an end "
         "as text in responses and chats, and all others as tokens.",

@@ -60,7 +60,7 @@ class GenerateSettings:
     )
     chat: bool = option(False, "Send the prompt through the chat template as a user's message, and print the reply.")
     system: str | None = option(None, "A system message before it.", metavar="S", free_text=True)
-    special_tokens: str = option(
+    special_tokens_as: str = option(
         "auto",
         "How to read a special token, such as </s>, that the prompt spells. auto reads it as a token, unless it would "
         "mark a turn of a chat.",

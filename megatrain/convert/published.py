@@ -34,10 +34,12 @@ def write_published(published: dict[str, Any], folder: Path) -> None:
 
     `transformers` has the last word: fields are added only if it reads the same model from them.
     """
-    for name in published.keys() & PUBLISHED_FILES[1:]:
-        write_json(folder / name, published[name])
     path = folder / "config.json"
     config, before = json.loads(path.read_bytes()), _as_read(folder)
+    if (whole := published.get("config.json", config))["model_type"] != config["model_type"]:
+        published = {"config.json": whole.get("text_config") or {}}  # only the text model has trained
+    for name in published.keys() & PUBLISHED_FILES[1:]:
+        write_json(folder / name, published[name])
     originals: list[dict[str, Any]] = [published.get("config.json", {}), {}]
     for original in originals:
         write_json(path, _with_older_names(config, original))

@@ -35,7 +35,7 @@ from megatrain.utils.wording import counted
 
 _LAMBADA = TaskKind(lambda inputs: Lambada(inputs.columns, inputs.frame))
 _INHERITED_FLAGS = ["pattern", "label_words", "drop_unknown_characters"]
-_INHERITED_TEXT_FLAGS = ["prepend_bos", "special_tokens", "allow_unknown_tokens"]
+_INHERITED_TEXT_FLAGS = ["prepend_bos", "special_tokens_as", "allow_unknown_tokens"]
 _TASKS = ["perplexity", "lambada", "lm", *TABLE_TASKS]
 
 
@@ -104,7 +104,7 @@ def _frame(choices: Choices, stored: StoredModel, tokenizer: Tokenizer | None) -
         text.prepend_bos,
         build(TableSettings, choices).drop_unknown_characters,
         architecture_of(stored.transformers_config),
-        text.special_tokens,
+        text.special_tokens_as,
         text.allow_unknown_tokens,
     )
 

@@ -119,7 +119,7 @@ def _tables(
         settings.text.prepend_bos,
         options.drop_unknown_characters,
         reader.architecture,
-        settings.text.special_tokens,
+        settings.text.special_tokens_as,
         settings.text.allow_unknown_tokens,
     )
     task = kind.build(TaskInputs(first, options, settings.of(kind.settings) if kind.settings else None, frame, say))

@@ -45,7 +45,7 @@ class Writer:
         tokenizer: Tokenizer,
         sampler: Sampler,
         most: int,
-        special_tokens: str = "auto",
+        special_tokens_as: str = "auto",
         **keywords: Any,
     ) -> None:
         if not isinstance(model, Transformer) and not getattr(model, "can_generate", lambda: False)():
@@ -57,7 +57,7 @@ class Writer:
         self._sampler = sampler
         self._most = most
         self._keywords = keywords
-        self._frame = Frame(tokenizer, 0, None, "padded", special_tokens=special_tokens)
+        self._frame = Frame(tokenizer, 0, None, "padded", special_tokens_as=special_tokens_as)
         self._has_noted = False
         self._transcriber = Transcriber(tokenizer)
         self._markers = markers_of(model.settings) if isinstance(model, Transformer) else None

@@ -129,7 +129,7 @@ def test_a_reply_ends_once_whatever_the_chat_spells(owner, question, reply):
     messages, row = [Message(fields, is_learnt=True) for fields in chat], Row("a row", {})
 
     def transcript(reading):
-        encode = Encoder(Frame(ours, 99, None, "rows", special_tokens=reading), row.place)
+        encode = Encoder(Frame(ours, 99, None, "rows", special_tokens_as=reading), row.place)
         return Transcriber(ours).of_chat(messages, row, encode), encode.findings
 
     wanted = owner.apply_chat_template(chat)["input_ids"]

@@ -67,7 +67,7 @@ def test_a_response_keeps_its_control_tokens_as_text_and_a_raw_prompt_as_tokens(
     assert learnt(rows[0]) == [*as_text(response), tokenizer.eod]
     assert rows[0]["prompt"].count(id_of("<turn>")) == rows[0]["prompt"].count(tokenizer.eod) == 1
     told = ", ".join(rows.facts)
-    assert "as text (1 row, such as '<bos>' '<eos>', first in" in told and "line 1; --special-tokens tokens" in told
+    assert "as text (1 row, such as '<bos>' '<eos>', first in" in told and "line 1; --special-tokens-as tokens" in told
     assert "as tokens (1 row, such as '<turn>' '<eos>'" in told
 
 
@@ -76,7 +76,7 @@ def test_a_response_keeps_its_control_tokens_as_text_and_a_raw_prompt_as_tokens(
     [("a<eos> b", "tokens", 2), ("a b<eos>", "auto", 2), ("a b<eos>", "text", 1), ("<bos>a<eos>", "auto", 1)],
 )
 def test_an_end_token_stays_one_where_it_is_meant(read, response, reading, ends):
-    rows = read([{"prompt": "?", "response": response}], chat_styles.ours("bpe"), special_tokens=reading)
+    rows = read([{"prompt": "?", "response": response}], chat_styles.ours("bpe"), special_tokens_as=reading)
     assert learnt(rows[0]).count(id_of("<eos>")) == ends
 
 
@@ -87,7 +87,7 @@ def test_the_end_of_a_document_is_text_also_where_replies_end_otherwise(read):
 
 
 def test_a_run_from_before_these_settings_keeps_its_tokens():
-    assert migrated({"settings": {}})["settings"].items() >= {"special_tokens": "tokens"}.items()
+    assert migrated({"settings": {}})["settings"].items() >= {"special_tokens_as": "tokens"}.items()
     assert migrated({"settings": {}})["settings"]["allow_unknown_tokens"]
 
 
@@ -171,7 +171,7 @@ def test_preprocess_says_what_a_corpus_spells_and_loses(tmp_path, capsys, monkey
     words = ["--tokenizer", tmp_path / "words", "--workers", 1, "--output-prefix"]
     command("preprocess", "--input", first, second, *words, tmp_path / "kept")
     notes = capsys.readouterr().err
-    assert f"as tokens (2 times, such as '</s>', first in {second}, document 2; --special-tokens text" in notes
+    assert f"as tokens (2 times, such as '</s>', first in {second}, document 2; --special-tokens-as text" in notes
     assert f"unknown token (1 time, such as 'dog', first in {second}, document 3)" in notes
 
     write_documents(first, ["le chat"] * 9)
@@ -183,7 +183,7 @@ def test_the_cache_keeps_each_reading_apart_and_repeats_what_was_found(tmp_path)
     page, tokenizer = write_documents(tmp_path / "page.jsonl", ["a<eos>b"]), chat_styles.ours("bpe")
     for reading, ends in [("auto", 2), ("text", 1), ("auto", 2)]:
         said = []
-        dataset = TokenCache(str(tmp_path), TextSettings(special_tokens=reading), said.append).tokens(
+        dataset = TokenCache(str(tmp_path), TextSettings(special_tokens_as=reading), said.append).tokens(
             [page], tokenizer, "page"
         )
         assert dataset.tokens.tolist().count(tokenizer.eod) == ends

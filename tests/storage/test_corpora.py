@@ -41,6 +41,7 @@ def test_an_indexed_corpus_is_read_by_ranges_and_a_local_run_goes_on_from_it(ser
     for module, name, value in [
         (blocks, "BLOCK_BYTES", 64),
         (corpora, "_REMOTE_SCAN_BYTES", 0),
+        (corpora, "_is_within_limit", lambda dataset: False),  # below which a resume reads all of it
         (corpora, "_PROBES", 4),
         (corpora, "_PROBE_TOKENS", 8),
     ]:

@@ -23,6 +23,7 @@ from megatrain.config.settings import FreezingSettings
 from megatrain.contracts import WEIGHTS
 from megatrain.convert.adapters.writing import OWN_BASE, Adapter, Factors, NamedBase, write_adapter
 from megatrain.convert.bases import OverBase
+from megatrain.convert.exported_tokenizer import save_tokenizer
 from megatrain.convert.exporting import export, tokenizer_for_export
 from megatrain.convert.families.contract import Part
 from megatrain.convert.families.own.family import MODELLING_FILE
@@ -59,7 +60,7 @@ def export_adapter(
     fields = {"task_type": _task_of(model), "target_modules": sorted(endings if has_all else layers)}
     write_adapter(adapter, base, fields, model.labels, folder, dtype)
     if tokenizer is not None:
-        tokenizer_for_export(model, tokenizer).save_pretrained(folder)
+        save_tokenizer(tokenizer_for_export(model, tokenizer), folder)
     return base.location
 
 

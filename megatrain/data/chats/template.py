@@ -195,7 +195,7 @@ class ChatTemplate:
             return self._tokenizer.encode_with_offsets(text)
         other = self._render(disguise.chat, disguise.keywords, add_generation_prompt)
         if len(other) != len(text):
-            way_out = "remove it, or leave it to the template with --special-tokens tokens"
+            way_out = "remove it, or leave it to the template with --special-tokens-as tokens"
             raise TemplateError("rewrites a message that spells a special token", way_out)
         differences = [place for place, (one, two) in enumerate(zip(text, other, strict=True)) if one != two]
         return disguise.special.encode_with_offsets(text, differences)

@@ -33,12 +33,12 @@ class Frame:
     prepend_bos: bool = True
     drops_unknown_characters: bool = False
     architecture: str = "decoder"  # or encoder, or encoder-decoder
-    special_tokens: str = "auto"
+    special_tokens_as: str = "auto"
     allows_unknown_tokens: bool = False
 
     @cached_property
     def special(self) -> SpecialTokens:
-        return SpecialTokens(self.tokenizer, self.special_tokens)
+        return SpecialTokens(self.tokenizer, self.special_tokens_as)
 
     def filler(self, before: Sequence[int], answer: Sequence[int], after: Sequence[int] | None = None) -> Tokens:
         """Return a sequence with labels on `answer`. Only a GLM reads `after`, where None ends the text."""
@@ -117,7 +117,7 @@ class Encoder:
         if tokenizer.eod is not None and self.special.ends_unasked(ids):
             raise InputError(
                 f"{self._place}: the tokenizer reads {tokenizer.spelling(tokenizer.eod)!r} in the response as its end "
-                "token, so the model would learn to stop there; remove it, or keep it with --special-tokens tokens"
+                "token, so the model would learn to stop there; remove it, or keep it with --special-tokens-as tokens"
             )
         if tokenizer.drops_line_breaks:
             self.findings.add("line_breaks", text.strip().count("\n"), self._place)

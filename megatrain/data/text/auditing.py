@@ -18,7 +18,7 @@ class Audit:
     """Is told of each file as it is opened, and then of each bundle of passages in order."""
 
     def __init__(self, tokenizer: Tokenizer, settings: TextSettings, findings: Findings) -> None:
-        self.special = SpecialTokens(tokenizer, settings.special_tokens)
+        self.special = SpecialTokens(tokenizer, settings.special_tokens_as)
         self._tokenizer = tokenizer
         self._findings = findings
         self._is_special = np.zeros(tokenizer.vocab_size, bool)

@@ -15,8 +15,8 @@ ALLOW_UNKNOWN = "choose a model or tokenizer that has them, or accept the loss w
 _LONGEST_EXAMPLE = 30
 _MOST_UNKNOWN = 0.2  # of a file's tokens
 _WORDING: dict[Kind, tuple[str, str]] = {
-    "as_tokens": ("special tokens in the text are read as tokens", "; --special-tokens text reads them as text"),
-    "as_text": ("special tokens in the text are read as text", "; --special-tokens tokens reads them as tokens"),
+    "as_tokens": ("special tokens in the text are read as tokens", "; --special-tokens-as text reads them as text"),
+    "as_text": ("special tokens in the text are read as text", "; --special-tokens-as tokens reads them as tokens"),
     "unknown": ("text is lost to the unknown token", ""),
     "line_breaks": ("line breaks are lost, as the tokenizer has no token for them", ""),
 }

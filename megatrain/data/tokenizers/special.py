@@ -30,7 +30,7 @@ class Spelt(NamedTuple):
 
 
 class SpecialTokens:
-    """`reading` is the value of --special-tokens."""
+    """`reading` is the value of --special-tokens-as."""
 
     def __init__(self, tokenizer: Tokenizer, reading: str = "auto") -> None:
         self.reading = reading
