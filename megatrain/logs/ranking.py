@@ -58,7 +58,10 @@ def letter(run: int) -> str:
 
 
 def rank(logs: Sequence[Log]) -> Outcome:
-    """Rank by the first score that all the runs share: one that selects a run's best, or else another of the first."""
+    """Rank by the first score that all the runs share: one that selects a run's best, or else another of the first.
+
+    If no run's log tells its data, they are ranked all the same, with a note that says so.
+    """
     runs = []
     notes = []
     for run, log in enumerate(logs):
@@ -73,14 +76,21 @@ def rank(logs: Sequence[Log]) -> Outcome:
         return Outcome(None, bests, ["No winner is named: it takes two runs with a validation score.", *notes])
     for wanted in [*selecting, *runs[0][1:]]:
         if chosen := _shared(wanted, runs):
-            sign = 1 if wanted.score.mode == "min" else -1
-            places = sorted((entry.place for entry in chosen), key=lambda place: sign * place.value)
-            ranking = Ranking(wanted.score.name, str(wanted.score.mode), places)
+            ranking = _ranking_of(chosen, wanted.score)
             if wanted is not selecting[0] or any(a is not b for a, b in zip(chosen, selecting, strict=True)):
                 why = _obstacles(selecting)
                 notes.append(f"They are ranked by {ranking.score}, which all measured on the same data. {why}".strip())
             return Outcome(ranking, bests, [*notes, *_caveats(chosen)])
+    is_untold = not any(_data(entry)[0].is_known for entry in selecting)
+    if is_untold and len({entry.score.metric for entry in selecting}) == 1:
+        return Outcome(_ranking_of(selecting, selecting[0].score), bests, [_obstacles(selecting), *notes])
     return Outcome(None, bests, [f"No winner is named. {_obstacles(selecting)} {_WAY_OUT}", *notes])
+
+
+def _ranking_of(entries: list[_Entry], score: Score) -> Ranking:
+    sign = 1 if score.mode == "min" else -1
+    places = sorted((entry.place for entry in entries), key=lambda place: sign * place.value)
+    return Ranking(score.name, str(score.mode), places)
 
 
 def _shared(wanted: _Entry, runs: list[list[_Entry]]) -> list[_Entry] | None:

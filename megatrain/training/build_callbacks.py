@@ -220,7 +220,7 @@ def _describer(run_spec: RunSpec, sharder: BatchSharder, job: Job) -> Describer:
         start = run_spec.start_point.lineage(run_spec.settings.checkpoints, job.ranks)["started_from"]
         settings["reference"] = start["load_pretrained"]["fingerprint"]
     own = run_spec.code.forward_step or type(run_spec.code.task)
-    if not getattr(own, "__module__", "").startswith("megatrain."):
+    if not (getattr(own, "__module__", None) or "").startswith("megatrain."):
         settings["scorer"] = getattr(own, "__name__", "")
     columns = {name: value for name, value in data.columns.items() if "column" in name}
     context = 0 if run_spec.settings.model.block_lm else data.tokens_per_sample

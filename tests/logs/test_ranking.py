@@ -128,7 +128,7 @@ def test_other_trainers_logs_are_not_known_to_be_comparable(tmp_path):
     for name, loss in {"a": 3, "b": 2}.items():
         (tmp_path / name).write_text(log_of("megatron-lm", falling(4, validation=lambda n, loss=loss: loss)))
     comparison = command("logs", tmp_path / "a", tmp_path / "b")["comparison"]
-    assert (comparison["ranking"], [each["value"] for each in comparison["bests"]]) == (None, [3, 2])
+    assert [each["value"] for each in comparison["ranking"]["places"]] == [2, 3]
     assert "not known" in comparison["notes"][0]
 
 
@@ -147,7 +147,7 @@ COPA = {"task": "benchmark", "text": "copa", "settings": {"num_fewshot": 0}}
         (DPO, {"settings": {"dpo_beta": 0.1, "reference": "s"}}, ["loss", "reward_accuracy"], None),
         (COPA, {}, ["copa/acc"], "copa/acc"),
         (COPA, {"settings": {"num_fewshot": 5}}, ["copa/acc"], None),
-        ({"task": "lm"}, {}, ["loss"], None),
+        ({"task": "lm"}, {}, ["loss"], "loss"),  # which is not known, and has a note
     ],
 )
 def test_each_score_needs_what_it_depends_on(tmp_path, scored, change, names, ranked_by):
