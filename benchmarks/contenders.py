@@ -17,7 +17,7 @@ from turns import DEVICE, PRECISION, TakeTurns
 from megatrain.config.keywords import read_keywords
 from megatrain.config.resolve import OPTIONS, gather, resolve
 from megatrain.config.settings import Settings
-from megatrain.convert.families.table import targets_for
+from megatrain.convert.families.registry import targets_for
 from megatrain.models.transformer import flops_per_token
 from megatrain.utils import hardware
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from megatrain.commands.table import COMMANDS, TRAINING
+from megatrain.commands.registry import COMMANDS, TRAINING
 from megatrain.config.compat.megatron import LACKED, WITHOUT_EFFECT
 from megatrain.config.keywords import SHORT_FORMS, read_keywords
 from megatrain.config.options import Choices, Option, flag_of, options_of
@@ -128,7 +128,8 @@ def _parser(command: str) -> argparse.ArgumentParser:
             )
             shape |= {"nargs": "?", "const": option.bare} if option.bare else {}
             flags = map(flag_of, [option.name, *option.aliases])
-            group.add_argument(*flags, dest=option.name, required=option.required, help=description(option), **shape)
+            help = argparse.SUPPRESS if option.is_hidden else description(option)
+            group.add_argument(*flags, dest=option.name, required=option.required, help=help, **shape)
             for short, (name, _) in SHORT_FORMS.items():
                 if name == option.name:
                     group.add_argument(flag_of(short), action="store_true", help=argparse.SUPPRESS)

@@ -13,10 +13,10 @@ from pathlib import Path
 import megatrain
 from megatrain.commands.flags import parse_flags
 from megatrain.commands.redaction import redacting_errors, without_secrets_of
-from megatrain.commands.table import COMMANDS
+from megatrain.commands.registry import COMMANDS
 from megatrain.distributed.launch import from_srun
 from megatrain.errors import InputError, MegatrainError, suggestion
-from megatrain.recipes.table import RECIPES
+from megatrain.recipes.registry import RECIPES
 from megatrain.utils.files import discard_standard_output
 
 _GRACE_SECONDS = 10

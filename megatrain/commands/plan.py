@@ -12,7 +12,7 @@ from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.layouts import describe_batch
 from megatrain.config.model import ModelSettings
 from megatrain.config.options import Choice, Choices, build, flag_of, options_of
-from megatrain.config.presets.table import PRESETS, assumed_vocabulary
+from megatrain.config.presets.registry import PRESETS, assumed_vocabulary
 from megatrain.config.resolve import Request, gather, with_defaults
 from megatrain.config.settings import CheckpointSettings, DistillationSettings, FreezingSettings, ParallelSettings
 from megatrain.config.tools import PlanSettings

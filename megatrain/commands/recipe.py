@@ -21,7 +21,7 @@ from megatrain.config.settings import (
 from megatrain.config.values import named_files
 from megatrain.errors import InputError
 from megatrain.recipes.contract import Recipe, RecipeSettings
-from megatrain.recipes.table import RECIPES
+from megatrain.recipes.registry import RECIPES
 
 _MICRO_BATCH = 256
 _NOT_FOR_RECIPES = [

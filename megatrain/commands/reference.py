@@ -1,7 +1,7 @@
 """Prints docs/flags.md: `python -m megatrain.commands.reference`."""
 
 from megatrain.commands.flags import description, placeholder
-from megatrain.commands.table import COMMANDS, TRAINING
+from megatrain.commands.registry import COMMANDS, TRAINING
 from megatrain.config.options import Option, flag_of, options_of
 
 _INTRODUCTION = """\
@@ -22,7 +22,8 @@ def reference_page() -> str:
             parts.append("It takes the same flags as `pretrain`.")
             sections = tuple(section for section in sections if section not in TRAINING)
         for section in sections:
-            rows = ["| Flag | Meaning |", "| --- | --- |", *map(_row, options_of(section).values())]
+            shown = (option for option in options_of(section).values() if not option.is_hidden)
+            rows = ["| Flag | Meaning |", "| --- | --- |", *map(_row, shown)]
             parts += [f"### {section.__doc__}", "\n".join(rows)]
     return "\n\n".join(parts) + "\n"
 

@@ -17,7 +17,7 @@ from megatrain.checkpoint.manifest import Manifest
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.compat.deepspeed_keys import MONITORS
 from megatrain.config.options import Choice, Choices, build, flag_of, options_of
-from megatrain.config.presets.table import assumed_vocabulary
+from megatrain.config.presets.registry import assumed_vocabulary
 from megatrain.config.resolve import Request, gather
 from megatrain.config.settings import BenchmarkSettings, EngineSettings, FinetuningSettings, Settings
 from megatrain.config.tools import RehearseSettings
@@ -26,7 +26,7 @@ from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 from megatrain.memory.advice import readable
 from megatrain.memory.footprint import footprint_of
-from megatrain.optim.table import OPTIMIZERS
+from megatrain.optim.registry import OPTIMIZERS
 from megatrain.rehearsal.measuring import Measuring, whole_manifest_bytes
 from megatrain.rehearsal.stand_in import join_stand_ins
 from megatrain.training.forecast import workload_of

@@ -13,7 +13,7 @@ from megatrain.errors import InputError
 from megatrain.monitor.media import wav_bytes
 from megatrain.recipes.audio.config import AudioRecipe, SynthesizeSettings
 from megatrain.recipes.loading import load_recipe
-from megatrain.recipes.table import RECIPES
+from megatrain.recipes.registry import RECIPES
 from megatrain.utils.files import check_output, write_output
 from megatrain.utils.kernels import using_kernels
 

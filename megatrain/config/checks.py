@@ -18,8 +18,8 @@ from megatrain.config.settings import (
 )
 from megatrain.config.values import parse_ranges
 from megatrain.errors import InputError
-from megatrain.optim.table import OPTIMIZERS
-from megatrain.tasks.table import TABLE_TASKS
+from megatrain.optim.registry import OPTIMIZERS
+from megatrain.tasks.registry import TABLE_TASKS
 
 _PRETRAINING_ONLY = {
     "data_path": "--train-data",

@@ -6,7 +6,7 @@ resume takes these settings from its checkpoint, unless a flag gives them.
 
 from typing import Any
 
-from megatrain.config.presets.table import PRESETS
+from megatrain.config.presets.registry import PRESETS
 
 BEFORE_THEY_EXISTED: dict[str, Any] = {
     "prepend_bos": False,

@@ -31,11 +31,13 @@ def option(
     paper: Any = None,
     free_text: bool = False,
     takes_url: bool = False,
+    is_hidden: bool = False,
 ) -> Any:
     """Declare a field of a settings section. A default of `dataclasses.MISSING` makes it required.
 
     `bare` is the value of a flag that is given with none, and `paper` a recipe's default under `--preset paper`.
     Only `free_text`, and a path that `takes_url`, may hold a URL: any other might be taken for a local path.
+    A flag that only gives a stored run its earlier default `is_hidden` from `--help` and the reference.
     """
     limits = {"choices": choices, "least": least, "above": above, "below": below}
     spelling = {
@@ -43,6 +45,7 @@ def option(
         "aliases": aliases,
         "positional": positional,
         "bare": bare,
+        "is_hidden": is_hidden,
     }
     urls = {"free_text": free_text, "takes_url": takes_url}
     return dataclasses.field(default=default, metadata={"help": help, "paper": paper, **spelling, **urls, **limits})
@@ -81,6 +84,7 @@ class Option:
     paper: Any
     free_text: bool
     takes_url: bool
+    is_hidden: bool
     choices: Sequence[Any]
     least: float | None
     above: float | None

@@ -23,7 +23,7 @@ from megatrain.config.options import Choice, Choices, Option, agree, build, flag
 from megatrain.config.presets.kinds import MODEL_KINDS
 from megatrain.config.settings import CORE_SECTIONS, FEATURE_SECTIONS, SECTIONS, ScheduleSettings, Settings
 from megatrain.errors import InputError, suggestion
-from megatrain.tasks.table import TABLE_TASKS
+from megatrain.tasks.registry import TABLE_TASKS
 
 OPTIONS = options_of(*SECTIONS, OtherTrainersSettings)
 

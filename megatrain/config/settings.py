@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from megatrain.config.model import ModelSettings
 from megatrain.config.options import option
-from megatrain.config.presets.table import PRESETS
-from megatrain.optim.table import OPTIMIZERS
-from megatrain.tasks.table import TABLE_TASKS
+from megatrain.config.presets.registry import PRESETS
+from megatrain.optim.registry import OPTIMIZERS
+from megatrain.tasks.registry import TABLE_TASKS
 
 Section = TypeVar("Section")
 LONE_FILES = ("config", "valid_data")  # lists that are stored as their only item, as version 1 of the run folder has it
@@ -34,7 +34,7 @@ class SourceSettings:
         None, "A known model's sizes and recipe; other settings override it.", choices=[*PRESETS]
     )
     preset_version: int = option(
-        2, "The revision of the presets' recipes. A resume keeps its own.", choices=[1, 2], metavar="N"
+        2, "The revision of the presets' recipes. A resume keeps its own.", choices=[1, 2], metavar="N", is_hidden=True
     )
     unset: tuple[str, ...] = option(
         (), "Flags, such as keep-last, that a resume drops. It keeps the others that its run was given.", metavar="FLAG"
@@ -251,7 +251,9 @@ class ScheduleSettings:
     lr_patience: int = option(10, "Validations with no better score that plateau allows before it falls.", least=0)
     reset_lr_schedule: bool = option(False, "Start the schedule afresh, once, at the checkpoint that is resumed.")
     lr_schedule_start: int = option(0, "Steps before the schedule starts. A reset of the schedule sets it.", least=0)
-    gentle_start: bool = option(True, "Give pretraining from --load-pretrained its lower default rate and its warm-up.")
+    gentle_start: bool = option(
+        True, "Give pretraining from --load-pretrained its lower default rate and its warm-up.", is_hidden=True
+    )
     stop_at_zero_lr: bool = option(False, "End the run once the rate has reached 0.")
 
 
@@ -363,8 +365,8 @@ class ReportSettings:
     )
     valid_data: tuple[str, ...] = option(
         (),
-        "Files to score: when finetuning after each epoch, else beside the validation split. The first selects the "
-        "best. Several are reported by NAME, which by default is the file's.",
+        "Files to score: when finetuning after each epoch, else beside the validation split. That split selects the "
+        "best, or else the first file. Several are reported by NAME, which by default is the file's.",
         metavar="[NAME=]F",
         takes_url=True,
     )

@@ -11,7 +11,7 @@ from megatrain.config.resolve import stored_model_settings
 from megatrain.config.settings import TokenizerSettings
 from megatrain.contracts import tensors_of
 from megatrain.convert.adapters.writing import is_adapter
-from megatrain.convert.families.table import family_of, obstacle_to_import
+from megatrain.convert.families.registry import family_of, obstacle_to_import
 from megatrain.convert.fetching import fetch
 from megatrain.convert.importing import LONGEST_DEFAULT_SEQUENCE, has_tokenizer
 from megatrain.convert.loading import is_on_the_hub, names_hugging_face

@@ -19,7 +19,7 @@ from megatrain.config.resolve import stored_model_settings
 from megatrain.contracts import WEIGHTS, tensors_of
 from megatrain.convert.exported_tokenizer import as_transformers_tokenizer, loads_unchanged, save_tokenizer
 from megatrain.convert.families.own.family import MODELLING_FILE, Own
-from megatrain.convert.families.table import Target, parts_of, targets_for
+from megatrain.convert.families.registry import Target, parts_of, targets_for
 from megatrain.convert.fetching import GENERATION
 from megatrain.convert.loading import blank_model
 from megatrain.convert.published import write_published

@@ -7,7 +7,7 @@ from typing import Any
 
 from megatrain.convert.adapters.writing import ADAPTER_CONFIG
 from megatrain.convert.families.own.family import Own
-from megatrain.convert.families.table import filled_in
+from megatrain.convert.families.registry import filled_in
 from megatrain.convert.published import PUBLISHED_FILES
 from megatrain.convert.weight_files import entry_names, find_entry, refuse_quantised, shard_names
 from megatrain.errors import InputError, import_hf

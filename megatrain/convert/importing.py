@@ -23,7 +23,7 @@ from megatrain.convert.adapters.writing import ADAPTER_CONFIG, OWN_BASE, Adapter
 from megatrain.convert.arranging import Arrangement
 from megatrain.convert.families.contract import Family, Part
 from megatrain.convert.families.own.family import Own
-from megatrain.convert.families.table import family_of, filled_in, obstacle_to_import, parts_of
+from megatrain.convert.families.registry import family_of, filled_in, obstacle_to_import, parts_of
 from megatrain.convert.fetching import fetch, first_line, generation_settings
 from megatrain.convert.published import read_published
 from megatrain.convert.weight_files import (

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from megatrain.convert.families.table import filled_in
+from megatrain.convert.families.registry import filled_in
 from megatrain.errors import InputError, import_hf
 from megatrain.models.foreign import OWN_CLASSIFIER
 from megatrain.utils.files import write_json

@@ -39,7 +39,7 @@ class StepResult:
 
 
 class Inference(Protocol):
-    """Every rank must make the same calls, in the same order."""
+    """Runs and scores a model over the ranks. Every rank must make the same calls, in the same order."""
 
     def evaluate(self, micro_batches: Iterable[MicroBatch]) -> dict[str, float]:
         """Return the `loss` over all ranks' batches, and then its terms and the metrics."""

@@ -15,7 +15,7 @@ from megatrain.errors import InputError
 from megatrain.models.compile import hidden_matrices
 from megatrain.optim.adam import Adam
 from megatrain.optim.contract import RuleInputs
-from megatrain.optim.table import OPTIMIZERS
+from megatrain.optim.registry import OPTIMIZERS
 from megatrain.parallel.placement import Placement
 from megatrain.utils import torch_private
 

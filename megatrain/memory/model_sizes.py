@@ -13,7 +13,7 @@ from megatrain.config.model import ModelSettings
 from megatrain.config.presets.kinds import MODEL_KINDS
 from megatrain.config.settings import ParallelSettings
 from megatrain.models.compile import blocks_of, hidden_matrices
-from megatrain.optim.table import OPTIMIZERS
+from megatrain.optim.registry import OPTIMIZERS
 
 BITWISE_BUCKET_BYTES = 2**26
 

@@ -6,7 +6,7 @@ from megatrain.config.compat.deepspeed_json import CPU_BUCKET, DeepSpeedJson
 from megatrain.config.settings import Settings
 from megatrain.memory.model_sizes import Outline, ParamCounts, Part
 from megatrain.memory.teacher import TeacherSizes
-from megatrain.optim.table import OPTIMIZERS
+from megatrain.optim.registry import OPTIMIZERS
 
 _DEFAULTS = {
     "reduce_bucket_size": 5e8,

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from megatrain.config.settings import PhaseSettings
 from megatrain.models.compile import hidden_matrices
 from megatrain.models.transformer import Backbone, Classifier, Head
-from megatrain.optim.table import OPTIMIZERS
+from megatrain.optim.registry import OPTIMIZERS
 
 
 def rate_scales(model: nn.Module, settings: PhaseSettings) -> dict[Tensor, float]:

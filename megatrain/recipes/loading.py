@@ -9,7 +9,7 @@ from megatrain.config.resolve import stored_values
 from megatrain.convert.loading import model_of, open_weights
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
-from megatrain.recipes.table import RECIPES
+from megatrain.recipes.registry import RECIPES
 
 
 def load_recipe(path: str, flag: str, wanted: Collection[str], ema: bool = True) -> tuple[str, Any]:

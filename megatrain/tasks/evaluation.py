@@ -29,7 +29,7 @@ from megatrain.tasks.datasets import text_samples
 from megatrain.tasks.glm import Infilling
 from megatrain.tasks.lambada import Lambada
 from megatrain.tasks.lm import LanguageModelling
-from megatrain.tasks.table import TABLE_TASKS, check_architecture
+from megatrain.tasks.registry import TABLE_TASKS, check_architecture
 from megatrain.tasks.user_task import as_task, import_named
 from megatrain.utils.wording import counted
 

@@ -27,7 +27,7 @@ from megatrain.monitor.scores import selecting_set
 from megatrain.tasks.contract import TaskInputs
 from megatrain.tasks.datasets import Growth, RunData, tokenizer_for, vocab_size_of, whole_samples, with_text_task
 from megatrain.tasks.glm import BlankedRows, WithInfilling
-from megatrain.tasks.table import TABLE_TASKS
+from megatrain.tasks.registry import TABLE_TASKS
 from megatrain.tasks.table_task import TableTask
 from megatrain.utils.wording import counted
 

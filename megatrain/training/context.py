@@ -24,7 +24,7 @@ _LABEL_KEYS = ["labels", "label", "y", "targets", "target"]
 
 @dataclass(frozen=True)
 class Context:
-    """Every rank must make the same calls, and gets the same answers."""
+    """Scores and samples the model over all ranks. Every rank must make the same calls, and gets the same answers."""
 
     tokenizer: Tokenizer | None
     valid_data: Any

@@ -73,7 +73,10 @@ def _on_meta_device(run_spec: RunSpec) -> nn.Module:
 
 @contextmanager
 def minding_memory(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) -> Iterator[None]:
-    """Warn before, since a host that runs out kills the process without a word, and advise after."""
+    """Warn if the run is predicted not to fit, and give advice after it runs out of memory.
+
+    The warning comes first because the kernel kills a process with no message.
+    """
     work = workload_of(run_spec, ranks.size, hardware.kind_of(ranks.device)) if run_spec.code.model is None else None
     room = hardware.memory_for_a_rank(ranks.device, ranks.local_size)
     needed = footprint_of(work).peak if work else 0

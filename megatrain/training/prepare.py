@@ -45,8 +45,8 @@ from megatrain.tasks.finetuning_data import ModelKind, open_files
 from megatrain.tasks.harness.benchmarks import Benchmarks
 from megatrain.tasks.harness.reader import Reader
 from megatrain.tasks.lm import LanguageModelling
+from megatrain.tasks.registry import TABLE_TASKS, check_architecture
 from megatrain.tasks.sft.task import SFTTask
-from megatrain.tasks.table import TABLE_TASKS, check_architecture
 from megatrain.training.callbacks.best_model import Selection
 from megatrain.training.distillation.teacher import check_teacher
 from megatrain.training.past_samples import in_the_runs_order

@@ -21,11 +21,12 @@ from megatrain.training.build_callbacks import build_callbacks
 from megatrain.training.build_model import ModelBundle, running_engine
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
 from megatrain.training.forecast import minding_memory
+from megatrain.training.identity import identity
 from megatrain.training.job import Job
 from megatrain.training.prepare import RunSpec
 from megatrain.training.resume import StartPoint
 from megatrain.training.sources import keep_sources
-from megatrain.training.summary import closing_line, identity, start_lines, summary
+from megatrain.training.summary import closing_line, start_lines, summary
 from megatrain.training.trainer import Skipping, Trainer
 from megatrain.training.watchdog.signals import stopping_on_signals
 from megatrain.training.watchdog.watchdog import Watchdog

@@ -1,8 +1,5 @@
 """What a run says about itself when it starts and ends."""
 
-import platform
-from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import megatrain
@@ -12,46 +9,15 @@ from megatrain.config.options import flag_of
 from megatrain.config.settings import ScheduleSettings
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.stepper import PhaseSpec
-from megatrain.models.calling import is_transformers
 from megatrain.models.transformer import Backbone
 from megatrain.parallel.pipeline import layers_by_stage
 from megatrain.parallel.schedule import idle_share
-from megatrain.training.bitwise import rounding_notice, stretches_of
+from megatrain.training.bitwise import rounding_notice
 from megatrain.training.build_model import ModelBundle
 from megatrain.training.callbacks.best_model import BestModel
 from megatrain.training.prepare import RunSpec
 from megatrain.training.trainer import Trainer
 from megatrain.utils import hardware
-
-
-def identity(run_spec: RunSpec, bundle: ModelBundle, run: Path, ranks: Ranks) -> dict[str, Any]:
-    """Return the content of config.json, which each checkpoint repeats. All ranks call this."""
-    users = run_spec.deepspeed
-    packages = ["torch", "numpy"] if run_spec.settings.engine.engine == "ddp" else ["torch", "deepspeed", "numpy"]
-    versions = {name: version(name) for name in packages}
-    settings = run_spec.settings.flat()
-    lineage = run_spec.start_point.lineage(run_spec.settings.checkpoints, ranks)
-    if pretrained := lineage["started_from"].get("load_pretrained"):
-        settings["load_pretrained"] = pretrained["name"]
-    return {
-        "settings": settings,
-        "given": run_spec.given,
-        **lineage,
-        "deepspeed": {**users.rest, **({"scheduler": users.scheduler} if users.scheduler else {})},
-        "built_in_model": run_spec.code.model is None,
-        "transformers_config": run_spec.start_point.transformers_config if is_transformers(bundle.model) else None,
-        "generation": weights.generation if (weights := run_spec.start_point.weights) else None,
-        "published": weights.published if weights and is_transformers(bundle.model) else None,
-        "base": bundle.base.record(run, ranks) if bundle.base else None,
-        "by_epochs": run_spec.by_epochs,
-        "labels": run_spec.data.labels,
-        **({"recipe": run_spec.code.recipe} if run_spec.code.recipe else {}),
-        **({"teacher": run_spec.teacher.record(run, ranks)} if run_spec.teacher else {}),
-        **({"stretches": stretches} if (stretches := stretches_of(run_spec, ranks)) else {}),
-        "ranks": ranks.size,
-        "data": run_spec.data.fingerprints,
-        "versions": {"megatrain": megatrain.__version__, "python": platform.python_version(), **versions},
-    }
 
 
 def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:

@@ -15,7 +15,7 @@ from megatrain.contracts import Phase, Task
 from megatrain.data.samples import Collate, seed_host_generators
 from megatrain.errors import InputError
 from megatrain.models.foreign import build_foreign
-from megatrain.tasks.table import TABLE_TASKS
+from megatrain.tasks.registry import TABLE_TASKS
 from megatrain.tasks.user_task import ForwardStep, as_task, check_instance, import_named
 from megatrain.training.callback import Callback
 from megatrain.training.callbacks.epoch_scores import Scorer, scorer_keywords

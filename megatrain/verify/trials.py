@@ -8,7 +8,7 @@ from megatrain.config.compat.deepspeed_keys import MONITORS
 from megatrain.config.layouts import DEFAULT_MICRO_BATCH, highest_stage
 from megatrain.config.model import ModelSettings
 from megatrain.config.options import Choice, Choices, flag_of, options_of
-from megatrain.config.presets.table import PRESETS
+from megatrain.config.presets.registry import PRESETS
 from megatrain.config.resolve import Request
 from megatrain.config.settings import BenchmarkSettings, ParallelSettings, ReportSettings, ScheduleSettings
 from megatrain.engine.contract import StepResult

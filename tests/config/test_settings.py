@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from megatrain import InputError
 from megatrain.commands.flags import parse_flags
 from megatrain.commands.reference import reference_page
-from megatrain.config.presets.table import PRESETS
+from megatrain.config.presets.registry import PRESETS
 from megatrain.config.resolve import OPTIONS, gather, resolve
 from tests.helpers import LAYOUTS, ROOT, settings_of
 

@@ -18,7 +18,7 @@ from megatrain import InputError
 from megatrain.checkpoint.stored_model import Reading
 from megatrain.config.presets.published import PUBLISHED
 from megatrain.convert import loading
-from megatrain.convert.families.table import targets_for
+from megatrain.convert.families.registry import targets_for
 from megatrain.convert.importing import open_hugging_face
 from megatrain.models.attention import KeyValueCache
 from megatrain.models.transformer import Transformer

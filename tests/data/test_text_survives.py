@@ -22,7 +22,7 @@ from megatrain.data.tokenizers.comparing import first_difference
 from megatrain.data.tokenizers.kinds import ByteTokenizer, HuggingFaceTokenizer, SentencePieceTokenizer
 from megatrain.errors import InputError
 from megatrain.tasks.contract import TaskInputs
-from megatrain.tasks.table import TABLE_TASKS
+from megatrain.tasks.registry import TABLE_TASKS
 from tests import chat_styles
 from tests.helpers import command, write_documents, write_rows
 

@@ -13,7 +13,7 @@ from megatrain import InputError, load_model
 from megatrain.commands.main import main
 from megatrain.config.options import options_of
 from megatrain.recipes.loading import load_recipe
-from megatrain.recipes.table import RECIPES
+from megatrain.recipes.registry import RECIPES
 from megatrain.recipes.voice_conversion.config import VoiceConversionSettings
 from megatrain.recipes.voice_conversion.model import Generator
 from tests.comparing import assert_close

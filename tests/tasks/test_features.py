@@ -12,7 +12,7 @@ from megatrain.data.tables.framing import Frame
 from megatrain.data.tables.table import read_table
 from megatrain.data.tokenizers.kinds import ByteTokenizer
 from megatrain.tasks.contract import TaskInputs
-from megatrain.tasks.table import TABLE_TASKS
+from megatrain.tasks.registry import TABLE_TASKS
 from tests import chat_styles
 from tests.helpers import evaluate, finetune, write_rows
 

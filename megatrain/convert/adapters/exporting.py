@@ -27,7 +27,7 @@ from megatrain.convert.exported_tokenizer import save_tokenizer
 from megatrain.convert.exporting import export, tokenizer_for_export
 from megatrain.convert.families.contract import Part
 from megatrain.convert.families.own.family import MODELLING_FILE
-from megatrain.convert.families.table import parts_of, targets_for
+from megatrain.convert.families.registry import parts_of, targets_for
 from megatrain.convert.importing import HuggingFaceModel
 from megatrain.convert.loading import blank_model, open_weights
 from megatrain.convert.overlays import Merged

@@ -97,7 +97,8 @@ class Generator(nn.Module):
             *(nn.ConvTranspose2d(2 * width, width, 4, 2, 1), nn.GroupNorm(1, width), nn.ReLU()),
             *(last := nn.ConvTranspose2d(width, colours, 4, 2, 1), nn.Sigmoid()),
         )
-        last.bias = nn.Parameter(torch.full((colours,), brightness).logit(0.01))  # or that alone gives fakes away
+        # Start at the data's mean brightness, or the discriminator would tell the fakes by their brightness alone.
+        last.bias = nn.Parameter(torch.full((colours,), brightness).logit(0.01))
 
     def forward(self, noise: Tensor, keys: Tensor | None) -> Tensor:
         """Generate images. The keys are unit vectors, so they are scaled up to match the noise."""

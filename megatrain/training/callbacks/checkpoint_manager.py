@@ -39,7 +39,10 @@ class _Save:
 
 
 class CheckpointManager:
-    """Every rank must make the same calls. `in_base` are the frozen tensors, left to the pretrained weights."""
+    """Saves, selects and removes a run's checkpoints. Every rank must make the same calls.
+
+    `in_base` are the frozen tensors, which are left to the pretrained weights.
+    """
 
     def __init__(
         self,

@@ -30,7 +30,7 @@ from megatrain.config.tools import (
 )
 from megatrain.recipes.audio.config import SynthesizeSettings
 from megatrain.recipes.contract import RecipeSettings
-from megatrain.recipes.table import RECIPES
+from megatrain.recipes.registry import RECIPES
 
 TRAINING = (*SECTIONS, OtherTrainersSettings)
 

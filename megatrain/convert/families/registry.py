@@ -1,4 +1,4 @@
-"""The table of model families, and the choice among them for an import or an export."""
+"""The model families, and the choice among them for an import or an export."""
 
 import json
 from collections.abc import Iterator
