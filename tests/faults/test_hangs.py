@@ -54,7 +54,7 @@ def open_mpi_variables(rank, size, port):
     return {f"OMPI_COMM_WORLD_{name}": value for name, value in place.items()} | {"MASTER_PORT": port}
 
 
-@pytest.mark.parametrize("variables", [slurm_variables, open_mpi_variables])
+@pytest.mark.parametrize("variables", [slurm_variables, pytest.param(open_mpi_variables, marks=pytest.mark.slow)])
 def test_ranks_find_each_other_by_the_variables_of_slurm_or_open_mpi(start, run, corpus, pair, variables):
     job = start(variables=variables)
     assert job.exit_codes() == [0, 0], job.output
@@ -118,7 +118,9 @@ class Kennel:
         return [report for report in self.exits.values() if report], max(map(len, self.keys.values()))
 
 
-@pytest.mark.parametrize(("frozen", "words"), [([37], "rank 37 is"), (range(8), "ranks 0-7 are")])
+@pytest.mark.parametrize(
+    ("frozen", "words"), [([37], "rank 37 is"), pytest.param(range(8), "ranks 0-7 are", marks=pytest.mark.slow)]
+)
 def test_a_hang_costs_each_of_many_ranks_a_few_keys_and_is_reported_once(monkeypatch, frozen, words):
     kennel = Kennel(monkeypatch, 64, minutes=0.1)
     for rank in set(range(64)) - set(frozen):

@@ -128,7 +128,7 @@ def test_following_reports_each_growth_and_ends_with_the_run(tmp_path):
     assert follower.returncode == 0
 
 
-@pytest.mark.parametrize("metric", ["loss", "accuracy"])
+@pytest.mark.parametrize("metric", [pytest.param("loss", marks=pytest.mark.slow), "accuracy"])
 def test_runs_are_ranked_by_the_score_that_selects_their_best(metric, base, files, tmp_path, capsys):
     run = {"task": "classify", "load_pretrained": base, "epochs": 3, "validation_metric": metric, **files}
     bests = {}

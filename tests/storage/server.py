@@ -48,5 +48,6 @@ class Server:
         is_denied = self.denies(method, path[1:].partition("/")[2], query, request)
         if not (refusal := (403, "AccessDenied") if is_denied else self.answer(method, path)):
             return self._moto(request, respond)
+        request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))  # or the client may see a reset instead
         respond(f"{refusal[0]} No", [("Content-Type", "application/xml")])
         return [f"<Error><Code>{refusal[1]}</Code><Message>no</Message></Error>".encode()]

@@ -58,7 +58,9 @@ def synthesized(run, *words, **keywords):
     return soundfile.read(run / "made.wav")[0]
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize(
+    "name", [name if name in ("prior", "tacotron") else pytest.param(name, marks=pytest.mark.slow) for name in TINY]
+)
 def test_each_trains_tags_a_best_and_resumes_on_two_ranks(name, settings, clips, tmp_path, pair):
     run = settings(name) | {"zero_stage": 2}
     assert recipe(name, save=tmp_path / "one", **run) == 0
