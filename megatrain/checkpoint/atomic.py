@@ -82,7 +82,7 @@ class OnDisk:
     def copy(self, source: Path, folder: Path, last: str = MANIFEST) -> None:
         """Copy a folder from anywhere. Without its `last` file, no reader takes it for whole."""
         self.begin(folder)
-        files = remote_files(source) if is_remote(source) else [file for file in source.iterdir() if file.is_file()]
+        files = remote_files(source) if is_remote(source) else list(filter(Path.is_file, source.rglob("*")))
         for file in sorted(files, key=lambda file: file == source / last):
             copy_file(file, self.draft_of(folder) / str(file.relative_to(source)))
         self.commit(folder)

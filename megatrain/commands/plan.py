@@ -109,6 +109,8 @@ def _with_a_split(request: Request, ranks: int, hardware: Hardware) -> Request:
 def _draft(request: Request, ranks: int, device: str) -> tuple[RunSpec, bool]:
     """Return the run, and whether it has data. Without any, its samples are taken to be packed text."""
     start_point = _start_point(request)
+    if start_point.checkpoint and not request.choices.keys() & {"data_path", "train_data"}:
+        request = replace(request, by_epochs=start_point.checkpoint.manifest.run.get("by_epochs", False))
     request = start_point.completed(request)
     has_data = bool(request.choices.keys() & {"data_path", "train_data"})
     if not has_data and (size := assumed_vocabulary(request.choices)):

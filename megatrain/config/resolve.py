@@ -157,7 +157,7 @@ def resolve(
     parallel = build(sections.ParallelSettings, choices)
     check_layout(parallel, engine.zero_stage, ranks, model, asked)
     settle = settle_bitwise_batch_sizes if engine.bitwise else settle_batch_sizes
-    usual = resumed["micro_batch_size"] if resumed and resumed.get("bitwise") else request.usual_micro_batch
+    usual = resumed["micro_batch_size"] if resumed else request.usual_micro_batch
     sizes = settle(asked, ranks, parallel.ranks_for_a_sample, fallback, bool(resumed), usual)
     total = sizes["global_batch_size"]
     choices = overridden(choices, lengths_in_iterations(asked, total, total * data.seq_length))

@@ -4,8 +4,11 @@ A run stores what it was given, and not only the settings that came of it, so th
 such as the end of the decay, goes on following them.
 """
 
+import os
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from megatrain.config import settings as sections
@@ -13,14 +16,16 @@ from megatrain.config.compat.megatron import LENGTHS
 from megatrain.config.model import ModelSettings
 from megatrain.config.options import Choice, Choices, flag_of, options_of
 from megatrain.config.resolve import Request, layered, stored_model_settings, stored_values
+from megatrain.config.values import split_name
 from megatrain.errors import InputError, suggestion
+from megatrain.storage.paths import is_url
 
 # The curve does not depend on these, and the next start may have other hardware, folders and limits.
 _OF_ONE_START = {
     *options_of(sections.ParallelSettings, sections.EngineSettings),
     *("micro_batch_size", "gradient_accumulation_steps", "num_workers", "data_cache_path", "data_cache_mb"),
     *("config", "deepspeed_config", "unset", "save", "load", "save_buffer_mb", "distributed_timeout_minutes"),
-    *("exit_interval", "exit_duration_in_mins", "reset_lr_schedule", "load_optim", "skip_iterations"),
+    *("exit_interval", "exit_duration_in_mins", "reset_lr_schedule", "load_optim"),
     *("tensorboard_dir", "wandb_save_dir", "profile_iterations", "profile_ranks", "profile_dir"),
 }
 # `resolve` and the run's checkpoint keep these, whether or not a flag gave them.
@@ -60,11 +65,31 @@ def resumed(request: Request, run: Mapping[str, Any], objects: Collection[str]) 
                 f"the run had {flag_of(name)} {value}, and megatrain runs no code that a run folder names; give that "
                 f"flag again, or go on without it with --unset {name.replace('_', '-')}"
             )
+    kept |= _from_their_folder(kept, run.get("given_in"))
     named = {name: choice for name, choice in request.choices.items() if choice.kind != "implied"}
     deepspeed = request.deepspeed
     if not (deepspeed.scheduler or "lr_decay_style" in named.keys() | _unset(request)):
         deepspeed = replace(deepspeed, scheduler=run.get("deepspeed", {}).get("scheduler"))
     return replace(request, choices=layered(request.choices, kept, named), deepspeed=deepspeed, is_whole=True)
+
+
+def _from_their_folder(kept: Choices, folder: str | None) -> Choices:
+    """Return the kept data flags with paths that mean what they meant in the `folder` where they were given."""
+    if folder in (None, os.getcwd()):
+        return {}
+
+    def there(word: str) -> str:
+        title, path = split_name(word)
+        first = Path(re.split(r"[*?[#]", path)[0] or ".").parts[:1]
+        if is_url(path) or not Path(folder, *first).exists():  # as for a weight, or a folder that has moved
+            return word
+        return (f"{title}=" if title else "") + os.path.join(folder, path)
+
+    return {
+        name: replace(each, value=tuple(map(there, each.value)) if isinstance(each.value, tuple) else there(each.value))
+        for name, each in kept.items()
+        if name in ("data_path", "train_data", "valid_data", "test_data")
+    }
 
 
 def _unset(request: Request) -> set[str]:

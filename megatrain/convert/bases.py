@@ -1,6 +1,6 @@
 """The base of a LoRA or partly frozen run, whose checkpoints hold only the tensors that changed."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,19 +35,25 @@ class Base:
 
 
 class OverBase(Overlay):
-    """A checkpoint, completed with the frozen tensors of its base."""
+    """A checkpoint, completed with the frozen tensors of its base.
 
-    def __init__(self, checkpoint: Checkpoint, base: Base) -> None:
+    `ties` maps a name that the base lacks, as a classifier lacks an output layer for tokens, to the frozen tensor that
+    the run has tied it to.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, base: Base, ties: Mapping[str, str]) -> None:
         super().__init__(checkpoint)
         self.base = base
+        self._frozen = {name: name for name in base.tensors} | dict(ties)
 
     def shapes(self) -> Shapes:
         theirs = self.base.model.shapes()
-        return {**{name: theirs[name] for name in self.base.tensors}, **self.inner.shapes()}
+        return {**{name: theirs[stored] for name, stored in self._frozen.items()}, **self.inner.shapes()}
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        source = self.base.model if name.removeprefix(WEIGHTS) in self.base.tensors else self.inner
-        return source.read(name, start, stop)
+        if stored := self._frozen.get(name.removeprefix(WEIGHTS)):
+            return self.base.model.read(WEIGHTS + stored, start, stop)
+        return self.inner.read(name, start, stop)
 
     def close(self) -> None:
         super().close()

@@ -59,7 +59,18 @@ def with_base(checkpoint: Checkpoint, ranks: Ranks, hint: str | None = None) -> 
     if not (record := checkpoint.manifest.run.get("base")):
         return checkpoint
     wanted = Wanted("its frozen weights", BASE, record, record["tensors"], checkpoint.transformers_config is not None)
-    return OverBase(checkpoint, Base(open_source(checkpoint, wanted, ranks, hint), set(record["tensors"])))
+    base = Base(open_source(checkpoint, wanted, ranks, hint), set(record["tensors"]))
+    return OverBase(checkpoint, base, _ties_to(base, checkpoint))
+
+
+def _ties_to(base: Base, checkpoint: Checkpoint) -> dict[str, str]:
+    """Return the other names of frozen tensors, in a model that has another output layer than its base."""
+    if checkpoint.labels == base.model.labels or not (checkpoint.is_built_in or checkpoint.transformers_config):
+        return {}
+    with torch.device("meta"):
+        tensors = tensors_of(blank_model(checkpoint))
+    frozen = {tensors[name]: name for name in base.tensors if name in tensors}
+    return {name: frozen[each] for name, each in tensors.items() if each in frozen and name not in base.tensors}
 
 
 def open_source(checkpoint: Checkpoint, wanted: Wanted, ranks: Ranks, hint: str | None = None) -> Source:

@@ -101,7 +101,7 @@ def _places(checkpoint: Checkpoint, wanted: Wanted, hint: str | None) -> Iterato
                 yield each, wanted.record.get("revision") if each == wanted.location else None
 
 
-def keep_source(source: Source, run: RunFolder, name: str, ranks: Ranks) -> None:
+def keep_source(source: Source, run: RunFolder, name: str, ranks: Ranks, say: Callable[[str], None]) -> None:
     """Give the run its own copy, unless the source is that already. All ranks call this."""
     folder = run.path / name
     is_own = path_of(source.model.location).parent == run.path.resolve()
@@ -112,8 +112,9 @@ def keep_source(source: Source, run: RunFolder, name: str, ranks: Ranks) -> None
     elif ranks.share(exists(folder)) and _is_copy_of(source.model, folder, ranks):  # an earlier attempt made it
         return
     with ranks.together(), reporting_disk_errors(folder):
-        if ranks.is_first and exists(folder):  # it is damaged, or holds weights that the run used before
-            run.set_aside(folder, "superseded")
+        if ranks.is_first and exists(folder):
+            aside = run.set_aside(folder, "superseded")
+            say(f"warning: {folder} is damaged or holds other weights than {source.location}; it is now {aside.name}")
     write_copy(source.model, source.location, folder, ranks)
 
 

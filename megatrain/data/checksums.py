@@ -20,6 +20,7 @@ MOST_BYTES, MOST_SECONDS = 2**28, 30  # of the examples that a first start reads
 _TOLERANCE = 1e-4
 _GROUPS, _FIELDS = 16, 4  # whose sums are kept apart, so that a small change is not lost in a large sum
 _READ_TWICE = 64  # examples, to find whether they are the same each time
+_ARRAYS = ("__array__", "__array_interface__")
 
 Checksums = dict[str, Any]
 
@@ -43,6 +44,7 @@ def checksums_of(read: Callable[[int], Any], size: int, before: Checksums | None
             return {"count": 0, "sha256": "", "sums": [], "norms": []}
         for field, leaf in enumerate(leaf for leaf in leaves if leaf.dtype.kind == "f"):
             values = np.nan_to_num(leaf.ravel().astype(np.float64), nan=-1, posinf=2, neginf=-2)
+            values = np.arcsinh(values)  # or a large number, such as a time, would hide changes to those beside it
             sums[count % _GROUPS, field % _FIELDS] += values @ _weights(index, len(values))
             squares[count % _GROUPS, field % _FIELDS] += values @ values
         for leaf in leaves:
@@ -79,8 +81,11 @@ def _weights(index: int, size: int) -> np.ndarray:
     return phases + np.copysign(1, phases)
 
 
-def _leaves(value: Any) -> Iterator[np.ndarray]:
-    """Yield each tensor, number and text in an example. Of a file's path, only its name counts: the file may move."""
+def _leaves(value: Any, is_attribute: bool = False) -> Iterator[np.ndarray]:
+    """Yield each tensor, number and text in an example. Of a file's path, only its name counts: the file may move.
+
+    An object stands for its public attributes. Other objects among those, such as a shared tokenizer, are left out.
+    """
     if isinstance(value, Tensor):
         value = value.detach().cpu().to_dense()
         value = (value.float() if value.is_floating_point() else value).numpy()
@@ -90,17 +95,23 @@ def _leaves(value: Any) -> Iterator[np.ndarray]:
         value = {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, Mapping):
         for key in sorted(value, key=str):
-            yield from _leaves(value[key])
+            yield from _leaves(value[key], is_attribute)
     elif isinstance(value, str | bytes):
         yield np.frombuffer(value.encode(errors="replace") if isinstance(value, str) else value, np.uint8)
     elif isinstance(value, Sequence) and not all(isinstance(item, int | float) for item in value):
         for item in value:
-            yield from _leaves(item)
-    elif isinstance(value, Sequence | int | float | np.generic) or hasattr(value, "__array_interface__"):
+            yield from _leaves(item, is_attribute)
+    elif isinstance(value, int) and value.bit_length() > 63:
+        yield from _leaves(str(value))
+    elif isinstance(value, Sequence | int | float | np.generic) or any(hasattr(value, name) for name in _ARRAYS):
         array = np.asarray(value)
         if array.dtype.kind in "OUS":
-            yield from _leaves([str(item) for item in array.ravel() if isinstance(item, str | int)])
+            for item in array.ravel().tolist():
+                yield from _leaves(item, is_attribute=True)
         elif array.dtype.kind == "c":
             yield np.stack([array.real, array.imag])
         else:
             yield array.astype(np.int64) if array.dtype.kind in "bi" else array
+    elif not is_attribute:
+        public = {name: each for name, each in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
+        yield from _leaves(public, is_attribute=True)

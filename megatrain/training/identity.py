@@ -1,5 +1,6 @@
 """The content of config.json, which each checkpoint repeats. docs/formats.md describes it."""
 
+import os
 import platform
 from importlib.metadata import version
 from pathlib import Path
@@ -25,6 +26,7 @@ def identity(run_spec: RunSpec, bundle: ModelBundle, run: Path, ranks: Ranks) ->
     return {
         "settings": settings,
         "given": run_spec.given,
+        "given_in": os.getcwd(),
         **lineage,
         "deepspeed": {**users.rest, **({"scheduler": users.scheduler} if users.scheduler else {})},
         "built_in_model": run_spec.code.model is None,

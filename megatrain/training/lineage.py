@@ -64,7 +64,7 @@ def check_start(checkpoint: Checkpoint, setting: str, name: str, ranks: Ranks) -
 
 def _holds(start: Start, setting: str, name: str, reading: Reading, ranks: Ranks) -> bool | None:
     """Return whether `name` holds the weights of this start, or None if it can't be opened."""
-    if os.path.isabs(start.get("location", "")) and name == start["name"] and not followed(name).exists():
+    if os.path.isabs(start.get("location", "")) and name == start["name"] and ranks.any(not followed(name).exists()):
         return None  # and it is not to be looked for on the hub
     if (weights := _opened(setting, name, reading, ranks)) is None:
         return None

@@ -96,10 +96,14 @@ class StartPoint:
 
     def completed(self, request: Request, objects: Collection[str] = ()) -> Request:
         """Return the request with the resumed run's flags, apart from those for which it has Python `objects`."""
-        run = self.checkpoint.manifest.run if self.checkpoint else None
-        if run is None or request.is_whole or run.get("by_epochs", False) != request.by_epochs:
+        if self.checkpoint is None or request.is_whole:
             return request
-        return resumed(request, run, objects)
+        if (by_epochs := self.checkpoint.manifest.run.get("by_epochs", False)) != request.by_epochs:
+            raise InputError(
+                f"{self.checkpoint.folder} is a {'finetuning' if by_epochs else 'pretraining'} run, which this command "
+                "can't resume; start from its weights with --load-pretrained and another --save"
+            )
+        return resumed(request, self.checkpoint.manifest.run, objects)
 
     def check_model(self, settings: ModelSettings, loading: CheckpointSettings) -> None:
         """Refuse a built-in model whose architecture is not that of the weights, even if their shapes agree."""
@@ -180,11 +184,6 @@ class StartPoint:
             return
         folder = self.checkpoint.folder
         before = self.checkpoint.manifest.run["data"]
-        if self.checkpoint.manifest.run.get("by_epochs", False) != by_epochs:
-            raise InputError(
-                f"{folder} is a {'pretraining' if by_epochs else 'finetuning'} run, which this command can't resume; "
-                "start from its weights with --load-pretrained and another --save"
-            )
         fixed = [*_ORDER_SETTINGS, "global_batch_size"] if by_epochs else _ORDER_SETTINGS  # it decides where epochs end
         problems = [
             _change(name, self.checkpoint.settings[name], settings[name])

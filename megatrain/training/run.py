@@ -154,7 +154,8 @@ def _open_run_folder(
         # A finished run is only copied here, so it keeps the settings that it was trained with.
         paths = {name: checkpoints.identity["settings"][name] for name in ("save", "load", "test_data")}
         checkpoints.identity["settings"] = start_point.checkpoint.settings | paths
-        checkpoints.identity["given"] = start_point.checkpoint.manifest.run.get("given", run_spec.given)
+        before = start_point.checkpoint.manifest.run
+        checkpoints.identity |= {name: before[name] for name in ("given", "given_in") if name in before}
     with job.ranks.together():
         if job.ranks.is_first:
             with writing_to(run.path / "config.json", "--save"):
@@ -166,7 +167,7 @@ def _open_run_folder(
                     if start_point.checkpoint and damaged.parent == run.path:
                         job.logger.say(f"  it is set aside as {run.set_aside(damaged, 'damaged')}")
     if settings.checkpoints.keep_sources and not job.ranks.is_rehearsed:
-        keep_sources(start_point, base, run_spec.teacher, settings.training.task == "dpo", run, job.ranks)
+        keep_sources(start_point, base, run_spec.teacher, settings.training.task == "dpo", run, job)
 
 
 def _open_logs(run_spec: RunSpec, folder: Path | None, trainer: Trainer, job: Job) -> None:

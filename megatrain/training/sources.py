@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from megatrain.checkpoint.checks import check_seen_by_all
+from megatrain.checkpoint.finding import followed
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import BASE, TEACHER, RunFolder
 from megatrain.convert.bases import Base
@@ -10,6 +11,7 @@ from megatrain.convert.loading import open_source, open_weights
 from megatrain.convert.sources import Source, Wanted, keep_source
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
+from megatrain.training.job import Job
 from megatrain.training.lineage import starts_of
 from megatrain.training.resume import StartPoint
 
@@ -17,7 +19,7 @@ from megatrain.training.resume import StartPoint
 def open_teacher(name: str, resumed: Checkpoint | None, ranks: Ranks) -> Source:
     """Open `--teacher`. On a resume, the same name means the weights that it meant before."""
     record = resumed.manifest.run.get("teacher") if resumed else None
-    if resumed and record and resumed.settings["teacher"] == name:
+    if resumed and record and followed(resumed.settings["teacher"]).resolve() == followed(name).resolve():
         return open_source(resumed, Wanted("its teacher", TEACHER, record), ranks, name)
     check_seen_by_all(name, "--teacher", ranks)
     return Source.of(open_weights(name, "--teacher", ranks)[0])
@@ -36,7 +38,7 @@ def keep_sources(
     teacher: Source | None,
     has_reference: bool,
     run: RunFolder,
-    ranks: Ranks,
+    job: Job,
 ) -> None:
     """Copy into the run folder what it lacks. A base is the reference too. All ranks call this."""
     pretrained = base.source if base else None
@@ -44,7 +46,7 @@ def keep_sources(
         pretrained = Source.of(start_point.pretrained)
     elif has_reference and not pretrained and start_point.checkpoint:
         with suppress(InputError):  # a resume has its scores, and needs the model only for new pairs
-            pretrained = open_reference(start_point.checkpoint, ranks)
+            pretrained = open_reference(start_point.checkpoint, job.ranks)
     for name, source in [(BASE, pretrained), (TEACHER, teacher)]:
         if source:
-            keep_source(source, run, name, ranks)
+            keep_source(source, run, name, job.ranks, job.logger.say)

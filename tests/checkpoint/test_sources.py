@@ -186,3 +186,20 @@ def test_a_copy_is_no_run_to_resume(sources, capsys):
     finetune(**KINDS["lora"], save="run")
     assert main(["finetune", *flags(**SFT, load="run/base_weights")]) == 2
     assert "holds weights and no run" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_neox"])
+def test_lora_runs_over_a_classifier_resume_and_export(kind, files, corpus, tmp_path):
+    saved_model(tmp_path / "model", kind, tie_word_embeddings=True)
+    rows = {"task": "classify", "train_data": files["valid_data"]}
+    finetune(**rows, load_pretrained=tmp_path / "model", save=tmp_path / "classifier")
+    over = {"load_pretrained": tmp_path / "classifier", "lora_rank": 2}
+
+    text = over | {"train_data": corpus, "seq_length": 15, "epochs": None, "train_iters": 2}
+    first = finetune(**text, save=tmp_path / "writer", exit_interval=1)
+    assert first + finetune(**text, save=tmp_path / "writer") == finetune(**text)
+
+    finetune(**rows, **over, save=tmp_path / "run")
+    command("export", load=tmp_path / "run", output=tmp_path / "adapter", adapter=True)
+    scores = [evaluate(load=tmp_path / name, task="classify", data=files["test_data"]) for name in ("run", "adapter")]
+    assert scores[1]["loss"] == pytest.approx(scores[0]["loss"], abs=1e-4)

@@ -1,6 +1,9 @@
 """A resume notices any change to examples from Python."""
 
+from types import SimpleNamespace
+
 import numpy as np
+import pandas
 import pytest
 import torch
 from hypothesis import given, settings
@@ -72,3 +75,12 @@ def test_a_resume_refuses_other_labels_and_selects_anew_on_other_validation_exam
     with pytest.raises(InputError, match="its data has changed"):
         run([*rows[:10], flipped[10], *rows[11:]], rows[:20])
     assert run(rows, flipped[:20], train_iters=31, engine="ddp").best_iteration == 31
+
+
+@pytest.mark.parametrize(
+    "example",
+    [lambda x: SimpleNamespace(x=x), pandas.Series, lambda x: np.append(x, 1.7e9), lambda x: pandas.Series([*x, "a"])],
+)
+def test_a_change_shows_in_any_kind_of_example(example):
+    one, other = ([example(x) for x in np.random.default_rng(seed).normal(size=(50, 4))] for seed in (0, 1))
+    assert checksums_differ(checksums_in(one), checksums_in(other))

@@ -186,3 +186,12 @@ def test_lora_keeps_its_base_through_the_loss_of_the_disk(base, corpus, files, s
     assert torch.equal(there, here)
     assert json.loads(s3.cat(f"{bucket}/run/test_results.json"))["type"] == "test"
     assert s3.exists(f"{bucket}/run/learning_curve.png")
+
+
+def test_an_adapter_takes_its_own_base_into_a_bucket(base, corpus, bucket, tmp_path):
+    finetune(load_pretrained=base, train_data=corpus, lora_rank=2, save=tmp_path / "run")
+    command("export", load=tmp_path / "run", output=f"{bucket}/adapter", adapter=True)
+    tokens = torch.arange(8)[None]
+    torch.testing.assert_close(
+        *(megatrain.load_model(each)(tokens) for each in (f"{bucket}/adapter", tmp_path / "run"))
+    )

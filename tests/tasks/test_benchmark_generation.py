@@ -25,6 +25,7 @@ def task_in(folder, answers, **fields):
     ("options", "of_the_model"),
     [
         ({}, {}),
+        ({}, {"max_new_tokens": 4}),
         ({"repetition_penalty": 2.0, "no_repeat_ngram_size": 2, "min_new_tokens": 5}, {}),
         ({"do_sample": True, "temperature": 0.7, "top_k": 1}, {"repetition_penalty": 1.7}),
     ],

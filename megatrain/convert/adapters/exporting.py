@@ -6,6 +6,7 @@ is unchanged. Otherwise it holds a base of its own.
 """
 
 import math
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -36,6 +37,7 @@ from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 from megatrain.models.foreign import CHOICE, architecture_of
 from megatrain.models.lora import LEFT, RIGHT, factors_of, is_transposed
+from megatrain.storage.paths import is_url
 
 PartsOf = Callable[[str], list[Part]]
 _WHOLE_INSTEAD = "export the whole model, without --adapter"
@@ -89,7 +91,8 @@ def _adapter_of(model: Merged) -> tuple[Adapter, NamedBase | StoredModel]:
     original = _unchanged_original(run)
     below: tuple[Adapter | None, NamedBase | StoredModel] = (None, run.base.model)
     if isinstance(original, HuggingFaceModel):
-        below = original.as_adapter()
+        plain, named = original.as_adapter()
+        below = below if is_url(named.location) else (plain, named)  # peft reads no bucket
     elif isinstance(original, Merged) and _over_base(original):
         with suppress(InputError):
             below = _adapter_of(original)
@@ -170,6 +173,8 @@ def _own_adapter(model: Merged, run: OverBase) -> Adapter:
             flips.add(is_flipped or part.transposed)
 
     trained = {name.rpartition(".")[0] for name in run.inner.shapes() if _has_changed(name, model, run.base.model)}
+    if _task_of(model) == "SEQ_CLS":  # whose head peft expects, trained or not
+        trained |= {name.rpartition(".")[0] for name in model.shapes() if re.match(r"(\w*classifier|score)\.", name)}
     replaced = {
         part.name: rows.T if part.transposed else rows
         for name in model.shapes()

@@ -30,6 +30,7 @@ class Decoding:
             lacked.append(config.get_generation_mode().value)
         if names := [*unknown, *lacked]:
             raise InputError(f"it generates with {names[0]}, which megatrain lacks; score an export in the harness")
+        self.most = config.max_new_tokens  # the model's own, which `generate` puts before the task's
         ends = config.eos_token_id
         self.stops = [ends] if isinstance(ends, int) else list(ends or ())
         self.temperature = 1.0 if config.do_sample else 0.0  # the task's own is among the rules

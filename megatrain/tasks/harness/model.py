@@ -112,9 +112,11 @@ class HarnessModel(TemplateLM):
             latest = tokenizer.spelt_out(new[-_LOOKED_BACK:])
             return any(ending in latest for ending in endings)
 
+        seeded = [(ids[most - length :], seed) for seed, ids in encoded.items()]
+        most = min(decoding.most or most, length - max(len(ids) for ids, _ in seeded))
         sampler, on_any_rank = Sampler(decoding.temperature), self._context.on_any_rank
         completion = Completion(
             most, decoding.stops, tokenizer.vocab_size, on_any_rank, sampler, has_ended, decoding.steering
         )
-        rows = complete_all([(ids[most - length :], seed) for seed, ids in encoded.items()], completion, self._context)
+        rows = complete_all(seeded, completion, self._context)
         return [postprocess_generated_text(tokenizer.decode_text(row), endings, None) for row in rows]
