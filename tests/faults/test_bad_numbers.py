@@ -142,7 +142,7 @@ def test_a_rollback_over_a_change_of_batch_size_keeps_it_through_a_crash(tmp_pat
 
 def test_a_range_that_the_user_asked_for_can_be_taken_back_until_it_is_reached(corpus, run):
     train(corpus, save=run, skip_iterations="3-3000", exit_interval=4)
-    assert [step.left_out for step in train(corpus, save=run).steps] == [False] * 6
+    assert [step.left_out for step in train(corpus, save=run, unset="skip_iterations").steps] == [False] * 6
     assert [command("samples", run, iteration=number)["left_out"] for number in (4, 5)] == [True, False]
 
 
