@@ -55,6 +55,11 @@ def check_start(checkpoint: Checkpoint, setting: str, name: str, ranks: Ranks) -
         depends_on_them = checkpoint.manifest.run.get("base") or checkpoint.settings.get("task") == "dpo"
         if is_in_place and setting == "load_pretrained" and depends_on_them:
             return f"warning: {flag} {name} now holds other weights; this run goes on from those that it began with"
+        if is_in_place:
+            raise InputError(
+                f"{flag} {name} would not be used: it now holds other weights than those that {checkpoint.folder} "
+                f"began from; leave {flag} out to go on with that run, or choose another --save for a new one"
+            )
     began = f"from other weights, those of {start.get('location', start['name'])}" if start else "without it"
     raise InputError(
         f"{flag} {name} would not be used: {checkpoint.folder} is resumed, and its run began {began}; leave "

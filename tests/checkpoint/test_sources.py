@@ -91,6 +91,10 @@ def test_a_run_outlives_its_sources(name, spoil, sources):
     expected = results_of("whole", kind)
     first = finetune(**kind, save="run", exit_interval=2)
     spoil(sources)
+    if name == "student" and spoil is rewrite:  # it has no more use for its starting weights, so these are a mistake
+        with pytest.raises(InputError, match="now holds other weights than those that"):
+            finetune(**kind, save="run")
+        kind["load_pretrained"] = None
 
     branch = finetune(**kind | {"load_pretrained": None}, load="run", save="branch")
     assert first + finetune(**kind, save="run") == first + branch == whole

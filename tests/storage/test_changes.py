@@ -89,14 +89,15 @@ def test_damaged_tokens_in_the_cache_are_made_again(opened, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_does_not_go_on_with_its_shards_in_another_order(tmp_path):
+def test_a_run_goes_on_with_its_shards_in_the_order_that_it_began_with(tmp_path):
     write(tmp_path / "part-10", tmp_path), write(tmp_path / "part-2", tmp_path, TOKENS[::-1])
-    run = {"tokenizer": None, "vocab_size": 50, "save": tmp_path / "run", "eval_iters": 0}
+    run = {"tokenizer": None, "vocab_size": 50, "eval_iters": 0}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("megatrain.storage.paths._by_value", lambda number: number[0])
-        train(tmp_path / "part-*.idx", exit_interval=1, **run)
-    with pytest.raises(InputError, match="part-"):
-        train(tmp_path / "part-*.idx", **run)
+        whole = train(tmp_path / "part-*.idx", **run).losses
+        first = train(tmp_path / "part-*.idx", save=tmp_path / "run", exit_interval=1, **run).losses
+    assert first + train(tmp_path / "part-*.idx", save=tmp_path / "run", **run).losses == whole
+    assert train(tmp_path / "part-*.idx", **run).losses != whole
 
 
 def test_remote_text_is_downloaded_once_and_not_kept(server, s3, bucket, corpus, tmp_path, monkeypatch):
