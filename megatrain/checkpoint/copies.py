@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megatrain.checkpoint.fingerprints import in_chunks, own_share
 from megatrain.checkpoint.reader import Checkpoint
-from megatrain.checkpoint.stored_model import Overlay, Shapes, StoredModel
+from megatrain.checkpoint.stored_model import Overlay, StoredModel
 from megatrain.checkpoint.writer import Snapshot, write_checkpoint
 from megatrain.contracts import WEIGHTS, Piece
 from megatrain.distributed.ranks import Ranks
@@ -29,9 +29,6 @@ class Copy(Overlay):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self._original = checkpoint.manifest.run["copy_of"]
-
-    def shapes(self) -> Shapes:
-        return self.inner.shapes()
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         values = self.inner.read(name, start, stop)

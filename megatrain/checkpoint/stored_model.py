@@ -112,6 +112,12 @@ class Overlay(StoredModel):
         for name in StoredModel.__annotations__:
             setattr(self, name, getattr(inner, name))
 
+    def shapes(self) -> Shapes:
+        return self.inner.shapes()
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        return self.inner.read(name, start, stop)
+
     def tokenizer(self) -> Tokenizer | None:
         return self.inner.tokenizer()
 

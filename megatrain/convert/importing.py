@@ -150,8 +150,12 @@ def _open_source(name: str, flag: str, zero: ZeroCheckpoint | None, reading: Rea
     if is_strict and config.get("is_causal") is False and architecture_of(config) == "decoder":
         raise InputError(f"{flag} {name} attends in both directions (is_causal is false); give a causal language model")
 
+    digests: dict[str, Any] = {}  # taken once, since an adapter asks for its base's fingerprint several times
+
     def fingerprint(ranks: Ranks) -> str:
-        return fingerprint_of(digests_of(tensors, ranks), read_published(folder)["config.json"])
+        if not digests:
+            digests.update(digests_of(tensors, ranks))
+        return fingerprint_of(digests, read_published(folder)["config.json"])
 
     is_classifier = architecture_of(config) == "encoder" or config.get(OWN_CLASSIFIER)
     source = _Source(

@@ -101,9 +101,6 @@ class Averaged(Overlay):
         super().__init__(inner)
         self._checkpoint = checkpoint
 
-    def shapes(self) -> Shapes:
-        return self.inner.shapes()
-
     def read(self, name: str, start: int, stop: int) -> Tensor:
         manifest = self._checkpoint.manifest
         average = AVERAGES + manifest.aliases.get(name, name).removeprefix(WEIGHTS)

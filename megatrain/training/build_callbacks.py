@@ -99,7 +99,9 @@ def build_callbacks(
         IntervalLog(logger, reports.log_interval, run_spec.flops_per_token, peak, settings.engine.bitwise),
         MemoryReport(logger, reports.log_interval),
         Profiling(reports, job.outputs, logger) if reports.profile_iterations else None,
-        _reference_scores(run_spec, task, context, checkpoints, job) if isinstance(task, DPOTask) else None,
+        _reference_scores(run_spec, task, describer.settings["reference"], context, checkpoints, logger)
+        if isinstance(task, DPOTask)
+        else None,
         scoring.best,
         Plateau(scoring.best, reports.eval_interval, settings.finetuning.eval_epoch),
         scoring.validation,
@@ -243,13 +245,17 @@ def _scores_start(run_spec: RunSpec) -> bool:
 
 
 def _reference_scores(
-    run_spec: RunSpec, task: DPOTask, context: Context, checkpoints: CheckpointManager | None, job: Job
+    run_spec: RunSpec,
+    task: DPOTask,
+    fingerprint: str,
+    context: Context,
+    checkpoints: CheckpointManager | None,
+    logger: RunLogger,
 ) -> ReferenceScores:
-    settings, start_point, ranks, logger = run_spec.settings, run_spec.start_point, job.ranks, job.logger
+    settings, start_point = run_spec.settings, run_spec.start_point
     valid = context.valid_data.values() if isinstance(context.valid_data, dict) else [context.valid_data]
     sets = list(filter(None, [*valid, context.test_data, run_spec.data.rows]))
-    start = start_point.lineage(settings.checkpoints, ranks)["started_from"]["load_pretrained"]
-    return ReferenceScores(task, sets, start["fingerprint"], start_point, context, checkpoints, logger, settings)
+    return ReferenceScores(task, sets, fingerprint, start_point, context, checkpoints, logger, settings)
 
 
 def _sampling(

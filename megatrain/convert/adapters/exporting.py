@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatrain.checkpoint.copies import narrowest
-from megatrain.checkpoint.stored_model import Overlay, Reading, Shapes, StoredModel
+from megatrain.checkpoint.stored_model import Overlay, Reading, StoredModel
 from megatrain.config.resolve import stored_model_settings, stored_values
 from megatrain.config.settings import FreezingSettings
 from megatrain.contracts import WEIGHTS
@@ -111,9 +111,8 @@ def _unchanged_original(run: OverBase) -> StoredModel | None:
     with suppress(InputError):
         reading = Reading(source.revision, as_is=run.transformers_config is not None)
         original, _ = open_weights(source.location, "the base", alone, reading=reading)
-        if _function_of(original) == _function_of(run) and original.fingerprint(alone) == source.model.fingerprint(
-            alone
-        ):
+        is_alike = _function_of(original) == _function_of(run)
+        if is_alike and original.fingerprint(alone) == source.model.fingerprint(alone):
             return original
     return None
 
@@ -129,12 +128,6 @@ class _AsTrained(Overlay):
     def __init__(self, base: StoredModel, run: StoredModel) -> None:
         super().__init__(base)
         self.settings = run.settings
-
-    def shapes(self) -> Shapes:
-        return self.inner.shapes()
-
-    def read(self, name: str, start: int, stop: int) -> Tensor:
-        return self.inner.read(name, start, stop)
 
 
 def _write_base(base: StoredModel, run: StoredModel, folder: Path, location: str) -> NamedBase:

@@ -34,15 +34,13 @@ class BestWeights:
         """Yield the iteration and the epoch of the best weights that the run still has."""
         best = self._best
         last = trainer.progress.iteration
-        if best.iteration in (None, last) or not (self._checkpoints or self._held):
+        if best.iteration is None or best.iteration == last or not (self._checkpoints or self._held):
             yield last, trainer.epoch
         elif checkpoints := self._checkpoints:
-            assert best.iteration is not None
             checkpoints.load_weights(trainer, Checkpoint(checkpoints.run.best_step(best.iteration), trainer.ranks))
             yield best.iteration, best.epoch
             checkpoints.load_weights(trainer, Checkpoint(checkpoints.run.step(last), trainer.ranks))
         else:
-            assert best.iteration is not None
             final = self._copy(trainer)
             self._load(trainer, self._held)
             yield best.iteration, best.epoch
