@@ -17,9 +17,9 @@ from megatrain.recipes.registry import RECIPES
 from megatrain.recipes.voice_conversion.config import VoiceConversionSettings
 from megatrain.recipes.voice_conversion.model import Generator
 from tests.comparing import assert_close
-from tests.data.test_clips import tone
 from tests.helpers import command, records, stored_tensors
-from tests.tasks.test_recipes import recipe
+from tests.recipes.test_clips import tone
+from tests.recipes.test_recipes import recipe
 
 RUN = {"split": "8,2", "global_batch_size": 4, "micro_batch_size": 2, "epochs": 2, "log_interval": 1}
 RUN |= {"eval_epoch": 1, "precision": "fp32"}

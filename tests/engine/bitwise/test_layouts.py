@@ -10,8 +10,8 @@ from torch import nn
 
 import megatrain
 from megatrain import InputError
-from tests.bitwise.runs import RUN, STAGES, Branching, Planting, differences, outcome, trained, tuned
 from tests.comparing import assert_close
+from tests.engine.bitwise.runs import RUN, STAGES, Branching, Planting, differences, outcome, trained, tuned
 from tests.helpers import layout, records, settings_of, stored_tensors, train
 from tests.parallel.layouts import EXPERT, MIXTURE, PIPELINE, SEQUENCE, TENSOR
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from megatrain.commands.main import main
-from tests.bitwise.runs import RUN, Planting, trained, tuned
+from tests.engine.bitwise.runs import RUN, Planting, trained, tuned
 from tests.helpers import TINY, command, contents, flags, records, write_rows
 
 
