@@ -1,7 +1,8 @@
 """The contract of a recipe. It imports no torch, so that `--help` can list every recipe's flags quickly."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
 
 from megatrain.config.options import option
@@ -37,12 +38,17 @@ class RecipeCode(Protocol):
 
 @dataclass(frozen=True)
 class Recipe:
+    """What a recipe's `config.py` declares: its flags and its presets."""
+
     summary: str  # for `--help`
     settings: type  # a dataclass of its own flags, each of which replaces a training flag of the same name
-    code: Callable[[], RecipeCode]  # imports its `task.py`, and so torch
     small: Mapping[str, Any]  # the defaults of training flags
     paper: Mapping[str, Any]  # those that differ under `--preset paper`
     held_runs: tuple[str, ...] = field(default=(), kw_only=True)  # its flags that name a model which its own holds
+
+    def code(self) -> RecipeCode:
+        """Import the `task.py` that lies beside the recipe's settings. That waits until now, since it needs torch."""
+        return import_module(f"{self.settings.__module__.removesuffix('.config')}.task")
 
     def training_defaults(self, preset: str) -> dict[str, Any]:
         return {**_COMMON_DEFAULTS, **self.small, **(self.paper if preset == "paper" else {})}

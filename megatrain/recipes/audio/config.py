@@ -1,8 +1,7 @@
 """The contract of a recipe that makes audio, and the flags of `megatrain synthesize`."""
 
-from collections.abc import Callable
 from dataclasses import MISSING, dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from megatrain.config.options import option
 from megatrain.recipes.contract import Recipe, RecipeCode
@@ -35,5 +34,7 @@ class AudioRecipeCode(RecipeCode, Protocol):
 
 @dataclass(frozen=True)
 class AudioRecipe(Recipe):
-    code: Callable[[], AudioRecipeCode]
     synthesize_flags: tuple[str, ...]  # those of `megatrain synthesize` that it uses
+
+    def code(self) -> AudioRecipeCode:
+        return cast(AudioRecipeCode, super().code())

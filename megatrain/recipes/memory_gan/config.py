@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megatrain.config.options import option
-from megatrain.recipes.contract import Recipe, RecipeCode
+from megatrain.recipes.contract import Recipe
 
 
 @dataclass(frozen=True)
@@ -25,16 +25,9 @@ class MemoryGanSettings:
     image_size: int = option(28, "Images are resized to this square, which must be a multiple of 4.", least=4)
 
 
-def _code() -> RecipeCode:
-    from megatrain.recipes.memory_gan import task
-
-    return task
-
-
 RECIPE = Recipe(
     summary="Train a GAN whose discriminator has a memory, on images.",
     settings=MemoryGanSettings,
-    code=_code,
     small={
         "epochs": 30,
         "global_batch_size": 64,

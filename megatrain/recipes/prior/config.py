@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megatrain.config.options import option
-from megatrain.recipes.audio.config import AudioRecipe, AudioRecipeCode
+from megatrain.recipes.audio.config import AudioRecipe
 
 
 @dataclass(frozen=True)
@@ -24,16 +24,9 @@ class PriorSettings:
     num_attention_heads: int = option(4, "Attention heads in each block.", least=1, paper=8)
 
 
-def _code() -> AudioRecipeCode:
-    from megatrain.recipes.prior import task
-
-    return task
-
-
 RECIPE = AudioRecipe(
     summary="Train a transformer over the codes of a VQ-VAE.",
     settings=PriorSettings,
-    code=_code,
     small={
         "eval_epoch": 10,
         "save_epoch": 10,

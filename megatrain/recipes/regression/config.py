@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megatrain.config.options import option
-from megatrain.recipes.contract import Recipe, RecipeCode
+from megatrain.recipes.contract import Recipe
 
 
 @dataclass(frozen=True)
@@ -22,16 +22,9 @@ class RegressionSettings:
     hidden_size: int = option(32, "Width of the hidden layers.", least=1, paper=256)
 
 
-def _code() -> RecipeCode:
-    from megatrain.recipes.regression import task
-
-    return task
-
-
 RECIPE = Recipe(
     summary="Fit a small network to a table, by mean squared error.",
     settings=RegressionSettings,
-    code=_code,
     small={
         "lr_decay_style": "linear",
         "eval_epoch": 10,

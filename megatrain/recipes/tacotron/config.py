@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megatrain.config.options import option
-from megatrain.recipes.audio.config import AudioRecipe, AudioRecipeCode
+from megatrain.recipes.audio.config import AudioRecipe
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,9 @@ class TacotronSettings:
     largest_adaptive_factor: float = option(0.5, "Bounds that loss's weight, which evens the gradients.", above=0)
 
 
-def _code() -> AudioRecipeCode:
-    from megatrain.recipes.tacotron import task
-
-    return task
-
-
 RECIPE = AudioRecipe(
     summary="Train Tacotron 2, which turns text into speech.",
     settings=TacotronSettings,
-    code=_code,
     small={"eval_epoch": 10, "save_epoch": 10, "epochs": 100, "global_batch_size": 32, "lr": 0.003},
     paper={"eval_epoch": 1, "save_epoch": 1, "epochs": 500, "global_batch_size": 64, "lr": 0.001, "adam_eps": 1e-06},
     synthesize_flags=("text", "label", "seconds"),

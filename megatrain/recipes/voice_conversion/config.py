@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megatrain.config.options import option
-from megatrain.recipes.audio.config import AudioRecipe, AudioRecipeCode
+from megatrain.recipes.audio.config import AudioRecipe
 
 
 @dataclass(frozen=True)
@@ -37,16 +37,9 @@ class VoiceConversionSettings:
     speech_weight: float = option(1.0, "Weight of the speech model's loss.", least=0)
 
 
-def _code() -> AudioRecipeCode:
-    from megatrain.recipes.voice_conversion import task
-
-    return task
-
-
 RECIPE = AudioRecipe(
     summary="Train LLVC, which turns any voice into one, as it is spoken.",
     settings=VoiceConversionSettings,
-    code=_code,
     small={
         "eval_epoch": 10,
         "save_epoch": 10,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megatrain.config.options import option
-from megatrain.recipes.audio.config import AudioRecipe, AudioRecipeCode
+from megatrain.recipes.audio.config import AudioRecipe
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,9 @@ class VqVaeSettings:
     commitment_weight: float = option(0.02, "Weight of the loss that keeps the encoder near its codes.", least=0)
 
 
-def _code() -> AudioRecipeCode:
-    from megatrain.recipes.vqvae import task
-
-    return task
-
-
 RECIPE = AudioRecipe(
     summary="Train Jukebox's VQ-VAE, which turns audio into codes and back.",
     settings=VqVaeSettings,
-    code=_code,
     small={
         "eval_epoch": 10,
         "save_epoch": 10,
