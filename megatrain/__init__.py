@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from megatrain.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from megatrain.commands.finetune import finetune
     from megatrain.commands.load_model import load_model
@@ -10,9 +12,8 @@ if TYPE_CHECKING:
     from megatrain.contracts import Audio, Gathered, Image, Loss, Metric, Phase, Task
     from megatrain.errors import InputError
     from megatrain.monitor.timers import timer
-    from megatrain.training.callback import Callback
+    from megatrain.training.trainer import Callback
 
-__version__ = "0.2.0"
 __all__ = [
     "Audio",
     "Callback",
@@ -32,7 +33,7 @@ __all__ = [
 # Exported lazily, so that `--help` and the text tools do not wait for torch.
 _HOMES = {
     "Audio": "contracts",
-    "Callback": "training.callback",
+    "Callback": "training.trainer",
     "Gathered": "contracts",
     "Image": "contracts",
     "InputError": "errors",

@@ -10,11 +10,11 @@ from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
-import megatrain
 from megatrain.config.options import Choices, build
 from megatrain.config.tools import DoctorSettings
 from megatrain.distributed.ranks import pick_device
 from megatrain.utils import hardware
+from megatrain.version import __version__
 
 _EXTRAS = {
     "eval": ["lm_eval"],
@@ -45,7 +45,7 @@ def run(choices: Choices) -> None:
 
 
 def _versions() -> Iterator[Check]:
-    yield Check("megatrain", megatrain.__version__)
+    yield Check("megatrain", __version__)
     yield Check("python", platform.python_version())
     yield from (Check(name, version(name)) for name in ("torch", "numpy"))
 

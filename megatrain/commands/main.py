@@ -10,7 +10,6 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-import megatrain
 from megatrain.commands.flags import parse_flags
 from megatrain.commands.redaction import redacting_errors, without_secrets_of
 from megatrain.commands.registry import COMMANDS
@@ -18,6 +17,7 @@ from megatrain.distributed.launch import from_srun
 from megatrain.errors import InputError, MegatrainError, suggestion
 from megatrain.recipes.registry import RECIPES
 from megatrain.utils.files import discard_standard_output
+from megatrain.version import __version__
 
 _GRACE_SECONDS = 10
 
@@ -79,7 +79,7 @@ def _dispatch(words: list[str]) -> None:
         commands = "\n".join(f"  {name:<25}{command.summary}" for name, command in COMMANDS.items())
         print(f"usage: megatrain COMMAND [flags]\n\n{commands}\n\n`megatrain COMMAND --help` lists a command's flags.")
     elif words[0] == "--version":
-        print(f"megatrain {megatrain.__version__}")
+        print(f"megatrain {__version__}")
     elif words[0] == "recipe":
         _recipe(words[1:])
     elif (name := words[0].replace("_", "-")) in COMMANDS and " " not in name:

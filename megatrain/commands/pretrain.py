@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from megatrain.contracts import Task
     from megatrain.data.samples import Collate
     from megatrain.tasks.user_task import ForwardStep
-    from megatrain.training.callback import Callback
     from megatrain.training.callbacks.sampling import Sampler
     from megatrain.training.run import Result
+    from megatrain.training.trainer import Callback
 
 
 def run(choices: Choices) -> None:

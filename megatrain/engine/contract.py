@@ -10,7 +10,7 @@ from torch import nn
 
 from megatrain.contracts import Batch, MicroBatch, Piece, TensorSource
 from megatrain.distributed.votes import Votes
-from megatrain.engine.balancing import ExpertLoad
+from megatrain.engine.balancing.contract import ExpertLoad
 
 
 @dataclass(frozen=True)
@@ -41,17 +41,14 @@ class StepResult:
 class Inference(Protocol):
     """Runs and scores a model over the ranks. Every rank must make the same calls, in the same order."""
 
-    def evaluate(self, micro_batches: Iterable[MicroBatch]) -> dict[str, float]:
-        """Return the `loss` over all ranks' batches, and then its terms and the metrics."""
+    def evaluate(self, parts: Sequence[Iterable[MicroBatch]]) -> list[dict[str, float]]:
+        """Return the `loss`, its terms and the metrics: first of all the parts together, and then of each."""
 
     def infer(self, step: Callable[[nn.Module, Batch], Any], batch: MicroBatch) -> Any:
         """`step(model, batch.data)`, in evaluation mode."""
 
 
 class Engine(Inference, Protocol):
-    def evaluate_parts(self, parts: Sequence[Iterable[MicroBatch]]) -> tuple[dict[str, float], list[dict[str, float]]]:
-        """Return what `evaluate` gives for all the parts together, and for each."""
-
     def run(self, micro_batches: Sequence[MicroBatch], accept: Callable[[float], bool], votes: Votes) -> StepResult:
         """Take the passes of a whole iteration, and then the step, if `accept` passes the global gradient norm.
 

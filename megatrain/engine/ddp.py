@@ -17,7 +17,7 @@ from megatrain.engine.norms import norm_of
 from megatrain.engine.optimizer import StepArgs
 from megatrain.engine.shards import whole_shards
 from megatrain.engine.stepper import PhaseSpec, Stepper
-from megatrain.models.transformer import Backbone
+from megatrain.models.calling import has_static_graph
 from megatrain.monitor.timers import Timers
 from megatrain.optim.adam import Adam, torchs_adam
 from megatrain.optim.schedule import Schedule
@@ -33,7 +33,6 @@ class DdpBackend:
         self._is_bitwise = settings.engine.bitwise
         self.dtype = self._precision if self._is_bitwise else torch.float32
         self._micro_batch_size = settings.training.micro_batch_size
-        self._router_loss_weight = settings.training.router_aux_loss_coef
 
     def sharding(self) -> AbstractContextManager[Callable[[nn.Parameter], object]]:
         return nullcontext(lambda parameter: None)
@@ -46,23 +45,16 @@ class DdpBackend:
 
     def stepper(self, spec: PhaseSpec, placement: Placement, timers: Timers) -> Stepper:
         if self._is_bitwise:
-            return BitwiseStepper(spec, placement, timers, self._router_loss_weight, self._micro_batch_size)
-        return DdpStepper(spec, placement, timers, self._router_loss_weight, self._precision)
+            return BitwiseStepper(spec, placement, timers, self._micro_batch_size)
+        return DdpStepper(spec, placement, timers, self._precision)
 
     def timing_collectives(self, timers: Timers) -> AbstractContextManager[None]:
         return nullcontext()  # DDP's collectives run beside the backward pass, and are part of its time
 
 
 class DdpStepper(Stepper):
-    def __init__(
-        self,
-        spec: PhaseSpec,
-        placement: Placement,
-        timers: Timers,
-        router_loss_weight: float | None,
-        dtype: torch.dtype,
-    ) -> None:
-        super().__init__(spec, placement, timers, router_loss_weight)
+    def __init__(self, spec: PhaseSpec, placement: Placement, timers: Timers, dtype: torch.dtype) -> None:
+        super().__init__(spec, placement, timers)
         self._dtype = dtype
         self._ddp: DistributedDataParallel | None = None
         if self._mesh.world.size > 1:
@@ -73,7 +65,7 @@ class DdpStepper(Stepper):
                 self.objective,
                 **own_buffers,
                 init_sync=False,  # every rank loads the same weights
-                find_unused_parameters=not isinstance(self.phase.module, Backbone),
+                find_unused_parameters=not has_static_graph(self.phase.module),
                 gradient_as_bucket_view=True,
             )
         self._register_shards(whole_shards(self.parameters))

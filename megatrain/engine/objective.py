@@ -5,7 +5,6 @@ The loss is a global sum over a global count. A mean of micro-batches' means wou
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -16,9 +15,10 @@ from torch import Tensor, nn
 from megatrain.contracts import Batch, Gathered, Loss, Metric, MicroBatch, Phase
 from megatrain.data.batches import in_global_order
 from megatrain.distributed.ranks import Ranks
-from megatrain.engine.balancing import Balancing
+from megatrain.engine.balancing.built_in import BuiltInBalancing
+from megatrain.engine.balancing.contract import Balancing
+from megatrain.engine.balancing.foreign import ForeignBalancing
 from megatrain.engine.exact_sums import DIGITS, next_number, summed_digits
-from megatrain.engine.foreign_balancing import ForeignBalancing
 from megatrain.errors import InputError
 from megatrain.models.loss import expecting_gradient
 from megatrain.parallel.mesh import Mesh
@@ -36,7 +36,7 @@ class Means:
     counts: dict[str, float] = field(default_factory=dict)  # behind each term and metric, in an evaluation
 
 
-def scores_of(by_phase: Mapping[str, Means]) -> dict[str, float]:
+def _scores_of(by_phase: Mapping[str, Means]) -> dict[str, float]:
     """Return the loss of all phases, followed by its terms and the metrics."""
     losses = [means.loss for means in by_phase.values() if means.terms]
     loss = {"loss": sum(losses) if losses else math.nan}
@@ -64,9 +64,8 @@ class Objective(nn.Module):
         self._phase = phase
         self._mesh = placement.mesh
         self._stage = placement.stage
-        self.balancing: Balancing | ForeignBalancing | None = Balancing.of(self.model, self._mesh)
-        if foreign := ForeignBalancing.of(self.model, self._mesh, router_loss_weight):
-            self.balancing = foreign
+        foreign = ForeignBalancing.of(self.model, self._mesh, router_loss_weight)
+        self.balancing = foreign or BuiltInBalancing.of(self.model, self._mesh) or Balancing()
         self.begin()
 
     def begin(self, micro_batches: Sequence[MicroBatch] = (), loss_scale: float = 1.0) -> None:
@@ -87,8 +86,7 @@ class Objective(nn.Module):
         numbers = [examples, *(sum(int(count[name]) for count in own) for name in names)]
         self.examples, *totals = self._mesh.world.meet(numbers if self._mesh.reports_the_loss else [0] * len(numbers))
         self._planned = dict(zip(names, totals, strict=True))
-        if self.balancing:
-            self.balancing.begin(self.examples)
+        self.balancing.begin(self.examples)
 
     def forward(self, batch: MicroBatch, forward_override: Callable[[nn.Module, Batch], Any] | None = None) -> Any:
         if forward_override is not None:
@@ -96,14 +94,12 @@ class Objective(nn.Module):
         if not self.training:
             self._add(batch)
             return None
-        share = batch.examples / self.examples
-        watching = self.balancing.watching(batch.data, share) if self.balancing else nullcontext()
+        watching = self.balancing.watching(batch.data, share=batch.examples / self.examples)
         with expecting_gradient(self._weight(next(iter(self._planned), ""), batch)), watching:
             terms = self._add(batch)
         self._check(terms)
         objective = torch.stack([term.total * self._weight(name, batch) for name, term in terms.items()]).sum()
-        if self.balancing:
-            objective = objective + self._scale * self.balancing.loss()
+        objective = self.balancing.added_to(objective, self._scale)
         if self._stage:
             objective = self._stage.objective(objective)
         if not objective.requires_grad:
@@ -220,6 +216,14 @@ class Objective(nn.Module):
         return terms
 
 
+def scores_of_parts(
+    objectives: Mapping[str, Objective], parts: Sequence[Mapping[str, Means]]
+) -> list[dict[str, float]]:
+    """Return the scores of all the parts together, and then those of each."""
+    whole = {name: objective.pooled([part[name] for part in parts]) for name, objective in objectives.items()}
+    return list(map(_scores_of, [whole, *parts]))
+
+
 def _kept(total: Tensor, count: Any) -> Metric:
     """Return a pass's numbers. On a CPU, a tiny tensor that outlives its pass leaves a large gap in the heap."""
     is_on_host = isinstance(count, Tensor) and count.is_cpu
@@ -252,14 +256,17 @@ class Replicas:
         self._on_batch = on_batch
 
     @torch.no_grad()
-    def evaluate(self, micro_batches: Iterable[MicroBatch]) -> dict[str, float]:
+    def evaluate(self, parts: Sequence[Iterable[MicroBatch]]) -> list[dict[str, float]]:
+        return scores_of_parts(self._objectives, list(map(self._means, parts)))
+
+    def _means(self, micro_batches: Iterable[MicroBatch]) -> dict[str, Means]:
         for objective in self._objectives.values():
             objective.begin()
         for batch in micro_batches:
             for objective in self._objectives.values():
                 objective(batch)
             self._on_batch()
-        return scores_of({name: objective.finish() for name, objective in self._objectives.items()})
+        return {name: objective.finish() for name, objective in self._objectives.items()}
 
     @torch.no_grad()
     def infer(self, step: Callable[[nn.Module, Batch], Any], batch: MicroBatch) -> Any:

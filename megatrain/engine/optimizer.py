@@ -4,17 +4,18 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from megatrain.config.settings import OptimizerSettings, PhaseSettings
-from megatrain.engine.shards import Shard, shape_of
+from megatrain.engine.shards import shape_of
 from megatrain.errors import InputError
 from megatrain.models.compile import hidden_matrices
 from megatrain.optim.adam import Adam
-from megatrain.optim.contract import RuleInputs
+from megatrain.optim.contract import RuleInputs, Shard, UpdateRule
 from megatrain.optim.registry import OPTIMIZERS
 from megatrain.parallel.placement import Placement
 from megatrain.utils import torch_private
@@ -45,7 +46,7 @@ class ParamGroups:
         chosen = settings.optimizer.optimizer
         optimizer = OPTIMIZERS[chosen]
         inputs = RuleInputs(settings.rule, precision, placement.mesh, placement.cuts, self._shards, adam)
-        self._rule = optimizer.build(inputs)
+        self._rule: UpdateRule = resolve_name(optimizer.rule)(inputs) if optimizer.rule else adam
         self._taken = set(parameters)
         self.name = self._rule.name
         if optimizer.takes_whole_matrices:

@@ -15,7 +15,7 @@ from megatrain.data.samples import seed_generators
 from megatrain.distributed.ranks import is_shared
 from megatrain.distributed.votes import Votes
 from megatrain.engine.contract import StepResult
-from megatrain.engine.objective import Means, by_name, scores_of
+from megatrain.engine.objective import Means, by_name, scores_of_parts
 from megatrain.engine.shards import Buffers, NamedTensors, whole_shards
 from megatrain.engine.stepper import Stepper
 from megatrain.errors import InputError
@@ -118,15 +118,10 @@ class PhasedEngine:
         if stage := self._placement.stage:
             stage.share_tied_weight()
 
-    def evaluate(self, micro_batches: Iterable[MicroBatch]) -> dict[str, float]:
-        return scores_of(self._means(micro_batches))
-
-    def evaluate_parts(self, parts: Sequence[Iterable[MicroBatch]]) -> tuple[dict[str, float], list[dict[str, float]]]:
+    def evaluate(self, parts: Sequence[Iterable[MicroBatch]]) -> list[dict[str, float]]:
         with self.evaluating():
             means = list(map(self._means, parts))
-        objectives = {stepper.phase.name: stepper.objective for stepper in self._steppers}
-        whole = {name: objective.pooled([each[name] for each in means]) for name, objective in objectives.items()}
-        return scores_of(whole), list(map(scores_of, means))
+        return scores_of_parts({stepper.phase.name: stepper.objective for stepper in self._steppers}, means)
 
     def _means(self, micro_batches: Iterable[MicroBatch]) -> dict[str, Means]:
         def forward(batch: MicroBatch) -> None:
@@ -134,11 +129,10 @@ class PhasedEngine:
                 seed_generators(_for_phase(batch, index).seed, self._placement.mesh.world.device)
                 stepper.call(batch)
 
-        with self.evaluating():
-            for stepper in self._steppers:
-                stepper.objective.begin()
-            self._placement.forward_each(micro_batches, forward)
-            return {stepper.phase.name: stepper.objective.finish() for stepper in self._steppers}
+        for stepper in self._steppers:
+            stepper.objective.begin()
+        self._placement.forward_each(micro_batches, forward)
+        return {stepper.phase.name: stepper.objective.finish() for stepper in self._steppers}
 
     def infer(self, step: Callable[[nn.Module, Batch], Any], batch: MicroBatch) -> Any:
         seed_generators(batch.seed, self._placement.mesh.world.device)

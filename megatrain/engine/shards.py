@@ -3,49 +3,17 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatrain.contracts import AVERAGES, WEIGHTS, Piece, TensorSource, tensors_of
+from megatrain.optim.contract import Shard
 from megatrain.optim.rounding import converted
 from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.placement import Placement
 from megatrain.utils import torch_private
-
-if TYPE_CHECKING:
-    from megatrain.engine.optimizer import ParamGroups
-
-
-@dataclass(frozen=True)
-class Shard:
-    """Elements `start` to `start + length` of a parameter, which lie at `offset` in `master`."""
-
-    name: str
-    shape: tuple[int, ...]
-    start: int
-    length: int
-    master: Tensor
-    offset: int
-    replicated: bool  # every rank holds the same
-    trainable: bool
-
-    @property
-    def values(self) -> Tensor:
-        return self.within(self.master)
-
-    @property
-    def gradient(self) -> Tensor:
-        """Return the gradient of the whole master, which exists only during a step."""
-        assert self.master.grad is not None
-        return self.master.grad
-
-    def within(self, flat: Tensor) -> Tensor:
-        """Return this shard's slice of the master, or of a tensor that is laid out as the master is."""
-        return flat.detach().view(-1)[self.offset : self.offset + self.length]
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
@@ -81,12 +49,12 @@ class NamedTensors:
         self,
         shards: list[Shard],
         placement: Placement,
-        groups: "ParamGroups | None" = None,
+        moments_of: Callable[[Shard], dict[str, Tensor]] | None = None,
         keeps_averages: bool = False,
     ) -> None:
         self._shards = {shard.name: shard for shard in shards}
         self._placement = placement
-        self._groups = groups
+        self._moments_of = moments_of
         self._averages = {shard.name: shard.values.clone() for shard in shards if shard.trainable and keeps_averages}
         self._keeps_averages = keeps_averages
         for shard in shards:
@@ -161,7 +129,7 @@ class NamedTensors:
         return {AVERAGES + shard.name: self._averages[shard.name]} if shard.name in self._averages else {}
 
     def _moments(self, shard: Shard) -> dict[str, Tensor]:
-        moments = self._groups.moments(shard) if self._groups and shard.trainable else {}
+        moments = self._moments_of(shard) if self._moments_of and shard.trainable else {}
         return {f"optimizer/{kind}/{shard.name}": values for kind, values in moments.items()}
 
     def _fill(self, views: dict[str, Tensor], shard: Shard, source: TensorSource) -> None:

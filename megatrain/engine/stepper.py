@@ -15,12 +15,12 @@ from megatrain.config.settings import OptimizerSettings
 from megatrain.contracts import MicroBatch, Phase
 from megatrain.data.samples import seed_generators
 from megatrain.distributed.votes import Votes
-from megatrain.engine.balancing import Balancing
 from megatrain.engine.contract import StepResult
 from megatrain.engine.objective import Objective
 from megatrain.engine.optimizer import GuardedOptimizer, ParamGroups, StepArgs
-from megatrain.engine.shards import NamedTensors, Shard
+from megatrain.engine.shards import NamedTensors
 from megatrain.monitor.timers import Timers
+from megatrain.optim.contract import Shard
 from megatrain.optim.loss_scale import LossScale
 from megatrain.optim.schedule import Schedule
 from megatrain.parallel.placement import Placement
@@ -37,6 +37,7 @@ class PhaseSpec:
     schedule: Schedule
     loss_scale: LossScale | None
     is_only_phase: bool
+    router_loss_weight: float | None  # of a mixture that `transformers` builds; None is its config's
 
 
 class Monitor(Protocol):
@@ -54,14 +55,14 @@ class Monitor(Protocol):
 class Stepper(ABC):
     """Takes one phase through an iteration. A subclass wraps `objective`, and then calls `_register_shards`."""
 
-    def __init__(self, spec: PhaseSpec, placement: Placement, timers: Timers, router_loss_weight: float | None) -> None:
+    def __init__(self, spec: PhaseSpec, placement: Placement, timers: Timers) -> None:
         self.phase = spec.phase
         self.schedule = spec.schedule
         self.parameters = spec.parameters
         self.monitor: Monitor | None = None
-        self.objective = Objective(self.phase, placement, router_loss_weight)
+        self.objective = Objective(self.phase, placement, spec.router_loss_weight)
         self.trainable = {parameter: name for name, parameter in self.parameters.items() if parameter.requires_grad}
-        self._balancing = balancing if isinstance(balancing := self.objective.balancing, Balancing) else None
+        self._balancing = self.objective.balancing
         self._spec = spec
         self._loss_scale = spec.loss_scale
         self._timers = timers
@@ -78,7 +79,9 @@ class Stepper(ABC):
     def _register_shards(self, shards: list[Shard]) -> None:
         own = self._spec
         own.groups.adopt(shards)
-        self.tensors = NamedTensors(shards, self._placement, own.groups, keeps_averages=own.settings.ema_decay > 0)
+        self.tensors = NamedTensors(
+            shards, self._placement, own.groups.moments, keeps_averages=own.settings.ema_decay > 0
+        )
         self._hooks += [parameter.register_post_accumulate_grad_hook(self._on_gradient) for parameter in self.trainable]
 
     def _on_gradient(self, parameter: Tensor) -> None:
@@ -94,7 +97,7 @@ class Stepper(ABC):
 
     @abstractmethod
     def _passes(self, micro_batches: Sequence[MicroBatch]) -> None:
-        """Call `_forward` and `_backward` for each, and reduce the gradients."""
+        """Take the forward and backward passes, and reduce the gradients."""
 
     @abstractmethod
     def _backpropagate(self, objective: Tensor) -> None: ...
@@ -137,7 +140,7 @@ class Stepper(ABC):
         self, micro_batches: Sequence[MicroBatch], evaluating: Callable[[], AbstractContextManager[None]]
     ) -> None:
         """Route an iteration's tokens once with no gradients, if the balancing loss has no load to go by."""
-        if not ((balancing := self._balancing) and balancing.needs_load):
+        if not (balancing := self._balancing).needs_load:
             return
 
         def forward(batch: MicroBatch) -> None:
@@ -149,7 +152,8 @@ class Stepper(ABC):
             self.objective.begin(micro_batches)
             with evaluating():
                 self._placement.forward_each(micro_batches, forward)
-            balancing.remember(balancing.load(self._mesh.world.sum(balancing.own_sums())))
+            if load := balancing.load(self._mesh.world.sum(balancing.own_sums())):
+                balancing.remember(load)
 
     @property
     def scale(self) -> float:
@@ -176,6 +180,14 @@ class Stepper(ABC):
         if self.monitor:
             self.monitor.close()
 
+    def _run_passes(self, micro_batches: Sequence[MicroBatch], backward: Callable[[Tensor, MicroBatch], None]) -> None:
+        """Take each forward pass and its `backward`: in the pipeline's order, or else one batch after another."""
+        if stage := self._placement.stage:
+            stage.train(micro_batches, self._forward, backward)
+        else:
+            for batch in micro_batches:
+                backward(self._forward(batch), batch)
+
     def _forward(self, batch: MicroBatch) -> Tensor:
         with self._timing("forward"):
             seed_generators(batch.seed, self._mesh.world.device)
@@ -194,12 +206,11 @@ class Stepper(ABC):
             yield
 
     def _step(self, accept: Callable[[float], bool], votes: Votes) -> StepResult:
-        balancing = self.objective.balancing
         square = self._own_squared_norm()
         sums = self._mesh.world.sum_each(
             {
                 "losses": self.objective.own_sums(),
-                "experts": balancing.own_sums() if balancing else [],
+                "experts": self._balancing.own_sums(),
                 "squared norm": [] if square is None else [square],
                 "unreached": [len(self.trainable.keys() - self._reached)],
                 "votes": votes.cast(),
@@ -226,9 +237,9 @@ class Stepper(ABC):
         assert step_args.norm is not None
         if self._loss_scale:
             self._loss_scale.update(overflowed=math.isinf(step_args.norm))
-        load = balancing.load(sums["experts"]) if balancing else None
+        load = self._balancing.load(sums["experts"])
         if step_args.accepted:
-            if self._balancing and load:
+            if load:
                 self._balancing.adjust(load)
             self._optimizer.steps_taken += 1
             self.schedule.steps += 1

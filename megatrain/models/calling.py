@@ -7,13 +7,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatrain.config.model import ModelSettings
 from megatrain.models.loss import Criterion
 from megatrain.models.token_losses import TokenLosses
-from megatrain.models.transformer import Transformer
+from megatrain.models.transformer import Backbone, Transformer
 
 
 def is_transformers(model: nn.Module) -> bool:
     return hasattr(model, "config") and hasattr(model, "save_pretrained")
+
+
+def settings_of(model: nn.Module) -> ModelSettings | None:
+    """Return the settings that describe a model, if it was built from any."""
+    return model.settings if isinstance(model, Backbone) else None
+
+
+def text_config_of(model: Any) -> Any:
+    """Return the config of a model's language part, if `transformers` built it."""
+    return model.config.get_text_config() if is_transformers(model) and hasattr(model, "base_model") else None
+
+
+def has_static_graph(model: nn.Module) -> bool:
+    """Return whether every pass is known to use all the weights, in one order, and each inside one block at most."""
+    return isinstance(model, Backbone)
 
 
 def logits_of(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,12 +12,10 @@ from torch import Tensor
 
 from megatrain.config.settings import OptimizerSettings
 from megatrain.contracts import WEIGHTS
+from megatrain.optim.contract import Shard
 from megatrain.optim.rounding import SQUARES, Noise, decode_, encode_, round_
+from megatrain.parallel.placement import Placement
 from megatrain.utils import hardware, torch_private
-
-if TYPE_CHECKING:
-    from megatrain.engine.shards import Shard
-    from megatrain.parallel.placement import Placement
 
 MOMENTS = ("exp_avg", SQUARES)
 _VECTOR = 64  # a multiple of the numbers in any processor's vector
@@ -50,7 +48,7 @@ class Adam:
         self._narrow = {name: dtype for name, dtype in zip(MOMENTS, dtypes, strict=True) if dtype != torch.float32}
         self._noise = Noise(device)
 
-    def adopt(self, shards: "Sequence[Shard]", placement: "Placement") -> None:
+    def adopt(self, shards: Sequence[Shard], placement: Placement) -> None:
         """Learn where the masters lie in the whole model, which decides how their moments are rounded."""
         self._placement = placement
         self._shards: defaultdict[Tensor, list[Shard]] = defaultdict(list)

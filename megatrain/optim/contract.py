@@ -1,15 +1,41 @@
-"""The contract of an optimizer. It imports no torch, so that `--help` can list every optimizer's flags quickly."""
+"""The contract of an optimizer's update rule."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from torch import Tensor
+from torch import Tensor
 
-    from megatrain.engine.shards import Shard
-    from megatrain.parallel.mesh import Mesh
-    from megatrain.parallel.tensor import Cut
+from megatrain.parallel.mesh import Mesh
+from megatrain.parallel.tensor import Cut
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Elements `start` to `start + length` of a parameter, which lie at `offset` in `master`."""
+
+    name: str
+    shape: tuple[int, ...]
+    start: int
+    length: int
+    master: Tensor
+    offset: int
+    replicated: bool  # every rank holds the same
+    trainable: bool
+
+    @property
+    def values(self) -> Tensor:
+        return self.within(self.master)
+
+    @property
+    def gradient(self) -> Tensor:
+        """Return the gradient of the whole master, which exists only during a step."""
+        assert self.master.grad is not None
+        return self.master.grad
+
+    def within(self, flat: Tensor) -> Tensor:
+        """Return this shard's slice of the master, or of a tensor that is laid out as the master is."""
+        return flat.detach().view(-1)[self.offset : self.offset + self.length]
 
 
 class UpdateRule(Protocol):
@@ -17,7 +43,7 @@ class UpdateRule(Protocol):
 
     name: str  # for the log
 
-    def moments(self, master: "Tensor") -> "dict[str, Tensor]":
+    def moments(self, master: Tensor) -> dict[str, Tensor]:
         """Return the state of a master by name, in tensors of its shape. Checkpoints store and reshard them."""
 
     def step(self, groups: Sequence[dict[str, Any]], lr: float, steps_taken: int) -> None:
@@ -30,16 +56,7 @@ class RuleInputs:
 
     settings: Any  # an instance of the optimizer's own settings class
     precision: str
-    mesh: "Mesh"
-    cuts: "Mapping[str, Cut]"  # by name, this tensor rank's part of each parameter that those ranks divide
-    shards: "Sequence[Shard]"  # which part of which parameter each master holds; filled before the first step
+    mesh: Mesh
+    cuts: Mapping[str, Cut]  # by name, this tensor rank's part of each parameter that those ranks divide
+    shards: Sequence[Shard]  # which part of which parameter each master holds; filled before the first step
     adam: UpdateRule  # the fastest Adam that this machine has
-
-
-@dataclass(frozen=True)
-class Optimizer:
-    settings: type | None  # a dataclass of its own flags
-    build: Callable[[RuleInputs], UpdateRule]  # imports its code, and so torch
-    moments: int  # numbers of state for each weight, for `megatrain plan`
-    takes_whole_matrices: bool = False  # if so, it trains only the blocks' matrices, and Adam trains the rest
-    width_power: Callable[[Any], float] = lambda settings: 1.0  # a matrix's best rate falls as this power of its width

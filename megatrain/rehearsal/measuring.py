@@ -12,8 +12,7 @@ from megatrain.checkpoint.manifest import Manifest
 from megatrain.config.settings import Settings
 from megatrain.engine.contract import StepResult
 from megatrain.rehearsal.stand_in import Traffic
-from megatrain.training.callback import Callback
-from megatrain.training.trainer import Trainer
+from megatrain.training.trainer import Callback, Trainer
 from megatrain.utils import torch_private
 
 

@@ -1,54 +1,23 @@
-"""The contract of a task that reads tables. It imports no torch, so that `--help` can list its flags quickly."""
+"""What a task that reads tables is built from. It is a subclass of `TableTask`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from megatrain.config.options import options_of
-
-if TYPE_CHECKING:
-    from megatrain.config.settings import TableSettings
-    from megatrain.data.tables.framing import Frame
-    from megatrain.data.tables.table import Table
-    from megatrain.tasks.table_task import TableTask
-
-# Every task takes these flags of `TableSettings`.
-_COMMON_FLAGS = ("text_columns", "label_column", "header", "fit_seq_length", "drop_unknown_characters")
+from megatrain.config.settings import TableSettings
+from megatrain.data.tables.framing import Frame
+from megatrain.data.tables.table import Table
 
 
 @dataclass(frozen=True)
 class TaskInputs:
-    """What a task is built from."""
-
-    table: "Table"  # the training table, or the one that `evaluate` scores
-    columns: "TableSettings"
+    table: Table  # the training table, or the one that `evaluate` scores
+    columns: TableSettings
     settings: Any  # an instance of the task's own settings class
-    frame: "Frame"  # the tokenizer and the sequence length
+    frame: Frame  # the tokenizer and the sequence length
     say: Callable[[str], None]  # writes a line to the log
     trained_labels: list[str] | None = None  # given only by `evaluate`: the classes that the model knows, if any
 
     @property
     def is_for_training(self) -> bool:
         return self.trained_labels is None
-
-
-@dataclass(frozen=True)
-class TaskKind:
-    build: Callable[[TaskInputs], "TableTask"]  # imports its code, and so torch
-    settings: type | None = None  # a dataclass of its own flags
-    cloze_flags: tuple[str, ...] = ()  # which of `pattern` and `label_words` it takes
-    inherited_flags: tuple[str, ...] = ()  # its own flags that `evaluate` takes from the run
-    has_output_layer: bool = False  # with one output for each of `TableTask.head_labels`
-    reads_sentence_lists: bool = False  # whether a file to evaluate may have one text on each line
-    added_characters: str = ""  # those that it writes around a row's text, which a char tokenizer needs
-    architectures: tuple[str, ...] = ("decoder",)  # of the models that it trains
-    rate_scale: float = 1.0  # on finetuning's default learning rate
-    keeps_dropout: bool = True  # whether a pretrained model's dropout is its default
-
-    def takes(self, flag: str) -> bool:
-        own = options_of(self.settings) if self.settings else ()
-        return flag in (*_COMMON_FLAGS, *self.cloze_flags, *own)
-
-    def needs_output_layer(self, pattern: str | None) -> bool:
-        """With a pattern, the language model's own output layer scores the labels."""
-        return self.has_output_layer and not pattern

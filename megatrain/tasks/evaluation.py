@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -24,16 +25,16 @@ from megatrain.data.text.packing import split_corpus
 from megatrain.data.tokenizers.kinds import ByteTokenizer, Tokenizer
 from megatrain.errors import InputError, suggestion
 from megatrain.models.foreign import CHOICE, architecture_of
-from megatrain.tasks.contract import TaskInputs, TaskKind
+from megatrain.tasks.contract import TaskInputs
 from megatrain.tasks.datasets import text_samples
 from megatrain.tasks.glm import Infilling
-from megatrain.tasks.lambada import Lambada
+from megatrain.tasks.kind import TaskKind
 from megatrain.tasks.lm import LanguageModelling
 from megatrain.tasks.registry import TABLE_TASKS, check_architecture
 from megatrain.tasks.user_task import as_task, import_named
 from megatrain.utils.wording import counted
 
-_LAMBADA = TaskKind(lambda inputs: Lambada(inputs.columns, inputs.frame))
+_LAMBADA = TaskKind("megatrain.tasks.lambada:Lambada")
 _INHERITED_FLAGS = ["pattern", "label_words", "drop_unknown_characters"]
 _INHERITED_TEXT_FLAGS = ["prepend_bos", "special_tokens_as", "allow_unknown_tokens"]
 _TASKS = ["perplexity", "lambada", "lm", *TABLE_TASKS]
@@ -133,7 +134,7 @@ def _table_eval_set(
 
     choices = implied(_trained_columns(of_the_run, table), "the run") | choices
     own: Any = build(kind.settings, choices) if kind.settings else None
-    task = kind.build(TaskInputs(table, build(TableSettings, choices), own, frame, say, labels))
+    task = resolve_name(kind.builder)(TaskInputs(table, build(TableSettings, choices), own, frame, say, labels))
     if stored.labels and not asked.text_columns:
         _check_as_many_texts(table, task.settled["text_columns"], of_the_run.get("text_columns", ()))
     rows = task.read(table, needs_label=False)

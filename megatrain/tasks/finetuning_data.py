@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -122,7 +123,9 @@ def _tables(
         settings.text.special_tokens_as,
         settings.text.allow_unknown_tokens,
     )
-    task = kind.build(TaskInputs(first, options, settings.of(kind.settings) if kind.settings else None, frame, say))
+    task = resolve_name(kind.builder)(
+        TaskInputs(first, options, settings.of(kind.settings) if kind.settings else None, frame, say)
+    )
     training = task.read(first, needs_label=True, is_learnt=True)
     held_out = [
         None if table is None else task.read(table, needs_label=table is not tables[-1]) for table in tables[1:]

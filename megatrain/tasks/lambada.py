@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from megatrain.config.settings import TableSettings
 from megatrain.contracts import Batch, Evaluation, Evaluator
 from megatrain.data.tables.cells import cell
-from megatrain.data.tables.framing import Encoder, Frame
+from megatrain.data.tables.framing import Encoder
 from megatrain.data.tables.table import Row, Table
 from megatrain.errors import InputError
 from megatrain.tasks.choosing import Choosing, collate_fillers, filler_scores
+from megatrain.tasks.contract import TaskInputs
 from megatrain.tasks.table_task import Example, RowReader, found_in, not_used
 
 
@@ -20,9 +20,9 @@ class Lambada(Choosing):
 
     score_names = ("accuracy", "perplexity")
 
-    def __init__(self, settings: TableSettings, frame: Frame) -> None:
-        self.frame = frame
-        self._column = settings.text_columns[0] if settings.text_columns else "text"
+    def __init__(self, inputs: TaskInputs) -> None:
+        self.frame = inputs.frame
+        self._column = next(iter(inputs.columns.text_columns), "text")
 
     def reader(self, table: Table, needs_label: bool) -> tuple[RowReader, list[str]]:
         column = table.column(self._column, "--text-columns")

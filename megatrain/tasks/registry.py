@@ -2,8 +2,8 @@
 
 from megatrain.errors import InputError
 from megatrain.tasks.classify import config as classify
-from megatrain.tasks.contract import TaskKind
 from megatrain.tasks.dpo import config as dpo
+from megatrain.tasks.kind import TaskKind
 from megatrain.tasks.multiple_choice import config as multiple_choice
 from megatrain.tasks.sft import config as sft
 

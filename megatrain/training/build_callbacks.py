@@ -18,7 +18,6 @@ from megatrain.monitor.scores import merge_set_scores, selecting_set
 from megatrain.tasks.dpo.task import DPOTask
 from megatrain.tasks.lm import LanguageModelling
 from megatrain.training.build_model import ModelBundle
-from megatrain.training.callback import Callback
 from megatrain.training.callbacks.best_model import BestModel, Content, Plateau, Selection
 from megatrain.training.callbacks.best_weights import BestWeights
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
@@ -37,6 +36,7 @@ from megatrain.training.callbacks.validation import BestTest, ClosingTest, MoreS
 from megatrain.training.context import Context
 from megatrain.training.job import Job
 from megatrain.training.prepare import RunSpec
+from megatrain.training.trainer import Callback
 from megatrain.utils import hardware
 
 _TOKENS_TO_SCORE, _EXAMPLES_TO_SCORE = 2**19, 1024
@@ -47,18 +47,6 @@ class Callbacks:
     in_order: list[Callback]
     best: BestModel
     test: ClosingTest | BestTest
-
-    def raise_failure(self) -> None:
-        """Raise the error that made a callback stop the run, now that the run has saved."""
-        for callback in self.in_order:
-            if isinstance(callback, SkipStreak | Sampling):
-                callback.check()
-
-    def close(self) -> None:
-        """Close the progress bar and the profiler, also after an error."""
-        for callback in self.in_order:
-            if isinstance(callback, ProgressBar | Profiling):
-                callback.close()
 
 
 class _Scoring(NamedTuple):

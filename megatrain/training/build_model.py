@@ -192,7 +192,8 @@ def _phase_specs(
         groups = ParamGroups(phase.module, parameters, settings, backend.adam(optimizer), precision, placement, scales)
         loss_scale = LossScale(settings.loss_scale) if precision == "fp16" else None
         schedule = backend.schedule(settings.schedule)
-        phase_specs.append(PhaseSpec(phase, parameters, optimizer, groups, schedule, loss_scale, len(phases) == 1))
+        alone, router_weight = len(phases) == 1, run_spec.settings.training.router_aux_loss_coef
+        phase_specs.append(PhaseSpec(phase, parameters, optimizer, groups, schedule, loss_scale, alone, router_weight))
     return phase_specs
 
 

@@ -44,13 +44,13 @@ class Context:
 
     def loss(self, data: Any) -> float:
         """Return the task's loss over all of `data`."""
-        return self._engine.evaluate(self._batches(data))["loss"]
+        return self._engine.evaluate([self._batches(data)])[0]["loss"]
 
     def evaluate(self, data: Any) -> Evaluation:
         """Return the task's own scores on `data`. A user's task has its loss, that loss's terms and its metrics."""
         if isinstance(self._task, ScoredTask):
             return self._task.evaluate(self, data)
-        return Evaluation(self._engine.evaluate(self._batches(data)))
+        return Evaluation(self._engine.evaluate([self._batches(data)])[0])
 
     def predict(self, data: Any, step: Callable[[nn.Module, Batch], Any] | None = None) -> Any:
         """Return the model's outputs and the labels, or what `step` returns: each example once, in order."""

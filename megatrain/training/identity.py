@@ -6,12 +6,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import megatrain
 from megatrain.distributed.ranks import Ranks
 from megatrain.models.calling import is_transformers
 from megatrain.training.bitwise import stretches_of
 from megatrain.training.build_model import ModelBundle
 from megatrain.training.prepare import RunSpec
+from megatrain.version import __version__
 
 
 def identity(run_spec: RunSpec, bundle: ModelBundle, run: Path, ranks: Ranks) -> dict[str, Any]:
@@ -41,5 +41,5 @@ def identity(run_spec: RunSpec, bundle: ModelBundle, run: Path, ranks: Ranks) ->
         **({"stretches": stretches} if (stretches := stretches_of(run_spec, ranks)) else {}),
         "ranks": ranks.size,
         "data": run_spec.data.fingerprints,
-        "versions": {"megatrain": megatrain.__version__, "python": platform.python_version(), **versions},
+        "versions": {"megatrain": __version__, "python": platform.python_version(), **versions},
     }

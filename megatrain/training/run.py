@@ -1,7 +1,6 @@
 """A run from start to end. Everything is checked before anything in the run folder is touched."""
 
 import math
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -80,10 +79,11 @@ def train(run_spec: RunSpec, job: Job) -> Result:
         if trainer.is_complete:
             length = "--epochs" if run_spec.by_epochs else "--train-iters"
             logger.say(f"nothing is left to train, so no new setting of training is used; raise {length} to go on")
-        with closing(trainer.batches), closing(callbacks), stopping_on_signals(trainer.stop, ranks.is_first):
+        with stopping_on_signals(trainer.stop, ranks.is_first):
             _run_loop(trainer, bundle.backend, checkpoints, logger)
 
-    callbacks.raise_failure()
+    if trainer.failure:
+        raise trainer.failure
     progress, best = trainer.progress, callbacks.best
     if trainer.is_complete:
         logger.record("end", iteration=progress.iteration)
@@ -119,6 +119,8 @@ def _run_loop(trainer: Trainer, backend: Backend, checkpoints: CheckpointManager
         if checkpoints:
             checkpoints.let_writes_end()
         raise
+    finally:
+        trainer.shut_down()
 
 
 def _checkpoints(run_spec: RunSpec, bundle: ModelBundle, job: Job) -> CheckpointManager | None:

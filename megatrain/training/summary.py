@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import megatrain
 from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.layouts import describe_batch
 from megatrain.config.options import flag_of
@@ -18,6 +17,7 @@ from megatrain.training.callbacks.best_model import BestModel
 from megatrain.training.prepare import RunSpec
 from megatrain.training.trainer import Trainer
 from megatrain.utils import hardware
+from megatrain.version import __version__
 
 
 def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
@@ -91,7 +91,7 @@ def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
             else {f"phase {number}": f"{each.phase.name}: {optimizer}; rate {rate}"}
         )
     rows["run folder"] = settings.checkpoints.save or "none: nothing is kept without --save"
-    return [f"megatrain {megatrain.__version__}", *(f"  {name:<11} {text}" for name, text in rows.items())]
+    return [f"megatrain {__version__}", *(f"  {name:<11} {text}" for name, text in rows.items())]
 
 
 def _length(run_spec: RunSpec) -> str:

@@ -1,7 +1,7 @@
-"""The iteration loop, with its progress and its rule for skipping an iteration."""
+"""The iteration loop, with the hooks that it calls, its progress and its rule for skipping an iteration."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from itertools import count
@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import nn
 
-from megatrain.contracts import MicroBatch
 from megatrain.data.batches import TrainingBatches, to_device
 from megatrain.data.streams import StreamBatches
 from megatrain.distributed.ranks import Ranks
@@ -17,7 +16,46 @@ from megatrain.distributed.votes import Votes
 from megatrain.engine.bitwise.digest import digest_of
 from megatrain.engine.contract import Engine, StepResult
 from megatrain.monitor.timers import Timers
-from megatrain.training.callback import Callback
+
+
+class Callback:
+    """Does what is not the step itself, from logging to saving. Every rank calls its hooks, with the same numbers.
+
+    The state must be something that JSON holds. The first rank's is saved with the run, and restored on every rank.
+    """
+
+    def on_train_begin(self, trainer: "Trainer") -> None:
+        """Called before the first iteration of this process, and after any state has been restored."""
+
+    def on_iteration_begin(self, trainer: "Trainer") -> None:
+        """Called before each iteration."""
+
+    def on_iteration_end(self, trainer: "Trainer", result: StepResult) -> None:
+        """Called after each iteration, skipped or not."""
+
+    def on_epoch_end(self, trainer: "Trainer") -> None:
+        """When finetuning, after the last iteration of each epoch and of the run."""
+
+    def on_validation_end(self, trainer: "Trainer", scores: dict[str, float]) -> None:
+        """Called after each validation, and before that iteration's save."""
+
+    def on_rollback(self, trainer: "Trainer", repeated_to: int) -> None:
+        """Called after the run, with each callback's state, has gone back to a checkpoint.
+
+        The iterations up to `repeated_to` will come again as they were, and the later ones will differ.
+        """
+
+    def on_train_end(self, trainer: "Trainer") -> None:
+        """Called after the last iteration of this process, whether the run is complete or was asked to stop."""
+
+    def on_shutdown(self) -> None:
+        """Called last, also after an error, to release what the callback holds. The ranks may not be in step."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
 
 
 @dataclass
@@ -94,6 +132,7 @@ class Trainer:
     names_in_base: Collection[str] = ()  # the frozen tensors that checkpoints leave out
     progress: Progress = field(default_factory=Progress)
     stop_reason: str | None = None
+    failure: Exception | None = None  # that stopped the run, and is raised once it has saved
 
     def __post_init__(self) -> None:
         self.votes = Votes(self.ranks)
@@ -116,10 +155,6 @@ class Trainer:
                 self.notify("on_epoch_end")
         self.notify("on_train_end")
 
-    def evaluate(self, batches: Iterable[MicroBatch]) -> dict[str, float]:
-        with self.timers("evaluation", on_host=True):
-            return self.engine.evaluate(to_device(batch, self.ranks.device) for batch in batches)
-
     def digest(self) -> str:
         """Return a digest of the weights that a checkpoint would hold. Every rank must call this."""
         return digest_of(self.engine.owned_pieces(False, self.names_in_base), self.ranks)
@@ -127,7 +162,7 @@ class Trainer:
     def notify(self, hook: str, *arguments: Any) -> None:
         with self.timers("callbacks", on_host=True):
             for callback in self.callbacks:
-                is_users = not _is_built_in(callback) and getattr(type(callback), hook) is not getattr(Callback, hook)
+                is_users = not _is_ours(callback) and getattr(type(callback), hook) is not getattr(Callback, hook)
                 with self.ranks.around_users_code() if is_users else nullcontext():
                     getattr(callback, hook)(self, *arguments)
 
@@ -139,6 +174,16 @@ class Trainer:
         """Call `stop` for a reason that every rank has found, after this iteration's vote. Every rank must call it."""
         self.stop(reason)
         self.votes.expire()
+
+    def fail(self, reason: str, error: Exception) -> None:
+        """Save and leave after this iteration, and then raise `error`. Every rank must call it."""
+        self.failure = self.failure or error
+        self.stop_all(reason)
+
+    def shut_down(self) -> None:
+        for callback in self.callbacks:
+            callback.on_shutdown()
+        self.batches.close()
 
     def end_here(self) -> None:
         """Make this iteration the run's last. Every rank must call it."""
@@ -194,15 +239,16 @@ class Trainer:
                 callback.load_state_dict(state["callbacks"][name])
 
     def _named_callbacks(self) -> Iterator[tuple[str, Callback]]:
-        """Yield each callback with its key in checkpoints: its class's name, which must therefore never change."""
+        """Yield each callback with its key in checkpoints: its class's name, or a renamed one's `stored_name`."""
         taken: set[str] = set()
         for callback in self.callbacks:
             kind = type(callback)
-            stem = f"megatrain.{kind.__name__}" if _is_built_in(callback) else kind.__name__
+            own = getattr(kind, "stored_name", kind.__name__)
+            stem = f"megatrain.{own}" if _is_ours(callback) else kind.__name__
             name = next(name for name in (f"{stem}#{number}" for number in count()) if name not in taken)
             taken.add(name)
             yield name, callback
 
 
-def _is_built_in(callback: Callback) -> bool:
+def _is_ours(callback: Callback) -> bool:
     return type(callback).__module__.startswith("megatrain.")

@@ -17,9 +17,9 @@ from megatrain.errors import InputError
 from megatrain.models.foreign import build_foreign
 from megatrain.tasks.registry import TABLE_TASKS
 from megatrain.tasks.user_task import ForwardStep, as_task, check_instance, import_named
-from megatrain.training.callback import Callback
 from megatrain.training.callbacks.epoch_scores import Scorer, scorer_keywords
 from megatrain.training.callbacks.sampling import Sampler
+from megatrain.training.trainer import Callback
 from megatrain.utils.seeds import derive_seed
 
 _PHASE_NAME = re.compile(r"\w[\w-]{0,29}")

@@ -18,8 +18,7 @@ from megatrain.engine.contract import StepResult
 from megatrain.errors import InputError
 from megatrain.storage.paths import content_of, is_file, path_of
 from megatrain.training.bitwise import Stretch
-from megatrain.training.callback import Callback
-from megatrain.training.trainer import Trainer
+from megatrain.training.trainer import Callback, Trainer
 
 # Only the plateau schedule lets a score change the weights.
 _OF_SCORES = {"end_of_epoch_callback", "validation_metric", "validation_mode", *options_of(BenchmarkSettings)}

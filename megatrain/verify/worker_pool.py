@@ -17,8 +17,7 @@ from megatrain.config.resolve import Request
 from megatrain.config.settings import EngineSettings
 from megatrain.engine.contract import StepResult
 from megatrain.errors import MegatrainError
-from megatrain.training.callback import Callback
-from megatrain.training.trainer import Trainer
+from megatrain.training.trainer import Callback, Trainer
 
 _LEAVING_SECONDS = 5
 

@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+from pkgutil import resolve_name
 
 import pytest
 import sentencepiece
@@ -35,7 +36,7 @@ def read(tmp_path):
         table, kind = read_table(str(write_rows(tmp_path / "rows.jsonl", rows))), TABLE_TASKS[task]
         frame = Frame(tokenizer, 999, None, "padded", **framing)
         inputs = TaskInputs(table, columns or TableSettings(), kind.settings(), frame, print)
-        return kind.build(inputs).read(table, True, is_learnt)
+        return resolve_name(kind.builder)(inputs).read(table, True, is_learnt)
 
     return read_rows
 

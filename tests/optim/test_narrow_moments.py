@@ -5,9 +5,9 @@ import torch
 
 from megatrain import InputError
 from megatrain.distributed.ranks import Ranks
-from megatrain.engine.shards import Shard
 from megatrain.optim import adam as adam_module
 from megatrain.optim.adam import MOMENTS, torchs_adam
+from megatrain.optim.contract import Shard
 from megatrain.optim.rounding import Noise, converted, round_
 from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.placement import Placement

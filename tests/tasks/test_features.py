@@ -1,6 +1,7 @@
 """How the table tasks take ClassLabels and Arrow's nulls, and what they say of input that they do not use."""
 
 import json
+from pkgutil import resolve_name
 
 import pyarrow.parquet
 import pytest
@@ -22,7 +23,9 @@ ASKED, ANSWERED = {"role": "user", "content": "a"}, {"role": "assistant", "conte
 def task_for(name, path, trained=None, tokenizer=None, columns=None, **own):
     kind, table = TABLE_TASKS[name], read_table(str(path))
     frame = Frame(tokenizer or ByteTokenizer(), 999, None, "rows")
-    return kind.build(TaskInputs(table, columns or TableSettings(), kind.settings(**own), frame, print, trained))
+    return resolve_name(kind.builder)(
+        TaskInputs(table, columns or TableSettings(), kind.settings(**own), frame, print, trained)
+    )
 
 
 def rows_of(name, path, **keywords):

@@ -14,12 +14,13 @@ from megatrain.engine.bitwise.buckets import width_of
 from megatrain.engine.bitwise.gradients import GradientSums
 from megatrain.engine.bitwise.norm import convert_, grid_of_squares, norm_over
 from megatrain.engine.optimizer import StepArgs
-from megatrain.engine.shards import Shard, buffers_of, shape_of
+from megatrain.engine.shards import buffers_of, shape_of
 from megatrain.engine.stepper import PhaseSpec, Stepper
 from megatrain.errors import InputError
+from megatrain.models.calling import has_static_graph
 from megatrain.models.compile import hidden_matrices
-from megatrain.models.transformer import Backbone
 from megatrain.monitor.timers import Timers
+from megatrain.optim.contract import Shard
 from megatrain.parallel.placement import Placement
 from megatrain.utils import torch_private
 
@@ -48,12 +49,11 @@ class BitwiseStepper(Stepper):
         spec: PhaseSpec,
         placement: Placement,
         timers: Timers,
-        router_loss_weight: float | None,
         micro_batch_size: int,
         stage: int = 0,
         shard_weights: Callable[[nn.Module], ShardedWeights] | None = None,
     ) -> None:
-        super().__init__(spec, placement, timers, router_loss_weight)
+        super().__init__(spec, placement, timers)
         self.objective.averages_gradients = False
         self._micro_batch_size = micro_batch_size
         self._stage = stage
@@ -62,9 +62,9 @@ class BitwiseStepper(Stepper):
         model = self.phase.module
         names: dict[Tensor, str] = {each: name for each, name in self.trainable.items() if width_of(each, 1)}
         narrow: set[Tensor] = set(map(model.get_parameter, hidden_matrices(model)))
-        if not isinstance(model, Backbone):  # which uses no tensor both inside and outside a block
+        if not has_static_graph(model):
             self._hooks += mark_borders(model)
-        self._sums = GradientSums(names, narrow, placement, stage, overlaps=isinstance(model, Backbone))
+        self._sums = GradientSums(names, narrow, placement, stage, overlaps=has_static_graph(model))
         self._runs: dict[Tensor, Tensor] = {}  # of the weights that the passes use
         self._shards: dict[Tensor, Shard] = {each: self._shard_of(name, each) for name, each in self.parameters.items()}
         for group in self._optimizer.param_groups:
@@ -132,11 +132,7 @@ class BitwiseStepper(Stepper):
 
         with self._timing("optimizer"):
             self._sums.begin(self._summands)
-        if stage := self._placement.stage:
-            stage.train(micro_batches, self._forward, backward)
-        else:
-            for batch in micro_batches:
-                backward(self._forward(batch), batch)
+        self._run_passes(micro_batches, backward)
         with self._timers("all-reduce"):
             return self._sums.finish()
 

@@ -38,7 +38,7 @@ from megatrain.engine.deepspeed.zero import (
 from megatrain.engine.norms import norm_of, squared_norm_of
 from megatrain.engine.optimizer import StepArgs
 from megatrain.engine.stepper import PhaseSpec, Stepper
-from megatrain.models.transformer import Backbone
+from megatrain.models.calling import has_static_graph
 from megatrain.monitor.timers import Timers
 from megatrain.optim.adam import Adam, torchs_adam
 from megatrain.optim.schedule import Schedule
@@ -84,7 +84,7 @@ class DeepSpeedBackend:
         if self._users.monitors:
             prefix = "" if spec.is_only_phase else f"{spec.phase.name}/"
             monitors = Monitors(self._users, prefix, self._training.global_batch_size, self.mesh.world)
-        common = (spec, placement, timers, self._training.router_aux_loss_coef)
+        common = (spec, placement, timers)
         config, stage = deepcopy(self._config), self._engine.zero_stage
         stepper: Stepper
         if self._engine.bitwise:
@@ -100,18 +100,11 @@ class DeepSpeedBackend:
 
 
 class DeepSpeedStepper(Stepper):
-    def __init__(
-        self,
-        spec: PhaseSpec,
-        placement: Placement,
-        timers: Timers,
-        router_loss_weight: float | None,
-        config: dict[str, Any],
-    ) -> None:
-        super().__init__(spec, placement, timers, router_loss_weight)
+    def __init__(self, spec: PhaseSpec, placement: Placement, timers: Timers, config: dict[str, Any]) -> None:
+        super().__init__(spec, placement, timers)
         self._stage = config["zero_optimization"]["stage"]
         self._hooks += gather_blocks_whole(self.phase.module) if self._stage == 3 else []
-        self._may_branch = self._mesh.replicas.size > 1 and not isinstance(self.phase.module, Backbone)
+        self._may_branch = self._mesh.replicas.size > 1 and not has_static_graph(self.phase.module)
         self._cleanup = ExitStack()
         self._cleanup.enter_context(patches.declaring_splits(self.objective, self.phase.module, placement))
         if uses_bf16_optimizer(config):
@@ -159,17 +152,12 @@ class DeepSpeedStepper(Stepper):
         def backward(objective: Tensor, batch: MicroBatch) -> None:
             if self._overlap:
                 self._overlap.is_last_pass = batch is micro_batches[-1]
+            self._deepspeed.set_gradient_accumulation_boundary(stage is None and batch is micro_batches[-1])
             self._backward(objective)
 
         with accumulating_in_fp32(self.trainable if needs_sums else ()):
-            if stage:
-                self._deepspeed.set_gradient_accumulation_boundary(False)
-                stage.train(micro_batches, self._forward, backward)
-                self._deepspeed.set_gradient_accumulation_boundary(True)
-            else:
-                for batch in micro_batches:
-                    self._deepspeed.set_gradient_accumulation_boundary(batch is micro_batches[-1])
-                    backward(self._forward(batch), batch)
+            self._run_passes(micro_batches, backward)
+        self._deepspeed.set_gradient_accumulation_boundary(True)
         if stage and stage.tied is not None and stage.tied.requires_grad:
             with self._timers("all-reduce"):
                 stage.collect_tied_gradient(self._accumulated_gradient(stage.tied))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megatrain.config.options import option
-from megatrain.optim.contract import Optimizer, RuleInputs, UpdateRule
+from megatrain.optim.kind import Optimizer
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,11 @@ class MuonSettings:
     muon_extra_scale_factor: float = option(1.0, "Multiplies that scale; 0.2 gives spectral Adam's size.", above=0)
 
 
-def _build(inputs: RuleInputs) -> UpdateRule:
-    from megatrain.optim.muon.rule import Muon
-
-    return Muon(inputs)
-
-
 def _width_power(settings: MuonSettings) -> float:
     """An update's spectral norm should not grow with the width, and two of the scales do."""
     return 0.0 if settings.muon_scale_mode in ("unit_rms_norm", "shape_scaling") else 0.5
 
 
-OPTIMIZER = Optimizer(MuonSettings, _build, moments=1, takes_whole_matrices=True, width_power=_width_power)
+OPTIMIZER = Optimizer(
+    MuonSettings, "megatrain.optim.muon.rule:Muon", moments=1, takes_whole_matrices=True, width_power=_width_power
+)

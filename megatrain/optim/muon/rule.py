@@ -8,20 +8,17 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
-from megatrain.optim.contract import RuleInputs
+from megatrain.optim.contract import RuleInputs, Shard
 from megatrain.optim.muon.config import MuonSettings
 from megatrain.parallel.mesh import exchanged
 from megatrain.parallel.tensor import ColumnCut, Cut
-
-if TYPE_CHECKING:
-    from megatrain.engine.shards import Shard
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # steep at 0, at the price of leaving singular values between 0.7 and 1.2
 _ADAMS_RMS = 0.2
@@ -52,7 +49,7 @@ def _scale(mode: str | None, rows: int, columns: int) -> float:
 class _Matrix:
     shape: tuple[int, ...]  # of this tensor rank's part
     lengths: list[int]  # of each replica's piece of that part; the pieces lie in the order of the ranks
-    own: "Shard | None"
+    own: Shard | None
     cuts: list[Cut]  # of each tensor rank, or none if each has the whole
 
 
@@ -179,5 +176,5 @@ def _places_of(cut: Cut) -> list[tuple[slice, slice]]:
     return [(slice(rows.start, rows.stop), slice(None)) for rows in cut.ranges]
 
 
-def _update_of(shard: "Shard") -> Tensor:
+def _update_of(shard: Shard) -> Tensor:
     return shard.within(shard.gradient)

@@ -1,13 +1,9 @@
 """The flags of `--task classify`."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from megatrain.config.options import option
-from megatrain.tasks.contract import TaskInputs, TaskKind
-
-if TYPE_CHECKING:
-    from megatrain.tasks.table_task import TableTask
+from megatrain.tasks.kind import TaskKind
 
 
 @dataclass(frozen=True)
@@ -22,14 +18,8 @@ class ClassifySettings:
     )
 
 
-def _build(inputs: TaskInputs) -> "TableTask":
-    from megatrain.tasks.classify.task import classification_task
-
-    return classification_task(inputs)
-
-
 TASK = TaskKind(
-    _build,
+    "megatrain.tasks.classify.task:classification_task",
     ClassifySettings,
     cloze_flags=("pattern", "label_words"),
     inherited_flags=("class_names",),

@@ -1,13 +1,9 @@
 """The flags of `--task dpo`."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from megatrain.config.options import option
-from megatrain.tasks.contract import TaskInputs, TaskKind
-
-if TYPE_CHECKING:
-    from megatrain.tasks.table_task import TableTask
+from megatrain.tasks.kind import TaskKind
 
 
 @dataclass(frozen=True)
@@ -20,17 +16,12 @@ class DPOSettings:
     )
 
 
-def _build(inputs: TaskInputs) -> "TableTask":
-    from megatrain.tasks.dpo.task import DPOTask
-
-    return DPOTask(inputs)
-
-
 TASK = TaskKind(
-    _build,
+    "megatrain.tasks.dpo.task:DPOTask",
     DPOSettings,
     inherited_flags=("dpo_beta", "rejected_column"),
     added_characters=" \n:UserAssistantSystem",
+    has_reference=True,
     rate_scale=0.02,
     keeps_dropout=False,
 )

@@ -1,13 +1,9 @@
 """The flags of `--task multiple-choice`."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from megatrain.config.options import option
-from megatrain.tasks.contract import TaskInputs, TaskKind
-
-if TYPE_CHECKING:
-    from megatrain.tasks.table_task import TableTask
+from megatrain.tasks.kind import TaskKind
 
 
 @dataclass(frozen=True)
@@ -24,14 +20,8 @@ class ChoiceSettings:
     )
 
 
-def _build(inputs: TaskInputs) -> "TableTask":
-    from megatrain.tasks.multiple_choice.task import ChoiceByEncoder, MultipleChoice
-
-    return (ChoiceByEncoder if inputs.frame.architecture == "encoder" else MultipleChoice)(inputs)
-
-
 TASK = TaskKind(
-    _build,
+    "megatrain.tasks.multiple_choice.task:choice_task",
     ChoiceSettings,
     cloze_flags=("pattern",),
     inherited_flags=("first_choice",),

@@ -17,7 +17,7 @@ from megatrain.models.foreign import CHOICE, call_encoder
 from megatrain.tasks.choosing import Choosing, collate_fillers, filler_scores, predictions_of
 from megatrain.tasks.contract import TaskInputs
 from megatrain.tasks.multiple_choice.columns import QuestionColumns
-from megatrain.tasks.table_task import Example, LeftOut, RowReader, found_in, not_used
+from megatrain.tasks.table_task import Example, LeftOut, RowReader, TableTask, found_in, not_used
 
 
 class MultipleChoice(Choosing):
@@ -95,3 +95,7 @@ class ChoiceByEncoder(MultipleChoice):
         if encode.unknown_tokens and len({each["tokens"].tobytes() for each in sequences}) < len(set(choices)):
             encode.lost_answers += [part for choice in choices for part in self.frame.tokenizer.lost_in(choice)]
         return sequences
+
+
+def choice_task(inputs: TaskInputs) -> TableTask:
+    return (ChoiceByEncoder if inputs.frame.architecture == "encoder" else MultipleChoice)(inputs)

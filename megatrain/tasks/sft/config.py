@@ -1,13 +1,9 @@
 """The flags of `--task sft`."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from megatrain.config.options import option
-from megatrain.tasks.contract import TaskInputs, TaskKind
-
-if TYPE_CHECKING:
-    from megatrain.tasks.table_task import TableTask
+from megatrain.tasks.kind import TaskKind
 
 
 @dataclass(frozen=True)
@@ -24,15 +20,8 @@ class SFTSettings:
     strip_messages: bool = option(False, "Drop the space around each message before the chat template sees it.")
 
 
-def _build(inputs: TaskInputs) -> "TableTask":
-    from megatrain.tasks.sft.encoder_decoder import EncoderDecoderSFT
-    from megatrain.tasks.sft.task import SFTTask
-
-    return (SFTTask if inputs.frame.architecture == "decoder" else EncoderDecoderSFT)(inputs)
-
-
 TASK = TaskKind(
-    _build,
+    "megatrain.tasks.sft.encoder_decoder:sft_task",
     SFTSettings,
     inherited_flags=("cut_long_rows", "strip_messages"),
     reads_sentence_lists=True,

@@ -20,6 +20,7 @@ from megatrain.data.tables.table import Row
 from megatrain.data.text.packing import NO_LABEL
 from megatrain.errors import InputError
 from megatrain.models.foreign import call_encoder
+from megatrain.tasks.contract import TaskInputs
 from megatrain.tasks.sft.task import SFTTask
 from megatrain.tasks.table_task import Example, LeftOut
 
@@ -82,3 +83,7 @@ def _plain_chat(row: Row, columns: DialogueColumns, encode: Encoder) -> list[Mes
     chat = chat_of(row, columns, encode)
     note_plain(chat, row, encode)
     return chat
+
+
+def sft_task(inputs: TaskInputs) -> SFTTask:
+    return (SFTTask if inputs.frame.architecture == "decoder" else EncoderDecoderSFT)(inputs)

@@ -13,9 +13,8 @@ from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.data.checksums import Checksums, checksums_differ
 from megatrain.errors import InputError
 from megatrain.logs.directions import direction_of
-from megatrain.training.callback import Callback
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
-from megatrain.training.trainer import Trainer
+from megatrain.training.trainer import Callback, Trainer
 from megatrain.utils.files import finite
 
 Content = Callable[[Checksums | None], Checksums]  # reads a validation set, as far as it was read before

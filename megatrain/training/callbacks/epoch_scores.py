@@ -10,13 +10,12 @@ from megatrain.distributed.ranks import is_shared
 from megatrain.engine.contract import StepResult
 from megatrain.errors import InputError
 from megatrain.monitor.run_logger import RunLogger, scores_line
-from megatrain.training.callback import Callback
 from megatrain.training.callbacks.best_model import BestModel
 from megatrain.training.callbacks.saving import Saving
 from megatrain.training.callbacks.scored_data import Scored
 from megatrain.training.callbacks.validation import MoreScores
 from megatrain.training.context import Context
-from megatrain.training.trainer import Trainer
+from megatrain.training.trainer import Callback, Trainer
 
 Scorer = Callable[..., Mapping[str, Any] | None]
 

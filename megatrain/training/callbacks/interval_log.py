@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from megatrain.engine.balancing import ExpertLoad
+from megatrain.engine.balancing.contract import ExpertLoad
 from megatrain.engine.contract import StepResult
 from megatrain.logs.nesting import MEGATRAINS_TIMERS
 from megatrain.monitor.run_logger import RunLogger, detail_lines, iteration_line, timer_lines
-from megatrain.training.callback import Callback
-from megatrain.training.trainer import Trainer
+from megatrain.training.trainer import Callback, Trainer
 
 Sums = dict[str, list[float]]  # by name: a total over iterations, and their number
 

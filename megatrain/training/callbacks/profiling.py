@@ -9,8 +9,7 @@ from megatrain.config.settings import ReportSettings
 from megatrain.config.values import parse_ranges
 from megatrain.engine.contract import StepResult
 from megatrain.monitor.run_logger import RunLogger
-from megatrain.training.callback import Callback
-from megatrain.training.trainer import Trainer
+from megatrain.training.trainer import Callback, Trainer
 from megatrain.utils.files import writing_to
 
 
@@ -43,7 +42,7 @@ class Profiling(Callback):
 
     def on_train_end(self, trainer: Trainer) -> None:
         if profiler := self._profiler:
-            self.close()
+            self.on_shutdown()
             path = self._folder / f"iterations-{self._first}-{trainer.progress.iteration}-rank{trainer.rank}.json"
             try:
                 profiler.export_chrome_trace(str(path))
@@ -52,7 +51,7 @@ class Profiling(Callback):
             else:
                 self._logger.say(f"  wrote a trace to {path}; open it in Perfetto or chrome://tracing")
 
-    def close(self) -> None:
+    def on_shutdown(self) -> None:
         if self._profiler:
             self._profiler.stop()
             self._profiler = None

@@ -7,8 +7,7 @@ from tqdm import tqdm
 
 from megatrain.engine.contract import StepResult
 from megatrain.monitor.run_logger import RunLogger, memory_line
-from megatrain.training.callback import Callback
-from megatrain.training.trainer import Trainer
+from megatrain.training.trainer import Callback, Trainer
 from megatrain.utils.files import write_atomically
 from megatrain.utils.hardware import memory_mb
 
@@ -37,10 +36,10 @@ class ProgressBar(Callback):
         self._bar.update()
 
     def on_rollback(self, trainer: Trainer, repeated_to: int) -> None:
-        self.close()
+        self.on_shutdown()
         self.on_train_begin(trainer)
 
-    def close(self) -> None:
+    def on_shutdown(self) -> None:
         if self._bar is not None:
             self._bar.close()
 

@@ -20,13 +20,12 @@ from megatrain.monitor.run_logger import RunLogger
 from megatrain.storage.paths import content_of, is_file
 from megatrain.tasks.dpo.task import DPOTask
 from megatrain.tasks.table_task import Example
-from megatrain.training.callback import Callback
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
 from megatrain.training.context import Context
 from megatrain.training.replica import is_worth_dividing, load_replica
 from megatrain.training.resume import StartPoint
 from megatrain.training.sources import open_reference
-from megatrain.training.trainer import Trainer
+from megatrain.training.trainer import Callback, Trainer
 from megatrain.utils import hardware
 from megatrain.utils.files import json_digest, write_atomically
 from megatrain.utils.wording import counted

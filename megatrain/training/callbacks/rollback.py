@@ -12,9 +12,8 @@ from megatrain.config.settings import GuardSettings
 from megatrain.engine.contract import StepResult
 from megatrain.errors import MegatrainError
 from megatrain.monitor.spikes import Spike
-from megatrain.training.callback import Callback
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
-from megatrain.training.trainer import Trainer
+from megatrain.training.trainer import Callback, Trainer
 
 _LEAD = 5  # iterations: the step that does the harm comes before the loss that shows it
 

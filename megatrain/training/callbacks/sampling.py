@@ -14,9 +14,8 @@ from megatrain.engine.contract import StepResult
 from megatrain.errors import InputError
 from megatrain.monitor.media import Sample, check_sample, show_sample, write_sample
 from megatrain.monitor.run_logger import RunLogger
-from megatrain.training.callback import Callback
 from megatrain.training.context import Context
-from megatrain.training.trainer import Trainer
+from megatrain.training.trainer import Callback, Trainer
 from megatrain.utils.seeds import derive_seed
 
 Sampler = Callable[[nn.Module, Context], Mapping[str, Sample]]
@@ -25,7 +24,7 @@ _NEW_TOKENS = 100
 
 
 class Sampling(Callback):
-    """Draws samples at an interval. If that fails, the run stops and saves, and then `check` raises the error."""
+    """Draws samples at an interval. If that fails, the run stops and saves, and then raises the error."""
 
     def __init__(
         self,
@@ -44,7 +43,6 @@ class Sampling(Callback):
         self._seed = derive_seed(seed, "samples")
         self._run = run
         self._logger = logger
-        self._error: Exception | None = None
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
         if self._is_due(trainer):
@@ -56,12 +54,7 @@ class Sampling(Callback):
             except Exception as error:
                 if not is_shared(error):
                     raise
-                self._error = error
-                trainer.stop("sampling failed")
-
-    def check(self) -> None:
-        if self._error:
-            raise self._error
+                trainer.fail("sampling failed", error)
 
     def _is_due(self, trainer: Trainer) -> bool:
         if self._settings.sample_interval or not trainer.batches.by_epochs:

@@ -9,9 +9,8 @@ from megatrain.checkpoint.writer import check_room
 from megatrain.config.settings import CheckpointSettings
 from megatrain.engine.contract import StepResult
 from megatrain.errors import InputError
-from megatrain.training.callback import Callback
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
-from megatrain.training.trainer import Trainer
+from megatrain.training.trainer import Callback, Trainer
 
 INTERIM_SECONDS = 15 * 60
 

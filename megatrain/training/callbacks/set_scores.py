@@ -33,7 +33,7 @@ class ScoredSet:
     def score(self, trainer: Trainer) -> SetScores:
         with trainer.timers("evaluation", on_host=True):
             moved = [map(partial(to_device, device=trainer.ranks.device), part) for part in self._parts.values()]
-            whole, each = trainer.engine.evaluate_parts(moved)
+            whole, *each = trainer.engine.evaluate(moved)
             if self._tokenizer and not self._sizes:
                 self._sizes = [part.total(partial(_size_of, self._tokenizer)) for part in self._parts.values()]
             scored = self._scored()

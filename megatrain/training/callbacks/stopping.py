@@ -12,9 +12,8 @@ from megatrain.distributed.launch import is_alive
 from megatrain.engine.contract import StepResult
 from megatrain.errors import MegatrainError
 from megatrain.monitor.run_logger import RunLogger
-from megatrain.training.callback import Callback
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
-from megatrain.training.trainer import Trainer
+from megatrain.training.trainer import Callback, Trainer
 
 _LEAVING_SECONDS = 2
 
@@ -64,7 +63,6 @@ class SkipStreak(Callback):
         self._settings = settings
         self._length = 0
         self._loss_scale = math.inf
-        self._failure: str | None = None
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
         is_adapting = math.isfinite(result.loss) and result.loss_scale < self._loss_scale < math.inf
@@ -76,17 +74,12 @@ class SkipStreak(Callback):
         if result.is_too_steep:
             cause = f"a gradient norm of {result.grad_norm:.3g}; raise --ignore-grad-norm"
         last = trainer.progress.iteration
-        self._failure = (
+        error = MegatrainError(
             f"iterations {last - self._length + 1} to {last} were all skipped and moved no weight, the last for "
             f"{cause}, or look at the data with `megatrain samples RUN --iteration {last}`"
         )
         self._length = 0  # a resume gets a fresh allowance
-        trainer.stop_all("too many skipped iterations")
-
-    def check(self) -> None:
-        """Once the run has stopped and saved."""
-        if self._failure:
-            raise MegatrainError(self._failure)
+        trainer.fail("too many skipped iterations", error)
 
     def on_rollback(self, trainer: Trainer, repeated_to: int) -> None:
         self._loss_scale = math.inf

@@ -7,13 +7,12 @@ from typing import NamedTuple
 from megatrain.engine.contract import StepResult
 from megatrain.monitor.run_logger import RunLogger, named_line, scores_line, validation_lines
 from megatrain.monitor.scores import merge_set_scores
-from megatrain.training.callback import Callback
 from megatrain.training.callbacks.best_weights import BestWeights
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
 from megatrain.training.callbacks.scored_data import Describer, Scored
 from megatrain.training.callbacks.set_scores import ScoredSet
 from megatrain.training.context import Context
-from megatrain.training.trainer import Trainer
+from megatrain.training.trainer import Callback, Trainer
 
 Sets = Mapping[str, ScoredSet]
 

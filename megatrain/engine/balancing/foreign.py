@@ -8,15 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.contracts import Batch
-from megatrain.engine.balancing import FIXED_POINT, ExpertLoad
+from megatrain.engine.balancing.contract import FIXED_POINT, Balancing, ExpertLoad
 from megatrain.errors import InputError
-from megatrain.models.calling import is_transformers, text_mask
+from megatrain.models.calling import text_config_of, text_mask
 from megatrain.parallel.mesh import Mesh
 
 
-class ForeignBalancing:
-    """Such a model adds it only to a loss that it computes itself, and only with `output_router_logits`, which
-    published configs leave off because inference has no use for it. Its classifiers never add it.
+class ForeignBalancing(Balancing):
+    """Adds the loss that such a model adds only to a loss of its own, and only with `output_router_logits`.
+
+    Published configs leave that off, because inference has no use for it. Its classifiers never add it.
     """
 
     def __init__(self, model: Any, mesh: Mesh, weight: float, choices: int) -> None:
@@ -28,9 +29,9 @@ class ForeignBalancing:
         self.begin()
 
     @classmethod
-    def of(cls, model: Any, mesh: Mesh, weight: float | None) -> "ForeignBalancing | None":
+    def of(cls, model: Any, mesh: Mesh, weight: float | None) -> Balancing | None:
         """Return the model's balancing, if it needs any. A `weight` of None stands for that of its config."""
-        config = model.config.get_text_config() if is_transformers(model) and hasattr(model, "base_model") else None
+        config = text_config_of(model)
         config = getattr(config, "ffn_config", config)  # DBRX's
         choices = _first_of(config, "num_experts_per_tok", "moe_top_k")
         if weight and not choices:
@@ -48,7 +49,6 @@ class ForeignBalancing:
 
     @contextmanager
     def watching(self, batch: Batch, share: float) -> Iterator[None]:
-        """Record the routing of a pass, which has this `share` of the iteration's examples."""
         calls: list[Sequence[Tensor]] = []
         is_text = text_mask(batch)
         is_callers = False
@@ -93,17 +93,14 @@ class ForeignBalancing:
             self._imbalance += (penalty.detach() / self._choices * FIXED_POINT).long()
         return penalty
 
-    def loss(self) -> Tensor | float:
-        """Return the last pass's balancing loss."""
-        penalties = self._penalties
-        self._penalties = []
-        return self._weight * sum(penalties)
+    def added_to(self, objective: Tensor, scale: float) -> Tensor:
+        penalties, self._penalties = self._penalties, []
+        return objective + scale * (self._weight * sum(penalties))
 
     def own_sums(self) -> Sequence[Tensor]:
         return [] if self._chosen is None else [self._imbalance, self._chosen]
 
     def load(self, totals: Sequence[float]) -> ExpertLoad | None:
-        """Return the iteration's load, given `own_sums` summed over all ranks."""
         if self._chosen is None:
             return None
         imbalance, *counts = totals

@@ -7,36 +7,26 @@ counts its own beforehand. Nothing then depends on which tokens share a pass.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from megatrain.config.model import ModelSettings
 from megatrain.contracts import Batch
-from megatrain.models.calling import text_mask
+from megatrain.engine.balancing.contract import FIXED_POINT, Balancing, ExpertLoad
+from megatrain.models.calling import settings_of, text_mask
 from megatrain.models.experts.mixture import Mixture, Routing
-from megatrain.models.transformer import Backbone, Block
+from megatrain.models.transformer import Block
 from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.sequence import own_positions, padded
 
-FIXED_POINT = 2**24  # what is only logged is summed in these parts of 1, so that the order does not matter
 
-
-@dataclass(frozen=True)
-class ExpertLoad:
-    """The load on the experts in one iteration."""
-
-    chosen: list[list[float]]  # for each layer with experts, how often each was chosen
-    dropped: float
-    imbalance: float  # the balancing loss, which is 1 for an even load, as a mean over the layers
-
-
-class Balancing:
+class BuiltInBalancing(Balancing):
     """Its tensors are (L, E), for the L layers with E experts of the whole model."""
 
-    def __init__(self, model: Backbone, mesh: Mesh) -> None:
-        self._settings = settings = model.settings
+    def __init__(self, model: Any, settings: ModelSettings, mesh: Mesh) -> None:
+        self._settings = settings
         self._mesh = mesh
         layers = (model.blocks[layer] for layer in settings.expert_layers)
         self._blocks = {row: block for row, block in enumerate(layers) if isinstance(block, Block)}
@@ -47,8 +37,9 @@ class Balancing:
         self.begin()
 
     @classmethod
-    def of(cls, model: nn.Module, mesh: Mesh) -> "Balancing | None":
-        return cls(model, mesh) if isinstance(model, Backbone) and model.settings.expert_layers else None
+    def of(cls, model: nn.Module, mesh: Mesh) -> Balancing | None:
+        own = settings_of(model)
+        return cls(model, own, mesh) if own and own.expert_layers else None
 
     @property
     def needs_load(self) -> bool:
@@ -56,7 +47,6 @@ class Balancing:
         return bool(self._weight) and self._settings.balancing_type == "global_aux_loss" and not self._has_load
 
     def begin(self, examples: float = 1) -> None:
-        """Start an iteration with this many `examples` on all ranks."""
         device = self._mesh.world.device
         self._examples = examples
         self._chosen, self._probabilities = torch.zeros(2, *self._last_load.shape, dtype=torch.int64, device=device)
@@ -72,7 +62,6 @@ class Balancing:
 
     @contextmanager
     def watching(self, batch: Batch, share: float) -> Iterator[None]:
-        """Record the routing of a pass, which has this `share` of the iteration's examples."""
         routings: dict[int, list[Routing]] = {row: [] for row in self._blocks}
         for row, block in self._blocks.items():
             block.routings = routings[row]
@@ -100,18 +89,17 @@ class Balancing:
                     self._probabilities[row] += (probabilities.detach() * FIXED_POINT).long()
                     self._dropped += call.dropped.long()
 
-    def loss(self) -> Tensor | float:
-        """Return the last pass's balancing loss. Tensor ranks sum their routers' gradients, so each takes a part."""
-        penalties = self._penalties
-        self._penalties = []
-        return sum(penalties) * self._weight / self._mesh.tensor.size if self._weight else 0.0
+    def added_to(self, objective: Tensor, scale: float) -> Tensor:
+        """Add this rank's part of the loss, since the tensor ranks sum their routers' gradients."""
+        penalties, self._penalties = self._penalties, []
+        loss = sum(penalties) * self._weight / self._mesh.tensor.size if self._weight else 0.0
+        return objective + scale * loss
 
     def own_sums(self) -> Sequence[Tensor]:
         sums = [self._dropped, self._chosen, self._probabilities]
         return sums if self._mesh.tensor.is_first else list(map(torch.zeros_like, sums))
 
     def load(self, totals: Sequence[float]) -> ExpertLoad:
-        """Return the iteration's load, given `own_sums` summed over all ranks."""
         sums = torch.tensor(totals[1:], dtype=torch.float64).view(2, *self._last_load.shape)
         shares, probabilities = (sums / sums.sum(2, keepdim=True)).nan_to_num(0)
         imbalance = self._settings.num_experts * (shares * probabilities).sum(1).mean().item()
@@ -122,7 +110,6 @@ class Balancing:
         self._has_load = True
 
     def adjust(self, load: ExpertLoad) -> None:
-        """Learn from an iteration whose step was taken."""
         self.remember(load)
         if not self._settings.moe_router_enable_expert_bias:
             return

@@ -1,0 +1,1 @@
+"""Keeps the experts of a mixture evenly loaded."""
