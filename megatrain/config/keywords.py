@@ -11,7 +11,7 @@ from megatrain.config.compat.megatron import LACKED, WITHOUT_EFFECT
 from megatrain.config.options import Choice, Choices, Option, agree
 from megatrain.errors import InputError, suggestion
 from megatrain.storage.paths import exists, path_of
-from megatrain.utils.reading import check_nesting, read_lines
+from megatrain.utils.reading import check_nesting, read_text
 
 SHORT_FORMS = {"bf16": ("precision", "bf16"), "fp16": ("precision", "fp16")}
 _SHIPPED = Path(__file__).parent.parent / "shipped"
@@ -93,10 +93,8 @@ def read_settings_file(name: str, flag: str, shipped_in: str) -> str:
         if str(path) not in shipped:
             raise InputError(f"{flag} {name}: No such file{suggestion(str(path), shipped) or '; check the path'}")
         path = shipped[str(path)]
-    text = ""
-    for _, line in read_lines(path, _LONGEST_SETTINGS):
-        if len(text := text + line) > _LONGEST_SETTINGS:
-            raise InputError(f"{flag} {name} has more than {_LONGEST_SETTINGS:,} characters; check the path")
+    if len(text := read_text(path, _LONGEST_SETTINGS)) > _LONGEST_SETTINGS:
+        raise InputError(f"{flag} {name} has more than {_LONGEST_SETTINGS:,} characters; check the path")
     return text
 
 

@@ -218,7 +218,7 @@ class LogsSettings:
 
     logs: tuple[str, ...] = option(
         (),
-        "Run folders, or logs of megatrain, Megatron, GLM, GPT-NeoX or DeepSpeed, plain or gzipped; - is standard "
+        "Run folders, or logs of megatrain, Megatron, GLM, GPT-NeoX or DeepSpeed, compressed or not; - is standard "
         "input. Several are compared.",
         metavar="RUN_OR_FILE",
         positional=True,

@@ -8,7 +8,7 @@ import yaml
 
 from megatrain.errors import InputError
 from megatrain.storage.paths import is_file
-from megatrain.utils.reading import check_nesting, read_lines
+from megatrain.utils.reading import check_nesting, read_text
 
 _KEYS = {"configs", "dataset_info", "task_categories", "size_categories"}  # any other header is not a data set's
 _LONGEST = 2**22
@@ -93,9 +93,4 @@ def configuration_in(card: dict[str, Any], wanted: str, name: str) -> Configurat
 
 
 def _text_of(path: Path) -> str:
-    text = ""
-    for _, line in read_lines(path, _LONGEST) if is_file(path) else ():
-        text += line
-        if len(text) > _LONGEST:
-            break
-    return text
+    return read_text(path, _LONGEST) if is_file(path) else ""

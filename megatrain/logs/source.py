@@ -6,61 +6,54 @@ import json
 import os
 import select
 import sys
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import partial
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
 
 from megatrain.errors import InputError
 from megatrain.logs.dialects import DIALECTS
 from megatrain.logs.log import Log
 from megatrain.logs.parsing import Parser
-from megatrain.storage.paths import cause_of, content_of, is_file, is_remote, path_of
+from megatrain.storage.paths import Stamp, cause_of, content_of, is_file, is_remote, path_of, stamp_of
+from megatrain.utils.reading import detect_encoding, read_chunks
 
-_CHUNK = 2**20
 _IN_A_RUN = ["metrics.jsonl", "metrics.jsonl.gz", "train.log", "train.log.gz"]
-_GZIP_WINDOW = 31
-_OTHER_ARCHIVES = {b"\x28\xb5\x2f\xfd": "zstdcat", b"\xfd7zXZ": "xzcat", b"BZh": "bzcat", b"PK\x03\x04": "unzip -p"}
+_OPENING_BYTES = 256  # which decide the encoding. Later ones may be any program's stray output
 
 
 class Source:
+    """One log, which may still be growing. A pipe is copied to a temporary file, and then read as any other."""
+
     def __init__(self, name: str) -> None:
         self.path = None if name == "-" else _log_file(name)
-        self._is_remote = self.path is not None and is_remote(self.path)
-        self.log = Log("standard input" if self.path is None else name)
-        try:
-            self._file: BinaryIO = self.path.open("rb") if self.path else sys.stdin.buffer
-        except OSError as error:
-            raise InputError(f"{name}: {cause_of(error)}; give a run folder or a log file") from None
-        self.is_stream = not self._file.seekable()
+        self._cleanup = ExitStack()
+        self.log = self._cleanup.enter_context(closing(Log("standard input" if self.path is None else name)))
+        self.is_stream = self.path is None or not (is_remote(self.path) or is_file(self.path))
         self.has_ended = False
         self._parser = Parser(self.log)
-        self._gzip: Any = None
-        self._unpack: Callable[[bytes], Iterator[bytes]] | None = None
         self._decoder: codecs.IncrementalDecoder | None = None
-        self._is_at_start = True
+        self._stamp: Stamp | None = None  # of the file, when it was last read
+        self._bytes_read = 0
+        if self.is_stream:
+            with self._reading():
+                self._pipe = self._cleanup.enter_context(self.path.open("rb")) if self.path else sys.stdin.buffer
+                self._copy = self._cleanup.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115 (see close)
 
     def read_all(self) -> Log:
-        while chunk := self._read(self._next_chunk):
-            self._take(chunk)
+        self.read_on(waits=True)
         self.finish()
         return self.log
 
-    def read_on(self) -> bool:
-        """Parse what has arrived since the last call, without blocking. Return whether there was anything."""
-        has_grown = False
-        if self._is_remote:
-            self._reopen()
-        read = self._next_chunk if self._is_remote else partial(os.read, self._file.fileno(), _CHUNK)
-        while not self.is_stream or select.select([self._file], [], [], 0)[0]:
-            if not (chunk := self._read(read)):
-                self.has_ended = self.is_stream
-                break
-            self._take(chunk)
-            has_grown = True
-        if has_grown:
+    def read_on(self, waits: bool = False) -> bool:
+        """Parse what has arrived since the last call, and return whether there was any. `waits` for a pipe's end."""
+        before = self._bytes_read
+        for chunk in self._new_chunks(waits):
+            if self._decoder is None:
+                self._decoder = codecs.getincrementaldecoder(detect_encoding(chunk[:_OPENING_BYTES]))("replace")
+            self._parser.feed(self._decoder.decode(chunk).encode())
+            self._bytes_read += len(chunk)
+        if has_grown := self._bytes_read > before:
             self._read_settings()
         return has_grown
 
@@ -80,58 +73,35 @@ class Source:
             )
 
     def close(self) -> None:
-        self.log.close()
-        if self.path:
-            self._file.close()
+        self._cleanup.close()
 
-    def _reopen(self) -> None:
-        """Open an object again where it was left. An upload has replaced it with a longer one."""
-        assert self.path is not None
-        place = self._file.tell()
-        self._file.close()
-        self._file = self.path.open("rb")
-        self._file.seek(place)
-
-    def _next_chunk(self) -> bytes:
-        try:
-            return self._file.read(_CHUNK)
-        except OSError as error:
-            if not (self._is_remote and error.errno == errno.EBUSY):  # s3fs's word for a replaced object
-                raise
-        self._reopen()
-        return self._next_chunk()
-
-    def _read(self, read: Callable[[], bytes]) -> bytes:
-        try:
-            return read()
-        except OSError as error:
-            raise InputError(f"can't read {self.log.name}: {cause_of(error)}") from None
-
-    def _take(self, chunk: bytes) -> None:
-        if self._unpack is None:
-            for magic, tool in _OTHER_ARCHIVES.items():
-                if chunk.startswith(magic):
-                    raise InputError(f"{self.log.name} is not text or gzip; try `{tool} FILE | megatrain logs -`")
-            self._unpack = self._gunzip if chunk.startswith(b"\x1f\x8b") else lambda chunk: iter([chunk])
-        for content in filter(None, self._unpack(chunk)):
-            if self._is_at_start and content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                self._decoder = codecs.getincrementaldecoder("utf-16")("replace")  # as PowerShell redirects
-            self._is_at_start = False
-            self._parser.feed(self._decoder.decode(content).encode() if self._decoder else content)
-
-    def _gunzip(self, chunk: bytes) -> Iterator[bytes]:
-        """Decompress with zlib, since the gzip module loses the last block of a file that is cut or still growing."""
-        while True:
-            if self._gzip is None or self._gzip.eof:
-                self._gzip = zlib.decompressobj(_GZIP_WINDOW)
-                chunk = chunk.lstrip(b"\0")
-            try:
-                yield (content := self._gzip.decompress(chunk, _CHUNK))
-            except zlib.error as error:
-                raise InputError(f"{self.log.name} is a damaged gzip file ({error}); copy it again") from None
-            chunk = self._gzip.unused_data if self._gzip.eof else self._gzip.unconsumed_tail
-            if not chunk and len(content) < _CHUNK:
+    def _new_chunks(self, waits: bool) -> Iterator[bytes]:
+        with self._reading():
+            path = self.path if self.path and not self.is_stream else self._copy_pipe(waits)
+            while (stamp := stamp_of(path)) != self._stamp:
+                try:
+                    yield from read_chunks(path, self._bytes_read)
+                except OSError as error:
+                    if error.errno == errno.EBUSY and is_remote(path):  # an upload has replaced it with a longer one
+                        continue
+                    raise
+                self._stamp = stamp
                 return
+
+    def _copy_pipe(self, waits: bool) -> Path:
+        """Append what the pipe holds to its copy, and return that file."""
+        while not self.has_ended and (waits or select.select([self._pipe], [], [], 0)[0]):
+            self.has_ended = not self._copy.write(os.read(self._pipe.fileno(), 2**20))
+        self._copy.flush()
+        return Path(self._copy.name)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each decompressor and each remote store has errors of its own
+            way_out = "give a run folder or an undamaged log file"
+            raise InputError(f"can't read {self.log.name}: {cause_of(error)}; {way_out}") from None
 
     def _read_settings(self) -> None:
         if self.path and self.path.name in _IN_A_RUN:

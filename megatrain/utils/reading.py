@@ -5,16 +5,17 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, suppress
-from functools import lru_cache
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import lru_cache, partial
+from itertools import filterfalse
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from xopen import xopen
 
 from megatrain.errors import InputError
-from megatrain.storage.paths import Stamp, stamp_of
+from megatrain.storage.paths import Stamp, is_remote, stamp_of
 
 LONGEST_LINE = 2**28  # characters
 DEEPEST_NESTING = 100
@@ -25,6 +26,7 @@ _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", 
 _ONE_BYTE_PAGES = [*(f"cp{number}" for number in range(1250, 1258)), "cp874", "iso8859-2", "koi8-r", "mac-roman"]
 _ASIAN_PAGES = ["gb18030", "big5", "cp932", "euc-jp", "cp949"]
 _SAMPLE_BYTES = 2**17
+_CHUNK_BYTES = 2**20
 _COMPRESSIONS = (".gz", ".zst", ".xz", ".bz2")
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 _TEXT_SUFFIXES = (".txt", ".text", ".md")
@@ -69,10 +71,7 @@ def read_lines(
     number, used = 1, 0
     try:
         encoding = _encoding_of(path, stamp_of(path))
-        with (
-            path.open("rb") as file,
-            io.TextIOWrapper(xopen(file, "rb", threads=0), encoding, "surrogateescape") as text,
-        ):
+        with _opened(path) as (file, content), io.TextIOWrapper(content, encoding, "surrogateescape") as text:
             while line := text.readline(longest or LONGEST_LINE + 1):
                 if len(line) > LONGEST_LINE or "\0" in line or not line.isascii():
                     _check_line(line, encoding, f"{path}, line {number}")
@@ -91,20 +90,67 @@ def read_lines(
         raise InputError(f"{path} is damaged near line {number} ({error}); copy it again") from None
 
 
-@lru_cache(maxsize=2**12)
-def _encoding_of(path: Path, stamp: Stamp) -> str:
-    """Ask chardet about the first stretch that is not plain ASCII. `stamp` only renews the cache."""
-    with path.open("rb") as raw, xopen(raw, "rb", threads=0) as file:
-        while (sample := file.read(_SAMPLE_BYTES)).isascii() and b"\0" not in sample:
-            if not sample:
-                return "utf-8"
-        sample += file.readline(_SAMPLE_BYTES)
+def read_text(path: Path, longest: int | None = None) -> str:
+    """Return a file's text. Reading stops soon after `longest` characters, so that a huge file costs no memory."""
+    text = ""
+    for _, line in read_lines(path, longest):
+        text += line
+        if longest and len(text) > longest:
+            break
+    return text
 
+
+def read_chunks(path: Path, start: int) -> Iterator[bytes]:
+    """Yield a file's decompressed bytes from `start` on. An archive that is cut short or still growing is no error."""
+    with _opened(path) as (_, content):
+        try:
+            content.seek(start)
+            while chunk := content.read1(_CHUNK_BYTES):
+                yield chunk
+                start += len(chunk)
+            return
+        except EOFError:
+            dropped = content.tell() - start
+    if dropped > 0:  # the read that reached the cut has discarded what lay before it, so ask for just that
+        with _opened(path) as (_, content):
+            content.seek(start)
+            yield content.read1(dropped)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[IO[bytes], Any]]:
+    """Yield a local or remote file, and its decompressed content."""
+    with path.open("rb") as raw:
+        file = io.BufferedReader(raw) if is_remote(path) else raw  # fsspec's files lack `peek` and `read1`
+        with xopen(file, "rb", threads=0) as content:
+            yield file, content
+
+
+def detect_encoding(sample: bytes, code_pages: Sequence[str] = ()) -> str:
+    """Return the encoding that chardet finds in a sample, among Unicode's and these code pages."""
+    if _is_plain(sample):
+        return "utf-8"
     import chardet  # it takes as long to import as the command line does
 
-    known = [*_UNICODE, *_ONE_BYTE_PAGES, *_ASIAN_PAGES]
-    found = chardet.detect(sample, max_bytes=len(sample), compat_names=False, include_encodings=known)
-    encoding = found["encoding"] or "utf-8"
+    known = [*_UNICODE, *code_pages]
+    fallback = "cp1252" if code_pages else "utf-8"
+    found = chardet.detect(
+        sample, max_bytes=len(sample), compat_names=False, include_encodings=known, no_match_encoding=fallback
+    )
+    return found["encoding"] or "utf-8"
+
+
+def _is_plain(sample: bytes) -> bool:
+    return sample.isascii() and b"\0" not in sample
+
+
+@lru_cache(maxsize=2**12)
+def _encoding_of(path: Path, stamp: Stamp) -> str:
+    """Return the encoding of a file's first stretch that is not plain ASCII. `stamp` only renews the cache."""
+    with _opened(path) as (_, content):
+        sample = next(filterfalse(_is_plain, iter(partial(content.read, _SAMPLE_BYTES), b"")), b"")
+        sample += content.readline(_SAMPLE_BYTES)
+    encoding = detect_encoding(sample, [*_ONE_BYTE_PAGES, *_ASIAN_PAGES])
     if encoding not in _UNICODE and not sample.isascii():
         lines = sample.decode(encoding, "replace").splitlines()
         shown = next((line for line in lines if not line.isascii()), "")

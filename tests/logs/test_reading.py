@@ -1,7 +1,10 @@
+import bz2
 import gzip
 import json
+import lzma
 import subprocess
 import sys
+import zlib
 from contextlib import closing
 
 import numpy as np
@@ -13,6 +16,7 @@ from megatrain.commands.main import main
 from megatrain.logs.log import ColumnStore, Log
 from megatrain.logs.parsing import Parser
 from megatrain.logs.report import Report
+from megatrain.logs.source import Source
 from megatrain.logs.text import render
 from tests.helpers import ROOT, command, records
 from tests.logs.writers import DIALECTS, Step, falling, lines_of, log_of, timers_of
@@ -172,6 +176,25 @@ def test_a_line_that_two_ranks_print_is_no_restart(tmp_path):
     assert (len(found["iterations"]), found["summary"]["restarts"]) == (2, 0)
 
 
+@pytest.mark.parametrize("packing", [bz2, gzip, lzma])
+def test_a_compressed_log_reads_as_its_text_does(tmp_path, packing):
+    text = log_of("glm", falling(3))
+    assert read(tmp_path, packing.compress(text.encode("utf-16"))) == read(tmp_path, text)
+
+
+@pytest.mark.parametrize("nuls", [1, 4, 100, 1000])
+def test_a_log_that_was_emptied_under_its_writer_begins_with_nuls(tmp_path, nuls):
+    assert len(read(tmp_path, "\0" * nuls + "\n" + log_of("glm", falling(3)))["iterations"]) == 3
+
+
+def test_a_growing_archive_gives_each_line_once_it_is_flushed(tmp_path):
+    path, packer = tmp_path / "a.log.gz", zlib.compressobj(wbits=31)
+    with path.open("wb", buffering=0) as file, closing(Source(str(path))) as source:
+        for number, step in enumerate(falling(4), 1):
+            file.write(packer.compress(log_of("glm", [step]).encode()) + packer.flush(zlib.Z_SYNC_FLUSH))
+            assert (source.read_on(), source.read_on(), len(source.log.train)) == (True, False, number)
+
+
 def test_a_released_run_reads_alike_from_its_records_and_its_text():
     run = ROOT / "tests/stored/v1/run"
     stored, text = command("logs", run), command("logs", run / "train.log")
@@ -196,8 +219,7 @@ def test_standard_input_is_read_without_torch():
     [
         (b"", "looked for the train records of metrics.jsonl, for lines with `iteration N/M"),
         (b"\n".join(NOISE), "has no training lines"),
-        (b"\x1f\x8b" + b"x" * 30, "damaged gzip"),
-        (b"\x28\xb5\x2f\xfd", "zstdcat"),
+        (b"\x1f\x8b" + b"x" * 30, "give a run folder or an undamaged log file"),
         (None, "No such file"),
     ],
 )

@@ -24,7 +24,7 @@ from megatrain.errors import InputError, import_hf
 from megatrain.storage.copies import local_copy
 from megatrain.storage.paths import is_file, path_of
 from megatrain.utils.files import file_digest, write_json
-from megatrain.utils.reading import read_lines
+from megatrain.utils.reading import read_text
 
 _KINDS = "give char, byte, a SentencePiece .model file, or a Hugging Face name or folder"
 _TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
@@ -41,8 +41,7 @@ def choose_tokenizer(
         return tokenizer
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         raise InputError("--chat-template is for a Hugging Face tokenizer; remove it, or name one with --tokenizer")
-    lines = read_lines(_existing(settings.chat_template, "--chat-template"))
-    return tokenizer.with_chat_template("".join(line for _, line in lines))
+    return tokenizer.with_chat_template(read_text(_existing(settings.chat_template, "--chat-template")))
 
 
 def _named_or_stored(

@@ -16,7 +16,7 @@ from megatrain.data.folders import without_held_out
 from megatrain.data.listing import visible_files
 from megatrain.data.tables.delimited import Records, split_records
 from megatrain.errors import InputError, import_extra
-from megatrain.utils.reading import read_lines
+from megatrain.utils.reading import read_lines, read_text
 
 # soundfile reads all but the last three. Those are refused by name, and not passed over.
 _SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif", ".m4a", ".aac", ".wma")
@@ -120,7 +120,7 @@ def _described(file: Path, root: Path, are_digits: bool) -> Clip:
         text = _DIGITS[int(named[1])]
         labels = (named[2], *labels)
     if (transcript := file.with_suffix(".txt")).is_file():
-        text = " ".join(word for _, line in read_lines(transcript) for word in line.split())
+        text = " ".join(read_text(transcript).split())
     return Clip(file, text, labels)
 
 
