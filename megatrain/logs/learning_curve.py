@@ -50,11 +50,8 @@ def _curves(metrics: Path) -> tuple[Curves, Curves]:
                         for undone in [each for each in points if each > iteration]:
                             del points[undone]
                 elif event in ("train", "epoch"):
-                    named = record.get("scores") or {"loss": record["loss"]} | record.get("losses", {}) | record.get(
-                        "metrics", {}
-                    )
-                    for name, value in named.items():
-                        (training if event == "train" else validation)[name][iteration] = float(
-                            "nan" if value is None else value
-                        )
+                    terms = record.get("losses", {}) | record.get("metrics", {})
+                    curves = training if event == "train" else validation
+                    for name, value in (record.get("scores") or {"loss": record["loss"], **terms}).items():
+                        curves[name][iteration] = float("nan" if value is None else value)
     return training, validation

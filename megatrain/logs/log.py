@@ -76,9 +76,8 @@ class ColumnStore:
         for first in range(start - start % _ROWS_IN_A_PAGE, stop, _ROWS_IN_A_PAGE):
             begin = max(first, start)
             end = min(first + _ROWS_IN_A_PAGE, stop)
-            values[begin - start : end - start] = self._page(first // _ROWS_IN_A_PAGE, name)[
-                begin - first : end - first
-            ]
+            page = self._page(first // _ROWS_IN_A_PAGE, name)
+            values[begin - start : end - start] = page[begin - first : end - first]
         return values
 
     def close(self) -> None:
@@ -140,9 +139,7 @@ class Log:
     config: dict[str, Any] = field(default_factory=dict)  # the rest of a run folder's config.json
     ended_at: float | None = None  # the iteration at which the run was complete
     scored: dict[int, dict[str, Any]] = field(default_factory=dict)  # from each row of `scores` at which it changes
-    not_finite: tuple[float, float] | None = (
-        None  # the first and last of the latest steps in a row that were skipped so
-    )
+    not_finite: tuple[float, float] | None = None  # the first and last of the latest run of steps that were not finite
     has_phases: bool = False  # as a GAN has, whose losses are not meant to fall
 
     @property

@@ -81,8 +81,8 @@ def summarise(history: History) -> Summary:
         iteration = train_iters = int(log.ended_at)
     rollbacks = sum(start.is_rollback for start in log.starts)
     branchings = sum(start.row == 0 and "save" in start.changed for start in log.starts[:1])
-    announced = {start.row for start in log.starts}
-    memory = {name: _finite(history.memory().column(f"{name}_mb")) for name in ("allocated", "max_allocated")}
+    unannounced = set(history.firsts[1:].tolist()) - {start.row for start in log.starts}
+    allocated, peaks = (_finite(history.memory().column(name)) for name in ("allocated_mb", "max_allocated_mb"))
     return Summary(
         iteration=iteration,
         train_iters=int(train_iters) if train_iters else None,
@@ -91,15 +91,10 @@ def summarise(history: History) -> Summary:
         best_validation=score_of(log, "loss").best,
         iteration_ms=history.mean(history.iteration_ms),
         rates={name: history.rate(name) for name in _RATES if name in history.table},
-        memory_mb={"allocated": memory["allocated"][-1], "peak": memory["max_allocated"].max()}
-        if all(map(len, memory.values()))
-        else {},
+        memory_mb={"allocated": allocated[-1], "peak": peaks.max()} if len(allocated) and len(peaks) else {},
         skipped=history.total("skipped"),
         nan=history.total("nan"),
-        restarts=len(log.starts)
-        - rollbacks
-        - branchings
-        + sum(row not in announced for row in history.firsts[1:].tolist()),
+        restarts=len(log.starts) - rollbacks - branchings + len(unannounced),
         rollbacks=rollbacks,
         timers=timers,
         untimed_share=1 - sum(timer.share for timer in timers if timer.parent is None) if timers else np.nan,

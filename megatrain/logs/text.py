@@ -77,13 +77,8 @@ def compared_timers(comparison: Comparison) -> Rows:
 
     rows = [["mean, ms", *_letters(len(comparison.partings) + 1)]]
     for name, (first, *others) in comparison.timers_ms.items():
-        rows.append(
-            [
-                f"{name} *" if name in comparison.moved else name,
-                figure(first, ",.2f"),
-                *(cell(t, first) for t in others),
-            ]
-        )
+        label = f"{name} *" if name in comparison.moved else name
+        rows.append([label, figure(first, ",.2f"), *(cell(time, first) for time in others)])
     return rows
 
 

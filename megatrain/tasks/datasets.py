@@ -202,7 +202,7 @@ def tokenizer_for(
     A new char tokenizer is made from the `sources`, and the characters of the `further` ones are added to it.
     """
     tokenizer = choose_tokenizer(settings.tokenizer, stored, lambda: "".join(s.characters(cache) for s in sources))
-    tokenizer = tokenizer or next((source.made_by for source in sources if source.made_by), None)
+    tokenizer = tokenizer or next(filter(None, (source.made_by(cache) for source in sources)), None)
     texts = [source for source in [*sources, *further] if source.files]
     if tokenizer is None and texts:
         if any(source.prefix for source in sources):

@@ -47,6 +47,12 @@ def write_json(path: Path, value: Any) -> None:
     write_atomically(path, json.dumps(value, indent=2) + "\n")
 
 
+def check_format_version(path: Path, version: int, newest: int) -> None:
+    """Raise if a later release of megatrain has written this file."""
+    if version > newest:
+        raise InputError(f"{path} has format version {version}, and this megatrain reads up to {newest}; upgrade it")
+
+
 def check_output(output: Path, flag: str, inputs: Iterable[str | Path]) -> None:
     """Raise if writing `output` would replace one of the command's inputs, by any name or link."""
     for name in inputs:

@@ -100,8 +100,9 @@ def test_a_newer_format_is_refused_and_left_as_it_is(name, tmp_path, monkeypatch
 
 def test_stored_shards_open(tmp_path):
     source = source_of(str(ROOT / "tests/stored/dataset-shards/words_text_document"))
-    dataset = source.open(TokenCache(str(tmp_path), TextSettings(), print), source.made_by).dataset
-    assert [source.made_by.decode(tokens.tolist()) for [tokens] in dataset.documents()] == ["one", "two", "three"]
+    tokenizer = source.made_by(cache := TokenCache(str(tmp_path), TextSettings(), print))
+    dataset = source.open(cache, tokenizer).dataset
+    assert [tokenizer.decode(tokens.tolist()) for [tokens] in dataset.documents()] == ["one", "two", "three"]
 
 
 def test_a_stored_export_opens():

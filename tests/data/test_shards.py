@@ -17,6 +17,8 @@ from megatrain.data.text.indexed import pair_of
 from megatrain.data.text.preprocess import Tokenising
 from megatrain.data.text.shard_jobs import Output, tokenise_files
 from megatrain.data.tokenizers.kinds import ByteTokenizer
+from megatrain.data.tokenizers.loading import recorded_tokenizer
+from megatrain.errors import InputError
 from tests.helpers import command, flags, write_documents
 
 
@@ -94,8 +96,9 @@ def test_an_earlier_dataset_is_replaced_only_on_request(first, second, tmp_path,
     assert main(again) == 2 and "--overwrite" in capsys.readouterr().err
     assert main([*again, "--overwrite"]) == 0
     source = source_of(f"{tmp_path}/out_text_document")
-    dataset = source.open(TokenCache(str(tmp_path / "cache"), TextSettings(), print), source.made_by).dataset
-    assert source.made_by.decode(dataset[0].tolist()) == "other"
+    tokenizer = source.made_by(cache := TokenCache(str(tmp_path / "cache"), TextSettings(), print))
+    dataset = source.open(cache, tokenizer).dataset
+    assert tokenizer.decode(dataset[0].tolist()) == "other"
 
 
 def test_the_first_rank_ends_when_another_fails(tmp_path, monkeypatch, capsys):
@@ -116,4 +119,11 @@ def test_a_glob_of_kept_shards_has_their_order_and_tokenizer(tmp_path):
     shards_in(tmp_path / "in")
     prefix = command("preprocess", input=tmp_path / "in", output_prefix=tmp_path / "out", keep_shards=True)["prefix"]
     for name in (f"{prefix}.shards", f"{prefix}.shards/*.idx"):
-        assert (source_of(name).shards, source_of(name).made_by.kind) == (source_of(prefix).shards, "byte")
+        source = source_of(name)
+        assert (source.shards, recorded_tokenizer(source.prefix).kind) == (source_of(prefix).shards, "byte")
+
+
+def test_a_later_releases_listing_asks_for_an_upgrade(tmp_path):
+    (tmp_path / "a.shards.json").write_text('{"format_version": 99}')
+    with pytest.raises(InputError, match=r"format version 99.*upgrade it"):
+        source_of(str(tmp_path / "a"))

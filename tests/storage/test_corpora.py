@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatrain.config.settings import TextSettings
 from megatrain.data.folders import find_files
 from megatrain.data.text import corpus as corpora
 from megatrain.data.text import shard_jobs
@@ -69,6 +70,16 @@ def test_preprocess_from_a_bucket_to_a_bucket(corpus, s3, bucket, tmp_path, monk
     expected = train(corpus, train_iters=3).losses
     assert_close(train(made["prefix"], tokenizer=None, train_iters=3).losses, expected, 1e-9)
     assert_close(train(f"{bucket}/text", train_iters=3).losses, expected, 1e-9)
+
+
+def test_an_index_is_downloaded_once_for_its_tokenizer_and_its_tokens(corpus, server, s3, bucket, tmp_path):
+    command("preprocess", input=corpus, output_prefix=tmp_path / "a", tokenizer="byte", workers=1)
+    s3.put(f"{tmp_path}/a_text_document.*", f"{bucket}/")
+    server.requests.clear()
+    source, cache = corpora.source_of(f"{bucket}/a_text_document"), corpora.TokenCache(tmp_path, TextSettings(), print)
+    assert source.made_by(cache).kind == "byte"
+    assert source.open(cache, source.made_by(cache)).dataset.document_count == 60
+    assert sum(method == "GET" and path.endswith(".idx") for method, path, _ in server.requests) == 1
 
 
 def test_a_changed_object_is_tokenised_again(s3, bucket, tmp_path):

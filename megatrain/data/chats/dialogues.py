@@ -293,31 +293,28 @@ def _verdicts(table: Table) -> list[str]:
 
 def _chosen(table: Table) -> str | None:
     chosen = [name for name in table.columns if _CHOSEN.fullmatch(name) and name not in _verdicts(table)]
-    if "chosen" in chosen:
-        return "chosen"
-    if len(chosen) > 1:
-        raise _ambiguous(table, chosen, "the response", "--label-column")
-    return chosen[0] if chosen else None
+    return "chosen" if "chosen" in chosen else _at_most_one(table, chosen)
 
 
 def _named_response(table: Table, prompts: list[str]) -> str | None:
-    if chosen := _chosen(table):
-        return chosen
     named = [name for name in _RESPONSE_NAMES if name in table.columns and name not in prompts]
-    if len(named) > 1:
-        raise _ambiguous(table, named, "the response", "--label-column")
-    return named[0] if named else None
+    return _chosen(table) or _at_most_one(table, named)
+
+
+def _at_most_one(table: Table, responses: list[str]) -> str | None:
+    """Return the one column that could be the response, if there is one. Raise if there are several."""
+    if len(responses) > 1:
+        raise _ambiguous(table, responses, "the response", "--label-column")
+    return next(iter(responses), None)
 
 
 def _only_response(table: Table, question: list[str], others: list[str]) -> str | None:
     """Return the one column that is left. One of numbers counts only if there is no other."""
     left = [name for name in others if name not in question]
-    left = [name for name in left if not is_id(table, name)] or left
-    if len(left) > 1:
-        raise _ambiguous(table, left, "the response", "--label-column")
-    if question and not left:  # the only text beside a `context` or a `system` message answers it
-        return question[0]
-    return left[0] if left else table.column("response", "--label-column")
+    if (response := _at_most_one(table, [name for name in left if not is_id(table, name)] or left)) is not None:
+        return response
+    # The only text beside a `context` or a `system` message answers it.
+    return question[0] if question else table.column("response", "--label-column")
 
 
 def _could_be_text(table: Table, name: str) -> bool:

@@ -1,10 +1,9 @@
 """Turns a row of prompts and responses, or a chat, into tokens with the replies marked."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from megatrain.data.chats.dialogues import (
     TEMPLATE_NAMES,
@@ -23,6 +22,7 @@ from megatrain.data.tokenizers.kinds import NO_TEMPLATE, Tokenizer
 from megatrain.data.tokenizers.special import Role
 from megatrain.errors import InputError
 
+Result = TypeVar("Result")
 Turn = tuple[str, str, bool]  # what is given, the response to it, and whether that is learnt
 
 
@@ -76,11 +76,7 @@ class Transcriber:
                 'text, and the model would not learn to stop; set "split_special_tokens": false in its '
                 "tokenizer_config.json"
             )
-        keywords, stripped = template_keywords(row), self._stripped(chat)
-        disguise = _disguised(stripped, keywords, encode)
-        with _naming(row, encode):
-            transcript = self._template.transcript(stripped, keywords, disguise)
-            _note(encode, *self._template.unused(chat, keywords))
+        transcript = self._apply(self._template.transcript, chat, row, encode)
         encode.note_tokens(_contents(chat), transcript.tokens)
         for reply in transcript.replies:
             if reply.is_learnt:
@@ -98,11 +94,7 @@ class Transcriber:
         if self._template is None:
             note_plain(chat, row, encode)
             return _before_last_reply(self.joined(_as_lines([*chat, EMPTY_REPLY], row), encode, "message"))
-        keywords, stripped = template_keywords(row), self._stripped(chat)
-        disguise = _disguised(stripped, keywords, encode)
-        with _naming(row, encode):
-            tokens = self._template.prompt(stripped, keywords, disguise)
-            _note(encode, *self._template.unused(chat, keywords))
+        tokens = self._apply(self._template.prompt, chat, row, encode)
         encode.note_tokens(_contents(chat), tokens)
         return encode.checked(tokens)
 
@@ -114,6 +106,19 @@ class Transcriber:
     @property
     def _end_of_turn(self) -> str | None:
         return self._template.end_of_turn() if self._template else None
+
+    def _apply(self, method: Callable[..., Result], chat: Sequence[Message], row: Row, encode: Encoder) -> Result:
+        """Call one of the template's methods on a row's chat, and record what of the row the template leaves out."""
+        assert self._template is not None
+        keywords, stripped = template_keywords(row), self._stripped(chat)
+        disguise = _disguised(stripped, keywords, encode)
+        try:
+            with encode.naming_the_row():
+                result = method(stripped, keywords, disguise)
+                _note(encode, *self._template.unused(chat, keywords))
+        except TemplateError as error:
+            raise InputError(f"{row.place}: the tokenizer's chat template {error}") from None
+        return result
 
     def _stripped(self, chat: Sequence[Message]) -> Sequence[Message]:
         if not self._strips_messages:
@@ -214,12 +219,3 @@ def _as_lines(chat: Sequence[Message], row: Row) -> list[Turn]:
         else:
             given += f"{role}: {content}\n"
     return turns
-
-
-@contextmanager
-def _naming(row: Row, encode: Encoder) -> Iterator[None]:
-    try:
-        with encode.naming_the_row():
-            yield
-    except TemplateError as error:
-        raise InputError(f"{row.place}: the tokenizer's chat template {error}") from None

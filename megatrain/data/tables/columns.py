@@ -110,13 +110,8 @@ def is_input_name(name: str) -> bool:
 
 def is_id(table: Table, name: str) -> bool:
     """Return whether a column holds ids or other numbers, and so no text."""
-    is_named = table.has_header and is_id_name(name)
-    return (
-        is_named
-        or name in table.classes
-        or _counts_rows(table, name)
-        or all(map(str.isdecimal, values_of(table, name)))
-    )
+    is_declared = (table.has_header and is_id_name(name)) or name in table.classes
+    return is_declared or _counts_rows(table, name) or all(map(str.isdecimal, values_of(table, name)))
 
 
 def id_columns(table: Table) -> list[str]:
@@ -199,12 +194,8 @@ def _holds_classes(table: Table, name: str) -> bool:
 
 def _repeats(table: Table, name: str, label: str) -> bool:
     """Return whether a column spells the label another way, as `label_text` does."""
-    return (
-        count_distinct(table, name, label)
-        == count_distinct(table, name)
-        == count_distinct(table, label)
-        < len(table.rows)
-    )
+    pairs = count_distinct(table, name, label)
+    return pairs == count_distinct(table, name) == count_distinct(table, label) < len(table.rows)
 
 
 def _counts_rows(table: Table, name: str) -> bool:

@@ -3,7 +3,7 @@
 import json
 import re
 from array import array
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -23,14 +23,7 @@ from megatrain.data.tables.delimited import (
 )
 from megatrain.errors import InputError, suggestion
 from megatrain.storage.paths import is_file, is_pattern, path_of
-from megatrain.utils.reading import (
-    check_nesting,
-    holds_json,
-    is_columnar,
-    read_lines,
-    read_records,
-    suffix_of,
-)
+from megatrain.utils.reading import check_nesting, holds_json, is_columnar, read_lines, read_records, suffix_of
 
 LABEL_NAMES = ["label", "labels"]
 TEXT_NAMES = ["text", "sentence", "review", "tweet", "comment", "content", "body", "document", "utterance"]
@@ -109,36 +102,27 @@ def read_table(
     Several shards make one table, and a data set gives its split for this `use`.
     """
     split = find_split(name, use, is_table=True)
-    first, *others = split.files
-    table = _read_shard(_empty(first, cache), split, header, like, labels)
-    if others:
-        table = _joined(table, (_empty(path, cache) for path in others), split, header, like, labels)
-        table = replace(table, path=path_of(name), lines=())
+
+    def read(path: Path, earlier: Table | None = None) -> Table:
+        return _read_shard(Table(path, [], True, [], cache=cache), split, header, like or earlier, labels)
+
+    table = read(split.files[0])
+    if others := split.files[1:]:
+        table = replace(_joined(table, others, read), path=path_of(name), lines=())
     if not table.rows:
         raise InputError(f"{table.path} holds no rows; check the file")
     return table
 
 
-def _empty(path: Path, cache: str | None) -> Table:
-    return Table(path, [], True, [], cache=cache)
-
-
-def _joined(
-    first: Table,
-    others: Iterable[Table],
-    split: Split,
-    header: bool | None,
-    like: Table | None,
-    labels: Collection[str] | None,
-) -> Table:
+def _joined(first: Table, others: Iterable[Path], read: Callable[[Path, Table], Table]) -> Table:
     """Read the other shards, one at a time, after the first. The first that has rows decides the columns."""
     classes = dict(first.classes)
 
     def rows() -> Iterator[Row]:
         nonlocal first
         yield from first.rows
-        for other in others:
-            shard = _read_shard(other, split, header, like or first, labels)
+        for path in others:
+            shard = read(path, first)
             if shard.rows and first.rows:
                 _check_alike(shard, first)
             first = first if first.rows else shard

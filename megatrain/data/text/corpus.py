@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,7 @@ class TokenCache:
         self._text, self._say = text, say
         self._blocks = BlockCache(self._folder, most_mb * 2**20)
         self._indexes = BoundedCache(self._folder / "indexes", most_mb * 2**20)
+        self.recorded_tokenizer = lru_cache(None)(partial(recorded_tokenizer, cache=self._indexes))
 
     def tokens(self, files: list[Path], tokenizer: Tokenizer, name: str) -> IndexedDataset:
         stamps = [stamp_of(file) for file in files if not is_remote(file)]
@@ -193,20 +194,19 @@ class Source:
     shards: Sequence[Path] = ()  # the prefixes of its pairs
     title: str | None = None  # that the user has given it
 
-    @cached_property
-    def made_by(self) -> Tokenizer | None:
-        """The tokenizer of a dataset that `preprocess` wrote."""
-        return recorded_tokenizer(self.prefix) if self.prefix else None
+    def made_by(self, cache: TokenCache) -> Tokenizer | None:
+        """Return the tokenizer of a dataset that `preprocess` wrote."""
+        return cache.recorded_tokenizer(self.prefix) if self.prefix else None
 
     def characters(self, cache: TokenCache) -> str:
         if self.prefix is None:
             return cache.characters(self.files)
-        if not isinstance(self.made_by, CharTokenizer):
+        if not isinstance(made_by := self.made_by(cache), CharTokenizer):
             raise InputError(
                 f"{self.name} is already tokens, and not those of a char tokenizer; name the tokenizer that made it, "
                 "or leave --tokenizer out"
             )
-        return self.made_by.characters
+        return made_by.characters
 
     def open(self, cache: TokenCache, tokenizer: Tokenizer | None) -> "Corpus":
         if self.prefix is None:
@@ -214,9 +214,9 @@ class Source:
             return Corpus(self.name, cache.tokens(self.files, tokenizer, self.name))
         dataset = cache.indexed(list(self.shards))
         corpus = Corpus(self.name, dataset, cache)
-        if self.made_by and tokenizer and (difference := _difference(tokenizer, self.made_by, corpus)):
+        if (made_by := self.made_by(cache)) and tokenizer and (difference := _difference(tokenizer, made_by, corpus)):
             raise InputError(
-                f"{self.name} was made by a {self.made_by.kind} tokenizer that gives other ids than this run's "
+                f"{self.name} was made by a {made_by.kind} tokenizer that gives other ids than this run's "
                 f"{tokenizer.kind} tokenizer ({difference}); preprocess it again with the run's, or give the text "
                 "files instead"
             )
@@ -277,14 +277,9 @@ def source_of(name: str, use: str = "training") -> Source:
             return Source(name, None, None, files)
         shards = list(dict.fromkeys(file.with_suffix("") for file in files))
         folder = shards[0].parent
-        if (
-            folder == shards[-1].parent
-            and folder.suffix == ".shards"
-            and (listed := listed_shards(folder.with_suffix("")))
-        ):
-            return Source(
-                name, None, folder.with_suffix(""), [], [shard for shard in listed if shard in shards] or listed
-            )
+        whole = folder.with_suffix("") if folder.suffix == ".shards" and folder == shards[-1].parent else None
+        if whole and (listed := listed_shards(whole)):
+            return Source(name, None, whole, [], [shard for shard in listed if shard in shards] or listed)
         return Source(name, None, shards[0], [], shards)
     is_choice = "#" in name and not (path_of(name).exists() or _is_prefix(name))
     path = path_of(name.rpartition("#")[0] if is_choice else name)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -88,15 +89,8 @@ def _is_clean_cut(before: str, after: str) -> bool:
 
 
 def _paragraphs(lines: Lines) -> Iterator[str]:
-    parts: list[str] = []
-    for _, line in lines:
-        if not line.isspace():
-            parts.append(line)
-        elif parts:
-            yield "".join(parts).removesuffix("\n")
-            parts = []
-    if parts:
-        yield "".join(parts).removesuffix("\n")
+    runs = groupby((line for _, line in lines), str.isspace)
+    return ("".join(run).removesuffix("\n") for is_blank, run in runs if not is_blank)
 
 
 def _text_of(record: Any, key: str, place: str) -> str:

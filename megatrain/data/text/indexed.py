@@ -160,17 +160,14 @@ class _Spool:
     """An append-only list of integers, kept in a temporary file so that its length costs no memory."""
 
     def __init__(self, folder: Path) -> None:
-        self._file, self._waiting = tempfile.TemporaryFile(dir=folder), array("q")  # noqa: SIM115 (see close)
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (see close)
         self.length = 0
 
     def extend(self, values: list[int]) -> None:
-        self._waiting.extend(values)
+        self._file.write(array("q", values))
         self.length += len(values)
-        if len(self._waiting) >= _AT_ONCE:
-            self._flush()
 
     def chunks(self) -> Iterator[np.ndarray]:
-        self._flush()
         self._file.seek(0)
         while content := self._file.read(8 * _AT_ONCE):
             yield np.frombuffer(content, np.int64)
@@ -178,10 +175,6 @@ class _Spool:
     def close(self) -> None:
         with suppress(OSError):  # what it could not write is no longer needed
             self._file.close()
-
-    def _flush(self) -> None:
-        self._file.write(self._waiting)
-        self._waiting = array("q")
 
 
 class IndexedWriter:

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from megatrain.data.prefetch import map_ahead
 from megatrain.data.text.indexed import Index, dtype_for, pair_of
 from megatrain.data.text.preprocess import Chunk, TokenCounts, Tokenising, encoded, holds_no_text, write_dataset
-from megatrain.data.text.sharded import indexes_of, listed_shards, listing_of, shards_folder, stamps_of, write_listing
+from megatrain.data.text.sharded import indexes_of, listed_shards, listing_of, shards_folder, write_listing
 from megatrain.data.tokenizers.findings import Findings
 from megatrain.errors import DeletionRefused, InputError, MegatrainError
 from megatrain.storage.copies import copy_file
@@ -106,8 +106,7 @@ def _gather_findings(prefixes: list[Path], how: Tokenising, findings: Findings) 
         if path.name in present:
             findings.update(Findings.from_json(json.loads(path.read_bytes())))
     if findings.count("unknown") and not how.text.allow_unknown_tokens:
-        indexes = indexes_of(prefixes, [tokens.size for tokens, _ in stamps_of(prefixes)])
-        findings.check_most_is_known(findings.count("unknown"), sum(index.token_count for index in indexes))
+        findings.check_most_is_known(findings.count("unknown"), sum(each.token_count for each in indexes_of(prefixes)))
 
 
 def _names_in(folder: Path, suffix: str) -> set[str]:
@@ -200,8 +199,7 @@ def _wait_for(shards: Sequence[_Shard]) -> None:
 
 
 def _merge(prefixes: list[Path], files: list[Path], how: Tokenising, output: Output) -> TokenCounts:
-    sizes = [tokens.size for tokens, _ in stamps_of(prefixes)]
-    chunks = (chunk for index in indexes_of(prefixes, sizes) for chunk in _chunks_of(index))
+    chunks = (chunk for index in indexes_of(prefixes) for chunk in _chunks_of(index))
     return write_dataset(chunks, output.prefix, _dtype(how), files, output.overwrite, shards_folder(output.prefix))
 
 
@@ -218,7 +216,7 @@ def _chunks_of(index: Index) -> Iterator[Chunk]:
 def _keep(prefixes: list[Path], files: list[Path], output: Output) -> TokenCounts:
     """List the shards under the prefix, and remove those of other attempts."""
     counts = TokenCounts()
-    for index in indexes_of(prefixes, [tokens.size for tokens, _ in stamps_of(prefixes)]):
+    for index in indexes_of(prefixes):
         counts.documents += index.document_count
         counts.empty_documents += int((index.document_lengths() == 0).sum())
         counts.tokens += index.token_count

@@ -6,9 +6,9 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import accumulate, islice
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from megatrain.storage.blocks import BlockCache, RemoteFile, fetch
 from megatrain.storage.copies import download
 from megatrain.storage.paths import Stamp, has_changed, is_file, is_remote, remote_files, stamp_of
 from megatrain.storage.watching import WatchedFile
-from megatrain.utils.files import replacing, write_json
+from megatrain.utils.files import check_format_version, replacing, write_json
 
 FORMAT_VERSION = 1
 _DOWNLOADS_AT_ONCE = 16
@@ -43,11 +43,10 @@ def listed_shards(prefix: Path) -> list[Path] | None:
         return None
     try:
         listing = json.loads(path.read_bytes())
-        if (version := listing["format_version"]) > FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format version {version}, and this megatrain reads up to {FORMAT_VERSION}; upgrade it"
-            )
+        check_format_version(path, listing["format_version"], FORMAT_VERSION)
         return [shards_folder(prefix) / Path(name).name for name in listing["shards"]]
+    except InputError:
+        raise
     except (ValueError, LookupError, TypeError):
         raise InputError(f"{path} is damaged; copy it again, or run `preprocess` again") from None
 
@@ -62,8 +61,9 @@ def stamps_of(prefixes: Sequence[Path]) -> list[tuple[Stamp, Stamp]]:
     return [(stamp_of(tokens), stamp_of(index)) for tokens, index in map(pair_of, prefixes)]
 
 
-def indexes_of(prefixes: Sequence[Path], sizes: Sequence[int]) -> Iterator[Index]:
+def indexes_of(prefixes: Sequence[Path], sizes: Sequence[int] = ()) -> Iterator[Index]:
     """Yield each shard's index, checked against the size of its `.bin`. Each has an open file, so keep few."""
+    sizes = sizes or [tokens.size for tokens, _ in stamps_of(prefixes)]
     for first in range(0, len(prefixes), _DOWNLOADS_AT_ONCE):
         own = prefixes[first : first + _DOWNLOADS_AT_ONCE]
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
@@ -80,11 +80,10 @@ def _local_index(prefix: Path, spare: Path) -> Path:
 
 def merge_indexes(prefixes: Sequence[Path], sizes: Sequence[int], target: Path) -> None:
     """Write the index of the shards' `.bin` files, as if they lay end to end."""
-    parts = [target.with_suffix(f".{kind}") for kind in ("lengths", "offsets", "documents")]
     sequences, entries, dtypes = 0, 1, set()
-    with parts[0].open("w+b") as lengths, parts[1].open("w+b") as offsets, parts[2].open("w+b") as documents:
-        for part in parts:
-            part.unlink()
+    with ExitStack() as spools:
+        parts = [spools.enter_context(tempfile.TemporaryFile(dir=target.parent)) for _ in range(3)]
+        lengths, offsets, documents = parts
         documents.write(bytes(8))
         for index, start in zip(indexes_of(prefixes, sizes), accumulate(sizes, initial=0), strict=False):
             dtypes.add(index.dtype)
@@ -98,13 +97,9 @@ def merge_indexes(prefixes: Sequence[Path], sizes: Sequence[int], target: Path) 
             sequences, entries = sequences + len(index), entries + index.document_count
         with replacing(target) as draft, draft.open("wb") as merged:
             merged.write(index_header(dtypes.pop(), sequences, entries))
-            for spool in (lengths, offsets, documents):
-                _append(spool, merged)
-
-
-def _append(source: BinaryIO, target: BinaryIO) -> None:
-    source.seek(0)
-    shutil.copyfileobj(source, target)
+            for part in parts:
+                part.seek(0)
+                shutil.copyfileobj(part, merged)
 
 
 class ShardedDataset(IndexedDataset):

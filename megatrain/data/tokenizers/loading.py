@@ -21,9 +21,10 @@ from megatrain.data.tokenizers.kinds import (
     Tokenizer,
 )
 from megatrain.errors import InputError, import_hf
+from megatrain.storage.caches import BoundedCache
 from megatrain.storage.copies import local_copy
 from megatrain.storage.paths import is_file, path_of
-from megatrain.utils.files import file_digest, write_json
+from megatrain.utils.files import check_format_version, file_digest, write_json
 from megatrain.utils.reading import read_text
 
 _KINDS = "give char, byte, a SentencePiece .model file, or a Hugging Face name or folder"
@@ -152,9 +153,9 @@ def record_path(prefix: Path) -> Path:
     return path_of(f"{prefix}.tokenizer.json")
 
 
-def _index_digest(prefix: Path) -> str:
+def _index_digest(prefix: Path, cache: BoundedCache | None = None) -> str:
     index = pair_of(prefix)[1]
-    return file_digest(local_copy(index if is_file(index) else listing_of(prefix)))
+    return file_digest(local_copy(index if is_file(index) else listing_of(prefix), cache=cache))
 
 
 def record_tokenizer(prefix: Path, tokenizer: Tokenizer) -> None:
@@ -168,19 +169,19 @@ def record_tokenizer(prefix: Path, tokenizer: Tokenizer) -> None:
     path_of(f"{prefix}.characters.json").unlink(missing_ok=True)
 
 
-def recorded_tokenizer(prefix: Path) -> Tokenizer | None:
-    """Return None for a dataset that another program made, also if it has replaced one of ours."""
+def recorded_tokenizer(prefix: Path, cache: BoundedCache | None = None) -> Tokenizer | None:
+    """Return the tokenizer that `preprocess` recorded, or None if another program has made or replaced the dataset.
+
+    A remote index is downloaded into `cache`, to check that the record is of it.
+    """
     path = record_path(prefix)
     first_version = path_of(f"{prefix}.characters.json")
     try:
         if not is_file(path):
             return CharTokenizer.from_content(first_version.read_bytes()) if first_version.exists() else None
         record = json.loads(path.read_bytes())
-        if (version := record["format_version"]) > FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format version {version}, and this megatrain reads up to {FORMAT_VERSION}; upgrade it"
-            )
-        if record["index_sha256"] != _index_digest(prefix):
+        check_format_version(path, record["format_version"], FORMAT_VERSION)
+        if record["index_sha256"] != _index_digest(prefix, cache):
             return None
         return KINDS[record["kind"]].from_content(base64.b64decode(record["content"]))
     except InputError:

@@ -38,3 +38,7 @@ class AudioRecipe(Recipe):
 
     def code(self) -> AudioRecipeCode:
         return cast(AudioRecipeCode, super().code())
+
+    def training_defaults(self, preset: str) -> dict[str, Any]:
+        every = 1 if preset == "paper" else 10  # epochs, which are short in a small set of clips
+        return {"eval_epoch": every, "save_epoch": every, **super().training_defaults(preset)}

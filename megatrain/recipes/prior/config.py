@@ -27,23 +27,8 @@ class PriorSettings:
 RECIPE = AudioRecipe(
     summary="Train a transformer over the codes of a VQ-VAE.",
     settings=PriorSettings,
-    small={
-        "eval_epoch": 10,
-        "save_epoch": 10,
-        "epochs": 60,
-        "global_batch_size": 16,
-        "lr": 0.003,
-        "lr_warmup_iters": 20,
-        "ema_decay": 0.99,
-    },
-    paper={
-        "eval_epoch": 1,
-        "save_epoch": 1,
-        "global_batch_size": 512,
-        "lr": 0.00015,
-        "lr_warmup_iters": 100,
-        "ema_decay": 0.999,
-    },
+    small={"epochs": 60, "global_batch_size": 16, "lr": 0.003, "lr_warmup_iters": 20, "ema_decay": 0.99},
+    paper={"global_batch_size": 512, "lr": 0.00015, "lr_warmup_iters": 100, "ema_decay": 0.999},
     held_runs=("vqvae",),
     synthesize_flags=("input", "text", "label", "above", "seconds", "temperature"),
 )

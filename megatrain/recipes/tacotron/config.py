@@ -26,7 +26,7 @@ class TacotronSettings:
 RECIPE = AudioRecipe(
     summary="Train Tacotron 2, which turns text into speech.",
     settings=TacotronSettings,
-    small={"eval_epoch": 10, "save_epoch": 10, "epochs": 100, "global_batch_size": 32, "lr": 0.003},
-    paper={"eval_epoch": 1, "save_epoch": 1, "epochs": 500, "global_batch_size": 64, "lr": 0.001, "adam_eps": 1e-06},
+    small={"epochs": 100, "global_batch_size": 32, "lr": 0.003},
+    paper={"epochs": 500, "global_batch_size": 64, "lr": 0.001, "adam_eps": 1e-06},
     synthesize_flags=("text", "label", "seconds"),
 )

@@ -40,15 +40,7 @@ class VoiceConversionSettings:
 RECIPE = AudioRecipe(
     summary="Train LLVC, which turns any voice into one, as it is spoken.",
     settings=VoiceConversionSettings,
-    small={
-        "eval_epoch": 10,
-        "save_epoch": 10,
-        "epochs": 30,
-        "global_batch_size": 16,
-        "lr": 0.001,
-        "adam_beta1": 0.8,
-        "adam_beta2": 0.99,
-    },
-    paper={"eval_epoch": 1, "save_epoch": 1, "global_batch_size": 9, "lr": 0.0005, "epochs": 50},
+    small={"epochs": 30, "global_batch_size": 16, "lr": 0.001, "adam_beta1": 0.8, "adam_beta2": 0.99},
+    paper={"global_batch_size": 9, "lr": 0.0005, "epochs": 50},
     synthesize_flags=("input", "chunk_ms"),
 )

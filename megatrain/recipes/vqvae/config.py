@@ -26,14 +26,7 @@ class VqVaeSettings:
 RECIPE = AudioRecipe(
     summary="Train Jukebox's VQ-VAE, which turns audio into codes and back.",
     settings=VqVaeSettings,
-    small={
-        "eval_epoch": 10,
-        "save_epoch": 10,
-        "epochs": 60,
-        "global_batch_size": 16,
-        "lr": 0.002,
-        "lr_warmup_iters": 20,
-    },
-    paper={"eval_epoch": 1, "save_epoch": 1, "global_batch_size": 256, "lr": 0.0003, "lr_warmup_iters": 100},
+    small={"epochs": 60, "global_batch_size": 16, "lr": 0.002, "lr_warmup_iters": 20},
+    paper={"global_batch_size": 256, "lr": 0.0003, "lr_warmup_iters": 100},
     synthesize_flags=("input", "level"),
 )
