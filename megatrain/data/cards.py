@@ -35,7 +35,7 @@ class Configuration:
 
 
 def read_card(folder: Path) -> dict[str, Any]:
-    """Return the header, which is empty unless it describes a data set."""
+    """Return the YAML header of a folder's README.md. It is empty unless it describes a data set."""
     text, header = _text_of(folder / "README.md"), None
     try:
         if text.lstrip().startswith("---"):

@@ -36,6 +36,8 @@ class Split:
 
 @dataclass(frozen=True)
 class DataSet:
+    """A Hugging Face data set in a folder, as the files of each of its splits."""
+
     name: str
     splits: Mapping[str, Split]  # a lone one that is not named for a use serves any
     chosen: str | None  # the split that the name asks for

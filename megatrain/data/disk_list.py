@@ -21,10 +21,10 @@ _BUFFER_BYTES = 2**20  # a list that is smaller never touches the disk
 
 
 class DiskList(Sequence[Item], Generic[Item]):
-    """Holds 8 bytes of memory for each item, and returns a new copy at each reading. Forked workers can read it too.
+    """A list on disk, which costs 8 bytes of memory for each item. Forked workers can read it too.
 
-    Its file in `folder` has no name, so it goes with the process however that ends, and only what this process has
-    pickled is ever unpickled. The default folder is the cache, since /tmp is often memory.
+    Each reading returns a new copy. The file in `folder` has no name, so it goes with the process however that ends,
+    and only what this process has pickled is ever unpickled. The default folder is the cache, since /tmp is often RAM.
     """
 
     def __init__(self, items: Iterable[Item], folder: str | None = None) -> None:
@@ -41,7 +41,7 @@ class DiskList(Sequence[Item], Generic[Item]):
         return map(self._read, range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
-        """A slice is a view, which reads nothing yet."""
+        """Return an item, or for a slice a view that reads nothing yet."""
         numbers = range(len(self))[index]
         return Selection(self, numbers) if isinstance(numbers, range) else self._read(numbers)
 
@@ -50,7 +50,7 @@ class DiskList(Sequence[Item], Generic[Item]):
 
 
 class Selection(Sequence[Item], Generic[Item]):
-    """Some items of a sequence, which stay where they are."""
+    """A view of some items of a sequence."""
 
     def __init__(self, items: Sequence[Item], indexes: Sequence[int]) -> None:
         self._items, self._indexes = items, indexes
@@ -67,7 +67,7 @@ class Selection(Sequence[Item], Generic[Item]):
 
 
 class _File:
-    """It is read with `pread`, which moves no shared position, and which unlike a mapping adds to no resident set."""
+    """An append-only temporary file. It is read by `pread`, which moves no shared position and maps no memory."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -76,7 +76,7 @@ class _File:
         self._tail = bytearray()
 
     def append(self, content: bytes) -> int:
-        """Return the size so far."""
+        """Append bytes, and return the size so far."""
         self._tail += content
         if len(self._tail) > _BUFFER_BYTES:
             self._write_tail()

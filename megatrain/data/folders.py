@@ -66,7 +66,7 @@ def _for_training(files: dict[str, Path], uses: dict[str, str], folder: Path) ->
 
 
 def _matched_by(pattern: str, use: str) -> list[Path]:
-    """Shards that are named as held out stay apart from training, as in a folder. Source code has no splits."""
+    """Return a glob's files. As in a folder, held-out shards stay out of training; source code has no splits."""
     if not (files := in_order(matching_files(pattern))):
         raise InputError(f"no file matches {pattern}; check the pattern, in which ** stands for any folders")
     if use != "training" or len(files) == 1:

@@ -76,7 +76,7 @@ def respelt(name: str) -> str:
 
 
 def _gist(name: str) -> str:
-    """Blank what can't decide a file's split, so that the library's 50 searches go through few names, and not all."""
+    """Return a name without what can't decide its split, so that the library's 50 searches have few names to try."""
     if name.startswith("data/") and "-of-" in name:  # any word may name such a shard's split
         return name
     return "/".join(re.sub("[0-9]+", "0", part) if _keywords().search(part) else "x" for part in name.split("/"))

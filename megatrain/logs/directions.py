@@ -1,4 +1,4 @@
-"""Which way a score is better, by its name."""
+"""Decides from a score's name whether lower or higher is better."""
 
 import re
 

@@ -1,7 +1,7 @@
-"""What is costing a run time or putting it at risk, with the evidence and what to try.
+"""Finds what costs a run time or puts it at risk, with the evidence and what to try.
 
-Each test has a least share of the time, and most a least size as well: in a tiny model's iteration the optimizer and
-the collectives loom large, and nothing is wrong.
+Each test needs a minimum share of the time, and most also a minimum in milliseconds: in a tiny model's iteration the
+optimizer and the collectives take a large share, and nothing is wrong.
 """
 
 import math

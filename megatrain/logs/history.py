@@ -20,7 +20,7 @@ _NOT_OF_A_RECORD = {"train_iters", "skipped_so_far", "allocated_mb", "max_alloca
 class History:
     """A log's records as arrays. `standing` masks out those that a restart undid, and `steady` also the warm-up.
 
-    In a log of 1 GB an array may take 100 MB, so those who use them hold at most two of their own at once.
+    In a log of 1 GB an array may take 100 MB, so callers should hold at most two of their own at once.
     """
 
     def __init__(self, log: Log) -> None:
@@ -216,7 +216,7 @@ def latest_scores(log: Log, table: ColumnStore) -> list[dict[str, Any]]:
 
 
 def _interval(setting: Any) -> float | None:
-    """Return a log interval as a number. A log of text has it as a word."""
+    """Return a log interval as a number, or None if it is invalid. A text log gives it as a string."""
     with suppress(TypeError, ValueError, OverflowError):
         return float(setting) if 1 <= float(setting) < np.inf else None
     return None

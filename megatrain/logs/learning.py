@@ -52,7 +52,7 @@ class _Losses:
         return float(np.median(self.values[-self.block :]))
 
     def noise(self, stop: int | None = None) -> float:
-        """Return the usual change from one record to the next, beside their trend."""
+        """Return the usual change from one record to the next, once their trend is removed."""
         steps = np.diff(self.values[:stop][-4096:])
         return float(np.median(np.abs(steps - np.median(steps)))) if len(steps) > 2 else 0.0
 
@@ -62,7 +62,7 @@ class _Losses:
 
 
 def learning_finding(history: History, summary: Summary) -> Finding | None:
-    """Return the gravest of the three."""
+    """Return the gravest finding that applies: divergence, no learning or overfitting."""
     if found := _not_finite(history):
         return found
     if history.log.has_phases or (losses := _Losses.of(history)) is None:

@@ -38,6 +38,7 @@ class ColumnStore:
         return list(self.names | dict.fromkeys(self.last_keys))
 
     def begin(self, keys: Keys, values: list[float]) -> None:
+        """Close the last row, and start another with these cells."""
         if self.last_keys:
             numbers, flat = self._recent[self.last_keys]
             if not numbers:

@@ -34,6 +34,8 @@ class _Rule:
 
 
 class Parser:
+    """Adds a log's lines to a `Log`. It learns a rule for each shape of line, and reuses it for later ones."""
+
     def __init__(self, log: Log) -> None:
         self._log, self._rest = log, b""
         self._rules: dict[bytes, _Rule | None] = {}

@@ -105,7 +105,7 @@ def _shared(wanted: _Entry, runs: list[list[_Entry]]) -> list[_Entry] | None:
 
 
 def _data(*entries: _Entry) -> list[Scored]:
-    """Return what the scores were measured on: as their records say if all do, or else as config.json does."""
+    """Return the data that each score was measured on: from the records if all name it, or else from config.json."""
     told = [entry.score.scored for entry in entries if entry.score.scored]
     if len(told) == len(entries):
         return told

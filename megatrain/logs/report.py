@@ -26,6 +26,8 @@ _MOVED = 0.1  # of a timer, if that is also a hundredth of the iteration
 
 @dataclass(frozen=True)
 class Report:
+    """The analysis of one log."""
+
     history: History
     summary: Summary
     findings: list[Finding]

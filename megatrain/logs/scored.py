@@ -22,7 +22,7 @@ _TOLERANCE = 1e-4  # of the norm of a user's examples, which may round different
 
 @dataclass(frozen=True)
 class Scored:
-    """The data of one set. With neither `tokens` nor `text`, it is not known."""
+    """Identifies the data of one validation set. With neither `tokens` nor `text`, that data is not known."""
 
     task: Any = None
     tokens: Any = None
@@ -82,7 +82,7 @@ def _setting_difference(name: str, ours: Any, theirs: Any) -> str:
 
 
 def recorded(sets: Mapping[str, Mapping[str, Any]], name: str) -> Scored:
-    """Return a score's data from a record's `scored`. A plain name is of the first set."""
+    """Return the data of a score, from a record's `scored`. A name with no `SET/` is of the first set."""
     own = name.rpartition("/")[0]
     if own not in sets:
         own = next((each for each, scored in sets.items() if scored.get("task") != BENCHMARK), "")

@@ -27,7 +27,7 @@ class Score:
 
     @property
     def metric(self) -> str:
-        """The name without its set's."""
+        """The score's name, without the `SET/` before it."""
         return self.name.rpartition("/")[2]
 
     @property
@@ -36,7 +36,7 @@ class Score:
 
     @property
     def best(self) -> tuple[int, float] | None:
-        """The iteration and the value. That of pretrained weights does not count, and a tie keeps the earlier."""
+        """The iteration and the value of the best score. Iteration 0 does not count, and a tie keeps the earlier."""
         iterations, values = self.curve
         if self.mode is None or not (trained := iterations > 0).any():
             return None
@@ -72,7 +72,7 @@ def score_of(log: Log, name: str) -> Score:
 
 
 def _alike(log: Log, name: str, last: int) -> tuple[np.ndarray, Scored | None]:
-    """Return a mask of the rows whose score is of the same data as that of the `last`, and what that row says of it."""
+    """Return a mask of the rows that scored the same data as row `last`, and what that row records of the data."""
     stretches = {row: recorded(sets, name) if sets else None for row, sets in log.scored.items()}
     latest = next((stretches[row] for row in reversed(stretches) if row <= last), None)
     is_alike = np.ones(len(log.scores), bool)

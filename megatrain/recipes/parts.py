@@ -19,6 +19,8 @@ from megatrain.errors import InputError
 
 @dataclass(frozen=True)
 class RecipeParts:
+    """What a recipe's `prepare` returns: its model, its task, and its examples with their splits."""
+
     model: Callable[[], nn.Module]
     task: Task
     examples: Any

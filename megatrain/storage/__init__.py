@@ -1,1 +1,1 @@
-"""Paths that may be URLs of fsspec, and what it takes to read and write there as on a disk."""
+"""Reads and writes local paths and fsspec's URLs alike."""

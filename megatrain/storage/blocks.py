@@ -19,7 +19,7 @@ _FORMAT_VERSION = 2  # a block of the first may be of another version of its fil
 
 @dataclass(frozen=True)
 class RemoteFile:
-    """It holds a URL and no connection, which would not survive the fork of a data worker."""
+    """One version of a remote file. It holds no connection, since that would not survive a data worker's fork."""
 
     url: str
     stamp: Stamp
@@ -31,7 +31,7 @@ Range = tuple[RemoteFile, int, int]
 
 
 class BlockCache:
-    """One file of slots, in which each block has one place. All the processes of a host share it, with no lock.
+    """A direct-mapped cache of remote blocks, in one file. All the processes of a host share it, with no lock.
 
     A slot begins with a digest of its block's name and content, so another block or a torn write is only a miss.
     """
@@ -88,7 +88,7 @@ def _seal(block: Block, content: bytes) -> bytes:
 
 
 def _download(blocks: Sequence[Block]) -> dict[Block, bytes]:
-    """Make all the requests at the same time, with one for each run of blocks."""
+    """Download blocks concurrently, with one request for each run of neighbouring ones."""
     if not blocks:
         return {}
     runs: list[list[Block]] = []
@@ -105,7 +105,7 @@ def _download(blocks: Sequence[Block]) -> dict[Block, bytes]:
 
 
 def fetch(ranges: Sequence[Range]) -> list[bytes]:
-    """Read ranges past the cache, or raise if a file is no longer the version that its stamp names."""
+    """Read ranges without the cache, or raise if a file is no longer the version that its stamp names."""
     paths = {file: path_of(file.url) for file in {file for file, _, _ in ranges}}
     first = paths[ranges[0][0]]
     system, _ = file_system(first)

@@ -21,7 +21,7 @@ def cache_folder() -> Path:
 
 
 class BoundedCache:
-    """A folder of entries, from which the least recently used go first. One that any process is using stays."""
+    """A folder of entries that evicts the least recently used, except those that any process is using."""
 
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self._folder = folder
@@ -47,7 +47,7 @@ class BoundedCache:
         return entry
 
     def make_room(self, size: int) -> None:
-        """Call this before adding so many bytes to an entry that is in use."""
+        """Evict entries until `size` more bytes fit. Call it before adding them to an entry that is in use."""
         slack = self.most_bytes // _TRIMS_IN_A_FILLING
         if self._folder in _added and _added[self._folder] + size <= slack:
             _added[self._folder] += size

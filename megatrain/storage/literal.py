@@ -62,7 +62,7 @@ def register(scheme: str) -> type:
 
 
 def __getattr__(name: str) -> type:
-    """Let a worker process unpickle a path."""
+    """Return a scheme's path class by its name, so that a worker process can unpickle a path."""
     if not name.startswith("path_"):
         raise AttributeError(name)
     return register(name.removeprefix("path_"))

@@ -20,6 +20,8 @@ _VERSION_KEYS = [*_TAG_KEYS, "mtime", "created", "Last-Modified"]  # as file sys
 
 
 class Stamp(NamedTuple):
+    """Identifies one version of a file."""
+
     size: int
     version: str  # changes with the content
 
@@ -63,6 +65,7 @@ def check_no_secret(text: str, name: str, verb: str = "has") -> None:
 
 
 def path_of(name: str | os.PathLike[str]) -> Path:
+    """Return the local or remote path that a name or a URL stands for."""
     if not isinstance(name, str | os.PathLike):
         return name
     if not is_url(text := os.fspath(name)) or text.startswith("file://"):
@@ -173,7 +176,7 @@ def remote_files(folder: Path, pattern: str = "**") -> list[Path]:
 
 
 def is_pattern(name: str) -> bool:
-    """Return whether a name is a glob. What is really called so is not, and nor is a data set's `#` choice."""
+    """Return whether a name is a glob. The name of an existing file is not, and nor is a data set's `#` choice."""
     if not glob.has_magic(name):
         return False
     if is_url(name) and glob.has_magic(name.split("/")[2]):
@@ -201,7 +204,7 @@ def matching_files(pattern: str) -> list[Path]:
 
 
 def is_there(name: str) -> bool:
-    """Return whether something is really called so."""
+    """Return whether a file or folder has exactly this name, with any wildcard in it taken literally."""
     path = path_of(name)
     with reporting(path), suppress(PermissionError):  # a key that may list only some names is denied the others
         return exists(path)

@@ -1,4 +1,4 @@
-"""What is particular to S3. Its library finds the credentials and the endpoint in the usual variables and files."""
+"""Checks access to S3, and reads and tidies it. botocore finds the credentials and the endpoint as it usually does."""
 
 import asyncio
 import errno
@@ -26,7 +26,7 @@ def options() -> dict[str, Any]:
 
 
 def check_access(url: str) -> None:
-    """Raise at once, without the patience of later requests, unless the URL can be used."""
+    """Raise unless the URL can be used. It retries less than later requests do, so that a mistake shows at once."""
     import fsspec
 
     bucket, _, key = url.partition("://")[2].partition("/")

@@ -10,7 +10,7 @@ _AT_ONCE = 2**22
 
 
 class WatchedFile:
-    """Make it before the file is opened, and call `check` after each read."""
+    """Detects a rewrite of one file. Create it before the file is opened, and call `check` after each read."""
 
     def __init__(self, path: Path, is_mapped: bool = False) -> None:
         self._path = path

@@ -34,7 +34,7 @@ def using_kernels(tf32: bool = False, deterministic: bool = False, fixed_shapes:
 
 @contextmanager
 def using_threads(count: int) -> Iterator[None]:
-    """Fix a CPU's threads. They divide long sums among them, so their number changes the rounding."""
+    """Set the number of CPU threads for a block. It changes the rounding, since threads divide long sums."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:

@@ -283,7 +283,7 @@ class _Window:
         return _invalid(self._path, self._lines_forgotten + self._text.count("\n", 0, self._position) + 1, why)
 
     def _read_more(self) -> bool:
-        """At least double the text that is left, so that a long value is parsed only a few times."""
+        """Read on, and return whether there was more. The text doubles, so that a long value is parsed few times."""
         left = len(self._text) - self._position
         if left > LONGEST_LINE:
             raise self.invalid(f"an item is longer than {LONGEST_LINE:,} characters")

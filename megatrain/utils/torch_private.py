@@ -69,7 +69,7 @@ def default_compiler_cache() -> str:
 
 
 def trust_vector_instructions() -> None:
-    """Spare the compiler its trial builds, which take seconds to show that torch has this processor's instructions."""
+    """Tell the compiler that this processor's vector instructions work. Its trial builds to find out take seconds."""
     from torch._inductor import config  # slow to import
 
     widest = "AVX512" if torch.cpu._is_avx512_supported() else "AVX2"

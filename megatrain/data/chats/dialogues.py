@@ -35,6 +35,8 @@ _NEVER_CLASSES = {"true", "false", "chosen", "accepted", "rejected", "desirable"
 
 @dataclass(frozen=True)
 class DialogueColumns:
+    """The columns of a table that hold its prompts and responses, or its chats."""
+
     prompts: list[str]  # for a chat, these are all its columns, and the last one holds the replies to learn
     response: str | None
     is_chat: bool = False

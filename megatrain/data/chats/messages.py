@@ -67,12 +67,12 @@ def is_role(word: str) -> bool:
 
 
 def truth_of(value: Any) -> bool | None:
-    """Return None for a value that says neither yes nor no."""
+    """Return whether a value says yes or no, or None if it says neither."""
     return _TRUTH.get(str(value).strip().lower())
 
 
 def is_marked_to_learn(fields: Mapping[str, Any], names: list[str], place: str) -> bool:
-    """Return False if one of the marks of these `names` says so."""
+    """Return whether to learn a row or a reply, which is so unless one of the marks of these `names` says no."""
     marks = {name: fields[name] for name in names if fields.get(name) not in (None, "")}
     for name, value in marks.items():
         if truth_of(value) is None:

@@ -64,13 +64,13 @@ def _literal(text: str) -> Any:
 
 
 def _with_items_parsed(value: Any) -> Any:
-    """A list of the `Json` feature is written with each item as text."""
+    """Parse the items of a list that are JSON texts, which is how `datasets` writes a list of its `Json` feature."""
     is_coded = isinstance(value, list) and all(isinstance(item, str) and item.startswith("{") for item in value)
     return [json.loads(item) for item in value] if is_coded else value
 
 
 def _spells_messages(text: str) -> bool:
-    """Return True also for messages that are cut short, and False for other JSON that has messages inside it."""
+    """Return whether a text spells messages, even ones cut short. JSON that merely contains messages does not."""
     if not (_START.match(text) and _CONTENT.search(text) and any(map(is_role, _ROLE.findall(text)))):
         return False
     try:

@@ -67,6 +67,8 @@ class TemplateError(Exception):
 
 
 class ChatTemplate:
+    """A tokenizer's chat template, which tokenises chats and locates their replies."""
+
     def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
         self._tokenizer = tokenizer
 

@@ -141,7 +141,7 @@ class Transcriber:
 
 
 def _disguised(chat: Sequence[Message], keywords: dict[str, Any], encode: Encoder) -> Disguise | None:
-    """Return None unless the chat spells a special token that is to be text. Calls and tools may spell one too."""
+    """Return a `Disguise` if the chat, its calls or its tools spell a special token that is to be read as text."""
 
     def disguised(value: Any, role: Role = "message") -> Any:
         if isinstance(value, dict):

@@ -159,7 +159,7 @@ def read_numbers(
 
 
 def _decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
-    """Return None if no cell shows it, as 1,234 and 1.234 do not."""
+    """Return the decimal mark of these numbers, or None if no cell shows it, as 1,234 and 1.234 do not."""
     shows_a_point = has_commas = False
     for cell in map(_plain, cells):
         if with_decimal_point(cell) != cell or cell.count(".") > 1:

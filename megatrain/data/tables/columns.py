@@ -27,6 +27,8 @@ _FEWEST_ROWS_TO_JUDGE = 8
 
 @dataclass(frozen=True)
 class Columns:
+    """The columns of a table that hold the model's input texts, and its label."""
+
     texts: list[str]
     label: str | None
 

@@ -212,7 +212,7 @@ def _quoted_records(path: Path, lines: Lines, delimiter: str) -> Iterator[Record
 
 
 def is_sentence_list(path: Path, lines: Lines, usual_names: Collection[str], labels: Collection[str]) -> bool:
-    """Return False if the lines look like rows, or most end in one of the `labels`."""
+    """Return whether a file has a text on each line. It has not if they look like rows, or most end in a label."""
     sample = list(islice((line.strip() for _, line in lines if not line.isspace()), _LINES_TO_JUDGE_BY))
     has_open_quote = any(line.startswith('"') and line.count('"') % 2 for line in sample)
     if not sample or has_open_quote or any("\t" in line or line.lower().startswith("sep=") for line in sample):

@@ -25,6 +25,8 @@ _BLANK = "[MASK]"
 
 @dataclass(frozen=True)
 class Frame:
+    """How a model takes its input: its tokenizer, its length, and how sequences are packed and marked."""
+
     tokenizer: Tokenizer
     length: int  # the most tokens of text in a row
     markers: Markers | None  # of a GLM
@@ -168,6 +170,8 @@ def text_names(count: int) -> list[str]:
 
 
 class Pattern:
+    """A cloze pattern, such as `{text} It was [MASK]`, which puts a row's texts around a blank for each answer."""
+
     def __init__(self, pattern: str, texts: int, frame: Frame) -> None:
         self._frame = frame
         self._names = text_names(texts)

@@ -45,6 +45,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
+    """The rows of a file or of its shards, with their columns and how they were read."""
+
     path: Path
     columns: list[str]  # in lower case; with no header, their numbers from 0
     has_header: bool

@@ -15,7 +15,7 @@ _SEARCHED_BUNDLES = 3  # for examples of lost text, since that tokenises a text 
 
 
 class Audit:
-    """Is told of each file as it is opened, and then of each bundle of passages in order."""
+    """Collects a corpus's findings. Tell it of each file as it is opened, and of each bundle of passages in order."""
 
     def __init__(self, tokenizer: Tokenizer, settings: TextSettings, findings: Findings) -> None:
         self.special = SpecialTokens(tokenizer, settings.special_tokens_as)
@@ -32,7 +32,7 @@ class Audit:
         self._first_documents.append(documents_before)
 
     def check(self, texts: Sequence[str], ids: np.ndarray, ends: np.ndarray) -> None:
-        """`ids` and `ends` are those of the texts, before any end-of-document token is added."""
+        """Record the findings of a bundle. `ids` and `ends` are from before any end-of-document token is added."""
         tokenizer = self._tokenizer
         if self.special.watched:
             places = np.flatnonzero(self._is_special[ids])

@@ -44,9 +44,10 @@ _PROBE_TOKENS = 2**14
 
 
 class TokenCache:
-    """A cache of tokenised text. Ranks that share the folder take a lock, and others each build the same bytes.
+    """A cache of tokenised text, and of the indexes and blocks of remote corpora.
 
-    So no rank waits for a file that another was meant to write.
+    Ranks that share the folder take a lock, and others each build the same bytes. So no rank waits for a file that
+    another was meant to write.
     """
 
     def __init__(
@@ -265,7 +266,7 @@ def _weight(word: str) -> float | None:
 
 
 def _is_prefix(name: str) -> bool:
-    """Return whether an indexed dataset is really called so."""
+    """Return whether an indexed dataset has exactly this prefix, with any wildcard in it taken literally."""
     return any(is_there(name + suffix) for suffix in (".idx", ".shards.json"))
 
 
@@ -299,6 +300,8 @@ def source_of(name: str, use: str = "training") -> Source:
 
 @dataclass(frozen=True)
 class Corpus:
+    """An open dataset of tokens, with the checks of its ids and the fingerprints by which a resume knows it."""
+
     name: str
     dataset: IndexedDataset
     cache: TokenCache | None = field(default=None, compare=False)
@@ -320,7 +323,7 @@ class Corpus:
 
     @cached_property
     def record(self) -> dict[str, str | None]:
-        """What a run stores, to know the same tokens again wherever they lie. See `have_same_tokens`."""
+        """The digests that a run stores, to recognise these tokens wherever they lie. See `have_same_tokens`."""
         dataset = self.dataset
         content = self.fingerprint if self.is_scanned else None
         version = None
@@ -374,7 +377,7 @@ class Corpus:
 
 
 def have_same_tokens(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """Compare two records of a run's data, by the best that both have: all the content, a store's ETags, or probes."""
+    """Return whether two records are of the same tokens, by the best that both have: content, ETags or probes."""
     if (before := _content_of(old)) and (now := _content_of(new)):
         return before == now
     if old.get("url") and old["url"] == new.get("url") and old["version"] != new["version"]:
@@ -383,6 +386,9 @@ def have_same_tokens(old: dict[str, Any], new: dict[str, Any]) -> bool:
 
 
 def _content_of(record: dict[str, Any]) -> str | None:
-    """An older record has no `content`. Its corpus was scanned if its probes have a digest of their own."""
+    """Return the digest of all of a record's tokens, if it has one.
+
+    An older record has no `content`, but its fingerprint is that digest if its probes have a digest of their own.
+    """
     was_scanned = record.get("probed") not in (None, record["fingerprint"])
     return record.get("content") or (record["fingerprint"] if was_scanned else None)

@@ -116,7 +116,7 @@ class IndexedDataset(Index):
         return self.read([(start, start + int(self.lengths[sequence]))])[0]
 
     def read(self, spans: Sequence[tuple[int, int]]) -> list[np.ndarray]:
-        """Return the tokens from each first place up to its stop."""
+        """Return the tokens of each span, which is a start and a stop."""
         self.check_unchanged()  # reading a map of a file that has shrunk kills the process
         found = [self.tokens[first:stop].copy() for first, stop in spans]
         self.check_unchanged()
@@ -212,7 +212,7 @@ class IndexedWriter:
         self._open_length += len(tokens)
 
     def extend_documents(self, tokens: np.ndarray, ends: list[int]) -> None:
-        """Add tokens, with the end of a document at each of these places among them."""
+        """Add tokens, and end a document at each of the offsets in `ends`."""
         first, last = (ends[0], ends[-1]) if ends else (0, 0)
         if ends:
             self.extend(tokens[:first])

@@ -136,7 +136,7 @@ def _shards_of(files: list[Path], how: Tokenising, folder: Path) -> list[_Shard]
 
 
 def _unfinished(shards: Sequence[_Shard]) -> list[_Shard]:
-    """A shard's index is written last."""
+    """Return the shards that have no index yet, which is the last of their files to be written."""
     if not shards:
         return []
     indexes = _names_in(shards[0].prefix.parent, ".idx")
@@ -175,7 +175,7 @@ def _write_shard(how: Tokenising, shard: _Shard, bar: tqdm | None = None) -> Non
 
 @contextmanager
 def _telling_of_failure(marker: Path, output: Output) -> Iterator[None]:
-    """Leave another rank's error where the first, which waits for its shards, will find it."""
+    """Write this rank's error to `marker`, so that the first rank stops waiting for its shards."""
     if output.ranks > 1 and not output.rank:
         marker.unlink(missing_ok=True)
     try:

@@ -103,7 +103,7 @@ def merge_indexes(prefixes: Sequence[Path], sizes: Sequence[int], target: Path) 
 
 
 class ShardedDataset(IndexedDataset):
-    """Its tokens stay in their files. `index` is a local file that describes them all."""
+    """Several shards, or a remote one, read as one dataset. `index` is a local file that describes them all."""
 
     def __init__(self, prefixes: Sequence[Path], stamps: Sequence[Stamp], index: Path, cache: BlockCache) -> None:
         self._starts = np.cumsum([0, *(stamp.size for stamp in stamps)])
@@ -143,7 +143,7 @@ class ShardedDataset(IndexedDataset):
             start = end
 
     def _read_local(self, file: RemoteFile, start: int, stop: int) -> bytes:
-        """It opens the file each time, since a corpus may have more shards than a process may have open files."""
+        """Read a range of a local shard. It is opened each time, since a process may hold only so many files."""
         try:
             with open(file.url, "rb", buffering=0) as content:
                 found = os.pread(content.fileno(), stop - start, start)

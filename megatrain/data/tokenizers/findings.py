@@ -31,6 +31,8 @@ class Finding:
 
 @dataclass
 class Findings:
+    """Counts the special tokens that a text spells and what its tokenizer loses, with the first place of each."""
+
     found: dict[Kind, Finding] = field(default_factory=dict)
 
     def add(self, kind: Kind, count: int, place: str, examples: Iterable[str] = ()) -> None:

@@ -24,6 +24,8 @@ NO_TEMPLATE = "the tokenizer has no chat template; give it one with --chat-templ
 
 
 class Tokenizer(ABC):
+    """Turns text into ids and back. It can be serialised, so that a checkpoint carries its own."""
+
     kind: ClassVar[str]
     file_name: ClassVar[str]  # in a checkpoint's folder
     vocab_size: int

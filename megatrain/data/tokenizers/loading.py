@@ -36,7 +36,7 @@ FORMAT_VERSION = 2  # version 1 is PREFIX.characters.json, which only a char tok
 def choose_tokenizer(
     settings: TokenizerSettings, stored: Tokenizer | None, characters: Callable[[], str]
 ) -> Tokenizer | None:
-    """Like `open_tokenizer`, for weights trained with `stored`. The flags may omit it, but not change its ids."""
+    """Return the tokenizer for weights trained with `stored`. The flags may omit it, but not change its ids."""
     tokenizer = _named_or_stored(settings, stored, characters)
     if settings.chat_template is None:
         return tokenizer

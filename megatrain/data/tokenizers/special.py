@@ -30,7 +30,7 @@ class Spelt(NamedTuple):
 
 
 class SpecialTokens:
-    """`reading` is the value of --special-tokens-as."""
+    """Finds the special tokens that a text spells, and encodes them as `reading`, or --special-tokens-as, says."""
 
     def __init__(self, tokenizer: Tokenizer, reading: str = "auto") -> None:
         self.reading = reading
@@ -118,7 +118,7 @@ class SpecialTokens:
 
     @cached_property
     def _may_spell(self) -> re.Pattern[str]:
-        """Matches any text that spells a watched token, and few others, which saves tokenising those twice."""
+        """A pattern that matches any text which spells a watched token. It saves tokenising most others twice."""
         if self._owner.normalises and any(self._owner.added_tokens[id].normalized for id in self.watched):
             return re.compile("")
         return re.compile("|".join({re.escape(spelling[:3]) for spelling in self.watched.values()}))

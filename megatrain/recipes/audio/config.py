@@ -34,6 +34,8 @@ class AudioRecipeCode(RecipeCode, Protocol):
 
 @dataclass(frozen=True)
 class AudioRecipe(Recipe):
+    """A recipe whose model `megatrain synthesize` can run."""
+
     synthesize_flags: tuple[str, ...]  # those of `megatrain synthesize` that it uses
 
     def code(self) -> AudioRecipeCode:

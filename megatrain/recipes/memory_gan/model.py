@@ -16,6 +16,8 @@ _LEAST_PROBABILITY = 1e-3
 
 
 class SlotMemory(nn.Module):
+    """The discriminator's memory, which judges a query by the real and fake slots that are nearest to it."""
+
     def __init__(self, settings: MemoryGanSettings) -> None:
         super().__init__()
         slots = settings.memory_size

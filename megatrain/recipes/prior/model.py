@@ -109,6 +109,8 @@ class CodeTransformer(nn.Module):
 
 
 class Prior(nn.Module):
+    """A transformer over the codes of one level of a VQ-VAE, together with that frozen VQ-VAE."""
+
     def __init__(self, settings: PriorSettings, vqvae: VqVae, labels: Sequence[str], characters: str) -> None:
         super().__init__()
         self.settings = settings

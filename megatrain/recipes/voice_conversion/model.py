@@ -39,7 +39,7 @@ class History:
 
 
 class _Basis(nn.Module):
-    """A linear map of each two neighbouring frames, which starts as a given one."""
+    """A learnt linear map of each two neighbouring frames, initialised to `start`."""
 
     def __init__(self, start: Tensor) -> None:
         super().__init__()

@@ -74,6 +74,8 @@ class LevelOutput:
 
 
 class Level(nn.Module):
+    """The autoencoder of one level, which has a code for every `hop` samples."""
+
     def __init__(self, settings: VqVaeSettings, hop: int) -> None:
         super().__init__()
         width, self.hop, strides = settings.channels, hop, []
