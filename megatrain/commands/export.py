@@ -13,7 +13,7 @@ from megatrain.config.tools import ExportSettings
 from megatrain.convert.adapters.exporting import export_adapter
 from megatrain.convert.adapters.writing import ADAPTER_CONFIG
 from megatrain.convert.exporting import export
-from megatrain.convert.families.own.family import MODELLING_FILE
+from megatrain.convert.families.own.sources import MODELLING_FILE
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 from megatrain.storage.paths import is_remote, path_of

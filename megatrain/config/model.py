@@ -155,6 +155,11 @@ class ModelSettings:
         return self.kv_channels or self.hidden_size // self.num_attention_heads
 
     @property
+    def padded_head_size(self) -> int:
+        """The width to which latent attention pads queries, keys and values, since fused kernels need one for all."""
+        return max(self.head_size, self.v_head_dim) if self.multi_latent_attention else self.head_size
+
+    @property
     def rotated_size(self) -> int:
         return self.qk_pos_emb_head_dim if self.multi_latent_attention else self.head_size
 

@@ -2,7 +2,6 @@
 
 import math
 import re
-import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -18,7 +17,8 @@ from megatrain.config.glm_markers import embedding_rows
 from megatrain.config.resolve import stored_model_settings
 from megatrain.contracts import WEIGHTS, tensors_of
 from megatrain.convert.exported_tokenizer import as_transformers_tokenizer, loads_unchanged, save_tokenizer
-from megatrain.convert.families.own.family import MODELLING_FILE, Own
+from megatrain.convert.families.own.family import Own
+from megatrain.convert.families.own.sources import exported_sources
 from megatrain.convert.families.registry import Target, parts_of, targets_for
 from megatrain.convert.fetching import GENERATION
 from megatrain.convert.loading import blank_model
@@ -122,7 +122,8 @@ def _built_in(job: _Export) -> tuple[str, NamedTensors]:
             config |= {"id2label": dict(enumerate(labels)), "label2id": {label: n for n, label in enumerate(labels)}}
         write_json(job.folder / "config.json", config)
         if isinstance(target.family, Own):
-            shutil.copyfile(MODELLING_FILE, job.folder / MODELLING_FILE.name)
+            for name, text in exported_sources().items():
+                (job.folder / name).write_text(text, encoding="utf-8")
         elif hasattr(import_hf("transformers"), config["architectures"][0]) and job.keeps_its_tokenizer():
             break
     return config["architectures"][0], _converted_tensors(job, target)

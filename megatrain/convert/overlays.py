@@ -11,7 +11,7 @@ from megatrain.config.resolve import stored_values
 from megatrain.config.settings import FreezingSettings
 from megatrain.contracts import AVERAGES, WEIGHTS
 from megatrain.distributed.ranks import Ranks
-from megatrain.models.layers import InitialWeights
+from megatrain.models.initial_weights import InitialWeights
 from megatrain.models.lora import LEFT, RIGHT, factors_of
 
 _VOCABULARY_TENSORS = {"embedding.tokens.weight", "head.weight"}

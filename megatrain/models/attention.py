@@ -4,21 +4,18 @@ Shapes: B samples, S positions, H heads, D features in a head.
 """
 
 import math
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
-from torch.utils.checkpoint import checkpoint
 
 from megatrain.config.model import ModelSettings
 from megatrain.models.layers import Linear, make_norm
-from megatrain.models.masks import Mask, Visibility, attend_by_rows, attend_densely
+from megatrain.models.masks import Mask, Visibility, attend_densely, dense_mask
 from megatrain.models.rotary import Rotation, rotate
-
-# Limits of chunked attention. A shorter sequence gains nothing, and a longer one's scores take too much memory.
-_SHORTEST, _LONGEST = 256, 2048
-_LEAST_ROWS, _MOST_CHUNKS = 128, 4  # each chunk is compiled separately
+from megatrain.models.strips import attend_by_rows
 
 
 class KeyValueCache:
@@ -65,7 +62,42 @@ class Memory:
 Cache = KeyValueCache | Memory
 
 
+@dataclass
+class AttentionContext:
+    """What an attention layer is given beside its input: where the tokens are, and which of them each one sees."""
+
+    x: Tensor  # the block's input (B, S, W)
+    core: nn.Module
+    rotation: Rotation | None
+    visible: Mask
+    cache: Cache | None = None
+    first_values: Tensor | None = None  # of a value residual, (B, S, H x D)
+    values: Tensor | None = None  # this layer's own, which `attend` leaves here for a value residual
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Return softmax attention over (B, H, S, D), with the rotary positions, the mask and the cache applied.
+
+        Keys and values may have fewer heads than the queries.
+        """
+        if self.first_values is not None:
+            own = values.transpose(1, 2)
+            self.values = own.flatten(2)
+            values = ((own + self.first_values.view_as(own)) / 2).transpose(1, 2)
+        return self.core(queries, keys, values, self.rotation, self.visible, self.cache)
+
+    def rotate(self, heads: Tensor) -> Tensor:
+        """Return queries or keys (B, H, S, D) with their rotary positions, if the model has those."""
+        return heads if self.rotation is None else rotate(heads, self.rotation)
+
+    @property
+    def mask(self) -> Tensor:
+        """Whether each query sees each key, as (B, 1, S, S) booleans. It has the documents and any window."""
+        return dense_mask(self.visible, self.x.shape[0], self.x.shape[1], self.x.device)
+
+
 class Attention(nn.Module):
+    """The built-in attention layer: `qkv` projects to the heads, and `out` back."""
+
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         width = settings.hidden_size
@@ -80,20 +112,13 @@ class Attention(nn.Module):
         if self.norms_across_heads or self._norms_each_head:
             self.query_norm = make_norm(settings, self.head_size if self._norms_each_head else self.widths[0])
             self.key_norm = make_norm(settings, self.head_size if self._norms_each_head else self.widths[1])
-        self.core: nn.Module = CoreAttention(settings, self.head_size)
 
-    def forward(
-        self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None, first_values: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Return the output, and this layer's own values (B, S, H x D). It uses their mean with any `first_values`."""
+    def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         queries, keys, values = self.project(x).unflatten(-1, (-1, self.head_size)).split(self.heads, dim=2)
-        own_values = values.flatten(2)
-        if first_values is not None:
-            values = (values + first_values.view_as(values)) / 2
         if self._norms_each_head:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
-        queries, keys, values = (part.transpose(1, 2) for part in (queries, keys, values))
-        return self.out(self.core(queries, keys, values, rotation, mask, cache).transpose(1, 2).flatten(2)), own_values
+        attended = context.attend(*(part.transpose(1, 2) for part in (queries, keys, values)))
+        return self.out(attended.transpose(1, 2).flatten(2))
 
     def project(self, x: Tensor) -> Tensor:
         """Return the queries, keys and values, side by side in the last dimension."""
@@ -106,14 +131,12 @@ class Attention(nn.Module):
 class CoreAttention(nn.Module):
     """Attention between the projections, which has no weights. Its inputs and output are (B, H, S, D)."""
 
-    def __init__(self, settings: ModelSettings, head_size: int) -> None:
-        """`head_size` is D, which latent attention may have padded."""
+    def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         self.dropout = settings.attention_dropout
         # The kernels divide the scores by the root of D, so the queries take the rest of the scale.
-        factor = (settings.softmax_scale or settings.head_size**-0.5) * math.sqrt(head_size)
+        factor = (settings.softmax_scale or settings.head_size**-0.5) * math.sqrt(settings.padded_head_size)
         self._factor = None if math.isclose(factor, 1) else factor
-        self.prefers_chunks = False  # set for compiled blocks on some processors
 
     def forward(
         self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None
@@ -124,45 +147,13 @@ class CoreAttention(nn.Module):
             queries, keys = rotate(queries, rotation), rotate(keys, rotation)
         if cache is not None:
             keys, values = cache.extend(keys, values)
-        if self.prefers_chunks and self.training and mask is None and not self.dropout and _suit_chunks(queries):
-            return attend_in_chunks(queries, keys, values)
-        return _attend(queries, keys, values, mask, self.dropout if self.training else 0.0)
+        return self.attend(queries, keys, values, mask, self.dropout if self.training else 0.0)
 
-
-def _suit_chunks(queries: Tensor) -> bool:
-    return queries.dtype == torch.bfloat16 and _SHORTEST <= queries.shape[2] <= _LONGEST
-
-
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, dropout: float) -> Tensor:
-    if isinstance(mask, BlockMask):
-        return flex_attention(queries, keys, values, block_mask=mask, enable_gqa=queries.shape[1] > keys.shape[1])
-    if isinstance(mask, Visibility):
-        seed = torch.randint(2**62, ()) if dropout else None
-        return attend_by_rows(queries, keys, values, *mask, dropout, seed)
-    return attend_densely(queries, keys, values, mask, dropout)
-
-
-def attend_in_chunks(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Compute causal attention over (B, H, S, D) as plain matrix products, a few chunks of queries at a time.
-
-    It is for processors on which torch's flash kernel uses bf16 instructions badly, and pays only when compiled. Each
-    chunk skips the keys that lie after it. The backward pass recomputes the scores, so none are kept.
-    """
-    length = queries.shape[2]
-    rows = max(_LEAST_ROWS, math.ceil(length / _MOST_CHUNKS))
-    queries = queries.unflatten(1, (keys.shape[1], -1))  # (B, key heads, query heads of each, S, D)
-    chunks = []
-    for start in range(0, length, rows):
-        end = start + rows
-        parts = (queries[..., start:end, :], keys[..., :end, :], values[..., :end, :])
-        chunks.append(checkpoint(_attend_last, *parts, use_reentrant=False))
-    return torch.cat(chunks, dim=3).flatten(1, 2)
-
-
-def _attend_last(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Attend with the `queries` of the last R positions: (B, K, G, R, D) for K key heads of G query heads each."""
-    *_, groups, rows, size = queries.shape
-    scores = (queries.flatten(2, 3) @ keys.mT).unflatten(2, (groups, rows)).float() / math.sqrt(size)
-    places = torch.arange(keys.shape[2], device=keys.device)
-    weights = scores.masked_fill(places > places[-rows:, None], -math.inf).softmax(-1).to(values.dtype)
-    return (weights.flatten(2, 3) @ values).unflatten(2, (groups, rows))
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, dropout: float) -> Tensor:
+        """Call the kernel that takes this kind of mask."""
+        if isinstance(mask, BlockMask):
+            return flex_attention(queries, keys, values, block_mask=mask, enable_gqa=queries.shape[1] > keys.shape[1])
+        if isinstance(mask, Visibility):
+            seed = torch.randint(2**62, ()) if dropout else None
+            return attend_by_rows(queries, keys, values, *mask, dropout, seed)
+        return attend_densely(queries, keys, values, mask, dropout)

@@ -12,12 +12,14 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from megatrain.config.model import ModelSettings
 from megatrain.models.attention import Cache, CoreAttention, KeyValueCache
+from megatrain.models.backbone import Backbone, Block
 from megatrain.models.experts.mixture import Mixture
 from megatrain.models.layers import Replacement
 from megatrain.models.loss import exponentiate
 from megatrain.models.masks import Mask, by_blocks
 from megatrain.models.rotary import Rotation
-from megatrain.models.transformer import Backbone, Block, Transformer
+from megatrain.models.strips import attend_in_chunks, suit_chunks
+from megatrain.models.transformer import Transformer
 from megatrain.storage.caches import cache_folder
 from megatrain.utils import hardware, torch_private
 from megatrain.utils.seeds import derive_seed
@@ -77,6 +79,15 @@ class TunedBlock(Replacement, Block):
         return run(x, rotation, mask, cache, first_values)
 
 
+class _ChunkedAttention(Replacement, CoreAttention):
+    """The core of a compiled block, on a processor where torch's flash kernel is slow in bf16."""
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, dropout: float) -> Tensor:
+        if self.training and mask is None and not dropout and suit_chunks(queries):
+            return attend_in_chunks(queries, keys, values)
+        return super().attend(queries, keys, values, mask, dropout)
+
+
 def tune(
     model: nn.Module, compile: bool, recomputation: str = "none", fixed_shapes: bool = True, on_gpu: bool = False
 ) -> None:
@@ -112,9 +123,9 @@ def tune(
         if fixed_shapes and on_gpu and _suits_flex_attention(model.settings):
             model.training_mask = by_blocks
         if fixed_shapes and not on_gpu and recomputation != "selective" and hardware.has_slow_bf16_attention():
-            for module in model.modules():
+            for name, module in list(model.named_modules()):
                 if isinstance(module, CoreAttention):
-                    module.prefers_chunks = True
+                    model.set_submodule(name, _ChunkedAttention(module))
 
 
 def prepare_compiler(host: int) -> None:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.errors import InputError, import_hf
+from megatrain.models.backbone import Backbone
 from megatrain.models.lora import Update
-from megatrain.models.transformer import Backbone
 
 Architecture = Literal["decoder", "encoder", "encoder-decoder"]
 

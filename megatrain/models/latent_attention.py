@@ -9,10 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.config.model import ModelSettings
-from megatrain.models.attention import Cache, CoreAttention
+from megatrain.models.attention import AttentionContext
 from megatrain.models.layers import Linear
-from megatrain.models.masks import Mask
-from megatrain.models.rotary import Rotation
 
 _EPSILON = 1e-6  # of the latent vectors' norms, whatever the other norms have
 
@@ -26,7 +24,7 @@ class LatentAttention(nn.Module):
         self._key_parts = [settings.qk_head_dim, settings.qk_pos_emb_head_dim]
         self._latent_parts = [settings.kv_lora_rank, settings.qk_pos_emb_head_dim]
         self._is_interleaved = settings.rotary_interleaved
-        self._padded_size = max(settings.head_size, self.value_size)  # fused kernels need one width for all three
+        self._padded_size = settings.padded_head_size
         rank = settings.q_lora_rank
         self.query_down = Linear(width, rank, bias=False) if rank else nn.Identity()
         self.query_norm = nn.RMSNorm(rank, _EPSILON) if rank else nn.Identity()
@@ -35,12 +33,8 @@ class LatentAttention(nn.Module):
         self.key_value_norm = nn.RMSNorm(settings.kv_lora_rank, _EPSILON)
         self.key_value_up = Linear(settings.kv_lora_rank, heads * (settings.qk_head_dim + self.value_size), bias=False)
         self.out = Linear(heads * self.value_size, width, bias=False)
-        self.core: nn.Module = CoreAttention(settings, self._padded_size)
 
-    def forward(
-        self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None, first_values: None = None
-    ) -> tuple[Tensor, None]:
-        """Return the output. It hands on no values for a value residual."""
+    def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         queries = self.query_up(self.query_norm(self.query_down(x))).unflatten(-1, (-1, sum(self._key_parts)))
         latent, shared = self.key_value_down(x).split(self._latent_parts, dim=-1)
         sizes = [self._key_parts[0], self.value_size]
@@ -48,8 +42,8 @@ class LatentAttention(nn.Module):
         queries = self._heads_of(*queries.split(self._key_parts, dim=-1))
         keys = self._heads_of(keys, shared[:, :, None].expand(-1, -1, keys.shape[2], -1))
         padded = (F.pad(each, (self._padded_size - each.shape[-1], 0)) for each in (queries, keys, values))
-        attended = self.core(*(each.transpose(1, 2) for each in padded), rotation, mask, cache)
-        return self.out(attended[..., -self.value_size :].transpose(1, 2).flatten(2)), None
+        attended = context.attend(*(each.transpose(1, 2) for each in padded))
+        return self.out(attended[..., -self.value_size :].transpose(1, 2).flatten(2))
 
     def _heads_of(self, fixed: Tensor, rotated: Tensor) -> Tensor:
         """Return heads (B, S, H, features), whose last features are paired as `rotate` expects."""

@@ -1,24 +1,19 @@
-"""Which keys each query sees, and attention under such a rule in memory that is linear in the length.
+"""Which keys each query sees: as a rule, and as the mask that suits each kernel.
 
 Shapes: B samples, S queries, L keys, H heads, D features in a head.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask
-
-from megatrain.models.strips import attend_by_products, gradients_by_products, suits_products
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, create_mask
 
 LONGEST_DENSE = 2048  # up to this many keys, the whole mask is made once and all layers share it
 ROWS = 512  # beyond that, it is made for this many queries at a time
-_ROWS_ON_A_CPU = 128  # few enough for their scores to stay in the cache
-_KEY_STEP = 32  # a kernel is built for each number of keys, so there should be few
 _ENDLESS = 2**30
 
 
@@ -92,6 +87,15 @@ def _compiled_block_mask() -> Callable[..., BlockMask]:
     return torch.compile(create_block_mask, dynamic=False)
 
 
+def dense_mask(mask: Mask, samples: int, length: int, device: torch.device) -> Tensor:
+    """Return any mask of a call with no cache as (B, 1, S, S) booleans."""
+    if isinstance(mask, BlockMask):
+        mask = create_mask(mask.mask_mod, samples, 1, length, length, device)
+    if not isinstance(mask, Tensor):
+        mask = (mask or Visibility(0, _ENDLESS, None, None)).dense(samples, range(length), range(length), device)
+    return mask.expand(samples, 1, length, length)
+
+
 def attend_densely(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
     groups = queries.shape[1] // keys.shape[1]
     if groups > 1 and queries.is_cuda and (mask is not None or queries.dtype == torch.float32):
@@ -102,97 +106,3 @@ def attend_densely(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor |
     return F.scaled_dot_product_attention(
         queries, keys, values, attn_mask=mask, dropout_p=dropout, is_causal=mask is None, enable_gqa=groups > 1
     )
-
-
-@torch.library.custom_op("megatrain::attend_by_rows", mutates_args=())
-def attend_by_rows(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    past: int,
-    reach: int,
-    documents: Tensor | None,
-    in_view: Tensor | None,
-    dropout: float,
-    seed: Tensor | None,
-) -> Tensor:
-    """Attend over (B, H, S, D) under a `Visibility`, a few queries at a time. No mask or score is kept.
-
-    It is an operator, so that a compiled block calls it and does not unroll it.
-    """
-    output = torch.empty_like(queries, memory_format=torch.contiguous_format)
-    attend = attend_by_products if suits_products(queries, dropout) else partial(attend_densely, dropout=dropout)
-    with _seeded(seed, queries.device):
-        for rows, seen, mask in _strips(Visibility(past, reach, documents, in_view), queries, keys):
-            output[:, :, rows] = attend(queries[:, :, rows], keys[:, :, seen], values[:, :, seen], mask)
-    return output
-
-
-@torch.library.custom_op("megatrain::attend_by_rows_backward", mutates_args=())
-def _gradients_by_rows(
-    gradient: Tensor,
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    past: int,
-    reach: int,
-    documents: Tensor | None,
-    in_view: Tensor | None,
-    dropout: float,
-    seed: Tensor | None,
-) -> list[Tensor]:
-    sums = [each.new_zeros(each.shape, dtype=torch.float32) for each in (queries, keys, values)]
-    with _seeded(seed, queries.device):
-        for rows, seen, mask in _strips(Visibility(past, reach, documents, in_view), queries, keys):
-            parts = (queries[:, :, rows], keys[:, :, seen], values[:, :, seen])
-            if suits_products(queries, dropout):
-                gradients = gradients_by_products(gradient[:, :, rows], *parts, mask)
-            else:
-                _, pull_back, *_ = torch.func.vjp(partial(attend_densely, mask=mask, dropout=dropout), *parts)
-                gradients = pull_back(gradient[:, :, rows])
-            for total, span, part in zip(sums, (rows, seen, seen), gradients, strict=True):
-                total[:, :, span] += part
-    return [total.to(each.dtype) for total, each in zip(sums, (queries, keys, values), strict=True)]
-
-
-def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    queries, keys, values, ctx.past, ctx.reach, documents, in_view, ctx.dropout, seed = inputs
-    ctx.save_for_backward(queries, keys, values, documents, in_view, seed)
-
-
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    queries, keys, values, documents, in_view, seed = ctx.saved_tensors
-    rule = Visibility(ctx.past, ctx.reach, documents, in_view)
-    return *_gradients_by_rows(gradient, queries, keys, values, *rule, ctx.dropout, seed), *[None] * 6
-
-
-attend_by_rows.register_fake(lambda queries, *rest: queries.new_empty(queries.shape))
-attend_by_rows.register_autograd(_backward, setup_context=_keep_inputs)
-_gradients_by_rows.register_fake(lambda gradient, *inputs: [each.new_empty(each.shape) for each in inputs[:3]])
-
-
-def _strips(rule: Visibility, queries: Tensor, keys: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Yield some queries, the keys that they may see, and their mask."""
-    step = min(ROWS, _ROWS_ON_A_CPU) if queries.is_cpu else ROWS
-    for first in range(0, queries.shape[2], step):
-        rows = range(queries.shape[2])[first : first + step]
-        seen = range(keys.shape[2])
-        if rule.in_view is None:
-            seen = range(max(0, rule.past + first + 1 - rule.reach), rule.past + rows.stop)
-        if queries.is_cpu and rule.documents is not None:  # on a GPU, finding where they start would wait for it
-            own = rule.documents[:, rule.past + rows.start : rule.past + rows.stop].unique()
-            unseen = int(torch.isin(rule.documents[:, seen.start : seen.stop], own).any(0).byte().argmax())
-            seen = seen[unseen - unseen % _KEY_STEP :]
-        mask = rule.dense(len(queries), rows, seen, queries.device)
-        yield slice(rows.start, rows.stop), slice(seen.start, seen.stop), mask
-
-
-@contextmanager
-def _seeded(seed: Tensor | None, device: torch.device) -> Iterator[None]:
-    """Draw the same dropout in the backward pass as in the forward pass."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=seed is not None):
-        if seed is not None:
-            torch.default_generator.manual_seed(int(seed))
-        if seed is not None and device.type == "cuda":
-            torch.cuda.manual_seed(int(seed))
-        yield

@@ -5,8 +5,9 @@ from collections.abc import Collection
 from torch import Tensor, nn
 
 from megatrain.config.settings import PhaseSettings
+from megatrain.models.backbone import Backbone
 from megatrain.models.compile import hidden_matrices
-from megatrain.models.transformer import Backbone, Classifier, Head
+from megatrain.models.transformer import Classifier, Head
 from megatrain.optim.registry import OPTIMIZERS
 
 

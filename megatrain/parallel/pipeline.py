@@ -21,7 +21,8 @@ from torch import Tensor, nn
 from megatrain.config.model import ModelSettings
 from megatrain.contracts import MicroBatch
 from megatrain.models.attention import Cache
-from megatrain.models.transformer import Backbone, Block, Labels, Scope, Transformer, flops_per_token
+from megatrain.models.backbone import Backbone, Block, Scope
+from megatrain.models.transformer import Labels, Transformer, flops_per_token
 from megatrain.parallel.mesh import Link, Mesh, spans
 from megatrain.parallel.schedule import forward_steps, most_unconfirmed, training_steps
 

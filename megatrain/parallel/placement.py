@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from megatrain.contracts import WEIGHTS, MicroBatch, Piece, TensorSource
 from megatrain.distributed.ranks import Ranks
 from megatrain.models.attention import Cache
+from megatrain.models.backbone import Backbone, Scope
 from megatrain.models.layers import Replacement
-from megatrain.models.transformer import Backbone, Classifier, Labels, Scope, Transformer
+from megatrain.models.transformer import Classifier, Labels, Transformer
 from megatrain.parallel.experts import split_experts
 from megatrain.parallel.mesh import Mesh, all_reduced, own_noise
 from megatrain.parallel.pipeline import Stage

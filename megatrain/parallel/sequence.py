@@ -8,11 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.distributed.ranks import Ranks
-from megatrain.models.attention import Attention, Cache
-from megatrain.models.latent_attention import LatentAttention
+from megatrain.models.attention import Cache
+from megatrain.models.backbone import Backbone, Block
 from megatrain.models.masks import Mask
 from megatrain.models.rotary import Rotation
-from megatrain.models.transformer import Backbone
 from megatrain.parallel.mesh import exchanged, spans, summed
 
 
@@ -40,8 +39,9 @@ class UlyssesAttention(nn.Module):
 
 
 def split_attention(model: Backbone, ranks: Ranks) -> None:
-    for attention in [module for module in model.modules() if isinstance(module, Attention | LatentAttention)]:
-        attention.core = UlyssesAttention(attention.core, ranks)
+    for block in model.blocks:
+        assert isinstance(block, Block)
+        block.core = UlyssesAttention(block.core, ranks)
 
 
 def padded(values: Tensor | None, ranks: Ranks, value: int = 0) -> Tensor | None:

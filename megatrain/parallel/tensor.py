@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from megatrain.contracts import Piece, TensorSource
 from megatrain.distributed.ranks import Ranks
 from megatrain.models.attention import Attention
+from megatrain.models.backbone import Backbone, Block
 from megatrain.models.experts.mixture import Mixture
 from megatrain.models.latent_attention import LatentAttention
 from megatrain.models.layers import EmbeddingTable, FeedForward, Linear, Replacement
 from megatrain.models.lora import LoraLinear
 from megatrain.models.loss import VocabularyPart, rows_among
-from megatrain.models.transformer import Backbone, Block, Head, Labels, Transformer
+from megatrain.models.transformer import Head, Labels, Transformer
 from megatrain.parallel.mesh import all_reduced, own_noise, spans, summed
 from megatrain.utils import torch_private
 
@@ -118,13 +119,14 @@ class _SlicedNorm(Replacement, nn.RMSNorm):
 class _TensorParallel(Replacement):
     """A sublayer that takes the same input on every rank, and all-reduces the ranks' partial outputs."""
 
-    def __init__(self, sublayer: nn.Module, ranks: Ranks) -> None:
+    def __init__(self, sublayer: nn.Module, ranks: Ranks, core: nn.Module | None = None) -> None:
+        """`core` is the block's, if the sublayer attends through it."""
         super().__init__(sublayer)
         self._ranks = ranks
-        self._has_dropout = any(getattr(module, "dropout", 0) for module in sublayer.modules())
+        self._has_dropout = any(getattr(module, "dropout", 0) for module in [*sublayer.modules(), core])
 
     def forward(self, x: Tensor, *rest: Any) -> Any:
-        """Attention and a mixture return a second result, which needs no sum."""
+        """Sum the ranks' outputs. A mixture also returns its routing, which needs no sum."""
         x = summed(x, self._ranks, value=False, gradient=True)  # Megatron's f
         result = self._with_own_noise(x, *rest) if self._has_dropout and self.training else super().forward(x, *rest)
         return (self._joined(result[0]), result[1]) if isinstance(result, tuple) else self._joined(result)
@@ -157,8 +159,8 @@ class TensorParallelAttention(_TensorParallel, Attention):
     repeated. They are then gathered, and each rank picks the heads that its queries need.
     """
 
-    def __init__(self, attention: Attention, ranks: Ranks) -> None:
-        super().__init__(attention, ranks)
+    def __init__(self, attention: Attention, ranks: Ranks, core: nn.Module) -> None:
+        super().__init__(attention, ranks, core)
         query_heads, self._key_heads, _ = attention.heads
         group = query_heads // self._key_heads
         self._picked_heads: list[int] = []
@@ -252,11 +254,13 @@ def _split_vocabulary(model: Backbone, ranks: Ranks) -> Cuts:
 
 def _split_attention(block: Block, ranks: Ranks) -> Cuts:
     if isinstance(block.attention, LatentAttention):
-        block.attention = TensorParallelLatentAttention(block.attention, ranks)
+        block.attention = TensorParallelLatentAttention(block.attention, ranks, block.core)
         return _split_latent_attention(block.attention, ranks)
     query_rows, key_rows, _ = block.attention.widths
-    block.attention = attention = TensorParallelAttention(block.attention, ranks)
+    block.attention = attention = TensorParallelAttention(block.attention, ranks, block.core)
     attention.out = RowParallelLinear(attention.out, ranks)
+    if block.carried_width:
+        block.carried_width = attention.heads[-1] * attention.head_size
     keys = _moved(attention.key_features, query_rows)
     rows = [attention.query_features, keys, _moved(keys, key_rows)]
     return _cut_outputs(attention.qkv, rows) | _cut_inputs(attention.out, attention.query_features)

@@ -23,7 +23,7 @@ from megatrain.errors import InputError
 from megatrain.memory.model_sizes import ParamCounts, count_parameters
 from megatrain.models.compile import prepare_compiler, tune
 from megatrain.models.deferred import DeferredWeights
-from megatrain.models.layers import InitialWeights
+from megatrain.models.initial_weights import InitialWeights
 from megatrain.models.lora import InitialUpdates, merge_updates
 from megatrain.models.transformer import built_in_model
 from megatrain.monitor.timers import Timers

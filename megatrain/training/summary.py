@@ -8,7 +8,7 @@ from megatrain.config.options import flag_of
 from megatrain.config.settings import ScheduleSettings
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.stepper import PhaseSpec
-from megatrain.models.transformer import Backbone
+from megatrain.models.backbone import Backbone
 from megatrain.parallel.pipeline import layers_by_stage
 from megatrain.parallel.schedule import idle_share
 from megatrain.training.bitwise import rounding_notice

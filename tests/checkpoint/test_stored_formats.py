@@ -11,6 +11,7 @@ import megatrain
 from megatrain.checkpoint import manifest, run_folder
 from megatrain.commands.main import main
 from megatrain.config.settings import TextSettings
+from megatrain.convert.families.own import family
 from megatrain.data.text.corpus import TokenCache, source_of
 from tests.helpers import ROOT, Recorder, command, contents, records
 
@@ -105,8 +106,9 @@ def test_stored_shards_open(tmp_path):
     assert [tokenizer.decode(tokens.tolist()) for [tokens] in dataset.documents()] == ["one", "two", "three"]
 
 
-def test_a_stored_export_opens():
-    stored = megatrain.load_model(ROOT / "tests/stored/export-1")(torch.arange(8)[None])
+@pytest.mark.parametrize("version", range(1, family.FORMAT_VERSION + 1))
+def test_a_stored_export_opens(version):
+    stored = megatrain.load_model(ROOT / f"tests/stored/export-{version}")(torch.arange(8)[None])
     torch.testing.assert_close(
         stored, megatrain.load_model(ROOT / "tests/stored/v3-latent-experts/run")(torch.arange(8)[None])
     )

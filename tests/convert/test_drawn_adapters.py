@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import megatrain
 from megatrain import InputError
-from megatrain.models.transformer import Backbone
+from megatrain.models.backbone import Backbone
 from tests.convert.families import DENSE, MIXTURES, config_of, random_model
 from tests.helpers import command
 

@@ -1,8 +1,10 @@
 """A model that no class of `transformers` can express is exported with a modelling file."""
 
+import ast
 import json
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from hypothesis import strategies as st
 import megatrain
 from megatrain import InputError
 from megatrain.convert.families.own.family import Own
-from megatrain.convert.families.own.modeling_megatrain import MegatrainConfig, MegatrainForCausalLM
+from megatrain.convert.families.own.sources import exported_sources
 from megatrain.models.transformer import Transformer
 from tests.convert.test_exactness import edit_config
 from tests.convert.test_huggingface import TOKENS, exported
@@ -48,9 +50,32 @@ PARTS = [
 ]
 
 
+@pytest.fixture(scope="module")
+def modelling(tmp_path_factory):
+    """The modelling file, imported from among the files of an export."""
+    folder = tmp_path_factory.mktemp("code") / "exported_code"
+    folder.mkdir()
+    for name, text in exported_sources().items():
+        (folder / name).write_text(text)
+    with pytest.MonkeyPatch.context() as changes:
+        changes.syspath_prepend(folder.parent)
+        return import_module("exported_code.modeling_megatrain")
+
+
+def test_the_exported_files_need_only_torch_transformers_and_each_other():
+    sources = exported_sources()
+    nodes = [node for text in sources.values() for node in ast.walk(ast.parse(text))]
+    froms = [node for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module for node in froms if not node.level]
+    assert {module.partition(".")[0] for module in modules} - sys.stdlib_module_names == {"torch", "transformers"}
+    assert {f"{node.module}.py" for node in froms if node.level} == sources.keys() - {"modeling_megatrain.py"}
+    assert "torch.library" not in "".join(sources.values())
+
+
 @settings(max_examples=40)
 @given(st.tuples(*map(st.sampled_from, PARTS)))
-def test_the_modelling_file_is_the_built_in_model(parts):
+def test_the_modelling_file_is_the_built_in_model(modelling, parts):
     flags = {name: value for part in parts for name, value in part.items()}
     model = settings_of(num_layers=2, hidden_size=16, vocab_size=14, seq_length=32, **flags).model
     torch.manual_seed(0)
@@ -58,7 +83,7 @@ def test_the_modelling_file_is_the_built_in_model(parts):
     for tensor in ours.state_dict().values():
         tensor.normal_(std=0.4)
     config = json.loads(json.dumps(Own().write_config(model)))
-    theirs = MegatrainForCausalLM(MegatrainConfig(**config, tie_word_embeddings=False)).eval()
+    theirs = modelling.MegatrainForCausalLM(modelling.MegatrainConfig(**config, tie_word_embeddings=False)).eval()
     theirs.load_state_dict(
         {f"{'lm_' if 'head' in name else 'model.'}{name}": x for name, x in ours.state_dict().items()}
     )

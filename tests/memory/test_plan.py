@@ -13,8 +13,8 @@ from megatrain.commands.main import main
 from megatrain.config.values import parse_size
 from megatrain.errors import MegatrainError
 from megatrain.memory.activations import kept_by_a_block
+from megatrain.models.backbone import Block
 from megatrain.models.rotary import rotation_at
-from megatrain.models.transformer import Block
 from tests.helpers import ROOT, TINY, command, flags, records, settings_of, stored_tensors, train
 
 GIB = 2**30

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatrain.data.collate import Packing, pack_labelled
-from megatrain.models import masks
+from megatrain.models import masks, strips
 from megatrain.models.attention import KeyValueCache
 from megatrain.models.calling import logits_of
 from tests.comparing import assert_close
@@ -24,6 +24,7 @@ def by_rows(monkeypatch):
     def switch():
         monkeypatch.setattr(masks, "LONGEST_DENSE", 4)
         monkeypatch.setattr(masks, "ROWS", 3)
+        monkeypatch.setattr(strips, "ROWS", 3)
 
     return switch
 
@@ -60,8 +61,8 @@ def test_strips_as_products_have_the_dense_masks_values_and_gradients(sizes, rea
     gradient, *inputs = (torch.randn(2, heads, length, 8, requires_grad=True) for heads in (6, 6, 2, 2))
     mask = masks.Visibility(0, reach, documents, None).dense(2, range(length), range(length), documents.device)
     dense = masks.attend_densely(*inputs, mask, 0.0)
-    with mock.patch.object(masks, "suits_products", return_value=True):
-        ours = masks.attend_by_rows(*inputs, 0, reach, documents, None, 0.0, None)
+    with mock.patch.object(strips, "suits_products", return_value=True):
+        ours = strips.attend_by_rows(*inputs, 0, reach, documents, None, 0.0, None)
         results = [(output, *torch.autograd.grad(output, inputs, gradient)) for output in (ours, dense)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
@@ -79,8 +80,8 @@ def test_its_backward_pass_repeats_the_dropout(by_rows):
     by_rows()
     torch.manual_seed(0)
     queries, keys, values = (torch.randn(1, 2, 8, 4, requires_grad=True) for _ in range(3))
-    output = masks.attend_by_rows(queries, keys, values, 0, 8, None, None, 0.5, torch.tensor(1))
-    assert not torch.allclose(output, masks.attend_by_rows(queries, keys, values, 0, 8, None, None, 0.0, None))
+    output = strips.attend_by_rows(queries, keys, values, 0, 8, None, None, 0.5, torch.tensor(1))
+    assert not torch.allclose(output, strips.attend_by_rows(queries, keys, values, 0, 8, None, None, 0.0, None))
     (gradient,) = torch.autograd.grad(output.sum(), values)
     torch.testing.assert_close((gradient * values).sum(), output.sum())  # the output is linear in the values
 
@@ -105,7 +106,7 @@ def test_no_mask_of_packed_documents_is_length_by_length(monkeypatch, training):
         rows.append(queries.shape[2])
         return attend(queries, *arguments, **keywords)
 
-    monkeypatch.setattr(masks, "attend_densely", counting)
+    monkeypatch.setattr(strips, "attend_densely", counting)
     with Largest() as largest, torch.set_grad_enabled(training):
         loss = model(tokens, tokens, documents=torch.arange(length)[None] // 1000)
     if training:

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatrain.models import attention, loss, masks
+from megatrain.models import loss, masks, strips
 from megatrain.models.attention import KeyValueCache
 from megatrain.models.compile import tune
 from megatrain.models.generation import Sampler, generate
-from megatrain.models.layers import InitialWeights
+from megatrain.models.initial_weights import InitialWeights
 from megatrain.models.transformer import Transformer, flops_per_token
 from megatrain.utils import hardware
 from tests.helpers import settings_of
@@ -117,7 +117,7 @@ def test_checkpointing_saves_less_and_changes_no_gradient_under_dropout():
 def test_attention_in_strips_is_causal_attention(length, key_heads):
     torch.manual_seed(0)
     inputs = [torch.randn(2, heads, length, 4, requires_grad=True) for heads in (4, key_heads, key_heads)]
-    ours = attention.attend_in_chunks(*inputs)
+    ours = strips.attend_in_chunks(*inputs)
     theirs = F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
     torch.testing.assert_close(ours, theirs)
     gradients = [torch.autograd.grad(each, inputs, theirs.detach()) for each in (ours, theirs)]
@@ -134,7 +134,7 @@ def test_compiled_strips_in_bf16_stay_near_fp32(monkeypatch, recomputation):
         if tuned:
             torch.compiler.reset()
             tune(model.bfloat16(), compile=True, recomputation=recomputation)
-            monkeypatch.delattr("megatrain.models.attention._attend")  # the other way
+            monkeypatch.delattr("megatrain.models.attention.attend_densely")  # the other way
         gradients = torch.autograd.grad(model(tokens, tokens), list(model.parameters()))
         outcomes.append(torch.cat([gradient.flatten() for gradient in gradients]))
     assert (outcomes[1] - outcomes[0]).norm() < 0.05 * outcomes[0].norm()
@@ -262,7 +262,7 @@ def test_a_value_residual_averages_each_blocks_values_with_the_firsts():
     own, used = [], []
     for block in model.blocks:
         block.attention.qkv.register_forward_hook(lambda layer, inputs, output: own.append(output[..., -16:]))
-        block.attention.core.register_forward_pre_hook(lambda core, x: used.append(x[2].transpose(1, 2).flatten(2)))
+        block.core.register_forward_pre_hook(lambda core, x: used.append(x[2].transpose(1, 2).flatten(2)))
     whole = model(TOKENS)
     torch.testing.assert_close(used, [own[0] / 2, (own[1] + own[0]) / 2, (own[2] + own[0]) / 2])
     caches = [KeyValueCache() for _ in model.blocks]

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from megatrain.config.model import ModelSettings
 from megatrain.contracts import Batch
 from megatrain.engine.balancing.contract import FIXED_POINT, Balancing, ExpertLoad
+from megatrain.models.backbone import Block
 from megatrain.models.calling import settings_of, text_mask
 from megatrain.models.experts.mixture import Mixture, Routing
-from megatrain.models.transformer import Block
 from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.sequence import own_positions, padded
 

@@ -13,8 +13,8 @@ from megatrain.distributed.ranks import Ranks
 from megatrain.engine.deepspeed import deepspeed
 from megatrain.engine.deepspeed.topology import mpu_of
 from megatrain.engine.shards import shape_of
+from megatrain.models.backbone import Block
 from megatrain.models.compile import blocks_of
-from megatrain.models.transformer import Block
 from megatrain.optim.contract import Shard
 from megatrain.parallel.mesh import Mesh
 from megatrain.utils import torch_private

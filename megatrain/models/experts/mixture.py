@@ -55,8 +55,8 @@ class Mixture(nn.Module):
         self.experts = Experts(FeedForward(settings, settings.expert_size) for _ in range(settings.num_experts))
         self.shared = FeedForward(settings, shared) if shared else None
         self.shared_gate = Linear(width, 1, bias=False) if settings.moe_shared_expert_gate else None
-        has_bias = settings.moe_router_enable_expert_bias
-        self.expert_bias = nn.Buffer(torch.zeros(settings.num_experts)) if has_bias else None  # in fp32 for good
+        bias = torch.zeros(settings.num_experts, dtype=torch.float32)  # whatever the weights' type
+        self.expert_bias = nn.Buffer(bias) if settings.moe_router_enable_expert_bias else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
         settings = self._settings

@@ -13,9 +13,9 @@ from megatrain.config.presets.kinds import MODEL_KINDS
 from megatrain.data.text.packing import NO_LABEL
 from megatrain.errors import InputError, suggestion
 from megatrain.models.attention import KeyValueCache
+from megatrain.models.backbone import Backbone
 from megatrain.models.generation import Sampler
-from megatrain.models.layers import InitialWeights
-from megatrain.models.transformer import Backbone
+from megatrain.models.initial_weights import InitialWeights
 from megatrain.recipes.prior.config import PriorSettings
 from megatrain.recipes.vqvae.model import VqVae
 
