@@ -57,12 +57,13 @@ def first_batch(prefix: str, iteration: int) -> None:
     from megatrain.config.resolve import OPTIONS, gather, resolve
     from megatrain.data.batches import BatchSharder, TrainingBatches
     from megatrain.distributed.ranks import Ranks
-    from megatrain.tasks.datasets import Growth, open_data
+    from megatrain.tasks.opening import open_data
+    from megatrain.tasks.run_data import Learner
 
     keywords = {"data_path": prefix, "vocab_size": 50_257, "seq_length": CONTEXT, "global_batch_size": BATCH}
     settings = resolve(gather(read_keywords(keywords, OPTIONS, str)), ranks=1)
-    data_schedule = open_data(settings, [None] * 3, None, Growth(), lambda line: None).data_schedule(
-        settings.training, by_epochs=False
+    data_schedule = open_data(settings, [None] * 3, Learner(), False, lambda line: None).data_schedule(
+        settings.training
     )
     batches = TrainingBatches(data_schedule, BatchSharder(Ranks(), 8, default_collate), settings.training.seed)
     batches.load_state_dict(batches.state_dict() | {"cursors": [iteration * BATCH]}, iteration)

@@ -46,9 +46,9 @@ def write_copy(model: StoredModel, origin: str, folder: Path, ranks: Ranks) -> N
     run = {
         "copy_of": {"location": origin, "fingerprint": model.fingerprint(ranks)},
         "settings": model.settings | {"lora_rank": 0},  # any updates are merged
-        "built_in_model": model.is_built_in,
+        **model.model_source.record(),
         "data": [],
-        **{name: getattr(model, name) for name in ["transformers_config", "generation", "published", "labels"]},
+        **{name: getattr(model, name) for name in ["generation", "published", "labels"]},
     }
     with ranks.together():
         aliases = _ties(model)

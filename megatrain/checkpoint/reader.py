@@ -18,6 +18,7 @@ from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.contracts import AVERAGES, WEIGHTS, Piece
 from megatrain.data.tokenizers.kinds import Tokenizer, stored_tokenizer
 from megatrain.distributed.ranks import Ranks
+from megatrain.models.model_source import recorded_source
 from megatrain.storage.paths import is_file, is_remote, stamp_of
 from megatrain.utils.files import file_digest
 
@@ -45,8 +46,8 @@ class Checkpoint(StoredModel):
         run = self.manifest.run
         self.name = str(folder)
         self.settings = run["settings"]
-        self.is_built_in = run["built_in_model"]
-        self.labels, self.transformers_config = run.get("labels"), run.get("transformers_config")
+        self.model_source = recorded_source(run)
+        self.labels = run.get("labels")
         self.location = str(folder.resolve())
         self.recipe = run.get("recipe")
         self.generation, self.published = run.get("generation"), run.get("published")

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from megatrain.checkpoint.fingerprints import WHOLE, Shapes, fingerprint_of, in_chunks, spot_check, tensor_digests
+from megatrain.config.model import ModelSettings
+from megatrain.config.resolve import stored_model_settings
 from megatrain.contracts import WEIGHTS
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
+from megatrain.models.model_source import ModelSource, UsersSource
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,7 @@ class StoredModel(ABC):
     location: str  # an absolute path, or a name on the hub, that opens these very weights again
     revision: str | None = None  # the commit of a name on the hub
     settings: dict[str, Any]  # by name: the model's and the sequence length, or none if they are unknown
-    is_built_in: bool = False
-    transformers_config: dict[str, Any] | None = None  # of a model that trains as `transformers` builds it
+    model_source: ModelSource = UsersSource()  # which builds the model that these weights are for
     generation: dict[str, Any] | None = None  # the content of the original model's generation_config.json
     published: dict[str, Any] | None = None  # that of its config.json and its processors' configs, by file name
     labels: list[str] | None = None  # the classes of a classifier
@@ -54,6 +56,19 @@ class StoredModel(ABC):
     @abstractmethod
     def close(self) -> None:
         """Unmap the files. A later read opens them again."""
+
+    @property
+    def model_settings(self) -> ModelSettings:
+        return stored_model_settings(self.settings)
+
+    @property
+    def is_unconverted(self) -> bool:
+        """Whether the tensors have the names that `transformers` gives them."""
+        return self.model_source.transformers_config is not None
+
+    @property
+    def predicts_next_tokens(self) -> bool:
+        return self.model_source.architecture == "decoder" and not (self.labels or self.settings.get("block_lm"))
 
     def describe(self) -> str:
         return self.name

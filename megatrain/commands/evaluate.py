@@ -3,7 +3,6 @@
 import json
 import sys
 from contextlib import redirect_stdout
-from functools import partial
 
 from torch import nn
 from torch.utils.data import default_collate
@@ -14,10 +13,8 @@ from megatrain.checkpoint.stored_model import StoredModel, innermost
 from megatrain.commands.load_model import open_for_command
 from megatrain.config.checks import check_benchmark_flags
 from megatrain.config.options import Choices, build, refuse_any
-from megatrain.config.resolve import stored_model_settings
 from megatrain.config.settings import BenchmarkSettings, DataSettings
 from megatrain.config.tools import EvaluateSettings, OutputSettings
-from megatrain.contracts import Evaluation
 from megatrain.convert.loading import open_weights
 from megatrain.data.batches import BatchSharder
 from megatrain.data.tokenizers.kinds import Tokenizer
@@ -25,19 +22,21 @@ from megatrain.distributed.ranks import Ranks, join
 from megatrain.distributed.timeouts import limit_waiting
 from megatrain.engine.objective import Replicas
 from megatrain.errors import InputError
-from megatrain.models.foreign import architecture_of
+from megatrain.models.model_source import UsersSource
 from megatrain.storage.paths import path_of
-from megatrain.tasks.dpo.task import DPOTask
 from megatrain.tasks.evaluation import open_eval_set
 from megatrain.tasks.harness.benchmarks import Benchmarks
 from megatrain.tasks.harness.reader import Reader
 from megatrain.tasks.lm import LanguageModelling
+from megatrain.tasks.registry import has_reference
+from megatrain.tasks.table_task import ComparingTask
 from megatrain.tasks.user_task import import_named
 from megatrain.training.callbacks.reference_scores import add_stored_reference
 from megatrain.training.context import Context
 from megatrain.training.replica import is_worth_dividing, load_replica
 from megatrain.training.sources import open_reference
-from megatrain.training.user_code import UserCode
+from megatrain.training.user_code import phases_of
+from megatrain.training.validation.sets import ScoredSet, SetScores, counts_bytes
 from megatrain.utils import hardware
 from megatrain.utils.files import check_output, finite, write_output
 from megatrain.utils.kernels import using_kernels
@@ -67,21 +66,22 @@ def run(choices: Choices) -> None:
         with ranks.together():
             eval_set = open_eval_set(choices, settings.data, stored, tokenizer, say) if settings.data else None
             benchmarks = _benchmarks(asked, settings, stored, tokenizer) if asked.eval_tasks else None
-        if eval_set and isinstance(eval_set.task, DPOTask):
+        if eval_set and isinstance(eval_set.task, ComparingTask):
             reference = _reference(settings, stored, tokenizer, ranks)
-            dtype = hardware.DTYPES[settings.precision]
-            add_stored_reference(eval_set.task, eval_set.data, reference, dtype, ranks, settings.micro_batch_size)
+            dtype, rows = hardware.DTYPES[settings.precision], eval_set.held_out.data
+            add_stored_reference(eval_set.task, rows, reference, dtype, ranks, settings.micro_batch_size)
         else:
             refuse_any(choices, ["reference"], "is for --task dpo; remove it")
         with ranks.together():
             model = _model(stored, settings, ranks)
         task, collate = (eval_set.task, eval_set.collate) if eval_set else (LanguageModelling(), default_collate)
-        passes = -(-len(eval_set.data) // (settings.micro_batch_size * ranks.size)) if eval_set else None
+        passes = -(-len(eval_set.held_out.data) // (settings.micro_batch_size * ranks.size)) if eval_set else None
         with tqdm(total=passes, disable=None if ranks.is_first else True, leave=False) as bar:
-            engine = Replicas(model, UserCode(task=task).phases_of(model), ranks, bar.update)
+            engine = Replicas(model, phases_of(task, model), ranks, bar.update)
             sharder = BatchSharder(ranks, settings.micro_batch_size, collate)
-            context = Context(tokenizer, None, None, model, task, engine, sharder)
-            evaluation = context.evaluate(eval_set.data) if eval_set else Evaluation({})
+            context = Context(tokenizer, None, None, sharder, model, task, engine)
+            spelling = tokenizer if eval_set and eval_set.is_packed_text and counts_bytes(task) else None
+            evaluation = ScoredSet(eval_set.held_out, context, spelling).score() if eval_set else SetScores({}, {}, ())
             scores = evaluation.scores | (benchmarks.scores(context, say) if benchmarks else {})
     if not ranks.is_first:
         return
@@ -102,7 +102,7 @@ def run(choices: Choices) -> None:
 def _benchmarks(
     asked: BenchmarkSettings, settings: EvaluateSettings, stored: StoredModel, tokenizer: Tokenizer | None
 ) -> Benchmarks:
-    if stored.labels or stored.settings.get("block_lm") or architecture_of(stored.transformers_config) != "decoder":
+    if not stored.predicts_next_tokens:
         raise InputError(f"--eval-tasks needs a model that predicts each next token, and {stored.name} is none")
     length = settings.seq_length or stored.settings.get("max_position_embeddings") or DataSettings().seq_length
     return Benchmarks(asked, Reader(tokenizer, length, settings.micro_batch_size, stored.generation or {}))
@@ -117,13 +117,18 @@ def _reference(
             raise InputError(f"--reference {settings.reference} has another tokenizer than {stored.name}; give another")
         return reference
     checkpoint = innermost(stored)
-    if not (isinstance(checkpoint, Checkpoint) and not checkpoint.is_copy and stored.settings.get("task") == "dpo"):
-        raise InputError(f"dpo compares {stored.name} with the model that it began as; name that with --reference")
+    if not (
+        isinstance(checkpoint, Checkpoint) and not checkpoint.is_copy and has_reference(stored.settings.get("task"))
+    ):
+        raise InputError(
+            f"this task compares {stored.name} with the model that it began as; name that with --reference"
+        )
     return open_reference(checkpoint, ranks).model
 
 
 def _model(stored: StoredModel, settings: EvaluateSettings, ranks: Ranks) -> nn.Module:
-    if not (settings.model or stored.is_built_in or stored.transformers_config):
+    source = UsersSource(import_named(settings.model, "--model")) if settings.model else stored.model_source
+    if not source.is_buildable:
         raise InputError(f"{stored.name} holds a model of your own; say what builds it, with --model FILE.py:NAME")
     dtype = hardware.DTYPES[settings.precision]
     # Ranks that divide the weights must use the same layers, which is known of a user's model only after ZeRO-3.
@@ -132,8 +137,4 @@ def _model(stored: StoredModel, settings: EvaluateSettings, ranks: Ranks) -> nn.
         hardware.return_freed_memory()
     else:
         hardware.keep_freed_memory()
-    builder = None
-    if settings.model:
-        code = UserCode(model=import_named(settings.model, "--model"))
-        builder = partial(code.build_model, stored_model_settings(stored.settings), stored.settings.get("seed", 0))
-    return load_replica(stored, dtype, ranks, is_divided, builder)
+    return load_replica(stored, dtype, ranks, is_divided, source)

@@ -28,8 +28,9 @@ from megatrain.memory.timing import sent_bytes, timing_of
 from megatrain.memory.workload import Workload
 from megatrain.models.transformer import flops_per_token
 from megatrain.training.forecast import workload_of
-from megatrain.training.prepare import RunSpec, prepare_run
+from megatrain.training.prepare import prepare_run
 from megatrain.training.resume import StartPoint, find_start_point
+from megatrain.training.run_spec import RunSpec
 from megatrain.training.speed import assume_speed, settle_speed
 from megatrain.training.user_code import UserCode
 from megatrain.utils.cards import CARDS, STAND_INS, Card
@@ -46,9 +47,7 @@ def run(choices: Choices) -> None:
         raise InputError(f"{choices['gpu']} contradicts {choices['device']}; remove one")
     device = "cuda" if settings.gpu else settings.device or pick_device().type
     hardware = _hardware(settings, device)
-    request = gather(
-        {name: choice for name, choice in choices.items() if name not in options_of(PlanSettings)}, by_epochs=None
-    )
+    request = gather({name: choice for name, choice in choices.items() if name not in options_of(PlanSettings)})
     ranks = settings.ranks or request.section(ParallelSettings).fewest_ranks
     run_spec, has_data = _draft(_with_a_split(request, ranks, hardware) if hardware.memory else request, ranks, device)
     if settings.gpu or device != pick_device().type:
@@ -108,9 +107,7 @@ def _with_a_split(request: Request, ranks: int, hardware: Hardware) -> Request:
 
 def _draft(request: Request, ranks: int, device: str) -> tuple[RunSpec, bool]:
     """Return the run, and whether it has data. Without any, its samples are taken to be packed text."""
-    start_point = _start_point(request)
-    if start_point.checkpoint and not request.choices.keys() & {"data_path", "train_data"}:
-        request = replace(request, by_epochs=start_point.checkpoint.manifest.run.get("by_epochs", False))
+    start_point = _start_point(request, Ranks(device=torch.device(device)))
     request = start_point.completed(request)
     has_data = bool(request.choices.keys() & {"data_path", "train_data"})
     if not has_data and (size := assumed_vocabulary(request.choices)):
@@ -119,22 +116,23 @@ def _draft(request: Request, ranks: int, device: str) -> tuple[RunSpec, bool]:
     code = UserCode() if has_data else UserCode(train_data=[None])
     name = None if start_point.checkpoint else request.section(DistillationSettings).teacher
     teacher = Source.of(described) if name and (described := open_description(name, "--teacher")) else None
-    run_spec = prepare_run(request, code, Ranks(device=torch.device(device)), ranks, _say, start_point, teacher)
+    run_spec = prepare_run(request, code, start_point, ranks, _say, teacher)
     if not has_data:
         run_spec = replace(run_spec, data=replace(run_spec.data, tokens_per_sample=run_spec.settings.data.seq_length))
     return run_spec, has_data
 
 
-def _start_point(request: Request) -> StartPoint:
+def _start_point(request: Request, alone: Ranks) -> StartPoint:
     """Return what the run starts from. Unlike a run, a plan can do without the pretrained weights themselves."""
     checkpoints = request.section(CheckpointSettings)
-    is_new = not (checkpoints.load or (checkpoints.save and RunFolder(checkpoints.save).has_saved()))
+    own = RunFolder(checkpoints.save) if checkpoints.save else None
+    is_new = not (checkpoints.load or (own and own.has_saved()))
     if is_new and checkpoints.load_pretrained:
         if described := open_description(checkpoints.load_pretrained, "--load-pretrained"):
-            return StartPoint(weights=described, is_given_pretrained=True)
+            return StartPoint(alone, weights=described, is_given_pretrained=True)
     elif is_new and request.section(FreezingSettings).lora_rank and ":" not in request.section(ModelSettings).model:
-        return StartPoint(weights=DescribedModel("the model to adapt"))
-    return find_start_point(checkpoints, Ranks())
+        return StartPoint(alone, weights=DescribedModel("the model to adapt"))
+    return find_start_point(checkpoints, own, alone)
 
 
 def _facts(run_spec: RunSpec, work: Workload, has_data: bool) -> dict[str, Any]:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from megatrain.training.callbacks.sampling import Sampler
     from megatrain.training.run import Result
     from megatrain.training.trainer import Callback
+    from megatrain.training.validation.scorer import ScoreFunction
 
 
 def run(choices: Choices) -> None:
@@ -33,6 +34,7 @@ def pretrain(
     collate_fn: "Collate | None" = None,
     callbacks: "Sequence[Callback]" = (),
     samples: "Sampler | None" = None,
+    end_of_epoch_callback: "ScoreFunction | str | None" = None,
     deepspeed_config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> "Result":
@@ -42,6 +44,7 @@ def pretrain(
     forward_step: takes the model and a batch, and returns a mean over its examples, a `Loss`, or several by name.
     train_data, valid_data, test_data: datasets or streams, in place of `data_path`. `valid_data` may be several.
     samples: takes the model and a context, and returns text, an `Image` or `Audio` by name.
+    end_of_epoch_callback: scores the model at each validation, as for `finetune` but with an `epoch` of None.
     """
     parts = {
         "model": model,
@@ -50,6 +53,7 @@ def pretrain(
         "collate_fn": collate_fn,
         "callbacks": callbacks,
         "samples": samples,
+        "end_of_epoch_callback": end_of_epoch_callback,
     }
     data = {"train_data": train_data, "valid_data": valid_data, "test_data": test_data}
     return start_from_python({**parts, **data, "deepspeed_config": deepspeed_config}, settings, by_epochs=False)

@@ -19,7 +19,13 @@ from megatrain.config.compat.deepspeed_keys import MONITORS
 from megatrain.config.options import Choice, Choices, build, flag_of, options_of
 from megatrain.config.presets.registry import assumed_vocabulary
 from megatrain.config.resolve import Request, gather
-from megatrain.config.settings import BenchmarkSettings, EngineSettings, FinetuningSettings, Settings
+from megatrain.config.settings import (
+    OF_SCORES,
+    EngineSettings,
+    FinetuningSettings,
+    Settings,
+    options_with,
+)
 from megatrain.config.tools import RehearseSettings
 from megatrain.data.text.indexed import IndexedWriter
 from megatrain.distributed.ranks import Ranks
@@ -31,21 +37,16 @@ from megatrain.rehearsal.measuring import Measuring, whole_manifest_bytes
 from megatrain.rehearsal.stand_in import join_stand_ins
 from megatrain.training.forecast import workload_of
 from megatrain.training.job import open_job
-from megatrain.training.prepare import RunSpec, prepare_run
+from megatrain.training.prepare import prepare_job
 from megatrain.training.run import train
+from megatrain.training.run_spec import RunSpec
 from megatrain.training.speed import settle_speed
 from megatrain.training.user_code import UserCode
 from megatrain.utils import hardware
 from megatrain.utils.wording import counted
 
 # These would read or write a real run, or do work that no ordinary iteration does.
-_DROPPED = [
-    *("load", "load_optim", "save_interval", "keep_every", "keep_last", "exit_interval", "exit_duration_in_mins"),
-    *("tensorboard_dir", "wandb_project", "wandb_exp_name", "wandb_entity", "wandb_save_dir", "profile_dir"),
-    *("profile_iterations", "profile_ranks", "valid_data", "test_data", "sample_prompts", "sample_interval"),
-    *("end_of_epoch_callback", "validation_metric", "validation_mode", "early_stopping_patience", "eval_interval"),
-    *options_of(BenchmarkSettings),
-]
+_DROPPED = {*options_with("control"), *OF_SCORES, "load_optim", "valid_data", "test_data", "eval_interval"}
 _DOCUMENTS, _LONGEST_DOCUMENT = 1024, 4096
 
 
@@ -57,7 +58,7 @@ def run(choices: Choices) -> None:
     if settings.rank >= settings.ranks:
         raise InputError(f"--rank {settings.rank} is not among {settings.ranks} ranks; they are numbered from 0")
     flags = {name: choice for name, choice in choices.items() if name not in options_of(RehearseSettings)}
-    request = gather(flags, by_epochs=None)
+    request = gather(flags)
     with tempfile.TemporaryDirectory(prefix="megatrain-rehearsal-") as folder, redirect_stdout(sys.stderr):
         print(f"Rehearsing rank {settings.rank} of {settings.ranks}. The others are stand-ins: no loss means anything.")
         print("Its run folder is a temporary one, which is deleted at the end.")
@@ -68,9 +69,7 @@ def run(choices: Choices) -> None:
 def _confined(request: Request, folder: Path) -> Request:
     """Return the request with `folder` as all that it writes to, and with random tokens if it names no data."""
     choices = {name: choice for name, choice in request.choices.items() if name not in _DROPPED}
-    values: dict[str, Any] = {"save": str(folder / "run"), "log_interval": 10**9}
-    if not request.by_epochs:
-        values["eval_iters"] = 0
+    values: dict[str, Any] = {"save": str(folder / "run"), "log_interval": 10**9, "eval_iters": 0}
     if not choices.keys() & {"data_path", "train_data"}:
         if choices.keys() & options_of(FinetuningSettings):
             raise InputError("a finetuning run is rehearsed on its own rows; give --train-data")
@@ -96,7 +95,7 @@ def _rehearse(request: Request, settings: RehearseSettings, started: float) -> d
     measuring = Measuring(traffic, settings.iterations, started)
     save = request.choices["save"].value
     with open_job(save, request.section(EngineSettings).engine, started, []) as job:
-        run_spec = prepare_run(request, UserCode(callbacks=[measuring]), job.ranks, settings.ranks, job.logger.say)
+        run_spec = prepare_job(request, UserCode(callbacks=[measuring]), job)
         run_spec = settle_speed(run_spec, settings.ranks, job.ranks, job.logger.say)
         _check_optimizer(run_spec.settings)
         planned = _planned_peak(run_spec, job.ranks)

@@ -17,7 +17,7 @@ from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError, MegatrainError
 from megatrain.training.bitwise import changed_inputs, other_kernels
 from megatrain.training.job import open_job
-from megatrain.training.prepare import prepare_run
+from megatrain.training.prepare import prepare_job
 from megatrain.training.run import train
 from megatrain.training.speed import settle_speed
 from megatrain.training.user_code import UserCode
@@ -54,12 +54,11 @@ def run(choices: Choices) -> None:
 
 def _train(request: Request, span: Span, checking: Checking) -> Ranks:
     with open_job(None, request.section(EngineSettings).engine, time.monotonic(), []) as job:
-        run_spec = prepare_run(request, UserCode(callbacks=[checking]), job.ranks, job.ranks.size, job.logger.say)
+        run_spec = prepare_job(request, UserCode(callbacks=[checking]), job)
         run_spec = settle_speed(run_spec, job.ranks.size, job.ranks, job.logger.say)
         if changed := changed_inputs(span.stretch, run_spec, job.ranks):
             raise InputError(f"the run's {flag_of(changed[0])} has changed since it was read; give what it was then")
-        untested = replace(run_spec.data, test=None, held_out=(run_spec.data.valid_data, None))
-        train(replace(run_spec, data=untested), job)
+        train(replace(run_spec, data=replace(run_spec.data, test=None)), job)
     return job.ranks
 
 

@@ -58,7 +58,7 @@ def carry_out(request: Request, started: float, **own: Any) -> "Result":
     from megatrain.checkpoint.checks import check_inputs
     from megatrain.engine.early_build import building_adam
     from megatrain.training.job import open_job
-    from megatrain.training.prepare import prepare_run
+    from megatrain.training.prepare import prepare_job
     from megatrain.training.speed import settle_speed
     from megatrain.training.user_code import UserCode
 
@@ -71,7 +71,7 @@ def carry_out(request: Request, started: float, **own: Any) -> "Result":
                 check_inputs(request.choices, save)
         builds = engine == "deepspeed" and job.ranks.is_first and not request.section(EngineSettings).bitwise
         timer = cleanup.enter_context(building_adam(request.deepspeed.offloads("optimizer"))) if builds else None
-        run_spec = prepare_run(request, UserCode(**own), job.ranks, job.ranks.size, job.logger.say)
+        run_spec = prepare_job(request, UserCode(**own), job)
         if timer:
             timer.cancel()
         run_spec = settle_speed(run_spec, job.ranks.size, job.ranks, job.logger.say)

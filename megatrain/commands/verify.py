@@ -30,7 +30,7 @@ def run(choices: Choices) -> None:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError("verify starts ranks of its own; run it with no launcher, and give --ranks")
     flags = {name: choice for name, choice in choices.items() if name not in options_of(VerifySettings)}
-    request = gather(flags, by_epochs=None)
+    request = gather(flags)
     stages = [0] if request.section(EngineSettings).engine == "ddp" else range(4)
     trials = Trials(
         request,

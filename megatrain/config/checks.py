@@ -30,17 +30,14 @@ _LEAST_EPS_FOR_FP16 = 1e-8  # a smaller one would not hide the rounding of the s
 BETWEEN_DOCUMENTS = ["reset_attention_mask", "reset_position_ids", "eod_mask_loss"]
 
 
-def check_command(choices: Choices, by_epochs: bool) -> None:
-    if not by_epochs:
-        asked = [
-            choices[name] for name in options_of(FinetuningSettings, TableSettings, *TASK_SECTIONS) if name in choices
-        ]
-        asked += [task for task in [choices.get("task")] if task and task.value in TABLE_TASKS]
-        if asked:
-            raise InputError(
-                f"{asked[0]} is for finetuning; use `finetune`, or give pretraining its data with --data-path"
-            )
-        return
+def check_pretraining(choices: Choices) -> None:
+    asked = [choices[name] for name in options_of(FinetuningSettings, TableSettings, *TASK_SECTIONS) if name in choices]
+    asked += [task for task in [choices.get("task")] if task and task.value in TABLE_TASKS]
+    if asked:
+        raise InputError(f"{asked[0]} is for finetuning; use `finetune`, or give pretraining its data with --data-path")
+
+
+def check_finetuning(choices: Choices) -> None:
     for name, instead in _PRETRAINING_ONLY.items():
         if name in choices:
             raise InputError(f"{choices[name]} is for pretraining; finetuning takes {instead}")

@@ -14,6 +14,9 @@ from megatrain.storage.paths import check_url
 from megatrain.utils.reading import could_have_thousands, with_decimal_point
 
 Section = TypeVar("Section")
+# What a setting does to the weights: it shapes their curve, changes only their rounding, or leaves every bit alone. A
+# control leaves them alone too, and only says where a run reads and writes, what it shows, and when it stops.
+Effect = Literal["curve", "rounding", "none", "control"]
 
 
 def option(
@@ -32,6 +35,7 @@ def option(
     free_text: bool = False,
     takes_url: bool = False,
     is_hidden: bool = False,
+    effect: Effect = "curve",
 ) -> Any:
     """Declare a field of a settings section. A default of `dataclasses.MISSING` makes it required.
 
@@ -40,15 +44,9 @@ def option(
     A flag that only gives a stored run its earlier default `is_hidden` from `--help` and the reference.
     """
     limits = {"choices": choices, "least": least, "above": above, "below": below}
-    spelling = {
-        "metavar": metavar,
-        "aliases": aliases,
-        "positional": positional,
-        "bare": bare,
-        "is_hidden": is_hidden,
-    }
-    urls = {"free_text": free_text, "takes_url": takes_url}
-    return dataclasses.field(default=default, metadata={"help": help, "paper": paper, **spelling, **urls, **limits})
+    spelling = {"metavar": metavar, "aliases": aliases, "positional": positional, "bare": bare, "is_hidden": is_hidden}
+    meaning = {"help": help, "paper": paper, "effect": effect, "free_text": free_text, "takes_url": takes_url}
+    return dataclasses.field(default=default, metadata=meaning | spelling | limits)
 
 
 def flag_of(name: str) -> str:
@@ -85,6 +83,7 @@ class Option:
     free_text: bool
     takes_url: bool
     is_hidden: bool
+    effect: Effect
     choices: Sequence[Any]
     least: float | None
     above: float | None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatrain.config import settings as sections
-from megatrain.config.checks import check_combinations, check_command
+from megatrain.config.checks import check_combinations, check_finetuning, check_pretraining
 from megatrain.config.compat.deepspeed_json import DeepSpeedJson, read_deepspeed_json
 from megatrain.config.compat.megatron import (
     LENGTHS,
@@ -43,7 +43,7 @@ class Request:
 
     choices: Choices
     deepspeed: DeepSpeedJson
-    by_epochs: bool  # finetuning
+    by_epochs: bool | None  # finetuning, or None if neither the command nor the data has told
     notices: tuple[str, ...] = ()  # of what has no effect
     usual_micro_batch: int = DEFAULT_MICRO_BATCH
     is_whole: bool = False  # whether it names all that it wants, so that a resume adds none of its run's flags
@@ -52,14 +52,12 @@ class Request:
         return build(section, self.choices)
 
 
-def gather(
-    flags: Choices, deepspeed_config: Mapping[str, Any] | None = None, by_epochs: bool | None = False
-) -> Request:
-    """Flags override the run file. The DeepSpeed config must agree with both. `by_epochs` None goes by the data."""
+def gather(flags: Choices, deepspeed_config: Mapping[str, Any] | None = None, by_epochs: bool | None = None) -> Request:
+    """Flags override the run file. The DeepSpeed config must agree with both. By default the data tells `by_epochs`."""
     choices = with_run_files(flags, OPTIONS)
-    if by_epochs is None:
+    if by_epochs is None and choices.keys() & {"train_data", "data_dir", "data_path", "train_data_path"}:
         by_epochs = bool(choices.keys() & {"train_data", "data_dir"}) and "split" not in choices
-    choices, idle = translated(choices, by_epochs)
+    choices, idle = translated(choices, bool(by_epochs))
     if "precision" in choices and choices["precision"].value == "auto":
         del choices["precision"]
 
@@ -76,7 +74,7 @@ def gather(
     for absolute, fraction in _RIVALS:
         if absolute in choices and fraction in choices:
             raise InputError(f"{choices[absolute]} and {choices[fraction]} set the same thing; remove one")
-    check_command(choices, by_epochs)
+    (check_finetuning if by_epochs else check_pretraining)(choices)
     notices = [f"note: these have no effect here: {', '.join(idle)}"] if idle else []
     return Request(choices, deepspeed, by_epochs, (*notices, *deepspeed.notices))
 
@@ -125,7 +123,7 @@ def resolve(
     preset = _preset(settled | asked)
     inherited = implied(_architecture_of(base), "the pretrained model") if base else {}
     if base is not None:
-        inherited |= _pretrained_schedule(settled | asked, request.by_epochs)
+        inherited |= _pretrained_schedule(settled | asked, bool(request.by_epochs))
     task = TABLE_TASKS.get(build(sections.TrainingSettings, asked).task)
     if task and not task.keeps_dropout and not resumed:
         inherited |= implied({"hidden_dropout": 0.0, "attention_dropout": 0.0}, "the task")

@@ -49,11 +49,17 @@ def names_code(name: str, value: Any) -> bool:
     return name == "eval_tasks_path" or (name in ("model", "task", "end_of_epoch_callback") and ":" in value)
 
 
-def resumed(request: Request, run: Mapping[str, Any], objects: Collection[str]) -> Request:
-    """Return the request, with what it leaves out as the stored `run` had it.
+def resumed(request: Request, run: Mapping[str, Any], place: str, objects: Collection[str]) -> Request:
+    """Return the request, with what it leaves out as the `run` that is stored at `place` had it.
 
     `objects` are the settings in whose place this start has a Python object.
     """
+    by_epochs = run.get("by_epochs", False)
+    if request.by_epochs not in (None, by_epochs):
+        raise InputError(
+            f"{place} is a {'finetuning' if by_epochs else 'pretraining'} run, which this command can't resume; start "
+            "from its weights with --load-pretrained and another --save"
+        )
     given = run["given"] if "given" in run else _inferred(run)
     kept: Choices = {}
     for name in given.keys() & _KEPT - _unset(request) - set(objects):
@@ -70,7 +76,8 @@ def resumed(request: Request, run: Mapping[str, Any], objects: Collection[str]) 
     deepspeed = request.deepspeed
     if not (deepspeed.scheduler or "lr_decay_style" in named.keys() | _unset(request)):
         deepspeed = replace(deepspeed, scheduler=run.get("deepspeed", {}).get("scheduler"))
-    return replace(request, choices=layered(request.choices, kept, named), deepspeed=deepspeed, is_whole=True)
+    choices = layered(request.choices, kept, named)
+    return replace(request, choices=choices, deepspeed=deepspeed, by_epochs=by_epochs, is_whole=True)
 
 
 def _from_their_folder(kept: Choices, folder: str | None) -> Choices:

@@ -5,29 +5,34 @@ A default of None means that the value is worked out from others, as its help sa
 
 import dataclasses
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from megatrain.config.model import ModelSettings
-from megatrain.config.options import option
+from megatrain.config.options import Effect, option, options_of
 from megatrain.config.presets.registry import PRESETS
 from megatrain.optim.registry import OPTIMIZERS
 from megatrain.tasks.registry import TABLE_TASKS
 
 Section = TypeVar("Section")
 LONE_FILES = ("config", "valid_data")  # lists that are stored as their only item, as version 1 of the run folder has it
+# Options that do not shape the curve. See `Effect`.
+_rounding = partial(option, effect="rounding")
+_neutral = partial(option, effect="none")
+_control = partial(option, effect="control")
 
 
 @dataclass(frozen=True)
 class SourceSettings:
     """Where settings come from"""
 
-    config: tuple[str, ...] = option(
+    config: tuple[str, ...] = _control(
         (),
         "A YAML run file that holds any of these flags. A later file overrides an earlier one, and a flag both.",
         metavar="F",
         takes_url=True,
     )
-    deepspeed_config: str | None = option(
+    deepspeed_config: str | None = _control(
         None, "A DeepSpeed JSON file, such as those in ds_configs/.", metavar="F", takes_url=True
     )
     preset: str | None = option(
@@ -36,7 +41,7 @@ class SourceSettings:
     preset_version: int = option(
         2, "The revision of the presets' recipes. A resume keeps its own.", choices=[1, 2], metavar="N", is_hidden=True
     )
-    unset: tuple[str, ...] = option(
+    unset: tuple[str, ...] = _control(
         (), "Flags, such as keep-last, that a resume drops. It keeps the others that its run was given.", metavar="FLAG"
     )
 
@@ -109,11 +114,15 @@ class DataSettings:
     reset_attention_mask: bool = option(False, "Keep attention inside each document of a packed sample.")
     reset_position_ids: bool = option(False, "Count positions from the start of each document.")
     eod_mask_loss: bool = option(False, "Take no loss on the step from one document to the next.")
-    data_cache_path: str | None = option(
+    data_cache_path: str | None = _neutral(
         None, "Where tokenised text is kept. Default: megatrain in $XDG_CACHE_HOME or ~/.cache.", metavar="DIR"
     )
-    data_cache_mb: int = option(10_240, "The most that is kept there of remote tokens, and again of indexes.", least=1)
-    num_workers: int = option(0, "Processes that load batches ahead. With 0, a thread prefetches token data.", least=0)
+    data_cache_mb: int = _neutral(
+        10_240, "The most that is kept there of remote tokens, and again of indexes.", least=1
+    )
+    num_workers: int = _neutral(
+        0, "Processes that load batches ahead. With 0, a thread prefetches token data.", least=0
+    )
 
 
 @dataclass(frozen=True)
@@ -144,7 +153,7 @@ class TrainingSettings:
     train_iters: int = option(
         1000, "Iterations in the whole run. A finetuning run follows --epochs unless this is set.", least=1
     )
-    micro_batch_size: int = option(
+    micro_batch_size: int = _rounding(
         None,
         "Samples in one pass of one rank. Default: 8, or the largest smaller size that divides a rank's share.",
         least=1,
@@ -175,8 +184,8 @@ class TrainingSettings:
         least=0,
     )
     seed: int = option(1234, "Decides the initial weights, the data order and dropout.", least=0)
-    exit_interval: int | None = option(None, "Save and exit at each multiple of this iteration.", least=1)
-    exit_duration_in_mins: float | None = option(None, "Be saved and gone within this many minutes.", above=0)
+    exit_interval: int | None = _control(None, "Save and exit at each multiple of this iteration.", least=1)
+    exit_duration_in_mins: float | None = _control(None, "Be saved and gone within this many minutes.", above=0)
 
 
 @dataclass(frozen=True)
@@ -272,32 +281,34 @@ class LossScaleSettings:
 class EngineSettings:
     """Layout and speed"""
 
-    engine: str = option(
+    engine: str = _neutral(
         "deepspeed", "ddp is torch's DistributedDataParallel, and needs no DeepSpeed.", choices=["deepspeed", "ddp"]
     )
-    zero_stage: int = option(0, "What ranks shard: 1 the optimizer, 2 gradients, 3 weights.", choices=[0, 1, 2, 3])
-    precision: str = option(
+    zero_stage: int = _neutral(0, "What ranks shard: 1 the optimizer, 2 gradients, 3 weights.", choices=[0, 1, 2, 3])
+    precision: str = _rounding(
         "auto",
         "auto is bf16 where the hardware has it and fp32 elsewhere, settled at the first start. --bf16 and --fp16 "
         "are short forms.",
         choices=["auto", "fp32", "bf16", "fp16"],
     )
-    compile: bool | None = option(
+    compile: bool | None = _rounding(
         None, "Compile the blocks and the loss. Default: if the run is long enough to gain, settled at the first start."
     )
-    checkpoint_activations: bool = option(False, "Recompute each block in the backward pass, to save memory.")
-    recompute_granularity: str | None = option(
+    checkpoint_activations: bool = _rounding(False, "Recompute each block in the backward pass, to save memory.")
+    recompute_granularity: str | None = _rounding(
         None,
         "full is --checkpoint-activations. selective keeps the results of matrix products and recomputes the rest, "
         "which saves less and costs little.",
         choices=["full", "selective", "none"],
     )
-    tf32: bool = option(False, "Let a GPU round the inputs of fp32 products to 10 bits, which is several times faster.")
+    tf32: bool = _rounding(
+        False, "Let a GPU round the inputs of fp32 products to 10 bits, which is several times faster."
+    )
     deterministic_mode: bool = option(False, "Use only deterministic kernels, so that a GPU repeats a run bit for bit.")
     bitwise: bool = option(
         False, "Reach the same weights, bit for bit, on any data-parallel ranks and ZeRO stage. A resume keeps it."
     )
-    bitwise_threads: int = option(1, "Each CPU rank's threads in such a run, which its bits depend on.", least=1)
+    bitwise_threads: int = _rounding(1, "Each CPU rank's threads in such a run, which its bits depend on.", least=1)
 
     @property
     def recomputation(self) -> str:
@@ -308,17 +319,17 @@ class EngineSettings:
 class ParallelSettings:
     """Model parallelism, for the built-in model"""
 
-    tensor_model_parallel_size: int = option(
+    tensor_model_parallel_size: int = _rounding(
         1, "Ranks that divide each layer's heads and features.", least=1, aliases=["model_parallel_size"]
     )
-    pipeline_model_parallel_size: int = option(1, "Stages that divide the layers.", least=1)
-    num_layers_per_virtual_pipeline_stage: int | None = option(
+    pipeline_model_parallel_size: int = _rounding(1, "Stages that divide the layers.", least=1)
+    num_layers_per_virtual_pipeline_stage: int | None = _rounding(
         None, "Deal the layers to the stages in chunks of this many, for a shorter bubble; 0 is off.", least=0
     )
-    sequence_parallel_size: int = option(
+    sequence_parallel_size: int = _rounding(
         1, "Ranks that divide each sample's positions.", least=1, aliases=["ds_sequence_parallel_size"]
     )
-    expert_parallel_size: int = option(
+    expert_parallel_size: int = _rounding(
         1,
         "Data-parallel ranks that divide the experts.",
         least=1,
@@ -353,7 +364,7 @@ class ParallelSettings:
 class ReportSettings:
     """Logging and validation"""
 
-    log_interval: int = option(100, "Iterations between log lines.", least=1)
+    log_interval: int = _neutral(100, "Iterations between log lines.", least=1)
     eval_interval: int = option(
         1000, "Iterations between validations; the last has one too. Finetuning has these only if it is given.", least=1
     )
@@ -374,27 +385,33 @@ class ReportSettings:
     validation_mode: str | None = option(
         None, "Which way that score is better; usual names know their own.", choices=["max", "min"]
     )
+    end_of_epoch_callback: str | None = option(
+        None,
+        "A function that scores each validation: in place of the task when finetuning, else beside the loss.",
+        metavar="FILE.py:NAME",
+    )
+    early_stopping_patience: int | None = _control(None, "End the run after so many scores with no new best.", least=1)
     eval_on_start: bool = option(
         True, "Also validate pretrained weights before the first step. That is never the best."
     )
-    sample_interval: int | None = option(
+    sample_interval: int | None = _control(
         None, "Iterations between the task's samples. Default: at each validation, and at the end.", least=1
     )
-    sample_prompts: tuple[str, ...] = option(
+    sample_prompts: tuple[str, ...] = _control(
         (), "Texts that a language model continues, as its samples.", metavar="S", free_text=True
     )
-    tensorboard_dir: str | None = option(
+    tensorboard_dir: str | None = _control(
         None, "Where TensorBoard's files go. Default: tensorboard in --save.", metavar="DIR", aliases=["summary_dir"]
     )
-    wandb_project: str | None = option(None, "Also send the curves to this project of Weights & Biases.")
-    wandb_exp_name: str | None = option(None, "The run's name there. Default: that of --save.")
-    wandb_entity: str | None = option(None, "The team there. Default: your own.")
-    wandb_save_dir: str | None = option(None, "Where its local files go. Default: --save.", metavar="DIR")
-    profile_iterations: tuple[str, ...] = option(
+    wandb_project: str | None = _control(None, "Also send the curves to this project of Weights & Biases.")
+    wandb_exp_name: str | None = _control(None, "The run's name there. Default: that of --save.")
+    wandb_entity: str | None = _control(None, "The team there. Default: your own.")
+    wandb_save_dir: str | None = _control(None, "Where its local files go. Default: --save.", metavar="DIR")
+    profile_iterations: tuple[str, ...] = _control(
         (), "Iterations of which torch's profiler records a trace, such as 10-12.", metavar="A-B"
     )
-    profile_ranks: tuple[int, ...] = option((), "The ranks that record one. Default: 0.", least=0)
-    profile_dir: str | None = option(None, "Where the traces go. Default: profile in --save.", metavar="DIR")
+    profile_ranks: tuple[int, ...] = _control((), "The ranks that record one. Default: 0.", least=0)
+    profile_dir: str | None = _control(None, "Where the traces go. Default: profile in --save.", metavar="DIR")
 
 
 @dataclass(frozen=True)
@@ -427,26 +444,28 @@ class DistillationSettings:
 class CheckpointSettings:
     """Checkpoints"""
 
-    save: str | None = option(None, "The run folder. The same command again resumes it.", metavar="RUN", takes_url=True)
-    save_interval: int | None = option(
+    save: str | None = _control(
+        None, "The run folder. The same command again resumes it.", metavar="RUN", takes_url=True
+    )
+    save_interval: int | None = _control(
         None,
         "Iterations between saves that are kept. The last iteration always saves. Between those, one checkpoint is "
         "kept to resume from, of the last validation or the last 15 minutes.",
         least=1,
     )
-    keep_last: int | None = option(
+    keep_last: int | None = _control(
         None, "Checkpoints to keep, not counting the best or the interim one. Default: all.", least=1
     )
-    keep_every: int | None = option(
+    keep_every: int | None = _control(
         None,
         "Save at each multiple of this iteration, and keep those for good. It makes --keep-last 1 the default.",
         least=1,
         aliases=["save_retain_interval"],
     )
-    save_buffer_mb: int = option(
+    save_buffer_mb: int = _neutral(
         4096, "Host memory in which each rank holds a save that is being written; 0 saves in the foreground.", least=0
     )
-    load: str | None = option(
+    load: str | None = _control(
         None, "A run or checkpoint to resume, while --save holds no checkpoint.", metavar="RUN", takes_url=True
     )
     load_optim: bool = option(
@@ -460,7 +479,7 @@ class CheckpointSettings:
         aliases=["pretrained_checkpoint"],
         takes_url=True,
     )
-    keep_sources: bool = option(
+    keep_sources: bool = _neutral(
         True,
         "Copy the weights that the run depends on into its folder: a LoRA base, a teacher or dpo's reference. Without "
         "a copy, the run needs them unchanged in their place.",
@@ -476,17 +495,19 @@ class GuardSettings:
     """Bad numbers and hangs"""
 
     ignore_grad_norm: float = option(0.0, "Skip an iteration whose gradient norm is above this; 0 is off.", least=0)
-    max_skipped_in_a_row: int = option(25, "Save and fail after this many skips in a row; 0 is never.", least=0)
-    max_rollbacks: int = option(0, "Times that the run may roll back from a loss spike; 0 is off.", least=0)
-    spike_threshold: float = option(6.0, "A spike's least height, in standard deviations of the recent loss.", above=0)
-    spike_patience: int = option(20, "Iterations that a spike may last before the run rolls back.", least=1)
+    max_skipped_in_a_row: int = _neutral(25, "Save and fail after this many skips in a row; 0 is never.", least=0)
+    max_rollbacks: int = _control(0, "Times that the run may roll back from a loss spike; 0 is off.", least=0)
+    spike_threshold: float = _control(
+        6.0, "A spike's least height, in standard deviations of the recent loss.", above=0
+    )
+    spike_patience: int = _control(20, "Iterations that a spike may last before the run rolls back.", least=1)
     skip_iterations: tuple[str, ...] = option(
         (),
         "Iterations whose data is left out, such as 120 or 300-349.",
         metavar="A-B",
         aliases=["skip_train_iteration_range"],
     )
-    distributed_timeout_minutes: float | None = option(
+    distributed_timeout_minutes: float | None = _neutral(
         None,
         "Minutes without progress after which the watchdog ends the run; 0 is never. Default: 30 on several ranks, "
         "and never on one.",
@@ -553,12 +574,8 @@ class FinetuningSettings:
     train_data: str | None = option(None, "A table; for lm, text or an indexed dataset.", metavar="F", takes_url=True)
     test_data: str | None = option(None, "Scored once, with the best weights.", metavar="F", takes_url=True)
     epochs: int = option(3, "Passes over the training data.", least=1)
-    end_of_epoch_callback: str | None = option(
-        None, "A function that scores the model. Default: the task's scores on --valid-data.", metavar="FILE.py:NAME"
-    )
     eval_epoch: int = option(1, "Epochs between scores; the last epoch is always scored.", least=1)
-    save_epoch: int = option(1, "Epochs between saves.", least=1)
-    early_stopping_patience: int | None = option(None, "End the run after this many scores with no new best.", least=1)
+    save_epoch: int = _neutral(1, "Epochs between saves.", least=1)
 
 
 @dataclass(frozen=True)
@@ -620,3 +637,9 @@ OPTIMIZER_SECTIONS = tuple(optimizer.settings for optimizer in OPTIMIZERS.values
 TASK_SECTIONS = tuple(task.settings for task in TABLE_TASKS.values() if task.settings)
 FEATURE_SECTIONS = (*TASK_SECTIONS, *OPTIMIZER_SECTIONS)
 SECTIONS = (*CORE_SECTIONS.values(), *FEATURE_SECTIONS)
+# They choose the scores, which change the weights only through the plateau schedule.
+OF_SCORES = ("end_of_epoch_callback", "validation_metric", "validation_mode", *options_of(BenchmarkSettings))
+
+
+def options_with(effect: Effect) -> list[str]:
+    return [name for name, each in options_of(*SECTIONS).items() if each.effect == effect]

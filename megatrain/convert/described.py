@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from megatrain.checkpoint.stored_model import Shapes, StoredModel
-from megatrain.config.resolve import stored_model_settings
 from megatrain.config.settings import TokenizerSettings
 from megatrain.contracts import tensors_of
 from megatrain.convert.adapters.writing import is_adapter
 from megatrain.convert.families.registry import family_of, obstacle_to_import
 from megatrain.convert.fetching import fetch
-from megatrain.convert.importing import LONGEST_DEFAULT_SEQUENCE, has_tokenizer
+from megatrain.convert.imported import LONGEST_DEFAULT_SEQUENCE, has_tokenizer
 from megatrain.convert.loading import is_on_the_hub, names_hugging_face
 from megatrain.convert.weight_files import has_safetensors
 from megatrain.convert.zero_checkpoints import find_tag
@@ -21,6 +20,7 @@ from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.data.tokenizers.loading import open_tokenizer
 from megatrain.errors import InputError, import_hf
 from megatrain.models.foreign import positions_of
+from megatrain.models.model_source import BuiltInSource, TransformersSource
 from megatrain.models.transformer import Transformer
 from megatrain.storage.paths import path_of
 
@@ -36,10 +36,10 @@ class DescribedModel(StoredModel):
             return
         family = family_of(config)
         if family and obstacle_to_import(config) is None:
-            self.is_built_in = True
+            self.model_source = BuiltInSource()
             self.settings = asdict(family.read_config(config))
         else:
-            self.transformers_config = config
+            self.model_source = TransformersSource(config)
             sizes = import_hf("transformers").AutoConfig.for_model(**config).get_text_config()
             self.settings = {"max_position_embeddings": positions_of(sizes), "vocab_size": sizes.vocab_size}
         self.settings["seq_length"] = min(self.settings["max_position_embeddings"], LONGEST_DEFAULT_SEQUENCE)
@@ -47,7 +47,7 @@ class DescribedModel(StoredModel):
     def shapes(self) -> Shapes:
         """Return the shapes of a built-in model, which a run needs if it grows the vocabulary."""
         with torch.device("meta"):
-            model = Transformer(stored_model_settings(self.settings))
+            model = Transformer(self.model_settings)
         return {name: tuple(tensor.shape) for name, tensor in tensors_of(model).items()}
 
     def read(self, name: str, start: int, stop: int) -> Tensor:

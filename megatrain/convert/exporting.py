@@ -69,19 +69,19 @@ class _Export:
 
 def export(model: StoredModel, tokenizer: Tokenizer | None, folder: Path, dtype: torch.dtype = torch.float32) -> str:
     """Write the model into an empty folder, and return the name of the class that loads it."""
-    if not model.is_built_in and not model.transformers_config:
+    if not model.model_source.is_buildable:
         raise InputError(f"{model.name} holds a model of your own; use megatrain.load_model")
-    names = ["bos_token_id", "eos_token_id", "pad_token_id"] if model.is_built_in else []
+    names = [] if model.is_unconverted else ["bos_token_id", "eos_token_id", "pad_token_id"]
     special_ids: dict[str, int | None] = dict.fromkeys(names)
     converted = None
     if tokenizer is not None:
         converted = tokenizer_for_export(model, tokenizer)
         save_tokenizer(converted, folder)
-    if tokenizer is not None and converted is not None and architecture_of(model.transformers_config) == "decoder":
+    if tokenizer is not None and converted is not None and model.model_source.architecture == "decoder":
         special_ids |= {"bos_token_id": converted.bos_token_id, "eos_token_id": tokenizer.eod}
         special_ids |= {"pad_token_id": converted.pad_token_id} if model.labels else {}
     job = _Export(model, folder, dtype, converted, special_ids)
-    architecture, tensors = _built_in(job) if model.is_built_in else _unconverted(job)
+    architecture, tensors = _unconverted(job) if model.is_unconverted else _built_in(job)
     if not model.labels and (generation := _generation_settings(job, tokenizer)):
         write_json(folder / GENERATION, generation)
     _write_shards(tensors, folder)
@@ -90,7 +90,7 @@ def export(model: StoredModel, tokenizer: Tokenizer | None, folder: Path, dtype:
 
 def tokenizer_for_export(model: StoredModel, tokenizer: Tokenizer) -> Any:
     """Return the tokenizer as `transformers` has it. An encoder's already frames each text as training did."""
-    config = model.transformers_config
+    config = model.model_source.transformers_config
     if config is None or architecture_of(config) == "decoder":
         return as_transformers_tokenizer(tokenizer, bool(model.labels), model.settings.get("prepend_bos", True))
     segments = ["token_type_ids"] if takes_segments(config_of(config)) else []
@@ -103,7 +103,7 @@ def tokenizer_for_export(model: StoredModel, tokenizer: Tokenizer) -> Any:
 def _generation_settings(job: _Export, tokenizer: Tokenizer | None) -> dict[str, Any]:
     """Return the original model's settings. It stops at its own tokens, and at the end of a chat's turn."""
     original = job.model.generation or {}
-    theirs = original.get("eos_token_id", (job.model.transformers_config or {}).get("eos_token_id"))
+    theirs = original.get("eos_token_id", (job.model.model_source.transformers_config or {}).get("eos_token_id"))
     stops = [*(Transcriber(tokenizer).stops if tokenizer else ()), *(theirs if isinstance(theirs, list) else [theirs])]
     stops = [stop for stop in dict.fromkeys(stops) if stop is not None]
     settings = job.special_ids | original | {"eos_token_id": stops[0] if len(stops) == 1 else stops or None}

@@ -12,7 +12,6 @@ from megatrain.checkpoint.finding import find_weights, followed
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import BASE
 from megatrain.checkpoint.stored_model import USUAL_READING, Reading, StoredModel
-from megatrain.config.resolve import stored_model_settings
 from megatrain.contracts import AVERAGES, WEIGHTS, tensors_of
 from megatrain.convert.adapters.writing import is_adapter
 from megatrain.convert.bases import Base, OverBase
@@ -23,8 +22,6 @@ from megatrain.convert.weight_files import has_safetensors
 from megatrain.convert.zero_checkpoints import ZeroCheckpoint, find_tag
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
-from megatrain.models.foreign import build_foreign
-from megatrain.models.transformer import built_in_model
 from megatrain.storage.copies import local_copy
 from megatrain.storage.paths import is_remote, path_of
 
@@ -58,14 +55,14 @@ def with_base(checkpoint: Checkpoint, ranks: Ranks, hint: str | None = None) -> 
     """Return all of a checkpoint's tensors as they train: its base's too, and LoRA's unmerged."""
     if not (record := checkpoint.manifest.run.get("base")):
         return checkpoint
-    wanted = Wanted("its frozen weights", BASE, record, record["tensors"], checkpoint.transformers_config is not None)
+    wanted = Wanted("its frozen weights", BASE, record, record["tensors"], checkpoint.is_unconverted)
     base = Base(open_source(checkpoint, wanted, ranks, hint), set(record["tensors"]))
     return OverBase(checkpoint, base, _ties_to(base, checkpoint))
 
 
 def _ties_to(base: Base, checkpoint: Checkpoint) -> dict[str, str]:
     """Return the other names of frozen tensors, in a model that has another output layer than its base."""
-    if checkpoint.labels == base.model.labels or not (checkpoint.is_built_in or checkpoint.transformers_config):
+    if checkpoint.labels == base.model.labels or not checkpoint.model_source.is_buildable:
         return {}
     with torch.device("meta"):
         tensors = tensors_of(blank_model(checkpoint))
@@ -118,10 +115,8 @@ def model_of(stored: StoredModel, into: nn.Module | None = None, without: Contai
 
 def blank_model(stored: StoredModel) -> nn.Module:
     """Return the model that the weights are for, without them."""
-    if stored.transformers_config:
-        return build_foreign(stored.transformers_config, stored.labels)
-    if not stored.is_built_in:
+    if not stored.model_source.is_buildable:
         raise InputError(
             f"{stored.name} holds a model of your own; build it, and call megatrain.load_model(path, into=model)"
         )
-    return built_in_model(stored_model_settings(stored.settings), stored.labels)
+    return stored.model_source.build(stored.model_settings, stored.labels)

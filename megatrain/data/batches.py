@@ -92,7 +92,6 @@ class TrainingBatches:
         thread_safe: bool = False,
     ) -> None:
         self.epoch_size = data_schedule.epoch_size
-        self.by_epochs = data_schedule.epoch_size is not None
         self.is_over = False
         self._data_schedule, self._sharder, self._seed = data_schedule, sharder, seed
         self._processes = processes
@@ -134,9 +133,9 @@ class TrainingBatches:
         return self.consumed // self.epoch_size if self.epoch_size else 0
 
     @property
-    def epoch(self) -> int:
-        """The epoch that the last iteration belonged to."""
-        return max(0, self.consumed - 1) // self.epoch_size if self.epoch_size else 0
+    def epoch(self) -> int | None:
+        """The epoch that the last iteration belonged to, or None if epochs are not counted."""
+        return max(0, self.consumed - 1) // self.epoch_size if self.epoch_size else None
 
     @property
     def at_epoch_end(self) -> bool:

@@ -135,28 +135,28 @@ class StreamBatches:
     has_just_changed = False
 
     def __init__(
-        self, stream: Stream, sharder: BatchSharder, seed: int, passes: int, epochs: int | None, by_epochs: bool
+        self, stream: Stream, sharder: BatchSharder, seed: int, passes: int, epochs: int | None, has_epochs: bool
     ) -> None:
         if epochs != 1:
             stream.check_repeats()
         self._stream, self._sharder, self._seed, self._passes, self._epochs = stream, sharder, seed, passes, epochs
-        self.by_epochs, self.consumed, self.global_batch_size = by_epochs, 0, 0
-        self.epoch, self.at_epoch_end = 0, False
+        self._has_epochs, self._epoch, self.at_epoch_end = has_epochs, 0, False
+        self.consumed = self.global_batch_size = 0
         self._taken = [0] * sharder.ranks.size  # items of this epoch
         self._lockstep: Lockstep | None = None
 
     def __next__(self) -> list[MicroBatch]:
         if self.at_epoch_end:
-            self.epoch = self.epoch + 1
+            self._epoch += 1
             self._taken = [0] * self._sharder.ranks.size
             self._lockstep = None
         if self._lockstep is None:
             own = self._stream.micro_batches(
-                self._sharder, self._seed, self.epoch, self._taken[self._sharder.ranks.rank]
+                self._sharder, self._seed, self._epoch, self._taken[self._sharder.ranks.rank]
             )
             self._lockstep = Lockstep(own, self._sharder)
         if not (batches := self._lockstep.take(self._passes)):
-            raise InputError(f"{self._stream.name} is empty in epoch {self.epoch}; give one that can be read again")
+            raise InputError(f"{self._stream.name} is empty in epoch {self._epoch}; give one that can be read again")
         if not self.consumed:
             self._check_is_divided(batches)
         for rank, examples in enumerate(self._lockstep.examples):
@@ -178,15 +178,19 @@ class StreamBatches:
             )
 
     @property
+    def epoch(self) -> int | None:
+        return self._epoch if self._has_epochs else None
+
+    @property
     def epochs_done(self) -> int:
-        return self.epoch + self.at_epoch_end
+        return self._epoch + self.at_epoch_end
 
     @property
     def is_over(self) -> bool:
         return self._epochs is not None and self.epochs_done >= self._epochs
 
     def state_dict(self) -> dict[str, Any]:
-        place = {"epoch": self.epoch, "has_ended": self.at_epoch_end, "taken": self._taken}
+        place = {"epoch": self._epoch, "has_ended": self.at_epoch_end, "taken": self._taken}
         return {"cursors": [self.consumed], "stream": place}
 
     def load_state_dict(self, state: dict[str, Any], iteration: int) -> None:
@@ -197,7 +201,7 @@ class StreamBatches:
                 f"inside an epoch, a stream resumes only on the {len(place['taken'])} ranks that were reading it, and "
                 f"there are {ranks}; start as many, or resume a checkpoint from the end of an epoch"
             )
-        (self.consumed,), self.epoch, self.at_epoch_end = state["cursors"], place["epoch"], place["has_ended"]
+        (self.consumed,), self._epoch, self.at_epoch_end = state["cursors"], place["epoch"], place["has_ended"]
         self._taken = [*place["taken"], *[0] * ranks][:ranks]
         self._lockstep = None
 

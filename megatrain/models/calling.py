@@ -1,7 +1,7 @@
 """One interface to any language model: the built-in one, one of `transformers`, or a module from tokens to logits."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -32,9 +32,14 @@ def has_static_graph(model: nn.Module) -> bool:
     return isinstance(model, Backbone)
 
 
+def has_fused_loss(model: nn.Module) -> TypeGuard[Transformer]:
+    """Return whether the model takes labels or a criterion, and then never holds all of a batch's logits."""
+    return isinstance(model, Transformer)
+
+
 def logits_of(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
     """Return the logits in fp32: (B, S, V), or one row for each of the batch's `picks`."""
-    if isinstance(model, Transformer):
+    if has_fused_loss(model):
         return model(batch["tokens"], picks=batch.get("picks"), **layout_of(batch)).float()
     output = model(batch["tokens"], **layout_of(batch))
     logits = getattr(output, "logits", output)
@@ -42,14 +47,14 @@ def logits_of(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
 
 
 def summed_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
-    if isinstance(model, Transformer):
+    if has_fused_loss(model):
         return scored(model, batch, batch["labels"])
     return F.cross_entropy(logits_of(model, batch).flatten(0, -2), batch["labels"].flatten(), reduction="sum")
 
 
 def log_probabilities(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
     """Return the log-probability of the label of each of the batch's `picks`."""
-    if isinstance(model, Transformer):
+    if has_fused_loss(model):
         return -scored(model, batch, TokenLosses(batch["labels"]))
     return -F.cross_entropy(logits_of(model, batch), batch["labels"], reduction="none")
 

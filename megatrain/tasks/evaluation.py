@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -10,27 +9,26 @@ from torch.utils.data import default_collate
 
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.checks import check_table_flags
-from megatrain.config.glm_markers import markers_of
 from megatrain.config.options import Choices, build, refuse_any
-from megatrain.config.resolve import implied, stored_model_settings, stored_settings, stored_values
-from megatrain.config.settings import DataSettings, TableSettings, TextSettings
+from megatrain.config.resolve import implied, stored_settings, stored_values
+from megatrain.config.settings import TASK_SECTIONS, Settings, TableSettings, TextSettings
 from megatrain.config.tools import EvaluateSettings
 from megatrain.contracts import Task
-from megatrain.data.collate import pack_labelled
-from megatrain.data.samples import Collate, Once
+from megatrain.data.collate import Packing, pack_labelled
+from megatrain.data.held_out import HeldOut
+from megatrain.data.samples import Collate
 from megatrain.data.tables.framing import Frame, Windows
 from megatrain.data.tables.table import Table, read_table
 from megatrain.data.text.corpus import Corpus, TokenCache, source_of
-from megatrain.data.text.packing import split_corpus
 from megatrain.data.tokenizers.kinds import ByteTokenizer, Tokenizer
 from megatrain.errors import InputError, suggestion
-from megatrain.models.foreign import CHOICE, architecture_of
-from megatrain.tasks.contract import TaskInputs
-from megatrain.tasks.datasets import text_samples
+from megatrain.models.foreign import CHOICE
 from megatrain.tasks.glm import Infilling
 from megatrain.tasks.kind import TaskKind
 from megatrain.tasks.lm import LanguageModelling
 from megatrain.tasks.registry import TABLE_TASKS, check_architecture
+from megatrain.tasks.tables import build_task, frame_of
+from megatrain.tasks.texts import Packer
 from megatrain.tasks.user_task import as_task, import_named
 from megatrain.utils.wording import counted
 
@@ -43,9 +41,10 @@ _TASKS = ["perplexity", "lambada", "lm", *TABLE_TASKS]
 @dataclass(frozen=True)
 class EvalSet:
     task: Task
-    data: Any
+    held_out: HeldOut
     collate: Collate
     total: int  # rows, or tokens of text
+    is_packed_text: bool = False  # of which each sample has the next tokens as its labels
 
 
 def open_eval_set(
@@ -58,7 +57,7 @@ def open_eval_set(
     if name not in _TASKS and ":" not in name:
         raise InputError(f"--task {name} is none of {', '.join(_TASKS)} or FILE.py:NAME{suggestion(name, _TASKS)}")
     if ":" not in name:
-        check_architecture(name, architecture_of(stored.transformers_config), stored.name)
+        check_architecture(name, stored.model_source.architecture, stored.name)
     check_table_flags("sft" if name == "lambada" else name, choices)
     if name != "perplexity":
         refuse_any(choices, ["stride"], "is for --task perplexity; remove it")
@@ -71,7 +70,7 @@ def open_eval_set(
     defaults = {key: of_the_run[key] for key in inherited if key in of_the_run}
     defaults |= {key: stored.settings[key] for key in _INHERITED_TEXT_FLAGS if key in stored.settings}
     choices = implied(defaults, "the run") | choices
-    frame = _frame(choices, stored, tokenizer)
+    frame = _frame(_settings(choices, stored), settings.seq_length, stored, tokenizer)
 
     is_encoder = frame.architecture == "encoder"
     needs_output_layer = kind is not None and (
@@ -83,31 +82,26 @@ def open_eval_set(
         other_way = "" if is_encoder else ", or give a --pattern and --label-words"
         raise InputError(f"{stored.name} is not a classifier; finetune it{other_way}")
     if kind is None:
-        return _text_eval_set(name, file, settings, build(TextSettings, choices), stored, tokenizer, frame, say)
+        return _text_eval_set(name, file, settings, _settings(choices, stored), stored, tokenizer, frame, say)
     if tokenizer is None:
         raise InputError(f"{stored.name} has no tokenizer; name the one that it used, with --tokenizer")
     return _table_eval_set(kind, file, choices, of_the_run, stored, frame, say)
 
 
-def _frame(choices: Choices, stored: StoredModel, tokenizer: Tokenizer | None) -> Frame:
-    model = stored_model_settings(stored.settings)
-    asked = build(EvaluateSettings, choices).seq_length
-    length = asked or stored.settings.get("seq_length") or DataSettings().seq_length
+def _settings(choices: Choices, stored: StoredModel) -> Settings:
+    """Return the stored run's settings, but with this command's for reading text and tables."""
+    features: tuple[Any, ...] = tuple(build(section, choices) for section in TASK_SECTIONS)
+    text, tables = build(TextSettings, choices), build(TableSettings, choices)
+    return replace(stored_settings(stored.settings), text=text, tables=tables, features=features)
+
+
+def _frame(settings: Settings, asked: int | None, stored: StoredModel, tokenizer: Tokenizer | None) -> Frame:
+    model, source = settings.model, stored.model_source
+    length = asked or settings.data.seq_length
     if length > (longest := model.max_position_embeddings or length) and not model.use_rotary_position_embeddings:
         raise InputError(f"--seq-length {length} is longer than the {longest} positions of {stored.name}; lower it")
-    text = build(TextSettings, choices)
-    return Frame(
-        tokenizer or ByteTokenizer(),
-        length,
-        markers_of(model),
-        "rows" if stored.is_built_in else "padded",
-        stored.settings.get("vocab_size"),
-        text.prepend_bos,
-        build(TableSettings, choices).drop_unknown_characters,
-        architecture_of(stored.transformers_config),
-        text.special_tokens_as,
-        text.allow_unknown_tokens,
-    )
+    packing: Packing = "rows" if source.keeps_documents_apart else "padded"
+    return frame_of(settings, tokenizer or ByteTokenizer(), length, packing, source.architecture)
 
 
 def _table_eval_set(
@@ -133,14 +127,13 @@ def _table_eval_set(
         frame = replace(frame, length=max(least_length, stored.settings.get("max_position_embeddings") or 0))
 
     choices = implied(_trained_columns(of_the_run, table), "the run") | choices
-    own: Any = build(kind.settings, choices) if kind.settings else None
-    task = resolve_name(kind.builder)(TaskInputs(table, build(TableSettings, choices), own, frame, say, labels))
+    task = build_task(kind, table, _settings(choices, stored), frame, say, labels)
     if stored.labels and not asked.text_columns:
         _check_as_many_texts(table, task.settled["text_columns"], of_the_run.get("text_columns", ()))
     rows = task.read(table, needs_label=False)
     task.shorten_to_fit([rows], least=least_length)
     say(f"{table.path}: {', '.join(rows.facts)}")
-    return EvalSet(task, rows, task.collate, len(rows))
+    return EvalSet(task, HeldOut.of(rows, file), task.collate, len(rows))
 
 
 def _check_as_many_texts(table: Table, found: Sequence[str], trained: Sequence[str]) -> None:
@@ -166,7 +159,7 @@ def _text_eval_set(
     name: str,
     file: str,
     settings: EvaluateSettings,
-    text: TextSettings,
+    trained: Settings,
     stored: StoredModel,
     tokenizer: Tokenizer | None,
     frame: Frame,
@@ -175,7 +168,7 @@ def _text_eval_set(
     source = source_of(file, "test")
     if source.files and tokenizer is None:
         raise InputError(f"{stored.name} has no tokenizer; name the one that it used, with --tokenizer")
-    corpus = source.open(TokenCache(None, text, say), tokenizer)
+    corpus = source.open(TokenCache(None, trained.text, say), tokenizer)
     vocab_size = stored.settings.get("vocab_size") or 2**62
     corpus.check_vocabulary(vocab_size)
     if name == "perplexity":
@@ -185,20 +178,15 @@ def _text_eval_set(
         if stride > frame.length or len(tokens) < 2:
             problem = f"--stride {stride} would pass over text; lower it to {frame.length} or less"
             raise InputError(problem if len(tokens) > 1 else f"{file} has fewer than two tokens; check the file")
-        windows = Windows(tokens, frame, stride)
+        windows = HeldOut.of(Windows(tokens, frame, stride), file)
         return EvalSet(LanguageModelling(), windows, lambda rows: pack_labelled(rows, frame.packing), len(tokens) - 1)
 
-    # As finetuning scores its validation file.
-    whole = split_corpus(corpus, "1")[0]
-    assert whole is not None
-    trained = stored_settings(stored.settings)
-    total = whole.token_count - 1
-    trained = replace(trained, data=replace(trained.data, seq_length=frame.length))
-    samples = Once(text_samples(whole, trained, vocab_size, tokenizer, seed=None))
+    packer = Packer(replace(trained, data=replace(trained.data, seq_length=frame.length)), vocab_size, tokenizer)
+    samples, total = packer.held_out(corpus), corpus.dataset.token_count - 1
     if frame.markers:
         return EvalSet(filling := Infilling(trained.infilling.mem_length), samples, filling.collate, total)
     task = as_task(None if name == "lm" else import_named(name, "--task"))
-    return EvalSet(task, samples, default_collate, total)
+    return EvalSet(task, samples, default_collate, total, is_packed_text=True)
 
 
 def _stream(corpus: Corpus) -> np.ndarray:

@@ -15,6 +15,11 @@ TABLE_TASKS: dict[str, TaskKind] = {
 }
 
 
+def has_reference(task: str | None) -> bool:
+    """Return whether a task compares the model with the one that its run began as."""
+    return task in TABLE_TASKS and TABLE_TASKS[task].has_reference
+
+
 def check_architecture(task: str, architecture: str, model: str) -> None:
     """Refuse a built-in task for a kind of model that it can't train or score."""
     if architecture not in (TABLE_TASKS[task].architectures if task in TABLE_TASKS else ["decoder"]):

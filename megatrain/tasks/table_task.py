@@ -4,7 +4,7 @@ import hashlib
 from abc import abstractmethod
 from array import array
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -195,6 +195,23 @@ class TableTask(ScoredTask):
             )
         if not tally.kept:
             raise InputError(f"{table.path}: every row is left out as {next(iter(tally.left_out))}; check the file")
+
+
+class ComparingTask(TableTask):
+    """A task whose loss compares the model with a reference: the one that the run began as.
+
+    `reference` holds that model's scores of each example, by its `key`. They are computed once, before any is needed.
+    """
+
+    reference: dict[int, Sequence[float]]
+
+    @abstractmethod
+    def without_reference(self, examples: Iterable[Example]) -> Sequence[Example]:
+        """Return the examples that have no reference scores yet, once each."""
+
+    @abstractmethod
+    def add_reference(self, examples: Sequence[Example], context: Evaluator, batch_size: int) -> None:
+        """Score these examples with the context's model, which is the reference."""
 
 
 def _check_answers_have_tokens(tally: _Tally) -> None:

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.contracts import Batch, Evaluation, MicroBatch, ScoredTask, Task
-from megatrain.data.batches import BatchSharder, EvaluationBatches, in_global_order, to_device
-from megatrain.data.samples import Collate, InOrder, check_dataset
-from megatrain.data.schedule import Blend
-from megatrain.data.streams import Stream, StreamEvaluation, is_stream
+from megatrain.data.batches import BatchSharder, in_global_order, to_device
+from megatrain.data.held_out import HeldOut
+from megatrain.data.samples import Collate
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.engine.contract import Inference
 from megatrain.errors import InputError
@@ -29,28 +28,28 @@ class Context:
     tokenizer: Tokenizer | None
     valid_data: Any
     test_data: Any
+    sharder: BatchSharder
     _model: nn.Module
     _task: Task
     _engine: Inference
-    _sharder: BatchSharder
 
     @property
     def rank(self) -> int:
-        return self._sharder.ranks.rank
+        return self.sharder.ranks.rank
 
     @property
     def device(self) -> torch.device:
-        return self._sharder.ranks.device
+        return self.sharder.ranks.device
 
     def loss(self, data: Any) -> float:
         """Return the task's loss over all of `data`."""
-        return self._engine.evaluate([self._batches(data)])[0]["loss"]
+        return self.losses([self._batches(data)])[0]["loss"]
 
     def evaluate(self, data: Any) -> Evaluation:
         """Return the task's own scores on `data`. A user's task has its loss, that loss's terms and its metrics."""
         if isinstance(self._task, ScoredTask):
             return self._task.evaluate(self, data)
-        return Evaluation(self._engine.evaluate([self._batches(data)])[0])
+        return Evaluation(self.losses([self._batches(data)])[0])
 
     def predict(self, data: Any, step: Callable[[nn.Module, Batch], Any] | None = None) -> Any:
         """Return the model's outputs and the labels, or what `step` returns: each example once, in order."""
@@ -58,10 +57,10 @@ class Context:
             step = self._task.predict if isinstance(self._task, ScoredTask) else self._watch_forward_step
         own = []
         for batch in self._batches(data):
-            output = self._engine.infer(step, batch)
+            output = self._engine.infer(step, to_device(batch, self.device))
             if batch.examples:
                 own.append(torch_private.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), output))
-        return torch_private.tree_map(_joined, *in_global_order(self._sharder.data_parallel_ranks.gather_on_host(own)))
+        return torch_private.tree_map(_joined, *in_global_order(self.sharder.data_parallel_ranks.gather_on_host(own)))
 
     def generate(
         self,
@@ -75,7 +74,7 @@ class Context:
         **template_keywords: Any,
     ) -> Any:
         """Return a text's continuation, the reply to a chat's messages, or a list of those for a list of prompts."""
-        self._sharder.ranks.roll_call()
+        self.sharder.ranks.roll_call()
         if self.tokenizer is None:
             raise InputError("context.generate needs a tokenizer; pass one, or call your model itself")
         sampler = Sampler(temperature, top_k, top_p)
@@ -85,21 +84,19 @@ class Context:
             return writer.write(items, seed).completion
         return [written.completion for written in writer.write_all(items, seed, self)]
 
+    def losses(self, parts: Sequence[Iterable[MicroBatch]]) -> list[dict[str, float]]:
+        """Return the loss, its terms and the metrics: first of all the parts together, and then of each."""
+        return self._engine.evaluate([(to_device(batch, self.device) for batch in part) for part in parts])
+
     def batched_by(self, collate: Collate, size: int) -> "Context":
-        return replace(self, _sharder=replace(self._sharder, collate=collate, micro_batch_size=size))
+        return replace(self, sharder=replace(self.sharder, collate=collate, micro_batch_size=size))
 
     def on_any_rank(self, flag: bool) -> bool:
-        return self._sharder.ranks.any(flag)
+        return self.sharder.ranks.any(flag)
 
     def _batches(self, data: Any) -> Iterable[MicroBatch]:
-        self._sharder.ranks.roll_call()
-        batches: Iterable[MicroBatch]
-        if is_stream(data):
-            batches = StreamEvaluation(Stream(data, "the data to score"), self._sharder)
-        else:
-            check_dataset(data, "the data to score")
-            batches = EvaluationBatches(Blend([InOrder(data)], [1]), self._sharder, len(data))
-        return (to_device(batch, self.device) for batch in batches)
+        self.sharder.ranks.roll_call()
+        return HeldOut.of(data, "the data to score").batches(self.sharder)
 
     def _watch_forward_step(self, model: nn.Module, batch: Batch) -> tuple[Any, Any]:
         """Run the task's loss, which alone knows how to call the model, and keep what the model returned."""

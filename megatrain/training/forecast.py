@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from megatrain.checkpoint.stored_model import StoredModel
-from megatrain.config.resolve import stored_model_settings
+from megatrain.config.model import ModelSettings
 from megatrain.config.settings import Settings
 from megatrain.convert.loading import blank_model
 from megatrain.distributed.ranks import Ranks
@@ -19,9 +19,8 @@ from megatrain.memory.model_sizes import Outline, llama_like
 from megatrain.memory.search import Hardware
 from megatrain.memory.teacher import TeacherSizes
 from megatrain.memory.workload import Workload
-from megatrain.models.calling import is_transformers
-from megatrain.models.transformer import built_in_model
-from megatrain.training.prepare import RunSpec
+from megatrain.models.calling import settings_of
+from megatrain.training.run_spec import RunSpec
 from megatrain.training.warm_start import add_lora, freeze, grown_tensors, starting_weights
 from megatrain.utils import hardware
 from megatrain.utils.cards import STAND_INS, card_called
@@ -34,39 +33,36 @@ def workload_of(run_spec: RunSpec, ranks: int, device: str) -> Workload:
     data = run_spec.data
     model = _on_meta_device(run_spec)
     outline = Outline(model, settings.optimizer.optimizer)
-    is_built_in = run_spec.code.model is None
-    is_foreign = not is_built_in and run_spec.start_point.transformers_config is not None and is_transformers(model)
-    if is_foreign:
-        settings = replace(settings, model=llama_like(model, settings.model))
-    validates = bool((data.validation or data.test) and settings.reports.eval_iters != 0) or any(
-        each is not None for each in data.held_out
-    )
-    has_known_shape = is_built_in or is_foreign
+    source = run_spec.model_source.as_stored(model)
+    if source.is_buildable:
+        settings = replace(settings, model=_shape_of(model, settings.model))
+    validates = bool(data.validation or data.test)
     teacher = _teacher_sizes(run_spec.teacher.model, run_spec.settings) if run_spec.teacher else None
+    deepspeed = run_spec.request.deepspeed
     return Workload(
-        settings, run_spec.deepspeed, outline, ranks, device, is_built_in, has_known_shape, validates, teacher
+        settings, deepspeed, outline, ranks, device, source.has_fused_loss, source.is_buildable, validates, teacher
     )
+
+
+def _shape_of(model: nn.Module, settings: ModelSettings) -> ModelSettings:
+    return settings_of(model) or llama_like(model, settings)
 
 
 def _teacher_sizes(teacher: StoredModel, settings: Settings) -> TeacherSizes:
     with torch.device("meta"):
         model = blank_model(teacher)
-    shape = stored_model_settings(teacher.settings) if teacher.is_built_in else llama_like(model, settings.model)
-    return TeacherSizes.of(model, shape, settings.data.seq_length, teacher.is_built_in)
+    shape = _shape_of(model, settings.model)
+    return TeacherSizes.of(model, shape, settings.data.seq_length, teacher.model_source.has_fused_loss)
 
 
 def _on_meta_device(run_spec: RunSpec) -> nn.Module:
     settings = run_spec.settings
     with torch.device("meta"):
-        model: nn.Module = (
-            built_in_model(settings.model, run_spec.data.labels)
-            if run_spec.code.model is None
-            else run_spec.code.build_model(settings.model, settings.training.seed)
-        )
+        model = run_spec.model_source.build(settings.model, run_spec.data.labels)
         pretrained = set(model.state_dict()) - {"score.weight"}  # a classifier's output layer is new
         add_lora(model, settings.freezing, run_spec.start_point.checkpoint)
     if settings.freezing.lora_rank:
-        pretrained -= grown_tensors(starting_weights(run_spec.start_point, settings, run_spec.code.model is None))
+        pretrained -= grown_tensors(starting_weights(run_spec.start_point, settings, run_spec.model_source))
     freeze(model, settings.freezing, pretrained)
     return model
 
@@ -77,7 +73,8 @@ def minding_memory(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
 
     The warning comes first because the kernel kills a process with no message.
     """
-    work = workload_of(run_spec, ranks.size, hardware.kind_of(ranks.device)) if run_spec.code.model is None else None
+    device = hardware.kind_of(ranks.device)
+    work = workload_of(run_spec, ranks.size, device) if run_spec.model_source.is_built_empty else None
     room = hardware.memory_for_a_rank(ranks.device, ranks.local_size)
     needed = footprint_of(work).peak if work else 0
     if work and needed > room:

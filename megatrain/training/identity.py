@@ -6,35 +6,35 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from megatrain.config.resuming import to_keep
 from megatrain.distributed.ranks import Ranks
-from megatrain.models.calling import is_transformers
 from megatrain.training.bitwise import stretches_of
 from megatrain.training.build_model import ModelBundle
-from megatrain.training.prepare import RunSpec
+from megatrain.training.run_spec import RunSpec
 from megatrain.version import __version__
 
 
 def identity(run_spec: RunSpec, bundle: ModelBundle, run: Path, ranks: Ranks) -> dict[str, Any]:
     """Return what the run is: its settings, its sources and its software. All ranks call this."""
-    users = run_spec.deepspeed
+    users = run_spec.request.deepspeed
     packages = ["torch", "numpy"] if run_spec.settings.engine.engine == "ddp" else ["torch", "deepspeed", "numpy"]
     versions = {name: version(name) for name in packages}
     settings = run_spec.settings.flat()
-    lineage = run_spec.start_point.lineage(run_spec.settings.checkpoints, ranks)
+    lineage = run_spec.start_point.lineage
+    source = run_spec.model_source.as_stored(bundle.model)
     if pretrained := lineage["started_from"].get("load_pretrained"):
         settings["load_pretrained"] = pretrained["name"]
     return {
         "settings": settings,
-        "given": run_spec.given,
+        "given": to_keep(run_spec.asked.choices),
         "given_in": os.getcwd(),
         **lineage,
         "deepspeed": {**users.rest, **({"scheduler": users.scheduler} if users.scheduler else {})},
-        "built_in_model": run_spec.code.model is None,
-        "transformers_config": run_spec.start_point.transformers_config if is_transformers(bundle.model) else None,
+        **source.record(),
         "generation": weights.generation if (weights := run_spec.start_point.weights) else None,
-        "published": weights.published if weights and is_transformers(bundle.model) else None,
+        "published": weights.published if weights and source.transformers_config else None,
         "base": bundle.base.record(run, ranks) if bundle.base else None,
-        "by_epochs": run_spec.by_epochs,
+        "by_epochs": run_spec.data.has_epochs,
         "labels": run_spec.data.labels,
         **({"recipe": run_spec.code.recipe} if run_spec.code.recipe else {}),
         **({"teacher": run_spec.teacher.record(run, ranks)} if run_spec.teacher else {}),

@@ -22,6 +22,7 @@ from megatrain.utils import hardware
 class Job:
     ranks: Ranks
     logger: RunLogger
+    run: RunFolder | None  # of `--save`
     lock: RunLock | None  # the first rank's
     started: float
     launchers: Sequence[psutil.Process]
@@ -71,4 +72,4 @@ def open_job(
         if run:
             outputs = uploads.folder if uploads else run.path
         logger = cleanup.enter_context(closing(RunLogger(ranks.is_first)))
-        yield Job(ranks, logger, lock, started, launchers, outputs, uploads)
+        yield Job(ranks, logger, run, lock, started, launchers, outputs, uploads)

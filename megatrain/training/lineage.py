@@ -13,6 +13,7 @@ from megatrain.convert.loading import is_on_the_hub, open_weights, with_base
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 from megatrain.storage.paths import path_of
+from megatrain.tasks.registry import has_reference
 
 Start = dict[str, Any]  # what `load` or `load_pretrained` named when the run began
 
@@ -48,11 +49,11 @@ def check_start(checkpoint: Checkpoint, setting: str, name: str, ranks: Ranks) -
     if start and ranks.share(_is_same_by_name(start, name)):
         return None
     if start:
-        is_same = _holds(start, setting, name, Reading(as_is=checkpoint.transformers_config is not None), ranks)
+        is_same = _holds(start, setting, name, Reading(as_is=checkpoint.is_unconverted), ranks)
         is_in_place = ranks.share(str(followed(name).resolve()) in (start.get("location"), start.get("run")))
         if is_same or (is_same is None and (is_in_place or name == start["name"])):
             return None
-        depends_on_them = checkpoint.manifest.run.get("base") or checkpoint.settings.get("task") == "dpo"
+        depends_on_them = checkpoint.manifest.run.get("base") or has_reference(checkpoint.settings.get("task"))
         if is_in_place and setting == "load_pretrained" and depends_on_them:
             return f"warning: {flag} {name} now holds other weights; this run goes on from those that it began with"
         if is_in_place:

@@ -1,7 +1,7 @@
 """Opens a run's data again, and finds what one of its iterations drew."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,17 +16,16 @@ from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.resolve import stored_settings
 from megatrain.config.settings import Settings, TokenizerSettings
 from megatrain.data.collate import Tokens
-from megatrain.data.listing import alphabetical_order
 from megatrain.data.samples import Examples
 from megatrain.data.schedule import Blend, DataSchedule, Draw, Position, Segment
-from megatrain.data.text.corpus import have_same_tokens
 from megatrain.data.text.infilling import InfillingSamples
 from megatrain.data.text.packing import NO_LABEL, PackedSamples
 from megatrain.data.tokenizers.kinds import Tokenizer, stored_tokenizer
 from megatrain.errors import InputError
-from megatrain.models.foreign import architecture_of
-from megatrain.tasks.datasets import Growth, RunData, open_data
-from megatrain.tasks.finetuning_data import ModelKind, open_files
+from megatrain.models.model_source import recorded_source
+from megatrain.tasks.opening import open_data
+from megatrain.tasks.run_data import Learner, RunData
+from megatrain.training.opening import has_fingerprints, in_the_runs_order
 from megatrain.utils.files import file_digest
 
 
@@ -61,8 +60,7 @@ class PastRun:
             raise InputError(f"{path} goes on from {load}, and has not saved yet; ask again once it has")
         newest = next((folder for folder, each in self._manifests.items() if _has_whole_tokenizer(folder, each)), None)
         self._sources = identity["data"]
-        self._by_epochs = identity.get("by_epochs", False)
-        self.settings = _with_data(stored_settings(identity["settings"]), moved_data, self._by_epochs)
+        self.settings = _with_data(stored_settings(identity["settings"]), moved_data)
         self._data = self._open(identity, newest)
 
     def was_left_out(self, iteration: int) -> bool:
@@ -79,7 +77,7 @@ class PastRun:
 
     def _data_schedule(self) -> DataSchedule:
         """Return the schedule that a resume with the settings of the last start would follow."""
-        data_schedule = self._data.data_schedule(self.settings.training, self._by_epochs)
+        data_schedule = self._data.data_schedule(self.settings.training)
         data_schedule = replace(
             data_schedule,
             segments=[replace(data_schedule.segments[0], shares=[source["share"] for source in self._sources])],
@@ -93,22 +91,20 @@ class PastRun:
     def _open(self, identity: dict[str, Any], checkpoint: Path | None) -> RunData:
         settings = self.settings
         tokenizer = stored_tokenizer(checkpoint) if checkpoint else None
+        has_epochs = identity.get("by_epochs", False)
         if not (settings.data.data_path or settings.finetuning.train_data):  # a dataset of the user's, known by size
             if not (size := self._sources[0]["size"].partition(" ")[0].replace(",", "")).isdecimal():
                 raise InputError("this run read a stream, whose examples have no numbers; read it again yourself")
             examples = Examples(range(int(size)), settings.training.seed)
-            return RunData(Blend([examples], [1]), self._sources, None, None)
+            return RunData(Blend([examples], [1]), has_epochs, self._sources, None, None)
         if tokenizer:
             settings = replace(settings, tokenizer=TokenizerSettings())
         elif settings.checkpoints.load_pretrained and not settings.tokenizer.names_one:
             raise InputError("this run's tokenizer will be in its first checkpoint; ask again once it has saved")
-        if self._by_epochs:
-            reader = ModelKind(architecture_of(identity.get("transformers_config")), identity["built_in_model"])
-            open_it = partial(open_files, settings, tokenizer, reader, Growth(), _unsaid)
-        else:
-            open_it = partial(open_data, settings, [None] * 3, tokenizer, Growth(), _unsaid)
-        data = in_the_runs_order(open_it, self._sources)
-        if len(data.fingerprints) == len(self._sources) and _is_same(self._sources, data):
+        source = recorded_source(identity)
+        learner = Learner(tokenizer, source.architecture, source.keeps_documents_apart)
+        data = in_the_runs_order(partial(open_data, settings, [None] * 3, learner, has_epochs, _unsaid), self._sources)
+        if len(data.fingerprints) == len(self._sources) and has_fingerprints(data, self._sources):
             return data
         names = ", ".join(source["name"] for source in self._sources)
         raise InputError(f"this is not the data that the run was trained on; give {names} with --data-path")
@@ -132,19 +128,6 @@ class PastRun:
         return Sample(
             name, [index], row.place, json.dumps(row.cells, ensure_ascii=False, default=str), sequences=sequences
         )
-
-
-def in_the_runs_order(open_it: Callable[[], RunData], stored: Sequence[dict[str, Any]]) -> RunData:
-    """Open a run's data, with shard-10 before shard-2 if only that order gives its `stored` fingerprints."""
-    if _is_same(stored, data := open_it()):
-        return data
-    with alphabetical_order():
-        other = open_it()
-    return other if _is_same(stored, other) else data
-
-
-def _is_same(stored: Sequence[dict[str, Any]], data: RunData) -> bool:
-    return all(map(have_same_tokens, stored, data.fingerprints))
 
 
 def _spans(sequence: Tokens, tokenizer: Tokenizer) -> list[Span]:
@@ -182,10 +165,10 @@ def _position(manifest: Manifest) -> Position:
     return Position(manifest.iteration, manifest.state["data"]["cursors"])
 
 
-def _with_data(settings: Settings, moved: Sequence[str], by_epochs: bool) -> Settings:
+def _with_data(settings: Settings, moved: Sequence[str]) -> Settings:
     """Return settings that open only the training data, at the place to which it has `moved`."""
     settings = replace(settings, reports=replace(settings.reports, valid_data=()))
     files = replace(settings.finetuning, test_data=None)
-    if by_epochs:
+    if files.train_data:
         return replace(settings, finetuning=replace(files, train_data=moved[0] if moved else files.train_data))
     return replace(settings, data=replace(settings.data, data_path=tuple(moved) or settings.data.data_path))

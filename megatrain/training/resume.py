@@ -1,8 +1,9 @@
 """Finds what a run starts from, and refuses a resume that would leave the run's curve."""
 
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from megatrain.checkpoint.run_folder import FORMAT_VERSION, RunFolder
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.model import ModelSettings
 from megatrain.config.options import flag_of
-from megatrain.config.resolve import Request, stored_model_settings, stored_values
+from megatrain.config.resolve import Request, stored_values
 from megatrain.config.resuming import resumed
 from megatrain.config.settings import CheckpointSettings, FreezingSettings
 from megatrain.convert.loading import open_weights, with_base
@@ -24,6 +25,7 @@ from megatrain.data.schedule import Segment
 from megatrain.data.text.corpus import have_same_tokens
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
+from megatrain.models.model_source import ModelSource
 from megatrain.storage.paths import path_of
 from megatrain.training.lineage import check_start, record_start, starts_of
 
@@ -48,11 +50,15 @@ _SHOWN_BY_SHAPES = {
 class StartPoint:
     """A fresh start, a resume, or pretrained weights at iteration 0."""
 
+    ranks: Ranks  # that have found it
     checkpoint: Checkpoint | None = None  # to resume
     weights: StoredModel | None = None  # that checkpoint's with its base, or the pretrained ones
     damaged: dict[Path, str] = field(default_factory=dict)  # the newer or better ones that were passed over
     is_given_pretrained: bool = False  # whether this start has `--load-pretrained`
     warnings: Sequence[str] = ()
+    resumed_run: RunFolder | None = None  # which the checkpoint lies in
+    is_in_place: bool = False  # whether the run goes on in that folder
+    named: Mapping[str, str] = field(default_factory=dict)  # `load` or `load_pretrained`, if that gave the weights
 
     @property
     def resumed_settings(self) -> dict[str, Any] | None:
@@ -69,48 +75,28 @@ class StartPoint:
     def pretrained(self) -> StoredModel | None:
         return None if self.checkpoint else self.weights
 
-    @property
-    def transformers_config(self) -> dict[str, Any] | None:
-        return self.weights.transformers_config if self.weights else None
-
-    @property
-    def resumed_run(self) -> RunFolder | None:
-        return RunFolder(self.checkpoint.folder.parent) if self.checkpoint else None
-
-    def is_resumed_in(self, save: str | None) -> bool:
-        """Return whether the run goes on in the folder that its checkpoint lies in."""
-        return bool(save and self.resumed_run and RunFolder(save).path.resolve() == self.resumed_run.path.resolve())
-
-    def lineage(self, settings: CheckpointSettings, ranks: Ranks) -> dict[str, Any]:
-        """Return the run's id, and the weights that it started from. All ranks call this."""
+    @cached_property
+    def lineage(self) -> dict[str, Any]:
+        """The run's id, and the weights that it started from. All ranks must ask the first time, which reads those."""
         starts = dict(starts_of(self.checkpoint)) if self.checkpoint else {}
-        run_id = None
-        if self.checkpoint and self.is_resumed_in(settings.save):
-            config = RunFolder(self.checkpoint.folder.parent).read_config()
-            run_id = (config or self.checkpoint.manifest.run).get("run_id")
-        elif self.checkpoint and self.weights and settings.load:
-            starts["load"] = record_start(settings.load, self.weights, ranks)
-        elif self.pretrained and settings.load_pretrained:
-            starts["load_pretrained"] = record_start(settings.load_pretrained, self.pretrained, ranks)
-        return {"run_id": run_id or uuid.uuid4().hex, "started_from": starts}
+        if self.weights:
+            starts |= {setting: record_start(name, self.weights, self.ranks) for setting, name in self.named.items()}
+        stored = None
+        if self.checkpoint and self.resumed_run and self.is_in_place:
+            stored = (self.resumed_run.read_config() or self.checkpoint.manifest.run).get("run_id")
+        return {"run_id": stored or uuid.uuid4().hex, "started_from": starts}
 
     def completed(self, request: Request, objects: Collection[str] = ()) -> Request:
         """Return the request with the resumed run's flags, apart from those for which it has Python `objects`."""
         if self.checkpoint is None or request.is_whole:
             return request
-        if (by_epochs := self.checkpoint.manifest.run.get("by_epochs", False)) != request.by_epochs:
-            raise InputError(
-                f"{self.checkpoint.folder} is a {'finetuning' if by_epochs else 'pretraining'} run, which this command "
-                "can't resume; start from its weights with --load-pretrained and another --save"
-            )
-        return resumed(request, self.checkpoint.manifest.run, objects)
+        return resumed(request, self.checkpoint.manifest.run, self.checkpoint.name, objects)
 
-    def check_model(self, settings: ModelSettings, loading: CheckpointSettings) -> None:
-        """Refuse a built-in model whose architecture is not that of the weights, even if their shapes agree."""
-        if self.weights is None or not self.weights.is_built_in:
+    def check_model(self, source: ModelSource, settings: ModelSettings, loading: CheckpointSettings) -> None:
+        """Refuse a model whose architecture is not that of the weights, even if their shapes agree."""
+        before = self.weights.model_source.function_of(self.weights.model_settings) if self.weights else {}
+        if not (self.weights and before and (now := source.function_of(settings))):
             return
-        before = stored_model_settings(self.weights.settings).architecture()
-        now = settings.architecture()
         if settings.use_rotary_position_embeddings:  # no weight depends on it
             del now["max_position_embeddings"]
         if self.pretrained:  # a new run may teach the model other frequencies, as for a longer context
@@ -156,22 +142,22 @@ class StartPoint:
         if problems:
             raise InputError(f"{self.checkpoint.folder} can't be resumed: {'; '.join(problems)}; use another --save")
 
-    def schedule_start(self, resets: bool, save: str | None) -> int:
+    def schedule_start(self, resets: bool) -> int:
         """Return the step at which the learning-rate schedule starts."""
         if self.checkpoint is None:
             return 0
-        if resets and self._is_new("reset_lr_schedule", True, save):
+        if resets and self._is_new("reset_lr_schedule", True):
             return min(phase["schedule_steps"] for phase in self.checkpoint.manifest.state["phases"])
         return self.checkpoint.settings.get("lr_schedule_start", 0)
 
     def moments(self, settings: CheckpointSettings) -> Checkpoint | None:
         """Return the checkpoint to load the optimizer's moments from, or None if they start afresh."""
-        is_fresh = not settings.load_optim and self._is_new("load_optim", False, settings.save)
+        is_fresh = not settings.load_optim and self._is_new("load_optim", False)
         return self.checkpoint if self.checkpoint and self.checkpoint.has_optimizer_state and not is_fresh else None
 
-    def _is_new(self, name: str, value: bool, save: str | None) -> bool:
+    def _is_new(self, name: str, value: bool) -> bool:
         """Return whether a flag that acts once has yet to act. It has acted if this run has saved with it."""
-        return not (self.checkpoint and self.is_resumed_in(save) and self.checkpoint.settings.get(name) == value)
+        return not (self.checkpoint and self.is_in_place and self.checkpoint.settings.get(name) == value)
 
     @property
     def way_out(self) -> str:
@@ -179,12 +165,14 @@ class StartPoint:
             return "give the model that it was trained with, or start a new run with another --save"
         return "leave out the model's flags, or change its sizes with --ignore-mismatched-layers"
 
-    def check_data(self, fingerprints: list[dict[str, Any]], settings: dict[str, Any], by_epochs: bool) -> None:
+    def check_data(self, fingerprints: list[dict[str, Any]], settings: dict[str, Any], has_epochs: bool) -> None:
         if self.checkpoint is None:
             return
         folder = self.checkpoint.folder
         before = self.checkpoint.manifest.run["data"]
-        fixed = [*_ORDER_SETTINGS, "global_batch_size"] if by_epochs else _ORDER_SETTINGS  # it decides where epochs end
+        fixed = (
+            [*_ORDER_SETTINGS, "global_batch_size"] if has_epochs else _ORDER_SETTINGS
+        )  # it decides where epochs end
         problems = [
             _change(name, self.checkpoint.settings[name], settings[name])
             for name in fixed
@@ -239,45 +227,60 @@ def _change(name: str, before: Any, now: Any) -> str:
     return f"{flag_of(name)} was {before}, and is now {now}"
 
 
-def find_start_point(settings: CheckpointSettings, ranks: Ranks) -> StartPoint:
-    own = RunFolder(settings.save) if settings.save else None
-    if settings.save and ranks.size > 1:
-        check_written_by_all(settings.save, "--save", ranks)
-    with ranks.together():
-        if own and ((own.path.exists() and not own.path.is_dir()) or (followed(own.path) / MANIFEST).exists()):
-            raise InputError(f"--save {settings.save} is a file or a checkpoint, not a run folder; choose another")
-        if own and (version := (own.read_config() or {}).get("format_version", 0)) not in range(FORMAT_VERSION + 1):
-            raise InputError(
-                f"{own.path} is a run folder of format version {version}, and this megatrain reads up to "
-                f"{FORMAT_VERSION}; upgrade it"
-            )
-        if own and not own.has_saved() and (names := own.foreign_files()):
-            raise InputError(
-                f"--save {settings.save} holds {', '.join(names)}, which megatrain did not write and would replace; "
-                f"choose another folder, such as {own.path / 'run'}"
-            )
+def find_start_point(settings: CheckpointSettings, own: RunFolder | None, ranks: Ranks) -> StartPoint:
+    """Find the newest checkpoint of the run's `own` folder, or else what `--load` or `--load-pretrained` names."""
+    if own and settings.save:
+        _check_can_save_in(own, settings.save, ranks)
     warnings = []
     if own and ranks.share(own.has_saved()):
         found = find_newest(own.path, "--save", ranks)
         if settings.load and not ranks.share(_names_this_run(settings.load, found.checkpoint)):
             warnings.append(check_start(found.checkpoint, "load", settings.load, ranks))
-    elif settings.load and not (own and RunFolder(settings.load).path.resolve() == own.path.resolve()):
+    elif settings.load and not (own and path_of(settings.load).resolve() == own.path.resolve()):
         check_seen_by_all(settings.load, "--load", ranks)
         found = find_newest(settings.load, "--load", ranks)
-    elif settings.load_pretrained:
-        check_seen_by_all(settings.load_pretrained, "--load-pretrained", ranks)
-        pretrained, damaged = open_weights(settings.load_pretrained, "--load-pretrained", ranks)
-        return StartPoint(weights=pretrained, damaged=damaged, is_given_pretrained=True)
+    elif name := settings.load_pretrained:
+        check_seen_by_all(name, "--load-pretrained", ranks)
+        pretrained, damaged = open_weights(name, "--load-pretrained", ranks)
+        return StartPoint(ranks, None, pretrained, damaged, is_given_pretrained=True, named={"load_pretrained": name})
     else:
-        return StartPoint()
+        return StartPoint(ranks)
+
     if found.checkpoint.is_copy:
         raise InputError(f"--load {settings.load} holds weights and no run; start from them with --load-pretrained")
     if settings.load_pretrained:
         warnings.append(check_start(found.checkpoint, "load_pretrained", settings.load_pretrained, ranks))
-    weights = with_base(found.checkpoint, ranks, settings.load_pretrained)
+    run = RunFolder(found.checkpoint.folder.parent)
+    is_in_place = own is not None and own.path.resolve() == run.path.resolve()
     return StartPoint(
-        found.checkpoint, weights, found.damaged, bool(settings.load_pretrained), [*filter(None, warnings)]
+        ranks,
+        found.checkpoint,
+        with_base(found.checkpoint, ranks, settings.load_pretrained),
+        found.damaged,
+        bool(settings.load_pretrained),
+        [*filter(None, warnings)],
+        run,
+        is_in_place,
+        {"load": settings.load} if settings.load and not is_in_place else {},
     )
+
+
+def _check_can_save_in(own: RunFolder, save: str, ranks: Ranks) -> None:
+    if ranks.size > 1:
+        check_written_by_all(save, "--save", ranks)
+    with ranks.together():
+        if (own.path.exists() and not own.path.is_dir()) or (followed(own.path) / MANIFEST).exists():
+            raise InputError(f"--save {save} is a file or a checkpoint, not a run folder; choose another")
+        if (version := (own.read_config() or {}).get("format_version", 0)) not in range(FORMAT_VERSION + 1):
+            raise InputError(
+                f"{own.path} is a run folder of format version {version}, and this megatrain reads up to "
+                f"{FORMAT_VERSION}; upgrade it"
+            )
+        if not own.has_saved() and (names := own.foreign_files()):
+            raise InputError(
+                f"--save {save} holds {', '.join(names)}, which megatrain did not write and would replace; "
+                f"choose another folder, such as {own.path / 'run'}"
+            )
 
 
 def _names_this_run(load: str, newest: Checkpoint) -> bool:

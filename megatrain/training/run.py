@@ -7,7 +7,6 @@ from pathlib import Path
 
 from torch.utils.data import default_collate
 
-from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.settings import CheckpointSettings
 from megatrain.config.values import parse_ranges
 from megatrain.convert.bases import Base
@@ -16,14 +15,15 @@ from megatrain.data.streams import StreamBatches
 from megatrain.distributed.ranks import report_of
 from megatrain.engine.backends import Backend
 from megatrain.monitor.run_logger import RunLogger, WandbMirror
+from megatrain.tasks.registry import has_reference
 from megatrain.training.build_callbacks import build_callbacks
 from megatrain.training.build_model import ModelBundle, running_engine
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
 from megatrain.training.forecast import minding_memory
 from megatrain.training.identity import identity
 from megatrain.training.job import Job
-from megatrain.training.prepare import RunSpec
 from megatrain.training.resume import StartPoint
+from megatrain.training.run_spec import RunSpec
 from megatrain.training.sources import keep_sources
 from megatrain.training.summary import closing_line, start_lines, summary
 from megatrain.training.trainer import Skipping, Trainer
@@ -59,12 +59,12 @@ def train(run_spec: RunSpec, job: Job) -> Result:
         training = run_spec.settings.training
         collate = run_spec.code.collate_fn or data.collate or default_collate
         sharder = BatchSharder(ranks, training.micro_batch_size, collate, bundle.backend.mesh.data)
-        callbacks = build_callbacks(run_spec, bundle, sharder, checkpoints, job)
+        callbacks, scoring = build_callbacks(run_spec, bundle, sharder, checkpoints, job)
         trainer = Trainer(
             model=bundle.model,
             engine=bundle.engine,
             batches=_batches(run_spec, sharder),
-            callbacks=callbacks.in_order,
+            callbacks=callbacks,
             timers=bundle.timers,
             ranks=ranks,
             train_iters=training.train_iters,
@@ -77,19 +77,19 @@ def train(run_spec: RunSpec, job: Job) -> Result:
             _open_run_folder(run_spec, checkpoints, bundle.base, trainer.is_complete, job)
         _open_logs(run_spec, job.outputs, trainer, job)
         if trainer.is_complete:
-            length = "--epochs" if run_spec.by_epochs else "--train-iters"
+            length = "--epochs" if run_spec.data.has_epochs else "--train-iters"
             logger.say(f"nothing is left to train, so no new setting of training is used; raise {length} to go on")
         with stopping_on_signals(trainer.stop, ranks.is_first):
             _run_loop(trainer, bundle.backend, checkpoints, logger)
 
     if trainer.failure:
         raise trainer.failure
-    progress, best = trainer.progress, callbacks.best
+    progress, best = trainer.progress, scoring.best
     if trainer.is_complete:
         logger.record("end", iteration=progress.iteration)
     if not ranks.is_rehearsed:  # whose folder is about to go
         logger.say(closing_line(trainer, best, saved=checkpoints is not None))
-    return Result(progress.iteration, progress.skipped_iterations, best.iteration, best.scores, callbacks.test.scores)
+    return Result(progress.iteration, progress.skipped_iterations, best.iteration, best.scores, scoring.test.scores)
 
 
 def _batches(run_spec: RunSpec, sharder: BatchSharder) -> TrainingBatches | StreamBatches:
@@ -100,12 +100,12 @@ def _batches(run_spec: RunSpec, sharder: BatchSharder) -> TrainingBatches | Stre
         if settings.guards.max_rollbacks:
             data.stream.check_repeats()
         epochs: int | None = 1
-        if run_spec.by_epochs:
+        if run_spec.data.has_epochs:
             epochs = None if training.train_iters else settings.finetuning.epochs
         return StreamBatches(
-            data.stream, sharder, training.seed, training.gradient_accumulation_steps, epochs, run_spec.by_epochs
+            data.stream, sharder, training.seed, training.gradient_accumulation_steps, epochs, run_spec.data.has_epochs
         )
-    data_schedule = data.data_schedule(training, run_spec.by_epochs)
+    data_schedule = data.data_schedule(training)
     return TrainingBatches(data_schedule, sharder, training.seed, settings.data.num_workers, data.tokens_per_sample > 0)
 
 
@@ -124,12 +124,10 @@ def _run_loop(trainer: Trainer, backend: Backend, checkpoints: CheckpointManager
 
 
 def _checkpoints(run_spec: RunSpec, bundle: ModelBundle, job: Job) -> CheckpointManager | None:
-    save = run_spec.settings.checkpoints.save
     tokenizer = run_spec.data.tokenizer
-    if not save:
+    if not (run := job.run):
         return None
     attachments = {tokenizer.file_name: tokenizer.content()} if tokenizer else {}
-    run = RunFolder(save)
     buffer_bytes = run_spec.settings.checkpoints.save_buffer_mb * 2**20
     known = identity(run_spec, bundle, run.path, job.ranks)
     return CheckpointManager(run, known, attachments, bundle.names_in_base, job.logger, buffer_bytes, job.before_change)
@@ -151,8 +149,7 @@ def _open_run_folder(
 ) -> None:
     """Make the first writes to `--save`, now that the run is sure to start."""
     run, start_point, settings = checkpoints.run, run_spec.start_point, run_spec.settings
-    is_resumed_here = start_point.is_resumed_in(str(run.path))
-    if start_point.checkpoint and is_complete and not is_resumed_here:
+    if start_point.checkpoint and is_complete and not start_point.is_in_place:
         # A finished run is only copied here, so it keeps the settings that it was trained with.
         paths = {name: checkpoints.identity["settings"][name] for name in ("save", "load", "test_data")}
         checkpoints.identity["settings"] = start_point.checkpoint.settings | paths
@@ -162,14 +159,14 @@ def _open_run_folder(
         if job.ranks.is_first:
             with writing_to(run.path / "config.json", "--save"):
                 job.claim(run)
-                if not (is_resumed_here and run.read_config()):
+                if not (start_point.is_in_place and run.read_config()):
                     run.write_config(checkpoints.identity)
                 run.clear_drafts()
                 for damaged in start_point.damaged:
                     if start_point.checkpoint and damaged.parent == run.path:
                         job.logger.say(f"  it is set aside as {run.set_aside(damaged, 'damaged')}")
     if settings.checkpoints.keep_sources and not job.ranks.is_rehearsed:
-        keep_sources(start_point, base, run_spec.teacher, settings.training.task == "dpo", run, job)
+        keep_sources(start_point, base, run_spec.teacher, has_reference(settings.training.task), run, job)
 
 
 def _open_logs(run_spec: RunSpec, folder: Path | None, trainer: Trainer, job: Job) -> None:

@@ -26,9 +26,9 @@ def open_teacher(name: str, resumed: Checkpoint | None, ranks: Ranks) -> Source:
 
 
 def open_reference(checkpoint: Checkpoint, ranks: Ranks) -> Source:
-    """Open the weights that a run of dpo began with."""
+    """Open the weights that a run began with, which its task compares the model with."""
     start = starts_of(checkpoint)["load_pretrained"]
-    wanted = Wanted("its reference model", BASE, start, as_is=checkpoint.transformers_config is not None)
+    wanted = Wanted("its reference model", BASE, start, as_is=checkpoint.is_unconverted)
     return open_source(checkpoint, wanted, ranks, start["name"])
 
 

@@ -7,7 +7,7 @@ import torch
 
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
-from megatrain.training.prepare import RunSpec
+from megatrain.training.run_spec import RunSpec
 from megatrain.utils import hardware
 
 # The work of one rank over which compiling, which takes about half a minute, pays for itself.
@@ -62,7 +62,7 @@ def _compiles(run_spec: RunSpec, world_size: int, device: str) -> bool:
 
 
 def _allows_bf16(run_spec: RunSpec) -> bool:
-    return "bf16" not in run_spec.deepspeed.disabled_precisions
+    return "bf16" not in run_spec.request.deepspeed.disabled_precisions
 
 
 def _with_speed(run_spec: RunSpec, precision: str, compile: bool) -> RunSpec:

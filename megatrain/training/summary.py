@@ -8,27 +8,27 @@ from megatrain.config.options import flag_of
 from megatrain.config.settings import ScheduleSettings
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.stepper import PhaseSpec
-from megatrain.models.backbone import Backbone
+from megatrain.models.calling import settings_of
 from megatrain.parallel.pipeline import layers_by_stage
 from megatrain.parallel.schedule import idle_share
 from megatrain.training.bitwise import rounding_notice
 from megatrain.training.build_model import ModelBundle
-from megatrain.training.callbacks.best_model import BestModel
-from megatrain.training.prepare import RunSpec
+from megatrain.training.run_spec import RunSpec
 from megatrain.training.trainer import Trainer
+from megatrain.training.validation.best_model import BestModel
 from megatrain.utils import hardware
 from megatrain.version import __version__
 
 
 def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
     settings = run_spec.settings
-    users = run_spec.deepspeed
+    users = run_spec.request.deepspeed
     data = run_spec.data
     model = settings.model
     training = settings.training
     engine = settings.engine
     rows = {"model": f"{type(bundle.model).__name__}, {bundle.whole.parameters:,} parameters"}
-    if isinstance(bundle.model, Backbone):
+    if settings_of(bundle.model):
         rows["model"] = (
             f"{model.model}, {bundle.whole.parameters:,} parameters: {model.num_layers} layers, width "
             f"{model.hidden_size}, {model.num_attention_heads} heads, context {model.max_position_embeddings}"
@@ -99,9 +99,9 @@ def _length(run_spec: RunSpec) -> str:
     training = run_spec.settings.training
     if data.stream:
         if training.train_iters:
-            return f"{training.train_iters:,} iterations" + ("" if run_spec.by_epochs else ", or until the streams end")
+            return f"{training.train_iters:,} iterations" + ("" if data.has_epochs else ", or until the streams end")
         return f"{run_spec.settings.finetuning.epochs} x a stream on each rank"
-    if run_spec.by_epochs:
+    if data.has_epochs:
         size = len(data.training.sources[0])
         epochs = training.train_iters / data.iterations_in_an_epoch(training.global_batch_size)
         return f"{training.train_iters:,} iterations, {epochs:.3g} x {size:,} examples"

@@ -98,6 +98,23 @@ class Skipping:
         self.ranges = sorted({*self.ranges} - {*touching} | {(min(starts), max(ends))})
 
 
+@dataclass(frozen=True)
+class Interval:
+    """Ends every so many iterations, every so many epochs, or both, and with the run."""
+
+    iterations: int | None = None
+    epochs: int | None = None
+
+    def ends_at(self, trainer: "Trainer") -> bool:
+        return trainer.is_complete or self.recurs_at(trainer)
+
+    def recurs_at(self, trainer: "Trainer") -> bool:
+        """Return whether it would end with this iteration in a longer run too."""
+        if self.iterations and trainer.progress.iteration % self.iterations == 0:
+            return True
+        return bool(self.epochs and trainer.batches.at_epoch_end and trainer.batches.epochs_done % self.epochs == 0)
+
+
 def train_step(
     engine: Engine,
     batches: TrainingBatches | StreamBatches,
@@ -207,12 +224,12 @@ class Trainer:
 
     @property
     def at_epoch_end(self) -> bool:
-        return self.batches.by_epochs and (self.is_complete or self.batches.at_epoch_end)
+        return self.epoch is not None and (self.is_complete or self.batches.at_epoch_end)
 
     @property
     def epoch(self) -> int | None:
         """The epoch of the last iteration, counted from 0. None when pretraining."""
-        return self.batches.epoch if self.batches.by_epochs else None
+        return self.batches.epoch
 
     @property
     def rank(self) -> int:

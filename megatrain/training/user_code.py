@@ -1,25 +1,24 @@
 """What a user brings as code: through Python's keywords, or as FILE.py:NAME."""
 
-import inspect
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from torch import nn
 
+from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.model import ModelSettings
 from megatrain.config.options import Choices
 from megatrain.contracts import Phase, Task
 from megatrain.data.samples import Collate, seed_host_generators
 from megatrain.errors import InputError
-from megatrain.models.foreign import build_foreign
+from megatrain.models.model_source import BuiltInSource, ModelSource, UsersSource
 from megatrain.tasks.registry import TABLE_TASKS
 from megatrain.tasks.user_task import ForwardStep, as_task, check_instance, import_named
-from megatrain.training.callbacks.epoch_scores import Scorer, scorer_keywords
 from megatrain.training.callbacks.sampling import Sampler
 from megatrain.training.trainer import Callback
+from megatrain.training.validation.scorer import ScoreFunction, Scorer
 from megatrain.utils.seeds import derive_seed
 
 _PHASE_NAME = re.compile(r"\w[\w-]{0,29}")
@@ -35,7 +34,7 @@ class UserCode:
     test_data: Any = None
     collate_fn: Collate | None = None
     callbacks: Sequence[Callback] = ()
-    end_of_epoch_callback: Scorer | None = None
+    end_of_epoch_callback: ScoreFunction | None = None
     samples: Sampler | None = None
     recipe: dict[str, Any] | None = None  # its name, its own settings and its data's fingerprint
 
@@ -59,9 +58,12 @@ class UserCode:
         return {name for name, value in objects.items() if value is not None}
 
     @property
-    def builds_foreign(self) -> bool:
-        """Whether the model is not the user's, but the class of `transformers` that the stored weights name."""
-        return isinstance(self.model, partial) and self.model.func is build_foreign
+    def has_datasets(self) -> bool:
+        return any(dataset is not None for dataset in self.datasets)
+
+    @property
+    def scorer(self) -> Scorer | None:
+        return None if self.end_of_epoch_callback is None else Scorer(self.end_of_epoch_callback)
 
     def completed(self, choices: Choices) -> "UserCode":
         """Return this with the code that the flags name, and with a task whichever way that was given."""
@@ -75,60 +77,45 @@ class UserCode:
         if scorer is None and (named := choices.get("end_of_epoch_callback")):
             scorer = import_named(named.value, "--end-of-epoch-callback")
         if scorer is not None:
-            scorer_keywords(scorer)  # which refuses one that can't be called
+            Scorer(scorer)  # which refuses one that can't be called
         task = as_task(task, self.forward_step)
         for callback in self.callbacks:
             check_instance(callback, Callback)
         return replace(self, model=model, task=task, end_of_epoch_callback=scorer)
 
-    def build_model(self, settings: ModelSettings, seed: int) -> nn.Module:
-        """Return the user's model. A builder runs seeded, and gets the model settings if it requires an argument."""
-        model = self.model
-        if callable(model) and not isinstance(model, nn.Module):
-            parameters = inspect.signature(model).parameters.values()
-            required = [
-                p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-            ]
-            if len(required) > 1:
-                raise InputError(
-                    f"{model!r} requires several arguments; give a builder that takes none, or the settings"
-                )
-            seed_host_generators(derive_seed(seed, "model"))
-            model = model(settings) if required else model()
-        if not isinstance(model, nn.Module):
-            raise InputError(
-                f"the model is a {type(model).__name__}; give a torch.nn.Module, or a function that builds one"
-            )
-        if not any(parameter.requires_grad for parameter in model.parameters()):
-            raise InputError("the model has no trainable parameter; leave at least one with requires_grad")
-        for name, module in model.named_modules():
-            if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
-                raise InputError(f"the model's layer {name} is lazy; call the model once first, so that it has a size")
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
-                raise InputError(f"the model's layer {name} has sparse gradients, which ZeRO lacks; pass sparse=False")
-        return model
+    def model_source(self, weights: StoredModel | None) -> ModelSource:
+        """Return the source of the model that trains: the user's, else that of its weights, else the built-in one."""
+        stored = weights.model_source if weights else BuiltInSource()
+        if self.model is not None:
+            return UsersSource(self.model, stored.transformers_config)
+        return stored if stored.is_buildable else BuiltInSource()
 
-    def phases_of(self, model: nn.Module) -> list[Phase]:
-        assert self.task is not None
-        phases = list(self.task.phases(model))
-        task = type(self.task).__name__
-        if not phases or not all(isinstance(phase, Phase) for phase in phases):
-            raise InputError(f"{task}.phases must return a list of one or more megatrain.Phase")
-        names = [phase.name for phase in phases]
-        if len(names) > 1 and not (len(set(names)) == len(names) and all(map(_PHASE_NAME.fullmatch, names))):
-            raise InputError(f"{task} names its phases {names}; give each its own of up to 30 letters, digits, _ and -")
-        owners: dict[nn.Parameter, str] = {}
-        for phase in phases:
-            if phase.module not in set(model.modules()):
-                raise InputError(
-                    f"the module of phase {phase.name} is no part of the model; put all in an nn.ModuleDict"
-                )
-            if not any(parameter.requires_grad for parameter in phase.module.parameters()):
-                raise InputError(f"phase {phase.name} has no trainable parameter; remove it, or freeze less")
-            for name, parameter in phase.module.named_parameters():
-                if (owner := owners.setdefault(parameter, phase.name)) != phase.name:
-                    raise InputError(f"{name} of phase {phase.name} is also phase {owner}'s; give it to one of them")
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad and parameter not in owners:
-                raise InputError(f"no phase of {task} trains {name}; add one, or freeze it with requires_grad_(False)")
-        return phases
+
+def build_seeded(source: ModelSource, settings: ModelSettings, labels: list[str] | None, seed: int) -> nn.Module:
+    """Build a model, so that a builder which draws its own weights draws the same each time."""
+    seed_host_generators(derive_seed(seed, "model"))
+    return source.build(settings, labels)
+
+
+def phases_of(task: Task, model: nn.Module) -> list[Phase]:
+    """Return the task's phases, unless they do not divide the model's weights among them."""
+    phases = list(task.phases(model))
+    kind = type(task).__name__
+    if not phases or not all(isinstance(phase, Phase) for phase in phases):
+        raise InputError(f"{kind}.phases must return a list of one or more megatrain.Phase")
+    names = [phase.name for phase in phases]
+    if len(names) > 1 and not (len(set(names)) == len(names) and all(map(_PHASE_NAME.fullmatch, names))):
+        raise InputError(f"{kind} names its phases {names}; give each its own of up to 30 letters, digits, _ and -")
+    owners: dict[nn.Parameter, str] = {}
+    for phase in phases:
+        if phase.module not in set(model.modules()):
+            raise InputError(f"the module of phase {phase.name} is no part of the model; put all in an nn.ModuleDict")
+        if not any(parameter.requires_grad for parameter in phase.module.parameters()):
+            raise InputError(f"phase {phase.name} has no trainable parameter; remove it, or freeze less")
+        for name, parameter in phase.module.named_parameters():
+            if (owner := owners.setdefault(parameter, phase.name)) != phase.name:
+                raise InputError(f"{name} of phase {phase.name} is also phase {owner}'s; give it to one of them")
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter not in owners:
+            raise InputError(f"no phase of {kind} trains {name}; add one, or freeze it with requires_grad_(False)")
+    return phases

@@ -1,8 +1,7 @@
 """Decides which tensors a run takes from pretrained weights, and which of them train."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -15,8 +14,8 @@ from megatrain.convert.overlays import GrownVocabulary
 from megatrain.engine.shards import shape_of
 from megatrain.errors import InputError
 from megatrain.models.compile import blocks_of
-from megatrain.models.foreign import architecture_of
-from megatrain.models.lora import add_stack_update, add_update, factors_of, is_linear, remove_updates
+from megatrain.models.lora import add_stack_update, add_update, factors_of, is_linear
+from megatrain.models.model_source import ModelSource
 from megatrain.training.resume import StartPoint
 
 _OUTPUT_LAYERS = ["head", "score", "lm_head", "embed_out", "classifier"]
@@ -35,10 +34,10 @@ class WarmStart:
         return (self.pretrained if name.removeprefix(WEIGHTS) in self.loaded else self.initial).read(name, start, stop)
 
 
-def starting_weights(start_point: StartPoint, settings: Settings, is_built_in: bool) -> StoredModel | None:
+def starting_weights(start_point: StartPoint, settings: Settings, source: ModelSource) -> StoredModel | None:
     """Return the stored weights, with further rows in the embedding if the run has a larger vocabulary."""
     pretrained = start_point.pretrained
-    can_grow = is_built_in and pretrained is not None and pretrained.is_built_in
+    can_grow = pretrained and source.can_grow_vocabulary and pretrained.model_source.can_grow_vocabulary
     if pretrained and can_grow and settings.model.vocab_size > pretrained.settings["vocab_size"]:
         return GrownVocabulary(pretrained, settings.model, settings.training.seed)
     return start_point.weights
@@ -62,7 +61,7 @@ def choose_tensors(
     ignored: set[str] = set()
     if labels != pretrained.labels:  # another kind of output, or other classes, so the task brings its own last layer
         ignored = {name for name in names if name.partition(".")[0] in _OUTPUT_LAYERS}
-    if architecture_of(pretrained.transformers_config) == "encoder":  # whose heads differ in their other layers too
+    if pretrained.model_source.architecture == "encoder":  # whose heads differ in their other layers too
         ignored |= {name for name in wanted.keys() ^ stored.keys() if re.search(_ENCODERS_HEAD, name)}
     ignored |= matching(settings.ignore_layers, names, "--ignore-layers")
 
@@ -133,15 +132,3 @@ def freeze(model: nn.Module, settings: FreezingSettings, pretrained: Collection[
     for parameter in frozen:
         parameter.requires_grad_(False)
     return {name for name, parameter in parameters.items() if parameter in frozen}
-
-
-@contextmanager
-def thawing_afterwards(model: nn.Module) -> Iterator[None]:
-    """Leave a user's model as trainable as it came, and with no LoRA on it, even if the run is refused."""
-    trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-    try:
-        yield
-    finally:
-        remove_updates(model)
-        for name in trainable:
-            model.get_parameter(name).requires_grad_()

@@ -10,18 +10,15 @@ from typing import Any
 from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
 from megatrain.checkpoint.run_folder import BASE, TEACHER, RunFolder
 from megatrain.config.compat.deepspeed_json import DeepSpeedJson
-from megatrain.config.options import Choices, flag_of, options_of
+from megatrain.config.options import Choices, flag_of
 from megatrain.config.resolve import Request, implied
 from megatrain.config.resuming import names_code
-from megatrain.config.settings import BenchmarkSettings
+from megatrain.config.settings import OF_SCORES
 from megatrain.engine.contract import StepResult
 from megatrain.errors import InputError
 from megatrain.storage.paths import content_of, is_file, path_of
 from megatrain.training.bitwise import Stretch
 from megatrain.training.trainer import Callback, Trainer
-
-# Only the plateau schedule lets a score change the weights.
-_OF_SCORES = {"end_of_epoch_callback", "validation_metric", "validation_mode", *options_of(BenchmarkSettings)}
 
 
 @dataclass(frozen=True)
@@ -81,7 +78,7 @@ class RecordedRun:
         """Return the run as it was asked for, writing nothing. The `given` flags replace its own."""
         if (asked := span.stretch["request"]) is None:
             raise InputError(f"{self._name} got its model, task or data as Python objects, which replay can't rebuild")
-        left_out = {"reset_lr_schedule", *([] if "plateau" in json.dumps(asked) else _OF_SCORES)}
+        left_out = {"reset_lr_schedule", *([] if "plateau" in json.dumps(asked) else OF_SCORES)}
         if span.checkpoint:  # --no-load-optim acts only at the start that first gives it
             has_acted = not self._checkpoints[span.checkpoint].run["settings"]["load_optim"]
             left_out |= {"load_pretrained", *(["load_optim"] if has_acted else [])}

@@ -7,24 +7,16 @@ from dataclasses import dataclass, field, replace
 from megatrain.config.compat.deepspeed_keys import MONITORS
 from megatrain.config.layouts import DEFAULT_MICRO_BATCH, highest_stage
 from megatrain.config.model import ModelSettings
-from megatrain.config.options import Choice, Choices, flag_of, options_of
+from megatrain.config.options import Choice, Choices, flag_of
 from megatrain.config.presets.registry import PRESETS
 from megatrain.config.resolve import Request
-from megatrain.config.settings import BenchmarkSettings, ParallelSettings, ReportSettings, ScheduleSettings
+from megatrain.config.settings import OF_SCORES, ParallelSettings, ScheduleSettings, options_with
 from megatrain.engine.contract import StepResult
 from megatrain.errors import InputError
 from megatrain.utils.wording import counted
 
 # These would end a trial early, touch the user's folders, or make it long.
-_IGNORED = {
-    *("save", "load", "save_interval", "keep_last", "keep_every", "tensorboard_dir"),
-    *(name for name in options_of(ReportSettings) if name.startswith(("wandb_", "profile_"))),
-    *("exit_interval", "exit_duration_in_mins", "max_rollbacks", "spike_threshold", "spike_patience"),
-    *("gradient_accumulation_steps", "valid_data", "test_data", "end_of_epoch_callback"),
-    *("validation_metric", "validation_mode", "early_stopping_patience", "sample_interval", "sample_prompts"),
-    *options_of(BenchmarkSettings),
-}
-
+_IGNORED = {*options_with("control"), *OF_SCORES, "gradient_accumulation_steps", "valid_data", "test_data"}
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
 _NORM_LEEWAY = 10  # a gradient's norm rounds more than a loss does
 
@@ -110,7 +102,7 @@ class Trials:
             "precision": self.precision,
             "router_aux_loss_coef": 0.0,  # it follows the passes, and would hide any other difference
             "compile": bool(self._asked("compile")),
-            **({} if request.by_epochs else {"eval_iters": 0}),
+            "eval_iters": 0,
             **({"save": save} if save else {}),
         }
         choices: Choices = {name: choice for name, choice in request.choices.items() if name not in _IGNORED}

@@ -123,7 +123,7 @@ def test_an_adapter_is_not_passed_over(tmp_path):
 )
 def test_a_model_with_a_field_that_the_built_in_one_lacks_is_taken_as_it_is(config, tmp_path):
     saved(config(), tmp_path)
-    assert not open_hugging_face(str(tmp_path), "--load").is_built_in
+    assert open_hugging_face(str(tmp_path), "--load").is_unconverted
 
 
 def test_a_run_over_a_base_that_was_read_as_its_config_says_still_opens(corpus, tmp_path, monkeypatch):

@@ -157,7 +157,7 @@ def test_no_field_of_a_config_is_ignored(kind, tmp_path):
                 continue
             tried += 1
             stored = open_hugging_face(str(folder), "--load")
-            if stored.is_built_in:
+            if not stored.is_unconverted:
                 assert_loads_as(folder, model)
             else:
                 assert f"since the built-in model has no {field.name}" in stored.describe()

@@ -28,7 +28,7 @@ def test_known_cards_have_a_peak(card, precision, tf32, peak):
 
 def test_the_log_of_a_known_card_has_its_mfu(corpus, tmp_path, monkeypatch):
     monkeypatch.setattr("megatrain.utils.hardware.describe", lambda device: "Tesla T4")
-    monkeypatch.setattr("megatrain.training.prepare.flops_per_token", lambda *sizes: 10**9)
+    monkeypatch.setattr("megatrain.models.model_source.flops_per_token", lambda *sizes: 10**9)
     train(corpus, save=tmp_path, train_iters=1)
     (record,) = records(tmp_path, "train")
     assert record["mfu"] == pytest.approx(record["tokens_per_second"] * 1e9 / 8.1e12, abs=2e-4)

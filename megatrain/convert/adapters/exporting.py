@@ -19,7 +19,7 @@ from torch import Tensor
 
 from megatrain.checkpoint.copies import narrowest
 from megatrain.checkpoint.stored_model import Overlay, Reading, StoredModel
-from megatrain.config.resolve import stored_model_settings, stored_values
+from megatrain.config.resolve import stored_values
 from megatrain.config.settings import FreezingSettings
 from megatrain.contracts import WEIGHTS
 from megatrain.convert.adapters.writing import OWN_BASE, Adapter, Factors, NamedBase, write_adapter
@@ -29,13 +29,14 @@ from megatrain.convert.exporting import export, tokenizer_for_export
 from megatrain.convert.families.contract import Part
 from megatrain.convert.families.own.family import MODELLING_FILE
 from megatrain.convert.families.registry import parts_of, targets_for
-from megatrain.convert.importing import HuggingFaceModel
+from megatrain.convert.imported import HuggingFaceModel
 from megatrain.convert.loading import blank_model, open_weights
 from megatrain.convert.overlays import Merged
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
-from megatrain.models.foreign import CHOICE, architecture_of
+from megatrain.models.experts.mixture import Mixture
+from megatrain.models.foreign import CHOICE
 from megatrain.models.lora import LEFT, RIGHT, factors_of, is_transposed
 from megatrain.storage.paths import is_url
 
@@ -47,7 +48,7 @@ def export_adapter(
     model: StoredModel, tokenizer: Tokenizer | None, folder: Path, dtype: torch.dtype, destination: str
 ) -> str:
     """Write the adapter into an empty folder that will move to `destination`, and return the name of its base."""
-    if not (isinstance(model, Merged) and _over_base(model) and (model.is_built_in or model.transformers_config)):
+    if not (isinstance(model, Merged) and _over_base(model) and model.model_source.is_buildable):
         raise InputError(f"{model.name} is no LoRA of a pretrained model; {_WHOLE_INSTEAD}")
     adapter, base = _adapter_of(model)
     if not isinstance(base, NamedBase):
@@ -73,10 +74,10 @@ def _over_base(model: StoredModel) -> OverBase | None:
 
 
 def _parts_of(model: StoredModel) -> PartsOf:
-    if model.is_built_in:
-        target = next(targets_for(stored_model_settings(model.settings)))
-        return partial(parts_of, target.family, settings=target.settings)
-    return lambda name: [Part(name)]
+    if model.is_unconverted:
+        return lambda name: [Part(name)]
+    target = next(targets_for(model.model_settings))
+    return partial(parts_of, target.family, settings=target.settings)
 
 
 def _adapter_of(model: Merged) -> tuple[Adapter, NamedBase | StoredModel]:
@@ -109,7 +110,7 @@ def _unchanged_original(run: OverBase) -> StoredModel | None:
     """Return the model that the run began from, if it is still in its place and the run has kept its architecture."""
     source, alone = run.base.source, Ranks()
     with suppress(InputError):
-        reading = Reading(source.revision, as_is=run.transformers_config is not None)
+        reading = Reading(source.revision, as_is=run.is_unconverted)
         original, _ = open_weights(source.location, "the base", alone, reading=reading)
         is_alike = _function_of(original) == _function_of(run)
         if is_alike and original.fingerprint(alone) == source.model.fingerprint(alone):
@@ -118,7 +119,7 @@ def _unchanged_original(run: OverBase) -> StoredModel | None:
 
 
 def _function_of(model: StoredModel) -> Any:
-    architecture = stored_model_settings(model.settings).architecture() if model.is_built_in else {}
+    architecture = model.model_source.function_of(model.model_settings)
     return {name: value for name, value in architecture.items() if name != "max_position_embeddings"}
 
 
@@ -150,7 +151,7 @@ def _own_adapter(model: Merged, run: OverBase) -> Adapter:
         if (factors := factors_of(name))[0] not in run.shapes():
             continue
         layer = name.rpartition(".")[0]
-        if model.is_built_in and (".experts." in layer or layer.endswith(".router")):
+        if isinstance(outline.get_submodule(layer.partition(".experts.")[0].removesuffix(".router")), Mixture):
             raise InputError(
                 f"peft has no layer for the update of {layer}; {_WHOLE_INSTEAD}, or train with --lora-targets "
                 "'*.attention.*'"
@@ -214,4 +215,4 @@ def _divided(values: Tensor, parts: list[Part]) -> list[tuple[Part, Tensor]]:
 def _task_of(model: StoredModel) -> str | None:
     if model.labels:
         return None if model.labels == CHOICE else "SEQ_CLS"
-    return "CAUSAL_LM" if architecture_of(model.transformers_config) == "decoder" else "SEQ_2_SEQ_LM"
+    return "CAUSAL_LM" if model.model_source.architecture == "decoder" else "SEQ_2_SEQ_LM"

@@ -23,13 +23,12 @@ from megatrain.models.foreign import remove_dropout
 from megatrain.tasks.contract import TaskInputs
 from megatrain.tasks.dpo.config import DPOSettings
 from megatrain.tasks.dpo.pairs import PairColumns, PairReader
-from megatrain.tasks.table_task import Example, RowReader, Rows, TableTask, TooLong, found_in, not_used
+from megatrain.tasks.table_task import ComparingTask, Example, RowReader, Rows, TooLong, found_in, not_used
 
 
-class DPOTask(TableTask):
+class DPOTask(ComparingTask):
     """A reply's reward is beta times its log-probability, less that under the reference model.
 
-    `reference` holds those of each pair, by its `key`. It must be filled before the pair is trained on or scored.
     A held-out pair whose replies begin alike has that `start` as a pair of its own, since only predictions need it.
     """
 
@@ -39,7 +38,7 @@ class DPOTask(TableTask):
         if inputs.frame.markers:
             raise InputError("dpo is for a model that predicts each next token, and not for a GLM; use --task sft")
         self.frame = inputs.frame
-        self.reference: dict[int, Sequence[float]] = {}
+        self.reference = {}
         self._asked = inputs.columns
         self._settings: DPOSettings = inputs.settings
         self._first, self._parsed = inputs.table, with_chats(inputs.table)
@@ -93,16 +92,14 @@ class DPOTask(TableTask):
         return Evaluation(dict(zip(self.score_names, means, strict=True)), predictions)
 
     def without_reference(self, examples: Iterable[Example]) -> Any:
-        """Return the pairs that have no reference scores yet, once each, as a sequence on disk."""
         new = DiskList(each for each in examples if each["key"] not in self.reference)
         places = {(each["key"], each.get("start", {}).get("key")): place for place, each in enumerate(new)}
         return Selection(new, list(places.values()))
 
-    def add_reference(self, examples: Sequence[Example], context: Evaluator, pairs_in_a_batch: int) -> None:
-        """Score these pairs with the context's model, which is the reference."""
+    def add_reference(self, examples: Sequence[Example], context: Evaluator, batch_size: int) -> None:
         starts = DiskList(each["start"] for each in examples if "start" in each)
         for pairs in filter(None, [examples, starts]):
-            scores = context.batched_by(self._inputs, pairs_in_a_batch).predict(pairs, _reply_scores)
+            scores = context.batched_by(self._inputs, batch_size).predict(pairs, _reply_scores)
             self.reference |= {each["key"]: own for each, own in zip(pairs, scores.tolist(), strict=True)}
 
     def _rewards_of_starts(self, context: Evaluator, data: Sequence[Example]) -> list[float | None]:

@@ -1,4 +1,4 @@
-"""Gives `dpo` its reference model's scores, which are computed once and kept in the run folder."""
+"""Gives a `ComparingTask` its reference model's scores, which are computed once and kept in the run folder."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,8 +18,7 @@ from megatrain.engine.objective import Replicas
 from megatrain.errors import InputError
 from megatrain.monitor.run_logger import RunLogger
 from megatrain.storage.paths import content_of, is_file
-from megatrain.tasks.dpo.task import DPOTask
-from megatrain.tasks.table_task import Example
+from megatrain.tasks.table_task import ComparingTask, Example
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
 from megatrain.training.context import Context
 from megatrain.training.replica import is_worth_dividing, load_replica
@@ -34,14 +33,14 @@ FORMAT_VERSION = 2  # version 1 has no checksum
 
 
 class ReferenceScores(Callback):
-    """The reference is the model before its first step. For pairs that are new after that, it is loaded for a while.
+    """Scores the pairs with the model before its first step. For pairs that are new later, it loads that for a while.
 
     `fingerprint` is that model's. Scores that are damaged are computed again.
     """
 
     def __init__(
         self,
-        task: DPOTask,
+        task: ComparingTask,
         sets: Sequence[Iterable[Example]],
         fingerprint: str,
         start_point: StartPoint,
@@ -84,7 +83,7 @@ class ReferenceScores(Callback):
 
 
 def add_stored_reference(
-    task: DPOTask,
+    task: ComparingTask,
     examples: Sequence[Example],
     stored: StoredModel,
     dtype: torch.dtype,
@@ -98,7 +97,7 @@ def add_stored_reference(
             raise InputError(f"the reference model {stored.name} can't score these pairs' tokens; give another")
         model = load_replica(stored, dtype, ranks, is_worth_dividing(stored, dtype, ranks))
     engine = Replicas(model, [], ranks, lambda: None)
-    context = Context(None, None, None, model, task, engine, BatchSharder(ranks, pairs_in_a_batch, task.collate))
+    context = Context(None, None, None, BatchSharder(ranks, pairs_in_a_batch, task.collate), model, task, engine)
     task.add_reference(examples, context, pairs_in_a_batch)
 
 

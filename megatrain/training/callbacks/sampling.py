@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from megatrain.config.settings import ReportSettings
 from megatrain.contracts import Task
 from megatrain.data.samples import seed_generators
 from megatrain.distributed.ranks import is_shared
@@ -15,7 +14,7 @@ from megatrain.errors import InputError
 from megatrain.monitor.media import Sample, check_sample, show_sample, write_sample
 from megatrain.monitor.run_logger import RunLogger
 from megatrain.training.context import Context
-from megatrain.training.trainer import Callback, Trainer
+from megatrain.training.trainer import Callback, Interval, Trainer
 from megatrain.utils.seeds import derive_seed
 
 Sampler = Callable[[nn.Module, Context], Mapping[str, Sample]]
@@ -30,22 +29,20 @@ class Sampling(Callback):
         self,
         samplers: Sequence[Sampler],
         context: Context,
-        settings: ReportSettings,
-        epochs: int,
+        interval: Interval,
         seed: int,
         run: Path | None,
         logger: RunLogger,
     ) -> None:
         self._samplers = samplers
         self._context = context
-        self._settings = settings
-        self._epochs = epochs
+        self._interval = interval
         self._seed = derive_seed(seed, "samples")
         self._run = run
         self._logger = logger
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
-        if self._is_due(trainer):
+        if self._interval.ends_at(trainer):
             try:
                 with trainer.timers("evaluation", on_host=True):
                     samples = self._draw(trainer)
@@ -55,11 +52,6 @@ class Sampling(Callback):
                 if not is_shared(error):
                     raise
                 trainer.fail("sampling failed", error)
-
-    def _is_due(self, trainer: Trainer) -> bool:
-        if self._settings.sample_interval or not trainer.batches.by_epochs:
-            return trainer.is_at(self._settings.sample_interval or self._settings.eval_interval)
-        return trainer.is_complete or (trainer.at_epoch_end and trainer.batches.epochs_done % self._epochs == 0)
 
     def _draw(self, trainer: Trainer) -> dict[str, Sample]:
         samples: dict[str, Sample] = {}

@@ -12,26 +12,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatrain.config.settings import DistillationSettings
+from megatrain.checkpoint.stored_model import StoredModel
+from megatrain.config.settings import DistillationSettings, Settings
 from megatrain.contracts import Batch, Loss, Metric, Phase, Term
 from megatrain.data.text.packing import NO_LABEL
-from megatrain.models.calling import logits_of, scored
+from megatrain.models.calling import has_fused_loss, logits_of, scored
 from megatrain.models.loss import OutputLayer, VocabularyPart, corrected, expected_gradient, rows_among, rows_in_a_chunk
 from megatrain.models.products import linear, multiply
-from megatrain.models.transformer import Transformer
-from megatrain.training.distillation.teacher import read_batch
+from megatrain.parallel.mesh import Mesh
+from megatrain.training.distillation.teacher import load_teacher, read_batch
 
 _COPIES = 16  # room for this many of a chunk's logits, since the two distributions are worked on in fp32
 
 
-def distilling(phase: Phase, teacher: nn.Module | None, settings: DistillationSettings) -> Phase:
-    """Return the phase of `lm` or `sft` with the teacher in its training loss. An early pipeline stage has none."""
+def distilling(phase: Phase, stored: StoredModel, settings: Settings, mesh: Mesh) -> Phase:
+    """Load the teacher, and return the phase of `lm` or `sft` with that teacher in its training loss."""
+    teacher = load_teacher(stored, settings, mesh)
 
     def losses(model: nn.Module, batch: Batch) -> Mapping[str, Term]:
         if not torch.is_grad_enabled():
             return phase.losses(model, batch)
-        criterion = _Distillation(teacher, batch, settings)
-        if isinstance(model, Transformer):
+        criterion = _Distillation(teacher, batch, settings.distillation)
+        if has_fused_loss(model):
             sums = scored(model, batch, criterion)
         else:
             sums = _WithGradients.apply(logits_of(model, batch).flatten(0, -2), None, criterion, 0.0, None)

@@ -8,30 +8,29 @@ from torch import Tensor, nn
 
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.settings import Settings
-from megatrain.contracts import Batch
+from megatrain.contracts import Batch, Task
 from megatrain.data.tokenizers.comparing import only_in_first
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.errors import InputError
-from megatrain.models.calling import layout_of
-from megatrain.models.foreign import architecture_of
+from megatrain.models.calling import has_fused_loss, layout_of
 from megatrain.models.products import linear
-from megatrain.models.transformer import Transformer
+from megatrain.parallel.mesh import Mesh
+from megatrain.tasks.lm import LanguageModelling
+from megatrain.tasks.sft.task import SFTTask
+from megatrain.training.replica import is_worth_dividing, load_replica
+from megatrain.utils import hardware
 from megatrain.utils.reading import print_note
 from megatrain.utils.wording import counted
 
 LogitsOfRows = Callable[[slice], Tensor]
 
 
-def check_teacher(teacher: StoredModel, settings: Settings, tokenizer: Tokenizer | None) -> None:
+def check_teacher(teacher: StoredModel, settings: Settings, task: Task, tokenizer: Tokenizer | None) -> None:
+    if type(task) not in (LanguageModelling, SFTTask):
+        raise InputError("--teacher is for a decoder that trains on the lm or sft task; remove it")
     flag = f"--teacher {settings.distillation.teacher}"
     sizes = teacher.settings
-    is_known = teacher.is_built_in or teacher.transformers_config
-    if (
-        not is_known
-        or teacher.labels
-        or sizes.get("block_lm")
-        or architecture_of(teacher.transformers_config) != "decoder"
-    ):
+    if not (teacher.model_source.is_buildable and teacher.predicts_next_tokens):
         raise InputError(f"{flag} does not predict each next token; give a built-in language model, or a causal one")
     theirs = teacher.tokenizer()
     if tokenizer and theirs:
@@ -51,15 +50,24 @@ def check_teacher(teacher: StoredModel, settings: Settings, tokenizer: Tokenizer
         )
     if settings.data.seq_length > (context := sizes["max_position_embeddings"]):
         raise InputError(f"{flag} reads {context} tokens, and this run {settings.data.seq_length}; lower --seq-length")
-    if not teacher.is_built_in and (settings.data.reset_attention_mask or settings.data.reset_position_ids):
+    keeps_apart = settings.data.reset_attention_mask or settings.data.reset_position_ids
+    if keeps_apart and not teacher.model_source.keeps_documents_apart:
         raise InputError(f"{flag} can't keep packed documents apart; remove --reset-attention-mask and its like")
 
 
+def load_teacher(stored: StoredModel, settings: Settings, mesh: Mesh) -> nn.Module | None:
+    """Load the teacher on the ranks that compute the loss. One with no fused loss runs unevenly, so is whole."""
+    dtype = hardware.DTYPES[settings.engine.precision]
+    is_divided = stored.model_source.has_fused_loss and is_worth_dividing(stored, dtype, mesh.replicas)
+    with mesh.world.together():
+        return load_replica(stored, dtype, mesh.replicas, is_divided) if mesh.is_last_stage else None
+
+
 @torch.no_grad()
-def read_batch(teacher: nn.Module, batch: Batch) -> LogitsOfRows:
+def read_batch(teacher: Any, batch: Batch) -> LogitsOfRows:
     """Run all of the teacher but its output layer. The rows are the batch's `picks`, or else all its tokens."""
     picks = batch.get("picks", slice(None))
-    if not isinstance(teacher, Transformer):
+    if not has_fused_loss(teacher):
         hidden = _around_output_layer(teacher, batch["tokens"], lambda x: x[:, :1])[0].flatten(0, 1)[picks]
         token = batch["tokens"][:1, :1]
         return lambda rows: _around_output_layer(teacher, token, lambda _: hidden[None, rows])[1][0]

@@ -14,7 +14,7 @@ from megatrain.data.checksums import Checksums, checksums_differ
 from megatrain.errors import InputError
 from megatrain.logs.directions import direction_of
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
-from megatrain.training.trainer import Callback, Trainer
+from megatrain.training.trainer import Callback, Interval, Trainer
 from megatrain.utils.files import finite
 
 Content = Callable[[Checksums | None], Checksums]  # reads a validation set, as far as it was read before
@@ -53,7 +53,7 @@ class Selection:
 
 
 class BestModel(Callback):
-    """NaN never wins, and a tie keeps the earlier one.
+    """Tags the best checkpoint. NaN never wins, and a tie keeps the earlier one.
 
     The best folder holds its own score, and a resume reads it from there: that stays true if the run was killed between
     tagging a best and its next save. `resumed_from` is the run folder whose checkpoint this run goes on from.
@@ -184,18 +184,15 @@ def _adopt(run: RunFolder, best: Path, manifest: Manifest, epoch: int | None) ->
 class Plateau(Callback):
     """Tells the schedules of the score that selects the best, and so comes after `BestModel`."""
 
-    def __init__(self, best: BestModel, iterations: int, epochs: int) -> None:
+    def __init__(self, best: BestModel, interval: Interval) -> None:
         self._best = best
-        self._iterations = iterations
-        self._epochs = epochs
+        self._interval = interval
         self._basis: list[Any] | None = None  # what the last score measured, and on which samples
 
     def on_validation_end(self, trainer: Trainer, scores: dict[str, float]) -> None:
         name = self._best.selection.name_in(scores)
         sign = self._best.selection.sign_of(name)
-        batches = trainer.batches
-        ends_epochs = batches.by_epochs and batches.at_epoch_end and batches.epochs_done % self._epochs == 0
-        if trainer.is_complete and trainer.progress.iteration % self._iterations and not ends_epochs:
+        if not self._interval.recurs_at(trainer):
             return  # a longer run has no validation here
         basis = [name, sign, self._best.samples]
         trainer.engine.observe(

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from megatrain.checkpoint.reader import Checkpoint, HeldWeights, copied_to_host
 from megatrain.contracts import Piece
-from megatrain.training.callbacks.best_model import BestModel
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
 from megatrain.training.trainer import Trainer
+from megatrain.training.validation.best_model import BestModel
 
 
 class BestWeights:

@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from megatrain.data.batches import BatchSharder, EvaluationBatches
+from megatrain.data.batches import EvaluationBatches
 from megatrain.data.checksums import checksums_of
-from megatrain.data.samples import InOrder
-from megatrain.data.schedule import Blend
-from megatrain.data.streams import is_stream
 from megatrain.data.tokenizers.kinds import Tokenizer
+from megatrain.distributed.ranks import Ranks
 from megatrain.tasks.table_task import Rows
+from megatrain.training.validation.sets import ScoredSet
 from megatrain.utils.files import json_digest
 
 Scored = dict[str, Any]
@@ -35,10 +34,13 @@ class Describer:
     settings: Mapping[str, Any]  # what the task's scores depend on, beside the data and the model
     columns: Mapping[str, Any]  # that are read from a table
     context: int  # of packed text, or else 0
-    sharder: BatchSharder
+    ranks: Ranks
 
-    def samples(self, batches: Any, tokenizer: Tokenizer | None = None) -> Scored:
-        """Describe the samples of an evaluation, and with a `tokenizer` their text. A stream's are not known."""
+    def describe(self, scored_set: ScoredSet) -> Scored:
+        """Describe a set's rows, or its samples and any text that they spell. A stream's are not known."""
+        data, batches, tokenizer = scored_set.held_out.data, scored_set.batches, scored_set.tokenizer
+        if isinstance(data, Rows):
+            return self._rows(data)
         if not isinstance(batches, EvaluationBatches):
             return self._with_task({})
         if not self.context:
@@ -48,27 +50,21 @@ class Describer:
         count, digest = batches.total(_sums_of_tokens)
         scored = {"count": count, "tokens": _short(digest), "context": self.context}
         if tokenizer and count <= _MOST_TOKENS_TO_SPELL:
-            ranks = self.sharder.ranks
-            with ranks.together():
-                text = _text_digest(batches, tokenizer) if ranks.is_first else None
-            scored["text"] = ranks.share(text)
+            with self.ranks.together():
+                text = _text_digest(batches, tokenizer) if self.ranks.is_first else None
+            scored["text"] = self.ranks.share(text)
         return self._with_task(scored)
 
-    def dataset(self, data: Any) -> Scored:
-        """Describe a whole set of a finetuning run."""
-        if is_stream(data):
-            return self._with_task({})
-        if not isinstance(data, Rows):
-            return self.samples(EvaluationBatches(Blend([InOrder(data)], [1]), self.sharder, len(data)))
+    def _rows(self, data: Rows) -> Scored:
         digest = hashlib.sha256(json_digest(self.columns).encode())
         for row in data.sources:
             digest.update(repr(row.cells).encode())
         scored = {"count": len(data), "tokens": data.fingerprint[:_DIGITS], "text": digest.hexdigest()[:_DIGITS]}
         return self._with_task(scored)
 
-    def for_own_scorer(self, sets: list[Any]) -> Scored:
+    def joined(self, sets: Mapping[str, Scored]) -> Scored:
         """Describe the sets as one, since the scores of a user's callback may be of any of them."""
-        each = [self.dataset(data) for data in sets]
+        each = list(sets.values())
         if len(each) == 1:
             return each[0]
         kinds = [kind for kind in ("tokens", "text") if all(kind in one for one in each)]

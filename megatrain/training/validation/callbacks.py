@@ -1,0 +1,116 @@
+"""Validation at an interval, with early stopping, and the closing test of the best weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+from megatrain.distributed.ranks import is_shared
+from megatrain.engine.contract import StepResult
+from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
+from megatrain.training.trainer import Callback, Interval, Trainer
+from megatrain.training.validation.best_model import BestModel
+from megatrain.training.validation.best_weights import BestWeights
+from megatrain.training.validation.evaluator import BEFORE_THE_FIRST, Evaluator
+
+
+class Validation(Callback):
+    """Scores the model at each `interval`, and ends a run that has ceased to improve.
+
+    If scoring fails, the run is saved before the error is raised, and a resume scores those weights first.
+    """
+
+    stored_name = "EpochScores"
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        interval: Interval,
+        best: BestModel,
+        patience: int | None,
+        save: Callable[[Trainer], None] | None,
+        scores_start: bool,
+    ) -> None:
+        self._evaluator = evaluator
+        self._interval = interval
+        self._best = best
+        self._patience = patience
+        self._save = save
+        self._scores_start = scores_start  # the pretrained weights, whose scores are only logged
+        self._since_best = 0
+        self._is_owed = False
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        if self._scores_start:
+            self._measure(trainer, None if trainer.epoch is None else BEFORE_THE_FIRST)
+        if self._is_owed:
+            self._validate(trainer)
+        self._check_patience(trainer)
+
+    def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
+        if not trainer.at_epoch_end:  # where it waits until every callback has seen the iteration
+            self.on_epoch_end(trainer)
+
+    def on_epoch_end(self, trainer: Trainer) -> None:
+        if not self._interval.ends_at(trainer):
+            return
+        try:
+            self._validate(trainer)
+        except Exception as error:
+            if self._save and is_shared(error):
+                self._is_owed = True
+                self._save(trainer)
+            raise
+        self._check_patience(trainer)
+
+    def _validate(self, trainer: Trainer) -> None:
+        self._is_owed = False
+        if scores := self._measure(trainer, trainer.epoch):
+            trainer.notify("on_validation_end", scores)
+            self._since_best = 0 if self._best.iteration == trainer.progress.iteration else self._since_best + 1
+
+    def _measure(self, trainer: Trainer, epoch: int | None) -> dict[str, float]:
+        """Return the scores that compete for the best. There are none if the user's scorer withholds its own."""
+        results = self._evaluator.evaluate(trainer, trainer.progress.iteration, epoch)
+        if not (results.own if self._evaluator.scorer else results.scores):
+            return {}
+        with trainer.ranks.together():
+            self._best.selection.settled(results.scores)  # which raises if they can't select it
+        return results.scores
+
+    def _check_patience(self, trainer: Trainer) -> None:
+        if self._patience and self._since_best >= self._patience and not trainer.is_complete:
+            self._evaluator.logger.say(f"stopping early: no new best within --early-stopping-patience {self._patience}")
+            trainer.end_here()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"since_best": self._since_best, "is_owed": self._is_owed}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._since_best = state["since_best"]
+        self._is_owed = state["is_owed"]
+
+
+class ClosingTest(Callback):
+    """Tests the best weights of a complete run. With no folder, only a run of epochs holds on to those."""
+
+    def __init__(self, evaluator: Evaluator, best: BestWeights, checkpoints: CheckpointManager | None) -> None:
+        self._evaluator = evaluator
+        self._best = best
+        self._checkpoints = checkpoints
+        self.scores: dict[str, float] | None = None
+
+    def on_validation_end(self, trainer: Trainer, scores: dict[str, float]) -> None:
+        if self._evaluator.sets and trainer.epoch is not None:
+            self._best.hold(trainer)
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        if not (self._evaluator.sets and trainer.is_complete):
+            return
+        if not self._best.is_selected:
+            self._evaluator.logger.say("note: no score selected a best, so the final weights are tested")
+        with self._best.loaded(trainer) as (iteration, epoch):
+            results = self._evaluator.evaluate(trainer, iteration, epoch)
+        self.scores = results.scores
+        if self._checkpoints:
+            when = ({} if epoch is None else {"epoch": epoch}) | {"iteration": iteration}
+            record = {**self.scores, "type": "test", **when} if self.scores else None
+            self._checkpoints.change(trainer, lambda run: run.write_test(record, results.predictions))

@@ -1,0 +1,78 @@
+"""Scores one set: as a whole, corpus by corpus, and in bits per byte."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from megatrain.contracts import Evaluation, Task
+from megatrain.data.batches import EvaluationBatches
+from megatrain.data.held_out import HeldOut
+from megatrain.data.tokenizers.kinds import Tokenizer
+from megatrain.tasks.lm import LanguageModelling
+from megatrain.training.context import Context
+
+BITS = "bits_per_byte"
+
+
+@dataclass(frozen=True)
+class SetScores:
+    scores: dict[str, float]
+    corpora: dict[str, dict[str, float]]  # of a blend
+    predictions: Sequence[dict[str, Any]]
+
+
+def counts_bytes(task: Task) -> bool:
+    """Return whether a task's loss on packed text is that of each next token, and so gives bits per byte."""
+    return type(task) is LanguageModelling
+
+
+class ScoredSet:
+    """A held-out set, ready to score. With a `tokenizer` it gives bits per byte, which compare across tokenizers."""
+
+    def __init__(self, held_out: HeldOut, context: Context, tokenizer: Tokenizer | None) -> None:
+        self.held_out = held_out
+        self.tokenizer = tokenizer
+        self.batches = batches = held_out.batches(context.sharder)
+        self._context = context
+        self._parts: dict[str, Any] = batches.by_corpus() if isinstance(batches, EvaluationBatches) else {"": batches}
+
+    def score(self) -> SetScores:
+        """Return the task's scores of a whole set, or the loss of a sampled one. All ranks call this."""
+        each: list[dict[str, float]] = []
+        with self._context.sharder.ranks.around_users_code():
+            if self.held_out.is_whole:
+                evaluation = self._context.evaluate(self.held_out.data)
+            else:
+                whole, *each = self._context.losses(list(self._parts.values()))
+                evaluation = Evaluation(whole)
+        corpora = {
+            name: {"loss": scores["loss"], **_bits(scores, *size)}
+            for name, scores, size in zip(self._parts, each, self._sizes, strict=False)
+            if name
+        }
+        bits = _bits(evaluation.scores, *map(sum, zip(*self._sizes, strict=True)))
+        return SetScores(evaluation.scores | bits, corpora, evaluation.predictions)
+
+    @cached_property
+    def _sizes(self) -> list[list[float]]:
+        """Each part's labels, and the bytes that they spell, or zeros."""
+        measure = partial(_size_of, self.tokenizer) if self.tokenizer else None
+        return [part.total(measure) if measure else [0, 0] for part in self._parts.values()]
+
+
+def _bits(scores: dict[str, float], labels: float, size: float) -> dict[str, float]:
+    return {BITS: scores["loss"] * labels / size / math.log(2)} if size else {}
+
+
+def _size_of(tokenizer: Tokenizer, sample: Any) -> tuple[int, int]:
+    """Return a sample's labels, and their bytes in UTF-8. The markers of a document's ends have none."""
+    labels = sample["labels"][sample["labels"] >= 0].tolist()
+    markers = {tokenizer.eod, *tokenizer.opening}
+    before, ids = (
+        [id for id in part if id not in markers and id < tokenizer.vocab_size]
+        for part in (sample["tokens"][:1].tolist(), labels)
+    )
+    text = tokenizer.decode_after(before, ids)
+    return len(labels), len(text.encode()) - 2 * text.count("\ufffd")  # which stands for a byte of a cut character
