@@ -9,7 +9,7 @@ from typing import Any, Self
 from megatrain.config.migration import migrated
 from megatrain.errors import InputError
 from megatrain.storage.paths import cause_of
-from megatrain.utils.files import json_digest, write_atomically
+from megatrain.utils.files import check_format_version, json_digest, write_atomically
 
 FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
@@ -56,10 +56,7 @@ class Manifest:
         except (ValueError, RecursionError):
             raise DamagedCheckpoint(f"{path} is cut or is not JSON") from None
         version = body.get("format_version") if isinstance(body, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format version {version}, and this megatrain reads up to {FORMAT_VERSION}; upgrade it"
-            )
+        check_format_version(path, version if isinstance(version, int) else 0, FORMAT_VERSION)
         if version is None or body.pop("sha256", None) != json_digest(body):
             raise DamagedCheckpoint(f"{path} does not match its checksum")
         body["run"] = migrated(body["run"])

@@ -26,7 +26,7 @@ from megatrain.training.resume import StartPoint
 from megatrain.training.sources import open_reference
 from megatrain.training.trainer import Callback, Trainer
 from megatrain.utils import hardware
-from megatrain.utils.files import json_digest, write_atomically
+from megatrain.utils.files import check_format_version, json_digest, write_atomically
 from megatrain.utils.wording import counted
 
 FORMAT_VERSION = 2  # version 1 has no checksum
@@ -107,10 +107,7 @@ def read_scores(paths: Iterable[Path], fingerprint: str, say: Callable[[str], No
         try:
             tensors = safetensors.torch.load(content_of(path))
             facts = json.loads(tensors["facts"].numpy().tobytes())
-            if (version := facts["format_version"]) > FORMAT_VERSION:
-                raise InputError(
-                    f"{path} has format version {version}, and this megatrain reads up to {FORMAT_VERSION}; upgrade it"
-                )
+            check_format_version(path, version := facts["format_version"], FORMAT_VERSION)
             if version != 1 and facts["sha256"] != _checksum(tensors, facts["fingerprint"]):
                 raise ValueError("it does not match its checksum")
             if facts["fingerprint"] == fingerprint:

@@ -74,5 +74,8 @@ def _size_of(tokenizer: Tokenizer, sample: Any) -> tuple[int, int]:
         [id for id in part if id not in markers and id < tokenizer.vocab_size]
         for part in (sample["tokens"][:1].tolist(), labels)
     )
-    text = tokenizer.decode_after(before, ids)
-    return len(labels), len(text.encode()) - 2 * text.count("\ufffd")  # which stands for a byte of a cut character
+    return len(labels), _bytes_in(tokenizer.decode(before + ids)) - _bytes_in(tokenizer.decode(before))
+
+
+def _bytes_in(text: str) -> int:
+    return len(text.encode()) - 2 * text.count("\ufffd")  # which stands for a byte of a cut character
