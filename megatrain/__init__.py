@@ -11,17 +11,23 @@ if TYPE_CHECKING:
     from megatrain.commands.pretrain import pretrain
     from megatrain.contracts import Audio, Gathered, Image, Loss, Metric, Phase, Task
     from megatrain.errors import InputError
+    from megatrain.models.public import Attention, AttentionContext, FeedForward, Linear, ModelSettings
     from megatrain.monitor.timers import timer
     from megatrain.training.trainer import Callback
 
 __all__ = [
+    "Attention",
+    "AttentionContext",
     "Audio",
     "Callback",
+    "FeedForward",
     "Gathered",
     "Image",
     "InputError",
+    "Linear",
     "Loss",
     "Metric",
+    "ModelSettings",
     "Phase",
     "Task",
     "finetune",
@@ -41,6 +47,7 @@ _HOMES = {
     "Metric": "contracts",
     "Phase": "contracts",
     "Task": "contracts",
+    **dict.fromkeys(["Attention", "AttentionContext", "FeedForward", "Linear", "ModelSettings"], "models.public"),
     "finetune": "commands.finetune",
     "load_model": "commands.load_model",
     "pretrain": "commands.pretrain",

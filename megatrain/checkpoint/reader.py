@@ -49,7 +49,7 @@ class Checkpoint(StoredModel):
         self.model_source = recorded_source(run)
         self.labels = run.get("labels")
         self.location = str(folder.resolve())
-        self.recipe = run.get("recipe")
+        self.recipe, self.layer_digests = run.get("recipe"), run.get("layer_digests")
         self.generation, self.published = run.get("generation"), run.get("published")
         self._shapes = {
             name.removeprefix(WEIGHTS): tuple(self.manifest.tensors[self.manifest.aliases.get(name, name)]["shape"])

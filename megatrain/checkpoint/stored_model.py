@@ -10,6 +10,8 @@ from torch import Tensor
 
 from megatrain.checkpoint.fingerprints import WHOLE, Shapes, fingerprint_of, in_chunks, spot_check, tensor_digests
 from megatrain.config.model import ModelSettings
+from megatrain.config.named_class import NamedClass, digests_of, file_and_name
+from megatrain.config.options import flag_of
 from megatrain.config.resolve import stored_model_settings
 from megatrain.contracts import WEIGHTS
 from megatrain.data.tokenizers.kinds import Tokenizer
@@ -42,6 +44,7 @@ class StoredModel(ABC):
     published: dict[str, Any] | None = None  # that of its config.json and its processors' configs, by file name
     labels: list[str] | None = None  # the classes of a classifier
     recipe: dict[str, Any] | None = None  # its name, settings and facts
+    layer_digests: dict[str, str] | None = None  # of the files of the user's layers, as they were in training
 
     @abstractmethod
     def shapes(self) -> Shapes:
@@ -69,6 +72,24 @@ class StoredModel(ABC):
     @property
     def predicts_next_tokens(self) -> bool:
         return self.model_source.architecture == "decoder" and not (self.labels or self.settings.get("block_lm"))
+
+    def take_layers(self, named: dict[str, str]) -> None:
+        """Have the model built with the layers that the user has `named` again, by their names in a block."""
+        for place, stored in self.model_settings.named_layers.items():
+            given = named.get(place)
+            if not (isinstance(given, NamedClass) and file_and_name(given)[1] == file_and_name(stored)[1]):
+                raise InputError(
+                    f"{self.name} has a layer of your own, and megatrain runs no code that a run folder names; give "
+                    f"{flag_of(f'{place}_layer')} {stored}, or wherever that class is now"
+                )
+            self.settings = self.settings | {f"{place}_layer": given}
+
+    def changed_layers(self, named: dict[str, str]) -> list[str]:
+        """Return a warning for each file of the `named` layers that is not as it was in training."""
+        before = self.layer_digests or {}
+        changed = [place for place, digest in digests_of(named).items() if before.get(place, digest) != digest]
+        files = dict.fromkeys(file_and_name(named[place])[0] for place in changed)
+        return [f"{file} has changed since {self.name} was saved, so its layer may compute otherwise" for file in files]
 
     def describe(self) -> str:
         return self.name

@@ -30,7 +30,6 @@ from megatrain.tasks.harness.reader import Reader
 from megatrain.tasks.lm import LanguageModelling
 from megatrain.tasks.registry import has_reference
 from megatrain.tasks.table_task import ComparingTask
-from megatrain.tasks.user_task import import_named
 from megatrain.training.callbacks.reference_scores import add_stored_reference
 from megatrain.training.context import Context
 from megatrain.training.replica import is_worth_dividing, load_replica
@@ -39,6 +38,7 @@ from megatrain.training.user_code import phases_of
 from megatrain.training.validation.sets import ScoredSet, SetScores, counts_bytes
 from megatrain.utils import hardware
 from megatrain.utils.files import check_output, finite, write_output
+from megatrain.utils.importing import import_named
 from megatrain.utils.kernels import using_kernels
 
 
@@ -68,6 +68,7 @@ def run(choices: Choices) -> None:
             benchmarks = _benchmarks(asked, settings, stored, tokenizer) if asked.eval_tasks else None
         if eval_set and isinstance(eval_set.task, ComparingTask):
             reference = _reference(settings, stored, tokenizer, ranks)
+            reference.take_layers(stored.model_settings.named_layers)
             dtype, rows = hardware.DTYPES[settings.precision], eval_set.held_out.data
             add_stored_reference(eval_set.task, rows, reference, dtype, ranks, settings.micro_batch_size)
         else:

@@ -236,7 +236,7 @@ def _lines(facts: dict[str, Any], work: Workload) -> list[str]:
     lines += [f"  {kind:<12} {'unknown' if size is None else readable(size):>12}" for kind, size in sizes.items()]
     if not work.has_known_shape:
         return [*lines, "the peak leaves out activations, which like the time are unknown for a model of your own"]
-    if not work.is_built_in:
+    if work.shape == "llama":
         lines.append("the activations and the FLOPs are those of a Llama of the same sizes")
     if seconds := facts.get("iteration_seconds"):
         lines.append("estimated time of an iteration" + ("" if facts["tokens"] else ", with rows of the full length"))

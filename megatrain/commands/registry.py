@@ -17,6 +17,7 @@ from megatrain.config.tools import (
     EvaluateSettings,
     ExportSettings,
     GenerateSettings,
+    LayerSettings,
     LogsSettings,
     OutputSettings,
     PlanSettings,
@@ -51,7 +52,9 @@ COMMANDS = {
     "plan": Command("Predict a run's memory and time on any ranks, and advise a layout.", (PlanSettings, *TRAINING)),
     "rehearse": Command("Run one rank of a large job here, and report its costs.", (RehearseSettings, *TRAINING)),
     "verify": Command("Check that layouts and a resume agree on your model and data.", (VerifySettings, *TRAINING)),
-    "replay": Command("Compute a part of a bitwise run again, and compare its weights.", (ReplaySettings,)),
+    "replay": Command(
+        "Compute a part of a bitwise run again, and compare its weights.", (ReplaySettings, LayerSettings)
+    ),
     "logs": Command("Read timer logs: is the run healthy, and where does its time go?", (LogsSettings, OutputSettings)),
     "doctor": Command("Report what this machine has for training, and how to mend what it lacks.", (DoctorSettings,)),
     "checkpoints": Command("List a run's checkpoints, and check every byte of them.", (CheckpointsSettings,)),
@@ -60,6 +63,7 @@ COMMANDS = {
         "Score a model on a file, or on benchmarks.",
         (
             EvaluateSettings,
+            LayerSettings,
             BenchmarkSettings,
             WeightsSettings,
             TableSettings,
@@ -70,13 +74,15 @@ COMMANDS = {
         ),
     ),
     "generate": Command(
-        "Continue a prompt, reply to it, or fill its blanks.", (GenerateSettings, WeightsSettings, TokenizerSettings)
+        "Continue a prompt, reply to it, or fill its blanks.",
+        (GenerateSettings, LayerSettings, WeightsSettings, TokenizerSettings),
     ),
     "synthesize": Command(
         "Turn a checkpoint of an audio recipe into a WAV file.", (SynthesizeSettings, WeightsSettings, OutputSettings)
     ),
     "export": Command(
-        "Write a folder that transformers or peft loads.", (ExportSettings, WeightsSettings, TokenizerSettings)
+        "Write a folder that transformers or peft loads.",
+        (ExportSettings, LayerSettings, WeightsSettings, TokenizerSettings),
     ),
     "train-tokenizer": Command(
         "Train a SentencePiece tokenizer.", (TrainTokenizerSettings, TextSettings, OutputSettings)

@@ -1,4 +1,4 @@
-"""The settings of the built-in model, and the sizes that follow from them."""
+"""The settings of the built-in model, the sets of them that have a name, and the sizes that follow from them."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -13,13 +13,52 @@ _NOT_ARCHITECTURE = {
 }
 
 
+def _basic(llama: bool) -> dict[str, Any]:
+    return {
+        "use_rotary_position_embeddings": llama,
+        "normalization": "rmsnorm" if llama else "layernorm",
+        "swiglu": llama,
+        "disable_bias_linear": llama,
+        "untie_embeddings_and_output_weights": llama,
+        "block_lm": False,
+    }
+
+
+_GEMMA3 = {
+    "swiglu": False,
+    "geglu": True,
+    "qk_layernorm": True,
+    "norm_position": "both",
+    "apply_layernorm_1p": True,
+    "scale_embeddings": True,
+    "untie_embeddings_and_output_weights": False,
+}
+_DEEPSEEK = {
+    "multi_latent_attention": True,
+    "rotary_interleaved": True,
+    "moe_router_score_function": "sigmoid",
+    "moe_router_enable_expert_bias": True,
+}
+
+# The sets of flags that `--model` names.
+MODEL_KINDS = {
+    "gpt": _basic(llama=False),
+    "llama": _basic(llama=True),
+    "glm": _basic(llama=False) | {"block_lm": True},
+    "qwen3": _basic(llama=True) | {"qk_layernorm": True},
+    "gemma3": _basic(llama=True) | _GEMMA3,
+    "olmo2": _basic(llama=True) | {"qk_norm_across_heads": True, "norm_position": "after"},
+    "deepseek": _basic(llama=True) | _DEEPSEEK,
+}
+
+
 @dataclass(frozen=True)
 class ModelSettings:
     """Model"""
 
     model: str = option(
         "gpt",
-        "gpt, llama, glm, qwen3, gemma3, olmo2 or deepseek, which are sets of the flags below, or FILE.py:NAME.",
+        f"One of {', '.join(MODEL_KINDS)}, which are sets of the flags below, or FILE.py:NAME.",
         metavar="M",
     )
     num_layers: int = option(4, "Transformer blocks.", least=1)
@@ -91,6 +130,12 @@ class ModelSettings:
     scale_embeddings: bool = option(False, "Multiply the tokens' embeddings by the root of the hidden size.")
     block_lm: bool = option(False, "Fill blanks as GLM does, instead of predicting each next token.")
     task_mask: bool = option(False, "Give GLM's sentences [sMASK] and its long span [gMASK], instead of [MASK].")
+    attention_layer: str | None = option(
+        None, "A class of your own as each block's attention.", metavar="FILE.py:NAME", takes_class=True
+    )
+    feed_forward_layer: str | None = option(
+        None, "A class of your own as each block's feed-forward layer.", metavar="FILE.py:NAME", takes_class=True
+    )
     hidden_dropout: float = option(0.0, "Dropout on embeddings and block outputs (Megatron: 0.1).", least=0, below=1)
     attention_dropout: float = option(0.0, "Dropout on attention weights (Megatron: 0.1).", least=0, below=1)
     init_method_std: float = option(0.02, "Standard deviation of the initial weights.", least=0)
@@ -146,6 +191,16 @@ class ModelSettings:
         aliases=["moe_expert_capacity_factor"],
     )
     disable_moe_token_dropping: bool = option(False, "Drop no token, whatever the capacity factor.")
+
+    @property
+    def named_layers(self) -> dict[str, str]:
+        """FILE.py:NAME for each layer of the user's, by the layer's name in a block."""
+        layers = {"attention": self.attention_layer, "feed_forward": self.feed_forward_layer}
+        return {place: name for place, name in layers.items() if name}
+
+    def without_named_layers(self) -> "ModelSettings":
+        """Return the same model with the built-in layers, which can be built with no code of the user's."""
+        return dataclasses.replace(self, attention_layer=None, feed_forward_layer=None)
 
     @property
     def head_size(self) -> int:
@@ -236,12 +291,12 @@ class ModelSettings:
         routed = self.topk * self.expert_size + (self.moe_shared_expert_intermediate_size or 0)
         return routed if has_experts else self.ffn_hidden_size
 
-    def weights_for_a_token(self, layers: int, routed: int) -> int:
-        """Return the elements of the matrices that a token meets in some `layers`, of which `routed` have experts."""
+    def weights_in_feed_forward(self, layers: int, routed: int) -> int:
+        """Return the feed-forward weights that a token meets in some `layers`, of which `routed` have experts."""
         features = (layers - routed) * self.ffn_hidden_size + routed * self.features_in_feed_forward(True)
-        in_feed_forward = self.hidden_size * ((3 if self.is_gated else 2) * features + routed * self.num_experts)
-        return layers * self.weights_in_attention + in_feed_forward
+        return self.hidden_size * ((3 if self.is_gated else 2) * features + routed * self.num_experts)
 
     def architecture(self) -> dict[str, Any]:
-        """Return the settings that give stored weights their meaning."""
-        return {name: value for name, value in dataclasses.asdict(self).items() if name not in _NOT_ARCHITECTURE}
+        """Return the settings that give stored weights their meaning. A layer's file may move, so it is left out."""
+        values = {name: value for name, value in dataclasses.asdict(self).items() if name not in _NOT_ARCHITECTURE}
+        return values | {f"{place}_layer": name.rpartition(":")[2] for place, name in self.named_layers.items()}

@@ -26,6 +26,10 @@ def check_model(model: ModelSettings, asked: Choices) -> None:
     for name in ["full_attention_layers", "moe_dense_layers"]:
         if name in asked and max(asked[name].value, default=0) >= model.num_layers:
             raise InputError(f"{asked[name]} names a block that the model lacks; its last is {model.num_layers - 1}")
+    if model.attention_layer and model.multi_latent_attention:
+        raise InputError("--attention-layer takes the place of latent attention; add --no-multi-latent-attention")
+    if model.feed_forward_layer and model.num_experts > 1:
+        raise InputError("--feed-forward-layer takes the place of a mixture of experts; use --num-experts 1")
     _check_attention(model, asked)
     _check_experts(model, asked)
 

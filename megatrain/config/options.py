@@ -9,6 +9,7 @@ from dataclasses import MISSING, dataclass
 from functools import cache
 from typing import Any, Literal, TypeVar
 
+from megatrain.config.named_class import NamedClass
 from megatrain.errors import InputError, suggestion
 from megatrain.storage.paths import check_url
 from megatrain.utils.reading import could_have_thousands, with_decimal_point
@@ -34,6 +35,7 @@ def option(
     paper: Any = None,
     free_text: bool = False,
     takes_url: bool = False,
+    takes_class: bool = False,
     is_hidden: bool = False,
     effect: Effect = "curve",
 ) -> Any:
@@ -45,8 +47,9 @@ def option(
     """
     limits = {"choices": choices, "least": least, "above": above, "below": below}
     spelling = {"metavar": metavar, "aliases": aliases, "positional": positional, "bare": bare, "is_hidden": is_hidden}
-    meaning = {"help": help, "paper": paper, "effect": effect, "free_text": free_text, "takes_url": takes_url}
-    return dataclasses.field(default=default, metadata=meaning | spelling | limits)
+    meaning = {"help": help, "paper": paper, "effect": effect}
+    takes = {"free_text": free_text, "takes_url": takes_url, "takes_class": takes_class}
+    return dataclasses.field(default=default, metadata=meaning | takes | spelling | limits)
 
 
 def flag_of(name: str) -> str:
@@ -82,6 +85,7 @@ class Option:
     paper: Any
     free_text: bool
     takes_url: bool
+    takes_class: bool
     is_hidden: bool
     effect: Effect
     choices: Sequence[Any]
@@ -105,7 +109,7 @@ class Option:
         return tuple(self._read_one(item, label) for item in items)
 
     def _read_one(self, given: Any, label: str) -> Any:
-        value = _convert(given, self.kind)
+        value: Any = NamedClass.of(given, label) if self.takes_class else _convert(given, self.kind)
         if value is None:
             wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}[self.kind]
             raise InputError(f"{label} must be {wanted}, not {given!r}")

@@ -18,9 +18,8 @@ from megatrain.config.compat.megatron import (
 from megatrain.config.keywords import read_run_file
 from megatrain.config.layouts import DEFAULT_MICRO_BATCH, check_layout, settle_batch_sizes, settle_bitwise_batch_sizes
 from megatrain.config.migration import BEFORE_THEY_EXISTED, preset_at
-from megatrain.config.model import ModelSettings
+from megatrain.config.model import MODEL_KINDS, ModelSettings
 from megatrain.config.options import Choice, Choices, Option, agree, build, flag_of, options_of, refuse_any
-from megatrain.config.presets.kinds import MODEL_KINDS
 from megatrain.config.settings import CORE_SECTIONS, FEATURE_SECTIONS, SECTIONS, ScheduleSettings, Settings
 from megatrain.errors import InputError, suggestion
 from megatrain.tasks.registry import TABLE_TASKS

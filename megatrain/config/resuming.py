@@ -46,7 +46,8 @@ def to_keep(choices: Choices) -> dict[str, Any]:
 
 def names_code(name: str, value: Any) -> bool:
     """Return whether this value of a setting names Python code, which is never run on a run folder's word."""
-    return name == "eval_tasks_path" or (name in ("model", "task", "end_of_epoch_callback") and ":" in value)
+    is_always_code = name in ("eval_tasks_path", "attention_layer", "feed_forward_layer")
+    return is_always_code or (name in ("model", "task", "end_of_epoch_callback") and ":" in value)
 
 
 def resumed(request: Request, run: Mapping[str, Any], place: str, objects: Collection[str]) -> Request:

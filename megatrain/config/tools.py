@@ -51,6 +51,14 @@ class WeightsSettings:
 
 
 @dataclass(frozen=True)
+class LayerSettings:
+    """Layers of your own"""
+
+    attention_layer: str | None = option(None, "The run's, if it had one.", metavar="FILE.py:NAME", takes_class=True)
+    feed_forward_layer: str | None = option(None, "The same.", metavar="FILE.py:NAME", takes_class=True)
+
+
+@dataclass(frozen=True)
 class GenerateSettings:
     """Sampling"""
 

@@ -122,7 +122,8 @@ def _built_in(job: _Export) -> tuple[str, NamedTensors]:
             config |= {"id2label": dict(enumerate(labels)), "label2id": {label: n for n, label in enumerate(labels)}}
         write_json(job.folder / "config.json", config)
         if isinstance(target.family, Own):
-            for name, text in exported_sources().items():
+            for name, text in exported_sources(settings).items():
+                (job.folder / name).parent.mkdir(exist_ok=True)
                 (job.folder / name).write_text(text, encoding="utf-8")
         elif hasattr(import_hf("transformers"), config["architectures"][0]) and job.keeps_its_tokenizer():
             break
@@ -142,7 +143,8 @@ def _converted_tensors(job: _Export, target: Target) -> NamedTensors:
             continue
         values = job.values_of(name, like)
         parts = parts_of(target.family, name, target.settings)
-        for part, rows in zip(parts, values.split([part.rows or len(values) for part in parts]), strict=True):
+        pieces = values.split([part.rows or len(values) for part in parts]) if len(parts) > 1 else [values]
+        for part, rows in zip(parts, pieces, strict=True):
             yield part.name, (rows.T if part.transposed else rows).clone(memory_format=torch.contiguous_format)
 
 

@@ -1,6 +1,7 @@
 """The ways to read the files of a Hugging Face model as a `StoredModel`."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -122,10 +123,13 @@ class ConvertedModel(HuggingFaceModel):
         self._family = family
         self._model = settings
         with torch.device("meta"):
-            outline = built_in_model(settings, self.labels)
+            outline = built_in_model(settings.without_named_layers(), self.labels)
         self._shapes = {name: tuple(tensor.shape) for name, tensor in tensors_of(outline).items()}
+        self._shapes = {name: shape for name, shape in self._shapes.items() if not self._is_in_a_named_layer(name)}
         for own in self._shapes:
             self._check(own)
+        in_the_files = {key.removeprefix(f"{family.backbone}."): shape for key, (shape, _) in source.tensors.items()}
+        self._shapes |= {name: tuple(shape) for name, shape in in_the_files.items() if self._is_in_a_named_layer(name)}
         if source.is_strict:
             used = {head, *(keys[part.name] for own in self._shapes for part in self._parts(own))}
             self._unused = unused_tensors(self.name, source.tensors.keys() - used, used)
@@ -135,6 +139,9 @@ class ConvertedModel(HuggingFaceModel):
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         name = name.removeprefix(WEIGHTS)
+        if self._is_in_a_named_layer(name):  # which may have any shape and type
+            values = self._stored[self._parts(name)[0].name][1]()[...].flatten()[start:stop]
+            return values.float() if values.is_floating_point() else values
         width = math.prod(self._shapes[name][1:])
         first = start // width
         last = -(-stop // width)
@@ -151,6 +158,10 @@ class ConvertedModel(HuggingFaceModel):
 
     def close(self) -> None:
         """No file stays open between reads."""
+
+    def _is_in_a_named_layer(self, name: str) -> bool:
+        """Return whether a tensor is of the user's code, which is not run here, so that only the files describe it."""
+        return any(re.match(rf"blocks\.\d+\.{place}\.", name) for place in self._model.named_layers)
 
     def _parts(self, name: str) -> list[Part]:
         is_tied = name == "head.weight" and not self._model.untie_embeddings_and_output_weights

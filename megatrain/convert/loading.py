@@ -64,8 +64,9 @@ def _ties_to(base: Base, checkpoint: Checkpoint) -> dict[str, str]:
     """Return the other names of frozen tensors, in a model that has another output layer than its base."""
     if checkpoint.labels == base.model.labels or not checkpoint.model_source.is_buildable:
         return {}
+    settings = checkpoint.model_settings.without_named_layers()
     with torch.device("meta"):
-        tensors = tensors_of(blank_model(checkpoint))
+        tensors = tensors_of(checkpoint.model_source.build(settings, checkpoint.labels))
     frozen = {tensors[name]: name for name in base.tensors if name in tensors}
     return {name: frozen[each] for name, each in tensors.items() if each in frozen and name not in base.tensors}
 

@@ -4,6 +4,7 @@ from megatrain.config.glm_markers import embedding_rows
 from megatrain.config.settings import Settings
 from megatrain.models.loss import rows_in_a_chunk
 from megatrain.models.masks import LONGEST_DENSE, ROWS
+from megatrain.models.own_layers import own_layers
 from megatrain.parallel.schedule import warm_up_steps
 
 
@@ -15,7 +16,7 @@ def kept_by_a_block(settings: Settings, device: str, has_experts: bool, recomput
     """Return the bytes that a block keeps for its backward pass, for one token.
 
     `w` is the hidden size, `q` and `k` the widths of all queries and of all keys, and `i` the feed-forward layer's.
-    Tensor ranks divide the last three, and sequence ranks the tokens.
+    Tensor ranks divide the last three, and sequence ranks the tokens. What a layer of the user's keeps is measured.
     """
     model = settings.model
     size = element_bytes(settings)
@@ -30,29 +31,34 @@ def kept_by_a_block(settings: Settings, device: str, has_experts: bool, recomput
         return size * (w + carried)
     qkv = q + 2 * k
     up = 2 * i if model.is_gated else i
+    own = {place: layer.traits for place, layer in own_layers(model).items()}
     if recomputation == "selective":  # the input, and the result of each product
-        return size * (w + carried + qkv + q + w + up + (w * copies if is_eager or has_experts else 0))
+        products = {"attention": qkv + q + w, "feed_forward": up + (w * copies if is_eager or has_experts else 0)}
+        products |= {place: traits.products + (q if place == "attention" else 0) for place, traits in own.items()}
+        return size * (w + carried + sum(products.values()))
 
     # A norm keeps its input and its output. Without a fused kernel, RMSNorm keeps its output, and in fp32 both its
     # input and what it has normalised.
     norm = 1 + 8 / size if model.normalization == "rmsnorm" and is_eager and device == "cpu" else 2
-    elements = 2 * norm * w + 2 * carried + qkv + q + up + (2 * i if model.is_gated and is_eager else i)
+    inside = {"attention": 2 * carried + qkv + q, "feed_forward": up + (2 * i if model.is_gated and is_eager else i)}
+    if model.use_rotary_position_embeddings or model.qk_layernorm:
+        inside["attention"] += q + k
+    if model.qk_layernorm or model.qk_norm_across_heads:
+        inside["attention"] += (norm - 2) * (q + k)
+    inside |= {place: traits.kept.at(length) for place, traits in own.items()}
+    elements = 2 * norm * w + sum(inside.values())
     if model.norm_position == "both":
         elements += 2 * (norm - 1) * w
     if has_experts:  # what goes to the experts, and what comes back
         elements += 2 * copies * w
     if settings.parallel.sequence_parallel_size > 1:  # attention's tensors, rearranged
         elements += 2 * (q + k)
-    if model.use_rotary_position_embeddings or model.qk_layernorm:
-        elements += q + k
-    if model.qk_layernorm or model.qk_norm_across_heads:
-        elements += (norm - 2) * (q + k)
     if _has_dense_mask(settings, device) and (length <= LONGEST_DENSE or model.block_lm):  # a row of it
         elements += length
     kept = size * elements + (2 * 4 * model.num_experts if has_experts else 0)  # the router's scores, in fp32
     if model.hidden_dropout:  # its two masks
         kept += 2 * w * (size if is_eager and device == "cpu" else 1)
-    if model.attention_dropout and device == "cpu":  # the attention scores
+    if model.attention_dropout and device == "cpu" and "attention" not in own:  # the attention scores
         kept += 3 * 4 * model.num_attention_heads / parts * length + (4 - size) * qkv  # all in fp32
     return kept
 

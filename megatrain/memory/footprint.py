@@ -62,9 +62,9 @@ def _footprint(work: Workload, part: Part) -> Footprint:
     save, save_beside_training = _save(work)
 
     activations = logits = evaluation = 0.0
-    if work.is_built_in and part.is_last:
+    if work.source.has_fused_loss and part.is_last:
         logits, evaluation = (logit_bytes(settings, device, training) for training in (True, False))
-    elif work.has_known_shape and not work.is_built_in:
+    elif work.has_known_shape and not work.source.has_fused_loss:
         logits = evaluation = whole_logit_bytes(settings)
     if work.has_known_shape:
         activations = activation_bytes(settings, device, part.layers, part.routed, part.stage) + logits

@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from megatrain.config.model import ModelSettings
-from megatrain.config.presets.kinds import MODEL_KINDS
+from megatrain.config.model import MODEL_KINDS, ModelSettings
 from megatrain.config.settings import ParallelSettings
+from megatrain.models.calling import foreign_modules
 from megatrain.models.compile import blocks_of, hidden_matrices
+from megatrain.models.layers import Linear
 from megatrain.optim.registry import OPTIMIZERS
 
 BITWISE_BUCKET_BYTES = 2**26
@@ -67,6 +68,10 @@ class Outline:
             under_adam = trainable - in_matrices * OPTIMIZERS[optimizer].takes_whole_matrices
             counts = ParamCounts(size, trainable, under_adam, trainable * (".experts." in name), in_matrices, size, 0)
             self._tensors[layers.get(parameter, name)][name] = counts
+        foreign = foreign_modules(model)
+        self._in_own_layers = {name for name, _ in model.named_parameters() if name.rpartition(".")[0] in foreign}
+        linear = [name for name, module in foreign.items() if isinstance(module, Linear)]
+        self._cut_by_outputs = {f"{name}.{own}" for name in linear for own in ["weight", "bias", "lora.left"]}
         self._is_tied = getattr(model, "is_tied", False)
         self._has_head = hasattr(model, "head")
         self._shares: dict[tuple[int, int], dict[int | str, ParamCounts]] = {}
@@ -116,6 +121,8 @@ class Outline:
         def share(name: str, counts: ParamCounts) -> ParamCounts:
             cut = math.ceil(heads / tensor) / heads if ".attention." in name else 1 / tensor
             cut = cut if _CUT.search(name) else 1
+            if name in self._in_own_layers:
+                cut = 1 / tensor if name in self._cut_by_outputs else 1
             kept = cut / (expert if ".experts." in name else 1)
             sums = (counts.parameters, counts.trainable, counts.under_adam, counts.in_experts, counts.in_matrices)
             return ParamCounts(*(round(count * kept) for count in sums), round(counts.parameters * cut), 0)  # type: ignore[call-arg]

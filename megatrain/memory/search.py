@@ -36,16 +36,17 @@ def rank_counts(work: Workload, card: Card) -> Iterator[int]:
 
 def fitting_layouts(work: Workload, hardware: Hardware) -> Iterator[tuple[Workload, Footprint]]:
     settings = work.settings
-    recomputations = ["none", "selective", "full"] if work.is_built_in else ["none", "full"]
     for parallel in _splits(work, hardware.card):
         if not all(part.counts.trainable for part in work.outline.parts(settings.model, parallel)):
             continue
         batches = list(_batches(work, work.ranks // parallel.ranks_for_a_sample))
-        for (config, stage), recomputation in product(_shardings(work, parallel), recomputations):
+        for (config, stage), recomputation in product(_shardings(work, parallel), ["none", "selective", "full"]):
             granularity = None if recomputation == "none" else recomputation
             engine = replace(
                 settings.engine, zero_stage=stage, recompute_granularity=granularity, checkpoint_activations=False
             )
+            if work.source.obstacle_to(replace(settings, engine=engine, parallel=parallel)):
+                continue
             is_too_large = False
             for size, passes in batches:
                 if is_too_large and passes > 1:  # only a single pass may still fit, since it sums no gradients
@@ -69,7 +70,9 @@ def _batches(work: Workload, data_ranks: int) -> Iterator[tuple[int, int]]:
 
 
 def _can_split(work: Workload) -> bool:
-    return work.is_built_in and work.settings.engine.engine != "ddp"
+    """Return whether the run takes a pipeline, which of all splits asks least of a model."""
+    as_a_pipeline = replace(work.settings, parallel=ParallelSettings(pipeline_model_parallel_size=2))
+    return work.settings.engine.engine != "ddp" and not work.source.obstacle_to(as_a_pipeline)
 
 
 def _splits(work: Workload, card: Card) -> Iterator[ParallelSettings]:

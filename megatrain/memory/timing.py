@@ -10,6 +10,8 @@ from megatrain.memory.activations import element_bytes, kept_by_a_block, passes_
 from megatrain.memory.footprint import keeps_fp32_sums, sent_element_bytes
 from megatrain.memory.model_sizes import ParamCounts, Part
 from megatrain.memory.workload import Workload
+from megatrain.models.own_layers import own_layers
+from megatrain.models.transformer import flops_for_a_key, product_flops
 from megatrain.utils.cards import Card
 
 # The share of a card's peak that matrix products and attention reach. These two are fitted to published runs.
@@ -76,7 +78,7 @@ def _pass_seconds(work: Workload, card: Card, part: Part) -> float:
     again = {"none": 0, "selective": 0, "full": 1}[settings.engine.recomputation]  # forward passes of the products
 
     # The FLOPs of one token's forward pass. Frozen weights need no gradient, which is half of the backward pass.
-    in_blocks = 2 * model.weights_for_a_token(part.layers, part.routed)
+    in_blocks = product_flops(model, part.layers, part.routed)
     in_head = 2 * model.hidden_size * model.vocab_size * part.is_last
     products = (in_blocks + in_head) * (2 + counts.trainable / counts.parameters) + in_blocks * again
     length = settings.data.seq_length
@@ -84,14 +86,14 @@ def _pass_seconds(work: Workload, card: Card, part: Part) -> float:
         min(model.window_size or length, length) if model.has_window(n) else length for n in range(model.num_layers)
     ]
     seen = length if model.block_lm else fmean(reach * (1 - reach / length / 2) for reach in reaches)  # by a query
-    attention = part.layers * 4 * model.query_size * seen * (3.5 + again)  # its backward pass repeats a product
+    attention = part.layers * flops_for_a_key(model) * seen * (3.5 + again)  # its backward pass repeats a product
     flops = products / EFFICIENCY["products"] + attention / EFFICIENCY["attention"]
 
     activations = (part.layers - part.routed) * kept_by_a_block(settings, work.device, False)
     activations += part.routed * kept_by_a_block(settings, work.device, True) if part.routed else 0
     repeated = 1 if settings.engine.recomputation == "none" else 4 / 3
     activations *= repeated
-    logits = model.vocab_size * part.is_last * (size if work.is_built_in else 4)
+    logits = model.vocab_size * part.is_last * (size if work.source.has_fused_loss else 4)
     parts = settings.parallel.tensor_model_parallel_size
     tokens = _tokens_in_a_pass(work)
     moved = tokens * (activations + logits / parts) * _TRIPS_OF_AN_ACTIVATION[compiled]
@@ -117,7 +119,9 @@ def _split_seconds(work: Workload, card: Card, part: Part) -> float:
     sweeps = 3 if settings.engine.recomputation == "full" else 2  # through each block, forward or backward
 
     # A block has two all-reduces, each of two rounds, or two all-to-alls around its attention or its experts.
-    seconds = sweeps * part.layers * 4 * _round_seconds(card, hidden, tensor, 1)
+    own = own_layers(model).values()  # which instead all-reduce the result of each product
+    reduced = [*[hidden] * (2 - len(own)), *(feature * layer.traits.products for layer in own)]
+    seconds = sweeps * part.layers * 2 * sum(_round_seconds(card, size, tensor, 1) for size in reduced)
     attended = feature * (model.query_size + model.key_size)
     seconds += sweeps * part.layers * 2 * _exchange_seconds(card, attended, parallel.sequence_parallel_size, 1)
     routed = hidden * model.topk

@@ -1,11 +1,13 @@
 """`Workload`: a model, its settings and its ranks, from which both the memory and the time are predicted."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from megatrain.config.compat.deepspeed_json import CPU_BUCKET, DeepSpeedJson
 from megatrain.config.settings import Settings
 from megatrain.memory.model_sizes import Outline, ParamCounts, Part
 from megatrain.memory.teacher import TeacherSizes
+from megatrain.models.model_source import ModelSource
 from megatrain.optim.registry import OPTIMIZERS
 
 _DEFAULTS = {
@@ -25,10 +27,15 @@ class Workload:
     outline: Outline
     ranks: int
     device: str
-    is_built_in: bool
-    has_known_shape: bool  # if so, `settings.model` gives the activations and the FLOPs
+    source: ModelSource  # which says what layouts the model takes
+    shape: Literal["exact", "llama", "unknown"]  # how well `settings.model` gives the activations and the FLOPs
+    has_base: bool  # which holds the frozen weights, so that checkpoints need not
     validates: bool
     teacher: TeacherSizes | None = None
+
+    @property
+    def has_known_shape(self) -> bool:
+        return self.shape != "unknown"
 
     @property
     def counts(self) -> ParamCounts:
@@ -79,6 +86,5 @@ class Workload:
     def checkpoint_bytes(self) -> int:
         """The size of a checkpoint, which leaves out frozen pretrained weights."""
         counts = self.counts
-        has_base = self.settings.checkpoints.load_pretrained or (self.is_built_in and self.settings.freezing.lora_rank)
         averages = counts.trainable if self.keeps_averages else 0
-        return 4 * ((counts.trainable if has_base else counts.parameters) + averages) + self.moment_bytes(counts)
+        return 4 * ((counts.trainable if self.has_base else counts.parameters) + averages) + self.moment_bytes(counts)

@@ -6,7 +6,7 @@ positions, W the hidden size.
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,14 +14,35 @@ from torch import Tensor, nn
 
 from megatrain.config.glm_markers import embedding_rows
 from megatrain.config.model import ModelSettings
+from megatrain.errors import InputError
 from megatrain.models.attention import Attention, AttentionContext, Cache, CoreAttention
 from megatrain.models.experts.mixture import Mixture, Routing
 from megatrain.models.latent_attention import LatentAttention
-from megatrain.models.layers import EmbeddingTable, FeedForward, make_norm
+from megatrain.models.layers import (
+    EmbeddingTable,
+    FeedForward,
+    LayerBuilder,
+    build_own_layer,
+    initialising_by,
+    make_norm,
+)
 from megatrain.models.masks import Mask, MaskMaker, by_rows_on_a_cpu, mask_for, plain
 from megatrain.models.rotary import Rotation, rotation_at
 
 Scope = tuple[Rotation | None, Mask]  # what one block's attention knows of the positions
+
+
+class Substitutes(NamedTuple):
+    """The layers of the user's that each block has in place of the built-in ones, and what follows from them."""
+
+    attention: LayerBuilder | None = None
+    feed_forward: LayerBuilder | None = None
+    is_cacheable: bool = True  # if not, generation reads the whole context for each token
+    is_random: bool = False
+    crosses_documents: str | None = None  # the name of one that mixes positions whatever the mask says
+
+
+NO_SUBSTITUTES = Substitutes()
 
 
 class Embedding(nn.Module):
@@ -54,19 +75,24 @@ class Block(nn.Module):
     They share one tensor, so that a pipeline sends them as it does the stream alone.
     """
 
-    def __init__(self, settings: ModelSettings, layer: int) -> None:
+    def __init__(self, settings: ModelSettings, layer: int, substitutes: Substitutes = NO_SUBSTITUTES) -> None:
         super().__init__()
 
         def norm(unless: str) -> nn.Module:
             return nn.Identity() if settings.norm_position == unless else make_norm(settings)
 
+        attention = LatentAttention if settings.multi_latent_attention else Attention
+        feed_forward = Mixture if layer in settings.expert_layers else FeedForward
+
+        def sublayer(own: LayerBuilder | None, built_in: LayerBuilder) -> Any:
+            return build_own_layer(own, settings) if own else built_in(settings)
+
         self.attention_norm = norm(unless="after")
-        self.attention = LatentAttention(settings) if settings.multi_latent_attention else Attention(settings)
+        self.attention = sublayer(substitutes.attention, attention)
         self.core: nn.Module = CoreAttention(settings)
         self.attention_output_norm = norm(unless="before")
         self.feed_forward_norm = norm(unless="after")
-        has_experts = layer in settings.expert_layers
-        self.feed_forward = Mixture(settings) if has_experts else FeedForward(settings, settings.ffn_hidden_size)
+        self.feed_forward = sublayer(substitutes.feed_forward, feed_forward)
         self.feed_forward_output_norm = norm(unless="before")
         self.dropout = nn.Dropout(settings.hidden_dropout)
         self.routings: list[Routing] | None = None  # the engine sets a list here to record a mixture's calls
@@ -105,11 +131,16 @@ class Block(nn.Module):
 class Backbone(nn.Module):
     """The embedding, the blocks and the final norm: everything but the output layer."""
 
-    def __init__(self, settings: ModelSettings) -> None:
+    output_layer = ""  # the name under which a subclass has it
+    is_tied = False  # whether that shares its weight with the embedding
+
+    def __init__(self, settings: ModelSettings, substitutes: Substitutes = NO_SUBSTITUTES) -> None:
         super().__init__()
         self.settings = settings
+        self.substitutes = substitutes
         self.embedding = Embedding(settings)
-        self.blocks = nn.ModuleList(Block(settings, layer) for layer in range(settings.num_layers))
+        with initialising_by(lambda linear: None):
+            self.blocks = nn.ModuleList(Block(settings, layer, substitutes) for layer in range(settings.num_layers))
         self.norm = make_norm(settings)
         self._usual_mask: MaskMaker = plain if settings.attention_dropout or settings.block_lm else by_rows_on_a_cpu
         self.training_mask = self._usual_mask  # an attribute, so that a GPU's compiled blocks can be given another
@@ -127,13 +158,25 @@ class Backbone(nn.Module):
         Tokens attend only to those with the same number in `documents`. `caches` holds the tokens before these, and
         `documents` then numbers those too. In a GLM, all tokens see those whose number in `spans` is 0.
         """
+        if positions is None:
+            past = caches[0].length if caches else 0
+            positions = torch.arange(past, past + tokens.shape[1], device=tokens.device)[None]
+        if spans is None and self.settings.block_lm:
+            spans = torch.zeros_like(tokens)
+        if caches and not self.substitutes.is_cacheable:
+            return self._read_again(tokens, positions, documents, caches[0], spans)
+        if documents is not None and (layer := self.substitutes.crosses_documents):
+            raise InputError(
+                f"{layer} mixes the positions of different documents, which this run keeps apart; mix them under the "
+                "context.mask of an attention layer, or leave out --reset-attention-mask"
+            )
+        return self._read(tokens, positions, documents, caches, spans)
+
+    def _read(
+        self, tokens: Tensor, positions: Tensor, documents: Tensor | None, caches: Sequence[Cache] | None, spans: Any
+    ) -> Tensor:
         settings = self.settings
         past = caches[0].length if caches else 0
-        if positions is None:
-            positions = torch.arange(past, past + tokens.shape[1], device=tokens.device)[None]
-        if spans is None and settings.block_lm:
-            spans = torch.zeros_like(tokens)
-
         make = plain if caches else self.training_mask if self.training else self._usual_mask
 
         @cache
@@ -145,6 +188,22 @@ class Backbone(nn.Module):
         scopes = [scope(settings.has_window(layer)) for layer in range(settings.num_layers)]
         x = self.embed(tokens, positions, spans, is_cached=bool(caches))  # (B, S, W)
         return self.run_blocks(x, scopes, caches)
+
+    def _read_again(
+        self, tokens: Tensor, positions: Tensor, documents: Tensor | None, cache: Cache, spans: Tensor | None
+    ) -> Tensor:
+        """Read the cached tokens again before the new ones, for layers that can't use cached keys and values.
+
+        The cache holds the inputs instead. Padding, which is document 0, is moved to the end, where no layer sees it.
+        """
+        new = torch.stack([tokens, positions.expand_as(tokens), tokens if spans is None else spans], dim=-1)[:, None]
+        inputs = cache.extend(new, new)[0][:, 0]  # (B, all positions, 3)
+        is_padding = torch.zeros_like(inputs[..., 0]) if documents is None else (documents == 0).long()
+        order = is_padding.argsort(dim=1, stable=True)
+        all_tokens, all_positions, all_spans = inputs.take_along_dim(order[..., None], dim=1).unbind(-1)
+        documents = None if documents is None else documents.gather(1, order)
+        x = self._read(all_tokens, all_positions, documents, None, None if spans is None else all_spans)
+        return x.take_along_dim(order.argsort(dim=1)[:, -tokens.shape[1] :, None], dim=1)
 
     def run_blocks(self, x: Tensor, scopes: Sequence[Scope], caches: Sequence[Cache] | None) -> Tensor:
         """Apply the blocks. A split model overrides this."""

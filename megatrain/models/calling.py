@@ -8,9 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.config.model import ModelSettings
+from megatrain.models.attention import KeyValueCache
+from megatrain.models.backbone import Backbone
 from megatrain.models.loss import Criterion
+from megatrain.models.own_layers import own_layers
 from megatrain.models.token_losses import TokenLosses
-from megatrain.models.transformer import Backbone, Transformer
+from megatrain.models.transformer import Transformer
 
 
 def is_transformers(model: nn.Module) -> bool:
@@ -29,7 +32,21 @@ def text_config_of(model: Any) -> Any:
 
 def has_static_graph(model: nn.Module) -> bool:
     """Return whether every pass is known to use all the weights, in one order, and each inside one block at most."""
-    return isinstance(model, Backbone)
+    return isinstance(model, Backbone) and not own_layers(model.settings)
+
+
+def foreign_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the modules, by name, that are not megatrain's code: of a built-in model, those in its own layers."""
+    if not isinstance(model, Backbone):
+        return dict(model.named_modules())
+    places = own_layers(model.settings).keys()
+    named = model.named_modules()
+    return {name: each for name, each in named if name.startswith("blocks.") and places & name.split(".")[2:3]}
+
+
+def new_caches(model: nn.Module) -> list[KeyValueCache] | None:
+    """Return an empty cache for each block, if the model takes megatrain's."""
+    return [KeyValueCache() for _ in model.blocks] if isinstance(model, Transformer) else None
 
 
 def has_fused_loss(model: nn.Module) -> TypeGuard[Transformer]:

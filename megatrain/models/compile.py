@@ -12,14 +12,14 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from megatrain.config.model import ModelSettings
 from megatrain.models.attention import Cache, CoreAttention, KeyValueCache
-from megatrain.models.backbone import Backbone, Block
+from megatrain.models.backbone import Block
+from megatrain.models.calling import has_fused_loss, settings_of
 from megatrain.models.experts.mixture import Mixture
 from megatrain.models.layers import Replacement
 from megatrain.models.loss import exponentiate
 from megatrain.models.masks import Mask, by_blocks
 from megatrain.models.rotary import Rotation
 from megatrain.models.strips import attend_in_chunks, suit_chunks
-from megatrain.models.transformer import Transformer
 from megatrain.storage.caches import cache_folder
 from megatrain.utils import hardware, torch_private
 from megatrain.utils.seeds import derive_seed
@@ -98,7 +98,8 @@ def tune(
     """
     if not compile and recomputation == "none":
         return
-    dynamic = not fixed_shapes if isinstance(model, Backbone) else None  # None: once a shape has changed
+    settings = settings_of(model)
+    dynamic = not fixed_shapes if settings else None  # None: once a shape has changed
     has_experts = any(isinstance(module, Mixture) for module in model.modules())
 
     def wrap(forward: Forward) -> Forward:
@@ -112,15 +113,16 @@ def tune(
             forward = partial(checkpoint, forward, use_reentrant=False)
         return forward
 
+    names = {module: name for name, module in model.named_modules()}
     for block in blocks_of(model):
-        if isinstance(model, Backbone) and type(block) is Block:
-            model.blocks[list(model.blocks).index(block)] = TunedBlock(block, wrap)
+        if settings and type(block) is Block:
+            model.set_submodule(names[block], TunedBlock(block, wrap))
         else:  # the block keeps its class, since its owner's code may depend on that
             block.forward = wrap(block.forward)
 
-    if compile and isinstance(model, Transformer):
+    if compile and has_fused_loss(model):
         model.head.kernel = torch.compile(exponentiate, dynamic=dynamic)
-        if fixed_shapes and on_gpu and _suits_flex_attention(model.settings):
+        if fixed_shapes and on_gpu and _suits_flex_attention(model.settings) and model.substitutes.is_cacheable:
             model.training_mask = by_blocks
         if fixed_shapes and not on_gpu and recomputation != "selective" and hardware.has_slow_bf16_attention():
             for name, module in list(model.named_modules()):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.errors import InputError, import_hf
-from megatrain.models.backbone import Backbone
+from megatrain.models.calling import foreign_modules
 from megatrain.models.lora import Update
 
 Architecture = Literal["decoder", "encoder", "encoder-decoder"]
@@ -78,11 +78,11 @@ def call_encoder(model: nn.Module, inputs: Mapping[str, Tensor], **more: Tensor)
 
 
 def remove_dropout(model: nn.Module) -> None:
-    """Turn off the dropout and other noise of a model that has no flag for them. LoRA keeps its own.
+    """Turn off the dropout and other noise of the modules that have no flag for them. LoRA keeps its own.
 
     A layer of `transformers` holds such a rate in a module of torch, in an attribute, or in its config.
     """
-    for module in () if isinstance(model, Backbone) else model.modules():
+    for module in foreign_modules(model).values():
         if type(module).__module__ == nn.Dropout.__module__:
             vars(module)["p"] = 0.0
         for holder in [] if isinstance(module, Update) else [module, getattr(module, "config", None)]:

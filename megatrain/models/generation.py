@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from megatrain.config.glm_markers import markers_of
 from megatrain.errors import InputError
 from megatrain.models.attention import KeyValueCache
+from megatrain.models.calling import new_caches, settings_of
 from megatrain.models.foreign import is_encoder_decoder, positions_of
 from megatrain.models.transformer import Transformer
 
@@ -33,7 +34,7 @@ class Sampler:
 
 def sizes_of(model: Any) -> Any:
     """Return the settings of the built-in model, or those of the text part of a model of `transformers`."""
-    return model.settings if isinstance(model, Transformer) else model.config.get_text_config()
+    return settings_of(model) or model.config.get_text_config()
 
 
 @torch.no_grad()
@@ -59,8 +60,7 @@ def generate(
 def _cached_reader(model: nn.Module) -> Callable[[list[int]], Tensor]:
     """Return a function from a context, which may only grow between calls, to the next token's logits."""
     device = next(model.parameters()).device
-    if isinstance(model, Transformer):
-        caches = [KeyValueCache() for _ in model.blocks]
+    if caches := new_caches(model):
         return lambda context: model(torch.tensor([context[caches[0].length :]], device=device), caches=caches)[0, -1]
     past: dict[str, Any] = {}
 
@@ -119,7 +119,8 @@ class Completion:
         All ranks take the same number of steps, since under ZeRO-3 they fetch the weights together.
         """
         tokens = prompts["tokens"]
-        read = _built_in_reader(model, prompts) if isinstance(model, Transformer) else _foreign_reader(model, prompts)
+        caches = new_caches(model)
+        read = _built_in_reader(model, prompts, caches) if caches else _foreign_reader(model, prompts)
         seeds = prompts["seeds"].tolist() if self.sampler.temperature else []
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         stops = tokens.new_tensor(self.stops)
@@ -150,10 +151,9 @@ class Completion:
 _Reader = Generator[Tensor, Tensor, None]  # is sent each row's next token (B, 1), and yields the logits after it
 
 
-def _built_in_reader(model: Transformer, prompts: Mapping[str, Tensor]) -> _Reader:
+def _built_in_reader(model: nn.Module, prompts: Mapping[str, Tensor], caches: list[KeyValueCache]) -> _Reader:
     tokens, positions, documents = prompts["tokens"], prompts["positions"], prompts["documents"]
     spans = prompts.get("spans")
-    caches = [KeyValueCache() for _ in model.blocks]
     while True:
         tokens = yield model(tokens, positions=positions, documents=documents, caches=caches, spans=spans)[:, -1]
         documents = F.pad(documents, (0, 1), value=1)

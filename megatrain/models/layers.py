@@ -1,9 +1,13 @@
 """The small layers of the built-in model.
 
-Layers are built without values. `InitialWeights` or a checkpoint fills them.
+The model builds them without values. `InitialWeights` or a checkpoint fills them.
 """
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +15,10 @@ from torch import Tensor, nn
 
 from megatrain.config.model import ModelSettings
 from megatrain.models.products import linear
+
+LayerBuilder = Callable[[ModelSettings], nn.Module]
+
+_initialiser: ContextVar[Callable[[nn.Linear], object]] = ContextVar("initialiser", default=nn.Linear.reset_parameters)
 
 
 class Replacement(nn.Module):
@@ -38,9 +46,21 @@ def undo_replacements(model: nn.Module, kind: type[Replacement]) -> None:
             model.set_submodule(name, module.restored())
 
 
+@contextmanager
+def initialising_by(initialiser: Callable[[nn.Linear], object]) -> Iterator[None]:
+    """Have this function give each new `Linear` its values, in place of torch's rule."""
+    token = _initialiser.set(initialiser)
+    try:
+        yield
+    finally:
+        _initialiser.reset(token)
+
+
 class Linear(nn.Linear):
+    """An `nn.Linear` that tensor ranks can divide. In the built-in model, it starts as that model's weights do."""
+
     def reset_parameters(self) -> None:
-        pass
+        _initialiser.get()(self)
 
     def forward(self, x: Tensor) -> Tensor:
         product = linear if self.training else F.linear  # so that logits round as those of `transformers` do
@@ -59,6 +79,9 @@ class EmbeddingTable(nn.Embedding):
 class _RmsNormPlusOne(nn.RMSNorm):
     """Its weight is an offset from 1, which is added in fp32: in 16 bits the sum would lose the offset's digits."""
 
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x.float(), self.normalized_shape, 1 + self.weight.float(), self.eps).to(x.dtype)
 
@@ -70,8 +93,11 @@ def make_norm(settings: ModelSettings, width: int | None = None) -> nn.Module:
 
 
 class FeedForward(nn.Module):
-    def __init__(self, settings: ModelSettings, inner: int) -> None:
+    """The built-in feed-forward layer: `up` to the `inner` features, then `activate`, then `out`."""
+
+    def __init__(self, settings: ModelSettings, inner: int | None = None) -> None:
         super().__init__()
+        inner = inner or settings.ffn_hidden_size
         width = settings.hidden_size
         bias = not settings.disable_bias_linear
         self.gated = settings.is_gated
@@ -98,3 +124,28 @@ def _gelu(x: Tensor) -> Tensor:
     if torch.compiler.is_compiling() and x.is_cpu:  # the same function; a CPU's tanh is much slower than its exp
         return x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
     return F.gelu(x, approximate="tanh")
+
+
+def build_own_layer(builder: LayerBuilder, settings: ModelSettings) -> nn.Module:
+    """Build a layer of the user's, with every tensor that it holds in its `state_dict`.
+
+    A model is built on the meta device, so only those tensors get values. Buffers stay in fp32 whatever the weights'
+    type, so around them each input is cast to its layer's.
+    """
+    layer = builder(settings)
+    for module in layer.modules():
+        held = {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
+        for name, tensor in (held | dict(module.named_buffers(recurse=False))).items():
+            vars(module).pop(name, None)
+            module.register_buffer(name, tensor.detach())
+    if any(buffer.is_floating_point() for buffer in layer.buffers()):
+        for module in layer.modules():
+            if next(module.parameters(recurse=False), None) is not None:
+                module.register_forward_pre_hook(_in_the_weights_type)
+        layer.register_forward_hook(lambda _, inputs, output: output.to(inputs[0].dtype))
+    return layer
+
+
+def _in_the_weights_type(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    dtype = next(module.parameters()).dtype
+    return tuple(x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in inputs)

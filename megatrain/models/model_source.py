@@ -17,6 +17,7 @@ from megatrain.config.settings import Settings
 from megatrain.errors import InputError
 from megatrain.models.calling import is_transformers
 from megatrain.models.foreign import Architecture, architecture_of, build_foreign, config_of
+from megatrain.models.own_layers import obstacle_of_layers, substitutes_in
 from megatrain.models.transformer import built_in_model, flops_per_token
 
 
@@ -32,7 +33,6 @@ class ModelSource(ABC):
     can_grow_vocabulary = False
     has_known_context = True
     has_fused_loss = False  # so that it never holds all of a batch's logits
-    keeps_documents_apart = False  # when they share a row
 
     @abstractmethod
     def build(self, settings: ModelSettings, labels: list[str] | None) -> nn.Module:
@@ -46,16 +46,24 @@ class ModelSource(ABC):
         """Refuse the settings that the model can't follow."""
         if settings.model.block_lm:
             raise InputError("blank infilling is for the built-in model; leave out your own, or --block-lm")
-        if settings.engine.recomputation == "selective":
-            # torch does not notice every change in place to a product that it keeps, and the gradient is then wrong.
-            raise InputError("selective recomputation is for the built-in model; use --recompute-granularity full")
-        if layout := settings.parallel.describe():
-            raise InputError(
-                f"only the built-in model can be split as {layout}; the nearest layout has --zero-stage 3 instead"
-            )
+        if obstacle := self.obstacle_to(settings):
+            raise InputError(obstacle)
         if settings.model.z_loss:
             raise InputError("--z-loss is for the built-in model's loss on tokens; remove it, or set it to 0")
         refuse_any(asked, RATE_SCALES, "is for the built-in model; remove it")
+
+    def obstacle_to(self, settings: Settings) -> str | None:
+        """Return why the model can't be split or recomputed as the settings say, and the way out, or None if it can."""
+        if settings.engine.recomputation == "selective":
+            # torch does not notice every change in place to a product that it keeps, and the gradient is then wrong.
+            return "selective recomputation is for the built-in model; use --recompute-granularity full"
+        if layout := settings.parallel.describe():
+            return f"only the built-in model can be split as {layout}; the nearest layout has --zero-stage 3 instead"
+        return None
+
+    def keeps_documents_apart(self, settings: ModelSettings) -> bool:
+        """Return whether documents that share a row can be hidden from each other."""
+        return False
 
     def function_of(self, settings: ModelSettings) -> dict[str, Any]:
         """Return the settings that decide what the model computes."""
@@ -75,7 +83,7 @@ class ModelSource(ABC):
 
 
 class BuiltInSource(ModelSource):
-    is_built_empty = can_grow_vocabulary = has_fused_loss = keeps_documents_apart = True
+    is_built_empty = can_grow_vocabulary = has_fused_loss = True
     needs_casts = False
 
     def build(self, settings: ModelSettings, labels: list[str] | None) -> nn.Module:
@@ -86,6 +94,14 @@ class BuiltInSource(ModelSource):
     def check(self, settings: Settings, asked: Choices, is_pretrained: bool) -> None:
         if settings.freezing.lora_rank and not is_pretrained:
             raise InputError("LoRA updates a trained model; give one with --load-pretrained")
+        if obstacle := self.obstacle_to(settings):
+            raise InputError(obstacle)
+
+    def obstacle_to(self, settings: Settings) -> str | None:
+        return obstacle_of_layers(settings)
+
+    def keeps_documents_apart(self, settings: ModelSettings) -> bool:
+        return not substitutes_in(settings).crosses_documents
 
     def function_of(self, settings: ModelSettings) -> dict[str, Any]:
         return settings.architecture()

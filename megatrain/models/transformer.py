@@ -22,6 +22,7 @@ from megatrain.models.loss import (
     chunked_cross_entropy,
     exponentiate_eagerly,
 )
+from megatrain.models.own_layers import own_layers, substitutes_in
 from megatrain.utils import torch_private
 
 Labels = Tensor | Criterion | None
@@ -48,8 +49,12 @@ class Head(nn.Module):
 
 
 class Transformer(Backbone):
+    """A transformer that predicts tokens."""
+
+    output_layer = "head"
+
     def __init__(self, settings: ModelSettings) -> None:
-        super().__init__(settings)
+        super().__init__(settings, substitutes_in(settings))
         self.is_tied = not settings.untie_embeddings_and_output_weights
         self.head = Head(settings, self.embedding.tokens.weight if self.is_tied else None)
 
@@ -85,6 +90,10 @@ class Transformer(Backbone):
         """Apply the output layer. A split model overrides this."""
         return self.head(x, labels)
 
+    def can_generate(self) -> bool:
+        """Say that it writes text, as a model of `transformers` does."""
+        return True
+
     def _shares_embedding(self) -> bool:
         if not self.is_tied:
             return False
@@ -97,19 +106,37 @@ def flops_per_token(settings: ModelSettings, seq_length: int) -> int:
 
     Recomputation is not counted.
     """
-    weights = settings.weights_for_a_token(settings.num_layers, len(settings.expert_layers))
-    values = settings.v_head_dim if settings.multi_latent_attention else settings.head_size
-    attended = settings.num_attention_heads * (settings.head_size + values)
+    products = product_flops(settings, settings.num_layers, len(settings.expert_layers))
     reach = min(settings.window_size or seq_length, seq_length)
     keys = sum(reach if settings.has_window(layer) else seq_length for layer in range(settings.num_layers))
-    return 6 * (weights + attended * keys + settings.vocab_size * settings.hidden_size)
+    return round(3 * (products + flops_for_a_key(settings) * keys + 2 * settings.vocab_size * settings.hidden_size))
+
+
+def product_flops(settings: ModelSettings, layers: int, routed: int) -> float:
+    """Return a token's forward FLOPs by the weights of some `layers`, of which `routed` have experts."""
+    flops = {
+        "attention": 2.0 * layers * settings.weights_in_attention,
+        "feed_forward": 2.0 * settings.weights_in_feed_forward(layers, routed),
+    }
+    flops |= {place: layers * own.traits.flops.fixed for place, own in own_layers(settings).items()}
+    return sum(flops.values())
+
+
+def flops_for_a_key(settings: ModelSettings) -> float:
+    """Return a token's forward FLOPs in one block for each key that it attends to."""
+    if own := own_layers(settings).get("attention"):
+        return own.traits.flops.for_a_key
+    values = settings.v_head_dim if settings.multi_latent_attention else settings.head_size
+    return 2 * settings.num_attention_heads * (settings.head_size + values)
 
 
 class Classifier(Backbone):
     """A transformer that gives each sequence a class, from its last token."""
 
+    output_layer = "score"
+
     def __init__(self, settings: ModelSettings, labels: list[str]) -> None:
-        super().__init__(settings)
+        super().__init__(settings, substitutes_in(settings))
         self.labels = labels
         self.score = Linear(settings.hidden_size, len(labels), bias=False)
 

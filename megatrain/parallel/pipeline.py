@@ -10,7 +10,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, cast
 
@@ -22,7 +22,7 @@ from megatrain.config.model import ModelSettings
 from megatrain.contracts import MicroBatch
 from megatrain.models.attention import Cache
 from megatrain.models.backbone import Backbone, Block, Scope
-from megatrain.models.transformer import Labels, Transformer, flops_per_token
+from megatrain.models.transformer import Labels, flops_per_token
 from megatrain.parallel.mesh import Link, Mesh, spans
 from megatrain.parallel.schedule import forward_steps, most_unconfirmed, training_steps
 
@@ -35,8 +35,9 @@ def layers_by_stage(settings: ModelSettings, stages: int, has_head: bool) -> lis
     count = settings.num_layers
     if stages == 1:
         return [range(count)]
-    block = flops_per_token(replace(settings, vocab_size=0), settings.max_position_embeddings) / count
-    head = 6 * settings.vocab_size * settings.hidden_size / block if has_head else 0  # in blocks
+    in_head = 6 * settings.vocab_size * settings.hidden_size
+    block = (flops_per_token(settings, settings.max_position_embeddings) - in_head) / count
+    head = in_head / block if has_head else 0  # in blocks
 
     def busiest(in_last: int) -> float:
         return max(in_last + head, math.ceil((count - in_last) / (stages - 1)))
@@ -74,25 +75,24 @@ class Stage:
         self._mesh = mesh
         self._blocks = model.blocks
         self._width = model.settings.hidden_size
-        self._chunks = chunks_of(model.settings, mesh, isinstance(model, Transformer))
+        self._chunks = chunks_of(model.settings, mesh, has_head=model.output_layer == "head")
         self._pass: _Pass | None = None
         self._sends: deque[list[tuple[Any, Tensor]]] = deque()  # of each recent step; a tensor outlives its send
 
         for layer in set(range(len(model.blocks))) - set(chain(*self._chunks)):
             model.blocks[layer] = nn.Identity()
         self.tied: Tensor | None = None  # the weight of which the first and the last stage each have a copy
-        if isinstance(model, Transformer) and model.is_tied:
+        if model.is_tied:
             model.is_tied = False
-            self.tied = model.head.weight if ranks.is_first or mesh.is_last_stage else None
+            self.tied = model.get_parameter("head.weight") if ranks.is_first or mesh.is_last_stage else None
         if not ranks.is_first:
             for name, _ in list(model.embedding.named_children()):
                 if name != "tokens" or self.tied is None:
                     setattr(model.embedding, name, None)
-        name = "head" if isinstance(model, Transformer) else "score"
-        self.absent_output = _AbsentOutput(len(model.get_parameter(f"{name}.weight")))
+        self.absent_output = _AbsentOutput(len(model.get_parameter(f"{model.output_layer}.weight")))
         if not mesh.is_last_stage:
             model.norm = nn.Identity()
-            setattr(model, name, self.absent_output)
+            setattr(model, model.output_layer, self.absent_output)
 
     @property
     def number(self) -> int:

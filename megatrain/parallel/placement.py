@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -109,7 +109,8 @@ class SplitModel(Replacement, Backbone):
             return super().hidden(*inputs)
 
     def _own_dropout(self, label: str, device: torch.device) -> AbstractContextManager[None]:
-        return own_noise(label, device) if self.training and self.settings.has_dropout else nullcontext()
+        is_random = self.settings.has_dropout or self.substitutes.is_random
+        return own_noise(label, device) if self.training and is_random else nullcontext()
 
 
 class SplitTransformer(SplitModel, Transformer):
@@ -140,13 +141,13 @@ def place(model: nn.Module, mesh: Mesh) -> tuple[nn.Module, Placement]:
     if not mesh.is_split:
         return model, Placement(mesh, aliases)
 
-    assert isinstance(model, Backbone)
+    model = cast(Backbone, model)
     experts = split_experts(model, mesh.expert) if mesh.expert.size > 1 else set()
     cuts, summands = split_layers(model, mesh.tensor) if mesh.tensor.size > 1 else ({}, set())
     stage = Stage(model, mesh) if mesh.pipeline.size > 1 else None
     if mesh.sequence.size > 1:
         split_attention(model, mesh.sequence)
-    kind = SplitTransformer if isinstance(model, Transformer) else SplitClassifier
+    kind = {"head": SplitTransformer, "score": SplitClassifier}[model.output_layer]
     model = kind(model, mesh.sequence, stage)
     for parameter, cut in cuts.items():
         parameter.data = parameter.new_empty(cut.shape)

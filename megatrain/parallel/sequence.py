@@ -40,8 +40,8 @@ class UlyssesAttention(nn.Module):
 
 def split_attention(model: Backbone, ranks: Ranks) -> None:
     for block in model.blocks:
-        assert isinstance(block, Block)
-        block.core = UlyssesAttention(block.core, ranks)
+        if isinstance(block, Block):
+            block.core = UlyssesAttention(block.core, ranks)
 
 
 def padded(values: Tensor | None, ranks: Ranks, value: int = 0) -> Tensor | None:

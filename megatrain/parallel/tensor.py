@@ -22,7 +22,7 @@ from megatrain.models.latent_attention import LatentAttention
 from megatrain.models.layers import EmbeddingTable, FeedForward, Linear, Replacement
 from megatrain.models.lora import LoraLinear
 from megatrain.models.loss import VocabularyPart, rows_among
-from megatrain.models.transformer import Head, Labels, Transformer
+from megatrain.models.transformer import Head, Labels
 from megatrain.parallel.mesh import all_reduced, own_noise, spans, summed
 from megatrain.utils import torch_private
 
@@ -100,6 +100,25 @@ class RowParallelLinear(Replacement, Linear):
 
     def added_bias(self) -> Tensor | None:
         return None if self.bias is None else self.bias / self._rank_count
+
+
+class GatheredLinear(Replacement, Linear):
+    """A linear layer in a layer of the user's. Each rank computes its `own` output features, and gets all of them.
+
+    So whatever the user's code does between its products, it does as on one rank.
+    """
+
+    def __init__(self, layer: Linear, own: range, ranks: Ranks) -> None:
+        super().__init__(layer)
+        self._padding = (own.start, layer.out_features - own.stop)
+        self._ranks = ranks
+        self._has_lora = isinstance(layer, LoraLinear)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = summed(x, self._ranks, value=False, gradient=True)
+        output = super().forward(x)
+        output = output + self.get_submodule("lora")(x) if self._has_lora else output
+        return summed(F.pad(output, self._padding), self._ranks, value=True, gradient=False)
 
 
 class _SlicedNorm(Replacement, nn.RMSNorm):
@@ -236,8 +255,13 @@ def split_layers(model: Backbone, ranks: Ranks) -> tuple[Cuts, set[Tensor]]:
     inside: set[Tensor] = set()
     for block in model.blocks:
         assert isinstance(block, Block)
-        cuts |= _split_attention(block, ranks) | _split_feed_forward(block, ranks)
-        inside.update(block.attention.parameters(), block.feed_forward.parameters())
+        for place, split in [("attention", _split_attention), ("feed_forward", _split_feed_forward)]:
+            if getattr(model.substitutes, place):
+                cuts |= _split_own_layer(block, place, ranks)
+            else:
+                cuts |= split(block, ranks)
+                inside.update(block.get_submodule(place).parameters())
+    inside.update(*(module.parameters() for module in model.modules() if isinstance(module, GatheredLinear)))
     return cuts, {parameter for parameter in inside if parameter not in cuts}
 
 
@@ -246,9 +270,9 @@ def _split_vocabulary(model: Backbone, ranks: Ranks) -> Cuts:
     own = ids_by_rank[ranks.rank]
     model.embedding.tokens = VocabParallelEmbedding(model.embedding.tokens, own, ranks)
     weights = [model.embedding.tokens.weight]
-    if isinstance(model, Transformer):
-        model.head = VocabParallelHead(model.head, ids_by_rank, ranks)
-        weights.append(model.head.weight)
+    if isinstance(head := model.get_submodule(model.output_layer), Head):
+        model.head = VocabParallelHead(head, ids_by_rank, ranks)
+        weights.append(head.weight)
     return {weight: RowCut(tuple(weight.shape), [own]) for weight in weights}
 
 
@@ -286,6 +310,17 @@ def _split_feed_forward(block: Block, ranks: Ranks) -> Cuts:
         cuts |= _cut_inputs(layer.out, own)
     kind = TensorParallelMixture if isinstance(block.feed_forward, Mixture) else TensorParallelFeedForward
     block.feed_forward = kind(block.feed_forward, ranks)
+    return cuts
+
+
+def _split_own_layer(block: Block, place: str, ranks: Ranks) -> Cuts:
+    """Divide each linear layer that has a feature for every rank. All else is the same on each."""
+    cuts: Cuts = {}
+    for name, layer in list(block.get_submodule(place).named_modules(prefix=place, remove_duplicate=False)):
+        if isinstance(layer, Linear) and layer.out_features >= ranks.size:
+            own = spans(layer.out_features, ranks.size)[ranks.rank]
+            block.set_submodule(name, GatheredLinear(layer, own, ranks))
+            cuts |= _cut_outputs(layer, [own])
     return cuts
 
 

@@ -29,7 +29,8 @@ from megatrain.tasks.lm import LanguageModelling
 from megatrain.tasks.registry import TABLE_TASKS, check_architecture
 from megatrain.tasks.tables import build_task, frame_of
 from megatrain.tasks.texts import Packer
-from megatrain.tasks.user_task import as_task, import_named
+from megatrain.tasks.user_task import as_task
+from megatrain.utils.importing import import_named
 from megatrain.utils.wording import counted
 
 _LAMBADA = TaskKind("megatrain.tasks.lambada:Lambada")
@@ -100,7 +101,7 @@ def _frame(settings: Settings, asked: int | None, stored: StoredModel, tokenizer
     length = asked or settings.data.seq_length
     if length > (longest := model.max_position_embeddings or length) and not model.use_rotary_position_embeddings:
         raise InputError(f"--seq-length {length} is longer than the {longest} positions of {stored.name}; lower it")
-    packing: Packing = "rows" if source.keeps_documents_apart else "padded"
+    packing: Packing = "rows" if source.keeps_documents_apart(model) else "padded"
     return frame_of(settings, tokenizer or ByteTokenizer(), length, packing, source.architecture)
 
 

@@ -15,7 +15,6 @@ from megatrain.data.text.infilling import SpanMasker
 from megatrain.data.text.packing import NO_LABEL
 from megatrain.models.attention import Memory
 from megatrain.models.calling import logits_of, summed_loss
-from megatrain.models.transformer import Transformer
 from megatrain.tasks.lm import LanguageModelling
 from megatrain.tasks.table_task import Example, Rows, TableTask
 
@@ -46,8 +45,7 @@ class Infilling(LanguageModelling):
         """Return the logits and labels of the tokens that fill the first segment's blanks."""
         return logits_of(model, batch[0]), batch[0]["labels"]
 
-    def _losses(self, model: nn.Module, batch: Batch) -> dict[str, Loss]:
-        assert isinstance(model, Transformer)
+    def _losses(self, model: Any, batch: Batch) -> dict[str, Loss]:
         if not self._mem_length:
             return {"lm": Loss(summed_loss(model, batch[0]), _labels_in(batch))}
         memories = [Memory() for _ in model.blocks]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, takewhile
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from megatrain.data.tables.framing import Encoder, Frame
 from megatrain.data.tables.table import Row
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.errors import InputError
+from megatrain.models.calling import settings_of
 from megatrain.models.foreign import is_encoder_decoder, positions_of
 from megatrain.models.generation import Completion, Sampler, fill, generate, sizes_of
 from megatrain.models.transformer import Transformer
@@ -48,7 +49,7 @@ class Writer:
         special_tokens_as: str = "auto",
         **keywords: Any,
     ) -> None:
-        if not isinstance(model, Transformer) and not getattr(model, "can_generate", lambda: False)():
+        if not getattr(model, "can_generate", lambda: False)():
             raise InputError(
                 f"a {type(model).__name__} writes no text; use a built-in language model or one of transformers"
             )
@@ -60,14 +61,14 @@ class Writer:
         self._frame = Frame(tokenizer, 0, None, "padded", special_tokens_as=special_tokens_as)
         self._has_noted = False
         self._transcriber = Transcriber(tokenizer)
-        self._markers = markers_of(model.settings) if isinstance(model, Transformer) else None
+        self._markers = markers_of(settings) if (settings := settings_of(model)) else None
 
     def write(self, prompt: Prompt, seed: int) -> Written:
         """Continue one prompt. Under a model that is split or sharded, all ranks do so alike."""
-        if self._markers and isinstance(self._model, Transformer):
+        if self._markers:
             if not isinstance(prompt, str):
                 raise InputError("a GLM fills blanks, and takes no chat; give it a text")
-            return self._fill_in(self._model, self._markers, prompt, seed)
+            return self._fill_in(cast(Transformer, self._model), self._markers, prompt, seed)
         ids = self._ids_of(prompt)
         if is_encoder_decoder(self._model):
             device = next(self._model.parameters()).device

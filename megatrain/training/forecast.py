@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -34,14 +35,14 @@ def workload_of(run_spec: RunSpec, ranks: int, device: str) -> Workload:
     model = _on_meta_device(run_spec)
     outline = Outline(model, settings.optimizer.optimizer)
     source = run_spec.model_source.as_stored(model)
+    shape: Any = "exact" if settings_of(model) else "llama" if source.is_buildable else "unknown"
     if source.is_buildable:
         settings = replace(settings, model=_shape_of(model, settings.model))
+    has_base = bool(settings.checkpoints.load_pretrained or run_spec.start_point.pretrained)
     validates = bool(data.validation or data.test)
     teacher = _teacher_sizes(run_spec.teacher.model, run_spec.settings) if run_spec.teacher else None
     deepspeed = run_spec.request.deepspeed
-    return Workload(
-        settings, deepspeed, outline, ranks, device, source.has_fused_loss, source.is_buildable, validates, teacher
-    )
+    return Workload(settings, deepspeed, outline, ranks, device, source, shape, has_base, validates, teacher)
 
 
 def _shape_of(model: nn.Module, settings: ModelSettings) -> ModelSettings:

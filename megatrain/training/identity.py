@@ -6,6 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from megatrain.config.named_class import digests_of
 from megatrain.config.resuming import to_keep
 from megatrain.distributed.ranks import Ranks
 from megatrain.training.bitwise import stretches_of
@@ -37,6 +38,7 @@ def identity(run_spec: RunSpec, bundle: ModelBundle, run: Path, ranks: Ranks) ->
         "by_epochs": run_spec.data.has_epochs,
         "labels": run_spec.data.labels,
         **({"recipe": run_spec.code.recipe} if run_spec.code.recipe else {}),
+        **({"layer_digests": digests} if (digests := digests_of(run_spec.settings.model.named_layers)) else {}),
         **({"teacher": run_spec.teacher.record(run, ranks)} if run_spec.teacher else {}),
         **({"stretches": stretches} if (stretches := stretches_of(run_spec, ranks)) else {}),
         "ranks": ranks.size,

@@ -65,7 +65,8 @@ def _learner(
     if teacher and weights is None and (theirs := teacher.tokenizer()):
         is_asked_for = not settings.tokenizer.names_one or settings.tokenizer.tokenizer == theirs.kind
         tokenizer = theirs if is_asked_for else None
-    packs = source.keeps_documents_apart and (teacher is None or teacher.model_source.keeps_documents_apart)
+    packs = source.keeps_documents_apart(settings.model)
+    packs &= teacher is None or teacher.model_source.keeps_documents_apart(teacher.model_settings)
     if start_point.checkpoint:
         return Learner(tokenizer, source.architecture, packs)
 

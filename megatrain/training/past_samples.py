@@ -102,7 +102,8 @@ class PastRun:
         elif settings.checkpoints.load_pretrained and not settings.tokenizer.names_one:
             raise InputError("this run's tokenizer will be in its first checkpoint; ask again once it has saved")
         source = recorded_source(identity)
-        learner = Learner(tokenizer, source.architecture, source.keeps_documents_apart)
+        packs = source.keeps_documents_apart(settings.model.without_named_layers())
+        learner = Learner(tokenizer, source.architecture, packs)
         data = in_the_runs_order(partial(open_data, settings, [None] * 3, learner, has_epochs, _unsaid), self._sources)
         if len(data.fingerprints) == len(self._sources) and has_fingerprints(data, self._sources):
             return data

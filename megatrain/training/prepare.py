@@ -71,6 +71,10 @@ def prepare_run(
         request = _with_stored_state(_with_dataloader_batch_size(asked, code.train_data), start_point)
         settings = resolver(request)
         check_before_data(settings, request.choices, code, source, start_point)
+        if teacher:
+            teacher.model.take_layers(settings.model.named_layers)
+        for warning in start_point.weights.changed_layers(settings.model.named_layers) if start_point.weights else ():
+            say(f"warning: {warning}")
 
         data = open_run_data(settings, request, code, source, start_point, teacher.model if teacher else None, say)
         request = _with_lengths(request, settings, data, hardware.kind_of(ranks.device))

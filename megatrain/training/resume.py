@@ -43,6 +43,8 @@ _SHOWN_BY_SHAPES = {
     "num_experts",
     "expert_interval",
     "topk",
+    "attention_layer",
+    "feed_forward_layer",
 }
 
 

@@ -33,6 +33,8 @@ def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
             f"{model.model}, {bundle.whole.parameters:,} parameters: {model.num_layers} layers, width "
             f"{model.hidden_size}, {model.num_attention_heads} heads, context {model.max_position_embeddings}"
         )
+        if model.named_layers:
+            rows["layers"] = ", ".join(model.named_layers.values())
         if model.expert_layers:
             rows["experts"] = _listed(
                 f"{model.topk} of {model.num_experts} in {len(model.expert_layers)} layers",

@@ -15,10 +15,11 @@ from megatrain.data.samples import Collate, seed_host_generators
 from megatrain.errors import InputError
 from megatrain.models.model_source import BuiltInSource, ModelSource, UsersSource
 from megatrain.tasks.registry import TABLE_TASKS
-from megatrain.tasks.user_task import ForwardStep, as_task, check_instance, import_named
+from megatrain.tasks.user_task import ForwardStep, as_task, check_instance
 from megatrain.training.callbacks.sampling import Sampler
 from megatrain.training.trainer import Callback
 from megatrain.training.validation.scorer import ScoreFunction, Scorer
+from megatrain.utils.importing import import_named
 from megatrain.utils.seeds import derive_seed
 
 _PHASE_NAME = re.compile(r"\w[\w-]{0,29}")

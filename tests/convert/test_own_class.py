@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import megatrain
 from megatrain import InputError
+from megatrain.config.model import ModelSettings
 from megatrain.convert.families.own.family import Own
 from megatrain.convert.families.own.sources import exported_sources
 from megatrain.models.transformer import Transformer
@@ -55,7 +56,7 @@ def modelling(tmp_path_factory):
     """The modelling file, imported from among the files of an export."""
     folder = tmp_path_factory.mktemp("code") / "exported_code"
     folder.mkdir()
-    for name, text in exported_sources().items():
+    for name, text in exported_sources(ModelSettings()).items():
         (folder / name).write_text(text)
     with pytest.MonkeyPatch.context() as changes:
         changes.syspath_prepend(folder.parent)
@@ -63,7 +64,7 @@ def modelling(tmp_path_factory):
 
 
 def test_the_exported_files_need_only_torch_transformers_and_each_other():
-    sources = exported_sources()
+    sources = exported_sources(ModelSettings())
     nodes = [node for text in sources.values() for node in ast.walk(ast.parse(text))]
     froms = [node for node in nodes if isinstance(node, ast.ImportFrom)]
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]

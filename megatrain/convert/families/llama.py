@@ -3,8 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from megatrain.config.model import ModelSettings
-from megatrain.config.presets.kinds import MODEL_KINDS
+from megatrain.config.model import MODEL_KINDS, ModelSettings
 from megatrain.convert.families.contract import Config, Family, Part, first_outside
 from megatrain.convert.families.rope import read_rope, rope_obstacle, write_rope
 

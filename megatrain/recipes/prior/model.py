@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatrain.config.model import ModelSettings
-from megatrain.config.presets.kinds import MODEL_KINDS
+from megatrain.config.model import MODEL_KINDS, ModelSettings
 from megatrain.data.text.packing import NO_LABEL
 from megatrain.errors import InputError, suggestion
 from megatrain.models.attention import KeyValueCache

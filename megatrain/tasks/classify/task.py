@@ -18,7 +18,7 @@ from megatrain.data.tables.framing import Encoder, Frame, Pattern
 from megatrain.data.tables.table import Row, Table
 from megatrain.data.text.packing import NO_LABEL
 from megatrain.errors import InputError
-from megatrain.models.calling import is_transformers
+from megatrain.models.calling import text_config_of
 from megatrain.models.foreign import REGRESSION, call_encoder
 from megatrain.monitor.scores import REGRESSION_SCORES, classification_scores, regression_scores
 from megatrain.tasks.choosing import Choosing, collate_fillers, filler_scores, predictions_of
@@ -76,7 +76,7 @@ class Classification(Choosing):
         inputs = batch["inputs"]
         if self._is_encoder:
             return call_encoder(model, inputs), batch["answers"]
-        if not is_transformers(model):
+        if text_config_of(model) is None:
             return model(**inputs).float(), batch["answers"]
         # Its classifiers read the last token that is not padding, so any id but that of a text's end will do.
         padding = vars(model)["config"].pad_token_id = int(not self.frame.tokenizer.eod)

@@ -56,6 +56,7 @@ class ReferenceScores(Callback):
         self._context = context
         self._checkpoints = checkpoints
         self._logger = logger
+        self._layers = settings.model.named_layers
         self._pairs_in_a_batch = settings.training.micro_batch_size
         self._dtype = hardware.DTYPES[settings.engine.precision]
 
@@ -74,6 +75,7 @@ class ReferenceScores(Callback):
             with trainer.timers("evaluation", on_host=True):
                 if resumed:
                     stored = open_reference(resumed, ranks).model
+                    stored.take_layers(self._layers)
                     add_stored_reference(task, new, stored, self._dtype, ranks, self._pairs_in_a_batch)
                 else:
                     with trainer.engine.evaluating():

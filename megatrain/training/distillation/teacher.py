@@ -51,7 +51,7 @@ def check_teacher(teacher: StoredModel, settings: Settings, task: Task, tokenize
     if settings.data.seq_length > (context := sizes["max_position_embeddings"]):
         raise InputError(f"{flag} reads {context} tokens, and this run {settings.data.seq_length}; lower --seq-length")
     keeps_apart = settings.data.reset_attention_mask or settings.data.reset_position_ids
-    if keeps_apart and not teacher.model_source.keeps_documents_apart:
+    if keeps_apart and not teacher.model_source.keeps_documents_apart(teacher.model_settings):
         raise InputError(f"{flag} can't keep packed documents apart; remove --reset-attention-mask and its like")
 
 

@@ -1,12 +1,13 @@
 """The family that can express every built-in model. Its tensors keep their names."""
 
 from dataclasses import asdict
+from pathlib import Path
 
 from megatrain.config.glm_markers import embedding_rows, markers_of
 from megatrain.config.model import ModelSettings
 from megatrain.config.resolve import stored_model_settings
 from megatrain.convert.families.contract import Config, Family, Part
-from megatrain.convert.families.own.sources import MODELLING_FILE
+from megatrain.convert.families.own.sources import MODELLING_FILE, original_of
 
 FORMAT_VERSION = 2
 
@@ -28,6 +29,7 @@ class Own(Family):
             "AutoModelForCausalLM": self.architecture,
             "AutoModelForSequenceClassification": "MegatrainForSequenceClassification",
         }
+        layers = {f"{place}_layer": original_of(Path(name)) for place, name in settings.named_layers.items()}
         markers = markers_of(settings)
         return {
             "format_version": FORMAT_VERSION,
@@ -36,7 +38,7 @@ class Own(Family):
             "hidden_size": settings.hidden_size,
             "num_hidden_layers": settings.num_layers,
             "max_position_embeddings": settings.max_position_embeddings,
-            "settings": asdict(settings),
+            "settings": asdict(settings) | layers,
             **({"marker_ids": markers._asdict()} if markers else {}),
         }
 

@@ -14,7 +14,9 @@ from transformers import DynamicCache, GenerationMixin, PreTrainedConfig, PreTra
 from transformers.modeling_outputs import CausalLMOutputWithPast, SequenceClassifierOutput
 
 from megatrain.config.model import ModelSettings
-from megatrain.models.backbone import Backbone
+from megatrain.models.backbone import Backbone, Substitutes
+
+SUBSTITUTES = Substitutes()
 
 
 class MegatrainConfig(PreTrainedConfig):
@@ -40,11 +42,13 @@ class MegatrainBackbone(Backbone):
     """The backbone with the arguments of `transformers`. Padding is a document of its own, which no text sees."""
 
     def __init__(self, config: Any) -> None:
-        super().__init__(ModelSettings(**config.settings))
+        super().__init__(ModelSettings(**config.settings), SUBSTITUTES)
 
     def forward(self, tokens: Tensor, is_text: Any, positions: Any, spans: Any, cache: Any = None) -> Tensor:
         if is_text is not None and positions is None:
             positions = (is_text.long().cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        if cache is None and is_text is not None and SUBSTITUTES.crosses_documents:
+            cache = DynamicCache()  # with which the padding is moved out of such a layer's sight
         caches: Any = None if cache is None else [LayerCache(cache, layer) for layer in range(len(self.blocks))]
         return self.norm(self.hidden(tokens, positions, is_text, caches, spans))
 
