@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatrain.checkpoint.fingerprints import WHOLE, Shapes, fingerprint_of, in_chunks, spot_check, tensor_digests
 from megatrain.config.model import ModelSettings
-from megatrain.config.named_class import NamedClass, digests_of, file_and_name
+from megatrain.config.named_class import NamedClass, class_of, digests_of, file_of
 from megatrain.config.options import flag_of
 from megatrain.config.resolve import stored_model_settings
 from megatrain.contracts import WEIGHTS
@@ -75,20 +75,21 @@ class StoredModel(ABC):
 
     def take_layers(self, named: dict[str, str]) -> None:
         """Have the model built with the layers that the user has `named` again, by their names in a block."""
-        for place, stored in self.model_settings.named_layers.items():
-            given = named.get(place)
-            if not (isinstance(given, NamedClass) and file_and_name(given)[1] == file_and_name(stored)[1]):
-                raise InputError(
-                    f"{self.name} has a layer of your own, and megatrain runs no code that a run folder names; give "
-                    f"{flag_of(f'{place}_layer')} {stored}, or wherever that class is now"
-                )
-            self.settings = self.settings | {f"{place}_layer": given}
+        stored = self.model_settings.named_layers
+        given = {place: named[place] for place in stored if isinstance(named.get(place), NamedClass)}
+        given = {place: each for place, each in given.items() if class_of(each) == class_of(stored[place])}
+        if flags := [f"{flag_of(f'{place}_layer')} {stored[place]}" for place in stored if place not in given]:
+            raise InputError(
+                f"{self.name} has a layer of your own, and megatrain runs no code that a run folder names; give "
+                f"{' '.join(flags)}, with the file's path from here"
+            )
+        self.settings = self.settings | {f"{place}_layer": each for place, each in given.items()}
 
     def changed_layers(self, named: dict[str, str]) -> list[str]:
         """Return a warning for each file of the `named` layers that is not as it was in training."""
         before = self.layer_digests or {}
         changed = [place for place, digest in digests_of(named).items() if before.get(place, digest) != digest]
-        files = dict.fromkeys(file_and_name(named[place])[0] for place in changed)
+        files = dict.fromkeys(file_of(named[place]) for place in changed)
         return [f"{file} has changed since {self.name} was saved, so its layer may compute otherwise" for file in files]
 
     def describe(self) -> str:

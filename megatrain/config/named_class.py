@@ -31,12 +31,15 @@ class NamedClass(str):
         return named
 
 
-def file_and_name(reference: str) -> tuple[Path, str]:
-    file, _, name = reference.rpartition(":")
-    return Path(file).expanduser().resolve(), name
+def file_of(reference: str) -> Path:
+    return Path(reference.rpartition(":")[0]).expanduser().resolve()
+
+
+def class_of(reference: str) -> str:
+    return reference.rpartition(":")[2]
 
 
 def digests_of(references: dict[str, str]) -> dict[str, str]:
     """Return a digest of the file of each FILE.py:NAME that has one, under the same keys."""
-    files = {key: file_and_name(reference)[0] for key, reference in references.items()}
+    files = {key: file_of(reference) for key, reference in references.items()}
     return {key: hashlib.sha256(file.read_bytes()).hexdigest() for key, file in files.items() if file.is_file()}

@@ -15,7 +15,7 @@ from megatrain.models.own_layers import own_layers
 from megatrain.utils.seeds import derive_seed
 
 _BLOCK = 2**16  # initial weights drawn from one seed; a rank draws only the blocks that it holds
-_IN_A_SUBLAYER = re.compile(r"(?P<prefix>.*blocks\.\d+\.(?P<place>\w+)\.)(?P<rest>.+)")
+_IN_A_SUBLAYER = re.compile(r"(?P<prefix>.*?blocks\.\d+\.(?P<place>\w+)\.)(?P<rest>.+)")
 
 
 class InitialWeights:

@@ -50,7 +50,9 @@ class ModelSource(ABC):
             raise InputError(obstacle)
         if settings.model.z_loss:
             raise InputError("--z-loss is for the built-in model's loss on tokens; remove it, or set it to 0")
-        refuse_any(asked, RATE_SCALES, "is for the built-in model; remove it")
+        refuse_any(
+            asked, [*RATE_SCALES, "attention_layer", "feed_forward_layer"], "is for the built-in model; remove it"
+        )
 
     def obstacle_to(self, settings: Settings) -> str | None:
         """Return why the model can't be split or recomputed as the settings say, and the way out, or None if it can."""

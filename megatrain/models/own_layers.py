@@ -5,7 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from megatrain.config.model import ModelSettings
-from megatrain.config.named_class import NamedClass, file_and_name
+from megatrain.config.named_class import NamedClass, class_of, file_of
 from megatrain.config.options import flag_of
 from megatrain.config.settings import Settings
 from megatrain.errors import InputError
@@ -85,7 +85,7 @@ def _tried(reference: str, builder: LayerBuilder, place: str, settings: ModelSet
     label = f"{flag_of(f'{place}_layer')} {reference}"
     settings = replace(settings, vocab_size=settings.vocab_size or 256)  # which the data has yet to decide
     try:
-        return OwnLayer(label, *file_and_name(reference), builder, probe(builder, settings, place == "attention"))
+        traits = probe(builder, settings, place == "attention")
     except Unfit as error:
         raise InputError(f"{label} {error}") from None
     except Exception as error:  # the user's code may raise anything
@@ -93,3 +93,4 @@ def _tried(reference: str, builder: LayerBuilder, place: str, settings: ModelSet
             f"{label} failed on a few tokens ({type(error).__name__}: {error}); make it an nn.Module that takes the "
             f"settings, can be built on the meta device, and has {_CONTRACTS[place]}"
         ) from error
+    return OwnLayer(label, file_of(reference), class_of(reference), builder, traits)
