@@ -38,17 +38,11 @@ class UserCode:
     end_of_epoch_callback: ScoreFunction | None = None
     samples: Sampler | None = None
     recipe: dict[str, Any] | None = None  # its name, its own settings and its data's fingerprint
+    has_objects: bool = False  # once completed: whether anything that decides the weights was given here, in no flag
 
     @property
     def datasets(self) -> list[Any]:
         return [self.train_data, self.valid_data, self.test_data]
-
-    @property
-    def has_objects(self) -> bool:
-        """Whether anything that decides the weights was given here, and so is in no flag."""
-        return any(
-            each is not None for each in [self.model, self.task, self.forward_step, self.collate_fn, self.train_data]
-        )
 
     @property
     def replaced_flags(self) -> set[str]:
@@ -82,7 +76,9 @@ class UserCode:
         task = as_task(task, self.forward_step)
         for callback in self.callbacks:
             check_instance(callback, Callback)
-        return replace(self, model=model, task=task, end_of_epoch_callback=scorer)
+        objects = [self.model, self.task, self.forward_step, self.collate_fn, self.train_data]
+        has_objects = any(each is not None for each in objects)
+        return replace(self, model=model, task=task, end_of_epoch_callback=scorer, has_objects=has_objects)
 
     def model_source(self, weights: StoredModel | None) -> ModelSource:
         """Return the source of the model that trains: the user's, else that of its weights, else the built-in one."""
