@@ -38,27 +38,22 @@ __all__ = [
 
 # Exported lazily, so that `--help` and the text tools do not wait for torch.
 _HOMES = {
-    "Audio": "contracts",
-    "Callback": "training.trainer",
-    "Gathered": "contracts",
-    "Image": "contracts",
-    "InputError": "errors",
-    "Loss": "contracts",
-    "Metric": "contracts",
-    "Phase": "contracts",
-    "Task": "contracts",
-    **dict.fromkeys(["Attention", "AttentionContext", "FeedForward", "Linear", "ModelSettings"], "models.public"),
-    "finetune": "commands.finetune",
-    "load_model": "commands.load_model",
-    "pretrain": "commands.pretrain",
-    "timer": "monitor.timers",
+    "commands.finetune": ["finetune"],
+    "commands.load_model": ["load_model"],
+    "commands.pretrain": ["pretrain"],
+    "contracts": ["Audio", "Gathered", "Image", "Loss", "Metric", "Phase", "Task"],
+    "errors": ["InputError"],
+    "models.public": ["Attention", "AttentionContext", "FeedForward", "Linear", "ModelSettings"],
+    "monitor.timers": ["timer"],
+    "training.trainer": ["Callback"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'megatrain' has no attribute {name!r}")
-    return getattr(import_module(f"megatrain.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"megatrain.{home}"), name)
+    raise AttributeError(f"module 'megatrain' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -255,7 +255,7 @@ class ModelSettings:
 
     @property
     def normalises_gates(self) -> bool:
-        """By default a lone gate is left as it is: it would become 1, and the router would learn nothing."""
+        """Whether gates add up to 1. By default a lone one is left as it is, or the router would learn nothing."""
         return self.topk > 1 if self.moe_norm_topk_prob is None else self.moe_norm_topk_prob
 
     @property

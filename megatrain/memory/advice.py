@@ -32,10 +32,10 @@ class Advice:
 
 
 def advise(work: Workload, hardware: Hardware) -> Advice:
-    """Search the workload's own ranks or, if nothing fits those, the fewest more."""
+    """Return the fastest layout that fits the workload's own ranks or, if nothing fits those, the fewest more."""
 
     def cost(each: Suggestion) -> tuple[bool, float]:
-        """Sequence parallelism is the last resort, for samples that fit in no other way."""
+        """Return the key to sort by. Sequence parallelism comes last, for samples that fit in no other way."""
         settings = each.work.settings
         complications = settings.engine.zero_stage / 3 + sum(size > 1 for size in settings.parallel.sizes.values())
         complications += bool(settings.parallel.num_layers_per_virtual_pipeline_stage)

@@ -70,8 +70,9 @@ class Embedding(nn.Module):
 
 
 class Block(nn.Module):
-    """With a value residual (Zhou and others, 2024), blocks hand on the first one's values beside the residual stream.
+    """Attention and a feed-forward layer, each with its norms and its residual connection.
 
+    With a value residual (Zhou and others, 2024), blocks hand on the first one's values beside the residual stream.
     They share one tensor, so that a pipeline sends them as it does the stream alone.
     """
 

@@ -71,8 +71,9 @@ class _Call:
 
 
 class DeferredWeights(TorchFunctionMode):
-    """Enter it around the code that builds the model or may read it, and then call `settle`.
+    """Records how a model's large tensors are made, and releases their memory.
 
+    Enter it around the code that builds the model or may read it, and then call `settle`.
     With `skips_draws`, a large tensor is drawn from a seed of its own, and only if it is read. That gives other
     numbers than the builder would by itself, and saves the time where nearly all weights are going to be loaded.
     """

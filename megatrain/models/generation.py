@@ -50,26 +50,16 @@ def generate(
     context = list(prompt)
     del context[kept : kept + max(0, len(context) - capacity)]
     while True:
-        next_logits = _cached_reader(model)
-        while len(context) <= capacity:
-            context.append(sampler.pick(next_logits(context)[:vocab_size], generator))
+        tokens = torch.tensor([context], device=next(model.parameters()).device)
+        read = _reader(model, {"tokens": tokens, "positions": torch.arange(len(context), device=tokens.device)[None]})
+        logits = next(read)
+        while True:
+            context.append(sampler.pick(logits[0, :vocab_size], generator))
             yield context[-1]
+            if len(context) > capacity:
+                break
+            logits = read.send(tokens.new_tensor([context[-1:]]))
         del context[kept : -max(1, capacity // 2)]
-
-
-def _cached_reader(model: nn.Module) -> Callable[[list[int]], Tensor]:
-    """Return a function from a context, which may only grow between calls, to the next token's logits."""
-    device = next(model.parameters()).device
-    if caches := new_caches(model):
-        return lambda context: model(torch.tensor([context[caches[0].length :]], device=device), caches=caches)[0, -1]
-    past: dict[str, Any] = {}
-
-    def read(context: list[int]) -> Tensor:
-        output = model(torch.tensor([context[-1:] if past else context], device=device), use_cache=True, **past)
-        past.update(_cache_in(output))
-        return output.logits[0, -1]
-
-    return read
 
 
 @torch.no_grad()
@@ -119,8 +109,7 @@ class Completion:
         All ranks take the same number of steps, since under ZeRO-3 they fetch the weights together.
         """
         tokens = prompts["tokens"]
-        caches = new_caches(model)
-        read = _built_in_reader(model, prompts, caches) if caches else _foreign_reader(model, prompts)
+        read = _reader(model, prompts)
         seeds = prompts["seeds"].tolist() if self.sampler.temperature else []
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         stops = tokens.new_tensor(self.stops)
@@ -151,26 +140,30 @@ class Completion:
 _Reader = Generator[Tensor, Tensor, None]  # is sent each row's next token (B, 1), and yields the logits after it
 
 
+def _reader(model: nn.Module, prompts: Mapping[str, Tensor]) -> _Reader:
+    """Return a reader of the prompts' `tokens` and `positions`. Any `documents` are 0 for padding, and else 1."""
+    if caches := new_caches(model):
+        return _built_in_reader(model, prompts, caches)
+    if not hasattr(model, "generate"):
+        raise InputError(f"a {type(model).__name__} can't write responses; pass --generated-rows 0")
+    return _encoder_decoder_reader(model, prompts) if is_encoder_decoder(model) else _decoder_reader(model, prompts)
+
+
 def _built_in_reader(model: nn.Module, prompts: Mapping[str, Tensor], caches: list[KeyValueCache]) -> _Reader:
-    tokens, positions, documents = prompts["tokens"], prompts["positions"], prompts["documents"]
-    spans = prompts.get("spans")
+    tokens, positions = prompts["tokens"], prompts["positions"]
+    documents, spans = prompts.get("documents"), prompts.get("spans")
     while True:
         tokens = yield model(tokens, positions=positions, documents=documents, caches=caches, spans=spans)[:, -1]
-        documents = F.pad(documents, (0, 1), value=1)
+        documents = None if documents is None else F.pad(documents, (0, 1), value=1)
         if spans is None:
             positions = positions[:, -1:] + 1
         else:  # a GLM's piece stays at the position of its mask
             positions, spans = positions[:, -1:], spans[:, -1:] + 1
 
 
-def _foreign_reader(model: Any, prompts: Mapping[str, Tensor]) -> _Reader:
-    if not hasattr(model, "generate"):
-        raise InputError(f"a {type(model).__name__} can't write responses; pass --generated-rows 0")
-    return _encoder_decoder_reader(model, prompts) if is_encoder_decoder(model) else _decoder_reader(model, prompts)
-
-
 def _decoder_reader(model: nn.Module, prompts: Mapping[str, Tensor]) -> _Reader:
-    tokens, positions, mask = prompts["tokens"], prompts["positions"], prompts["documents"]
+    tokens, positions = prompts["tokens"], prompts["positions"]
+    mask = prompts.get("documents", torch.ones_like(tokens))
     taken = inspect.signature(model.forward).parameters
     past: dict[str, Any] = {}
     while True:

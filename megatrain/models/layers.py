@@ -77,7 +77,7 @@ class EmbeddingTable(nn.Embedding):
 
 
 class _RmsNormPlusOne(nn.RMSNorm):
-    """Its weight is an offset from 1, which is added in fp32: in 16 bits the sum would lose the offset's digits."""
+    """An RMSNorm that multiplies by 1 + its weight. The sum is in fp32, to keep the weight's digits."""
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)

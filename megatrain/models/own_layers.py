@@ -54,7 +54,7 @@ def obstacle_of_layers(settings: Settings) -> str | None:
         if tensor > 1 and traits.undivided:
             return (
                 f"--tensor-model-parallel-size {tensor} can't divide {traits.undivided} of {layer.label}; make each "
-                "matrix a megatrain.Linear, or use ZeRO or a pipeline instead"
+                "matrix a megatrain.Linear that is only called, or use ZeRO or a pipeline instead"
             )
         if not traits.is_cacheable and (sequence > 1 or settings.infilling.mem_length):
             flag = f"--sequence-parallel-size {sequence}" if sequence > 1 else "--mem-length"

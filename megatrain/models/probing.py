@@ -50,7 +50,7 @@ class Traits:
     is_cacheable: bool  # it can be run on any part of the positions, as a cache and sequence ranks do
     is_random: bool  # in training
     changes_products: bool  # in place
-    undivided: str | None  # a matrix that is in no `Linear` of ours, and so can't be divided among tensor ranks
+    undivided: str | None  # a parameter that tensor ranks could not divide
     flops: Cost  # of the products in a forward pass
     kept: Cost  # the elements that it keeps for the backward pass, beside its input
     products: int  # the features that its linear layers give
@@ -102,9 +102,7 @@ class _Trial:
                 raise Unfit(f"changes its buffer {name} as it runs, which would depend on the layout; keep it constant")
         kept = Cost.fitted(*map(self._kept, inputs))
 
-        ours = {module.weight for module in layer.modules() if type(module) is Linear}
-        others = [name for name, each in layer.named_parameters() if each.dim() > 1 and each not in ours]
-        undivided = min(others, default=None)
+        undivided = self._undivided(inputs[0])
         is_cacheable = not crosses_documents and (not self._is_attention or getattr(layer, "is_cacheable", False))
         return Traits(crosses_documents, is_cacheable, is_random, changes_products, undivided, flops, kept, products)
 
@@ -150,6 +148,18 @@ class _Trial:
         for hook in hooks:
             hook.remove()
         return sum(elements) // x.shape[1]
+
+    @torch.enable_grad()
+    def _undivided(self, x: Tensor) -> str | None:
+        """Return a matrix that is in no `Linear` of ours, or a parameter of one that is also read outside it."""
+        ours = [module for module in self._layer.modules() if type(module) is Linear]
+        hooks = [module.register_forward_hook(lambda _, inputs, y: y.detach() + inputs[0].sum()) for module in ours]
+        (self._output(x) + x.clone().requires_grad_()).sum().backward()
+        for hook in hooks:
+            hook.remove()
+        only_called = {each: each.grad is None for module in ours for each in module.parameters()}
+        named = self._layer.named_parameters()
+        return min((name for name, each in named if not only_called.get(each, each.dim() < 2)), default=None)
 
     @torch.enable_grad()
     def _changes_products(self, x: Tensor) -> bool:

@@ -123,7 +123,7 @@ class SplitTransformer(SplitModel, Transformer):
 
 
 class SplitClassifier(SplitModel, Classifier):
-    """Every sequence rank scores all the sequences."""
+    """One rank's part of a classifier. Every sequence rank scores all the sequences."""
 
     def predict(self, x: Tensor) -> Tensor:
         return self._stage.absent_output(x) if self._stage and not self._stage.has_output else self.score(x)

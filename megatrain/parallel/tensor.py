@@ -139,7 +139,7 @@ class _TensorParallel(Replacement):
     """A sublayer that takes the same input on every rank, and all-reduces the ranks' partial outputs."""
 
     def __init__(self, sublayer: nn.Module, ranks: Ranks, core: nn.Module | None = None) -> None:
-        """`core` is the block's, if the sublayer attends through it."""
+        """Wrap a sublayer. `core` is the block's, if the sublayer attends through it."""
         super().__init__(sublayer)
         self._ranks = ranks
         self._has_dropout = any(getattr(module, "dropout", 0) for module in [*sublayer.modules(), core])

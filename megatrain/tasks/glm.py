@@ -61,7 +61,7 @@ def _labels_in(batch: Batch) -> int:
 
 
 class WithInfilling(ScoredTask):
-    """Training adds the infilling loss of each row's text, times `weight`. Scoring is the task's alone."""
+    """A task whose training adds the infilling loss of each row's text, times `weight`. Its scores are its own."""
 
     def __init__(self, task: TableTask, weight: float) -> None:
         self._task = task

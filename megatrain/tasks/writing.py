@@ -38,7 +38,7 @@ class Written:
 
 
 class Writer:
-    """`keywords` are for the chat template, such as its `tools`."""
+    """Writes a model's text for prompts. `keywords` are for the chat template, such as its `tools`."""
 
     def __init__(
         self,
@@ -128,7 +128,7 @@ class Writer:
             self._has_noted = True
 
     def _fill_in(self, model: Transformer, markers: Markers, prompt: str, seed: int) -> Written:
-        """The space before a mask belongs to the piece, as in training. With no mask, the blank is at the end."""
+        """Fill the masks, or else a blank at the end. The space before a mask belongs to the piece, as in training."""
         tokenizer, encode = self._tokenizer, Encoder(self._frame, "the prompt")
         parts = re.split(rf" *({'|'.join(map(re.escape, MASK_NAMES))})", _checked(prompt))
         if len(parts) == 1:

@@ -83,6 +83,11 @@ class InPlace(megatrain.FeedForward):
         return self.out(self.up(x).mul_(3).tanh()[..., : self.out.in_features])
 
 
+class Rescaled(megatrain.FeedForward):
+    def forward(self, x):
+        return super().forward(x / self.up.weight.norm())
+
+
 class Peeking(Convolved):
     padding = (1, 1)
 

@@ -132,6 +132,7 @@ def test_a_layer_that_cannot_be_right_is_refused(keywords, words):
     ("keywords", "words"),
     [
         (named("Plain") | TENSOR, "can't divide out.weight of --feed-forward-layer .*:Plain"),
+        (named("Rescaled") | TENSOR, "can't divide up.weight"),
         (named("Convolved") | SEQUENCE, "Convolved only some of the positions"),
         (named(attention="ByHand") | SEQUENCE, "ByHand only some of the positions"),
         (named("InPlace") | {"recompute_granularity": "selective"}, "InPlace changes a product in place"),

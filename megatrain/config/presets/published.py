@@ -36,7 +36,7 @@ def _mixtral(*sizes: int) -> Preset:
 
 
 def _gemma3(layers: int, *sizes: int, window: int = 1024, head: int = 256) -> Preset:
-    """Five blocks with a window come before each without."""
+    """Return a Gemma 3, in which five blocks with a window come before each without."""
     windows: Preset = {
         "window_size": window,
         "full_attention_layers": tuple(range(5, layers, 6)),

@@ -79,7 +79,7 @@ class DeepSeekV3(MixtureLike):
         }
 
     def exported_settings(self, settings: ModelSettings) -> ModelSettings:
-        """It always has a shared expert, which does nothing when it is zero."""
+        """Add a shared expert of zeros if there is none, since this family always has one."""
         shared = settings.moe_shared_expert_intermediate_size or settings.expert_size
         return replace(settings, moe_shared_expert_intermediate_size=shared)
 
@@ -103,7 +103,7 @@ class DeepSeekV3(MixtureLike):
         return super().block_modules(settings) | modules | shared
 
     def usual_tensors(self, tensors: LazyTensors, config: Config) -> LazyTensors:
-        """The head for further tokens is stored as the layers after the last."""
+        """Leave out the head for further tokens, which is stored as the layers after the last."""
         layers = config["num_hidden_layers"]
         further = range(layers, layers + config.get("num_nextn_predict_layers", config.get("num_mtp_layers", 0)))
 

@@ -17,7 +17,7 @@ class QwenLike(LlamaLike):
 
 
 class QwenMixture(MixtureLike, QwenLike):
-    """Unlike Mixtral, it can leave its gates unnormalised, and have dense layers between its mixtures."""
+    """What Qwen's mixtures share. Unlike Mixtral, they may have unnormalised gates, and dense layers in between."""
 
     def read_fields(self, config: Config) -> dict[str, Any]:
         step, dense = config["decoder_sparse_step"], tuple(config["mlp_only_layers"])
@@ -76,7 +76,7 @@ class Qwen2Moe(QwenMixture):
         return super().write_config(settings) | shared | {"qkv_bias": settings.add_qkv_bias}
 
     def exported_settings(self, settings: ModelSettings) -> ModelSettings:
-        """It always has a shared expert, which does nothing when it is zero."""
+        """Add a shared expert of zeros if there is none, since this family always has one."""
         if settings.moe_shared_expert_intermediate_size:
             return settings
         return replace(settings, moe_shared_expert_intermediate_size=1, moe_shared_expert_gate=True)

@@ -67,7 +67,7 @@ def _weight_gradients(gradient: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
 
 
 def _has_grouped_kernel(rows: Tensor, features: Sequence[int]) -> bool:
-    """On a CPU `grouped_mm` is a loop itself, and would need the weights copied into one tensor."""
+    """Return whether to use `grouped_mm`. On a CPU it is a loop itself, and would need the weights in one tensor."""
     return rows.is_cuda and all(size * rows.itemsize % _ALIGNED_BYTES == 0 for size in features)
 
 

@@ -28,7 +28,7 @@ from megatrain.tasks.table_task import Example, LeftOut, RowReader, found_in, no
 
 
 class Classification(Choosing):
-    """For a decoder, each text ends in the end-of-document token, and the last one is classified."""
+    """Gives each row a class. A decoder reads it at the last of the end-of-document tokens that end the texts."""
 
     score_names: Sequence[str] = ("accuracy", "f1", "matthews", "loss")
 
