@@ -78,6 +78,7 @@ class Audio:
 class Evaluation:
     scores: dict[str, float]
     predictions: Sequence[dict[str, Any]] = ()  # one for each example
+    corpora: Mapping[str, dict[str, float]] = field(default_factory=dict)  # the scores of each, in a blend
 
 
 class Evaluator(Protocol):

@@ -15,6 +15,7 @@ from megatrain.config.checks import check_benchmark_flags
 from megatrain.config.options import Choices, build, refuse_any
 from megatrain.config.settings import BenchmarkSettings, DataSettings
 from megatrain.config.tools import EvaluateSettings, OutputSettings
+from megatrain.contracts import Evaluation
 from megatrain.convert.loading import open_weights
 from megatrain.data.batches import BatchSharder
 from megatrain.data.tokenizers.kinds import Tokenizer
@@ -35,7 +36,7 @@ from megatrain.training.context import Context
 from megatrain.training.replica import is_worth_dividing, load_replica
 from megatrain.training.sources import open_reference
 from megatrain.training.user_code import phases_of
-from megatrain.training.validation.sets import ScoredSet, SetScores, counts_bytes
+from megatrain.training.validation.sets import ScoredSet, counts_bytes
 from megatrain.utils import hardware
 from megatrain.utils.files import check_output, finite, write_output
 from megatrain.utils.importing import import_named
@@ -82,7 +83,7 @@ def run(choices: Choices) -> None:
             sharder = BatchSharder(ranks, settings.micro_batch_size, collate)
             context = Context(tokenizer, None, None, sharder, model, task, engine)
             spelling = tokenizer if eval_set and eval_set.is_packed_text and counts_bytes(task) else None
-            evaluation = ScoredSet(eval_set.held_out, context, spelling).score() if eval_set else SetScores({}, {}, ())
+            evaluation = ScoredSet(eval_set.held_out, context, spelling).score() if eval_set else Evaluation({})
             scores = evaluation.scores | (benchmarks.scores(context, say) if benchmarks else {})
     if not ranks.is_first:
         return

@@ -20,36 +20,9 @@ Section = TypeVar("Section")
 Effect = Literal["curve", "rounding", "none", "control"]
 
 
-def option(
-    default: Any,
-    help: str,
-    *,
-    metavar: str | None = None,
-    choices: Sequence[Any] = (),
-    least: float | None = None,
-    above: float | None = None,
-    below: float | None = None,
-    aliases: Sequence[str] = (),
-    positional: bool = False,
-    bare: str | None = None,
-    paper: Any = None,
-    free_text: bool = False,
-    takes_url: bool = False,
-    takes_class: bool = False,
-    is_hidden: bool = False,
-    effect: Effect = "curve",
-) -> Any:
-    """Declare a field of a settings section. A default of `dataclasses.MISSING` makes it required.
-
-    `bare` is the value of a flag that is given with none, and `paper` a recipe's default under `--preset paper`.
-    Only `free_text`, and a path that `takes_url`, may hold a URL: any other might be taken for a local path.
-    A flag that only gives a stored run its earlier default `is_hidden` from `--help` and the reference.
-    """
-    limits = {"choices": choices, "least": least, "above": above, "below": below}
-    spelling = {"metavar": metavar, "aliases": aliases, "positional": positional, "bare": bare, "is_hidden": is_hidden}
-    meaning = {"help": help, "paper": paper, "effect": effect}
-    takes = {"free_text": free_text, "takes_url": takes_url, "takes_class": takes_class}
-    return dataclasses.field(default=default, metadata=meaning | takes | spelling | limits)
+def option(default: Any, help: str, **traits: Any) -> Any:
+    """Declare a field of a settings section, with the `traits` of an `Option`. `MISSING` makes it required."""
+    return dataclasses.field(default=default, metadata={"help": help, **traits})
 
 
 def flag_of(name: str) -> str:
@@ -78,20 +51,20 @@ class Option:
     many: bool
     default: Any
     help: str
-    metavar: str | None
-    aliases: Sequence[str]
-    positional: bool
-    bare: str | None
-    paper: Any
-    free_text: bool
-    takes_url: bool
-    takes_class: bool
-    is_hidden: bool
-    effect: Effect
-    choices: Sequence[Any]
-    least: float | None
-    above: float | None
-    below: float | None
+    metavar: str | None = None
+    aliases: Sequence[str] = ()
+    positional: bool = False
+    bare: str | None = None  # the value of a flag that is given with none
+    paper: Any = None  # a recipe's default under `--preset paper`
+    free_text: bool = False  # only this, and a path that `takes_url`, may hold a URL: others would take it for a path
+    takes_url: bool = False
+    takes_class: bool = False  # from Python, beside its FILE.py:NAME
+    is_hidden: bool = False  # from `--help` and the reference, since it only gives a stored run its earlier default
+    effect: Effect = "curve"
+    choices: Sequence[Any] = ()
+    least: float | None = None
+    above: float | None = None
+    below: float | None = None
 
     @property
     def flag(self) -> str:

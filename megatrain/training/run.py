@@ -130,7 +130,7 @@ def _checkpoints(run_spec: RunSpec, bundle: ModelBundle, job: Job) -> Checkpoint
     attachments = {tokenizer.file_name: tokenizer.content()} if tokenizer else {}
     buffer_bytes = run_spec.settings.checkpoints.save_buffer_mb * 2**20
     known = identity(run_spec, bundle, run.path, job.ranks)
-    return CheckpointManager(run, known, attachments, bundle.names_in_base, job.logger, buffer_bytes, job.before_change)
+    return CheckpointManager(run, known, attachments, job.logger, buffer_bytes, job.before_change)
 
 
 def _restore(trainer: Trainer, start_point: StartPoint, settings: CheckpointSettings) -> None:

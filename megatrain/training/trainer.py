@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from megatrain.contracts import TensorSource
 from megatrain.data.batches import TrainingBatches, to_device
 from megatrain.data.streams import StreamBatches
 from megatrain.distributed.ranks import Ranks
@@ -171,6 +172,11 @@ class Trainer:
             if self.at_epoch_end:
                 self.notify("on_epoch_end")
         self.notify("on_train_end")
+
+    def load_weights(self, source: TensorSource, stored: Collection[str]) -> None:
+        """Put weights of this run back into the engine, with the moving averages among the `stored` names."""
+        self.engine.load_weights(source, without=self.names_in_base)
+        self.engine.load_averages(source, stored)
 
     def digest(self) -> str:
         """Return a digest of the weights that a checkpoint would hold. Every rank must call this."""

@@ -157,7 +157,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(
         huggingface_hub, "hf_hub_download", lambda name, file, revision: download(name, revision, [file]) / file
     )
-    monkeypatch.setattr("megatrain.convert.importing.open_tokenizer", lambda *_: ByteTokenizer())
+    monkeypatch.setattr("megatrain.convert.imported.open_tokenizer", lambda *_: ByteTokenizer())
     return hub
 
 

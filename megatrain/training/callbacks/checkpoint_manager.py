@@ -2,13 +2,12 @@
 
 import json
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.checkpoint.writer import (
     BackgroundWriter,
@@ -38,30 +37,19 @@ class _Save:
     duration: float = 0.0
 
 
+@dataclass
 class CheckpointManager:
-    """Saves, selects and removes a run's checkpoints. Every rank must make the same calls.
+    """Saves, selects and removes a run's checkpoints. Every rank must make the same calls."""
 
-    `in_base` are the frozen tensors, which are left to the pretrained weights.
-    """
+    run: RunFolder
+    identity: dict[str, Any]
+    attachments: Mapping[str, bytes]
+    logger: RunLogger
+    buffer_bytes: int  # 0 saves in the foreground
+    before_change: Callable[[], None]
 
-    def __init__(
-        self,
-        run: RunFolder,
-        identity: dict[str, Any],
-        attachments: Mapping[str, bytes],
-        in_base: Collection[str],
-        logger: RunLogger,
-        buffer_bytes: int,
-        before_change: Callable[[], None],
-    ) -> None:
-        self.run = run
-        self.identity = identity
-        self.logger = logger
-        self._attachments = attachments
-        self._in_base = in_base
-        self._before_change = before_change
-        self._writer = BackgroundWriter(buffer_bytes)
-        self._is_background = buffer_bytes > 0
+    def __post_init__(self) -> None:
+        self._writer = BackgroundWriter(self.buffer_bytes)
         self._pending: list[tuple[_Save, Future[None]]] = []
         self._sizes: dict[bool, int] = {}
         self._own_sizes: dict[bool, int] = {}
@@ -86,7 +74,7 @@ class CheckpointManager:
         save = _Save(iteration, folder, scores is not None, announcement, time.perf_counter())
         state = json.loads(json.dumps(trainer.state_dict()))
         size = self.size(trainer, not save.is_best)
-        aliases = {alias: name for alias, name in engine.aliases().items() if name not in self._in_base}
+        aliases = {alias: name for alias, name in engine.aliases().items() if name not in trainer.names_in_base}
 
         def prepare(run: RunFolder) -> None:
             check_room(run.path, size)
@@ -95,18 +83,18 @@ class CheckpointManager:
 
         def write(bundles: Iterator[Bundle]) -> None:
             self._on_first_rank(ranks, prepare)
-            snapshot = Snapshot(self.identity, state, scores, bundles, aliases, self._attachments, is_interim)
+            snapshot = Snapshot(self.identity, state, scores, bundles, aliases, self.attachments, is_interim)
             write_checkpoint(folder, snapshot, ranks)
             self._on_first_rank(ranks, then)
             save.duration = time.perf_counter() - save.started
 
         with trainer.timers("saving", on_host=True):
-            outcome = self._writer.submit(engine.owned_pieces(not save.is_best, self._in_base), write)
-            if not self._is_background:
+            outcome = self._writer.submit(engine.owned_pieces(not save.is_best, trainer.names_in_base), write)
+            if not self.buffer_bytes:
                 wait([outcome])
         save.stall = time.perf_counter() - asked
         self._pending.append((save, outcome))
-        if not self._is_background:
+        if not self.buffer_bytes:
             self.finish(trainer)
 
     def has_saves_to_announce(self) -> bool:
@@ -129,12 +117,12 @@ class CheckpointManager:
         if with_optimizer not in self._sizes:
             own = self._own_bytes(trainer, with_optimizer)
             total = own if trainer.ranks.is_rehearsed else int(trainer.ranks.sum([own])[0])
-            self._sizes[with_optimizer] = total + sum(map(len, self._attachments.values()))
+            self._sizes[with_optimizer] = total + sum(map(len, self.attachments.values()))
         return self._sizes[with_optimizer]
 
     def _own_bytes(self, trainer: Trainer, with_optimizer: bool = True) -> int:
         if with_optimizer not in self._own_sizes:
-            pieces = trainer.engine.owned_pieces(with_optimizer, self._in_base)
+            pieces = trainer.engine.owned_pieces(with_optimizer, trainer.names_in_base)
             self._own_sizes[with_optimizer] = sum(piece.values.nbytes for piece in pieces)
         return self._own_sizes[with_optimizer]
 
@@ -146,11 +134,6 @@ class CheckpointManager:
         each = self._longest_save or self._own_bytes(trainer) / _SLOW_DISK_BYTES_PER_SECOND
         return 1.5 * each * (1 + len(self._pending))
 
-    def load_weights(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
-        """Put one of this run's own checkpoints into the engine."""
-        trainer.engine.load_weights(checkpoint, without=self._in_base)
-        trainer.engine.load_averages(checkpoint, checkpoint.manifest.tensors)
-
     def change(self, trainer: Trainer, action: Action) -> None:
         """Have the first rank act on the folder, while the others wait to hear how it went."""
         self.finish(trainer)
@@ -159,7 +142,7 @@ class CheckpointManager:
     def _on_first_rank(self, ranks: Ranks, action: Action) -> None:
         with ranks.together(), reporting_disk_errors(self.run.path):
             if ranks.is_first:
-                self._before_change()
+                self.before_change()
                 action(self.run)
 
     def _announce(self) -> None:

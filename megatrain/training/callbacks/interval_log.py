@@ -107,22 +107,15 @@ def _means(sums: Sums) -> dict[str, float]:
     return {name: total / count for name, (total, count) in sums.items()}
 
 
+@dataclass
 class IntervalLog(Callback):
-    def __init__(
-        self,
-        logger: RunLogger,
-        interval: int,
-        flops_per_token: int | None,
-        peak_tflops: float | None,
-        has_digests: bool,
-    ) -> None:
-        self._logger = logger
-        self._interval = interval
-        self._flops_per_token = flops_per_token
-        self._peak_tflops = peak_tflops
-        self._has_digests = has_digests
-        self._tally = Tally()
-        self._parents: dict[str, str] = {}
+    logger: RunLogger
+    interval: int
+    flops_per_token: int | None
+    peak_tflops: float | None
+    has_digests: bool
+    _tally: Tally = field(default_factory=Tally)
+    _parents: dict[str, str] = field(default_factory=dict)
 
     def on_train_begin(self, trainer: Trainer) -> None:
         self._since = (replace(trainer.progress), time.perf_counter())
@@ -137,8 +130,8 @@ class IntervalLog(Callback):
         for phase, own in (result.phases if result.phases and not result.left_out else {"": result}).items():
             if own.skipped:
                 numbers = {"loss": own.loss, "grad_norm": own.grad_norm} | ({"phase": phase} if phase else {})
-                self._logger.record("skip", iteration=progress.iteration, reason=_why_skipped(own), **numbers)
-        if not (trainer.is_at(self._interval) or trainer.at_epoch_end):
+                self.logger.record("skip", iteration=progress.iteration, reason=_why_skipped(own), **numbers)
+        if not (trainer.is_at(self.interval) or trainer.at_epoch_end):
             return
 
         record = {
@@ -153,25 +146,25 @@ class IntervalLog(Callback):
             "skipped": tally.skipped,
             "nan": tally.nan,
             **tally.details(result),
-            **({"digest": trainer.digest()} if self._has_digests else {}),
+            **({"digest": trainer.digest()} if self.has_digests else {}),
             **self._speed(trainer),
             "since": progress.iteration - tally.applied - tally.skipped,
         }
-        self._logger.say(
+        self.logger.say(
             iteration_line(record, trainer.train_iters), *timer_lines(record, trainer.ranks.size), *detail_lines(record)
         )
         if trainer.timers.parents != self._parents:
             self._parents = dict(trainer.timers.parents)
-            self._logger.record("timers", iteration=progress.iteration, parents=self._parents)
-        self._logger.record("train", **record)
-        self._logger.plot("train", progress.iteration, {name: record[name] for name in _PLOTTED if name in record})
+            self.logger.record("timers", iteration=progress.iteration, parents=self._parents)
+        self.logger.record("train", **record)
+        self.logger.plot("train", progress.iteration, {name: record[name] for name in _PLOTTED if name in record})
         for group in ("timers_ms", "losses", "metrics"):
-            self._logger.plot(group, progress.iteration, record.get(group, {}))
+            self.logger.plot(group, progress.iteration, record.get(group, {}))
         for phase, numbers in record.get("phases", {}).items():
-            self._logger.plot(f"phases/{phase}", progress.iteration, numbers)
+            self.logger.plot(f"phases/{phase}", progress.iteration, numbers)
         for layer, shares in enumerate(record.get("expert_load", [])):
-            self._logger.plot(f"expert_load/{layer}", progress.iteration, {str(n): x for n, x in enumerate(shares)})
-        if progress.iteration % self._interval == 0:
+            self.logger.plot(f"expert_load/{layer}", progress.iteration, {str(n): x for n, x in enumerate(shares)})
+        if progress.iteration % self.interval == 0:
             self._tally = Tally()
 
     def _speed(self, trainer: Trainer) -> dict[str, Any]:
@@ -194,10 +187,10 @@ class IntervalLog(Callback):
         }
         if tokens := (trainer.progress.consumed_tokens - first.consumed_tokens) / iterations:
             speed["tokens_per_second"] = round(tokens / seconds, 1)
-            if self._flops_per_token:
-                speed["tflops_per_rank"] = self._flops_per_token * tokens / seconds / trainer.ranks.size / 1e12
-                if self._peak_tflops:
-                    speed["mfu"] = round(speed["tflops_per_rank"] / self._peak_tflops, 4)
+            if self.flops_per_token:
+                speed["tflops_per_rank"] = self.flops_per_token * tokens / seconds / trainer.ranks.size / 1e12
+                if self.peak_tflops:
+                    speed["mfu"] = round(speed["tflops_per_rank"] / self.peak_tflops, 4)
         if waits := times.get("communication"):  # the others wait for the rank that waits least
             speed["slowest_rank"] = int(np.add(waits, times.get("pipeline bubble", 0)).argmin())
         return speed | {

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from megatrain.checkpoint.run_folder import REFERENCE_SCORES, RunFolder
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.settings import Settings
+from megatrain.utils import hardware
 from megatrain.data.batches import BatchSharder
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.objective import Replicas
@@ -25,82 +27,65 @@ from megatrain.training.replica import is_worth_dividing, load_replica
 from megatrain.training.resume import StartPoint
 from megatrain.training.sources import open_reference
 from megatrain.training.trainer import Callback, Trainer
-from megatrain.utils import hardware
 from megatrain.utils.files import check_format_version, json_digest, write_atomically
 from megatrain.utils.wording import counted
 
 FORMAT_VERSION = 2  # version 1 has no checksum
 
 
+@dataclass
 class ReferenceScores(Callback):
     """Scores the pairs with the model before its first step. For pairs that are new later, it loads that for a while.
 
     `fingerprint` is that model's. Scores that are damaged are computed again.
     """
 
-    def __init__(
-        self,
-        task: ComparingTask,
-        sets: Sequence[Iterable[Example]],
-        fingerprint: str,
-        start_point: StartPoint,
-        context: Context,
-        checkpoints: CheckpointManager | None,
-        logger: RunLogger,
-        settings: Settings,
-    ) -> None:
-        self._task = task
-        self._sets = sets
-        self._fingerprint = fingerprint
-        self._start_point = start_point
-        self._context = context
-        self._checkpoints = checkpoints
-        self._logger = logger
-        self._layers = settings.model.named_layers
-        self._pairs_in_a_batch = settings.training.micro_batch_size
-        self._dtype = hardware.DTYPES[settings.engine.precision]
+    task: ComparingTask
+    sets: Sequence[Iterable[Example]]
+    fingerprint: str
+    start_point: StartPoint
+    context: Context
+    checkpoints: CheckpointManager | None
+    logger: RunLogger
+    settings: Settings
 
     def on_train_begin(self, trainer: Trainer) -> None:
-        task, ranks = self._task, trainer.ranks
-        folders = [self._checkpoints.run if self._checkpoints else None, self._start_point.resumed_run]
+        task, ranks, batch_size = self.task, trainer.ranks, self.context.sharder.micro_batch_size
+        folders = [self.checkpoints.run if self.checkpoints else None, self.start_point.resumed_run]
         paths = dict.fromkeys(folder.path / REFERENCE_SCORES for folder in folders if folder)
-        resumed = self._start_point.checkpoint if trainer.progress.iteration else None
+        resumed = self.start_point.checkpoint if trainer.progress.iteration else None
         with ranks.together():
-            kept = read_scores(paths, self._fingerprint, self._logger.say) if ranks.is_first else {}
+            kept = read_scores(paths, self.fingerprint, self.logger.say) if ranks.is_first else {}
         task.reference = ranks.share(kept)
-        for examples in self._sets:  # each by itself, so that its batches are those of its evaluations
+        for examples in self.sets:  # each by itself, so that its batches are those of its evaluations
             if not (new := task.without_reference(examples)):
                 continue
-            self._logger.say(f"scoring {counted(len(new), 'pair')} with the reference model")
+            self.logger.say(f"scoring {counted(len(new), 'pair')} with the reference model")
             with trainer.timers("evaluation", on_host=True):
                 if resumed:
                     stored = open_reference(resumed, ranks).model
-                    stored.take_layers(self._layers)
-                    add_stored_reference(task, new, stored, self._dtype, ranks, self._pairs_in_a_batch)
+                    stored.take_layers(self.settings.model.named_layers)
+                    dtype = hardware.DTYPES[self.settings.engine.precision]
+                    add_stored_reference(task, new, stored, dtype, ranks, batch_size)
                 else:
                     with trainer.engine.evaluating():
-                        task.add_reference(new, self._context, self._pairs_in_a_batch)
-        if self._checkpoints:
-            self._checkpoints.change(trainer, partial(_write, task.reference, self._fingerprint))
+                        task.add_reference(new, self.context, batch_size)
+        if self.checkpoints:
+            self.checkpoints.change(trainer, partial(_write, task.reference, self.fingerprint))
 
 
 def add_stored_reference(
-    task: ComparingTask,
-    examples: Sequence[Example],
-    stored: StoredModel,
-    dtype: torch.dtype,
-    ranks: Ranks,
-    pairs_in_a_batch: int,
+    task: ComparingTask, examples: Sequence[Example], stored: StoredModel, dtype: torch.dtype, ranks: Ranks, size: int
 ) -> None:
-    """Score pairs with a stored model, which is in memory only meanwhile."""
+    """Score pairs, in batches of this `size`, with a stored model, which is in memory only meanwhile."""
     with ranks.together():
         highest = max(values.max() for each in examples for side in each["sequences"] for values in side.values())
         if highest >= stored.settings["vocab_size"] or stored.labels:
             raise InputError(f"the reference model {stored.name} can't score these pairs' tokens; give another")
         model = load_replica(stored, dtype, ranks, is_worth_dividing(stored, dtype, ranks))
     engine = Replicas(model, [], ranks, lambda: None)
-    context = Context(None, None, None, BatchSharder(ranks, pairs_in_a_batch, task.collate), model, task, engine)
-    task.add_reference(examples, context, pairs_in_a_batch)
+    context = Context(None, None, None, BatchSharder(ranks, size, task.collate), model, task, engine)
+    task.add_reference(examples, context, size)
 
 
 def read_scores(paths: Iterable[Path], fingerprint: str, say: Callable[[str], None]) -> dict[int, Sequence[float]]:

@@ -76,7 +76,7 @@ class Rollback(Callback):
 
     def _go_back(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
         state = checkpoint.manifest.state
-        self._checkpoints.load_weights(trainer, checkpoint)
+        trainer.load_weights(checkpoint, checkpoint.manifest.tensors)
         trainer.engine.load_optimizer(checkpoint, state["phases"])
         # The data schedule's segments stay, so that each iteration draws the samples that it drew before.
         data = state["data"] | {"legs": trainer.batches.state_dict().get("legs")}

@@ -1,6 +1,7 @@
 """Has the model make its samples, from the same inputs and the same seed each time."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,27 +23,19 @@ Sampler = Callable[[nn.Module, Context], Mapping[str, Sample]]
 _NEW_TOKENS = 100
 
 
+@dataclass
 class Sampling(Callback):
     """Draws samples at an interval. If that fails, the run stops and saves, and then raises the error."""
 
-    def __init__(
-        self,
-        samplers: Sequence[Sampler],
-        context: Context,
-        interval: Interval,
-        seed: int,
-        run: Path | None,
-        logger: RunLogger,
-    ) -> None:
-        self._samplers = samplers
-        self._context = context
-        self._interval = interval
-        self._seed = derive_seed(seed, "samples")
-        self._run = run
-        self._logger = logger
+    samplers: Sequence[Sampler]
+    context: Context
+    interval: Interval
+    seed: int
+    run: Path | None
+    logger: RunLogger
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
-        if self._interval.ends_at(trainer):
+        if self.interval.ends_at(trainer):
             try:
                 with trainer.timers("evaluation", on_host=True):
                     samples = self._draw(trainer)
@@ -56,9 +49,9 @@ class Sampling(Callback):
     def _draw(self, trainer: Trainer) -> dict[str, Sample]:
         samples: dict[str, Sample] = {}
         with trainer.engine.evaluating(), trainer.ranks.around_users_code():
-            for sampler in self._samplers:
-                seed_generators(self._seed, trainer.ranks.device)
-                returned: Any = sampler(trainer.model, self._context)
+            for sampler in self.samplers:
+                seed_generators(derive_seed(self.seed, "samples"), trainer.ranks.device)
+                returned: Any = sampler(trainer.model, self.context)
                 if not isinstance(returned, Mapping | None):
                     raise InputError(
                         f"the samples are a {type(returned).__name__}; return a dictionary of them by name"
@@ -69,11 +62,11 @@ class Sampling(Callback):
         return samples
 
     def _keep(self, samples: Mapping[str, Sample], iteration: int) -> None:
-        logger = self._logger
+        logger = self.logger
         for name, sample in samples.items():
-            if self._run:
-                with logger.writing(str(self._run / "samples")):
-                    write_sample(self._run / "samples", name, iteration, sample)
+            if self.run:
+                with logger.writing(str(self.run / "samples")):
+                    write_sample(self.run / "samples", name, iteration, sample)
             elif isinstance(sample, str):
                 logger.say(f"  sample {name}: {sample!r}")
             if logger.summaries:

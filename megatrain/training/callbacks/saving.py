@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.checkpoint.writer import check_room
@@ -17,6 +18,7 @@ INTERIM_SECONDS = 15 * 60
 _TEST_SETTINGS = ["test_data", "eval_iters", "generated_rows", "max_new_tokens"]
 
 
+@dataclass
 class Saving(Callback):
     """Saves at an interval and wherever the run stops, and keeps one interim checkpoint between those saves.
 
@@ -24,20 +26,13 @@ class Saving(Callback):
     In a run that may roll back, `known_good` gives the last iteration that it could go back to.
     """
 
-    def __init__(
-        self,
-        checkpoints: CheckpointManager,
-        settings: CheckpointSettings,
-        epochs: int,
-        known_good: Callable[[Trainer], int] | None,
-    ) -> None:
-        self._checkpoints = checkpoints
-        self._settings = settings
-        self._epochs = epochs
-        self._known_good = known_good
-        self._saved_at: int | None = None
-        self._validated_at: int | None = None
-        self._last_save_time = time.monotonic()
+    checkpoints: CheckpointManager
+    settings: CheckpointSettings
+    epochs: int
+    known_good: Callable[[Trainer], int] | None
+    _saved_at: int | None = None
+    _validated_at: int | None = None
+    _last_save_time: float = field(default_factory=time.monotonic)
 
     def on_train_begin(self, trainer: Trainer) -> None:
         try:
@@ -46,7 +41,7 @@ class Saving(Callback):
             raise InputError(
                 f"a callback's state can't be saved ({error}); use numbers, text, lists and dicts"
             ) from None
-        checkpoints = self._checkpoints
+        checkpoints = self.checkpoints
         iteration = trainer.progress.iteration
         trainer.votes.ask("interim save", lambda: time.monotonic() - self._last_save_time >= INTERIM_SECONDS)
         trainer.votes.ask("still saving", lambda: not checkpoints.has_saves_to_announce())
@@ -56,7 +51,7 @@ class Saving(Callback):
         if trainer.ranks.share(checkpoints.run.step(iteration).exists()):
             self._saved_at = iteration
             checkpoints.change(trainer, lambda run: run.point_latest(iteration))  # a kill may have come before this
-        elif self._known_good:
+        elif self.known_good:
             self.save(trainer)
 
     def on_validation_end(self, trainer: Trainer, scores: dict[str, float]) -> None:
@@ -64,7 +59,7 @@ class Saving(Callback):
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
         if not trainer.votes.passed("still saving"):
-            self._checkpoints.finish(trainer)
+            self.checkpoints.finish(trainer)
         if trainer.at_epoch_end:  # an epoch is scored first
             return
         if self._is_due(trainer):
@@ -73,7 +68,7 @@ class Saving(Callback):
             self._save_interim_if_due(trainer)
 
     def on_epoch_end(self, trainer: Trainer) -> None:
-        if self._is_due(trainer) or trainer.batches.epochs_done % self._epochs == 0:
+        if self._is_due(trainer) or trainer.batches.epochs_done % self.epochs == 0:
             self.save(trainer)
         else:
             self._save_interim_if_due(trainer)
@@ -84,12 +79,12 @@ class Saving(Callback):
     def on_train_end(self, trainer: Trainer) -> None:
         if trainer.progress.iteration:
             self.save(trainer)
-        self._checkpoints.finish(trainer)
+        self.checkpoints.finish(trainer)
 
     def save(self, trainer: Trainer, is_interim: bool = False) -> None:
         iteration = trainer.progress.iteration
-        settings = self._settings
-        known_good = self._known_good(trainer) if self._known_good else None
+        settings = self.settings
+        known_good = self.known_good(trainer) if self.known_good else None
         keep_last = settings.keep_last or (1 if settings.keep_every else None)
 
         def tidy(run: RunFolder) -> None:
@@ -99,12 +94,12 @@ class Saving(Callback):
             run.prune(keep_last, settings.keep_every, known_good)
 
         if iteration == self._saved_at:
-            self._checkpoints.change(trainer, tidy)
+            self.checkpoints.change(trainer, tidy)
             return
         self._saved_at = iteration
-        folder = self._checkpoints.run.step(iteration)
+        folder = self.checkpoints.run.step(iteration)
         line = f"  successfully saved checkpoint at iteration {iteration:7d} to {folder}"
-        self._checkpoints.save(trainer, folder, tidy, line, is_interim=is_interim)
+        self.checkpoints.save(trainer, folder, tidy, line, is_interim=is_interim)
         self._last_save_time = time.monotonic()
 
     def _save_interim_if_due(self, trainer: Trainer) -> None:
@@ -113,7 +108,7 @@ class Saving(Callback):
             self.save(trainer, is_interim=True)
 
     def _is_due(self, trainer: Trainer) -> bool:
-        return trainer.is_at(self._settings.save_interval) or trainer.is_at(self._settings.keep_every)
+        return trainer.is_at(self.settings.save_interval) or trainer.is_at(self.settings.keep_every)
 
 
 class Records(Callback):

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -18,42 +19,38 @@ from megatrain.training.trainer import Callback, Trainer
 _LEAVING_SECONDS = 2
 
 
+@dataclass
 class ExitConditions(Callback):
-    def __init__(
-        self,
-        settings: TrainingSettings,
-        checkpoints: CheckpointManager | None,
-        started: float,
-        launchers: Sequence[psutil.Process],
-    ) -> None:
-        self._settings = settings
-        self._checkpoints = checkpoints
-        self._started = started
-        self._launchers = launchers
-        self._last_end: float | None = None
-        self._longest_iteration = 0.0  # with its validation; the first, which compiles, does not count
+    """Stops the run at `--exit-interval`, ahead of its time limit, or once its launcher has died."""
+
+    settings: TrainingSettings
+    checkpoints: CheckpointManager | None
+    started: float
+    launchers: Sequence[psutil.Process]
+    _last_end: float | None = None
+    _longest_iteration: float = 0.0  # with its validation; the first, which compiles, does not count
 
     def on_train_begin(self, trainer: Trainer) -> None:
-        if minutes := self._settings.exit_duration_in_mins:
+        if minutes := self.settings.exit_duration_in_mins:
             trainer.votes.ask("time is up", lambda: self._seconds_to_the_next_exit(trainer) >= 60 * minutes)
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
         now = time.monotonic()
         self._longest_iteration = max(self._longest_iteration, now - (self._last_end or now))
         self._last_end = now
-        interval = self._settings.exit_interval
-        minutes = self._settings.exit_duration_in_mins
+        interval = self.settings.exit_interval
+        minutes = self.settings.exit_duration_in_mins
         if interval and trainer.progress.iteration % interval == 0:
             trainer.stop_all(f"--exit-interval {interval}")
         if minutes and trainer.votes.passed("time is up"):
             trainer.stop_all(f"--exit-duration-in-mins {minutes:g}")
-        if not all(map(is_alive, self._launchers)):
+        if not all(map(is_alive, self.launchers)):
             trainer.stop("the launcher has died")
 
     def _seconds_to_the_next_exit(self, trainer: Trainer) -> float:
         """Return the seconds from the start to the exit, if the run went on for one more iteration and then saved."""
-        saving = self._checkpoints.seconds_to_leave(trainer) if self._checkpoints else 0
-        return time.monotonic() - self._started + self._longest_iteration + saving + _LEAVING_SECONDS
+        saving = self.checkpoints.seconds_to_leave(trainer) if self.checkpoints else 0
+        return time.monotonic() - self.started + self._longest_iteration + saving + _LEAVING_SECONDS
 
 
 class SkipStreak(Callback):

@@ -52,43 +52,34 @@ class Selection:
         return sign * scores[name] > (sign * best[name] if best else -math.inf)
 
 
+@dataclass
 class BestModel(Callback):
     """Tags the best checkpoint. NaN never wins, and a tie keeps the earlier one.
 
     The best folder holds its own score, and a resume reads it from there: that stays true if the run was killed between
-    tagging a best and its next save. `resumed_from` is the run folder whose checkpoint this run goes on from.
-    `samples` identifies what a validation scores, by its size or content: scores over others can't be compared.
-    Where that is only a size, `content` tells whether the samples are still the same.
+    tagging a best and its next save.
     """
 
-    def __init__(
-        self,
-        checkpoints: CheckpointManager | None,
-        resumed_from: RunFolder | None,
-        samples: int | str | None,
-        content: Content | None,
-        selection: Selection,
-    ) -> None:
-        self._checkpoints = checkpoints
-        self._resumed_from = resumed_from
-        self.samples = samples
-        self._content = content
-        self._checksums: Checksums | None = None
-        self.has_other_content = False  # than when the run last saved
-        self.selection = selection
-        self.iteration: int | None = None
-        self.epoch: int | None = None
-        self.scores: dict[str, float] | None = None
-        self._outdated: str | None = None  # why the scores to come can't be compared with the best's
+    checkpoints: CheckpointManager | None
+    resumed_from: RunFolder | None  # which holds the checkpoint that this run goes on from
+    samples: int | str | None  # what a validation scores, by size or content: scores over others can't be compared
+    content: Content | None  # where that is only a size, tells whether the samples are still the same
+    selection: Selection
+    iteration: int | None = None
+    epoch: int | None = None
+    scores: dict[str, float] | None = None
+    has_other_content: bool = False  # than when the run last saved
+    _checksums: Checksums | None = None
+    _outdated: str | None = None  # why the scores to come can't be compared with the best's
 
     def on_train_begin(self, trainer: Trainer) -> None:
-        if self._checkpoints is None:
+        if self.checkpoints is None:
             return
         before = self._checksums
         self._checksums = self._read_content(trainer, before)
         self.has_other_content = checksums_differ(before, self._checksums)
-        own = self._checkpoints.run
-        source = self._resumed_from
+        own = self.checkpoints.run
+        source = self.resumed_from
         is_own = source is not None and source.path.resolve() == own.path.resolve()
         if not is_own and trainer.ranks.share(own.find_best()):
             self._drop(trainer, "superseded", "belongs to an attempt that saved no checkpoint")
@@ -101,9 +92,7 @@ class BestModel(Callback):
             if is_own:
                 self._drop(trainer, "damaged", f"is damaged ({damage})")
             else:
-                self._checkpoints.logger.say(
-                    f"warning: {folder} is damaged ({damage}), so this run starts with no best"
-                )
+                self.checkpoints.logger.say(f"warning: {folder} is damaged ({damage}), so this run starts with no best")
             return
         folder, manifest = best.folder, best.manifest
         stored = manifest.state["callbacks"]["megatrain.BestModel#0"]
@@ -119,7 +108,7 @@ class BestModel(Callback):
         self.iteration = manifest.iteration
         self.epoch = stored.get("epoch")
         self.scores = manifest.scores
-        self._checkpoints.change(trainer, lambda run: _adopt(run, folder, manifest, self.epoch))
+        self.checkpoints.change(trainer, lambda run: _adopt(run, folder, manifest, self.epoch))
 
     def on_iteration_begin(self, trainer: Trainer) -> None:
         self._drop_if_outdated(trainer)
@@ -134,7 +123,7 @@ class BestModel(Callback):
         self.iteration = iteration
         self.epoch = trainer.epoch
         self.scores = scores
-        if checkpoints := self._checkpoints:
+        if checkpoints := self.checkpoints:
             tag = partial(RunFolder.point_best, iteration=iteration, epoch=self.epoch, scores=finite(scores))
             line = f"  tagged iteration {iteration} as the best so far, in {checkpoints.run.best}"
             checkpoints.save(trainer, checkpoints.run.best_step(iteration), tag, line, scores)
@@ -156,7 +145,7 @@ class BestModel(Callback):
 
     def _read_content(self, trainer: Trainer, before: Checksums | None) -> Checksums | None:
         with trainer.ranks.together():
-            own = self._content(before) if self._content and trainer.ranks.is_first else None
+            own = self.content(before) if self.content and trainer.ranks.is_first else None
         return trainer.ranks.share(own)
 
     def _drop_if_outdated(self, trainer: Trainer) -> None:
@@ -166,9 +155,9 @@ class BestModel(Callback):
             self._outdated = None
 
     def _drop(self, trainer: Trainer, suffix: str, why: str) -> None:
-        assert self._checkpoints is not None
-        self._checkpoints.logger.say(f"warning: {self._checkpoints.run.best} {why}; it is set aside as *.{suffix}")
-        self._checkpoints.change(trainer, lambda run: run.drop_best(suffix))
+        assert self.checkpoints is not None
+        self.checkpoints.logger.say(f"warning: {self.checkpoints.run.best} {why}; it is set aside as *.{suffix}")
+        self.checkpoints.change(trainer, lambda run: run.drop_best(suffix))
         self.iteration = self.epoch = self.scores = None
 
 

@@ -1,11 +1,11 @@
 """Loads a run's best weights for its closing test."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from megatrain.checkpoint.reader import Checkpoint, HeldWeights, copied_to_host
 from megatrain.contracts import Piece
-from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
 from megatrain.training.trainer import Trainer
 from megatrain.training.validation.best_model import BestModel
 
@@ -13,13 +13,12 @@ from megatrain.training.validation.best_model import BestModel
 class BestWeights:
     """Puts a run's best weights into the engine for a while, and then the final ones again from the last save.
 
-    A run with no folder may `hold` its best weights in host memory, apart from the frozen ones `in_base`.
+    A run with no folder may `hold` its best weights in host memory, apart from the frozen ones.
     """
 
-    def __init__(self, best: BestModel, checkpoints: CheckpointManager | None, in_base: Collection[str]) -> None:
+    def __init__(self, best: BestModel) -> None:
         self._best = best
-        self._checkpoints = checkpoints
-        self._in_base = in_base
+        self._checkpoints = best.checkpoints
         self._held: list[Piece] = []
 
     def hold(self, trainer: Trainer) -> None:
@@ -27,7 +26,7 @@ class BestWeights:
         if self._best.iteration == trainer.progress.iteration and self._checkpoints is None:
             self._held.clear()
             if not trainer.is_complete:
-                self._held = self._copy(trainer)
+                self._held = _copy(trainer)
 
     @contextmanager
     def loaded(self, trainer: Trainer) -> Iterator[tuple[int, int | None]]:
@@ -37,23 +36,29 @@ class BestWeights:
         if best.iteration is None or best.iteration == last or not (self._checkpoints or self._held):
             yield last, trainer.epoch
         elif checkpoints := self._checkpoints:
-            checkpoints.load_weights(trainer, Checkpoint(checkpoints.run.best_step(best.iteration), trainer.ranks))
+            _load_saved(trainer, checkpoints.run.best_step(best.iteration))
             yield best.iteration, best.epoch
-            checkpoints.load_weights(trainer, Checkpoint(checkpoints.run.step(last), trainer.ranks))
+            _load_saved(trainer, checkpoints.run.step(last))
         else:
-            final = self._copy(trainer)
-            self._load(trainer, self._held)
+            final = _copy(trainer)
+            _load_held(trainer, self._held)
             yield best.iteration, best.epoch
-            self._load(trainer, final)
+            _load_held(trainer, final)
 
     @property
     def is_selected(self) -> bool:
         return self._best.iteration is not None
 
-    def _copy(self, trainer: Trainer) -> list[Piece]:
-        return copied_to_host(trainer.engine.owned_pieces(False, self._in_base))
 
-    def _load(self, trainer: Trainer, pieces: list[Piece]) -> None:
-        weights = HeldWeights(pieces, trainer.engine.aliases(), trainer.ranks)
-        trainer.engine.load_weights(weights, without=self._in_base)
-        trainer.engine.load_averages(weights, set(weights.pieces))
+def _copy(trainer: Trainer) -> list[Piece]:
+    return copied_to_host(trainer.engine.owned_pieces(False, trainer.names_in_base))
+
+
+def _load_saved(trainer: Trainer, folder: Path) -> None:
+    checkpoint = Checkpoint(folder, trainer.ranks)
+    trainer.load_weights(checkpoint, checkpoint.manifest.tensors)
+
+
+def _load_held(trainer: Trainer, pieces: list[Piece]) -> None:
+    weights = HeldWeights(pieces, trainer.engine.aliases(), trainer.ranks)
+    trainer.load_weights(weights, set(weights.pieces))

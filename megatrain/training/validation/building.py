@@ -1,6 +1,6 @@
 """Builds a run's validation, its choice of the best, and its closing test."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,7 +33,6 @@ def build_scoring(
     context: Context,
     checkpoints: CheckpointManager | None,
     save: Callable[[Trainer], None] | None,
-    names_in_base: Collection[str],
     logger: RunLogger,
 ) -> Scoring:
     data, scorer, reports = run_spec.data, run_spec.code.scorer, run_spec.settings.reports
@@ -62,7 +61,7 @@ def build_scoring(
 
     test = scored_sets({"test": data.test} if data.test else {})
     tester = Evaluator("test", test, lambda: {"test": describer.describe(test["test"])}, context, logger)
-    return Scoring(best, validation, ClosingTest(tester, BestWeights(best, checkpoints, names_in_base), checkpoints))
+    return Scoring(best, validation, ClosingTest(tester, BestWeights(best), checkpoints))
 
 
 def _best(run_spec: RunSpec, sets: Mapping[str, ScoredSet], checkpoints: CheckpointManager | None) -> BestModel:

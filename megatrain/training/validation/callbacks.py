@@ -1,6 +1,7 @@
 """Validation at an interval, with early stopping, and the closing test of the best weights."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from megatrain.distributed.ranks import is_shared
@@ -12,6 +13,7 @@ from megatrain.training.validation.best_weights import BestWeights
 from megatrain.training.validation.evaluator import BEFORE_THE_FIRST, Evaluator
 
 
+@dataclass
 class Validation(Callback):
     """Scores the model at each `interval`, and ends a run that has ceased to improve.
 
@@ -20,26 +22,17 @@ class Validation(Callback):
 
     stored_name = "EpochScores"
 
-    def __init__(
-        self,
-        evaluator: Evaluator,
-        interval: Interval,
-        best: BestModel,
-        patience: int | None,
-        save: Callable[[Trainer], None] | None,
-        scores_start: bool,
-    ) -> None:
-        self._evaluator = evaluator
-        self._interval = interval
-        self._best = best
-        self._patience = patience
-        self._save = save
-        self._scores_start = scores_start  # the pretrained weights, whose scores are only logged
-        self._since_best = 0
-        self._is_owed = False
+    evaluator: Evaluator
+    interval: Interval
+    best: BestModel
+    patience: int | None
+    save: Callable[[Trainer], None] | None
+    scores_start: bool  # the pretrained weights, whose scores are only logged
+    _since_best: int = 0
+    _is_owed: bool = False
 
     def on_train_begin(self, trainer: Trainer) -> None:
-        if self._scores_start:
+        if self.scores_start:
             self._measure(trainer, None if trainer.epoch is None else BEFORE_THE_FIRST)
         if self._is_owed:
             self._validate(trainer)
@@ -50,14 +43,14 @@ class Validation(Callback):
             self.on_epoch_end(trainer)
 
     def on_epoch_end(self, trainer: Trainer) -> None:
-        if not self._interval.ends_at(trainer):
+        if not self.interval.ends_at(trainer):
             return
         try:
             self._validate(trainer)
         except Exception as error:
-            if self._save and is_shared(error):
+            if self.save and is_shared(error):
                 self._is_owed = True
-                self._save(trainer)
+                self.save(trainer)
             raise
         self._check_patience(trainer)
 
@@ -65,20 +58,20 @@ class Validation(Callback):
         self._is_owed = False
         if scores := self._measure(trainer, trainer.epoch):
             trainer.notify("on_validation_end", scores)
-            self._since_best = 0 if self._best.iteration == trainer.progress.iteration else self._since_best + 1
+            self._since_best = 0 if self.best.iteration == trainer.progress.iteration else self._since_best + 1
 
     def _measure(self, trainer: Trainer, epoch: int | None) -> dict[str, float]:
         """Return the scores that compete for the best. There are none if the user's scorer withholds its own."""
-        results = self._evaluator.evaluate(trainer, trainer.progress.iteration, epoch)
-        if not (results.own if self._evaluator.scorer else results.scores):
+        results = self.evaluator.evaluate(trainer, trainer.progress.iteration, epoch)
+        if not (results.own if self.evaluator.scorer else results.scores):
             return {}
         with trainer.ranks.together():
-            self._best.selection.settled(results.scores)  # which raises if they can't select it
+            self.best.selection.settled(results.scores)  # which raises if they can't select it
         return results.scores
 
     def _check_patience(self, trainer: Trainer) -> None:
-        if self._patience and self._since_best >= self._patience and not trainer.is_complete:
-            self._evaluator.logger.say(f"stopping early: no new best within --early-stopping-patience {self._patience}")
+        if self.patience and self._since_best >= self.patience and not trainer.is_complete:
+            self.evaluator.logger.say(f"stopping early: no new best within --early-stopping-patience {self.patience}")
             trainer.end_here()
 
     def state_dict(self) -> dict[str, Any]:
@@ -89,28 +82,28 @@ class Validation(Callback):
         self._is_owed = state["is_owed"]
 
 
+@dataclass
 class ClosingTest(Callback):
     """Tests the best weights of a complete run. With no folder, only a run of epochs holds on to those."""
 
-    def __init__(self, evaluator: Evaluator, best: BestWeights, checkpoints: CheckpointManager | None) -> None:
-        self._evaluator = evaluator
-        self._best = best
-        self._checkpoints = checkpoints
-        self.scores: dict[str, float] | None = None
+    evaluator: Evaluator
+    best: BestWeights
+    checkpoints: CheckpointManager | None
+    scores: dict[str, float] | None = None
 
     def on_validation_end(self, trainer: Trainer, scores: dict[str, float]) -> None:
-        if self._evaluator.sets and trainer.epoch is not None:
-            self._best.hold(trainer)
+        if self.evaluator.sets and trainer.epoch is not None:
+            self.best.hold(trainer)
 
     def on_train_end(self, trainer: Trainer) -> None:
-        if not (self._evaluator.sets and trainer.is_complete):
+        if not (self.evaluator.sets and trainer.is_complete):
             return
-        if not self._best.is_selected:
-            self._evaluator.logger.say("note: no score selected a best, so the final weights are tested")
-        with self._best.loaded(trainer) as (iteration, epoch):
-            results = self._evaluator.evaluate(trainer, iteration, epoch)
+        if not self.best.is_selected:
+            self.evaluator.logger.say("note: no score selected a best, so the final weights are tested")
+        with self.best.loaded(trainer) as (iteration, epoch):
+            results = self.evaluator.evaluate(trainer, iteration, epoch)
         self.scores = results.scores
-        if self._checkpoints:
+        if self.checkpoints:
             when = ({} if epoch is None else {"epoch": epoch}) | {"iteration": iteration}
             record = {**self.scores, "type": "test", **when} if self.scores else None
-            self._checkpoints.change(trainer, lambda run: run.write_test(record, results.predictions))
+            self.checkpoints.change(trainer, lambda run: run.write_test(record, results.first_set.predictions))

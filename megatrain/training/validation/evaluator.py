@@ -1,11 +1,11 @@
 """One validation or test: the scores of its sets, of the user's scorer and of the benchmarks."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
+from megatrain.contracts import Evaluation
 from megatrain.monitor.run_logger import RunLogger, named_line, scores_line, validation_lines
 from megatrain.monitor.scores import merge_set_scores
 from megatrain.tasks.harness.benchmarks import Benchmarks
@@ -23,8 +23,7 @@ class Results:
     own: dict[str, float]  # the user's scores
     of_sets: dict[str, float]
     of_benchmarks: dict[str, float]
-    corpora: dict[str, dict[str, float]]  # of the first set
-    predictions: Sequence[dict[str, Any]]
+    first_set: Evaluation
     duration_ms: float
 
     @property
@@ -71,13 +70,12 @@ class Evaluator:
                 of_benchmarks = self.benchmarks.scores(self.context, self.logger.say) if self.benchmarks else {}
         of_sets = merge_set_scores({name: each.scores for name, each in by_set.items()})
         own, of_sets, of_benchmarks = trainer.ranks.share((own, of_sets, of_benchmarks))
-        corpora, predictions = next(((each.corpora, each.predictions) for each in by_set.values()), ({}, ()))
         duration = round(1000 * (time.perf_counter() - started), 3)
-        return Results(own, of_sets, of_benchmarks, corpora, predictions, duration)
+        return Results(own, of_sets, of_benchmarks, next(iter(by_set.values()), Evaluation({})), duration)
 
     def _log_iteration(self, results: Results, iteration: int, scored: dict[str, Scored]) -> None:
         """Write Megatron's lines, and a record with each score as a key."""
-        logger = self.logger
+        logger, corpora = self.logger, results.first_set.corpora
         when = f"iteration {iteration}" + (" on test set" if self.split == "test" else "")
         if results.of_sets:
             logger.say(*validation_lines(when, results.of_sets["loss"]))
@@ -85,14 +83,12 @@ class Evaluator:
             logger.say(named_line("scores", results.own | results.of_sets | results.own))
         if results.of_benchmarks:
             logger.say(named_line(f"benchmarks at {when}", results.of_benchmarks))
-        for name, own in results.corpora.items():
+        for name, own in corpora.items():
             logger.say(named_line(f"corpus {name}", own))
             logger.plot(f"{self.split}/{name}", iteration, own)
         if results.scores:
             details = {"scored": scored, "iteration": iteration, "duration_ms": results.duration_ms}
-            logger.record(
-                self.split, **results.scores | ({"corpora": results.corpora} if results.corpora else {}) | details
-            )
+            logger.record(self.split, **results.scores | ({"corpora": corpora} if corpora else {}) | details)
 
     def _log_epoch(self, results: Results, iteration: int, epoch: int, scored: dict[str, Scored]) -> None:
         """Write GLM's line, and a record of the epoch or of its test."""

@@ -1,8 +1,6 @@
 """Scores one set: as a whole, corpus by corpus, and in bits per byte."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,13 +12,6 @@ from megatrain.tasks.lm import LanguageModelling
 from megatrain.training.context import Context
 
 BITS = "bits_per_byte"
-
-
-@dataclass(frozen=True)
-class SetScores:
-    scores: dict[str, float]
-    corpora: dict[str, dict[str, float]]  # of a blend
-    predictions: Sequence[dict[str, Any]]
 
 
 def counts_bytes(task: Task) -> bool:
@@ -38,7 +29,7 @@ class ScoredSet:
         self._context = context
         self._parts: dict[str, Any] = batches.by_corpus() if isinstance(batches, EvaluationBatches) else {"": batches}
 
-    def score(self) -> SetScores:
+    def score(self) -> Evaluation:
         """Return the task's scores of a whole set, or the loss of a sampled one. All ranks call this."""
         each: list[dict[str, float]] = []
         with self._context.sharder.ranks.around_users_code():
@@ -53,7 +44,7 @@ class ScoredSet:
             if name
         }
         bits = _bits(evaluation.scores, *map(sum, zip(*self._sizes, strict=True)))
-        return SetScores(evaluation.scores | bits, corpora, evaluation.predictions)
+        return Evaluation(evaluation.scores | bits, evaluation.predictions, corpora)
 
     @cached_property
     def _sizes(self) -> list[list[float]]:
