@@ -61,7 +61,7 @@ def _inputs(choices: Choices) -> Iterator[tuple[str, str]]:
 
 
 def _named_by(name: str) -> list[Path] | list[str]:
-    """A remote glob is left out: looking at each of its thousands of files would take minutes."""
+    """Return what a name or a glob means. A remote glob is left out, since checking its files would take minutes."""
     if not is_pattern(name):
         return [name]
     return [] if is_url(name) else matching_files(name)

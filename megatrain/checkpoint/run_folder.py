@@ -169,7 +169,7 @@ class RunFolder:
                 self.atomic.prune(folder)
 
     def remove(self, folder: Path) -> None:
-        """A kill never leaves half a checkpoint under a checkpoint's name."""
+        """Remove a checkpoint, so that a kill never leaves half of it under its name."""
         self.atomic.remove(folder)
 
     def set_aside(self, folder: Path, reason: str) -> Path:

@@ -92,7 +92,7 @@ def _write(name: str, text: str, flag: str, overwrite: bool) -> None:
 
 
 def _check_outputs(settings: LogsSettings, sources: Sequence[Source]) -> None:
-    """`--csv a.log b.log` must not cost the user a log."""
+    """Refuse an output that would replace a log, as `--csv a.log b.log` would."""
     for flag, name, suffixes in [("--html", settings.html, (".html", ".htm")), ("--csv", settings.csv, (".csv",))]:
         if name is None or name == "-" or not os.path.exists(path := Path(name).expanduser()):
             continue

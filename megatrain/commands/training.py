@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def start_from_python(parts: Mapping[str, Any], settings: Mapping[str, Any], by_epochs: bool) -> "Result":
-    """`parts` are the keywords that take an object. Given text or a path, each is the flag of that name instead."""
+    """Train from keywords. `parts` are those that take an object. Given text or a path, each is a flag instead."""
     if not (parts.get("forward_step") or parts.get("collate_fn")) and isinstance(parts.get("task"), str | None):
         parts = {name: _saved_if_raw(value, settings.get("data_cache_path")) for name, value in parts.items()}
     named: dict[str, Any] = {name: value for name, value in parts.items() if isinstance(value, str | os.PathLike)}

@@ -48,7 +48,7 @@ def read_keywords(values: Mapping[str, Any], options: Mapping[str, Option], labe
 
 
 def _window(given: Any, label: str) -> Any:
-    """Megatron gives the tokens to the left and to the right, and does not count the token itself."""
+    """Read a window's size. Megatron gives the tokens to the left and right, without the token itself."""
     sides = re.fullmatch(r"[(\[]?\s*(\d{1,18})\s*,\s*(-?\d+)\s*[)\]]?", str(given).strip())
     if sides and sides[2] != "0":
         raise InputError(f"{label} {given} must end in 0, since no token sees a later one; try {sides[1]},0")

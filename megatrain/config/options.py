@@ -103,7 +103,7 @@ class Option:
 
 
 def _convert(value: Any, kind: type) -> Any:
-    """`value` as a `kind`, or None if it is not one."""
+    """Return `value` as a `kind`, or None if it is not one."""
     if kind is bool:
         return {"true": True, "false": False}.get(str(value).strip().lower())
     if isinstance(value, bool):

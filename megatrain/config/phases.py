@@ -31,7 +31,7 @@ _OPTIONS = {
 def resolve_phases(
     request: Request, resolver: Callable[[Request], Settings], phases: Mapping[str, Mapping[str, Any]], has_scores: bool
 ) -> list[PhaseSettings]:
-    """`--phase-settings` overrides the settings that the task gives its `phases`, and those override the run's."""
+    """Return each phase's settings: those of `--phase-settings`, else the task's, else the run's."""
     flagged = _flagged_choices(request.section(TrainingSettings).phase_settings, list(phases))
     resolved = []
     for name, own in phases.items():

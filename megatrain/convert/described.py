@@ -57,7 +57,7 @@ class DescribedModel(StoredModel):
         return open_tokenizer(TokenizerSettings(tokenizer=self.name), str) if self._has_tokenizer else None
 
     def close(self) -> None:
-        """No file is open."""
+        """Do nothing, since no file is open."""
 
 
 def open_description(name: str, flag: str) -> DescribedModel | None:

@@ -157,7 +157,7 @@ class ConvertedModel(HuggingFaceModel):
         return torch.cat(rows).float().flatten()[start - first * width : stop - first * width]
 
     def close(self) -> None:
-        """No file stays open between reads."""
+        """Do nothing, since no file stays open between reads."""
 
     def _is_in_a_named_layer(self, name: str) -> bool:
         """Return whether a tensor is of the user's code, which is not run here, so that only the files describe it."""

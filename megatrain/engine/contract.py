@@ -45,7 +45,7 @@ class Inference(Protocol):
         """Return the `loss`, its terms and the metrics: first of all the parts together, and then of each."""
 
     def infer(self, step: Callable[[nn.Module, Batch], Any], batch: MicroBatch) -> Any:
-        """`step(model, batch.data)`, in evaluation mode."""
+        """Return `step(model, batch.data)`, in evaluation mode."""
 
 
 class Engine(Inference, Protocol):
@@ -67,7 +67,7 @@ class Engine(Inference, Protocol):
     def last_rates(self) -> list[float]: ...
 
     def owned_pieces(self, with_optimizer: bool, without: Collection[str] = ()) -> Iterator[Piece]:
-        """This rank's part of the tensors. Over all ranks, each element appears once."""
+        """Yield this rank's part of the tensors. Over all ranks, each element appears once."""
 
     def aliases(self) -> dict[str, str]: ...
 

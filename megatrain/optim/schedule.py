@@ -50,7 +50,7 @@ class _Plateau:
 
 
 class Schedule:
-    """`shape` gives each step's rate in place of the settings."""
+    """Gives each step's learning rate: from the settings, or from a `shape` in their place."""
 
     def __init__(self, settings: ScheduleSettings, shape: Callable[[int], float] | None = None) -> None:
         self.steps = 0

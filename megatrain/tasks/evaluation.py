@@ -114,7 +114,7 @@ def _table_eval_set(
     frame: Frame,
     say: Callable[[str], None],
 ) -> EvalSet:
-    """`of_the_run` holds the run's own settings for tables, if it was trained on this task."""
+    """Open a table to score. `of_the_run` holds the run's settings for tables, if it was trained on this task."""
     settings = build(EvaluateSettings, choices)
     asked = build(TableSettings, choices)
     labels = stored.labels or [entry.partition("=")[0].strip() for entry in asked.label_words]

@@ -27,5 +27,5 @@ class TaskKind:
         return flag in (*_COMMON_FLAGS, *self.cloze_flags, *own)
 
     def needs_output_layer(self, pattern: str | None) -> bool:
-        """With a pattern, the language model's own output layer scores the labels."""
+        """Return whether the model needs a layer for the labels. With a pattern, its own layer scores them."""
         return self.has_output_layer and not pattern

@@ -21,7 +21,7 @@ from megatrain.tasks.texts import open_texts
 def open_data(
     settings: Settings, datasets: Sequence[Any], learner: Learner, has_epochs: bool, say: Callable[[str], None]
 ) -> RunData:
-    """`datasets` are the user's for training, validation and test, or three times None."""
+    """Open the files that the settings name, or else the user's `datasets` for training, validation and test."""
     files = settings.finetuning
     has_datasets = any(dataset is not None for dataset in datasets)
     if has_datasets and (files.train_data or settings.reports.valid_data or files.test_data):

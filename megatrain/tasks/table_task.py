@@ -111,7 +111,7 @@ class _Tally:
 
 
 class TableTask(ScoredTask):
-    """It is made from the training table, which settles the columns and labels of the others.
+    """Turns rows into examples, a loss and scores. The training table settles the others' columns and labels.
 
     Each example has `sequences` for the model, and may have a `label` or a `prompt`.
     """

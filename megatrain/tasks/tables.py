@@ -136,7 +136,7 @@ def _tokenizer(
 
 
 def _packing(model: ModelSettings) -> Packing:
-    """One row has no padding, and a CPU's attention skips the other sequences in it at no cost.
+    """Choose how a batch is packed. One row has no padding, and a CPU's attention skips its other sequences for free.
 
     Dropout is drawn by a token's place in the batch, so a model that has it keeps the rows of its stored runs. So does
     a mixture that counts the padding, for its capacity or for a balancing loss over each pass.

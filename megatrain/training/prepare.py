@@ -124,7 +124,7 @@ def _with_lengths(request: Request, settings: Settings, data: RunData, device: s
 
 
 def _with_length_of_rows(request: Request, settings: Settings, data: RunData, device: str) -> Request:
-    """Where the rows have made the length large, the same global batch takes more and smaller micro-batches."""
+    """Add the length that fits the rows. If it is large, the global batch takes more and smaller micro-batches."""
     assert data.seq_length is not None
     fitted = Choice(data.seq_length, f"--seq-length {data.seq_length} (from the data)")
     request = replace(request, choices=request.choices | {"seq_length": fitted})

@@ -46,7 +46,7 @@ def assume_speed(run_spec: RunSpec, world_size: int, device: str) -> RunSpec:
 
 
 def _compiles(run_spec: RunSpec, world_size: int, device: str) -> bool:
-    """Compiled code rounds otherwise, so a bitwise run chooses as if it had one data-parallel rank."""
+    """Return whether to compile. That changes the rounding, so a bitwise run chooses as for one replica."""
     engine = run_spec.settings.engine
     if engine.bitwise and not run_spec.has_fixed_shapes:
         if engine.compile:

@@ -35,7 +35,7 @@ class Callback:
         """Called after each iteration, skipped or not."""
 
     def on_epoch_end(self, trainer: "Trainer") -> None:
-        """When finetuning, after the last iteration of each epoch and of the run."""
+        """Called when finetuning, after the last iteration of each epoch and of the run."""
 
     def on_validation_end(self, trainer: "Trainer", scores: dict[str, float]) -> None:
         """Called after each validation, and before that iteration's save."""

@@ -173,7 +173,7 @@ def refuse_unsupported(config: Mapping[str, Any], name: str) -> None:
 
 
 def _is_on(value: Any) -> bool:
-    """A section is on if it has no switches, or one of them is true."""
+    """Return whether a section is on: it has no switches, or one of them is true."""
     switches = list(_switches_in(value))
     return any(switches) if switches else bool(value)
 

@@ -23,7 +23,7 @@ from megatrain.parallel.sequence import own_positions, padded
 
 
 class BuiltInBalancing(Balancing):
-    """Its tensors are (L, E), for the L layers with E experts of the whole model."""
+    """Balances the built-in mixture. Its tensors are (L, E), for the L layers with E experts of the whole model."""
 
     def __init__(self, model: Any, settings: ModelSettings, mesh: Mesh) -> None:
         self._settings = settings

@@ -18,7 +18,7 @@ _MOST_UNDER_WAY = 2
 
 
 class GradientSums:
-    """Every rank sends the same buckets in the same order, from the last layers to the first.
+    """Sums gradients exactly. Every rank sends the same buckets in the same order, from the last layers on.
 
     The `narrow` parameters are summed in 32 bits, and the others in 64: an embedding's rare rows have gradients a
     million times smaller than its common ones, and Adam gives them steps of the same size.

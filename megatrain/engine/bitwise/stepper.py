@@ -42,7 +42,7 @@ class ShardedWeights(Protocol):
 
 
 class BitwiseStepper(Stepper):
-    """It keeps the fp32 masters itself. From ZeRO stage 1 on, each rank has an equal run of every parameter's."""
+    """Takes a bitwise run's steps on fp32 masters of its own. From ZeRO-1 on, ranks have equal runs of each."""
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class BitwiseStepper(Stepper):
             super()._on_gradient(parameter)
 
     def _passes(self, micro_batches: Sequence[MicroBatch]) -> None:
-        """If a gradient outgrows its grid, as all do in the first iteration, every rank takes the passes again."""
+        """Take the passes, and again on every rank if a gradient outgrows its grid, as all do at first."""
         grids = self._sums.grids
         # Each sequence rank has a gradient of each micro-batch, and so has each end of a pipeline for a tied weight.
         self._summands = math.ceil(self.objective.examples / self._micro_batch_size) * self._mesh.sequence.size

@@ -23,7 +23,7 @@ class MuonSettings:
 
 
 def _width_power(settings: MuonSettings) -> float:
-    """An update's spectral norm should not grow with the width, and two of the scales do."""
+    """Return the power that keeps an update's spectral norm from growing with the width, as two scales let it."""
     return 0.0 if settings.muon_scale_mode in ("unit_rms_norm", "shape_scaling") else 0.5
 
 

@@ -71,7 +71,7 @@ class Muon:
         return {"momentum": self._momenta[master]}
 
     def step(self, groups: Sequence[dict[str, Any]], lr: float, steps_taken: int) -> None:
-        """Every rank must call this. It overwrites the gradients with the updates."""
+        """Take a step, overwriting the gradients with the updates. Every rank must call this."""
         for group in groups:
             self._step_group(group, lr, self._mesh.expert_replicas if group["moe"] else self._mesh.replicas)
 

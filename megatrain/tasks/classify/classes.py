@@ -56,7 +56,7 @@ def class_reader(table: Table, column: str, labels: list[str], classes: Classes)
 
 
 def _as_numbers(table: Table, column: str, labels: list[str], may_be_positions: bool) -> dict[str, str]:
-    """A model that knows its classes only by number takes a ClassLabel's numbers, unless its names are those."""
+    """Give a ClassLabel's numbers to a model that knows its classes only so, unless its names are those."""
     numbers = {_as_label(name): str(number) for number, name in enumerate(table.classes[column])}
     if not all(label.removeprefix("-").isdecimal() for label in labels):
         return {}

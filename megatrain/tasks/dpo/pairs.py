@@ -35,7 +35,7 @@ class PairColumns:
 
     @classmethod
     def choose(cls, table: Table, prompts: tuple[str, ...], chosen: str | None, rejected: str | None) -> Self:
-        """The arguments come from the flags, and override any guess."""
+        """Choose the table's columns. The arguments come from the flags, and override any guess."""
         named, chosen, rejected = pair_columns(table, prompts, chosen, rejected)
         is_chat = any(holds_messages(table.rows[0].cells.get(name)) for name in [*named, chosen, rejected])
         if named and not (prompts or is_chat):
@@ -98,7 +98,7 @@ class PairReader:
         return transcript.tokens, [*places, range(last.start, len(transcript.tokens))]
 
     def _prompt(self, row: Row) -> str:
-        """A line feed joins a prompt and its replies, as in `sft`, unless they have white space between them."""
+        """Return the prompt. As in `sft`, a line feed joins it to its replies, unless white space already does."""
         parts = [_raw(row, name) for name in self._columns.prompts if row.cells.get(name) not in (None, "")]
         if self._columns.prompts and not parts:
             raise InputError(f"{row.place}: {self._columns.prompts[-1]} is missing; mend that row")

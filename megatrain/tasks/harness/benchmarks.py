@@ -94,7 +94,7 @@ class Benchmarks:
 
 
 def _named(results: dict[str, Any]) -> dict[str, float]:
-    """The harness's keys are `METRIC,FILTER`. A metric's first filter goes without saying."""
+    """Name the scores. The harness's keys are `METRIC,FILTER`, and a metric's first filter is left out."""
     scores: dict[str, float] = {}
     for key, value in results.items():
         metric, comma, _ = key.partition(",")

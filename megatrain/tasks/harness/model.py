@@ -24,7 +24,7 @@ _LOOKED_BACK = 32  # tokens, for a text that ends generation
 
 
 class HarnessModel(TemplateLM):
-    """With no `context`, it only tokenises the requests, and makes up their answers."""
+    """Answers the harness's requests. With no `context`, it only tokenises them, and makes up the answers."""
 
     def __init__(self, context: Evaluator | None, reader: Reader) -> None:
         super().__init__()

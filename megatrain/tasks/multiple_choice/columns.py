@@ -29,7 +29,7 @@ class QuestionColumns:
 
     @classmethod
     def choose(cls, table: Table, settings: TableSettings, own: ChoiceSettings, needs_label: bool = True) -> Self:
-        """A table with no header has one text, then the choices, and then the label."""
+        """Choose the columns. A table with no header has one text, then the choices, and then the label."""
         label = _label_of(table, settings, needs_label)
         texts = [table.column(name, "--text-columns") for name in settings.text_columns]
         choices = [table.column(name, "--choice-columns") for name in own.choice_columns]
@@ -82,7 +82,7 @@ class QuestionColumns:
         return replace(self, by_text=by_text, classes=classes)
 
     def _is_labelled_by_text(self, row: Row) -> bool:
-        """A JSON number is an index."""
+        """Return whether the labels repeat a choice's text. A JSON number is an index instead."""
         return isinstance(label := row.cells.get(self.label or ""), str) and label.strip() in self.offered(row)
 
     def offered(self, row: Row) -> list[str]:
@@ -96,7 +96,7 @@ class QuestionColumns:
         return [cell(Row(row.place, {"a choice": value}), "a choice") for value in values]
 
     def answer(self, row: Row) -> int:
-        """A label is a choice's number, its letter, its column's name or its text."""
+        """Return the right choice's index. A label is its number, its letter, its column's name or its text."""
         if self.label is None:
             return NO_LABEL
         label = label_of(row, self.label)

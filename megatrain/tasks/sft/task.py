@@ -123,7 +123,7 @@ class SFTTask(TableTask):
             raise TooLong(f"longer than {self.frame.length:,} tokens")
 
     def _sequence(self, ids: list[int], replies: Sequence[Reply]) -> Tokens:
-        """A row that is cut loses the start of its prompt, down to half of the length, and then its end."""
+        """Label the replies. A row that is cut loses its prompt's start, down to half the length, and then its end."""
         length = self.frame.length
         first = max(0, min(len(ids) - length, replies[0].start - length // 2))
         if self.frame.markers:

@@ -13,7 +13,6 @@ from torch import Tensor
 from megatrain.checkpoint.run_folder import REFERENCE_SCORES, RunFolder
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.settings import Settings
-from megatrain.utils import hardware
 from megatrain.data.batches import BatchSharder
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.objective import Replicas
@@ -27,6 +26,7 @@ from megatrain.training.replica import is_worth_dividing, load_replica
 from megatrain.training.resume import StartPoint
 from megatrain.training.sources import open_reference
 from megatrain.training.trainer import Callback, Trainer
+from megatrain.utils import hardware
 from megatrain.utils.files import check_format_version, json_digest, write_atomically
 from megatrain.utils.wording import counted
 

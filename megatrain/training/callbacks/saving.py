@@ -103,7 +103,7 @@ class Saving(Callback):
         self._last_save_time = time.monotonic()
 
     def _save_interim_if_due(self, trainer: Trainer) -> None:
-        """The ranks' clocks differ, so the first to find the time up decides for all."""
+        """Save after a validation, or when the time is up. Clocks differ, so the first rank to find so decides."""
         if self._validated_at == trainer.progress.iteration or trainer.votes.passed("interim save"):
             self.save(trainer, is_interim=True)
 

@@ -149,7 +149,7 @@ class BestModel(Callback):
         return trainer.ranks.share(own)
 
     def _drop_if_outdated(self, trainer: Trainer) -> None:
-        """This waits until the run goes on, so that a finished run keeps its best whatever it is started with."""
+        """Set aside a best that can't be compared, but only once the run goes on: a finished run keeps its own."""
         if self._outdated:
             self._drop(trainer, "superseded", self._outdated)
             self._outdated = None
