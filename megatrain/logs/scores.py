@@ -50,7 +50,7 @@ def score_names(log: Log) -> list[str]:
         names = [name.removeprefix("scores.") for name in log.epochs.columns() if name.startswith("scores.")]
     else:
         names = [name for name in log.validations.columns() if name not in _NO_SCORES]
-        names = sorted((name for name in names if not name.startswith("corpora.")), key=lambda name: name != "loss")
+        names = [name for name in names if not name.startswith("corpora.")]
     return sorted(names, key=lambda name: name != log.settings.get("validation_metric"))
 
 

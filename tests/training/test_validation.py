@@ -7,6 +7,7 @@ import pytest
 
 import megatrain
 from megatrain import InputError
+from megatrain.commands.main import main
 from tests.helpers import TINY, evaluate, records, train, write_documents
 
 
@@ -16,7 +17,7 @@ def scripted(*scores):
     return lambda model, epoch: {"accuracy": remaining.pop(0)}
 
 
-def test_pretraining_stops_early_on_the_users_score_whether_or_not_it_is_interrupted(corpus, tmp_path):
+def test_pretraining_stops_early_on_the_users_score_whether_or_not_it_is_interrupted(corpus, tmp_path, capsys):
     run = {"train_iters": 40, "eval_interval": 2, "early_stopping_patience": 2}
     whole = train(corpus, end_of_epoch_callback=scripted(0.1, 0.5, 0.4, 0.5, 0.9), **run)
     assert (whole.result.iteration, whole.result.best_iteration, whole.result.best_scores["accuracy"]) == (8, 4, 0.5)
@@ -29,6 +30,8 @@ def test_pretraining_stops_early_on_the_users_score_whether_or_not_it_is_interru
         zip([0.1, 0.5, 0.4, 0.5], whole.validations, strict=True)
     )
     assert [each["iteration"] for each in records(tmp_path, "test")] == [4]
+    assert main(["logs", str(tmp_path)]) == 0
+    assert "best accuracy 0.5000 at iteration 4" in capsys.readouterr().out
 
 
 def test_a_pretraining_scorer_gets_the_scored_samples_and_loses_no_work_by_failing(corpus, tmp_path):
