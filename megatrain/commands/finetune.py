@@ -1,26 +1,14 @@
 """`megatrain finetune` and `megatrain.finetune`."""
 
+import inspect
 from typing import TYPE_CHECKING, Any
 
+from megatrain.commands.pretrain import pretrain
 from megatrain.commands.training import start, start_from_python
 from megatrain.config.options import Choices
 
 if TYPE_CHECKING:
     from megatrain.training.run import Result
-
-_PARTS = [
-    "model",
-    "forward_step",
-    "task",
-    "collate_fn",
-    "callbacks",
-    "samples",
-    "train_data",
-    "valid_data",
-    "test_data",
-    "deepspeed_config",
-    "end_of_epoch_callback",
-]
 
 
 def run(choices: Choices) -> None:
@@ -33,5 +21,6 @@ def finetune(**keywords: Any) -> "Result":
     end_of_epoch_callback: `f(model, epoch, summary_writer=None, context=None)`, which returns scores by name or None.
     train_data, valid_data, test_data: datasets, or the files of a built-in task.
     """
-    parts = {name: keywords.pop(name) for name in _PARTS if name in keywords}
+    takes_objects = inspect.signature(pretrain).parameters.keys() - {"settings"}
+    parts = {name: keywords.pop(name) for name in takes_objects if name in keywords}
     return start_from_python(parts, keywords, by_epochs=True)

@@ -88,7 +88,7 @@ def _within_reach_of(card: Card, run_spec: RunSpec) -> RunSpec:
         return run_spec
     if engine.precision == "bf16":
         raise InputError("this card has no bf16 instructions; plan with --precision fp16 or fp32")
-    return replace(run_spec, settings=replace(run_spec.settings, engine=replace(engine, precision="fp32")))
+    return run_spec.with_engine(precision="fp32")
 
 
 def _with_a_split(request: Request, ranks: int, hardware: Hardware) -> Request:

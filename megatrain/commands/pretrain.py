@@ -46,14 +46,5 @@ def pretrain(
     samples: takes the model and a context, and returns text, an `Image` or `Audio` by name.
     end_of_epoch_callback: scores the model at each validation, as for `finetune` but with an `epoch` of None.
     """
-    parts = {
-        "model": model,
-        "forward_step": forward_step,
-        "task": task,
-        "collate_fn": collate_fn,
-        "callbacks": callbacks,
-        "samples": samples,
-        "end_of_epoch_callback": end_of_epoch_callback,
-    }
-    data = {"train_data": train_data, "valid_data": valid_data, "test_data": test_data}
-    return start_from_python({**parts, **data, "deepspeed_config": deepspeed_config}, settings, by_epochs=False)
+    parts = {name: value for name, value in locals().items() if name != "settings"}
+    return start_from_python(parts, settings, by_epochs=False)

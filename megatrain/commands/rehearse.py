@@ -6,7 +6,6 @@ import sys
 import tempfile
 import time
 from contextlib import redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,7 @@ import psutil
 
 from megatrain.checkpoint.manifest import Manifest
 from megatrain.checkpoint.run_folder import RunFolder
-from megatrain.config.compat.deepspeed_keys import MONITORS
-from megatrain.config.options import Choice, Choices, build, flag_of, options_of
+from megatrain.config.options import Choices, build, options_of
 from megatrain.config.presets.registry import assumed_vocabulary
 from megatrain.config.resolve import Request, gather
 from megatrain.config.settings import (
@@ -77,9 +75,7 @@ def _confined(request: Request, folder: Path) -> Request:
             values["vocab_size"] = size
         ids = choices["vocab_size"].value if "vocab_size" in choices else values.get("vocab_size", 256)
         values |= {"data_path": (_random_corpus(folder / "tokens", ids),), "split": "1,0,0"}
-    choices |= {name: Choice(value, f"{flag_of(name)} {value} (from rehearse)") for name, value in values.items()}
-    rest = {key: value for key, value in request.deepspeed.rest.items() if key not in MONITORS}
-    return replace(request, choices=choices, deepspeed=replace(request.deepspeed, rest=rest))
+    return request.as_trial("rehearse", _DROPPED, **values)
 
 
 def _random_corpus(prefix: Path, ids: int) -> str:

@@ -1,13 +1,14 @@
 """Merges the sources of settings and works out the values that depend on others."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from megatrain.config import settings as sections
 from megatrain.config.checks import check_combinations, check_finetuning, check_pretraining
 from megatrain.config.compat.deepspeed_json import DeepSpeedJson, read_deepspeed_json
+from megatrain.config.compat.deepspeed_keys import MONITORS
 from megatrain.config.compat.megatron import (
     LENGTHS,
     OtherTrainersSettings,
@@ -49,6 +50,13 @@ class Request:
 
     def section(self, section: type) -> Any:
         return build(section, self.choices)
+
+    def as_trial(self, command: str, without: Container[str], **values: Any) -> "Request":
+        """Return the request for a run that leaves no trace: `without` some flags, with other values and no monitor."""
+        own = {name: Choice(value, f"{flag_of(name)} {value} (from {command})") for name, value in values.items()}
+        choices = {name: choice for name, choice in self.choices.items() if name not in without} | own
+        rest = {key: value for key, value in self.deepspeed.rest.items() if key not in MONITORS}
+        return dataclasses.replace(self, choices=choices, deepspeed=dataclasses.replace(self.deepspeed, rest=rest))
 
 
 def gather(flags: Choices, deepspeed_config: Mapping[str, Any] | None = None, by_epochs: bool | None = None) -> Request:

@@ -15,10 +15,10 @@ from megatrain.models.calling import logits_of, summed_loss
 class LanguageModelling(ScoredTask):
     """Trains the built-in transformer, or any module that maps tokens (B, S) to logits (B, S, V)."""
 
-    score_names = ("loss", "perplexity")
+    score_names: Sequence[str] = ("loss", "perplexity")
 
     def phases(self, model: nn.Module) -> Sequence[Phase]:
-        return [Phase("model", model, token_counts, token_losses)]
+        return [Phase("model", model, _token_counts, _token_losses)]
 
     def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
         return logits_of(model, batch), batch["labels"]
@@ -28,12 +28,12 @@ class LanguageModelling(ScoredTask):
         return Evaluation({"loss": loss, "perplexity": math.exp(min(loss, 20))})
 
 
-def token_counts(batch: Mapping[str, Tensor]) -> dict[str, int]:
+def _token_counts(batch: Mapping[str, Tensor]) -> dict[str, int]:
     if not isinstance(batch, Mapping) or not {"tokens", "labels"} <= batch.keys():
         raise InputError('the lm task needs examples with "tokens" and "labels"; for other data, pass a forward_step')
     return {"lm": int((batch["labels"] != NO_LABEL).sum())}
 
 
-def token_losses(model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Loss]:
+def _token_losses(model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Loss]:
     # The count stays on the device, so that the host runs ahead of it.
     return {"lm": Loss(summed_loss(model, batch), (batch["labels"] != NO_LABEL).sum())}

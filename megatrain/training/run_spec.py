@@ -1,7 +1,7 @@
 """What a run is built from. The loop and the callbacks never see it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from megatrain.config.phases import resolve_phases
@@ -60,6 +60,9 @@ class RunSpec:
             self.start_point.lineage["started_from"] if isinstance(self.task, ComparingTask) else {}
         )
         return starts["load_pretrained"]["fingerprint"] if starts else None
+
+    def with_engine(self, **values: Any) -> "RunSpec":
+        return replace(self, settings=replace(self.settings, engine=replace(self.settings.engine, **values)))
 
     def settings_of(self, phases: Sequence[Phase]) -> list[PhaseSettings]:
         """Resolve the settings of each phase. Phases exist only once the model is built."""

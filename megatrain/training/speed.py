@@ -1,7 +1,6 @@
 """Settles the choices that depend on the hardware: the precision, and whether to compile."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 
@@ -34,7 +33,7 @@ def settle_speed(run_spec: RunSpec, world_size: int, ranks: Ranks, say: Callable
     if compile and not everywhere(hardware.can_compile_models(device)):
         say("note: there is no compiler for torch.compile, so the model runs eagerly")
         compile = False
-    return _with_speed(run_spec, precision, compile)
+    return run_spec.with_engine(precision=precision, compile=compile)
 
 
 def assume_speed(run_spec: RunSpec, world_size: int, device: str) -> RunSpec:
@@ -42,7 +41,7 @@ def assume_speed(run_spec: RunSpec, world_size: int, device: str) -> RunSpec:
     precision = run_spec.settings.engine.precision
     if precision == "auto":
         precision = "bf16" if device == "cuda" and _allows_bf16(run_spec) else "fp32"
-    return _with_speed(run_spec, precision, _compiles(run_spec, world_size, device))
+    return run_spec.with_engine(precision=precision, compile=_compiles(run_spec, world_size, device))
 
 
 def _compiles(run_spec: RunSpec, world_size: int, device: str) -> bool:
@@ -63,8 +62,3 @@ def _compiles(run_spec: RunSpec, world_size: int, device: str) -> bool:
 
 def _allows_bf16(run_spec: RunSpec) -> bool:
     return "bf16" not in run_spec.request.deepspeed.disabled_precisions
-
-
-def _with_speed(run_spec: RunSpec, precision: str, compile: bool) -> RunSpec:
-    engine = replace(run_spec.settings.engine, precision=precision, compile=compile)
-    return replace(run_spec, settings=replace(run_spec.settings, engine=engine))

@@ -4,10 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from megatrain.config.compat.deepspeed_keys import MONITORS
 from megatrain.config.layouts import DEFAULT_MICRO_BATCH, highest_stage
 from megatrain.config.model import ModelSettings
-from megatrain.config.options import Choice, Choices, flag_of
 from megatrain.config.presets.registry import PRESETS
 from megatrain.config.resolve import Request
 from megatrain.config.settings import OF_SCORES, ParallelSettings, ScheduleSettings, options_with
@@ -105,18 +103,16 @@ class Trials:
             "eval_iters": 0,
             **({"save": save} if save else {}),
         }
-        choices: Choices = {name: choice for name, choice in request.choices.items() if name not in _IGNORED}
-        choices |= {name: Choice(value, f"{flag_of(name)} {value} (from verify)") for name, value in values.items()}
+        without = set(_IGNORED)
         if layout.split.num_layers_per_virtual_pipeline_stage is None:
-            choices.pop("num_layers_per_virtual_pipeline_stage", None)
-        if self._request.section(ScheduleSettings).lr_decay_style == "plateau":  # a trial has no validation to follow
-            choices = {name: choice for name, choice in choices.items() if name not in ("lr_gamma", "lr_patience")}
-            choices["lr_decay_style"] = Choice("constant", "--lr-decay-style constant (from verify)")
-        left_out = set(MONITORS)  # a trial must not add to the run's own curves
+            without.add("num_layers_per_virtual_pipeline_stage")
+        if request.section(ScheduleSettings).lr_decay_style == "plateau":  # a trial has no validation to follow
+            without |= {"lr_gamma", "lr_patience"}
+            values["lr_decay_style"] = "constant"
         if layout.zero_stage != (self._asked("zero_stage") or 0):  # offload and the like belong to one stage
-            left_out.add("zero_optimization")
-        rest = {key: value for key, value in request.deepspeed.rest.items() if key not in left_out}
-        return replace(request, choices=choices, deepspeed=replace(request.deepspeed, rest=rest))
+            rest = {key: value for key, value in request.deepspeed.rest.items() if key != "zero_optimization"}
+            request = replace(request, deepspeed=replace(request.deepspeed, rest=rest))
+        return request.as_trial("verify", without, **values)
 
     def with_the_same_bits(self, trial: Trial) -> Trial | None:
         """Return the earlier trial that this one must equal bit for bit, if there is one."""

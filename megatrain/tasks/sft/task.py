@@ -6,9 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
 
-from megatrain.contracts import Batch, Evaluation, Evaluator, Phase
+from megatrain.contracts import Batch, Evaluation, Evaluator
 from megatrain.data.chats.dialogues import (
     DialogueColumns,
     as_dialogues,
@@ -23,11 +22,10 @@ from megatrain.data.tables.framing import Encoder
 from megatrain.data.tables.table import Row, Table
 from megatrain.data.text.packing import NO_LABEL
 from megatrain.errors import InputError
-from megatrain.models.calling import logits_of
 from megatrain.models.generation import Completion
 from megatrain.monitor.scores import TEXT_SCORES, text_scores
 from megatrain.tasks.contract import TaskInputs
-from megatrain.tasks.lm import token_counts, token_losses
+from megatrain.tasks.lm import LanguageModelling
 from megatrain.tasks.sft.config import SFTSettings
 from megatrain.tasks.table_task import Example, LeftOut, RowReader, Rows, TableTask, TooLong, found_in, not_used
 from megatrain.tasks.writing import PROMPTS_IN_A_BATCH
@@ -35,7 +33,9 @@ from megatrain.tasks.writing import PROMPTS_IN_A_BATCH
 _ROOM_TO_WRITE = 256  # tokens, after a prompt whose response is not known
 
 
-class SFTTask(TableTask):
+class SFTTask(TableTask, LanguageModelling):
+    """Learns the responses with the loss of `lm`, and is also scored on those that it writes."""
+
     def __init__(self, inputs: TaskInputs) -> None:
         self.frame = frame = inputs.frame
         self._asked_columns = inputs.columns
@@ -75,13 +75,6 @@ class SFTTask(TableTask):
 
     def collate(self, examples: list[Example]) -> Batch:
         return pack_labelled([example["sequences"][0] for example in examples], self.frame.packing)
-
-    def phases(self, model: nn.Module) -> Sequence[Phase]:
-        return [Phase("model", model, token_counts, token_losses)]
-
-    def predict(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Return the logits and the label of each token of the responses."""
-        return logits_of(model, batch), batch["labels"]
 
     def score(self, context: Evaluator, data: Any) -> Evaluation:
         is_answered = all(example["response"] is not None for example in data)
