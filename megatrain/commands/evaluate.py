@@ -36,7 +36,7 @@ from megatrain.training.context import Context
 from megatrain.training.replica import is_worth_dividing, load_replica
 from megatrain.training.sources import open_reference
 from megatrain.training.user_code import phases_of
-from megatrain.training.validation.sets import ScoredSet, counts_bytes
+from megatrain.training.validation.sets import ScoredSet
 from megatrain.utils import hardware
 from megatrain.utils.files import check_output, finite, write_output
 from megatrain.utils.importing import import_named
@@ -82,7 +82,7 @@ def run(choices: Choices) -> None:
             engine = Replicas(model, phases_of(task, model), ranks, bar.update)
             sharder = BatchSharder(ranks, settings.micro_batch_size, collate)
             context = Context(tokenizer, None, None, sharder, model, task, engine)
-            spelling = tokenizer if eval_set and eval_set.is_packed_text and counts_bytes(task) else None
+            spelling = tokenizer if eval_set and eval_set.counts_bytes else None
             evaluation = ScoredSet(eval_set.held_out, context, spelling).score() if eval_set else Evaluation({})
             scores = evaluation.scores | (benchmarks.scores(context, say) if benchmarks else {})
     if not ranks.is_first:

@@ -67,11 +67,13 @@ def resumed(request: Request, run: Mapping[str, Any], place: str, objects: Colle
         value = tuple(given[name]) if isinstance(given[name], list) else given[name]
         shown = " ".join(map(str, value)) if isinstance(value, tuple) else value
         kept[name] = Choice(value, f"{flag_of(name)} {shown} (kept from the run)", "kept")
-        if names_code(name, value) and name not in request.choices:
-            raise InputError(
-                f"the run had {flag_of(name)} {value}, and megatrain runs no code that a run folder names; give that "
-                f"flag again, or go on without it with --unset {name.replace('_', '-')}"
-            )
+    if code := sorted(name for name in kept.keys() - request.choices.keys() if names_code(name, kept[name].value)):
+        flags = " ".join(f"{flag_of(name)} {kept[name].value}" for name in code)
+        is_optional = options_of(ModelSettings).keys().isdisjoint(code)
+        other_way = f", or go on without it with --unset {' '.join(code).replace('_', '-')}" if is_optional else ""
+        raise InputError(
+            f"the run had {flags}, and megatrain runs no code that a run folder names; give that again{other_way}"
+        )
     kept |= _from_their_folder(kept, run.get("given_in"))
     named = {name: choice for name, choice in request.choices.items() if choice.kind != "implied"}
     deepspeed = request.deepspeed

@@ -129,8 +129,8 @@ def _gelu(x: Tensor) -> Tensor:
 def build_own_layer(builder: LayerBuilder, settings: ModelSettings) -> nn.Module:
     """Build a layer of the user's, with every tensor that it holds in its `state_dict`.
 
-    A model is built on the meta device, so only those tensors get values. Buffers stay in fp32 whatever the weights'
-    type, so around them each input is cast to its layer's.
+    A model is built on the meta device, so only those tensors get values. Buffers and new tensors may be in fp32
+    whatever the weights' type, so each input is cast to its layer's.
     """
     layer = builder(settings)
     for module in layer.modules():
@@ -138,11 +138,11 @@ def build_own_layer(builder: LayerBuilder, settings: ModelSettings) -> nn.Module
         for name, tensor in (held | dict(module.named_buffers(recurse=False))).items():
             vars(module).pop(name, None)
             module.register_buffer(name, tensor.detach())
-    if any(buffer.is_floating_point() for buffer in layer.buffers()):
-        for module in layer.modules():
-            if next(module.parameters(recurse=False), None) is not None:
-                module.register_forward_pre_hook(_in_the_weights_type)
-        layer.register_forward_hook(lambda _, inputs, output: output.to(inputs[0].dtype))
+        if next(module.parameters(recurse=False), None) is not None:
+            module.register_forward_pre_hook(_in_the_weights_type)
+    layer.register_forward_hook(
+        lambda _, inputs, output: output.to(inputs[0].dtype) if torch.is_tensor(output) else output
+    )
     return layer
 
 

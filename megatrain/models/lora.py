@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from megatrain.config.settings import FreezingSettings
 from megatrain.contracts import WEIGHTS
@@ -30,8 +31,8 @@ def factors_of(weight: str) -> tuple[str, str]:
 
 
 def is_linear(module: nn.Module) -> bool:
-    """Return whether LoRA can adapt this layer. torch's attention never calls its output layer, so that can't."""
-    is_bypassed = isinstance(module, torch_private.AttentionOutputLinear)
+    """Return whether LoRA can adapt this layer: not if its weight is computed, or it is never called."""
+    is_bypassed = isinstance(module, torch_private.AttentionOutputLinear) or parametrize.is_parametrized(module)
     return (isinstance(module, nn.Linear) and not is_bypassed) or type(module).__name__ == "Conv1D"
 
 

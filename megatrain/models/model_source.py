@@ -48,8 +48,6 @@ class ModelSource(ABC):
             raise InputError("blank infilling is for the built-in model; leave out your own, or --block-lm")
         if obstacle := self.obstacle_to(settings):
             raise InputError(obstacle)
-        if settings.model.z_loss:
-            raise InputError("--z-loss is for the built-in model's loss on tokens; remove it, or set it to 0")
         refuse_any(
             asked, [*RATE_SCALES, "attention_layer", "feed_forward_layer"], "is for the built-in model; remove it"
         )

@@ -11,7 +11,7 @@ from megatrain.config.settings import Settings
 from megatrain.errors import InputError
 from megatrain.models.backbone import Substitutes
 from megatrain.models.layers import LayerBuilder
-from megatrain.models.probing import Traits, Unfit, probe
+from megatrain.models.probing import TRIAL_LENGTH, Traits, Unfit, probe
 from megatrain.utils.importing import import_named
 
 _CONTRACTS = {"attention": "forward(x, context)", "feed_forward": "forward(x)"}
@@ -62,6 +62,13 @@ def obstacle_of_layers(settings: Settings) -> str | None:
                 f"{flag} would give {layer.label} only some of the positions that it mixes; leave it out, or mix them "
                 "only in an attention layer's context.attend, and set its is_cacheable"
             )
+        if traits.crosses_documents and (settings.data.reset_attention_mask or settings.model.block_lm):
+            return f"{layer.label} can't keep apart the texts of a row; remove --reset-attention-mask or --block-lm"
+        if traits.branches and settings.engine.zero_stage > 1:
+            return (
+                f"{layer.label} uses other parameters for other inputs, and ZeRO stage {settings.engine.zero_stage} "
+                "needs every rank to use the same; use stage 1, or call every part even on no tokens"
+            )
         if traits.changes_products and settings.engine.recomputation == "selective":
             return (
                 f"{layer.label} changes a product in place, which selective recomputation would keep so; compute a "
@@ -83,7 +90,9 @@ def _imported(name: str, place: str) -> LayerBuilder:
 @lru_cache(maxsize=8)
 def _tried(reference: str, builder: LayerBuilder, place: str, settings: ModelSettings) -> OwnLayer:
     label = f"{flag_of(f'{place}_layer')} {reference}"
-    settings = replace(settings, vocab_size=settings.vocab_size or 256)  # which the data has yet to decide
+    longest = max(settings.max_position_embeddings or 0, TRIAL_LENGTH)
+    # The data may have yet to decide the vocabulary.
+    settings = replace(settings, vocab_size=settings.vocab_size or 256, max_position_embeddings=longest)
     try:
         traits = probe(builder, settings, place == "attention")
     except Unfit as error:

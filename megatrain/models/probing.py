@@ -18,10 +18,12 @@ from megatrain.models.attention import AttentionContext, CoreAttention
 from megatrain.models.layers import LayerBuilder, Linear, build_own_layer
 from megatrain.models.masks import mask_for, plain
 from megatrain.models.rotary import rotation_at
+from megatrain.utils import torch_private
 
 _STEP = 8  # a cost is measured at 1, 2 and 3 times this length
 _BORDER = 11  # between two documents; a prime, so that no chunk of positions ends there
 _ROUNDING = 1e-5
+TRIAL_LENGTH = 3 * _STEP
 
 
 class Unfit(Exception):
@@ -46,9 +48,10 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True)
 class Traits:
-    crosses_documents: bool  # a token's output depends on tokens that the mask hides from it
+    crosses_documents: bool  # a document's output depends on what lies before it in its row, or on its place there
     is_cacheable: bool  # it can be run on any part of the positions, as a cache and sequence ranks do
     is_random: bool  # in training
+    branches: bool  # which of its parameters it uses depends on the input
     changes_products: bool  # in place
     undivided: str | None  # a parameter that tensor ranks could not divide
     flops: Cost  # of the products in a forward pass
@@ -78,6 +81,12 @@ class _Trial:
         self._layer = layer
         self._settings = settings
         self._is_attention = is_attention
+        known = {*layer.modules(), *layer.parameters(), *layer.buffers()}
+        for name, value in (pair for module in layer.modules() for pair in vars(module).items()):
+            if any(
+                isinstance(each, Tensor | nn.Module) and each not in known for each in torch_private.tree_leaves(value)
+            ):
+                raise Unfit(f"holds {name} in a plain list or dictionary; use an nn.ModuleList, or register_buffer")
         for name, parameter in layer.named_parameters():
             if nn.parameter.is_lazy(parameter):
                 raise Unfit(f"has the lazy parameter {name}; give its size, from the settings")
@@ -89,9 +98,11 @@ class _Trial:
         layer = self._layer
         inputs = [torch.randn(1, steps * _STEP, self._settings.hidden_size) for steps in (1, 2, 3)]
         layer.eval()
+        self._check_dependence(inputs[-1])
         crosses_documents = self._crosses_documents(inputs[-1])
         flops = Cost.fitted(*map(self._flops, inputs))
         products = self._products(inputs[0])
+        branches = len({self._reached(inputs[-1][:, place, None]) for place in range(TRIAL_LENGTH)}) > 1
         changes_products = self._changes_products(inputs[0])
 
         layer.train()
@@ -104,7 +115,9 @@ class _Trial:
 
         undivided = self._undivided(inputs[0])
         is_cacheable = not crosses_documents and (not self._is_attention or getattr(layer, "is_cacheable", False))
-        return Traits(crosses_documents, is_cacheable, is_random, changes_products, undivided, flops, kept, products)
+        return Traits(
+            crosses_documents, is_cacheable, is_random, branches, changes_products, undivided, flops, kept, products
+        )
 
     def _output(self, x: Tensor, documents: Tensor | None = None) -> Tensor:
         contexts = [self._context(x, documents)] if self._is_attention else []
@@ -119,21 +132,39 @@ class _Trial:
     def _context(self, x: Tensor, documents: Tensor | None) -> AttentionContext:
         settings = self._settings
         positions = torch.arange(x.shape[1])[None]
-        rotation = rotation_at(positions, settings) if settings.use_rotary_position_embeddings else None
         mask = mask_for(positions, 0, documents, None, None, plain)
+        if documents is not None:  # the second counts its positions afresh
+            positions = positions - documents * (1 - documents).sum()
+        rotation = rotation_at(positions, settings) if settings.use_rotary_position_embeddings else None
         first_values = torch.zeros(*x.shape[:2], settings.key_size) if settings.value_residual else None
         core = CoreAttention(settings).train(self._layer.training)
         return AttentionContext(x, core, rotation, mask, None, first_values)
 
-    def _crosses_documents(self, x: Tensor) -> bool:
-        is_later = torch.arange(x.shape[1]) >= _BORDER
-        documents = is_later.long()[None]
+    def _check_dependence(self, x: Tensor) -> None:
+        """Refuse a layer whose output for a token depends on more than that token and those before it."""
         other = torch.randn_like(x)
-        with_other_end, with_other_start = (other.where(part[:, None], x) for part in (is_later, ~is_later))
+        if _differ(self._output(x), self._output(x)):
+            raise Unfit("gives another output each time in evaluation; pass dropout self.training, and keep no state")
+        if _differ(*(self._output(torch.cat([x, second, x]))[::2] for second in (x, other))):
+            raise Unfit("mixes the samples of a batch, which lie along the first dimension; set batch_first=True")
+        with_other_end = torch.cat([x[:, :_BORDER], other[:, _BORDER:]], dim=1)
         if _differ(self._output(x)[:, :_BORDER], self._output(with_other_end)[:, :_BORDER]):
             way_out = "apply context.mask" if self._is_attention else "pad a convolution on the left only"
             raise Unfit(f"lets a token see later ones, which the model is to predict; {way_out}")
-        return _differ(*(self._output(each, documents)[:, _BORDER:] for each in (x, with_other_start)))
+
+    def _crosses_documents(self, x: Tensor) -> bool:
+        """Compare a document at the start of a row with the same one after another."""
+        rest = TRIAL_LENGTH - _BORDER
+        first, second = ((torch.arange(TRIAL_LENGTH) >= border).long()[None] for border in (rest, _BORDER))
+        return _differ(self._output(x, first)[:, :rest], self._output(x.roll(_BORDER, 1), second)[:, _BORDER:])
+
+    @torch.enable_grad()
+    def _reached(self, x: Tensor) -> tuple[bool, ...]:
+        """Return which of the trainable parameters get a gradient."""
+        x = x.clone().requires_grad_()
+        trainable = [each for each in self._layer.parameters() if each.requires_grad]
+        gradients = torch.autograd.grad((self._output(x) + x).sum(), [x, *trainable], allow_unused=True)
+        return tuple(each is not None for each in gradients)
 
     def _flops(self, x: Tensor) -> int:
         with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):  # whose products are counted

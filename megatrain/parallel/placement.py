@@ -20,6 +20,7 @@ from megatrain.parallel.mesh import Mesh, all_reduced, own_noise
 from megatrain.parallel.pipeline import Stage
 from megatrain.parallel.sequence import gather_positions, own_positions, padded, split_attention, split_loss
 from megatrain.parallel.tensor import Cut, split_layers
+from megatrain.utils import torch_private
 
 
 @dataclass(frozen=True)
@@ -169,6 +170,7 @@ def allocate(
 ) -> None:
     """Give each tensor uninitialised memory. `then` may shard a parameter before the next is allocated."""
     mesh = placement.mesh
+    torch_private.drop_weak_references(model)
     for name, parameter in model.named_parameters():
         real = torch.empty(parameter.shape, dtype=dtype, device=mesh.world.device)
         torch.utils.swap_tensors(parameter, nn.Parameter(real, parameter.requires_grad))

@@ -45,7 +45,7 @@ class EvalSet:
     held_out: HeldOut
     collate: Collate
     total: int  # rows, or tokens of text
-    is_packed_text: bool = False  # of which each sample has the next tokens as its labels
+    counts_bytes: bool = False  # whether it gives bits per byte
 
 
 def open_eval_set(
@@ -187,7 +187,7 @@ def _text_eval_set(
     if frame.markers:
         return EvalSet(filling := Infilling(trained.infilling.mem_length), samples, filling.collate, total)
     task = as_task(None if name == "lm" else import_named(name, "--task"))
-    return EvalSet(task, samples, default_collate, total, is_packed_text=True)
+    return EvalSet(task, samples, default_collate, total, counts_bytes=name == "lm")
 
 
 def _stream(corpus: Corpus) -> np.ndarray:

@@ -14,7 +14,7 @@ from megatrain.training.resume import StartPoint
 from megatrain.training.run_spec import RunSpec
 from megatrain.training.user_code import UserCode
 from megatrain.training.validation.best_model import Selection
-from megatrain.training.validation.sets import BITS, counts_bytes
+from megatrain.training.validation.sets import BITS
 
 
 def check_before_data(
@@ -47,7 +47,7 @@ def check_with_data(run_spec: RunSpec, asked: Choices) -> None:
     settings, data, start_point = run_spec.settings, run_spec.data, run_spec.start_point
     if settings.engine.bitwise and data.stream:
         raise InputError("--bitwise needs data that can seek, and a stream's batches depend on the ranks; remove it")
-    if settings.model.z_loss and data.labels:
+    if settings.model.z_loss and (data.labels or not run_spec.model_source.has_fused_loss):
         raise InputError("--z-loss is for the built-in model's loss on tokens; remove it, or set it to 0")
     if not (settings.model.untie_embeddings_and_output_weights or data.labels):
         why = "is for an output layer with weights of its own; use --embedding-lr-scale, which sets both"
@@ -66,7 +66,7 @@ def _check_selection(run_spec: RunSpec) -> None:
     if not run_spec.has_scores and (selection.metric or reports.early_stopping_patience):
         raise InputError("there is nothing to select the best by; give --valid-data or --end-of-epoch-callback")
     if selection.metric and not run_spec.code.scorer and (isinstance(task, ScoredTask) or not data.validation):
-        bits = [BITS] if data.tokenizer and data.tokens_per_sample and counts_bytes(task) else []
+        bits = [BITS] if run_spec.counts_bytes else []
         by_set = {
             name: dict.fromkeys([*(getattr(task, "score_names", ()) if each.is_whole else ["loss"]), *bits], 0.0)
             for name, each in data.validation.items()

@@ -1,6 +1,5 @@
 """Gives a model its memory and its initial weights, in one of two ways."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -19,55 +18,38 @@ from megatrain.models.model_source import ModelSource
 from megatrain.parallel.placement import Placement, allocate
 
 
-class Residence(ABC):
-    device: str  # on which layers are added to the model
+class Residence:
+    """The built-in model's way: it is built on the meta device, and each rank gives memory only to its own part."""
 
-    @abstractmethod
+    device = "meta"  # on which layers are added to the model
+
+    def __init__(self, settings: Settings, backend: Backend) -> None:
+        self._settings = settings
+        self._backend = backend
+
     def building(self) -> AbstractContextManager[object]:
         """Surround the making of the model."""
+        return torch.device("meta")
 
     def keeping(self, model: nn.Module) -> AbstractContextManager[object]:
         """Surround all that changes the model, from its freezing on."""
         return nullcontext()
 
-    @abstractmethod
     def placed(self, model: nn.Module, placement: Placement) -> AbstractContextManager[object]:
         """Take the model once it is split, and surround the making of its phases, which may copy it."""
-
-    @abstractmethod
-    def initial_weights(self, model: nn.Module, parts: Sequence[nn.Module], loaded: Collection[str]) -> TensorSource:
-        """Get the model ready for the engine. `parts` are the phases' modules. `loaded` tensors need no values."""
-
-    def training(
-        self, model: nn.Module, engine: PhasedEngine, close_engine: Callable[[], object]
-    ) -> AbstractContextManager[object]:
-        """Surround the run, from when the engine has its weights."""
-        return nullcontext()
-
-
-def residence_of(source: ModelSource, settings: Settings, backend: Backend) -> Residence:
-    return Allocated(settings, backend) if source.is_built_empty else InPlace(source, settings, backend)
-
-
-class Allocated(Residence):
-    """The model is built on the meta device, and each rank gives memory only to its own part."""
-
-    device = "meta"
-
-    def __init__(self, settings: Settings, backend: Backend) -> None:
-        self._initial = InitialWeights(settings.model, settings.training.seed)
-        self._backend = backend
-
-    def building(self) -> AbstractContextManager[object]:
-        return torch.device("meta")
-
-    def placed(self, model: nn.Module, placement: Placement) -> AbstractContextManager[object]:
         with self._backend.sharding() as shard:
             allocate(model, placement, self._backend.dtype, shard)
         return nullcontext()
 
     def initial_weights(self, model: nn.Module, parts: Sequence[nn.Module], loaded: Collection[str]) -> TensorSource:
-        return self._initial
+        """Get the model ready for the engine. `parts` are the phases' modules. `loaded` tensors need no values."""
+        return InitialWeights(self._settings.model, self._settings.training.seed)
+
+    def training(
+        self, model: nn.Module, engine: PhasedEngine, close: Callable[[], object]
+    ) -> AbstractContextManager[object]:
+        """Surround the run, from when the engine has its weights. `close` closes the engine."""
+        return nullcontext()
 
 
 class InPlace(Residence):
@@ -76,7 +58,7 @@ class InPlace(Residence):
     device = "cpu"
 
     def __init__(self, source: ModelSource, settings: Settings, backend: Backend) -> None:
-        self._backend = backend
+        super().__init__(settings, backend)
         self._is_sharded = settings.engine.zero_stage == 3
         self._deferred = DeferredWeights(skips_draws=not source.draws_own_weights)
         self._is_deferred = not source.draws_own_weights or (self._is_sharded and backend.mesh.world.size > 1)
@@ -104,7 +86,7 @@ class InPlace(Residence):
         return self._user_model
 
     @contextmanager
-    def training(self, model: nn.Module, engine: PhasedEngine, close_engine: Callable[[], object]) -> Iterator[None]:
+    def training(self, model: nn.Module, engine: PhasedEngine, close: Callable[[], object]) -> Iterator[None]:
         self._user_model.forget_initial_weights()
         can_gather = self._backend.mesh.world.size == 1  # after an error, the other ranks may not be there
         try:
@@ -113,6 +95,10 @@ class InPlace(Residence):
         finally:
             if self._user_model.is_given_back and can_gather:
                 trained = [(name, values.cpu()) for name, values in engine.whole_weights()]
-                close_engine()
+                close()
                 self._user_model.give_back(trained)
                 merge_updates(model)
+
+
+def residence_of(source: ModelSource, settings: Settings, backend: Backend) -> Residence:
+    return Residence(settings, backend) if source.is_built_empty else InPlace(source, settings, backend)

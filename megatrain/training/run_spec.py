@@ -40,6 +40,11 @@ class RunSpec:
         return self.data.task if self.data.task and type(self.code.task) is LanguageModelling else self.code.task
 
     @property
+    def counts_bytes(self) -> bool:
+        """Whether the loss is that of each next token of a text, and so gives bits per byte."""
+        return bool(self.data.tokenizer and self.data.tokens_per_sample) and type(self.task) is LanguageModelling
+
+    @property
     def has_scores(self) -> bool:
         return bool(self.data.validation or self.code.scorer or self.benchmarks)
 

@@ -134,3 +134,10 @@ def is_hook_table(attribute: str) -> bool:
 
 def has_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
     return hook in module._forward_pre_hooks.values()
+
+
+def drop_weak_references(model: nn.Module) -> None:
+    """Drop those that recurrent layers hold to their weights, since a tensor that has one can't be swapped."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module._flat_weight_refs.clear()

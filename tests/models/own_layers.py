@@ -101,3 +101,48 @@ class Counting(Plain):
 class Narrow(megatrain.FeedForward):
     def forward(self, x):
         return self.up(x)
+
+
+class ByPosition(megatrain.FeedForward):
+    def forward(self, x):
+        return super().forward(x * torch.arange(1, x.shape[1] + 1, device=x.device)[:, None].rsqrt())
+
+
+class Recurrent(nn.Module):
+    def __init__(self, settings, batch_first=True):
+        super().__init__()
+        self.cell = nn.GRU(settings.hidden_size, settings.hidden_size, batch_first=batch_first)
+        self.out = nn.utils.parametrizations.weight_norm(nn.Linear(settings.hidden_size, settings.hidden_size))
+        self.register_buffer("by_place", torch.ones(settings.max_position_embeddings, 1))
+
+    def forward(self, x):
+        return self.out(self.cell(x * self.by_place[: x.shape[1]])[0])
+
+
+class AcrossSamples(Recurrent):
+    def __init__(self, settings):
+        super().__init__(settings, batch_first=False)
+
+
+class AlwaysDropping(megatrain.FeedForward):
+    def forward(self, x):
+        return nn.functional.dropout(super().forward(x), 0.1)
+
+
+class InAList(megatrain.FeedForward):
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.more = [nn.Linear(2, 2)]
+
+
+class Routing(nn.Module):
+    def __init__(self, settings):
+        super().__init__()
+        self.experts = nn.ModuleList(megatrain.FeedForward(settings) for _ in range(2))
+
+    def forward(self, x):
+        output = torch.zeros_like(x)
+        for expert, is_chosen in zip(self.experts, [x[..., 0] > 0, x[..., 0] <= 0], strict=True):
+            if is_chosen.any():
+                output[is_chosen] = expert(x[is_chosen])
+        return output

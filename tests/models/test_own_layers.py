@@ -115,6 +115,9 @@ def test_the_flops_are_those_of_a_pass_at_another_length():
     ("keywords", "words"),
     [
         (named("Peeking"), "Peeking lets a token see later ones"),
+        (named("AcrossSamples"), "mixes the samples of a batch"),
+        (named("AlwaysDropping"), "another output each time"),
+        (named("InAList"), "holds more in a plain list"),
         (named("Counting"), "changes its buffer features"),
         (named("Narrow"), r"returns shape \[1, 24, 128\]"),
         (named(attention="Plain"), r"Plain failed on a few tokens \(TypeError.*forward\(x, context\)"),
@@ -135,6 +138,9 @@ def test_a_layer_that_cannot_be_right_is_refused(keywords, words):
         (named("Rescaled") | TENSOR, "can't divide up.weight"),
         (named("Convolved") | SEQUENCE, "Convolved only some of the positions"),
         (named(attention="ByHand") | SEQUENCE, "ByHand only some of the positions"),
+        (named("ByPosition") | SEQUENCE, "ByPosition only some of the positions"),
+        (named("ByPosition") | {"reset_attention_mask": True}, "can't keep apart the texts"),
+        (named("Routing") | {"zero_stage": 2}, "uses other parameters for other inputs"),
         (named("InPlace") | {"recompute_granularity": "selective"}, "InPlace changes a product in place"),
     ],
 )
@@ -218,9 +224,17 @@ def test_other_layers_resume_on_another_layout(own, layout, corpus, pair, tmp_pa
 
 
 @pytest.mark.slow
-def test_a_layer_with_buffers_trains_in_bf16(corpus):
-    run = LLAMA | named("Convolved", "ByHand") | {"train_iters": 3}
+@pytest.mark.parametrize("own", [named("Convolved", "ByHand"), named("ByPosition")])
+def test_a_layer_with_tensors_in_fp32_trains_in_bf16(own, corpus):
+    run = LLAMA | own | {"train_iters": 3}
     assert_close(train(corpus, **run | {"precision": "bf16"}).losses, train(corpus, **run).losses, 0.05)
+
+
+def test_a_recurrent_layer_with_a_computed_weight_trains_and_takes_lora(corpus, tmp_path):
+    run = LLAMA | named("Recurrent") | {"train_iters": 2}
+    whole = train(corpus, save=tmp_path, **run)
+    assert_close(train(corpus, **run | {"micro_batch_size": 1}).losses, whole.losses)
+    assert train(corpus, load_pretrained=tmp_path, lora_rank=2, **run).losses[0] < whole.losses[0]
 
 
 @pytest.mark.slow

@@ -47,6 +47,13 @@ def test_a_pretraining_scorer_gets_the_scored_samples_and_loses_no_work_by_faili
     assert [each["own_loss"] for each in scored] == pytest.approx([each["loss"] for each in scored])
 
 
+def test_a_scorer_that_only_looks_leaves_the_choice_to_the_loss_and_the_last_iterations_are_logged(corpus, tmp_path):
+    run = {"lr": 0, "eval_interval": 2, "log_interval": 3, "early_stopping_patience": 1, "save": tmp_path}
+    result = train(corpus, end_of_epoch_callback=lambda model, epoch: None, **run).result
+    assert (result.iteration, result.best_iteration) == (4, 2)
+    assert [each["iteration"] for each in records(tmp_path, "train")] == [3, 4]
+
+
 def test_early_stopping_needs_a_score(corpus):
     with pytest.raises(InputError, match="nothing to select the best by"):
         train(corpus, split="1,0,0", early_stopping_patience=2)

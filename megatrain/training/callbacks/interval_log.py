@@ -125,15 +125,21 @@ class IntervalLog(Callback):
         self.on_train_begin(trainer)
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
-        progress, tally = trainer.progress, self._tally
-        tally.add(result)
+        self._last = result
+        self._tally.add(result)
         for phase, own in (result.phases if result.phases and not result.left_out else {"": result}).items():
             if own.skipped:
                 numbers = {"loss": own.loss, "grad_norm": own.grad_norm} | ({"phase": phase} if phase else {})
-                self.logger.record("skip", iteration=progress.iteration, reason=_why_skipped(own), **numbers)
-        if not (trainer.is_at(self.interval) or trainer.at_epoch_end):
-            return
+                self.logger.record("skip", iteration=trainer.progress.iteration, reason=_why_skipped(own), **numbers)
+        if trainer.is_at(self.interval) or trainer.at_epoch_end:
+            self._log(trainer)
 
+    def on_train_end(self, trainer: Trainer) -> None:
+        if trainer.is_complete and trainer.progress.iteration > self._since[0].iteration:  # as after an early stop
+            self._log(trainer)
+
+    def _log(self, trainer: Trainer) -> None:
+        progress, tally, result = trainer.progress, self._tally, self._last
         record = {
             "iteration": progress.iteration,
             "loss": tally.loss / tally.applied if tally.applied else result.loss,

@@ -18,7 +18,7 @@ from megatrain.training.validation.best_weights import BestWeights
 from megatrain.training.validation.callbacks import ClosingTest, Validation
 from megatrain.training.validation.describing import Describer, Scored
 from megatrain.training.validation.evaluator import Evaluator
-from megatrain.training.validation.sets import ScoredSet, counts_bytes
+from megatrain.training.validation.sets import ScoredSet
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def build_scoring(
     logger: RunLogger,
 ) -> Scoring:
     data, scorer, reports = run_spec.data, run_spec.code.scorer, run_spec.settings.reports
-    tokenizer = data.tokenizer if data.tokens_per_sample and counts_bytes(run_spec.task) else None
+    tokenizer = data.tokenizer if run_spec.counts_bytes else None
     describer = _describer(run_spec, context)
 
     def scored_sets(sets: Mapping[str, HeldOut]) -> dict[str, ScoredSet]:

@@ -61,9 +61,12 @@ class Validation(Callback):
             self._since_best = 0 if self.best.iteration == trainer.progress.iteration else self._since_best + 1
 
     def _measure(self, trainer: Trainer, epoch: int | None) -> dict[str, float]:
-        """Return the scores that compete for the best. There are none if the user's scorer withholds its own."""
+        """Return the scores that compete for the best. There are none if the scorer withholds the one that selects."""
         results = self.evaluator.evaluate(trainer, trainer.progress.iteration, epoch)
-        if not (results.own if self.evaluator.scorer else results.scores):
+        is_withheld = self.evaluator.scorer and not (
+            results.own or (self.best.selection.metric or "loss") in results.of_sets
+        )
+        if is_withheld or not results.scores:
             return {}
         with trainer.ranks.together():
             self.best.selection.settled(results.scores)  # which raises if they can't select it

@@ -4,19 +4,13 @@ import math
 from functools import cached_property, partial
 from typing import Any
 
-from megatrain.contracts import Evaluation, Task
+from megatrain.contracts import Evaluation
 from megatrain.data.batches import EvaluationBatches
 from megatrain.data.held_out import HeldOut
 from megatrain.data.tokenizers.kinds import Tokenizer
-from megatrain.tasks.lm import LanguageModelling
 from megatrain.training.context import Context
 
 BITS = "bits_per_byte"
-
-
-def counts_bytes(task: Task) -> bool:
-    """Return whether a task's loss on packed text is that of each next token, and so gives bits per byte."""
-    return type(task) is LanguageModelling
 
 
 class ScoredSet:
