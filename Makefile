@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: setup demo test test-all gpu-check lint docs
+.PHONY: setup demo test test-all test-cuda gpu-check lint docs
 
 setup: $(READY)
 
@@ -20,6 +20,9 @@ test: lint
 
 test-all: lint
 	$(PYTEST)
+
+test-cuda: $(READY)
+	$(BIN)/python -m tests.cuda pytest --numprocesses 2 --dist loadfile -m gpu
 
 gpu-check: $(READY)
 	$(BIN)/python benchmarks/gpu_check.py $(PARTS)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests import cuda
 from tests.helpers import SHARED, train, write_documents
 from tests.pair import Pair
 
@@ -15,6 +16,8 @@ settings.register_profile(
     "seeded", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+collect_ignore = [] if cuda.IS_ACTIVE else ["cuda"]  # those tests read the null runtime's counts
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
@@ -26,6 +29,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if (needs := item.get_closest_marker("real_card")) and cuda.IS_ACTIVE:
+            item.add_marker(pytest.mark.skip(reason=f"needs a real card: {needs.kwargs['reason']}"))
 
 
 def pytest_collection_finish():

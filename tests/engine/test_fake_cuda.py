@@ -12,7 +12,7 @@ from megatrain.models.attention import KeyValueCache
 from megatrain.models.transformer import Transformer
 from tests.helpers import settings_of
 
-pytestmark = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch, but no card")
+pytestmark = pytest.mark.gpu
 
 MODELS = {"gpt": {}, "llama": {"model": "llama", "num_key_value_heads": 2}}
 MASKS = {"causal": {}, "documents": {}, "window": {"window_size": 16}, "glm": {"block_lm": True}}
@@ -52,7 +52,7 @@ def test_a_training_pass_stays_on_the_device_and_suits_its_kernels(family, mask,
     _, keys, _ = calls.last[torch.nn.functional.scaled_dot_product_attention]
     takes_groups = mask == "causal" and dtype != torch.float32  # as only the flash kernel does
     assert keys.shape[1] == (2 if family == "llama" and takes_groups else 4)
-    assert calls.last[torch.mm][1].shape[0] == 1024  # the vocabulary, padded
+    assert calls.last[torch.Tensor.addmm_][0].shape[0] == 1024  # the vocabulary, padded
 
 
 @pytest.mark.parametrize("family", MODELS)

@@ -183,7 +183,7 @@ def test_the_chunked_loss_is_torchs_and_holds_only_a_chunk(monkeypatch, announce
     with loss.expecting_gradient(announced):
         ours = loss.chunked_cross_entropy(hidden, loss.OutputLayer(weight, kernel), labels)
     theirs = F.cross_entropy(hidden @ weight.T, labels, reduction="sum")
-    assert sizes == [250] * 5
+    assert sizes == [5 * (64 if device == "cuda" else 50)] * 5  # a GPU pads the vocabulary
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(0.25 * total, [hidden, weight]) for total in (ours, theirs)))
     with torch.no_grad():

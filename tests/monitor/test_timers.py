@@ -17,6 +17,7 @@ def test_timers_add_up_and_start_again(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_card(reason="its kernel must take time")
 def test_a_gpu_timer_does_not_wait_for_its_work():
     timers = Timers(torch.device("cuda"))
     with timers("work"):

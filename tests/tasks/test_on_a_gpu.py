@@ -12,8 +12,8 @@ from tests.helpers import finetune, flags, write_rows
 pytestmark = pytest.mark.gpu
 ROWS = {
     "classify": [{"text": f"the {pet} sat", "label": pet} for pet in ["cat", "dog"]],
-    "multiple-choice": [{"text": "the cat", "choices": ["sat", "ran on"], "label": label} for label in (0, 1)],
-    "sft": [{"prompt": f"the {pet}", "response": "sat on a mat"} for pet in ["cat", "dog"]],
+    "multiple-choice": [{"text": "the cat", "choices": ["sat", "ran"], "label": label} for label in (0, 1)],
+    "sft": [{"prompt": f"a {pet}", "response": "sat"} for pet in ["cat", "dog"]],
 }
 
 
