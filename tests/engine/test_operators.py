@@ -94,6 +94,16 @@ def test_a_build_that_fails_is_tried_by_one_rank(pair, tmp_path):
 
 
 @pytest.mark.gpu
+def test_a_failed_cuda_build_shows_nvccs_error(tmp_path, monkeypatch):
+    (source := tmp_path / "broken.cu").write_text("__global__ void step() { undeclared = 1; }")
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    monkeypatch.setattr(BUILDER, "sources", lambda builder: [str(source)])
+    monkeypatch.setattr(BUILDER, "_loaded_ops", {})
+    cause = 'broken.cu(1): error: identifier "undeclared" is undefined'
+    assert build_operator(False, print) == f"DeepSpeed's did not build: {cause}"
+
+
+@pytest.mark.gpu
 def test_the_cuda_build_is_loaded_again_without_deepspeeds_loader(monkeypatch):
     assert build_operator(False, print) is None
     monkeypatch.delitem(BUILDER._loaded_ops, "fused_adam")

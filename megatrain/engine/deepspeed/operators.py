@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
@@ -20,6 +21,9 @@ from megatrain.utils import hardware, torch_private
 from megatrain.utils.seeds import derive_seed
 
 _BUILD_VARIABLES = ["CXX", "CUDA_HOME", "TORCH_CUDA_ARCH_LIST"]
+_COMPLAINT = re.compile(
+    r"\b(error|fatal)( #[\w-]+)?\s*:|: not found|: cannot find "
+)  # of a compiler, a shell or a linker
 
 
 def fastest_adam(settings: OptimizerSettings, offloaded: bool, ranks: Ranks, say: Callable[[str], None]) -> Adam:
@@ -65,8 +69,16 @@ def build_operator(offloaded: bool, say: Callable[[str], None]) -> str | None:
         if builder.name not in builder._loaded_ops:  # where DeepSpeed's optimizers look first
             builder._loaded_ops[builder.name] = _imported(library)
     except Exception as error:  # a missing header, a CUDA toolkit of another version, a read-only cache...
-        return f"DeepSpeed's did not build: {str(error).strip().splitlines()[0][:120] if str(error) else repr(error)}"
+        return f"DeepSpeed's did not build: {_cause_of(error)}"
     return None
+
+
+def _cause_of(error: Exception) -> str:
+    """Return the line that says why a build failed, without folders. torch's message begins with the command."""
+    lines = str(error).strip().splitlines() or [repr(error)]
+    if complaint := next(filter(_COMPLAINT.search, lines), None):
+        return re.sub(r"^/\S*/", "", complaint)[:200]
+    return lines[0][:200]
 
 
 def _environment() -> int:
