@@ -13,7 +13,6 @@ from megatrain.config.settings import OptimizerSettings, ScheduleSettings, Setti
 from megatrain.contracts import MicroBatch
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.bitwise.stepper import BitwiseStepper
-from megatrain.engine.norms import norm_of
 from megatrain.engine.optimizer import StepArgs
 from megatrain.engine.shards import whole_shards
 from megatrain.engine.stepper import PhaseSpec, Stepper
@@ -90,6 +89,3 @@ class DdpStepper(Stepper):
     def _apply(self, step_args: StepArgs) -> None:
         self._optimizer.step()
         self._optimizer.zero_grad()
-
-    def _gradient_norm(self) -> float:
-        return norm_of(self._optimizer.gradients())

@@ -22,11 +22,9 @@ def condensed(tensor: Tensor) -> Tensor:
     return norms if whole == len(flat) else torch.cat([norms, flat[whole:]])
 
 
-def norm_of(tensors: Sequence[Tensor]) -> float:
-    return torch.cat([condensed(tensor).reshape(-1).float() for tensor in tensors]).cpu().double().norm().item()
-
-
 def squared_norm_of(tensors: Sequence[Tensor]) -> Tensor | float:
-    """Return the square of `norm_of`, without waiting for the device."""
-    parts = [condensed(tensor).reshape(-1).double() for tensor in tensors]
-    return torch.cat(parts).square().sum() if parts else 0.0
+    """Return the sum of all the squares, without waiting for the device, unless that lacks fp64."""
+    if not tensors:
+        return 0.0
+    short = torch.cat([condensed(tensor).reshape(-1) for tensor in tensors])
+    return (short.cpu() if short.is_mps else short).double().square().sum()

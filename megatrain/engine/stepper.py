@@ -16,6 +16,7 @@ from megatrain.contracts import MicroBatch, Phase
 from megatrain.data.samples import seed_generators
 from megatrain.distributed.votes import Votes
 from megatrain.engine.contract import StepResult
+from megatrain.engine.norms import squared_norm_of
 from megatrain.engine.objective import Objective
 from megatrain.engine.optimizer import GuardedOptimizer, ParamGroups, StepArgs
 from megatrain.engine.shards import NamedTensors
@@ -52,6 +53,14 @@ class Monitor(Protocol):
     def close(self) -> None: ...
 
 
+class Order(Protocol):
+    """Checks that all ranks have reduced their gradients in the same order."""
+
+    def take_checksums(self) -> list[float]: ...
+
+    def check(self, sums: Sequence[float]) -> None: ...
+
+
 class Stepper(ABC):
     """Takes one phase through an iteration. A subclass wraps `objective`, and then calls `_register_shards`."""
 
@@ -70,6 +79,9 @@ class Stepper(ABC):
         self._mesh = placement.mesh
         self._optimizer = GuardedOptimizer(spec.groups, spec.settings)
         self._gradient_divisor = 1  # of the reduced gradient, where the engine has not averaged it over the replicas
+        # The gradient's global norm, from an engine that knows it only inside the step. It costs a wait of its own.
+        self._norm_in_step: Callable[[], float] | None = None
+        self._order: Order | None = None
         self._reached: set[Tensor] = set()
         self._hooks: list[Any] = []
         self._around_backward: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -79,6 +91,7 @@ class Stepper(ABC):
     def _register_shards(self, shards: list[Shard]) -> None:
         own = self._spec
         own.groups.adopt(shards)
+        self._measured = list(filter(self._counts_in_the_norm, shards))
         self.tensors = NamedTensors(
             shards, self._placement, own.groups.moments, keeps_averages=own.settings.ema_decay > 0
         )
@@ -106,13 +119,10 @@ class Stepper(ABC):
     def _apply(self, step_args: StepArgs) -> None:
         """Step the `GuardedOptimizer`, which sets `step_args.norm`, and clear the gradients."""
 
-    @abstractmethod
-    def _gradient_norm(self) -> float:
-        """Return the gradient's global norm, from inside the step."""
-
-    def _own_squared_norm(self) -> Tensor | float | None:
-        """Return this rank's share of the squared norm, if it is known before the step. It spares `_gradient_norm`."""
-        return None
+    def _gradients_of(self, shards: Sequence[Shard]) -> list[Tensor]:
+        """Return the reduced gradients of these shards, after the passes. By default each is a whole parameter."""
+        gradients = (self.parameters[shard.name].grad for shard in shards)
+        return [gradient for gradient in gradients if gradient is not None]
 
     def run(
         self,
@@ -206,22 +216,25 @@ class Stepper(ABC):
             yield
 
     def _step(self, accept: Callable[[float], bool], votes: Votes) -> StepResult:
-        square = self._own_squared_norm()
+        """Agree on the iteration's numbers in one collective, which is the step's only wait for a GPU, and step."""
         sums = self._mesh.world.sum_each(
             {
                 "losses": self.objective.own_sums(),
                 "experts": self._balancing.own_sums(),
-                "squared norm": [] if square is None else [square],
+                "squared norm": [] if self._norm_in_step else [squared_norm_of(self._gradients_of(self._measured))],
+                "order": self._order.take_checksums() if self._order else [],
                 "unreached": [len(self.trainable.keys() - self._reached)],
                 "votes": votes.cast(),
             }
         )
+        if self._order:
+            self._order.check(sums["order"])
         votes.count(sums["votes"])
         means = self.objective.means(sums["losses"])
         idle = self._idle_parameters() if any(sums["unreached"]) else set()
 
         def measure() -> float:
-            return self._gradient_norm() if square is None else math.sqrt(sums["squared norm"][0])
+            return self._norm_in_step() if self._norm_in_step else math.sqrt(sums["squared norm"][0])
 
         lr = self.schedule.rate()
         scale = self.scale

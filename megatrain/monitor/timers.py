@@ -83,7 +83,8 @@ class Timers:
     def _collect(self, wait: bool) -> None:
         while self._in_flight and (wait or self._in_flight[0][2].query()):
             name, start, stop = self._in_flight.popleft()
-            stop.synchronize()
+            if wait:
+                stop.synchronize()
             self._totals_ms[name] += start.elapsed_time(stop)
 
 

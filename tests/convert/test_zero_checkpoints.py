@@ -13,7 +13,7 @@ from megatrain import InputError
 from megatrain.distributed.ranks import join
 from megatrain.engine.deepspeed import deepspeed
 from megatrain.engine.deepspeed.engine import start_deepspeed
-from megatrain.engine.deepspeed.patches import restore_torch
+from megatrain.engine.deepspeed.patches.start_up import restore_torch
 from tests.convert.test_huggingface import CONFIGS, OTHERS, TOKENS
 from tests.helpers import finetune
 

@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import megatrain
 from megatrain import InputError
-from megatrain.engine.norms import norm_of
+from megatrain.engine.norms import squared_norm_of
 from tests.helpers import ROOT, layout, train
 
 
@@ -143,7 +143,8 @@ def test_a_killed_builds_lock_does_not_hang_the_next_and_deepspeed_starts_quietl
 
 def test_the_norm_of_a_large_gradient_keeps_its_digits():
     tensors = [torch.rand(2**24 + 5, generator=torch.Generator().manual_seed(0)), torch.ones(3, 3)]
-    assert norm_of(tensors) == pytest.approx(torch.cat([t.flatten() for t in tensors]).double().norm().item(), rel=1e-6)
+    exact = torch.cat([tensor.flatten() for tensor in tensors]).double().norm().item()
+    assert squared_norm_of(tensors).sqrt().item() == pytest.approx(exact, rel=1e-6)
 
 
 def test_a_patch_whose_target_is_gone_stops_the_run(corpus, monkeypatch):

@@ -55,6 +55,7 @@ class BitwiseStepper(Stepper):
     ) -> None:
         super().__init__(spec, placement, timers)
         self.objective.averages_gradients = False
+        self._norm_in_step = self._gradient_norm
         self._micro_batch_size = micro_batch_size
         self._stage = stage
         self._sharded = shard_weights(self.objective) if shard_weights else None

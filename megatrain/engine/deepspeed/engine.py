@@ -4,7 +4,7 @@ import logging
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -17,10 +17,11 @@ from megatrain.config.settings import OptimizerSettings, ScheduleSettings, Setti
 from megatrain.contracts import MicroBatch
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.bitwise.stepper import BitwiseStepper
-from megatrain.engine.deepspeed import deepspeed, patches
+from megatrain.engine.deepspeed import deepspeed
 from megatrain.engine.deepspeed.config import Monitors, build_config, scheduler_of
 from megatrain.engine.deepspeed.operators import fastest_adam
 from megatrain.engine.deepspeed.overlap import OverlappedReduction, as_buckets
+from megatrain.engine.deepspeed.patches import gradients, norms, start_up, streams, timing
 from megatrain.engine.deepspeed.topology import mpu_of
 from megatrain.engine.deepspeed.weights import Stage3Weights
 from megatrain.engine.deepspeed.zero import (
@@ -30,17 +31,19 @@ from megatrain.engine.deepspeed.zero import (
     accumulating_in_fp32,
     find_shards,
     gather_blocks_whole,
+    is_offloaded,
     is_reduced_with_block,
+    partitioned_gradients,
     refresh_working_copies,
     sharding,
     uses_bf16_optimizer,
 )
-from megatrain.engine.norms import norm_of, squared_norm_of
 from megatrain.engine.optimizer import StepArgs
 from megatrain.engine.stepper import PhaseSpec, Stepper
 from megatrain.models.calling import has_static_graph
 from megatrain.monitor.timers import Timers
 from megatrain.optim.adam import Adam, torchs_adam
+from megatrain.optim.contract import Shard
 from megatrain.optim.schedule import Schedule
 from megatrain.parallel.mesh import build_mesh
 from megatrain.parallel.placement import Placement
@@ -51,7 +54,8 @@ def start_deepspeed() -> None:
     """Set DeepSpeed up for this process. Call it after the ranks have joined."""
     deepspeed.utils.logger.setLevel(logging.ERROR)  # the run's log reports what it would warn of, such as overflows
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # its calls, not ours
-    patches.adapt_to_cpus()
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")  # which `join` has set
+    start_up.adapt_to_cpus()
     deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
 
 
@@ -59,7 +63,7 @@ class DeepSpeedBackend:
     def __init__(self, settings: Settings, users: DeepSpeedJson, ranks: Ranks, say: Callable[[str], None]) -> None:
         start_deepspeed()
         if ranks.is_rehearsed:
-            patches.trust_stand_ins()
+            start_up.trust_stand_ins()
         self.mesh = build_mesh(settings.parallel, ranks)
         self.dtype: torch.dtype = hardware.DTYPES[settings.engine.precision]
         self._config = build_config(users, settings.engine, settings.training.micro_batch_size, self.mesh)
@@ -96,7 +100,7 @@ class DeepSpeedBackend:
         return stepper
 
     def timing_collectives(self, timers: Timers) -> AbstractContextManager[None]:
-        return patches.timing_collectives(timers, self.mesh.world)
+        return timing.timing_collectives(timers, self.mesh.world)
 
 
 class DeepSpeedStepper(Stepper):
@@ -106,32 +110,40 @@ class DeepSpeedStepper(Stepper):
         self._hooks += gather_blocks_whole(self.phase.module) if self._stage == 3 else []
         self._may_branch = self._mesh.replicas.size > 1 and not has_static_graph(self.phase.module)
         self._cleanup = ExitStack()
-        self._cleanup.enter_context(patches.declaring_splits(self.objective, self.phase.module, placement))
+        self._cleanup.enter_context(start_up.declaring_splits(self.objective, self.phase.module, placement))
         if uses_bf16_optimizer(config):
             self._optimizer.param_groups = as_buckets(self._optimizer.param_groups, self._mesh.replicas.size)
-        with patches.reducing_by_parameter(), patches.without_memory_reports():
+        with start_up.reducing_by_parameter(), start_up.without_memory_reports():
             self._deepspeed, *_ = deepspeed.initialize(
                 model=self.objective, optimizer=self._optimizer, config=config, mpu=mpu_of(self._mesh)
             )
         self._deepspeed.enable_backward_allreduce = self._stage >= 2
-        patches.correct_gradient_norm(self._deepspeed.optimizer)
-        patches.skip_needless_copies(self._deepspeed.optimizer, self._mesh.replicas.size)
+        # On a CPU, where a wait costs nothing, and with offloading, ZeRO's own norm and streams are left as they are.
+        offloads = is_offloaded(config, "optimizer") or is_offloaded(config, "param")
+        is_all_on_gpu = self._mesh.world.device.type == "cuda" and not offloads
+        self._without_waits: Callable[[], AbstractContextManager[None]] = nullcontext
+        is_zero = isinstance(self._deepspeed.optimizer, Stage12Optimizer | Stage3Optimizer)
+        if is_zero and is_all_on_gpu:
+            self._without_waits = partial(streams.without_host_waits, self._deepspeed.optimizer)
+        if is_zero and not is_all_on_gpu:
+            norms.correct_gradient_norm(self._deepspeed.optimizer)
+            self._norm_in_step = self._zeros_norm
+        else:
+            norms.skip_gradient_norm(self._deepspeed.optimizer)
+        gradients.skip_needless_copies(self._deepspeed.optimizer, self._mesh.replicas.size)
         if isinstance(self._deepspeed.optimizer, Stage12Optimizer) and self._deepspeed.optimizer.dtype != torch.float32:
-            patches.sum_without_averaging(self._deepspeed.optimizer)
+            gradients.sum_without_averaging(self._deepspeed.optimizer)
             self._gradient_divisor = self._mesh.replicas.size
         self._overlap = None
         if isinstance(self._deepspeed.optimizer, BF16Optimizer):
-            patches.skip_gradient_norm(self._deepspeed.optimizer)
             self._overlap = OverlappedReduction(self._deepspeed, self.trainable, placement, not self._may_branch)
             self._hooks += self._overlap.hooks
-        self._order = None
         if self._stage >= 2 and self._may_branch:
             names = {each: name for each, name in self.trainable.items() if not is_reduced_with_block(each)}
-            self._order = patches.ReductionOrder(
+            self._order = gradients.ReductionOrder(
                 self._deepspeed.optimizer, self.phase.module, names, self._mesh.replicas
             )
-        self._shards = find_shards(self.parameters, self._deepspeed.optimizer, self._stage, self._mesh.replicas)
-        self._register_shards(self._shards)
+        self._register_shards(find_shards(self.parameters, self._deepspeed.optimizer, self._stage, self._mesh.replicas))
 
     def call(self, batch: MicroBatch, forward_override: Callable[..., Any] | None = None) -> Any:
         return self._deepspeed(batch, forward_override)
@@ -143,7 +155,7 @@ class DeepSpeedStepper(Stepper):
         super().close()
         self._deepspeed.destroy()
         self._cleanup.close()
-        patches.restore_torch()
+        start_up.restore_torch()
 
     def _passes(self, micro_batches: Sequence[MicroBatch]) -> None:
         stage = self._placement.stage
@@ -155,7 +167,7 @@ class DeepSpeedStepper(Stepper):
             self._deepspeed.set_gradient_accumulation_boundary(stage is None and batch is micro_batches[-1])
             self._backward(objective)
 
-        with accumulating_in_fp32(self.trainable if needs_sums else ()):
+        with self._without_waits(), accumulating_in_fp32(self.trainable if needs_sums else ()):
             self._run_passes(micro_batches, backward)
         self._deepspeed.set_gradient_accumulation_boundary(True)
         if stage and stage.tied is not None and stage.tied.requires_grad:
@@ -165,10 +177,8 @@ class DeepSpeedStepper(Stepper):
             with self._timers("all-reduce"):
                 self._overlap.finish()
             return
-        if self._order:
-            self._order.check()
         if self._stage == 1 and self._may_branch:
-            patches.fill_missing_gradients(self._deepspeed.optimizer, self.trainable)
+            gradients.fill_missing_gradients(self._deepspeed.optimizer, self.trainable)
         # Stages 2 and 3 reduce during the backward pass. Stage 1 also cuts its partition here, even on one rank.
         if self._stage == 1 or (self._stage == 0 and self._mesh.replicas.size > 1):
             with self._timers("all-reduce"):
@@ -185,32 +195,24 @@ class DeepSpeedStepper(Stepper):
         self._deepspeed.backward(objective, scale_wrt_gas=False)
 
     def _apply(self, step_args: StepArgs) -> None:
-        self._deepspeed.step()
+        with self._without_waits():
+            self._deepspeed.step()
         if step_args.norm is None:
             # DeepSpeed met an overflow, and never called our optimizer. The model's other parts wait for this norm.
             step_args.norm = self._over_all_parts(math.inf, True)
 
-    def _own_squared_norm(self) -> Tensor | float | None:
-        if self._overlap is None:
-            return None
-        gradients = self._overlap.gradients
-        return squared_norm_of(
-            [
-                gradients[self.parameters[shard.name]][shard.start : shard.start + shard.length]
-                for shard in filter(self._counts_in_the_norm, self._shards)
-            ]
-        )
+    def _gradients_of(self, shards: Sequence[Shard]) -> list[Tensor]:
+        if self._stage == 0:
+            return super()._gradients_of(shards)
+        if self._overlap:
+            whole = self._overlap.gradients
+            return [whole[self.parameters[shard.name]].narrow(0, shard.start, shard.length) for shard in shards]
+        parts = partitioned_gradients(self._deepspeed.optimizer)
+        return [parts[self.parameters[shard.name]].reshape(-1)[: shard.length] for shard in shards]
 
-    def _gradient_norm(self) -> float:
-        optimizer = self._deepspeed.optimizer
-        if isinstance(optimizer, Stage12Optimizer | Stage3Optimizer):  # ZeRO has measured it, over the replicas
-            return self._over_all_parts(float(optimizer._global_grad_norm), self._mesh.replicas.is_first)
-        # Stage 0 measures nothing in fp32, or counts experts wrongly. It steps all its masters in one call.
-        gradients = self._optimizer.gradients()
-        if not self._mesh.is_split:
-            return norm_of(gradients)
-        own = [shard.within(shard.gradient) for shard in filter(self._counts_in_the_norm, self._shards)]
-        return self._over_all_parts(norm_of(own) if own else 0.0, True)
+    def _zeros_norm(self) -> float:
+        """Return the global norm, of which ZeRO has measured this part's over the replicas."""
+        return self._over_all_parts(float(self._deepspeed.optimizer._global_grad_norm), self._mesh.replicas.is_first)
 
     def _over_all_parts(self, norm: float, counts: bool) -> float:
         """Combine the norms of a split model's parts. This rank's is included only if it `counts`."""

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatrain.engine.deepspeed import deepspeed, patches
+from megatrain.engine.deepspeed import deepspeed
+from megatrain.engine.deepspeed.patches import start_up
 from megatrain.engine.deepspeed.topology import mpu_of
 from megatrain.engine.deepspeed.zero import gather_blocks_whole
 from megatrain.parallel.placement import Placement
@@ -21,7 +22,7 @@ class Stage3Weights:
         self._cleanup = ExitStack()
         for hook in gather_blocks_whole(model):
             self._cleanup.enter_context(hook)
-        self._cleanup.enter_context(patches.declaring_splits(objective, model, placement))
+        self._cleanup.enter_context(start_up.declaring_splits(objective, model, placement))
         engine, *_ = deepspeed.initialize(model=objective, config=config, mpu=mpu_of(placement.mesh))
         self._cleanup.callback(engine.destroy)
         self._zero = engine.optimizer  # with no optimizer, it only gathers and frees the weights

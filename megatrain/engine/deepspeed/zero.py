@@ -28,9 +28,13 @@ Stage3Optimizer = deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3
 
 def uses_bf16_optimizer(config: dict[str, Any]) -> bool:
     """Return whether an engine with this config will wrap our optimizer in a `BF16Optimizer`."""
-    zero = config["zero_optimization"]
-    is_offloaded = (zero.get("offload_optimizer") or {}).get("device", "none") != "none"
-    return config["bf16"]["enabled"] and zero["stage"] == 1 and not is_offloaded
+    stage = config["zero_optimization"]["stage"]
+    return config["bf16"]["enabled"] and stage == 1 and not is_offloaded(config, "optimizer")
+
+
+def is_offloaded(config: dict[str, Any], what: str) -> bool:
+    """Return whether a config keeps the "optimizer" or each "param" off the GPU."""
+    return (config["zero_optimization"].get(f"offload_{what}") or {}).get("device", "none") != "none"
 
 
 @contextmanager
@@ -106,6 +110,17 @@ def find_shards(parameters: Mapping[str, nn.Parameter], optimizer: Any, stage: i
         if length > 0:
             shards.append(Shard(name, shape, int(start), int(length), master, int(offset), replicated, trainable))
     return shards
+
+
+def partitioned_gradients(optimizer: Any) -> dict[Tensor, Tensor]:
+    """Return this rank's part of each gradient that ZeRO has reduced, without offloading. Stage 3 pads its end."""
+    groups = optimizer.fp16_groups if isinstance(optimizer, Stage3Optimizer) else optimizer.params_in_partition
+    parts: dict[Tensor, Tensor] = {}
+    for group, parameters in enumerate(groups):
+        own = (each for each in optimizer.averaged_gradients[group] if not getattr(each, "_zero_padding", False))
+        # Only some of its paths list a gradient for a parameter with no elements, or mark the padding at the end.
+        parts |= zip((each for each in parameters if all(shape_of(each))), filter(torch.numel, own), strict=False)
+    return parts
 
 
 @torch.no_grad()

@@ -1,0 +1,77 @@
+"""How often the host waits for the card. Each wait lets the card's queue run empty."""
+
+import pytest
+import torch
+
+import megatrain
+from megatrain.models.backbone import Block
+from tests.cuda.waiting import RUN, pretraining_waits, waits_of, within_passes
+from tests.helpers import layout
+
+pytestmark = pytest.mark.gpu
+
+
+def assert_few(waits, ranks):
+    """The ranks agree on the counts before the passes, and on the loss and the norm after them."""
+    assert not within_passes(waits)
+    assert len(waits) == min(ranks, 2), waits
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("config", ["zero0", "zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_dense_model_waits_at_most_twice_in_an_iteration(corpus, on, ranks, config, precision):
+    assert_few(on(ranks)(pretraining_waits, corpus, config, precision=precision), ranks)
+
+
+@pytest.mark.parametrize(
+    ("config", "more"),
+    [
+        ("zero0", {"precision": "fp32"}),
+        ("zero2", {"precision": "fp32"}),
+        ("zero3", {"model": "llama", "num_layers": 5, "global_batch_size": 12, "reset_attention_mask": True}),
+        ("zero3", {"compile": True}),
+        ("zero1", {"optimizer": "muon"}),
+        ("zero2", {"tensor_model_parallel_size": 2}),
+        ("zero1", {"pipeline_model_parallel_size": 2}),
+        ("zero3", {"sequence_parallel_size": 2}),
+    ],
+    ids=str,
+)
+def test_other_settings_wait_no_more(corpus, pair, config, more):
+    assert_few(pair(pretraining_waits, corpus, config, **{"precision": "bf16"} | more), 2)
+
+
+def size_of_output(model, batch):
+    return model(batch).square().mean()
+
+
+def waits_of_an_own_model(config):
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))
+    own = {"model": model, "forward_step": size_of_output, "train_data": list(torch.ones(8, 8))}
+    run = {name: RUN[name] for name in ("train_iters", "log_interval", "global_batch_size", "micro_batch_size")}
+    return waits_of(megatrain.pretrain, deepspeed_config=layout(config), precision="bf16", **own, **run)
+
+
+@pytest.mark.parametrize("config", ["zero2", "zero3"])
+def test_an_own_model_whose_order_of_layers_is_checked_waits_no_more(pair, config):
+    assert_few(pair(waits_of_an_own_model, config), 2)
+
+
+@pytest.mark.parametrize("place", ["forward", "backward"])
+def test_a_planted_wait_in_a_block_is_found(corpus, monkeypatch, place):
+    def read(tensor):
+        tensor.sum().item()
+
+    def forward(block, x, *more, original=Block.forward):
+        if place == "forward":
+            read(x)
+        else:
+            x.register_hook(read)
+        return original(block, x, *more)
+
+    monkeypatch.setattr(Block, "forward", forward)
+    waits = pretraining_waits(corpus, precision="bf16")
+    assert [wait.calls[0].name for wait in within_passes(waits)] == ["read"] * 8  # 2 layers in 4 passes
+    with pytest.raises(AssertionError):
+        assert_few(waits, 1)
