@@ -7,7 +7,7 @@ on one rank.
 """
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ from megatrain.models.attention import Cache
 from megatrain.models.backbone import Backbone, Block, Scope
 from megatrain.models.transformer import Labels, flops_per_token
 from megatrain.parallel.mesh import Link, Mesh, spans
-from megatrain.parallel.schedule import forward_steps, most_unconfirmed, training_steps
+from megatrain.parallel.schedule import Step, most_unconfirmed, timetable
 
 
 def layers_by_stage(settings: ModelSettings, stages: int, has_head: bool) -> list[range]:
@@ -77,6 +77,8 @@ class Stage:
         self._width = model.settings.hidden_size
         self._chunks = chunks_of(model.settings, mesh, has_head=model.output_layer == "head")
         self._pass: _Pass | None = None
+        self._arrived: deque[Tensor] = deque()  # received ahead of the running step's calls of the model
+        self._unsent: list[tuple[Tensor, int]] = []  # of the running step, each with its direction
         self._sends: deque[list[tuple[Any, Tensor]]] = deque()  # of each recent step; a tensor outlives its send
 
         for layer in set(range(len(model.blocks))) - set(chain(*self._chunks)):
@@ -115,30 +117,33 @@ class Stage:
     ) -> None:
         """Take this rank through the forward and backward passes of an iteration."""
         under_way: dict[tuple[int, int], tuple[_Pass, Tensor]] = {}
-        for step in training_steps(len(micro_batches), self.ranks.size, len(self._chunks), self.ranks.rank):
+
+        def take(step: Step) -> None:
             batch = micro_batches[step.batch]
             if step.is_forward:
                 with self._running(_Pass(step.chunk)) as own:
                     under_way[step.batch, step.chunk] = own, forward(batch)
-                continue
+                return
             own, objective = under_way.pop((step.batch, step.chunk))
             with self._running(own):
                 own.returned += [self._receive(x.new_empty(x.shape), -1) for x in own.outgoing]
                 backward(objective, batch)
-                for x in own.received:
-                    self._send(torch.zeros_like(x) if x.grad is None else x.grad, -1)
-        self._await_sends()
+                self._unsent += [(torch.zeros_like(x) if x.grad is None else x.grad, -1) for x in own.received]
+
+        self._follow_timetable(len(micro_batches), take, is_training=True)
         with self.waiting():  # for the first stage's last pass, which the step would otherwise be charged with
             dist.all_reduce(torch.zeros(1, device=self.ranks.device), group=self.ranks.group)
 
     def evaluate(self, micro_batches: Iterable[MicroBatch], forward: Callable[[MicroBatch], None]) -> None:
         """Run forward passes whose loss only the last stage needs, with enough under way to keep the stages busy."""
+
+        def take(step: Step) -> None:
+            with self._running(_Pass(step.chunk)):
+                forward(taken[step.batch])
+
         batches = iter(micro_batches)
         while taken := list(islice(batches, 4 * self.ranks.size)):
-            for step in forward_steps(len(taken), self.ranks.size, len(self._chunks)):
-                with self._running(_Pass(step.chunk)):
-                    forward(taken[step.batch])
-            self._await_sends()
+            self._follow_timetable(len(taken), take, is_training=False)
 
     def objective(self, own: Tensor) -> Tensor:
         """Return the number to backpropagate for the running pass, once the next stage has sent its gradients."""
@@ -156,14 +161,16 @@ class Stage:
             self._sends.append([])
         for chunk in chunks:
             if chunk or not self.ranks.is_first:
-                block = cast(Block, self._blocks[self._chunks[chunk].start])
-                x = self._receive(x.new_empty(*x.shape[:2], self._width + block.carried_width), +1)
+                x = self._arrived.popleft() if self._arrived else self._receive_input(chunk, x.shape[:2])
                 if running and torch.is_grad_enabled():
                     running.received.append(x.requires_grad_())
             for layer in self._chunks[chunk]:
                 x = self._blocks[layer](x, *scopes[layer], caches[layer] if caches else None)
             if chunk < len(self._chunks) - 1 or not self._mesh.is_last_stage:
-                self._send(x, +1)
+                if running:
+                    self._unsent.append((x, +1))
+                else:
+                    self._send(x, +1)
                 if running and torch.is_grad_enabled():
                     running.outgoing.append(x)
                 x = x.detach()
@@ -192,18 +199,51 @@ class Stage:
         if self.tied is not None and self.tied.requires_grad:
             dist.broadcast(self.tied.data, group=self._mesh.ends.group, group_src=0)
 
+    def _follow_timetable(self, batches: int, take: Callable[[Step], None], is_training: bool) -> None:
+        """Take each of this rank's steps, and between them send the tensors that are due."""
+        due: defaultdict[int, list[tuple[Tensor, int]]] = defaultdict(
+            list
+        )  # by the index of the step that they precede
+        shapes: dict[int, list[torch.Size]] = {}  # of each micro-batch's calls of the model
+        steps = timetable(batches, self.ranks.size, len(self._chunks), self.ranks.rank, is_training)
+        try:
+            for index, (step, sent_before) in enumerate(steps):
+                self._send_all(due.pop(index, []))
+                self._await_sends(but_last=most_unconfirmed(self.ranks.size))
+                if self.ranks.is_first and step.is_forward and step.chunk:
+                    # Before the task runs. If it waited for the GPU first, every rank could be waiting for the next.
+                    self._arrived = deque(self._receive_input(step.chunk, shape) for shape in shapes[step.batch])
+                take(step)
+                if step.is_forward:
+                    shapes[step.batch] = [x.shape[:2] for x, _ in self._unsent]
+                due[sent_before] += self._unsent
+                self._unsent = []
+            self._send_all(due.pop(len(steps), []))
+        except BaseException:
+            # The later stages need these to get as far, and to meet the same mistake.
+            self._send_all([*chain(*(due[index] for index in sorted(due))), *self._unsent])
+            for left in (self._sends, self._unsent, self._arrived):
+                left.clear()
+            raise
+        self._await_sends()
+
     @contextmanager
     def _running(self, own: _Pass) -> Iterator[_Pass]:
-        self._await_sends(but_last=most_unconfirmed(self.ranks.size))
-        self._sends.append([])
         self._pass = own
         try:
             yield own
-        except BaseException:
-            self._sends.clear()
-            raise
         finally:
             self._pass = None
+
+    def _send_all(self, tensors: Iterable[tuple[Tensor, int]]) -> None:
+        self._sends.append([])
+        for x, step in tensors:
+            self._send(x, step)
+
+    def _receive_input(self, chunk: int, samples_and_length: torch.Size) -> Tensor:
+        block = cast(Block, self._blocks[self._chunks[chunk].start])
+        room = next(block.parameters()).new_empty(*samples_and_length, self._width + block.carried_width)
+        return self._receive(room, +1)
 
     def _send(self, x: Tensor, step: int) -> None:
         wraps, receiver = divmod(self.ranks.rank + step, self.ranks.size)

@@ -4,7 +4,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatrain.parallel.schedule import Step, forward_steps, idle_share, most_unconfirmed, training_steps
+from megatrain.parallel.schedule import (
+    Step,
+    forward_steps,
+    idle_share,
+    most_unconfirmed,
+    receiver_of,
+    timetable,
+    training_steps,
+)
 
 
 def play(steps_by_rank, chunks):
@@ -47,6 +55,50 @@ def test_every_pass_runs_once_with_no_deadlock_and_messages_arrive_in_order(batc
         assert all(order == orders[0] for order in orders)
         wrapped = [(batch, chunk + 1) for batch, chunk in orders[0] if chunk < chunks - 1]
         assert wrapped == [each for each in orders[0] if each[1]]
+
+
+def play_with_waits(batches, stages, chunks, is_training):
+    """Return the time of the last step's end, if each step begins by waiting until its rank's sends are asked for."""
+    programs = []
+    for rank in range(stages):
+        table, program = timetable(batches, stages, chunks, rank, is_training), []
+        for index, step in enumerate([*(step for step, _ in table), None]):
+            program += [("send", receiver_of(sent, rank, stages, chunks)) for sent, due in table if due == index]
+            if step:
+                is_input = step.chunk * stages + rank != (0 if step.is_forward else stages * chunks - 1)
+                receive, wait = [("receive", (rank, step))] * is_input, [("wait", None)]
+                program += wait + receive if step.is_forward and rank else receive + wait
+                program.append(("compute", 2 - step.is_forward))
+        programs.append([(action, what) for action, what in program if action != "send" or what])
+
+    sent_at, asked, own, now = {}, set(), [set() for _ in programs], [0] * stages
+    while any(programs):
+        before = sum(map(len, programs)), len(asked)
+        for rank, program in enumerate(programs):
+            while program:
+                action, what = program[0]
+                if action == "send":
+                    sent_at[what] = now[rank]
+                    own[rank].add(what)
+                elif action == "receive":
+                    asked.add(what)
+                    if what not in sent_at:
+                        break
+                    now[rank] = max(now[rank], sent_at[what])
+                elif action == "compute":
+                    now[rank] += what
+                elif not own[rank] <= asked:
+                    break
+                program.pop(0)
+        assert (sum(map(len, programs)), len(asked)) != before, "deadlock"
+    return max(now)
+
+
+@given(*layouts)
+def test_holding_tensors_back_costs_no_time_and_lets_every_step_wait_for_its_gpu(batches, stages, chunks):
+    at_once = play([training_steps(batches, stages, chunks, rank) for rank in range(stages)], chunks)
+    assert play_with_waits(batches, stages, chunks, is_training=True) == max(at_once.values())
+    play_with_waits(batches, stages, chunks, is_training=False)
 
 
 @given(*layouts)
