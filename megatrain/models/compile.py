@@ -33,6 +33,7 @@ _PRODUCTS = [
     torch.ops.megatrain.attend_by_rows.default,
     torch.ops.megatrain.onednn_product.default,
     torch.ops.megatrain.grouped_product.default,
+    torch.ops.higher_order.flex_attention,
     *torch_private.ATTENTION_KERNELS,
     *torch_private.TRACED_COLLECTIVES,
 ]

@@ -29,7 +29,8 @@ class ParallelExperts(Replacement, Experts):
         queues = Queues.of(choices, len(self), alignment=1)
         outgoing = queues.lengths.view(ranks.size, own)
         incoming = exchanged(outgoing, one_each, one_each, ranks)  # from each rank, for each expert here
-        numbers = torch.cat([outgoing.sum(1), incoming.sum(1)]).tolist()  # the one wait for the device
+        # The one wait for the device. Compiled, `tolist` of a GPU's tensor would wait for each number.
+        numbers = torch.cat([outgoing.sum(1), incoming.sum(1)]).cpu().tolist()
         sent, received = numbers[: ranks.size], numbers[ranks.size :]
 
         rows = queues.dispatch(tokens)

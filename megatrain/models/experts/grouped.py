@@ -10,13 +10,26 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatrain.models.layers import Linear
 from megatrain.models.lora import Update
 from megatrain.models.products import multiply
 
 _ALIGNED_BYTES = 16
+_GENERATIONS_WITH_A_KERNEL = (9, 10)  # by compute capability: the H100's and the B200's
+
+
+def placed_ends(ends: Tensor, experts: Sequence[nn.Module]) -> Tensor:
+    """Return the ends where the products read them: on a GPU if all have its grouped kernel, and else on the host.
+
+    A loop over the experts would otherwise wait for them in each product, forward and backward.
+    """
+    if not ends.is_cuda:
+        return ends
+    matrices = [weight for expert in experts for weight in expert.parameters() if weight.dim() == 2]
+    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else matrices[0].dtype
+    return ends if all(_has_grouped_kernel(ends.device, dtype, each.shape) for each in matrices) else ends.cpu()
 
 
 def grouped_linear(rows: Tensor, layers: Sequence[Linear], ends: Tensor) -> Tensor:
@@ -25,7 +38,7 @@ def grouped_linear(rows: Tensor, layers: Sequence[Linear], ends: Tensor) -> Tens
     output = grouped_product(rows, [layer.weight for layer in layers], ends, transposes=True)
     if biases := [bias for bias in [layer.added_bias() for layer in layers] if bias is not None]:
         # As a product, since the gradient of indexing is added up in no fixed order.
-        is_before = torch.arange(len(rows), device=rows.device)[:, None] < F.pad(ends, (1, 0))
+        is_before = torch.arange(len(rows), device=rows.device)[:, None] < F.pad(_beside(rows, ends), (1, 0))
         output = output + is_before.to(output.dtype).diff() @ torch.stack(biases)
     updates: list[Update | None] = [getattr(layer, "lora", None) for layer in layers]
     if present := [update for update in updates if update is not None]:
@@ -44,9 +57,9 @@ def grouped_product(rows: Tensor, weights: list[Tensor], ends: Tensor, transpose
     It is an operator, so that no stacked copy of the weights is kept for the backward pass.
     """
     rows = rows.contiguous()
-    if _has_grouped_kernel(rows, weights[0].shape):
+    if _has_grouped_kernel(rows.device, rows.dtype, weights[0].shape):
         stacked = stacked_view(weights).to(rows.dtype)
-        return F.grouped_mm(rows, stacked.mT if transposes else stacked, offs=ends)
+        return F.grouped_mm(rows, stacked.mT if transposes else stacked, offs=_beside(rows, ends))
     output = _empty_output(rows, weights, ends, transposes)
     for own, weight in zip(_spans(ends), weights, strict=True):
         multiply(rows[own], (weight.T if transposes else weight).to(rows.dtype), out=output[own])
@@ -57,7 +70,8 @@ def grouped_product(rows: Tensor, weights: list[Tensor], ends: Tensor, transpose
 def _weight_gradients(gradient: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
     """Return (E, O, I), given the gradient (R, O) of the output."""
     gradient, rows = gradient.contiguous(), rows.contiguous()
-    if _has_grouped_kernel(rows, gradient.shape[1:] + rows.shape[1:]):
+    if _has_grouped_kernel(rows.device, rows.dtype, gradient.shape[1:] + rows.shape[1:]):
+        ends = _beside(rows, ends)
         is_idle = F.pad(ends, (1, 0)).diff() == 0  # the kernel need not write a product over no rows
         return F.grouped_mm(gradient.T, rows, offs=ends).masked_fill_(is_idle[:, None, None], 0)
     sums = _empty_gradients(gradient, rows, ends)
@@ -66,9 +80,16 @@ def _weight_gradients(gradient: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
     return sums
 
 
-def _has_grouped_kernel(rows: Tensor, features: Sequence[int]) -> bool:
-    """Return whether to use `grouped_mm`. On a CPU it is a loop itself, and would need the weights in one tensor."""
-    return rows.is_cuda and all(size * rows.itemsize % _ALIGNED_BYTES == 0 for size in features)
+def _has_grouped_kernel(device: torch.device, dtype: torch.dtype, features: Sequence[int]) -> bool:
+    """Return whether `grouped_mm` is one kernel. Elsewhere it is a loop itself, and needs the weights in one tensor."""
+    if device.type != "cuda" or dtype != torch.bfloat16:
+        return False
+    is_aligned = all(size * dtype.itemsize % _ALIGNED_BYTES == 0 for size in features)
+    return is_aligned and torch.cuda.get_device_capability(device)[0] in _GENERATIONS_WITH_A_KERNEL
+
+
+def _beside(rows: Tensor, ends: Tensor) -> Tensor:
+    return ends.to(rows.device, non_blocking=True)
 
 
 def stacked_view(weights: Sequence[Tensor]) -> Tensor:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.config.model import ModelSettings
-from megatrain.models.experts.grouped import grouped_linear
+from megatrain.models.experts.grouped import grouped_linear, placed_ends
 from megatrain.models.experts.queues import ALIGNMENT, Queues, places_in_line
 from megatrain.models.layers import FeedForward, Linear
 
@@ -29,8 +29,9 @@ class Experts(nn.ModuleList):
         """Return the output (T, K, W) of each chosen expert. A choice of E stands for none, and gives zeros."""
         experts = [each for each in self if isinstance(each, FeedForward)]  # a split model has placeholders too
         queues = Queues.of(choices, len(experts), ALIGNMENT)
-        x = grouped_linear(queues.dispatch(tokens), [expert.up for expert in experts], queues.ends)
-        x = grouped_linear(experts[0].activate(x), [expert.out for expert in experts], queues.ends)
+        ends = placed_ends(queues.ends, experts)
+        x = grouped_linear(queues.dispatch(tokens), [expert.up for expert in experts], ends)
+        x = grouped_linear(experts[0].activate(x), [expert.out for expert in experts], ends)
         return queues.collect(x)
 
 

@@ -16,6 +16,10 @@ from megatrain.models.masks import Visibility, attend_densely
 linear = F.linear
 
 
+def placed_ends(ends: Tensor, experts: Sequence[nn.Module]) -> Tensor:
+    return ends.cpu()
+
+
 def grouped_linear(rows: Tensor, layers: Sequence[nn.Module], ends: Tensor) -> Tensor:
     return torch.cat([layer(own) for layer, own in zip(layers, rows.tensor_split(ends[:-1].tolist()), strict=True)])
 
