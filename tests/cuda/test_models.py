@@ -62,7 +62,9 @@ def test_experts_wait_once_on_an_a100():
 
 def test_compiled_experts_in_fp16_wait_once_in_a_layer(corpus):
     run = {"num_experts": 4, "topk": 2, "global_batch_size": 2, "precision": "fp16", "compile": True}
-    assert len(within_passes(waits := pretraining_waits(corpus, **run))) == RUN["num_layers"], waits
+    waits = within_passes(pretraining_waits(corpus, **run))
+    # The compiler follows its copy with a wait for an event, when the queue is already empty.
+    assert [wait.what for wait in waits] == ["stream", "event"] * RUN["num_layers"], waits
 
 
 class WaitingForTheCard(megatrain.Callback):

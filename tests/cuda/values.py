@@ -123,7 +123,8 @@ def _launches_kernels(operator, tensors, keywords):
     if isinstance(operator, torch._ops.HigherOrderOperator):
         computes = operator.name().startswith("flex_attention")
     else:
-        is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
+        # A composite such as `reshape` is declared a view, and may yet copy.
+        is_view = (operator.is_view or torch.Tag.inplace_view in operator.tags) and not _is_implicit(operator)
         computes = not (
             is_view or "c10d" in operator.namespace or operator.overloadpacket.__name__ in _WITHOUT_A_KERNEL
         )
@@ -133,12 +134,18 @@ def _launches_kernels(operator, tensors, keywords):
 
 def _key_of_composite(operator):
     """Return the dispatch key of an operator that is made of others, each of which then gets its values."""
-    has = operator.has_kernel_for_dispatch_key
     if operator.namespace != "aten":
-        return DispatchKey.CUDA if has(DispatchKey.CUDA) else DispatchKey.CompositeExplicitAutograd
-    if has(DispatchKey.CompositeImplicitAutograd) and not has(DispatchKey.CUDA):
-        return DispatchKey.CompositeImplicitAutograd
-    return None
+        return (
+            DispatchKey.CUDA
+            if operator.has_kernel_for_dispatch_key(DispatchKey.CUDA)
+            else DispatchKey.CompositeExplicitAutograd
+        )
+    return DispatchKey.CompositeImplicitAutograd if _is_implicit(operator) else None
+
+
+def _is_implicit(operator):
+    has = operator.has_kernel_for_dispatch_key
+    return has(DispatchKey.CompositeImplicitAutograd) and not has(DispatchKey.CUDA)
 
 
 def _run(operator, arguments, keywords, tensors):
