@@ -147,6 +147,8 @@ class CoreAttention(nn.Module):
             queries, keys = rotate(queries, rotation), rotate(keys, rotation)
         if cache is not None:
             keys, values = cache.extend(keys, values)
+        if not queries.is_meta and torch.is_autocast_enabled(device := queries.device.type):  # which leaves them mixed
+            queries, keys, values = (each.to(torch.get_autocast_dtype(device)) for each in (queries, keys, values))
         return self.attend(queries, keys, values, mask, self.dropout if self.training else 0.0)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, dropout: float) -> Tensor:

@@ -28,6 +28,12 @@ def test_autocast_stays_near(corpus, pair, precision, tolerance):
     assert largest_gap(low.losses, exact.losses) > 2e-6
 
 
+@pytest.mark.parametrize("widening", ["value_residual", "qk_layernorm"])
+def test_autocast_gives_attention_over_documents_one_type(corpus, widening):
+    run = DDP | {widening: True, "reset_attention_mask": True, "train_iters": 2}
+    assert_close(train(corpus, **run, precision="bf16").losses, train(corpus, **run).losses, 0.05)
+
+
 @pytest.mark.slow
 def test_a_run_moves_from_ddp_to_zero3_and_back(corpus, tmp_path, pair):
     run = {"train_iters": 12, "ema_decay": 0.9, "eval_interval": 4}
