@@ -20,7 +20,8 @@ from contenders import CASES, Case, run_megatrain
 from speed import WARM_UP_STEPS
 from turns import run_sides, spread
 
-from megatrain.engine.deepspeed import config, patches
+from megatrain.engine.deepspeed import config
+from megatrain.engine.deepspeed.patches import gradients
 
 
 def whole_loss(hidden: torch.Tensor, layer: Any, labels: torch.Tensor) -> torch.Tensor:
@@ -29,7 +30,7 @@ def whole_loss(hidden: torch.Tensor, layer: Any, labels: torch.Tensor) -> torch.
 
 def with_deepspeeds_copies() -> AbstractContextManager[Any]:
     patch.object(config, "_skip_needless_buckets").start()
-    return patch.object(patches, "skip_needless_copies")
+    return patch.object(gradients, "skip_needless_copies")
 
 
 SIDES: dict[str, tuple[Callable[[], AbstractContextManager[Any]], dict[str, Any]]] = {
