@@ -56,8 +56,7 @@ class StoredModel(ABC):
     @abstractmethod
     def tokenizer(self) -> Tokenizer | None: ...
 
-    @abstractmethod
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027 (some keep no file open between reads)
         """Unmap the files. A later read opens them again."""
 
     @property

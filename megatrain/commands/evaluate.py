@@ -27,7 +27,6 @@ from megatrain.models.model_source import UsersSource
 from megatrain.storage.paths import path_of
 from megatrain.tasks.evaluation import open_eval_set
 from megatrain.tasks.harness.benchmarks import Benchmarks
-from megatrain.tasks.harness.reader import Reader
 from megatrain.tasks.lm import LanguageModelling
 from megatrain.tasks.registry import has_reference
 from megatrain.tasks.table_task import ComparingTask
@@ -107,7 +106,7 @@ def _benchmarks(
     if not stored.predicts_next_tokens:
         raise InputError(f"--eval-tasks needs a model that predicts each next token, and {stored.name} is none")
     length = settings.seq_length or stored.settings.get("max_position_embeddings") or DataSettings().seq_length
-    return Benchmarks(asked, Reader(tokenizer, length, settings.micro_batch_size, stored.generation or {}))
+    return Benchmarks(asked, tokenizer, length, settings.micro_batch_size, stored.generation or {})
 
 
 def _reference(

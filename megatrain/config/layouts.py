@@ -99,35 +99,15 @@ def _are(ranks: int) -> str:
 
 
 def settle_batch_sizes(
-    choices: Choices, all_ranks: int, ranks_for_a_sample: int, fallback: Choice | None, binding: bool, usual_micro: int
+    choices: Choices, all_ranks: int, ranks_for_a_sample: int, total: Choice | None, usual_micro: int, bitwise: bool
 ) -> dict[str, int]:
     """Return the global batch, the micro-batch and the gradient accumulation steps, by the names of their settings.
 
-    `fallback` is the global batch of a preset or, when `binding`, of the run being resumed. A resumed run keeps its
-    global batch unless the user sets that very value: the other factors change with the layout, and the curve must not.
+    `total` is the global batch, if one is given. A `bitwise` run cuts it as one rank would, and deals out those passes.
     """
     ranks = all_ranks // ranks_for_a_sample
-    in_words = counted(ranks, "data-parallel rank" if ranks < all_ranks else "rank")
-    total, micro, passes = map(choices.get, ["global_batch_size", "micro_batch_size", "gradient_accumulation_steps"])
-    if total is None and (binding or passes is None):
-        total = fallback
-    if total is None:
-        size = micro.value if micro else usual_micro
-        count = passes.value if passes else 1
-    else:
-        size, count = _divide(total, micro, passes, ranks, in_words, usual_micro)
-    return {"global_batch_size": size * count * ranks, "micro_batch_size": size, "gradient_accumulation_steps": count}
-
-
-def settle_bitwise_batch_sizes(
-    choices: Choices, all_ranks: int, ranks_for_a_sample: int, fallback: Choice | None, binding: bool, usual_micro: int
-) -> dict[str, int]:
-    """Do what `settle_batch_sizes` does, but cut a given global batch as one rank would, and deal out those passes."""
-    ranks = all_ranks // ranks_for_a_sample
-    total, micro, passes = map(choices.get, ["global_batch_size", "micro_batch_size", "gradient_accumulation_steps"])
-    if total is None and (binding or passes is None):
-        total = fallback
-    if total is not None and (micro or not passes):
+    micro, passes = map(choices.get, ["micro_batch_size", "gradient_accumulation_steps"])
+    if bitwise and total is not None and (micro or not passes):
         size, count = _divide(total, micro, None, 1, "", usual_micro)
         if count < ranks:
             raise InputError(
@@ -137,7 +117,13 @@ def settle_bitwise_batch_sizes(
         each = math.ceil(count / ranks)
         if passes is None or passes.value == each:
             return {"global_batch_size": total.value, "micro_batch_size": size, "gradient_accumulation_steps": each}
-    return settle_batch_sizes(choices, all_ranks, ranks_for_a_sample, fallback, binding, usual_micro)
+    if total is None:
+        size = micro.value if micro else usual_micro
+        count = passes.value if passes else 1
+    else:
+        in_words = counted(ranks, "data-parallel rank" if ranks < all_ranks else "rank")
+        size, count = _divide(total, micro, passes, ranks, in_words, usual_micro)
+    return {"global_batch_size": size * count * ranks, "micro_batch_size": size, "gradient_accumulation_steps": count}
 
 
 def describe_batch(training: TrainingSettings, parallel: ParallelSettings, all_ranks: int) -> str:

@@ -17,7 +17,7 @@ from megatrain.config.compat.megatron import (
     translated,
 )
 from megatrain.config.keywords import read_run_file
-from megatrain.config.layouts import DEFAULT_MICRO_BATCH, check_layout, settle_batch_sizes, settle_bitwise_batch_sizes
+from megatrain.config.layouts import DEFAULT_MICRO_BATCH, check_layout, settle_batch_sizes
 from megatrain.config.migration import BEFORE_THEY_EXISTED, preset_at
 from megatrain.config.model import MODEL_KINDS, ModelSettings
 from megatrain.config.options import Choice, Choices, Option, agree, build, flag_of, options_of, refuse_any
@@ -149,7 +149,9 @@ def resolve(
     # Each source overrides those before it.
     choices = inherited | _family(preset | asked) | preset | settled | asked | implied(found or {}, "the data")
 
-    fallback = preset.get("global_batch_size")
+    # A resumed run keeps its global batch unless the user sets that very value: the other factors change with the
+    # layout, and the curve must not.
+    fallback = None if "gradient_accumulation_steps" in asked else preset.get("global_batch_size")
     if resumed:
         total = resumed["global_batch_size"]
         fallback = Choice(total, f"the resumed run's global batch of {total}")
@@ -161,9 +163,9 @@ def resolve(
         model = dataclasses.replace(model, moe_loss_coeff=weight)
     parallel = build(sections.ParallelSettings, choices)
     check_layout(parallel, engine.zero_stage, ranks, model, asked)
-    settle = settle_bitwise_batch_sizes if engine.bitwise else settle_batch_sizes
+    batch = asked.get("global_batch_size", fallback)
     usual = resumed["micro_batch_size"] if resumed else request.usual_micro_batch
-    sizes = settle(asked, ranks, parallel.ranks_for_a_sample, fallback, bool(resumed), usual)
+    sizes = settle_batch_sizes(asked, ranks, parallel.ranks_for_a_sample, batch, usual, engine.bitwise)
     total = sizes["global_batch_size"]
     choices = overridden(choices, lengths_in_iterations(asked, total, total * data.seq_length))
     if resumed and build(OtherTrainersSettings, asked).use_checkpoint_opt_param_scheduler:

@@ -29,10 +29,6 @@ class Base:
     def record(self, run: Path, ranks: Ranks) -> dict[str, Any]:
         return self.source.record(run, ranks) | {"tensors": sorted(self.tensors)}
 
-    @property
-    def stored_names(self) -> set[str]:
-        return {WEIGHTS + name for name in self.tensors}
-
 
 class OverBase(Overlay):
     """A checkpoint, completed with the frozen tensors of its base.

@@ -56,9 +56,6 @@ class DescribedModel(StoredModel):
     def tokenizer(self) -> Tokenizer | None:
         return open_tokenizer(TokenizerSettings(tokenizer=self.name), str) if self._has_tokenizer else None
 
-    def close(self) -> None:
-        """Do nothing, since no file is open."""
-
 
 def open_description(name: str, flag: str) -> DescribedModel | None:
     """Describe a Hugging Face model whose weights are not on this disk, or return None. No weights are downloaded."""

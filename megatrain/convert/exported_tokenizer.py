@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ from megatrain.errors import InputError, import_hf
 from megatrain.utils.files import write_json
 from megatrain.utils.reading import print_note
 
-_END = "<|endoftext|>"
 _SPACE = "\u2581"  # SentencePiece's mark for a space
 _NEVER = -1e6  # a score at which a unigram model does not choose a piece
 _PROBE = " It's 12345  o'clock,\tCAF\u00c9 cafe\u0301 \ufb01ne \u4e2d\u6587!\r\n\n  x = f(y); "
@@ -30,12 +30,10 @@ def as_transformers_tokenizer(
         details = tokenizer.details
     elif isinstance(tokenizer, CharTokenizer):
         # The unknown token is not in the vocabulary, so a character that it lacks raises, and is not deleted.
-        pieces = [*tokenizer.characters, _END, *tokenizer.added]
-        backend = hf.Tokenizer(hf.models.BPE(_numbered(pieces), [], unk_token="<unknown character>"))
+        backend = hf.Tokenizer(hf.models.BPE(_numbered(tokenizer.pieces()), [], unk_token="<unknown character>"))
         backend.decoder = hf.decoders.Fuse()
     elif isinstance(tokenizer, ByteTokenizer):
-        pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), _END]
-        backend = hf.Tokenizer(hf.models.BPE(_numbered(pieces), [], byte_fallback=True))
+        backend = hf.Tokenizer(hf.models.BPE(_numbered(tokenizer.pieces()), [], byte_fallback=True))
         backend.decoder = hf.decoders.Sequence([hf.decoders.ByteFallback(), hf.decoders.Fuse()])
     else:
         backend = _from_sentencepiece(hf, tokenizer.content())
@@ -91,7 +89,7 @@ def _ids_or_none(tokenizer: Any, text: str) -> list[int] | None:
         return None
 
 
-def _numbered(pieces: list[str]) -> dict[str, int]:
+def _numbered(pieces: Sequence[str | None]) -> dict[str | None, int]:
     return {piece: id for id, piece in enumerate(pieces)}
 
 

@@ -156,9 +156,6 @@ class ConvertedModel(HuggingFaceModel):
             offset += count
         return torch.cat(rows).float().flatten()[start - first * width : stop - first * width]
 
-    def close(self) -> None:
-        """Do nothing, since no file stays open between reads."""
-
     def _is_in_a_named_layer(self, name: str) -> bool:
         """Return whether a tensor is of the user's code, which is not run here, so that only the files describe it."""
         return any(re.match(rf"blocks\.\d+\.{place}\.", name) for place in self._model.named_layers)

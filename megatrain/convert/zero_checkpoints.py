@@ -87,9 +87,6 @@ class ZeroCheckpoint(StoredModel):
     def tokenizer(self) -> None:
         return None
 
-    def close(self) -> None:
-        pass
-
     def _index(self, models: list[Any], optimizers: list[Any]) -> None:
         """Index the module's own tensors, and then the fp32 masters, which take their place."""
         first = models[0]

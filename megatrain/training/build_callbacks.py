@@ -40,8 +40,7 @@ def build_callbacks(
         rollback = Rollback(checkpoints, settings.guards) if settings.guards.max_rollbacks else None
         known_good = rollback.known_good if rollback else None
         saving = Saving(checkpoints, settings.checkpoints, settings.finetuning.save_epoch, known_good)
-    save = saving.save if saving else None
-    scoring = build_scoring(run_spec, context, checkpoints, save, logger)
+    scoring = build_scoring(run_spec, context, saving, logger)
     peak = hardware.peak_tflops(hardware.describe(job.ranks.device), settings.engine.precision, settings.engine.tf32)
     in_order = [
         StopAtZeroRate(logger) if settings.schedule.stop_at_zero_lr else None,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from megatrain.contracts import Phase
+from megatrain.contracts import WEIGHTS, Phase
 from megatrain.convert.bases import Base, OverBase
 from megatrain.convert.sources import Source
 from megatrain.distributed.ranks import Ranks
@@ -53,7 +53,7 @@ class ModelBundle:
     @property
     def names_in_base(self) -> set[str]:
         """The stored names of the tensors that checkpoints leave out."""
-        return self.base.stored_names if self.base else set()
+        return {WEIGHTS + name for name in self.base.tensors} if self.base else set()
 
 
 @contextmanager

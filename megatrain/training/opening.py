@@ -28,13 +28,10 @@ def open_run_data(
     settings: Settings,
     request: Request,
     code: UserCode,
-    source: ModelSource,
-    start_point: StartPoint,
-    teacher: StoredModel | None,
+    learner: Learner,
+    resumed: Checkpoint | None,
     say: Callable[[str], None],
 ) -> RunData:
-    learner = _learner(settings, request.choices, source, start_point, teacher)
-    resumed = start_point.checkpoint
     if resumed and learner.tokenizer:
         settings = replace(settings, tokenizer=_still_to_read(settings.tokenizer, request.choices, resumed))
     stored = resumed.manifest.run["data"] if resumed else []
@@ -57,7 +54,7 @@ def has_fingerprints(data: RunData, stored: Sequence[dict[str, Any]]) -> bool:
     return all(map(have_same_tokens, stored, data.fingerprints))
 
 
-def _learner(
+def learner_of(
     settings: Settings, asked: Choices, source: ModelSource, start_point: StartPoint, teacher: StoredModel | None
 ) -> Learner:
     weights = start_point.weights

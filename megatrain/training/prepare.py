@@ -24,12 +24,11 @@ from megatrain.convert.sources import Source
 from megatrain.errors import InputError
 from megatrain.models.model_source import ModelSource
 from megatrain.tasks.harness.benchmarks import Benchmarks
-from megatrain.tasks.harness.reader import Reader
 from megatrain.tasks.registry import TABLE_TASKS
 from megatrain.tasks.run_data import RunData
 from megatrain.training.checks import check_before_data, check_with_data
 from megatrain.training.job import Job
-from megatrain.training.opening import open_run_data
+from megatrain.training.opening import learner_of, open_run_data
 from megatrain.training.resume import StartPoint, find_start_point
 from megatrain.training.run_spec import RunSpec
 from megatrain.training.sources import open_teacher
@@ -76,7 +75,8 @@ def prepare_run(
         for warning in start_point.weights.changed_layers(settings.model.named_layers) if start_point.weights else ():
             say(f"warning: {warning}")
 
-        data = open_run_data(settings, request, code, source, start_point, teacher.model if teacher else None, say)
+        learner = learner_of(settings, request.choices, source, start_point, teacher.model if teacher else None)
+        data = open_run_data(settings, request, code, learner, start_point.checkpoint, say)
         request = _with_lengths(request, settings, data, hardware.kind_of(ranks.device))
         settings = resolver(request, found=data.found_settings)
         benchmarks = _benchmarks(settings, source, data, start_point) if settings.benchmarks.eval_tasks else None
@@ -140,5 +140,5 @@ def _benchmarks(settings: Settings, source: ModelSource, data: RunData, start_po
         raise InputError("--eval-tasks needs a model that predicts each next token; remove it")
     length = settings.model.max_position_embeddings
     generation = start_point.weights.generation if start_point.weights else None
-    reader = Reader(data.tokenizer, length, max(8, settings.training.micro_batch_size), generation or {})
-    return Benchmarks(settings.benchmarks, reader)
+    batch_size = max(8, settings.training.micro_batch_size)
+    return Benchmarks(settings.benchmarks, data.tokenizer, length, batch_size, generation or {})

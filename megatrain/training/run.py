@@ -15,7 +15,6 @@ from megatrain.data.streams import StreamBatches
 from megatrain.distributed.ranks import report_of
 from megatrain.engine.backends import Backend
 from megatrain.monitor.run_logger import RunLogger, WandbMirror
-from megatrain.tasks.registry import has_reference
 from megatrain.training.build_callbacks import build_callbacks
 from megatrain.training.build_model import ModelBundle, running_engine
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
@@ -166,7 +165,7 @@ def _open_run_folder(
                     if start_point.checkpoint and damaged.parent == run.path:
                         job.logger.say(f"  it is set aside as {run.set_aside(damaged, 'damaged')}")
     if settings.checkpoints.keep_sources and not job.ranks.is_rehearsed:
-        keep_sources(start_point, base, run_spec.teacher, has_reference(settings.training.task), run, job)
+        keep_sources(run_spec, base, run, job)
 
 
 def _open_logs(run_spec: RunSpec, folder: Path | None, trainer: Trainer, job: Job) -> None:

@@ -11,9 +11,10 @@ from megatrain.convert.loading import open_source, open_weights
 from megatrain.convert.sources import Source, Wanted, keep_source
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
+from megatrain.tasks.registry import has_reference
 from megatrain.training.job import Job
 from megatrain.training.lineage import starts_of
-from megatrain.training.resume import StartPoint
+from megatrain.training.run_spec import RunSpec
 
 
 def open_teacher(name: str, resumed: Checkpoint | None, ranks: Ranks) -> Source:
@@ -32,21 +33,16 @@ def open_reference(checkpoint: Checkpoint, ranks: Ranks) -> Source:
     return open_source(checkpoint, wanted, ranks, start["name"])
 
 
-def keep_sources(
-    start_point: StartPoint,
-    base: Base | None,
-    teacher: Source | None,
-    has_reference: bool,
-    run: RunFolder,
-    job: Job,
-) -> None:
+def keep_sources(run_spec: RunSpec, base: Base | None, run: RunFolder, job: Job) -> None:
     """Copy into the run folder what it lacks. A base is the reference too. All ranks call this."""
+    start_point = run_spec.start_point
     pretrained = base.source if base else None
-    if has_reference and not pretrained and start_point.pretrained:
+    lacks_reference = has_reference(run_spec.settings.training.task) and not pretrained
+    if lacks_reference and start_point.pretrained:
         pretrained = Source.of(start_point.pretrained)
-    elif has_reference and not pretrained and start_point.checkpoint:
+    elif lacks_reference and start_point.checkpoint:
         with suppress(InputError):  # a resume has its scores, and needs the model only for new pairs
             pretrained = open_reference(start_point.checkpoint, job.ranks)
-    for name, source in [(BASE, pretrained), (TEACHER, teacher)]:
+    for name, source in [(BASE, pretrained), (TEACHER, run_spec.teacher)]:
         if source:
             keep_source(source, run, name, job.ranks, job.logger.say)

@@ -116,21 +116,6 @@ class Interval:
         return bool(self.epochs and trainer.batches.at_epoch_end and trainer.batches.epochs_done % self.epochs == 0)
 
 
-def train_step(
-    engine: Engine,
-    batches: TrainingBatches | StreamBatches,
-    timers: Timers,
-    ranks: Ranks,
-    accept: Callable[[float], bool],
-    votes: Votes,
-) -> StepResult:
-    with timers("batch generator", on_host=True):
-        with ranks.ahead_of_meeting(), timers("data loader", on_host=True):
-            micro_batches = next(batches)
-        micro_batches = [to_device(batch, ranks.device) for batch in micro_batches]
-    return engine.run(micro_batches, accept, votes)
-
-
 @dataclass
 class Trainer:
     """Runs iterations and calls the callbacks.
@@ -165,13 +150,19 @@ class Trainer:
                 self.batches.skip_iteration()
                 result = self.engine.leave_out()
             else:
-                accept = self.skipping.accepts
-                result = train_step(self.engine, self.batches, self.timers, self.ranks, accept, self.votes)
+                result = self.train_step()
             self.progress.advance(result, self.batches.consumed, self.tokens_in(self.batches.consumed))
             self.notify("on_iteration_end", result)
             if self.at_epoch_end:
                 self.notify("on_epoch_end")
         self.notify("on_train_end")
+
+    def train_step(self) -> StepResult:
+        with self.timers("batch generator", on_host=True):
+            with self.ranks.ahead_of_meeting(), self.timers("data loader", on_host=True):
+                micro_batches = next(self.batches)
+            micro_batches = [to_device(batch, self.ranks.device) for batch in micro_batches]
+        return self.engine.run(micro_batches, self.skipping.accepts, self.votes)
 
     def load_weights(self, source: TensorSource, stored: Collection[str]) -> None:
         """Put weights of this run back into the engine, with the moving averages among the `stored` names."""

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.config.settings import TableSettings
-from megatrain.contracts import Batch, Evaluation, Evaluator, Loss, Phase
+from megatrain.contracts import Batch, Evaluation, Evaluator, Loss
 from megatrain.data.collate import for_an_encoder, pack
 from megatrain.data.tables.cells import cell, find_labels, has_fractions, number_reader
 from megatrain.data.tables.columns import Columns
@@ -116,9 +116,6 @@ class Regression(Classification):
 
     score_names = (*REGRESSION_SCORES, "loss")
 
-    def phases(self, model: nn.Module) -> Sequence[Phase]:
-        return [Phase("model", model, lambda batch: {"lm": len(batch["answers"])}, self._squared_errors)]
-
     def score(self, context: Evaluator, data: Any) -> Evaluation:
         outputs, _ = context.predict(data)
         predicted, true = outputs[:, 0].double().numpy(), np.array([example["label"] for example in data])
@@ -131,7 +128,7 @@ class Regression(Classification):
         scores = regression_scores(predicted, true)
         return Evaluation(scores | {"loss": scores["mse"]}, predictions)
 
-    def _squared_errors(self, model: nn.Module, batch: Batch) -> dict[str, Loss]:
+    def _losses(self, model: nn.Module, batch: Batch) -> dict[str, Loss]:
         outputs, labels = self.predict(model, batch)
         return {"lm": Loss(F.mse_loss(outputs[:, 0], labels, reduction="sum"), len(labels))}
 

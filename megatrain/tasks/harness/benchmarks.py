@@ -13,30 +13,40 @@ import torch
 from megatrain.config.settings import BenchmarkSettings
 from megatrain.contracts import Evaluator
 from megatrain.data.samples import seed_host_generators
-from megatrain.data.tokenizers.kinds import CharTokenizer
+from megatrain.data.tables.framing import Frame
+from megatrain.data.tokenizers.kinds import CharTokenizer, Tokenizer
 from megatrain.errors import InputError, import_extra, suggestion
-from megatrain.tasks.harness.reader import Reader
 
 _SEED = 1234  # the harness's own default, so that the solved examples are the same as there
 _TRIAL_DOCUMENTS = 8
 
 
 class Benchmarks:
-    def __init__(self, settings: BenchmarkSettings, reader: Reader) -> None:
+    """The tasks for a model with a context of `length`. A task's settings override the model's own `generation`."""
+
+    def __init__(
+        self,
+        settings: BenchmarkSettings,
+        tokenizer: Tokenizer | None,
+        length: int,
+        batch_size: int,
+        generation: dict[str, Any],
+    ) -> None:
         """Load the tasks, and try them with no model, so that they fail now if at all."""
-        if reader.tokenizer is None:
+        if tokenizer is None:
             raise InputError("--eval-tasks needs the model's tokenizer; name it with --tokenizer")
         self._settings = settings
-        self._reader = reader
+        self._frame = Frame(tokenizer, length, None, "padded")
+        self._batch_size = batch_size
+        self._generation = generation
         self._names = [name for words in settings.eval_tasks for name in words.split(",") if name]
         import_extra("lm_eval", "eval")
         try:
             with _quietly():
                 self._tasks = self._load()
-                lacks_characters = isinstance(reader.tokenizer, CharTokenizer)  # which any document might hold
-                self.score_names = list(
-                    self._run(None, settings.eval_tasks_limit if lacks_characters else _TRIAL_DOCUMENTS)[0]
-                )
+                lacks_characters = isinstance(tokenizer, CharTokenizer)  # which any document might hold
+                scores, _ = self._run(None, settings.eval_tasks_limit if lacks_characters else _TRIAL_DOCUMENTS)
+                self.score_names = list(scores)
         except Exception as error:  # the harness, `datasets` and the tasks' own code raise many kinds
             cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}; mend the task"
             raise InputError(f"--eval-tasks {' '.join(self._names)} can't be run: {' '.join(cause.split())}") from None
@@ -47,7 +57,7 @@ class Benchmarks:
         if model.cut_requests:
             say(
                 f"warning: {model.cut_requests:,} of the benchmarks' {model.requests:,} prompts were too long for the "
-                f"context of {self._reader.length:,} tokens, and were cut at their start, as the harness cuts them"
+                f"context of {self._frame.length:,} tokens, and were cut at their start, as the harness cuts them"
             )
         return scores
 
@@ -88,7 +98,7 @@ class Benchmarks:
             task.set_fewshot_seed(_SEED)
         with torch.random.fork_rng([]):
             seed_host_generators(0)
-            model = HarnessModel(context, self._reader)
+            model = HarnessModel(context, self._frame, self._batch_size, self._generation)
             results = evaluate(model, self._tasks, limit=limit, bootstrap_iters=0, log_samples=False)["results"]
         return {f"{task}/{name}": value for task, own in results.items() for name, value in _named(own).items()}, model
 

@@ -15,7 +15,6 @@ from megatrain.errors import InputError
 from megatrain.models.generation import Completion, Sampler
 from megatrain.tasks.choosing import collate_fillers, filler_scores
 from megatrain.tasks.harness.generation import Decoding
-from megatrain.tasks.harness.reader import Reader
 from megatrain.tasks.writing import complete_all
 
 _SCORED_AT_ONCE = 2048  # tokens, for each of which all the logits exist
@@ -26,14 +25,13 @@ _LOOKED_BACK = 32  # tokens, for a text that ends generation
 class HarnessModel(TemplateLM):
     """Answers the harness's requests. With no `context`, it only tokenises them, and makes up the answers."""
 
-    def __init__(self, context: Evaluator | None, reader: Reader) -> None:
+    def __init__(self, context: Evaluator | None, frame: Frame, batch_size: int, generation: dict[str, Any]) -> None:
         super().__init__()
-        assert reader.tokenizer is not None
         self._context = context
-        self._tokenizer = reader.tokenizer
-        self._frame = Frame(reader.tokenizer, reader.length, None, "padded")
-        self._batch_size = reader.batch_size
-        self._generation = reader.generation
+        self._tokenizer = frame.tokenizer
+        self._frame = frame
+        self._batch_size = batch_size
+        self._generation = generation
         self.requests = self.cut_requests = 0
 
     @property

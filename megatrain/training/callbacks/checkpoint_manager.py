@@ -31,7 +31,6 @@ class _Save:
     iteration: int
     folder: Path
     is_best: bool
-    announcement: str
     started: float
     stall: float = 0.0  # seconds for which training waited
     duration: float = 0.0
@@ -56,22 +55,17 @@ class CheckpointManager:
         self._longest_save: float | None = None
 
     def save(
-        self,
-        trainer: Trainer,
-        folder: Path,
-        then: Action,
-        announcement: str,
-        scores: dict[str, float] | None = None,
-        is_interim: bool = False,
+        self, trainer: Trainer, then: Action, scores: dict[str, float] | None = None, is_interim: bool = False
     ) -> None:
-        """Save a checkpoint, with no optimizer state if it has `scores`. The first rank then calls `then`."""
+        """Save a checkpoint or, given `scores`, a best one with no optimizer. The first rank then calls `then`."""
         iteration = trainer.progress.iteration
+        folder = self.run.step(iteration) if scores is None else self.run.best_step(iteration)
         engine = trainer.engine
         ranks = trainer.ranks.in_background()
         asked = time.perf_counter()
         if self._pending and self._pending[0][0].iteration != iteration:
             self.finish(trainer)  # so that a slow disk never lets saves pile up
-        save = _Save(iteration, folder, scores is not None, announcement, time.perf_counter())
+        save = _Save(iteration, folder, scores is not None, time.perf_counter())
         state = json.loads(json.dumps(trainer.state_dict()))
         size = self.size(trainer, not save.is_best)
         aliases = {alias: name for alias, name in engine.aliases().items() if name not in trainer.names_in_base}
@@ -148,8 +142,11 @@ class CheckpointManager:
     def _announce(self) -> None:
         save, outcome = self._pending.pop(0)
         outcome.result()
-        if not save.is_best:
+        if save.is_best:
+            line = f"  tagged iteration {save.iteration} as the best so far, in {self.run.best}"
+        else:
+            line = f"  successfully saved checkpoint at iteration {save.iteration:7d} to {save.folder}"
             self._longest_save = max(save.duration, self._longest_save or 0)
         times = {"duration_ms": round(1000 * save.duration, 3), "stall_ms": round(1000 * save.stall, 3)}
         self.logger.record("checkpoint", iteration=save.iteration, name=save.folder.name, best=save.is_best, **times)
-        self.logger.say(save.announcement)
+        self.logger.say(line)

@@ -97,9 +97,7 @@ class Saving(Callback):
             self.checkpoints.change(trainer, tidy)
             return
         self._saved_at = iteration
-        folder = self.checkpoints.run.step(iteration)
-        line = f"  successfully saved checkpoint at iteration {iteration:7d} to {folder}"
-        self.checkpoints.save(trainer, folder, tidy, line, is_interim=is_interim)
+        self.checkpoints.save(trainer, tidy, is_interim=is_interim)
         self._last_save_time = time.monotonic()
 
     def _save_interim_if_due(self, trainer: Trainer) -> None:

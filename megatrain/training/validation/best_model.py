@@ -123,10 +123,9 @@ class BestModel(Callback):
         self.iteration = iteration
         self.epoch = trainer.epoch
         self.scores = scores
-        if checkpoints := self.checkpoints:
+        if self.checkpoints:
             tag = partial(RunFolder.point_best, iteration=iteration, epoch=self.epoch, scores=finite(scores))
-            line = f"  tagged iteration {iteration} as the best so far, in {checkpoints.run.best}"
-            checkpoints.save(trainer, checkpoints.run.best_step(iteration), tag, line, scores)
+            self.checkpoints.save(trainer, tag, scores)
 
     def on_rollback(self, trainer: Trainer, repeated_to: int) -> None:
         if self.iteration is not None and self.iteration > repeated_to:

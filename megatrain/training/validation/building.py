@@ -1,6 +1,6 @@
 """Builds a run's validation, its choice of the best, and its closing test."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,11 +10,10 @@ from megatrain.logs.scored import BENCHMARK, BENCHMARK_SETTINGS, TASK_SETTINGS
 from megatrain.monitor.run_logger import RunLogger
 from megatrain.monitor.scores import selecting_set
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
+from megatrain.training.callbacks.saving import Saving
 from megatrain.training.context import Context
 from megatrain.training.run_spec import RunSpec
-from megatrain.training.trainer import Trainer
 from megatrain.training.validation.best_model import BestModel, Selection
-from megatrain.training.validation.best_weights import BestWeights
 from megatrain.training.validation.callbacks import ClosingTest, Validation
 from megatrain.training.validation.describing import Describer, Scored
 from megatrain.training.validation.evaluator import Evaluator
@@ -28,13 +27,7 @@ class Scoring:
     test: ClosingTest
 
 
-def build_scoring(
-    run_spec: RunSpec,
-    context: Context,
-    checkpoints: CheckpointManager | None,
-    save: Callable[[Trainer], None] | None,
-    logger: RunLogger,
-) -> Scoring:
+def build_scoring(run_spec: RunSpec, context: Context, saving: Saving | None, logger: RunLogger) -> Scoring:
     data, scorer, reports = run_spec.data, run_spec.code.scorer, run_spec.settings.reports
     tokenizer = data.tokenizer if run_spec.counts_bytes else None
     describer = _describer(run_spec, context)
@@ -43,7 +36,7 @@ def build_scoring(
         return {name: ScoredSet(each, context, tokenizer) for name, each in sets.items()}
 
     sets = scored_sets(data.validation)
-    best = _best(run_spec, sets, checkpoints)
+    best = _best(run_spec, sets, saving.checkpoints if saving else None)
     # The user's scorer takes the place of the task's scores on whole sets. A sampled loss stays beside it.
     kept = {name: each for name, each in sets.items() if not (scorer and each.held_out.is_whole)}
 
@@ -57,11 +50,11 @@ def build_scoring(
         evaluator = Evaluator("validation", kept, describe, context, logger, scorer, run_spec.benchmarks)
         scores_start = reports.eval_on_start and run_spec.start_point.pretrained is not None
         patience = reports.early_stopping_patience
-        validation = Validation(evaluator, run_spec.validation_interval, best, patience, save, scores_start)
+        validation = Validation(evaluator, run_spec.validation_interval, best, patience, saving, scores_start)
 
     test = scored_sets({"test": data.test} if data.test else {})
     tester = Evaluator("test", test, lambda: {"test": describer.describe(test["test"])}, context, logger)
-    return Scoring(best, validation, ClosingTest(tester, BestWeights(best), checkpoints))
+    return Scoring(best, validation, ClosingTest(tester, best))
 
 
 def _best(run_spec: RunSpec, sets: Mapping[str, ScoredSet], checkpoints: CheckpointManager | None) -> BestModel:

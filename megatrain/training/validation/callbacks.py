@@ -1,15 +1,18 @@
 """Validation at an interval, with early stopping, and the closing test of the best weights."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from megatrain.checkpoint.reader import Checkpoint, HeldWeights, copied_to_host
+from megatrain.contracts import Piece
 from megatrain.distributed.ranks import is_shared
 from megatrain.engine.contract import StepResult
-from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
+from megatrain.training.callbacks.saving import Saving
 from megatrain.training.trainer import Callback, Interval, Trainer
 from megatrain.training.validation.best_model import BestModel
-from megatrain.training.validation.best_weights import BestWeights
 from megatrain.training.validation.evaluator import BEFORE_THE_FIRST, Evaluator
 
 
@@ -26,7 +29,7 @@ class Validation(Callback):
     interval: Interval
     best: BestModel
     patience: int | None
-    save: Callable[[Trainer], None] | None
+    saving: Saving | None
     scores_start: bool  # the pretrained weights, whose scores are only logged
     _since_best: int = 0
     _is_owed: bool = False
@@ -48,9 +51,9 @@ class Validation(Callback):
         try:
             self._validate(trainer)
         except Exception as error:
-            if self.save and is_shared(error):
+            if self.saving and is_shared(error):
                 self._is_owed = True
-                self.save(trainer)
+                self.saving.save(trainer)
             raise
         self._check_patience(trainer)
 
@@ -87,26 +90,64 @@ class Validation(Callback):
 
 @dataclass
 class ClosingTest(Callback):
-    """Tests the best weights of a complete run. With no folder, only a run of epochs holds on to those."""
+    """Tests the best weights of a complete run, and then puts the final ones into the engine again.
+
+    With no folder, only a run of epochs holds on to its best weights: in host memory, apart from the frozen ones.
+    """
 
     evaluator: Evaluator
-    best: BestWeights
-    checkpoints: CheckpointManager | None
+    best: BestModel
     scores: dict[str, float] | None = None
+    _held: list[Piece] = field(default_factory=list)
 
     def on_validation_end(self, trainer: Trainer, scores: dict[str, float]) -> None:
-        if self.evaluator.sets and trainer.epoch is not None:
-            self.best.hold(trainer)
+        """Keep the weights in memory, if they are the best so far and no folder keeps them."""
+        must_hold = self.evaluator.sets and trainer.epoch is not None and self.best.checkpoints is None
+        if must_hold and self.best.iteration == trainer.progress.iteration:
+            self._held.clear()
+            if not trainer.is_complete:
+                self._held = _copy(trainer)
 
     def on_train_end(self, trainer: Trainer) -> None:
         if not (self.evaluator.sets and trainer.is_complete):
             return
-        if not self.best.is_selected:
+        if self.best.iteration is None:
             self.evaluator.logger.say("note: no score selected a best, so the final weights are tested")
-        with self.best.loaded(trainer) as (iteration, epoch):
+        with self._best_weights(trainer) as (iteration, epoch):
             results = self.evaluator.evaluate(trainer, iteration, epoch)
         self.scores = results.scores
-        if self.checkpoints:
+        if checkpoints := self.best.checkpoints:
             when = ({} if epoch is None else {"epoch": epoch}) | {"iteration": iteration}
             record = {**self.scores, "type": "test", **when} if self.scores else None
-            self.checkpoints.change(trainer, lambda run: run.write_test(record, results.first_set.predictions))
+            checkpoints.change(trainer, lambda run: run.write_test(record, results.first_set.predictions))
+
+    @contextmanager
+    def _best_weights(self, trainer: Trainer) -> Iterator[tuple[int, int | None]]:
+        """Load the best weights that the run still has, and yield their iteration and their epoch."""
+        best = self.best
+        last = trainer.progress.iteration
+        if best.iteration is None or best.iteration == last or not (best.checkpoints or self._held):
+            yield last, trainer.epoch
+        elif checkpoints := best.checkpoints:
+            _load_saved(trainer, checkpoints.run.best_step(best.iteration))
+            yield best.iteration, best.epoch
+            _load_saved(trainer, checkpoints.run.step(last))
+        else:
+            final = _copy(trainer)
+            _load_held(trainer, self._held)
+            yield best.iteration, best.epoch
+            _load_held(trainer, final)
+
+
+def _copy(trainer: Trainer) -> list[Piece]:
+    return copied_to_host(trainer.engine.owned_pieces(False, trainer.names_in_base))
+
+
+def _load_saved(trainer: Trainer, folder: Path) -> None:
+    checkpoint = Checkpoint(folder, trainer.ranks)
+    trainer.load_weights(checkpoint, checkpoint.manifest.tensors)
+
+
+def _load_held(trainer: Trainer, pieces: list[Piece]) -> None:
+    weights = HeldWeights(pieces, trainer.engine.aliases(), trainer.ranks)
+    trainer.load_weights(weights, set(weights.pieces))
