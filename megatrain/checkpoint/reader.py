@@ -105,19 +105,16 @@ class Checkpoint(StoredModel):
             last = min(stop, piece["stop"])
             if first < last:
                 part = slice(first - piece["start"], last - piece["start"])
-                values[first - start : last - start] = self._read_piece(
-                    piece["file"], piece.get("key", name), part, values.dtype
-                )
+                key = piece.get("key", name)
+                values[first - start : last - start] = self._read_piece(piece["file"], key, part, values.dtype)
         self._mapped += values.nbytes
         return values
 
     def _read_piece(self, name: str, key: str, part: slice, dtype: torch.dtype) -> Tensor:
         file = self._file(name)
-        return (
-            file.read(key, part.start, part.stop, dtype)
-            if isinstance(file, _RemoteTensors)
-            else file.get_slice(key)[part]
-        )
+        if isinstance(file, _RemoteTensors):
+            return file.read(key, part.start, part.stop, dtype)
+        return file.get_slice(key)[part]
 
     def _file(self, name: str) -> Any:
         if name not in self._open_files:

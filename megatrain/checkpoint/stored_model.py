@@ -117,9 +117,8 @@ class StoredModel(ABC):
     def differ(self, first: str, second: str, dtype: torch.dtype = torch.float32) -> bool:
         """Return whether two of the tensors have different values, in this type."""
         pairs = zip(self._chunks(first), self._chunks(second), strict=True)
-        return self.shapes()[first] != self.shapes()[second] or not all(
-            torch.allclose(one.to(dtype), other.to(dtype), rtol=0, atol=0, equal_nan=True) for one, other in pairs
-        )
+        same = (torch.allclose(one.to(dtype), other.to(dtype), rtol=0, atol=0, equal_nan=True) for one, other in pairs)
+        return self.shapes()[first] != self.shapes()[second] or not all(same)
 
     def _chunks(self, name: str) -> Iterator[Tensor]:
         return in_chunks(self.read, WEIGHTS + name, self.shapes()[name])

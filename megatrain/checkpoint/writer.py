@@ -29,6 +29,8 @@ FILE_BYTES = 2**30
 _UPLOADED_AT_ONCE = 2**25
 
 Bundle = list[Piece]
+_Write = Callable[[Iterator[Bundle]], None]
+_Queue = SimpleQueue[Bundle | Exception | None]
 
 
 @dataclass(frozen=True)
@@ -138,9 +140,9 @@ class BackgroundWriter:
         self._room = threading.Condition()
         self._last: threading.Thread | None = None
 
-    def submit(self, pieces: Iterable[Piece], write: Callable[[Iterator[Bundle]], None]) -> "Future[None]":
+    def submit(self, pieces: Iterable[Piece], write: _Write) -> "Future[None]":
         """Copy the pieces to host memory and queue them. Beyond the budget, wait for the first ones to be written."""
-        queue: SimpleQueue[Bundle | Exception | None] = SimpleQueue()
+        queue: _Queue = SimpleQueue()
         outcome: Future[None] = Future()
         # A daemon, which an executor's thread is not: a second Ctrl-C must not wait for it.
         self._last = threading.Thread(
@@ -166,13 +168,7 @@ class BackgroundWriter:
             queue.put(None)
         return outcome
 
-    def _work(
-        self,
-        earlier: threading.Thread | None,
-        write: Callable[[Iterator[Bundle]], None],
-        queue: "SimpleQueue[Bundle | Exception | None]",
-        outcome: "Future[None]",
-    ) -> None:
+    def _work(self, earlier: threading.Thread | None, write: _Write, queue: _Queue, outcome: "Future[None]") -> None:
         if earlier:
             earlier.join()
         bundles = self._taken_from(queue)

@@ -61,11 +61,10 @@ def _hardware() -> Iterator[Check]:
     yield Check("precision", f"{', '.join(native)}; auto is {'bf16' if 'bf16' in native else 'fp32'}")
     compiler = hardware.find_compiler()
     yield Check("compiler", compiler or "none", None if compiler else "install g++, or name a C++ compiler in CXX")
-    compiles = hardware.can_compile_models(device)
-    lacking = "triton" if compiler else "that compiler"
-    yield Check(
-        "torch.compile", "can be used" if compiles else "models run eagerly", None if compiles else f"install {lacking}"
-    )
+    if hardware.can_compile_models(device):
+        yield Check("torch.compile", "can be used")
+    else:
+        yield Check("torch.compile", "models run eagerly", "install triton" if compiler else "install that compiler")
 
 
 def _deepspeed(builds: bool) -> Iterator[Check]:

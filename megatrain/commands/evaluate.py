@@ -118,9 +118,7 @@ def _reference(
             raise InputError(f"--reference {settings.reference} has another tokenizer than {stored.name}; give another")
         return reference
     checkpoint = innermost(stored)
-    if not (
-        isinstance(checkpoint, Checkpoint) and not checkpoint.is_copy and has_reference(stored.settings.get("task"))
-    ):
+    if not isinstance(checkpoint, Checkpoint) or checkpoint.is_copy or not has_reference(stored.settings.get("task")):
         raise InputError(
             f"this task compares {stored.name} with the model that it began as; name that with --reference"
         )

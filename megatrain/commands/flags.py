@@ -96,11 +96,8 @@ def flags_by_section(command: str) -> dict[type, list[Option]]:
 
 def _hyphenate(argument: str) -> str:
     name, equals, value = argument.partition("=")
-    return (
-        name.replace("_", "-").replace("DDP", "ddp") + equals + value
-        if name.startswith("--") and " " not in name
-        else argument
-    )
+    is_flag = name.startswith("--") and " " not in name
+    return name.replace("_", "-").replace("DDP", "ddp") + equals + value if is_flag else argument
 
 
 def _parser(command: str) -> argparse.ArgumentParser:

@@ -44,9 +44,8 @@ def run(name: str, flags: Choices) -> None:
 
     is_paper = common.preset == "paper"
     preset = recipe.training_defaults(common.preset)
-    published = {
-        key: each.paper for key, each in options_of(recipe.settings).items() if is_paper and each.paper is not None
-    }
+    options = options_of(recipe.settings)
+    published = {key: each.paper for key, each in options.items() if is_paper and each.paper is not None}
     own: Any = build(recipe.settings, flags, **{key: value for key, value in published.items() if key not in flags})
     request = _with_preset(gather(training, by_epochs=True), dict(preset))
 

@@ -32,11 +32,8 @@ def run(choices: Choices) -> None:
     flags = {name: choice for name, choice in choices.items() if name not in options_of(VerifySettings)}
     request = gather(flags)
     stages = [0] if request.section(EngineSettings).engine == "ddp" else range(4)
-    trials = Trials(
-        request,
-        _rank_counts(settings, request.section(ParallelSettings).fewest_ranks),
-        sorted(set(settings.zero_stages or stages)),
-    )
+    rank_counts = _rank_counts(settings, request.section(ParallelSettings).fewest_ranks)
+    trials = Trials(request, rank_counts, sorted(set(settings.zero_stages or stages)))
     tolerance = settings.tolerance or TOLERANCES[trials.precision]
     with tempfile.TemporaryDirectory(prefix="megatrain-verify-") as folder:
         curves = dict(_train(trials, settings.iterations, Path(folder)))
@@ -95,14 +92,8 @@ def _train(trials: Trials, iterations: int, folder: Path) -> Iterator[tuple[Tria
                 shutil.copytree(saved, copy, symlinks=True)
                 second_half = pool.run(trials.request_for(trial.layout, str(copy)), iterations)
                 shutil.rmtree(copy)
-                yield (
-                    trial,
-                    replace(
-                        second_half,
-                        steps=first_half.steps + second_half.steps,
-                        digests=first_half.digests + second_half.digests,
-                    ),
-                )
+                steps = first_half.steps + second_half.steps
+                yield trial, replace(second_half, steps=steps, digests=first_half.digests + second_half.digests)
 
 
 def _compared(trial: Trial, trials: Trials, curves: dict[Trial, Curve], tolerance: float) -> Comparison:
@@ -115,9 +106,8 @@ def _compared(trial: Trial, trials: Trials, curves: dict[Trial, Curve], toleranc
         return replace(comparison, passed=False, note="OTHER BITS")
     if trial.is_exact:
         # Some of a GPU's kernels add in no fixed order, so there even a repeat may round differently.
-        return compare(
-            str(trial), steps, curves[Trial(trial.layout)].steps, tolerance if torch.cuda.is_available() else 0.0
-        )
+        allowed = tolerance if torch.cuda.is_available() else 0.0
+        return compare(str(trial), steps, curves[Trial(trial.layout)].steps, allowed)
     comparison = compare(str(trial), steps, curves[reference].steps, tolerance)
     if math.isinf(comparison.loss_difference):  # noise does not explain a NaN, or other iterations
         return comparison

@@ -19,9 +19,8 @@ def markers_of(settings: ModelSettings) -> Markers | None:
     if not settings.block_lm:
         return None
     short, sentence, long, start, end = range(settings.vocab_size, embedding_rows(settings))
-    return (
-        Markers(short, sentence, long, start, end) if settings.task_mask else Markers(short, short, short, start, end)
-    )
+    masks = (short, sentence, long) if settings.task_mask else (short, short, short)
+    return Markers(*masks, start, end)
 
 
 def embedding_rows(settings: ModelSettings) -> int:

@@ -29,10 +29,8 @@ def check_layout(parallel: ParallelSettings, stage: int, ranks: int, model: Mode
         (other := ParallelSettings(**dict(zip(parallel.sizes, sizes, strict=True))), min(stage, highest_stage(other)))
         for sizes in product(*(divisors if size > 1 else [1] for size in parallel.sizes.values()))
     ]
-    nearest, nearest_stage = min(
-        (each for each in candidates if obstacle_to(*each, ranks, model) is None),
-        key=lambda each: (_distance(parallel, each[0]), -each[1]),
-    )
+    possible = [each for each in candidates if obstacle_to(*each, ranks, model) is None]
+    nearest, nearest_stage = min(possible, key=lambda each: (_distance(parallel, each[0]), -each[1]))
     changes = [f"{flag_of(name)} {size}" for name, size in nearest.sizes.items() if size != getattr(parallel, name)]
     if nearest_stage != stage:
         is_in_json = "zero_optimization" in asked["zero_stage"].origin

@@ -37,9 +37,8 @@ def resolve_phases(
     for name, own in phases.items():
         choices = overridden(overridden(request.choices, _tasks_choices(name, own)), flagged[name])
         settings = resolver(replace(request, choices=choices))
-        _check_can_follow(
-            settings.schedule, settings.training.train_iters > 0 or "lr_decay_iters" in choices, has_scores
-        )
+        has_an_end = settings.training.train_iters > 0 or "lr_decay_iters" in choices
+        _check_can_follow(settings.schedule, has_an_end, has_scores)
         resolved.append(settings)
     check_schedules(resolved, request.choices)
     return [settings.of_a_phase() for settings in resolved]

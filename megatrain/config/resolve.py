@@ -171,11 +171,8 @@ def resolve(
     if resumed and build(OtherTrainersSettings, asked).use_checkpoint_opt_param_scheduler:
         choices |= implied(stored_values(ScheduleSettings, resumed), "the checkpoint")
     training = build(sections.TrainingSettings, choices, **sizes)
-    derived: dict[str, Any] = {
-        "model": model,
-        "training": training,
-        "schedule": _schedule(choices, training.train_iters),
-    }
+    schedule = _schedule(choices, training.train_iters)
+    derived: dict[str, Any] = {"model": model, "training": training, "schedule": schedule}
     core: dict[str, Any] = {
         name: derived.get(name) or build(section, choices) for name, section in CORE_SECTIONS.items()
     }

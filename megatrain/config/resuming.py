@@ -119,9 +119,8 @@ def _inferred(run: Mapping[str, Any]) -> dict[str, Any]:
     names |= {"reset_attention_mask", "reset_position_ids", "eod_mask_loss", "validation_metric", "validation_mode"}
     values |= {name: stored.get(name) for name in names}
 
-    is_in_epochs = run.get("by_epochs") and stored["train_iters"] == stored["epochs"] * (
-        stored.get("lr_epoch_iters") or 0
-    )
+    epoch_iters = stored.get("lr_epoch_iters") or 0
+    is_in_epochs = run.get("by_epochs") and stored["train_iters"] == stored["epochs"] * epoch_iters
     values |= {"epochs": stored["epochs"]} if is_in_epochs else {"train_iters": stored["train_iters"]}
     length = max(1, stored["train_iters"] - stored.get("lr_schedule_start", 0))
     follows_others = {

@@ -95,9 +95,8 @@ def tokenizer_for_export(model: StoredModel, tokenizer: Tokenizer) -> Any:
         return as_transformers_tokenizer(tokenizer, bool(model.labels), model.settings.get("prepend_bos", True))
     segments = ["token_type_ids"] if takes_segments(config_of(config)) else []
     names = ["input_ids", *segments, "attention_mask"]
-    return as_transformers_tokenizer(
-        tokenizer, model_input_names=names, model_max_length=model.settings["max_position_embeddings"]
-    )
+    length = model.settings["max_position_embeddings"]
+    return as_transformers_tokenizer(tokenizer, model_input_names=names, model_max_length=length)
 
 
 def _generation_settings(job: _Export, tokenizer: Tokenizer | None) -> dict[str, Any]:

@@ -51,9 +51,8 @@ def generation_settings(folder: Path) -> dict[str, Any]:
         settings = dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (OSError, ValueError, TypeError):
         raise InputError(f"{path} is damaged; copy it again, or remove it") from None
-    return {
-        name: value for name, value in settings.items() if name not in ("_from_model_config", "transformers_version")
-    }
+    bookkeeping = ("_from_model_config", "transformers_version")
+    return {name: value for name, value in settings.items() if name not in bookkeeping}
 
 
 def _read_config(folder: Path) -> tuple[dict[str, Any], bool]:

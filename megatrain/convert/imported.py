@@ -207,9 +207,7 @@ class UnconvertedModel(HuggingFaceModel):
     def shapes(self) -> Shapes:
         if self._arranged:
             return self._arranged.shapes
-        return (
-            self._zero.shapes() if self._zero else {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
-        )
+        return self._zero.shapes() if self._zero else {name: tuple(each.shape) for name, each in self._tensors.items()}
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         if self._arranged:
@@ -281,14 +279,12 @@ class EncoderModel(HuggingFaceModel):
         self.model_source = TransformersSource(config)
         with torch.device("meta"):
             outline: Any = build_foreign(config, source.labels)
-        super().__init__(
-            source, {"max_position_embeddings": usable_positions(outline), "vocab_size": config["vocab_size"]}
-        )
+        sizes = {"max_position_embeddings": usable_positions(outline), "vocab_size": config["vocab_size"]}
+        super().__init__(source, sizes)
         self._arranged = Arrangement(outline, source.tensors)
         prefix = f"{outline.base_model_prefix}."
-        wanted = {
-            name: shape for name, shape in self._arranged.shapes.items() if self.labels or name.startswith(prefix)
-        }
+        backbone = {name: shape for name, shape in self._arranged.shapes.items() if name.startswith(prefix)}
+        wanted = self._arranged.shapes if self.labels else backbone
         found = self._arranged.found
         for name, shape in wanted.items():
             if found.get(name) != shape and (name in found or self.labels or ".pooler." not in name):
@@ -296,9 +292,7 @@ class EncoderModel(HuggingFaceModel):
                     f"{self.name} lacks {name} of shape {list(shape)}, which its config.json implies; copy it again"
                 )
         self._shapes = {name: shape for name, shape in wanted.items() if name in found}
-        self._unused = unused_tensors(
-            self.name, self._arranged.unused, [name for name in wanted if name.startswith(prefix)]
-        )
+        self._unused = unused_tensors(self.name, self._arranged.unused, list(backbone))
 
     def shapes(self) -> Shapes:
         return self._shapes

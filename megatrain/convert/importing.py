@@ -119,8 +119,7 @@ def _open_source(name: str, flag: str, zero: ZeroCheckpoint | None, reading: Rea
         return fingerprint_of(digests, read_published(folder)["config.json"])
 
     is_classifier = architecture_of(config) == "encoder" or config.get(OWN_CLASSIFIER)
-    source = ModelFiles(
-        name, folder, revision, tensors, is_strict, fingerprint, labels_in(config) if is_classifier else None
-    )
+    labels = labels_in(config) if is_classifier else None
+    source = ModelFiles(name, folder, revision, tensors, is_strict, fingerprint, labels)
     config.pop("transformers_weights", None)
     return source, config, zero

@@ -100,9 +100,8 @@ def model_of(stored: StoredModel, into: nn.Module | None = None, without: Contai
     """Return a model with the stored weights: a new one, or `into`. Its tensors in `without` are left as they are."""
     model = blank_model(stored).eval() if into is None else into
     tensors = tensors_of(model)
-    stored.check_fits(
-        {name: tuple(tensor.shape) for name, tensor in tensors.items()}, "pass the model that was trained"
-    )
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    stored.check_fits(shapes, "pass the model that was trained")
     first_names: dict[Tensor, str] = {}
     for name, tensor in tensors.items():
         first = first_names.setdefault(tensor, name)

@@ -104,11 +104,9 @@ class Averaged(Overlay):
     def read(self, name: str, start: int, stop: int) -> Tensor:
         manifest = self._checkpoint.manifest
         average = AVERAGES + manifest.aliases.get(name, name).removeprefix(WEIGHTS)
-        return (
-            self._checkpoint.read(average, start, stop)
-            if average in manifest.tensors
-            else self.inner.read(name, start, stop)
-        )
+        if average in manifest.tensors:
+            return self._checkpoint.read(average, start, stop)
+        return self.inner.read(name, start, stop)
 
     def describe(self) -> str:
         return f"{super().describe()}, averaged"

@@ -61,11 +61,8 @@ def _includes(whole: Any, part: Any) -> bool:
 
 def _with_older_names(config: dict[str, Any], original: dict[str, Any]) -> dict[str, Any]:
     """Return a config and its inner ones with the fields of the `original` that `transformers` has renamed."""
-    inner = {
-        name: _with_older_names(value, original.get(name) or {})
-        for name, value in config.items()
-        if name.endswith("_config") and isinstance(value, dict)
-    }
+    nested = [name for name, value in config.items() if name.endswith("_config") and isinstance(value, dict)]
+    inner = {name: _with_older_names(config[name], original.get(name) or {}) for name in nested}
     dropped = {name: value for name, value in original.items() if name not in _OF_THE_ORIGINAL}
     dtype = {"torch_dtype": config["dtype"]} if config.get("dtype") else {}
     return _older_rope(config) | dropped | config | inner | dtype

@@ -47,12 +47,10 @@ class _StandIn:
 def find_tag(folder: Path) -> Path | None:
     """Return the folder itself if it holds DeepSpeed's files, or else the one that its `latest` names, if that does."""
     latest = folder / "latest"
-    named = (
-        [folder / Path(latest.read_text(errors="replace").strip()[:200].replace("\0", "")).name]
-        if latest.is_file()
-        else []
-    )
-    return next((tag for tag in [folder, *named] if any(tag.glob(_MODEL_FILES))), None)
+    tags = [folder]
+    if latest.is_file():
+        tags.append(folder / Path(latest.read_text(errors="replace").strip()[:200].replace("\0", "")).name)
+    return next((tag for tag in tags if any(tag.glob(_MODEL_FILES))), None)
 
 
 class ZeroCheckpoint(StoredModel):

@@ -44,9 +44,8 @@ class BatchSharder:
             samples = iter(blend.load([draw for own in taken for draw in own]))
             for start, own in zip(group, taken, strict=True):
                 data = self.collate(list(islice(samples, len(own))))
-                yield MicroBatch(
-                    data, data, len(own) if start < len(draws) else 0, derive_seed(seed, "pass", first + start)
-                )
+                examples = len(own) if start < len(draws) else 0
+                yield MicroBatch(data, data, examples, derive_seed(seed, "pass", first + start))
 
 
 def in_global_order(per_rank: Sequence[Sequence[Any]]) -> list[Any]:
@@ -68,9 +67,8 @@ def _moved(data: Any, device: torch.device) -> Any:
         if isinstance(leaf, Tensor):
             return (_pinned(leaf) if device.type == "cuda" else leaf).to(device, non_blocking=device.type == "cuda")
         if is_dataclass(leaf) and not isinstance(leaf, type):
-            return replace(
-                leaf, **{part.name: _moved(getattr(leaf, part.name), device) for part in fields(leaf) if part.init}
-            )
+            parts = {part.name: _moved(getattr(leaf, part.name), device) for part in fields(leaf) if part.init}
+            return replace(leaf, **parts)
         return copy(leaf).to(device) if hasattr(leaf, "to") else leaf  # such as the BatchEncoding of transformers
 
     return torch_private.tree_map(move, data)
@@ -142,17 +140,14 @@ class TrainingBatches:
         return self.epoch_size is not None and self.consumed % self.epoch_size == 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "cursors": self._position.cursors,
-            "legs": [asdict(segment) for segment in self._data_schedule.segments],
-        }
+        segments = [asdict(segment) for segment in self._data_schedule.segments]
+        return {"cursors": self._position.cursors, "legs": segments}
 
     def load_state_dict(self, state: dict[str, Any], iteration: int) -> None:
         self.close()
         self._position = Position(iteration, state["cursors"])
-        self._data_schedule = self._data_schedule.following(
-            [Segment(**segment) for segment in state["legs"]], self._position
-        )
+        earlier = [Segment(**segment) for segment in state["legs"]]
+        self._data_schedule = self._data_schedule.following(earlier, self._position)
 
     def close(self) -> None:
         if self._loaded is not None:
@@ -207,10 +202,8 @@ class EvaluationBatches:
         with ranks.together():
             groups = (own[first : first + _FETCHED_AT_ONCE] for first in range(0, len(own), _FETCHED_AT_ONCE))
             rows = [measure(sample) for group in groups for sample in self._blend.load(group)]
-        return [
-            sum(column)
-            for column in zip(*filter(None, ranks.gather([*map(sum, zip(*rows, strict=True))])), strict=True)
-        ]
+        by_rank = ranks.gather([sum(column) for column in zip(*rows, strict=True)])
+        return [sum(column) for column in zip(*filter(None, by_rank), strict=True)]
 
     def in_text_order(self) -> Iterator[tuple[Any, bool]]:
         """Yield held-out samples of packed text as they lie in their corpora, each with whether it follows the last."""

@@ -45,11 +45,8 @@ class Blend:
     def draw_once(self, most: int) -> list[Draw]:
         """Return each source's share of `most` draws, for evaluation. A smaller source gives all its samples, once."""
         _, wanted = self.draw([0] * len(self.sources), most)
-        return [
-            (source, position)
-            for source, samples in enumerate(self.sources)
-            for position in range(min(wanted[source], len(samples)))
-        ]
+        counts = [min(wanted[source], len(samples)) for source, samples in enumerate(self.sources)]
+        return [(source, position) for source, count in enumerate(counts) for position in range(count)]
 
     @property
     def is_remote(self) -> bool:
@@ -128,9 +125,8 @@ class DataSchedule:
             return replace(self, segments=earlier)
         past = [segment for segment in earlier if segment.after < position.iteration]
         start = past[-1].blended_from if past and past[-1].has_shares(wanted.shares) else position.cursors
-        return replace(
-            self, segments=[*past, replace(wanted, after=position.iteration, blended_from=self.padded(start))]
-        )
+        coming = replace(wanted, after=position.iteration, blended_from=self.padded(start))
+        return replace(self, segments=[*past, coming])
 
     def segment_of(self, iteration: int) -> Segment:
         return next((segment for segment in reversed(self.segments) if segment.after < iteration), self.segments[0])
@@ -164,6 +160,5 @@ class DataSchedule:
 
 
 def samples_in_run(training: TrainingSettings) -> int:
-    return Segment(0, training.global_batch_size, [], [], list(training.rampup_batch_size)).samples_in(
-        training.train_iters
-    )
+    whole_run = Segment(0, training.global_batch_size, [], [], list(training.rampup_batch_size))
+    return whole_run.samples_in(training.train_iters)

@@ -96,9 +96,8 @@ class Lockstep:
             self._ahead += islice(self._own, passes + 1 - len(self._ahead))
         taken, self._ahead = self._ahead[:passes], self._ahead[passes:]
         self._last = replace(taken[-1], data=copy(taken[-1].data)) if taken else self._last
-        examples, goes_on, has_filler = zip(
-            *self._ranks.gather(([batch.examples for batch in taken], bool(self._ahead), bool(self._last))), strict=True
-        )
+        reports = self._ranks.gather(([batch.examples for batch in taken], bool(self._ahead), bool(self._last)))
+        examples, goes_on, has_filler = zip(*reports, strict=True)
         self.examples = list(examples)
         self.has_ended = not any(goes_on)
         if any(has_filler) and not all(has_filler):
@@ -151,9 +150,8 @@ class StreamBatches:
             self._taken = [0] * self._sharder.ranks.size
             self._lockstep = None
         if self._lockstep is None:
-            own = self._stream.micro_batches(
-                self._sharder, self._seed, self._epoch, self._taken[self._sharder.ranks.rank]
-            )
+            taken = self._taken[self._sharder.ranks.rank]
+            own = self._stream.micro_batches(self._sharder, self._seed, self._epoch, taken)
             self._lockstep = Lockstep(own, self._sharder)
         if not (batches := self._lockstep.take(self._passes)):
             raise InputError(f"{self._stream.name} is empty in epoch {self._epoch}; give one that can be read again")

@@ -131,9 +131,8 @@ def read_shape(shape: bytes, line: bytes) -> Reading | None:
     for kind, pattern in _PATTERNS:
         if found := pattern.search(shape):
             names = [name for name, text in found.groupdict().items() if text]
-            return Reading(
-                kind, [Field(name, _place(found, name), 1024 if name.endswith("_mb") else 1) for name in names]
-            )
+            fields = [Field(name, _place(found, name), 1024 if name.endswith("_mb") else 1) for name in names]
+            return Reading(kind, fields)
     return _in_a_block(shape, line)
 
 

@@ -106,9 +106,8 @@ def _communication(history: History, summary: Summary) -> Finding | None:
     if not _is_large(ms := history.mean(times), summary, 0.3, 100):
         return None
     advice = "Raise --micro-batch-size or --global-batch-size, lower --zero-stage, and check the links between hosts."
-    return Finding(
-        "communication", "Communication", _excess(history, times), f"{names} takes {_part(ms, summary)}.", advice
-    )
+    evidence = f"{names} takes {_part(ms, summary)}."
+    return Finding("communication", "Communication", _excess(history, times), evidence, advice)
 
 
 def _bubble(history: History, summary: Summary) -> Finding | None:

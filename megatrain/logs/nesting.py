@@ -54,11 +54,7 @@ _MEGATRAINS_OUTERMOST = ("forward", "backward", "all-reduce", "optimizer", "batc
 def parents_of(timers: Collection[str], logged: Mapping[str, str], dialect: str) -> dict[str, str]:
     """Return the parent of each nested timer. `logged` has the parents that the log itself records."""
     if dialect == "megatrain":
-        usual = (
-            {"data loader": "batch generator"}
-            | dict(logged)
-            | dict.fromkeys(["communication", "pipeline bubble"], ANYWHERE)
-        )
+        usual = {"data loader": "batch generator", **logged, "communication": ANYWHERE, "pipeline bubble": ANYWHERE}
         parents = {name: usual.get(name, ANYWHERE) for name in timers if name not in _MEGATRAINS_OUTERMOST}
         return {name: parent if _leads_out(name, parents, timers) else ANYWHERE for name, parent in parents.items()}
     parents = {}

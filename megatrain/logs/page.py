@@ -39,15 +39,13 @@ class Chart:
 
 
 def render(reports: Sequence[Report], comparison: Comparison | None) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("megatrain.logs", "."), autoescape=True, undefined=jinja2.StrictUndefined
-    )
+    loader = jinja2.PackageLoader("megatrain.logs", ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"duration": duration, "printable": printable}
     with rc_context(_STYLE):  # type: ignore[arg-type]
         charts = list(_charts(reports, comparison))
-    return environment.get_template("page.html").render(
-        reports=text.lettered(reports), comparison=comparison, charts=charts, sections=text
-    )
+    template = environment.get_template("page.html")
+    return template.render(reports=text.lettered(reports), comparison=comparison, charts=charts, sections=text)
 
 
 def _charts(reports: Sequence[Report], comparison: Comparison | None) -> Iterator[Chart]:

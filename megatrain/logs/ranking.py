@@ -136,10 +136,8 @@ def _caveats(entries: list[_Entry]) -> list[str]:
     if any(each.is_by_name for each in data):
         notes.append("Not every log records what it scored, so the validation file is known only by its name.")
     if len({each.context for each in data}) > 1:
-        contexts = ", ".join(
-            f"{each.context} in {letter(entry.run)}" for entry, each in zip(entries, data, strict=True)
-        )
-        notes.append(f"They read it with different contexts, in tokens: {contexts}.")
+        contexts = [f"{each.context} in {letter(entry.run)}" for entry, each in zip(entries, data, strict=True)]
+        notes.append(f"They read it with different contexts, in tokens: {', '.join(contexts)}.")
     for entry in entries:
         if left_out := len(entry.score.earlier[0]):
             earlier = counted(left_out, "earlier score")

@@ -90,9 +90,8 @@ def compare(histories: Sequence[History], summaries: Sequence[Summary], toleranc
     timers = {name: [run.get(name, math.nan) for run in means] for run in means for name in run}
     least = {name: max(_MOVED * times[0], summaries[0].iteration_ms / 100) for name, times in timers.items()}
     moves = {name: max(np.nan_to_num(abs(time - times[0])) for time in times) for name, times in timers.items()}
-    moved = sorted(
-        (name for name in timers if name != "iteration" and moves[name] > least[name]), key=moves.__getitem__
-    )
+    moved = [name for name in timers if name != "iteration" and moves[name] > least[name]]
+    moved.sort(key=moves.__getitem__)
     partings = [parting(histories[0], other, tolerance) for other in histories[1:]]
     settings = _differences([_settings(each) for each in histories])
     outcome = rank([each.log for each in histories])
@@ -102,9 +101,8 @@ def compare(histories: Sequence[History], summaries: Sequence[Summary], toleranc
 
 def _settings(history: History) -> dict[str, Any]:
     """Return the settings that the run recorded, with those that its log lines reveal."""
-    lasts = {
-        name: history.table.column(name, len(history.table) - 1)[0] for name in ("global_batch_size", "train_iters")
-    }
+    last_row = len(history.table) - 1
+    lasts = {name: history.table.column(name, last_row)[0] for name in ("global_batch_size", "train_iters")}
     return {name: int(value) for name, value in lasts.items() if math.isfinite(value)} | history.log.settings
 
 
@@ -117,11 +115,8 @@ def _differences(runs: list[dict[str, Any]]) -> dict[str, list[Any]]:
 def _unlike(histories: Sequence[History], settings: dict[str, list[Any]]) -> Iterator[str]:
     """Yield a warning for each figure that is shown side by side, but does not mean the same in every run."""
     corpora = [each.log.config.get("data") for each in histories]
-    contents = {
-        str([(one.get("fingerprint"), one.get("share")) for one in own if isinstance(one, dict)])
-        for own in corpora
-        if isinstance(own, list)
-    }
+    recorded = [[one for one in own if isinstance(one, dict)] for own in corpora if isinstance(own, list)]
+    contents = {str([(one.get("fingerprint"), one.get("share")) for one in own]) for own in recorded}
     if len(contents) > 1 or not settings.keys().isdisjoint(["task", "dpo_beta"]):
         yield "They train on different data, tokens or tasks, so a lower training loss does not mean a better model."
     if sizes := [f"--{name.replace('_', '-')}" for name in ("global_batch_size", "seq_length") if name in settings]:

@@ -82,9 +82,8 @@ def _pass_seconds(work: Workload, card: Card, part: Part) -> float:
     in_head = 2 * model.hidden_size * model.vocab_size * part.is_last
     products = (in_blocks + in_head) * (2 + counts.trainable / counts.parameters) + in_blocks * again
     length = settings.data.seq_length
-    reaches = [
-        min(model.window_size or length, length) if model.has_window(n) else length for n in range(model.num_layers)
-    ]
+    window = min(model.window_size or length, length)
+    reaches = [window if model.has_window(layer) else length for layer in range(model.num_layers)]
     seen = length if model.block_lm else fmean(reach * (1 - reach / length / 2) for reach in reaches)  # by a query
     attention = part.layers * flops_for_a_key(model) * seen * (3.5 + again)  # its backward pass repeats a product
     flops = products / EFFICIENCY["products"] + attention / EFFICIENCY["attention"]

@@ -52,9 +52,8 @@ class Embedding(nn.Module):
         self.tokens = EmbeddingTable(embedding_rows(settings), settings.hidden_size)
         self.positions = EmbeddingTable(settings.max_position_embeddings, settings.hidden_size) if learned else None
         # GLM's second position: 0 in the text, and from 1 at the start of a piece.
-        self.spans = (
-            EmbeddingTable(settings.max_position_embeddings + 2, settings.hidden_size) if settings.block_lm else None
-        )
+        span_positions = settings.max_position_embeddings + 2
+        self.spans = EmbeddingTable(span_positions, settings.hidden_size) if settings.block_lm else None
         self.dropout = nn.Dropout(settings.hidden_dropout)
         self._scale = settings.hidden_size**0.5 if settings.scale_embeddings else None
 

@@ -92,11 +92,8 @@ class DeferredWeights(TorchFunctionMode):
         attributes = tree_leaves([list(vars(module).values()) for module in model.modules()])
         others = [each for each in attributes if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)]
         shared = {each.untyped_storage() for each in others if self._is_recorded(each)}  # a detached weight, say
-        self.parameters = {
-            each: self._view_of(each)
-            for each in model.parameters()
-            if self._is_recorded(each) and each.untyped_storage() not in shared
-        }
+        recorded = filter(self._is_recorded, model.parameters())
+        self.parameters = {each: self._view_of(each) for each in recorded if each.untyped_storage() not in shared}
         storages = {parameter.untyped_storage() for parameter in self.parameters}
         for storage in storages:
             self._release(storage)

@@ -45,10 +45,8 @@ class InitialWeights:
             if self._settings.zero_init_projections:
                 return torch.zeros(stop - start)
             deviation /= math.sqrt(2 * self._settings.num_layers)
-        blocks = [
-            np.random.default_rng(derive_seed(self._seed, name, block)).standard_normal(_BLOCK, np.float32)
-            for block in range(start // _BLOCK, -(-stop // _BLOCK))
-        ]
+        seeds = [derive_seed(self._seed, name, block) for block in range(start // _BLOCK, -(-stop // _BLOCK))]
+        blocks = [np.random.default_rng(seed).standard_normal(_BLOCK, np.float32) for seed in seeds]
         return torch.from_numpy(np.concatenate(blocks)[start % _BLOCK :][: stop - start]).mul_(deviation)
 
     def _build_own_layer(self, prefix: str, place: str) -> dict[str, Tensor]:

@@ -48,9 +48,8 @@ class ModelSource(ABC):
             raise InputError("blank infilling is for the built-in model; leave out your own, or --block-lm")
         if obstacle := self.obstacle_to(settings):
             raise InputError(obstacle)
-        refuse_any(
-            asked, [*RATE_SCALES, "attention_layer", "feed_forward_layer"], "is for the built-in model; remove it"
-        )
+        layers = ["attention_layer", "feed_forward_layer"]
+        refuse_any(asked, [*RATE_SCALES, *layers], "is for the built-in model; remove it")
 
     def obstacle_to(self, settings: Settings) -> str | None:
         """Return why the model can't be split or recomputed as the settings say, and the way out, or None if it can."""
@@ -151,9 +150,8 @@ class UsersSource(ModelSource):
         model = self._model
         if callable(model) and not isinstance(model, nn.Module):
             parameters = inspect.signature(model).parameters.values()
-            required = [
-                p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-            ]
+            single = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+            required = [each for each in single if each.default is each.empty]
             if len(required) > 1:
                 raise InputError(
                     f"{model!r} requires several arguments; give a builder that takes none, or the settings"

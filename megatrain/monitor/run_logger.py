@@ -90,9 +90,8 @@ def validation_lines(when: str, loss: float) -> list[str]:
 
 def scores_line(when: str, scores: Mapping[str, float]) -> str:
     """Return the line of validation scores. It is like GLM's, but accuracies are fractions."""
-    return f" >> |{when}| overall: " + (
-        " ".join(f"{name} = {value:.4f}" for name, value in scores.items()) or "no labels"
-    )
+    shown = " ".join(f"{name} = {value:.4f}" for name, value in scores.items())
+    return f" >> |{when}| overall: {shown or 'no labels'}"
 
 
 class WandbMirror:
@@ -188,9 +187,8 @@ class RunLogger:
 
     def record(self, event: str, /, **fields: Any) -> None:
         if self._metrics:
-            line = json.dumps(
-                finite({"event": event, "iteration": None, **fields} | {"event": event, "time": round(time.time(), 3)})
-            )
+            record = {"event": event, "iteration": None, **fields} | {"event": event, "time": round(time.time(), 3)}
+            line = json.dumps(finite(record))
             with self.writing(self._metrics.name):
                 self._metrics.write(line + "\n")
 

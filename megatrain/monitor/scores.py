@@ -37,9 +37,8 @@ def classification_scores(predicted: np.ndarray, true: np.ndarray, classes: int)
 def regression_scores(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
     errors = predicted - true
     correlations = [_correlation(predicted, true), _correlation(_ranks(predicted), _ranks(true))]
-    return dict(
-        zip(REGRESSION_SCORES, [*correlations, float(np.mean(errors**2)), float(np.mean(abs(errors)))], strict=True)
-    )
+    mean_errors = [float(np.mean(errors**2)), float(np.mean(abs(errors)))]
+    return dict(zip(REGRESSION_SCORES, correlations + mean_errors, strict=True))
 
 
 def _correlation(one: np.ndarray, other: np.ndarray) -> float:

@@ -137,11 +137,9 @@ def is_file(path: Path) -> bool:
 def check_unchanged(path: Path, stamp: Stamp) -> None:
     """Raise unless a file is still this version of it."""
     now = stamp_of(path) if is_file(path) else None
-    if (
-        now is None
-        or now.size != stamp.size
-        or (stamp.is_versioned and now.version.strip('"') != stamp.version.strip('"'))
-    ):
+    if now is None or now.size != stamp.size:
+        raise has_changed(path)
+    if stamp.is_versioned and now.version.strip('"') != stamp.version.strip('"'):
         raise has_changed(path)
 
 

@@ -98,9 +98,8 @@ class _Tally:
 
     def facts(self, length: int) -> list[str]:
         facts = [f"{count:,} left out as {why}" for why, count in self.left_out.items()]
-        facts += [
-            f"not used in {counted(count, 'row')}: {part}" for part, count in self.unused.most_common(_MOST_NAMED)
-        ]
+        for part, count in self.unused.most_common(_MOST_NAMED):
+            facts.append(f"not used in {counted(count, 'row')}: {part}")
         if len(self.unused) > _MOST_NAMED:
             facts.append(f"{len(self.unused) - _MOST_NAMED:,} more such parts")
         if self.cut:

@@ -78,14 +78,11 @@ class PastRun:
     def _data_schedule(self) -> DataSchedule:
         """Return the schedule that a resume with the settings of the last start would follow."""
         data_schedule = self._data.data_schedule(self.settings.training)
-        data_schedule = replace(
-            data_schedule,
-            segments=[replace(data_schedule.segments[0], shares=[source["share"] for source in self._sources])],
-        )
+        shares = [source["share"] for source in self._sources]
+        data_schedule = replace(data_schedule, segments=[replace(data_schedule.segments[0], shares=shares)])
         if newest := next(iter(self._manifests.values()), None):
-            return data_schedule.following(
-                [Segment(**segment) for segment in newest.state["data"]["legs"]], _position(newest)
-            )
+            earlier = [Segment(**segment) for segment in newest.state["data"]["legs"]]
+            return data_schedule.following(earlier, _position(newest))
         return data_schedule
 
     def _open(self, identity: dict[str, Any], checkpoint: Path | None) -> RunData:
@@ -126,9 +123,8 @@ class PastRun:
             return Sample(name, [index])
         row = data.rows.sources[index]
         sequences = [_spans(each, data.tokenizer) for each in data.rows[index]["sequences"] if "spans" not in each]
-        return Sample(
-            name, [index], row.place, json.dumps(row.cells, ensure_ascii=False, default=str), sequences=sequences
-        )
+        cells = json.dumps(row.cells, ensure_ascii=False, default=str)
+        return Sample(name, [index], row.place, cells, sequences=sequences)
 
 
 def _spans(sequence: Tokens, tokenizer: Tokenizer) -> list[Span]:

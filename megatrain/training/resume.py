@@ -172,14 +172,10 @@ class StartPoint:
             return
         folder = self.checkpoint.folder
         before = self.checkpoint.manifest.run["data"]
-        fixed = (
-            [*_ORDER_SETTINGS, "global_batch_size"] if has_epochs else _ORDER_SETTINGS
-        )  # it decides where epochs end
-        problems = [
-            _change(name, self.checkpoint.settings[name], settings[name])
-            for name in fixed
-            if self.checkpoint.settings[name] != settings[name]
-        ]
+        # The batch size decides where epochs end.
+        fixed = [*_ORDER_SETTINGS, "global_batch_size"] if has_epochs else _ORDER_SETTINGS
+        stored = self.checkpoint.settings
+        problems = [_change(name, stored[name], settings[name]) for name in fixed if stored[name] != settings[name]]
         if len(before) > len(fingerprints):
             names = ", ".join(corpus["name"] for corpus in before)
             problems.append(f"it was trained on {names} (a weight of 0 stops drawing from one)")

@@ -101,9 +101,8 @@ def _batches(run_spec: RunSpec, sharder: BatchSharder) -> TrainingBatches | Stre
         epochs: int | None = 1
         if run_spec.data.has_epochs:
             epochs = None if training.train_iters else settings.finetuning.epochs
-        return StreamBatches(
-            data.stream, sharder, training.seed, training.gradient_accumulation_steps, epochs, run_spec.data.has_epochs
-        )
+        passes = training.gradient_accumulation_steps
+        return StreamBatches(data.stream, sharder, training.seed, passes, epochs, run_spec.data.has_epochs)
     data_schedule = data.data_schedule(training)
     return TrainingBatches(data_schedule, sharder, training.seed, settings.data.num_workers, data.tokens_per_sample > 0)
 

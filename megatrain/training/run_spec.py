@@ -54,16 +54,13 @@ class RunSpec:
         iterations = self.settings.reports.eval_interval
         if not self.data.has_epochs:
             return Interval(iterations)
-        return Interval(
-            iterations if "eval_interval" in self.request.choices else None, self.settings.finetuning.eval_epoch
-        )
+        is_asked = "eval_interval" in self.request.choices
+        return Interval(iterations if is_asked else None, self.settings.finetuning.eval_epoch)
 
     @property
     def reference_fingerprint(self) -> str | None:
         """That of the weights which the task compares the model with, if it does. All ranks must ask."""
-        starts: dict[str, Any] = (
-            self.start_point.lineage["started_from"] if isinstance(self.task, ComparingTask) else {}
-        )
+        starts = self.start_point.lineage["started_from"] if isinstance(self.task, ComparingTask) else None
         return starts["load_pretrained"]["fingerprint"] if starts else None
 
     def with_engine(self, **values: Any) -> "RunSpec":

@@ -87,11 +87,10 @@ def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
     for number, each in enumerate(bundle.phases, 1):
         optimizer = _optimizer(each)
         rate = _rate(each.schedule.settings, users)
-        rows |= (
-            {"optimizer": optimizer, "rate": rate}
-            if each.is_only_phase
-            else {f"phase {number}": f"{each.phase.name}: {optimizer}; rate {rate}"}
-        )
+        if each.is_only_phase:
+            rows |= {"optimizer": optimizer, "rate": rate}
+        else:
+            rows[f"phase {number}"] = f"{each.phase.name}: {optimizer}; rate {rate}"
     rows["run folder"] = settings.checkpoints.save or "none: nothing is kept without --save"
     return [f"megatrain {__version__}", *(f"  {name:<11} {text}" for name, text in rows.items())]
 

@@ -126,9 +126,8 @@ def translated(given: Choices, by_epochs: bool) -> tuple[Choices, list[str]]:
 
 
 def _translate_folders(theirs: OtherTrainersSettings, choices: Choices, mean: Meaning, overwrites: bool) -> None:
-    is_one_folder = {"load", "save"} <= choices.keys() and path_of(choices["load"].value) == path_of(
-        choices["save"].value
-    )
+    has_both = {"load", "save"} <= choices.keys()
+    is_one_folder = has_both and path_of(choices["load"].value) == path_of(choices["save"].value)
     if theirs.finetune and is_one_folder:
         raise InputError("--finetune would resume the run in --load, since --save is the same folder; save to another")
     if theirs.finetune and "load" in choices:

@@ -283,11 +283,8 @@ def holds_messages(value: Any) -> bool:
 
 def _verdicts(table: Table) -> list[str]:
     """Return the columns such as `accepted` that say yes or no of a row, unless they are a pair of replies."""
-    verdicts = [
-        name
-        for name in filter(_VERDICT.fullmatch, table.columns)
-        if all(truth_of(value) is not None for value in values_of(table, name) if value)
-    ]
+    named = filter(_VERDICT.fullmatch, table.columns)
+    verdicts = [name for name in named if all(truth_of(value) is not None for value in values_of(table, name) if value)]
     has_response = any(name in table.columns for name in (*_RESPONSE_NAMES, *CHAT_NAMES[:1]))
     is_pair = {"chosen", "rejected"} <= set(table.columns) and not has_response
     return [] if is_pair else verdicts

@@ -66,10 +66,8 @@ def find_labels(table: Table, column: str, say: Callable[[str], None]) -> list[s
         say(f"note: {table.path}: the label {label!r} is read as {usual[folded(label)]!r}")
     if len(counts) < 2 or (len(counts) == len(table.rows) > 20):
         problem = "only one label" if len(counts) < 2 else "a different label in each row"
-        way_out = "choose another with --label-column" + (
-            "" if len(counts) < 2 else ", or predict it with --regression"
-        )
-        raise InputError(f"column {column} of {table.path} has {problem}; {way_out}")
+        or_else = "" if len(counts) < 2 else ", or predict it with --regression"
+        raise InputError(f"column {column} of {table.path} has {problem}; choose another with --label-column{or_else}")
     numbers = sorted((label for label in counts if re.fullmatch(r"-?\d{1,18}", label)), key=int)
     words = sorted(counts.keys() - numbers)
     if "-1" in counts and "2" in counts and "-2" not in counts and "0" in counts:
@@ -143,9 +141,8 @@ def read_numbers(
     last = [name for name in table.columns if not is_id_name(name)][-1:] or table.columns[-1:]
     usual = next(name for name in [*_TARGET_NAMES, *last] if name in table.columns)
     target = table.column(target or usual, "--label-column")
-    columns = [table.column(name, "--feature-columns") for name in features] or [
-        name for name in table.columns if name != target and not is_id_name(name)
-    ]
+    named = [table.column(name, "--feature-columns") for name in features]
+    columns = named or [name for name in table.columns if name != target and not is_id_name(name)]
     if not columns or target in columns:
         raise InputError(
             f"{table.path} needs features beside its target column {target}; separate them by tabs or commas, or "

@@ -136,9 +136,8 @@ def check_inputs(table: Table, texts: Sequence[str], has_choices: bool = False) 
 def _label_of(table: Table, texts: Sequence[str]) -> str:
     if named := named_label(table):
         return named
-    if len(classes := [name for name in table.columns if name in table.classes and name not in texts]) == 1 and not any(
-        name in _OTHER_LABEL_NAMES for name in table.columns if name not in classes
-    ):
+    classes = [name for name in table.columns if name in table.classes and name not in texts]
+    if len(classes) == 1 and not any(name in _OTHER_LABEL_NAMES for name in table.columns if name not in classes):
         return classes[0]
     others = [name for name in table.columns if name not in texts and not is_id_name(name)]
     if not others or len(others) + len(texts) < 2:  # the label is named like an id, as `label_id` is

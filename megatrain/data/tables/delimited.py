@@ -198,9 +198,8 @@ def _unquoted_records(lines: Lines) -> Iterator[Record]:
 
 def _quoted_records(path: Path, lines: Lines, delimiter: str) -> Iterator[Record]:
     csv.field_size_limit(LONGEST_LINE)
-    reader = csv.reader(
-        (line for _, line in lines), delimiter=delimiter, strict=True, skipinitialspace=delimiter != "\t"
-    )
+    texts = (line for _, line in lines)
+    reader = csv.reader(texts, delimiter=delimiter, strict=True, skipinitialspace=delimiter != "\t")
     first = number = lines[0][0] if lines else 1
     try:
         for cells in reader:

@@ -46,10 +46,8 @@ class Frame:
         """Return a sequence with labels on `answer`. Only a GLM reads `after`, where None ends the text."""
         if self.markers is None:
             ids = np.array([*(before or [self.tokenizer.eod or 0]), *answer], np.int64)
-            return {
-                "tokens": ids[:-1],
-                "labels": np.where(np.arange(1, len(ids))[::-1] > len(answer), NO_LABEL, ids[1:]),
-            }
+            is_before_answer = np.arange(1, len(ids))[::-1] > len(answer)
+            return {"tokens": ids[:-1], "labels": np.where(is_before_answer, NO_LABEL, ids[1:])}
         text = np.array([*before, *answer, *(after or [])])
         span = (len(before), len(before) + len(answer))
         whole = blank_out(text, [span], self.markers.long if after is None else self.markers.short, self.markers)

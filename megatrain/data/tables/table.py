@@ -279,9 +279,8 @@ def _from_delimited(
     )
     form = f"line {line} is a header" if header else "no header"
     form += " under a title" if found.has_title else ""
-    return Table(
-        path, columns, bool(header), DiskList(rows, empty.cache), form, delimiter=found.delimiter, cache=empty.cache
-    )
+    stored = DiskList(rows, empty.cache)
+    return Table(path, columns, bool(header), stored, form, delimiter=found.delimiter, cache=empty.cache)
 
 
 def _has_only_a_title(records: Records) -> bool:

@@ -15,7 +15,7 @@ from megatrain.config.settings import TextSettings
 from megatrain.data.prefetch import map_ahead
 from megatrain.data.text.auditing import Audit
 from megatrain.data.text.documents import PASSAGE_CHARACTERS, Passage, read_passages
-from megatrain.data.text.indexed import IndexedDataset, IndexedWriter, pair_of
+from megatrain.data.text.indexed import IndexedDataset, IndexedWriter, dtype_for, pair_of
 from megatrain.data.tokenizers.findings import Findings
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.errors import InputError
@@ -84,7 +84,7 @@ def encoded(
 def write_dataset(
     chunks: Iterable[Chunk],
     prefix: Path,
-    dtype: np.dtype,
+    how: Tokenising,
     files: list[Path] | None = None,
     overwrite: bool = True,
     drafts_in: Path | None = None,
@@ -96,7 +96,7 @@ def write_dataset(
     earlier = None if overwrite else _earlier_dataset(prefix)
     counts = TokenCounts()
     has_begun = False
-    with IndexedWriter(prefix, dtype, drafts_in) as writer:
+    with IndexedWriter(prefix, dtype_for(how.tokenizer.vocab_size), drafts_in) as writer:
         for ids, ends in chunks:
             if earlier is not None and not _continues_with(earlier, counts, ids, ends):
                 raise would_replace(earlier.bin_path, "--output-prefix")

@@ -15,7 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 from megatrain.data.prefetch import map_ahead
-from megatrain.data.text.indexed import Index, dtype_for, pair_of
+from megatrain.data.text.indexed import Index, pair_of
 from megatrain.data.text.preprocess import Chunk, TokenCounts, Tokenising, encoded, holds_no_text, write_dataset
 from megatrain.data.text.sharded import indexes_of, listed_shards, listing_of, shards_folder, write_listing
 from megatrain.data.tokenizers.findings import Findings
@@ -76,9 +76,9 @@ def tokenise_files(
     if output.rank:
         return None
     if is_direct:
-        with _progress("tokenising", shards[0].size) as bar:
+        with _progress(shards[0].size) as bar:
             chunks = _mostly_known(encoded(files, how, bar.update, findings), how, findings)
-            counts = write_dataset(chunks, prefix, _dtype(how), files, output.overwrite)
+            counts = write_dataset(chunks, prefix, how, files, output.overwrite)
     else:
         _wait_for(shards)
         _gather_findings(prefixes, how, findings)
@@ -114,12 +114,8 @@ def _names_in(folder: Path, suffix: str) -> set[str]:
     return {path.name for path in (remote_files(folder, pattern) if is_remote(folder) else folder.glob(pattern))}
 
 
-def _dtype(how: Tokenising) -> np.dtype:
-    return dtype_for(how.tokenizer.vocab_size)
-
-
-def _progress(what: str, total: int, done: int = 0) -> tqdm:
-    return tqdm(desc=what, total=total, initial=done, unit="B", unit_scale=True, disable=None, leave=False)
+def _progress(total: int, done: int = 0) -> tqdm:
+    return tqdm(desc="tokenising", total=total, initial=done, unit="B", unit_scale=True, disable=None, leave=False)
 
 
 def _shards_of(files: list[Path], how: Tokenising, folder: Path) -> list[_Shard]:
@@ -146,7 +142,7 @@ def _unfinished(shards: Sequence[_Shard]) -> list[_Shard]:
 def _write_shards(shards: Sequence[_Shard], how: Tokenising) -> None:
     left = _unfinished(shards)
     total = sum(shard.size for shard in shards)
-    with _progress("tokenising", total, total - sum(shard.size for shard in left)) as bar:
+    with _progress(total, total - sum(shard.size for shard in left)) as bar:
         if how.workers == 1 or len(left) < _SHARDS_FOR_A_WORKER * how.workers:
             for shard in left:
                 _write_shard(how, shard, bar)
@@ -165,10 +161,10 @@ def _write_shard(how: Tokenising, shard: _Shard, bar: tqdm | None = None) -> Non
     chunks = with_findings()
     if not is_remote(shard.prefix):
         shard.prefix.parent.mkdir(exist_ok=True)
-        write_dataset(chunks, shard.prefix, _dtype(how))
+        write_dataset(chunks, shard.prefix, how)
         return
     with tempfile.TemporaryDirectory() as folder:
-        write_dataset(chunks, Path(folder, "shard"), _dtype(how))
+        write_dataset(chunks, Path(folder, "shard"), how)
         for source, target in zip(pair_of(Path(folder, "shard")), pair_of(shard.prefix), strict=True):
             copy_file(source, target)
 
@@ -200,7 +196,7 @@ def _wait_for(shards: Sequence[_Shard]) -> None:
 
 def _merge(prefixes: list[Path], files: list[Path], how: Tokenising, output: Output) -> TokenCounts:
     chunks = (chunk for index in indexes_of(prefixes) for chunk in _chunks_of(index))
-    return write_dataset(chunks, output.prefix, _dtype(how), files, output.overwrite, shards_folder(output.prefix))
+    return write_dataset(chunks, output.prefix, how, files, output.overwrite, shards_folder(output.prefix))
 
 
 def _chunks_of(index: Index) -> Iterator[Chunk]:

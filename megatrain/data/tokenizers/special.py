@@ -97,9 +97,8 @@ class SpecialTokens:
     def ends_unasked(self, ids: Sequence[int]) -> bool:
         """Return whether a response holds an end token that is an ordinary word of the vocabulary."""
         eod = self._tokenizer.eod
-        return (
-            self.reading != "tokens" and eod not in self.watched and eod != self._tokenizer.unknown and eod in ids[:-1]
-        )
+        is_a_word = self.reading != "tokens" and eod not in self.watched and eod != self._tokenizer.unknown
+        return is_a_word and eod in ids[:-1]
 
     def lost_in_response(self, text: str) -> list[str]:
         """Return the parts of a response that become the unknown token."""

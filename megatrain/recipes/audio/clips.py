@@ -151,9 +151,8 @@ def _listed_in(metadata: Path) -> list[Clip]:
             continue
         if not 1 <= len(texts) <= 2:
             raise InputError(f"{metadata}, line {number}: it must be id|text, or id|text|normalised text; mend it")
-        places = (
-            metadata.parent / folder / f"{name}{suffix}" for folder in ("wavs", "") for suffix in (*_SUFFIXES, "")
-        )
+        folders = (metadata.parent / "wavs", metadata.parent)
+        places = (folder / f"{name}{suffix}" for folder in folders for suffix in (*_SUFFIXES, ""))
         if file := next(filter(os.path.isfile, places), None):
             clips.append(Clip(file, texts[-1]))
         elif clips or name.lower() not in _ID_NAMES:  # else a header

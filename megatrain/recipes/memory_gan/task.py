@@ -46,14 +46,9 @@ class GanTask(Task):
     def phases(self, model: nn.Module) -> Sequence[Phase]:
         assert isinstance(model, MemoryGan)
         remember = _write_memory if model.discriminator.memory else None
+        discriminator_losses = partial(self._discriminator_losses, model)
         return [
-            Phase(
-                "discriminator",
-                model.discriminator,
-                None,
-                partial(self._discriminator_losses, model),
-                after_step=remember,
-            ),
+            Phase("discriminator", model.discriminator, None, discriminator_losses, after_step=remember),
             Phase("generator", model.generator, None, partial(self._generator_losses, model)),
         ]
 
@@ -64,9 +59,8 @@ class GanTask(Task):
     def _discriminator_losses(self, model: MemoryGan, discriminator: nn.Module, batch: Batch) -> Mapping[str, Term]:
         batch["keys"] = model.keys_for(batch["chance"])
         batch["fake"] = model.generator(batch["noise"], batch["keys"])
-        odds, queries = discriminator(
-            torch.cat([batch["real"] + batch["on_real"], batch["fake"].detach() + batch["on_fake"]])
-        )
+        noisy = torch.cat([batch["real"] + batch["on_real"], batch["fake"].detach() + batch["on_fake"]])
+        odds, queries = discriminator(noisy)
         real, fake = odds.chunk(2)
         real_queries, fake_queries = queries.chunk(2)
         terms: dict[str, Term] = {

@@ -153,6 +153,5 @@ def level_of(settings: PriorSettings, vqvae: VqVae) -> int:
 
 def layout_of(settings: PriorSettings, vqvae: VqVae, labels: Sequence[str], characters: str) -> Layout:
     own, *higher = vqvae.settings.hops[level_of(settings, vqvae) :]
-    return Layout(
-        vqvae.settings.codebook_size, labels, characters, settings.lyrics_length, higher[0] // own if higher else 0
-    )
+    ratio = higher[0] // own if higher else 0
+    return Layout(vqvae.settings.codebook_size, labels, characters, settings.lyrics_length, ratio)

@@ -168,9 +168,8 @@ class Tacotron(nn.Module):
         device = next(self.parameters()).device
         number = 0 if speaker is None else self.speakers.index(speaker)
         steps = max(1, round(1000 * seconds / self.settings.hop_ms / self.settings.reduction_factor))
-        return self(
-            encode(text, self.characters)[None].to(device), torch.tensor([number], device=device), None, None, steps
-        )
+        ids = encode(text, self.characters)[None].to(device)
+        return self(ids, torch.tensor([number], device=device), None, None, steps)
 
     def waveform_of(self, frames: Tensor) -> Tensor:
         return self.spectra.invert(F.pad(frames.T * _SPREAD + _CENTRE, (0, 1), value=-20))

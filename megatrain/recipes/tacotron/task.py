@@ -155,9 +155,8 @@ def _ctc_terms(model: Tacotron, batch: Batch, for_mel: Tensor, for_reading: Tens
     logits = model.recogniser(for_reading, batch["is_frame"]).float()
     characters = (batch["text"] > 0).sum(1)
     lengths = (batch["is_frame"].sum(1), characters)
-    total = F.ctc_loss(
-        logits.log_softmax(-1).transpose(0, 1), batch["text"], *lengths, reduction="sum", zero_infinity=True
-    )
+    by_frame = logits.log_softmax(-1).transpose(0, 1)
+    total = F.ctc_loss(by_frame, batch["text"], *lengths, reduction="sum", zero_infinity=True)
     terms: dict[str, Term] = {
         "ctc": Metric(total, characters.sum()),
         "adaptive_factor": Metric(model.adaptive_factor.clone(), 1),
@@ -196,15 +195,8 @@ def prepare(settings: TacotronSettings, path: str, split: str) -> RecipeParts:
     utterances = Utterances(recordings, settings, **facts)
     shown = (splits[1] or splits[0])[0]
     task = TacotronTask(settings, clips[shown], collate([utterances[shown]]))
-    return RecipeParts(
-        partial(restore, settings, facts),
-        task,
-        utterances,
-        splits,
-        recordings.fingerprint + split,
-        facts,
-        collate=collate,
-    )
+    fingerprint = recordings.fingerprint + split
+    return RecipeParts(partial(restore, settings, facts), task, utterances, splits, fingerprint, facts, collate=collate)
 
 
 def restore(settings: TacotronSettings, facts: Mapping[str, Any]) -> Tacotron:

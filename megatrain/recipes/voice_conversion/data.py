@@ -27,9 +27,8 @@ class Pairs:
     def __init__(self, path: str, settings: VoiceConversionSettings) -> None:
         clips = find_clips(path)
         speaker = settings.target_speaker
-        self.numbers = (
-            _by_text(clips, speaker, path) if speaker else _by_name(clips) or [(None, n) for n in range(len(clips))]
-        )
+        without_sources = [(None, number) for number in range(len(clips))]
+        self.numbers = _by_text(clips, speaker, path) if speaker else _by_name(clips) or without_sources
         self.recordings = Recordings(clips, settings.sample_rate)
         self._is_warped = settings.align or bool(speaker)
         self._given = lru_cache(_KEPT_PAIRS)(self._fitted)
@@ -105,9 +104,8 @@ def _by_text(clips: Sequence[Clip], speaker: str, path: str) -> list[tuple[int |
 def warped(source: Tensor, target: Tensor, rate: int) -> Tensor:
     spectra = Spectra.every(_GRAIN_MS, rate)
     ours, theirs = (_features(spectra.log_mel(each)) for each in (source, target))
-    return _rearranged(source, warping_path(torch.cdist(theirs, ours).double().numpy()) * spectra.hop, spectra.hop)[
-        : len(target)
-    ]
+    path = warping_path(torch.cdist(theirs, ours).double().numpy())
+    return _rearranged(source, path * spectra.hop, spectra.hop)[: len(target)]
 
 
 def perturbed(target: Tensor, rate: int) -> Tensor:
@@ -129,17 +127,15 @@ def warping_path(costs: np.ndarray) -> np.ndarray:
     for row, own in enumerate(costs, 1):
         # Arrive from the row above, and then go along this one.
         along = own.cumsum()
-        totals[row, 1:] = along + np.minimum.accumulate(
-            np.minimum(totals[row - 1, :-1], totals[row - 1, 1:]) + own - along
-        )
+        from_above = np.minimum(totals[row - 1, :-1], totals[row - 1, 1:]) + own
+        totals[row, 1:] = along + np.minimum.accumulate(from_above - along)
     row, column = costs.shape
     sums = np.zeros(len(costs))
     counts = np.zeros(len(costs))
     while row:
         sums[row - 1], counts[row - 1] = sums[row - 1] + column - 1, counts[row - 1] + 1
-        row, column = min(
-            [(row - 1, column - 1), (row - 1, column), (row, column - 1)], key=lambda place: totals[place]
-        )
+        ways_back = [(row - 1, column - 1), (row - 1, column), (row, column - 1)]
+        row, column = min(ways_back, key=lambda place: totals[place])
     return sums / counts
 
 

@@ -116,9 +116,8 @@ class Generator(nn.Module):
         outputs = self.outward(self.norm(x)).float().unflatten(-1, (-1, 3))
         # A mask can't make what the source lacks, so the network adds to it too, as loudly as the frame is.
         added = 0.01 * outputs[..., 1:] * powers.mean(-1).sqrt()[..., None, None]
-        return self.synthesis(
-            (latents * (5 * torch.tanh(outputs[..., :1] / 5)).exp() + added).flatten(2), history
-        ).flatten(1)
+        mask = (5 * torch.tanh(outputs[..., :1] / 5)).exp()
+        return self.synthesis((latents * mask + added).flatten(2), history).flatten(1)
 
     def stream(self, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
         """Convert chunks of any length, yielding samples as soon as they are known. The total length is unchanged."""
@@ -204,7 +203,6 @@ class SpeechFeatures:
 
     def _features(self, waveforms: Tensor) -> Tensor:
         length = max(2, waveforms.shape[1] * _RATE // self._rate)
-        resampled = F.pad(
-            torch.fft.irfft(torch.fft.rfft(waveforms.float()), length), (0, max(0, _LEAST_SAMPLES - length))
-        )
-        return self._model.to(waveforms.device)(F.layer_norm(resampled, resampled.shape[1:])).last_hidden_state.float()
+        resampled = torch.fft.irfft(torch.fft.rfft(waveforms.float()), length)
+        padded = F.pad(resampled, (0, max(0, _LEAST_SAMPLES - length)))
+        return self._model.to(waveforms.device)(F.layer_norm(padded, padded.shape[1:])).last_hidden_state.float()

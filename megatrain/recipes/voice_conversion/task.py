@@ -59,9 +59,8 @@ class VoiceConversionTask(Task):
         if not discriminators.training:
             return {}
         batch["converted"] = model.generator(batch["source"]).float()
-        verdicts = [
-            outputs[-1].float().chunk(2) for outputs in discriminators(_slices(batch, batch["converted"].detach()))
-        ]
+        slices = _slices(batch, batch["converted"].detach())
+        verdicts = [outputs[-1].float().chunk(2) for outputs in discriminators(slices)]
         errors = [(1 - real).square().mean() + fake.square().mean() for real, fake in verdicts]
         return {"adversarial": torch.stack(errors).sum()}
 
@@ -69,9 +68,8 @@ class VoiceConversionTask(Task):
         if not generator.training:
             return self._scores(generator(batch["source"]).float(), batch)
         converted = batch["converted"]
-        layer_outputs = [
-            [each.float().chunk(2) for each in outputs] for outputs in model.discriminators(_slices(batch, converted))
-        ]
+        slices = _slices(batch, converted)
+        layer_outputs = [[each.float().chunk(2) for each in outputs] for outputs in model.discriminators(slices)]
         return {
             "mel": F.l1_loss(self._spectra.log_mel(converted), self._spectra.log_mel(batch["target"])),
             "adversarial": torch.stack([(1 - outputs[-1][1]).square().mean() for outputs in layer_outputs]).sum(),

@@ -88,9 +88,8 @@ def prepare(settings: VqVaeSettings, path: str, split: str) -> RecipeParts:
     splits = shuffled_splits(len(recordings), split, path)
     length = max(1, round(settings.clip_seconds * settings.sample_rate / hops[-1])) * hops[-1]
     task = VqVaeTask(settings, recordings[(splits[1] or splits[0])[0]])
-    return RecipeParts(
-        partial(VqVae, settings), task, RandomCrops(recordings, length), splits, recordings.fingerprint + split
-    )
+    crops = RandomCrops(recordings, length)
+    return RecipeParts(partial(VqVae, settings), task, crops, splits, recordings.fingerprint + split)
 
 
 def restore(settings: VqVaeSettings, facts: Mapping[str, Any]) -> VqVae:

@@ -106,9 +106,8 @@ class Classification(Choosing):
         if opening:
             encoded[0] = tokenizer.opened(encoded[0])[len(opening) :]
         parts = encode.cut(encoded, self.frame.length - len(texts) - len(opening))
-        return [
-            {"tokens": np.array([*opening, *(id for part in parts for id in [*part, tokenizer.eod or 0])], np.int64)}
-        ]
+        ids = [id for part in parts for id in [*part, tokenizer.eod or 0]]
+        return [{"tokens": np.array(opening + ids, np.int64)}]
 
 
 class Regression(Classification):
@@ -150,9 +149,7 @@ class Cloze(Classification):
                 "cloze needs both a pattern and a different word for each label, such as "
                 "--pattern '{text} It was [MASK]' --label-words 0=bad 1=good"
             )
-        labels = sorted(
-            words, key=lambda label: (not label.isdecimal(), label.zfill(20) if label.isdecimal() else label, label)
-        )
+        labels = sorted(words, key=lambda label: (0, label.zfill(20), label) if label.isdecimal() else (1, label))
         super().__init__(first, columns, labels, frame, classes)
         self.head_labels = None
         self._words = [words[label] for label in labels]

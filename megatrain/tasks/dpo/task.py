@@ -58,9 +58,9 @@ class DPOTask(ComparingTask):
             encode.needed = 1 + max(len(sequence["tokens"]) for sequence in sequences)
             if encode.needed > self.frame.length:
                 raise TooLong(f"longer than {self.frame.length:,} tokens")
-            return _keyed(sequences) | (
-                {"start": _keyed([start, start])} if start and table is not self._training else {}
-            )
+            if start and table is not self._training:
+                return _keyed(sequences) | {"start": _keyed([start, start])}
+            return _keyed(sequences)
 
         style = [f"written in {Transcriber(self.frame.tokenizer).chat_style}"] if columns.is_chat else []
         facts = found_in(prompt=columns.prompts, chosen=columns.chosen, rejected=columns.rejected)
@@ -118,9 +118,8 @@ class DPOTask(ComparingTask):
     def _inputs(self, examples: list[Example]) -> Batch:
         sequences = [sequence for example in examples for sequence in example["sequences"]]
         sizes = np.array([(sequence["labels"] != NO_LABEL).sum() for sequence in sequences]).reshape(-1, 2, 1)
-        return pack_labelled(sequences, self.frame.packing) | {
-            "filled": torch.from_numpy(np.arange(sizes.max()) < sizes)
-        }
+        filled = torch.from_numpy(np.arange(sizes.max()) < sizes)
+        return pack_labelled(sequences, self.frame.packing) | {"filled": filled}
 
     def _losses(self, model: nn.Module, batch: Batch) -> dict[str, Loss | Metric]:
         rewards, _ = self.predict(model, batch)

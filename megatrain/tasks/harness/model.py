@@ -66,13 +66,10 @@ class HarnessModel(TemplateLM):
         return [answers[number] for number in range(len(pairs))]
 
     def loglikelihood_rolling(self, requests: list[Any], **unused: Any) -> list[float]:
-        windows = [
-            list(get_rolling_token_windows(self.tok_encode(each.args[0]), self.prefix_token_id, self._frame.length, 1))
-            for each in requests
-        ]
-        answers = iter(
-            self._loglikelihood_tokens([(None, *make_disjoint_window(one)) for own in windows for one in own])
-        )
+        texts = (self.tok_encode(each.args[0]) for each in requests)
+        windows = [list(get_rolling_token_windows(ids, self.prefix_token_id, self._frame.length, 1)) for ids in texts]
+        asked = [(None, *make_disjoint_window(one)) for own in windows for one in own]
+        answers = iter(self._loglikelihood_tokens(asked))
         return [sum(score for score, _ in islice(answers, len(own))) for own in windows]
 
     def generate_until(self, requests: list[Any], **unused: Any) -> list[str]:

@@ -66,12 +66,10 @@ class EncoderDecoderSFT(SFTTask):
         return {"sequences": sequences, "prompt": source["tokens"].tolist(), "response": response, "size": len(target)}
 
     def _unanswered(self, row: Row, columns: DialogueColumns, encode: Encoder) -> Example:
-        prompt = (
-            as_one_text(_plain_chat(row, columns, encode), row)
-            if columns.is_chat
-            else read_prompt(row, columns).rstrip("\n")
-        )
-        source = encode.framed([prompt], "message" if columns.is_chat else "input")
+        if columns.is_chat:
+            source = encode.framed([as_one_text(_plain_chat(row, columns, encode), row)], "message")
+        else:
+            source = encode.framed([read_prompt(row, columns).rstrip("\n")], "input")
         self._check_fits(encode.needed, encode)
         return {"sequences": [source], "prompt": source["tokens"].tolist(), "response": None}
 

@@ -156,9 +156,8 @@ class IntervalLog(Callback):
             **self._speed(trainer),
             "since": progress.iteration - tally.applied - tally.skipped,
         }
-        self.logger.say(
-            iteration_line(record, trainer.train_iters), *timer_lines(record, trainer.ranks.size), *detail_lines(record)
-        )
+        headline = iteration_line(record, trainer.train_iters)
+        self.logger.say(headline, *timer_lines(record, trainer.ranks.size), *detail_lines(record))
         if trainer.timers.parents != self._parents:
             self._parents = dict(trainer.timers.parents)
             self.logger.record("timers", iteration=progress.iteration, parents=self._parents)

@@ -83,9 +83,7 @@ def own_sampler(task: Task) -> Sampler | None:
 
 def continuing(prompts: Sequence[str]) -> Sampler:
     def sampler(model: nn.Module, context: Context) -> dict[str, Sample]:
-        return {
-            f"prompt{number}": prompt + context.generate(prompt, _NEW_TOKENS, temperature=0.8)
-            for number, prompt in enumerate(prompts)
-        }
+        texts = [prompt + context.generate(prompt, _NEW_TOKENS, temperature=0.8) for prompt in prompts]
+        return {f"prompt{number}": text for number, text in enumerate(texts)}
 
     return sampler

@@ -183,9 +183,8 @@ class Plateau(Callback):
         if not self._interval.recurs_at(trainer):
             return  # a longer run has no validation here
         basis = [name, sign, self._best.samples]
-        trainer.engine.observe(
-            sign * scores[name], compares=self._basis in (None, basis) and not self._best.has_other_content
-        )
+        is_comparable = self._basis in (None, basis) and not self._best.has_other_content
+        trainer.engine.observe(sign * scores[name], compares=is_comparable)
         self._basis, self._best.has_other_content = basis, False
 
     def state_dict(self) -> dict[str, Any]:

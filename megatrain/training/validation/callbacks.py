@@ -66,9 +66,8 @@ class Validation(Callback):
     def _measure(self, trainer: Trainer, epoch: int | None) -> dict[str, float]:
         """Return the scores that compete for the best. There are none if the scorer withholds the one that selects."""
         results = self.evaluator.evaluate(trainer, trainer.progress.iteration, epoch)
-        is_withheld = self.evaluator.scorer and not (
-            results.own or (self.best.selection.metric or "loss") in results.of_sets
-        )
+        metric = self.best.selection.metric or "loss"
+        is_withheld = self.evaluator.scorer and not (results.own or metric in results.of_sets)
         if is_withheld or not results.scores:
             return {}
         with trainer.ranks.together():
