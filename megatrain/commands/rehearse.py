@@ -17,13 +17,7 @@ from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.options import Choices, build, options_of
 from megatrain.config.presets.registry import assumed_vocabulary
 from megatrain.config.resolve import Request, gather
-from megatrain.config.settings import (
-    OF_SCORES,
-    EngineSettings,
-    FinetuningSettings,
-    Settings,
-    options_with,
-)
+from megatrain.config.settings import OF_SCORES, EngineSettings, FinetuningSettings, Settings, options_with
 from megatrain.config.tools import RehearseSettings
 from megatrain.data.text.indexed import IndexedWriter
 from megatrain.distributed.ranks import Ranks

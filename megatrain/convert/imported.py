@@ -22,23 +22,13 @@ from megatrain.convert.families.contract import Family, Part
 from megatrain.convert.families.registry import parts_of
 from megatrain.convert.fetching import first_line, generation_settings
 from megatrain.convert.published import read_published
-from megatrain.convert.weight_files import (
-    LazyTensors,
-    are_equal,
-    unused_tensors,
-)
+from megatrain.convert.weight_files import LazyTensors, are_equal, unused_tensors
 from megatrain.convert.zero_checkpoints import ZeroCheckpoint
 from megatrain.data.tokenizers.kinds import Tokenizer
 from megatrain.data.tokenizers.loading import open_tokenizer
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
-from megatrain.models.foreign import (
-    auto_class,
-    build_foreign,
-    config_of,
-    positions_of,
-    usable_positions,
-)
+from megatrain.models.foreign import auto_class, build_foreign, config_of, positions_of, usable_positions
 from megatrain.models.model_source import BuiltInSource, TransformersSource
 from megatrain.models.transformer import built_in_model
 from megatrain.storage.paths import is_url, path_of

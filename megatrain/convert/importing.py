@@ -27,11 +27,7 @@ from megatrain.convert.weight_files import (
 from megatrain.convert.zero_checkpoints import ZeroCheckpoint
 from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
-from megatrain.models.foreign import (
-    OWN_CLASSIFIER,
-    architecture_of,
-    labels_in,
-)
+from megatrain.models.foreign import OWN_CLASSIFIER, architecture_of, labels_in
 from megatrain.storage.copies import local_copy
 from megatrain.storage.paths import path_of
 

@@ -29,14 +29,7 @@ from megatrain.training.distillation.loss import distilling
 from megatrain.training.residence import residence_of
 from megatrain.training.run_spec import RunSpec
 from megatrain.training.user_code import build_seeded, phases_of
-from megatrain.training.warm_start import (
-    WarmStart,
-    add_lora,
-    choose_tensors,
-    freeze,
-    grown_tensors,
-    starting_weights,
-)
+from megatrain.training.warm_start import WarmStart, add_lora, choose_tensors, freeze, grown_tensors, starting_weights
 from megatrain.utils.kernels import using_kernels, using_threads
 
 

@@ -7,11 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.contracts import Batch, Loss, Phase
-from megatrain.data.chats.dialogues import (
-    DialogueColumns,
-    read_prompt,
-    read_text,
-)
+from megatrain.data.chats.dialogues import DialogueColumns, read_prompt, read_text
 from megatrain.data.chats.messages import Message
 from megatrain.data.chats.transcripts import as_one_text, chat_of, note_plain
 from megatrain.data.collate import for_an_encoder, padded

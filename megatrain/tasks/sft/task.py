@@ -8,12 +8,7 @@ from typing import Any
 import numpy as np
 
 from megatrain.contracts import Batch, Evaluation, Evaluator
-from megatrain.data.chats.dialogues import (
-    DialogueColumns,
-    as_dialogues,
-    is_to_learn,
-    read_chat,
-)
+from megatrain.data.chats.dialogues import DialogueColumns, as_dialogues, is_to_learn, read_chat
 from megatrain.data.chats.template import Reply
 from megatrain.data.chats.transcripts import Transcriber
 from megatrain.data.collate import Tokens, align_right, pack_labelled
