@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from megatrain.models import loss
+from tests import chat_styles
 from tests.comparing import assert_close
+from tests.convert.test_own_classes_get_the_same import MIXTURES
 from tests.helpers import TINY, command, finetune, flags, records, train, write_rows
 from tests.parallel.layouts import EXPERT, PIPELINE, SEQUENCE, TENSOR
 
@@ -112,6 +114,14 @@ def test_lora_on_a_mixture_learns(corpus, tmp_path, task):
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a cat", **replies}] * 8)
     run = {"load_pretrained": tmp_path / "base", "train_data": data, "lora_rank": 8, "precision": "bf16", "epochs": 4}
     first, *_, last = finetune("zero2", task=task, **run)
+    assert last < first
+
+
+def test_lora_on_the_stacked_experts_of_transformers_learns(tmp_path):
+    chat_styles.saved_model(tmp_path / "base", "glm4_moe", **MIXTURES["glm4_moe"])
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a cat", "response": " sat"}] * 8)
+    run = {"load_pretrained": tmp_path / "base", "lora_rank": 8, "precision": "bf16", "epochs": 4}
+    first, *_, last = finetune("zero2", task="sft", train_data=data, **run)
     assert last < first
 
 

@@ -98,11 +98,10 @@ class _Values(TorchDispatchMode):
             with self:
                 return operator._op_dk(key, *arguments, **keywords)
         reads, are_replayed = getattr(_this_thread, "reads", (None, False))
-        result = (
-            _run_host_code(operator, arguments, keywords)
-            if are_replayed
-            else _run(operator, arguments, keywords, tensors)
-        )
+        if are_replayed:
+            result = _run_host_code(operator, arguments, keywords)
+        else:
+            result = _run(operator, arguments, keywords, tensors)
         if reads is not None and operator.overloadpacket.__name__ in _COPIES and result.is_cpu:
             alike = reads[result.shape, result.dtype]
             if not are_replayed:
@@ -120,27 +119,23 @@ def _launches_kernels(operator, tensors, keywords):
     """Return whether a call computes on the card. NCCL's have values already, and the compiler's are only traced."""
     if not (any(map(_is_on_card, tensors)) or getattr(keywords.get("device"), "type", None) == "cuda"):
         return False
-    if isinstance(operator, torch._ops.HigherOrderOperator):
-        computes = operator.name().startswith("flex_attention")
-    else:
-        # A composite such as `reshape` is declared a view, and may yet copy.
-        is_view = (operator.is_view or torch.Tag.inplace_view in operator.tags) and not _is_implicit(operator)
-        computes = not (
-            is_view or "c10d" in operator.namespace or operator.overloadpacket.__name__ in _WITHOUT_A_KERNEL
-        )
     are_plain = all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in tensors)
-    return computes and are_plain and not torch._guards.detect_fake_mode()
+    if not are_plain or torch._guards.detect_fake_mode():
+        return False
+    if isinstance(operator, torch._ops.HigherOrderOperator):
+        return operator.name().startswith("flex_attention")
+    if "c10d" in operator.namespace or operator.overloadpacket.__name__ in _WITHOUT_A_KERNEL:
+        return False
+    is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
+    return not is_view or _is_implicit(operator)  # a composite such as `reshape` is declared a view, and may yet copy
 
 
 def _key_of_composite(operator):
     """Return the dispatch key of an operator that is made of others, each of which then gets its values."""
-    if operator.namespace != "aten":
-        return (
-            DispatchKey.CUDA
-            if operator.has_kernel_for_dispatch_key(DispatchKey.CUDA)
-            else DispatchKey.CompositeExplicitAutograd
-        )
-    return DispatchKey.CompositeImplicitAutograd if _is_implicit(operator) else None
+    if operator.namespace == "aten":
+        return DispatchKey.CompositeImplicitAutograd if _is_implicit(operator) else None
+    has_its_own = operator.has_kernel_for_dispatch_key(DispatchKey.CUDA)
+    return DispatchKey.CUDA if has_its_own else DispatchKey.CompositeExplicitAutograd
 
 
 def _is_implicit(operator):
