@@ -81,7 +81,7 @@ def test_zero1_in_bf16_reduces_during_the_last_backward_pass(corpus, pair, model
 class Reserve(megatrain.Callback):
     def on_iteration_end(self, trainer, result):
         (saving,) = (each for each in trainer.callbacks if type(each).__name__ == "Saving")
-        manager = saving._checkpoints
+        manager = saving.checkpoints
         self.bytes = manager.seconds_to_leave(trainer) * checkpoint_manager._SLOW_DISK_BYTES_PER_SECOND / 1.5
         self.whole = manager.size(trainer)
 
