@@ -72,12 +72,21 @@ def exponentiate(logits: Tensor, shifts: Tensor | None, factor: Tensor) -> tuple
 
 
 def exponentiate_eagerly(logits: Tensor, shifts: Tensor | None, factor: Tensor) -> tuple[Tensor, Tensor]:
-    """Call `exponentiate`, on a CPU for a few rows at a time, so that they stay in the cache between operations."""
-    rows = max(torch.get_num_threads(), _LOGITS_IN_A_CORES_CACHE // logits.shape[1]) if logits.is_cpu else len(logits)
-    parts = [slice(start, start + rows) for start in range(0, len(logits), rows)]
-    results = [exponentiate(logits[part], None if shifts is None else shifts[part], factor) for part in parts]
-    normalisers, multiples = zip(*results, strict=True)
-    return torch.cat(normalisers), torch.cat(multiples)
+    """Call `exponentiate`, on a CPU for a few rows at a time, so that they stay in the cache between operations.
+
+    Nothing that a call allocates outlives it. It would lie between that call's fp32 copies, whose gaps glibc then
+    could neither join nor use again, and the heap would grow by twice the size of the logits.
+    """
+    if not logits.is_cpu:
+        return exponentiate(logits, shifts, factor)
+    rows = max(torch.get_num_threads(), _LOGITS_IN_A_CORES_CACHE // logits.shape[1])
+    normalisers, multiples = logits.new_empty(2, len(logits), 1, dtype=torch.float32)
+    for start in range(0, len(logits), rows):
+        part = slice(start, start + rows)
+        normalisers[part], multiples[part] = exponentiate(
+            logits[part], None if shifts is None else shifts[part], factor
+        )
+    return normalisers, multiples
 
 
 def _softmax(
