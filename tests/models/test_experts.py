@@ -70,6 +70,13 @@ def test_each_choice_has_a_row_in_its_experts_queue(pairs, alignment):
     assert queues.ends[-1] == len(rows) and not (queues.ends % alignment).any()
 
 
+def test_a_compiled_dispatch_sums_the_gradients_of_the_choices_that_are_taken():
+    queues = Queues.of(torch.tensor([[0, 1, 2], [2, 3, 0], [3, 3, 3]]), 3, 4)
+    tokens = torch.tensor([[1.0], [2.0], [3.0]], requires_grad=True)
+    torch.compile(queues.dispatch, backend="eager", fullgraph=True)(tokens).square().sum().backward()
+    assert tokens.grad.flatten().tolist() == [3 * 2.0, 2 * 4.0, 0]
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_grouped_kernel_agrees_with_a_loop_even_for_an_idle_expert(device, dtype, monkeypatch):

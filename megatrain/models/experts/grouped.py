@@ -61,8 +61,9 @@ def grouped_product(rows: Tensor, weights: list[Tensor], ends: Tensor, transpose
         stacked = stacked_view(weights).to(rows.dtype)
         return F.grouped_mm(rows, stacked.mT if transposes else stacked, offs=_beside(rows, ends))
     output = _empty_output(rows, weights, ends, transposes)
-    for own, weight in zip(_spans(ends), weights, strict=True):
-        multiply(rows[own], (weight.T if transposes else weight).to(rows.dtype), out=output[own])
+    lengths = _lengths(ends)
+    for own, weight, out in zip(rows.split(lengths), weights, output.split(lengths), strict=True):
+        multiply(own, (weight.T if transposes else weight).to(rows.dtype), out=out)
     return output
 
 
@@ -75,8 +76,9 @@ def _weight_gradients(gradient: Tensor, rows: Tensor, ends: Tensor) -> Tensor:
         is_idle = F.pad(ends, (1, 0)).diff() == 0  # the kernel need not write a product over no rows
         return F.grouped_mm(gradient.T, rows, offs=ends).masked_fill_(is_idle[:, None, None], 0)
     sums = _empty_gradients(gradient, rows, ends)
-    for own, total in zip(_spans(ends), sums, strict=True):
-        multiply(gradient[own].T, rows[own], out=total)
+    lengths = _lengths(ends)
+    for left, right, total in zip(gradient.T.split(lengths, dim=1), rows.split(lengths), sums, strict=True):
+        multiply(left, right, out=total)
     return sums
 
 
@@ -104,8 +106,8 @@ def stacked_view(weights: Sequence[Tensor]) -> Tensor:
     return torch.stack(list(weights))
 
 
-def _spans(ends: Tensor) -> list[slice]:
-    return [slice(start, stop) for start, stop in pairwise([0, *ends.tolist()])]
+def _lengths(ends: Tensor) -> list[int]:
+    return [stop - start for start, stop in pairwise([0, *ends.tolist()])]
 
 
 @grouped_product.register_fake

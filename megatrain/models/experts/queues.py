@@ -5,6 +5,7 @@ zeros.
 """
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -62,7 +63,10 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _rows_of(gradient, *ctx.saved_tensors).sum(1), None, None
+        (uses,) = ctx.saved_tensors
+        if gradient.is_cpu and torch.compiler.is_compiling():  # a sum over the uses would fetch one number at a time
+            return reduce(torch.add, [_rows_of(gradient, use) for use in uses.unbind(1)]), None, None
+        return _rows_of(gradient, uses).sum(1), None, None
 
 
 def _rows_of(x: Tensor, indices: Tensor) -> Tensor:
