@@ -143,6 +143,7 @@ def prepare_compiler(host: int) -> None:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / "writable").touch()
             os.environ[_CACHE_VARIABLE] = str(folder)
+    torch_private.import_compiler()
     torch_private.trust_vector_instructions()
 
 

@@ -3,6 +3,7 @@
 import math
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 import numpy as np
@@ -46,8 +47,7 @@ class InitialWeights:
                 return torch.zeros(stop - start)
             deviation /= math.sqrt(2 * self._settings.num_layers)
         seeds = [derive_seed(self._seed, name, block) for block in range(start // _BLOCK, -(-stop // _BLOCK))]
-        blocks = [np.random.default_rng(seed).standard_normal(_BLOCK, np.float32) for seed in seeds]
-        return torch.from_numpy(np.concatenate(blocks)[start % _BLOCK :][: stop - start]).mul_(deviation)
+        return _normal_blocks(seeds, deviation)[start % _BLOCK :][: stop - start]
 
     def _build_own_layer(self, prefix: str, place: str) -> dict[str, Tensor]:
         """Return the tensors of one block's layer. Its code sees each `Linear` with the values of the built-in rule.
@@ -70,3 +70,16 @@ class InitialWeights:
             np.random.seed(seed % 2**32)
             random.seed(seed)
             return build_own_layer(builder, self._settings).state_dict()
+
+
+def _normal_blocks(seeds: list[int], deviation: float) -> Tensor:
+    """Return a block of normal numbers for each seed, end to end. numpy draws on one thread, so several share them."""
+    blocks = np.empty((len(seeds), _BLOCK), np.float32)
+
+    def draw(seed: int, block: np.ndarray) -> None:
+        np.random.default_rng(seed).standard_normal(dtype=np.float32, out=block)
+        block *= deviation
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        list(threads.map(draw, seeds, blocks))
+    return torch.from_numpy(blocks.reshape(-1))

@@ -30,6 +30,7 @@ from megatrain.training.residence import residence_of
 from megatrain.training.run_spec import RunSpec
 from megatrain.training.user_code import build_seeded, phases_of
 from megatrain.training.warm_start import WarmStart, add_lora, choose_tensors, freeze, grown_tensors, starting_weights
+from megatrain.utils.garbage import long_lived
 from megatrain.utils.kernels import using_kernels, using_threads
 
 
@@ -53,10 +54,12 @@ class ModelBundle:
 def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) -> Iterator[ModelBundle]:
     """Yield the model on its engine, with its starting weights."""
     settings, start_point = run_spec.settings, run_spec.start_point
-    backend = start_backend(settings, run_spec.request.deepspeed, ranks, say)
-    residence = residence_of(run_spec.model_source, settings, backend)
-    timers = Timers(ranks.device)
-    with _kernels(run_spec, ranks), ExitStack() as cleanup:
+    with ExitStack() as cleanup:
+        with long_lived(until=cleanup):
+            backend = start_backend(settings, run_spec.request.deepspeed, ranks, say)
+            cleanup.enter_context(_kernels(run_spec, ranks))
+        residence = residence_of(run_spec.model_source, settings, backend)
+        timers = Timers(ranks.device)
         weights = starting_weights(start_point, settings, run_spec.model_source)
         with ranks.together(), residence.building():
             model = build_seeded(run_spec.model_source, settings.model, run_spec.data.labels, settings.training.seed)

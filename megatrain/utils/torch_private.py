@@ -5,6 +5,7 @@ They are looked up on import, so a release of torch that drops one fails here, a
 
 from collections.abc import Callable
 from datetime import timedelta
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -66,6 +67,11 @@ def default_compiler_cache() -> str:
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir  # slow to import
 
     return default_cache_dir()
+
+
+def import_compiler() -> None:
+    """Import now what the first `torch.compile` would."""
+    import_module("torch._inductor.compile_fx")
 
 
 def trust_vector_instructions() -> None:

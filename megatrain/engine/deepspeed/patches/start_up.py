@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch.nn.functional as F
 from torch import nn
 
 from megatrain.engine.deepspeed import deepspeed
-from megatrain.engine.deepspeed.patches import missing, patch, patched
+from megatrain.engine.deepspeed.patches import patch, patched
 from megatrain.engine.deepspeed.topology import group_of
 from megatrain.engine.deepspeed.zero import is_reduced_with_block
 from megatrain.parallel.placement import Placement
@@ -17,14 +18,12 @@ _TORCH_LINEAR = F.linear
 
 
 def adapt_to_cpus() -> None:
-    operators = deepspeed.ops.__compatible_ops__
     accelerator = deepspeed.accelerator.get_accelerator()
     if accelerator.device_name() == "cpu":
         patch(accelerator, "is_fp16_supported", lambda: True)  # torch computes it on any processor, if slowly
-        if "deepspeed_shm_comm" not in operators:
-            raise missing("deepspeed_shm_comm")
-    # Its shared-memory all-reduce takes most of a minute to build, and leaves 69 MB for each rank in /dev/shm.
-    operators["deepspeed_shm_comm"] = False
+    # Its shared-memory all-reduce takes most of a minute to build, and leaves 69 MB for each rank in /dev/shm. Even
+    # asking whether it can be built takes a second, in which DeepSpeed probes all its operators.
+    patch(import_module("deepspeed.comm.torch"), "build_shm_op", lambda: None)
 
 
 def trust_stand_ins() -> None:

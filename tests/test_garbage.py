@@ -1,0 +1,21 @@
+import gc
+import weakref
+from contextlib import ExitStack
+
+from megatrain.utils.garbage import long_lived
+
+
+class Cycle:
+    def __init__(self):
+        self.itself = self
+
+
+def test_only_older_objects_are_hidden_from_the_collector_and_only_for_a_while():
+    with ExitStack() as run:
+        with long_lived(until=run):
+            older = weakref.ref(Cycle())
+        newer = weakref.ref(Cycle())
+        gc.collect()
+        assert gc.isenabled() and older() and not newer()
+    gc.collect()
+    assert not older()
