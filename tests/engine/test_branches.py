@@ -69,6 +69,11 @@ def test_ranks_that_take_other_branches_give_the_curve_of_one(pair, zero, precis
     assert_close(pair(numbers, zero, precision), numbers({"stage": 0}), 1e-5 if precision == "fp32" else 0.02)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_lone_rank_sums_the_branches_of_its_passes_at_stage_2(precision):
+    assert_close(numbers({"stage": 2}, precision), numbers({"stage": 0}, precision), 1e-5)
+
+
 @pytest.mark.parametrize("stage", [2, 3])
 def test_the_stages_that_would_mix_the_branches_up_refuse_them(pair, stage):
     for outcome in pair.each(numbers, {"stage": stage}):

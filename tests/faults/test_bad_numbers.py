@@ -49,6 +49,21 @@ def test_a_large_norm_is_skipped_as_if_its_data_had_been_left_out(corpus, run, p
     assert [step for step in guarded.steps if not step.skipped] == [step for step in without.steps if not step.skipped]
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_gradient_of_nan_under_a_finite_loss_is_skipped_at_stage_2(precision):
+    def step(model, batch):
+        output = model(batch)
+        output.register_hook(lambda gradient: gradient * (math.nan if batch.any() else 1))
+        return output.mean()
+
+    run = {"train_iters": 4, "micro_batch_size": 1, "global_batch_size": 1, "precision": precision, "loss_scale": 8}
+    data = [torch.ones(2), torch.zeros(2)]
+    curve = record(
+        {"zero_optimization": {"stage": 2}}, model=nn.Linear(2, 2), forward_step=step, train_data=data, **run
+    )
+    assert curve.result.skipped_iterations == 2 and all(map(math.isfinite, curve.losses))
+
+
 def test_a_skipped_iteration_leaves_batch_norm_as_it_was():
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
     data = [torch.full([2], math.nan)] * 8

@@ -1,6 +1,7 @@
 """Patches of how ZeRO adds up and reduces gradients."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -30,6 +31,8 @@ def skip_needless_copies(optimizer: Any, ranks: int) -> None:
     if optimizer.single_partition_of_fp32_groups[0].is_cpu:
         patch(optimizer, "flatten", _flatten)
         patch(optimizer, "_add_to_grad_partition_buffer", _add_in_slices)
+        if ranks == 1 and optimizer.partition_gradients and optimizer.dtype != torch.float32:
+            _sum_without_buckets(optimizer)
     if optimizer.dtype != torch.float32:
         return
     if ranks == 1:
@@ -55,6 +58,25 @@ def _add_in_slices(total: Tensor | None, gradient: Tensor) -> None:
     if total is not None:
         for own, part in zip(total.split(_IN_A_CORES_CACHE), gradient.split(_IN_A_CORES_CACHE), strict=True):
             own.add_(part)
+
+
+def _sum_without_buckets(optimizer: Any) -> None:
+    """Have a lone rank's ZeRO-2 put each 16-bit gradient straight into its fp32 sum, since it has nothing to send."""
+    begun: defaultdict[int, set[Tensor]] = defaultdict(set)  # in each group, the parameters whose sums are not zeros
+
+    def take(parameter: Tensor, group: int) -> None:
+        if parameter.grad is None or not parameter.numel() or not getattr(parameter, "ds_grad_is_ready", True):
+            return
+        if optimizer.averaged_gradients.get(group) is None:  # a step has dropped the sums
+            begun[group].clear()
+        number = optimizer.get_param_id(parameter)
+        total = optimizer._get_compact_grad_partition_slice(group, 0, number, parameter.numel())
+        write = _add_in_slices if parameter in begun[group] else Tensor.copy_
+        write(total, parameter.grad.reshape(-1))
+        begun[group].add(parameter)
+        parameter.grad = None
+
+    patch(optimizer, "reduce_independent_p_g_buckets_and_remove_grads", take)
 
 
 def fill_missing_gradients(optimizer: Any, parameters: Iterable[nn.Parameter]) -> None:

@@ -57,6 +57,8 @@ def correct_gradient_norm(optimizer: Any) -> None:
     """
     if isinstance(optimizer, Stage12Optimizer):  # it has the norm of all ranks' experts, and would average it
         patch(optimizer, "_average_expert_grad_norms", lambda norms: None)
+        if not optimizer.cpu_offload:  # an overflow shows in the norm, without two more passes over the gradient
+            patch(optimizer, "check_grad_overflow", False)
     else:  # stage 3 counts copies too, if this group lies among the replicas
         patch(optimizer, "model_parallel_group", None)
 
