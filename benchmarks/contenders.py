@@ -4,6 +4,7 @@ All get the same model, batch, threads and clipping, AdamW, and no dropout.
 """
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from megatrain.models.transformer import flops_per_token
 from megatrain.utils import hardware
 
 RATE, DECAY, CLIP = 1e-4, 0.1, 1.0
+TORCHTITANS_MODELS = {"llama3-1b": "1B", "llama3-8b": "8B"}
 PEAK_SIZE = 8192 if DEVICE.type == "cuda" else 4096
 PEAK_PRODUCTS = 100 if DEVICE.type == "cuda" else 2
 
@@ -30,16 +32,17 @@ PEAK_PRODUCTS = 100 if DEVICE.type == "cuda" else 2
 class Case:
     preset: str
     vocabulary: int
-    batch: int
+    batch: int  # of each rank
+    ranks: int = 1
 
     @property
     def keywords(self) -> dict[str, Any]:
-        sizes = {"micro_batch_size": self.batch, "global_batch_size": self.batch}
+        sizes = {"micro_batch_size": self.batch, "global_batch_size": self.batch * self.ranks}
         return {"preset": self.preset, "vocab_size": self.vocabulary, **sizes}
 
     @property
     def settings(self) -> Settings:
-        return resolve(gather(read_keywords(self.keywords, OPTIONS, str)), ranks=1)
+        return resolve(gather(read_keywords(self.keywords, OPTIONS, str)), ranks=self.ranks)
 
     @property
     def tokens_per_step(self) -> int:
@@ -50,7 +53,7 @@ class Case:
         return self.tokens_per_step * flops_per_token(self.settings.model, self.settings.data.seq_length)
 
     def tokens(self, steps: int) -> np.ndarray:
-        shape = (2 * steps * self.batch, self.settings.data.seq_length)
+        shape = (2 * steps * self.batch * self.ranks, self.settings.data.seq_length)
         return np.random.default_rng(0).integers(self.vocabulary, size=shape)
 
     @property
@@ -108,23 +111,25 @@ def trainer_command(
     return command_of("trainer", "liger" if liger else None, config=config, **job)
 
 
-def torchtitan_command(case: Case, steps: int) -> list[str]:
-    if case.preset != "llama3-1b" or DEVICE.type != "cuda":
+def torchtitan_command(case: Case, steps: int, cuda_graphs: bool = True) -> list[str]:
+    if case.preset not in TORCHTITANS_MODELS or DEVICE.type != "cuda":
         sys.exit("torchtitan needs a GPU, and has only its own models; race it with --models llama3-1b")
-    return command_of("torchtitan", "torchtitan", vocabulary=case.vocabulary, **_job(case, steps))
+    model = {"flavor": TORCHTITANS_MODELS[case.preset], "vocabulary": case.vocabulary}
+    return command_of("torchtitan", "torchtitan", cuda_graphs=cuda_graphs, **model, **_job(case, steps))
 
 
 def _job(case: Case, steps: int) -> dict[str, Any]:
-    sizes = {"batch": case.batch, "length": case.settings.data.seq_length, "steps": steps}
+    sizes = {"batch": case.batch, "ranks": case.ranks, "length": case.settings.data.seq_length, "steps": steps}
     return sizes | {"rate": RATE, "decay": DECAY, "clip": CLIP, "precision": PRECISION}
 
 
-def run_plain_loop(case: Case, steps: int, folder: Path) -> None:
+def run_plain_loop(case: Case, steps: int, folder: Path, end_step: Callable[[], None] = end_turn) -> None:
     """The model and its loss compiled whole, under autocast, with torch's fused AdamW."""
     import transformers
 
     config = transformers.AutoConfig.for_model(**case.transformers_config)
-    model = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).train()
+    with DEVICE:
+        model = transformers.AutoModelForCausalLM.from_config(config).train()
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=DECAY, fused=True)
 
     @torch.compile
@@ -137,7 +142,7 @@ def run_plain_loop(case: Case, steps: int, folder: Path) -> None:
         torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
         optimizer.step()
         optimizer.zero_grad()
-        end_turn()
+        end_step()
 
 
 def litgpt_command(case: Case, steps: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""torchtitan's side of `speed.py`, on a GPU: its Llama 3.2 1B with its defaults, and no recomputation."""
+"""torchtitan's side of a benchmark, on a GPU: one of its Llamas with its defaults, and no recomputation."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import random
 import socket
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,7 +30,8 @@ def write_data(job: dict, folder: Path) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "1", "eos_token": "2"}))
     plain = list(words)[3:]
-    texts = (" ".join(random.choices(plain, k=job["length"] - 1)) for _ in range(2 * job["steps"] * job["batch"]))
+    rows = 2 * job["steps"] * job["batch"] * job["ranks"]
+    texts = (" ".join(random.choices(plain, k=job["length"] - 1)) for _ in range(rows))
     (folder / "texts.json").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
 
@@ -40,7 +42,7 @@ def config_of(job: dict, folder: Path) -> Trainer.Config:
     adam = AdamW.Config(pattern=".*", lr=job["rate"], weight_decay=job["decay"])
     parallelism = ParallelismConfig()
     return Trainer.Config(
-        model=build_model_config("1B", seq_len=job["length"], attn_backend="varlen", parallelism=parallelism),
+        model=build_model_config(job["flavor"], seq_len=job["length"], attn_backend="varlen", parallelism=parallelism),
         parallelism=parallelism,
         loss=ChunkedLossWrapper.Config(loss_fn=CrossEntropyLoss.Config(global_vocab_size=job["vocabulary"])),
         optim=Optim.Config(optimizer=OptimizersContainer.Config(optimizers=[adam]), max_norm=job["clip"]),
@@ -48,6 +50,7 @@ def config_of(job: dict, folder: Path) -> Trainer.Config:
             num_tokens_per_microbatch_per_dp_rank=job["batch"] * job["length"],
             max_context_length=job["length"],
             steps=job["steps"],
+            disable_cuda_graphs=not job["cuda_graphs"],
         ),
         dataloader=GrainDataLoader.Config(dataset=rows, shuffle=False, max_num_documents=2 * job["batch"] + 1),
         activation_remat=None,
@@ -56,10 +59,10 @@ def config_of(job: dict, folder: Path) -> Trainer.Config:
     )
 
 
-def main(job: dict) -> None:
+def main(job: dict, end_step: Callable[[], None] = end_turn) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(job["ranks"]), MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     with tempfile.TemporaryDirectory() as folder:
         write_data(job, Path(folder))
         trainer = config_of(job, Path(folder)).build()
@@ -67,7 +70,7 @@ def main(job: dict) -> None:
 
         def step_in_turn(batches: object) -> None:
             step(batches)
-            end_turn()
+            end_step()
 
         trainer.train_step = step_in_turn
         trainer.train()

@@ -1,18 +1,20 @@
-"""The Hugging Face Trainer's side of `speed.py`. With Liger's kernels, it runs in an environment of its own."""
+"""The Hugging Face Trainer's side of a benchmark. With Liger's kernels, it runs in an environment of its own."""
 
 import json
 import sys
 import tempfile
+from collections.abc import Callable
 
 import torch
 import transformers
-from turn import trainers_turns
+from turn import end_turn, trainers_turns
 
 
-def main(job: dict) -> None:
+def main(job: dict, end_step: Callable[[], None] = end_turn) -> None:
     config = transformers.AutoConfig.for_model(**job["config"])
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=job["experts"])
-    tokens = torch.randint(config.vocab_size, (2 * job["steps"] * job["batch"], job["length"]))
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=job["experts"])
+    tokens = torch.randint(config.vocab_size, (2 * job["steps"] * job["batch"] * job["ranks"], job["length"]))
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             output_dir=folder,
@@ -24,13 +26,14 @@ def main(job: dict) -> None:
             use_cpu=not torch.cuda.is_available(),
             bf16=job["precision"] == "bf16",
             torch_compile=job["compiles"],
+            fsdp=job["ranks"] > 1,
             use_liger_kernel=job["liger"],
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
         )
         rows = [{"input_ids": row, "labels": row} for row in tokens]
-        transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[trainers_turns()]).train()
+        transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[trainers_turns(end=end_step)]).train()
 
 
 if __name__ == "__main__":

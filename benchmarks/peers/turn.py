@@ -2,6 +2,7 @@
 
 import resource
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,10 +21,10 @@ def end_turn() -> None:
     sys.stdin.readline()
 
 
-def trainers_turns(event: str = "on_step_end") -> Any:
+def trainers_turns(event: str = "on_step_end", end: Callable[[], None] = end_turn) -> Any:
     """Return a callback for the Hugging Face Trainer, which ends a turn at each such event."""
     import transformers
 
     callback = transformers.TrainerCallback()
-    setattr(callback, event, lambda *arguments, **keywords: end_turn())
+    setattr(callback, event, lambda *arguments, **keywords: end())
     return callback

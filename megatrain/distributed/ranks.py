@@ -16,7 +16,7 @@ from torch import Tensor
 from megatrain.distributed.launch import rank_variables
 from megatrain.distributed.rendezvous import STAND_IN, new_host_group, start_process_group
 from megatrain.errors import InputError, MegatrainError
-from megatrain.utils import torch_private
+from megatrain.utils import hardware, torch_private
 
 Value = TypeVar("Value")
 
@@ -261,6 +261,8 @@ def join(any_device: bool = False) -> Ranks:
         if local_rank >= (count := torch.get_device_module(device).device_count()):
             raise InputError(f"this host has {count} GPUs for more ranks; start one rank for each")
         torch.get_device_module(device).set_device(device)
+    if device.type == "cuda":
+        hardware.let_segments_grow()
     if not dist.is_initialized():
         start_process_group(device.type, size)
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from megatrain.utils import torch_private
+
 _CHUNK = 2**12
 
 
@@ -26,5 +28,8 @@ def squared_norm_of(tensors: Sequence[Tensor]) -> Tensor | float:
     """Return the sum of all the squares, without waiting for the device, unless that lacks fp64."""
     if not tensors:
         return 0.0
-    short = torch.cat([condensed(tensor).reshape(-1) for tensor in tensors])
+    if tensors[0].is_cuda:  # whose kernel sums in chunks too, and takes many tensors at once
+        short = torch.stack(torch_private.foreach_norm(list(tensors), dtype=torch.float32))
+    else:
+        short = torch.cat([condensed(tensor).reshape(-1) for tensor in tensors])
     return (short.cpu() if short.is_mps else short).double().square().sum()

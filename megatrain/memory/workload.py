@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from megatrain.config.compat.deepspeed_json import CPU_BUCKET, DeepSpeedJson
+from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.settings import Settings
+from megatrain.config.zero_defaults import zero_section
 from megatrain.memory.model_sizes import Outline, ParamCounts, Part
 from megatrain.memory.teacher import TeacherSizes
 from megatrain.models.model_source import ModelSource
 from megatrain.optim.registry import OPTIMIZERS
 
 _DEFAULTS = {
-    "reduce_bucket_size": 5e8,
     "stage3_max_reuse_distance": 1e9,
     "stage3_prefetch_bucket_size": 5e7,
     "zero_hpz_partition_size": 1,
@@ -72,9 +72,8 @@ class Workload:
         return self.offloads("optimizer") or self.offloads("param")
 
     def tunable(self, key: str) -> float:
-        default = CPU_BUCKET if key == "reduce_bucket_size" and self.device == "cpu" else _DEFAULTS[key]
-        value = self.deepspeed.rest.get("zero_optimization", {}).get(key)
-        return value if isinstance(value, int | float) else default
+        zero = zero_section(self.deepspeed, self.settings.engine, self.device == "cpu", self.replicas)
+        return float((_DEFAULTS | zero)[key])
 
     def moment_bytes(self, counts: ParamCounts) -> int:
         optimizer = self.settings.optimizer

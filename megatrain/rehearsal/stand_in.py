@@ -75,7 +75,7 @@ class _StandIn(_ProcessGroup):
         return self._done("all-gather", (self.size() - 1) * _bytes(inputs), inputs)
 
     def all_gather_single(self, output: Tensor, own: Tensor, options: Any = None) -> Any:
-        whole = own.detach().flatten().clone().expand(self.size(), -1)
+        whole = own.detach().reshape(1, -1).expand(self.size(), -1)
         output.detach().view(whole.shape).copy_(_as_the_backend_holds(whole))
         return self._done("all-gather", (self.size() - 1) * own.nbytes, [output])
 
@@ -88,7 +88,7 @@ class _StandIn(_ProcessGroup):
     ) -> Any:
         own = rows.detach().split(list(sent) or len(rows) // self.size())[self.rank()] if len(rows) else rows
         if len(own):
-            output.detach().copy_(own[torch.arange(len(output), device=own.device) % len(own)])
+            torch.index_select(own, 0, torch.arange(len(output), device=own.device) % len(own), out=output.detach())
         else:
             output.detach().zero_()
         return self._done("all-to-all", rows.nbytes - own.nbytes, [output])

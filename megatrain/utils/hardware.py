@@ -107,6 +107,15 @@ def gives_memory_back(device: str, zero_stage: int, ranks: int) -> bool:
     return device == "cpu" and zero_stage == 3 and ranks > 1
 
 
+def let_segments_grow() -> None:
+    """Have CUDA's allocator map pages as it needs them, unless the user has configured it.
+
+    Otherwise it reserves a segment for each size of tensor, with gaps between them that `plan` could not foresee.
+    """
+    if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+        torch_private.set_allocator_settings("expandable_segments:True")
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from returning large blocks to the kernel, which would zero and fault them in again each step."""
     _tune_glibc(mmap_max=0, trim_threshold=-1)

@@ -25,8 +25,11 @@ tree_map_only = _pytree.tree_map_only
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+chunk_cat = torch._chunk_cat
 softmax_backward = torch.ops.aten._softmax_backward_data
 
+set_allocator_settings = torch._C._accelerator_setAllocatorSettings
 is_profiling = torch.autograd._profiler_enabled
 cpu_has_avx512_bf16 = torch.cpu._is_avx512_bf16_supported
 cpu_has_amx = torch.cpu._is_amx_tile_supported

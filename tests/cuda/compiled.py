@@ -6,6 +6,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from tests.cuda import IS_HOLLOW
+from tests.cuda.costs import charge_for_compiled_kernels
 from tests.cuda.counting import recording_waits
 from tests.cuda.values import on_host, recording_reads, replaying_reads
 
@@ -18,6 +19,7 @@ def give_values(compile_fx):
     compile_fx.config.triton.autotune_pointwise = False
     benchmarker.benchmark_gpu = lambda *arguments, **keywords: 1.0
     if IS_HOLLOW:
+        charge_for_compiled_kernels()
         return
     autograd_config.enable_autograd_cache = False  # what comes from this cache has no graph
     compile_graph = compile_fx._compile_fx_inner

@@ -1,7 +1,7 @@
 """Computes on the CPU what a CUDA kernel would have. For most operators that is the same operator."""
 
 import math
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import torch
 
@@ -70,12 +70,15 @@ _TWINS = {
 
 def give_values_to_fused_adam(module):
     """DeepSpeed's Adam is no operator of torch's, so its launcher is followed by the same step in torch."""
+    from tests.cuda.costs import charging
     from tests.cuda.values import on_host
 
     launch = module.MultiTensorApply.__call__
 
     def launch_and_step(self, kernel, flag, tensors, lr, beta1, beta2, eps, step, is_decoupled, corrects, decay):
-        launch(self, kernel, flag, tensors, lr, beta1, beta2, eps, step, is_decoupled, corrects, decay)
+        gradients, *states = tensors  # it reads all, and writes the states
+        with charging("FusedAdam", moved=sum(each.nbytes for each in chain(gradients, *states, *states))):
+            launch(self, kernel, flag, tensors, lr, beta1, beta2, eps, step, is_decoupled, corrects, decay)
         corrections = [1 - beta**step if corrects else 1 for beta in (beta1, beta2)]
         for own in zip(*tensors, strict=True):
             gradient, weight, mean, squares = map(on_host, own)

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tests.cuda import IS_HOLLOW
+from tests.cuda.costs import charging_for_operator
 from tests.cuda.twins import by_name, is_hollow, twin_of
 
 _CPU = torch.device("cpu")
@@ -98,10 +99,12 @@ class _Values(TorchDispatchMode):
             with self:
                 return operator._op_dk(key, *arguments, **keywords)
         reads, are_replayed = getattr(_this_thread, "reads", (None, False))
-        if are_replayed:
-            result = _run_host_code(operator, arguments, keywords)
-        else:
-            result = _run(operator, arguments, keywords, tensors)
+        with charging_for_operator(operator, arguments, keywords) as results:
+            if are_replayed:
+                result = _run_host_code(operator, arguments, keywords)
+            else:
+                result = _run(operator, arguments, keywords, tensors)
+            results.append(result)
         if reads is not None and operator.overloadpacket.__name__ in _COPIES and result.is_cpu:
             alike = reads[result.shape, result.dtype]
             if not are_replayed:

@@ -62,7 +62,7 @@ def _order_of_reductions(corpus, **keywords):
         assert parameter.grad is None
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(overlap, "BUCKET_ELEMENTS", 500)
+        patch.setattr(overlap, "bucket_elements", lambda replicas: 500)
         patch.setattr(overlap.OverlappedReduction, "_start_next", starting)
         patch.setattr(overlap.OverlappedReduction, "_on_gradient", accumulating)
         return train(corpus, "zero1", **keywords), events

@@ -15,7 +15,7 @@ from tests.parallel.layouts import EXPERT, MIXTURE, PIPELINE
 
 def _in_small_buckets(*arguments, **settings):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(overlap, "BUCKET_ELEMENTS", 3000)
+        patch.setattr(overlap, "bucket_elements", lambda replicas: 3000)
         return one_step(*arguments, **settings)
 
 

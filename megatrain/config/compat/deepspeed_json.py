@@ -26,8 +26,6 @@ from megatrain.config.settings import SECTIONS
 from megatrain.errors import InputError
 from megatrain.utils.reading import DEEPEST_NESTING, check_nesting
 
-CPU_BUCKET = 5_000_000  # DeepSpeed's default is 100 times larger, and is allocated anew for each backward pass
-
 _SETTING_OF_KEY = {
     "train_batch_size": "global_batch_size",
     "train_micro_batch_size_per_gpu": "micro_batch_size",

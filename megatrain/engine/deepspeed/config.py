@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from megatrain.config.compat.deepspeed_json import CPU_BUCKET, DeepSpeedJson
+from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.compat.deepspeed_keys import MONITORS
 from megatrain.config.settings import EngineSettings, ScheduleSettings
+from megatrain.config.zero_defaults import zero_section
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.contract import StepResult
 from megatrain.engine.deepspeed import deepspeed
@@ -21,13 +22,8 @@ def build_config(users: DeepSpeedJson, settings: EngineSettings, micro_batch: in
     """Return the config for DeepSpeed's engine, made from the user's and the run's settings."""
     config = {key: copy.deepcopy(value) for key, value in users.rest.items() if key not in MONITORS}
     ranks = mesh.replicas
-    zero = config.setdefault("zero_optimization", {})
-    zero["stage"] = settings.zero_stage
-    _skip_needless_buckets(zero, settings.precision, ranks.device, ranks.size)
-    if ranks.device.type == "cpu":
-        zero.setdefault("reduce_bucket_size", CPU_BUCKET)
-    elif ranks.size > 1 and settings.zero_stage:
-        zero.setdefault("overlap_comm", True)
+    zero = copy.deepcopy(zero_section(users, settings, ranks.device.type == "cpu", ranks.size))
+    config["zero_optimization"] = zero
     if settings.zero_stage == 1:
         zero["overlap_comm"] = False  # the engine reduces once, after the last pass
     if mesh.expert.size > 1:
@@ -91,16 +87,6 @@ def scheduler_of(users: DeepSpeedJson, settings: ScheduleSettings) -> Callable[[
         return float(scheduler.get_lr()[0])
 
     return rate
-
-
-def _skip_needless_buckets(zero: dict[str, Any], precision: str, device: torch.device, ranks: int) -> None:
-    """Turn off the buckets of ZeRO 1 and 2 where they only copy, unless the user's config asks for them."""
-    if zero["stage"] not in (1, 2):
-        return
-    if device.type == "cpu" or ranks == 1:
-        zero.setdefault("reduce_scatter", False)  # gloo would all-reduce all the same, in a copy of the bucket
-    if ranks == 1 and precision == "fp32" and "offload_optimizer" not in zero:
-        zero.setdefault("contiguous_gradients", False)  # the buckets serve only to communicate
 
 
 class Monitors:

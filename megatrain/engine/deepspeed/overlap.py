@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatrain.config.zero_defaults import bucket_elements
 from megatrain.engine.deepspeed import deepspeed
 from megatrain.parallel.placement import Placement
 
-BUCKET_ELEMENTS = 2**25
-_REPLICAS_FOR_A_BUCKET = 32  # more of them get larger buckets, so that each one's part stays worth a message
 _MOST_UNDER_WAY = 3  # each may have a copy, in gloo or in the type that is sent
 
 
@@ -32,7 +31,7 @@ def as_buckets(groups: Sequence[dict[str, Any]], replicas: int) -> list[dict[str
     """Cut an optimizer's parameter groups into groups of a bucket each."""
     if replicas == 1:
         return list(groups)
-    least = BUCKET_ELEMENTS * max(1, replicas // _REPLICAS_FOR_A_BUCKET)
+    least = bucket_elements(replicas)
     buckets: list[dict[str, Any]] = []
     for group in groups:
         size = least

@@ -16,6 +16,9 @@ enum {
 
 extern long null_launches, null_collectives;
 
+// Of a kernel, a copy or a fill.
+static inline void count_launch(void) { __atomic_add_fetch(&null_launches, 1, __ATOMIC_RELAXED); }
+
 // Returns once all that this process has sent through NCCL has been received.
 void null_await_sends(void);
 

@@ -70,11 +70,13 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, 
 
 static int succeed(void) { return 0; }
 
-// torch takes the driver's functions from here. It reads the answers of only these two.
+// torch takes the driver's functions from here. It reads the answers of only these.
 cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
                                              unsigned long long flags, enum cudaDriverEntryPointQueryResult *status) {
   *function = succeed;
   if (!strcmp(name, "cuCtxGetCurrent")) *function = cuCtxGetCurrent;
   if (!strcmp(name, "cuDevicePrimaryCtxGetState")) *function = cuDevicePrimaryCtxGetState;
+  if (!strcmp(name, "cuMemAddressReserve")) *function = cuMemAddressReserve;
+  if (!strcmp(name, "cuMemAddressFree")) *function = cuMemAddressFree;
   return status ? ANSWER(status, cudaDriverEntryPointSuccess) : cudaSuccess;
 }

@@ -18,6 +18,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { return 
 CUresult cuModuleLoad(CUmodule *module, const char *path) { return ANSWER(module, HANDLE); }
 CUresult cuModuleLoadData(CUmodule *module, const void *image) { return ANSWER(module, HANDLE); }
 CUresult cuModuleGetFunction(CUfunction *kernel, CUmodule module, const char *name) { return ANSWER(kernel, HANDLE); }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) { return ANSWER(status, 0); }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *is_active) {
   *flags = 0;

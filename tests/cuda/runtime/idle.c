@@ -5,7 +5,7 @@
 long null_launches;
 
 #define IDLE(name) int name() { return 0; }
-#define LAUNCH(name) int name() { __atomic_add_fetch(&null_launches, 1, __ATOMIC_RELAXED); return 0; }
+#define LAUNCH(name) int name() { count_launch(); return 0; }
 
 LAUNCH(cudaLaunchKernel)
 LAUNCH(cudaLaunchKernelExC)

@@ -1,4 +1,5 @@
 // The card's memory, which is the host's. A page that nothing writes to takes no room.
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <pthread.h>
 #include <string.h>
@@ -29,6 +30,14 @@ static cudaError_t allocate(void **pointer, size_t size, int device) {
   pthread_mutex_unlock(&lock);
   return cudaSuccess;
 }
+
+// An expandable segment reserves its addresses once. Mapping pages into them is then nothing to do.
+CUresult cuMemAddressReserve(CUdeviceptr *pointer, size_t size, size_t alignment, CUdeviceptr wanted,
+                             unsigned long long flags) {
+  return (CUresult)cudaMalloc((void **)pointer, size);
+}
+
+CUresult cuMemAddressFree(CUdeviceptr pointer, size_t size) { return (CUresult)cudaFree((void *)pointer); }
 
 // Returns the link to the block that holds an address. It is null if there is none.
 static Block **link_to(const char *address) {
@@ -74,6 +83,7 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, c
 static int has_values(size_t bytes) { return bytes <= LARGE_BYTES || !setting("NULL_CUDA_HOLLOW"); }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind, cudaStream_t stream) {
+  if (bytes) count_launch();
   if (has_values(bytes)) memmove(to, from, bytes);
   return cudaSuccess;
 }
@@ -84,6 +94,7 @@ cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, enum cudaMemcpy
 }
 
 cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t stream) {
+  if (bytes) count_launch();
   if (has_values(bytes)) memset(to, value, bytes);
   return cudaSuccess;
 }

@@ -167,6 +167,22 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id,
   return ncclCommInitRank(comm, size, id, rank);
 }
 
+// The ranks that give the same colour get a communicator, in the order of their keys.
+ncclResult_t ncclCommSplit(ncclComm_t comm, int colour, int key, ncclComm_t *part, ncclConfig_t *config) {
+  int own[2] = {colour, key}, all[MOST_RANKS][2], size = 0, rank = 0;
+  exchange(comm, (Call){"split", 2, ncclInt32}, (char *)own, THE_SAME_TO_ALL, (char *)all);
+  *part = NULL;
+  if (colour == NCCL_SPLIT_NOCOLOR) return ncclSuccess;
+  for (int other = 0; other < comm->size; other++) {
+    if (all[other][0] != colour) continue;
+    size++;
+    rank += all[other][1] < key || (all[other][1] == key && other < comm->rank);
+  }
+  ncclUniqueId id = {0};
+  sprintf(id.internal, "%.90s-%ld-%d", comm->id.internal, comm->collectives, colour);
+  return ncclCommInitRank(part, size, id, rank);
+}
+
 #define ANSWER(place, value) (*(place) = (value), ncclSuccess)
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) { return ANSWER(error, ncclSuccess); }

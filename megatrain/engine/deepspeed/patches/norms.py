@@ -17,6 +17,7 @@ from megatrain.engine.deepspeed.zero import (
     refresh_working_copies,
 )
 from megatrain.engine.norms import condensed
+from megatrain.utils import torch_private
 
 
 def skip_gradient_norm(optimizer: Any) -> None:
@@ -43,11 +44,23 @@ def skip_gradient_norm(optimizer: Any) -> None:
 def _step_unchecked(optimizer: Any) -> None:
     """Take stage 0's step in 16 bits. DeepSpeed's own waits for the GPU once for each tensor."""
     for halves, masters in zip(optimizer.fp16_groups, optimizer.fp32_groups, strict=True):
-        for half, master in zip(halves, masters, strict=True):
-            master.grad = None if half.grad is None else half.grad.float()
+        for master, gradient in zip(masters, _in_fp32([half.grad for half in halves]), strict=True):
+            master.grad = gradient
     optimizer.optimizer.step()
     optimizer.optimizer.zero_grad()
     refresh_working_copies(optimizer, stage=0)
+
+
+def _in_fp32(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Widen those that are narrow, with a few kernels for all."""
+    wide = {
+        each: torch.empty_like(each, dtype=torch.float32)
+        for each in gradients
+        if each is not None and each.itemsize < 4
+    }
+    if wide:
+        torch_private.foreach_copy_(list(wide.values()), list(wide))
+    return [None if each is None else wide.get(each, each) for each in gradients]
 
 
 def correct_gradient_norm(optimizer: Any) -> None:
