@@ -78,7 +78,7 @@ def count(side: str, name: str) -> dict[str, Any]:
     if side in COMMANDS:
         python, *script_and_job = COMMANDS[side](CASES[name], meter.STEPS)
         command = [python, meter.__file__, *script_and_job]
-    environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "NULL_CUDA_CARDS": "1"}
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if meter.COUNTED not in done.stdout:
         sys.exit(f"{done.stdout}\n{side} ended with status {done.returncode}")

@@ -1,6 +1,7 @@
 """The Hugging Face Trainer's side of a benchmark. With Liger's kernels, it runs in an environment of its own."""
 
 import json
+import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from turn import end_turn, trainers_turns
 
 
 def main(job: dict, end_step: Callable[[], None] = end_turn) -> None:
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")  # or it would spread each batch over all the cards
     config = transformers.AutoConfig.for_model(**job["config"])
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=job["experts"])

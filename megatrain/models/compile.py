@@ -15,7 +15,7 @@ from megatrain.models.attention import Cache, CoreAttention, KeyValueCache
 from megatrain.models.backbone import Block
 from megatrain.models.calling import has_fused_loss, settings_of
 from megatrain.models.experts.mixture import Mixture
-from megatrain.models.layers import Replacement
+from megatrain.models.layers import FeedForward, Replacement
 from megatrain.models.loss import exponentiate
 from megatrain.models.masks import Mask, by_blocks
 from megatrain.models.rotary import Rotation
@@ -37,6 +37,8 @@ _PRODUCTS = [
     *torch_private.ATTENTION_KERNELS,
     *torch_private.TRACED_COLLECTIVES,
 ]
+# A norm's gradients then come from the compiler's own kernels, and not from three small eager ones for each.
+_ON_A_GPU: dict[str, Any] = {"triton.mix_order_reduction": False}
 _products_kept = partial(create_selective_checkpoint_contexts, _PRODUCTS)
 
 
@@ -107,13 +109,15 @@ def tune(
         if recomputation == "selective":  # inside the compiled code, where it steers what the graph keeps
             forward = _keeping_products(forward)
         if compile:
-            forward = torch.compile(forward, dynamic=dynamic)
+            forward = torch.compile(forward, dynamic=dynamic, options=_ON_A_GPU if on_gpu else None)
         if compile and has_experts:
             forward = torch_private.with_data_dependent_shapes(forward)
         if recomputation == "full":
             forward = partial(checkpoint, forward, use_reentrant=False)
         return forward
 
+    if compile and on_gpu and recomputation != "selective":
+        _recompute_activation_functions(model)
     names = {module: name for name, module in model.named_modules()}
     for block in blocks_of(model):
         if settings and type(block) is Block:
@@ -145,6 +149,16 @@ def prepare_compiler(host: int) -> None:
             os.environ[_CACHE_VARIABLE] = str(folder)
     torch_private.import_compiler()
     torch_private.trust_vector_instructions()
+
+
+def _recompute_activation_functions(model: nn.Module) -> None:
+    """Keep only the input of each feed-forward layer's activation function, which saves about a fifth of a block's.
+
+    The kernel that computes its gradient reads that input anyway, and writes the output again as well.
+    """
+    for layer in model.modules():
+        if isinstance(layer, FeedForward):
+            vars(layer)["activate"] = partial(checkpoint, layer.activate, use_reentrant=False, preserve_rng_state=False)
 
 
 def _keeping_products(forward: Forward) -> Forward:
