@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -18,6 +19,7 @@ from torchtitan.components.optim import AdamW, Optim, OptimizersContainer
 from torchtitan.config import TrainingConfig
 from torchtitan.config.parallelism import ParallelismConfig
 from torchtitan.models.llama3 import build_model_config
+from torchtitan.tools import utils
 from torchtitan.trainer import Trainer
 from turn import end_turn
 
@@ -60,6 +62,8 @@ def config_of(job: dict, folder: Path) -> Trainer.Config:
 
 
 def main(job: dict, end_step: Callable[[], None] = end_turn) -> None:
+    if not find_spec("flash_attn_interface"):  # FlashAttention 3, which it wants on an H100, must be built by hand
+        utils.get_cuda_flash_attention_impl = lambda: None
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(job["ranks"]), MASTER_ADDR="127.0.0.1", MASTER_PORT=port)

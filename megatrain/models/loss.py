@@ -199,7 +199,9 @@ def losses_and_gradients(
     hidden_gradient = None if weights is None else torch.empty_like(hidden)
     weight_gradient = torch.empty_like(weight) if of_the_layer else None
     scale = torch.full((), factor, device=hidden.device)
+    weights = None if weights is None else weights * scale
     buffer = hidden.new_empty(rows, len(weight))
+    own_rows = torch.arange(rows, device=hidden.device)[:, None]
     losses = []
     for start in range(0, len(hidden), rows):
         chunk = slice(start, start + rows)
@@ -215,19 +217,22 @@ def losses_and_gradients(
         if weights is None or hidden_gradient is None:
             continue
         # The gradient is the softmax, less 1 at the label. That entry is made in fp32, to keep its digits.
-        pull = 2 * layer.z_loss * normaliser
-        at_label = (torch.expm1(-loss) + pull / (1 + pull)) * multiple
-        own_row = torch.arange(len(logits), device=logits.device)[:, None]
+        at_label, factors = torch.expm1(-loss), weights[chunk]
+        if layer.z_loss:
+            pull = 2 * layer.z_loss * normaliser
+            at_label, factors = at_label + pull / (1 + pull), factors * (1 + pull)
+        at_label, factors = at_label * multiple, factors / multiple
+        own_row = own_rows[: len(logits)]
         places = labels[chunk]
         if part is not None:
             places, is_own = rows_among(part.ids, places)
             at_label = at_label.where(is_own, logits[own_row, places])
         logits[own_row, places] = at_label.to(logits.dtype)  # on a CPU, `scatter_` would widen all to fp32
         # Each row's factor goes on the narrow side of the products, which saves a pass over the logits.
-        factors = weights[chunk] * scale * (1 + pull) / multiple
         multiply(logits, weight, out=hidden_gradient[chunk]).mul_(factors)
         if weight_gradient is not None:
-            multiply(logits.T, (hidden[chunk] * factors).to(logits.dtype), out=weight_gradient, adds=start > 0)
+            weighted = torch.mul(hidden[chunk], factors, out=torch.empty_like(hidden[chunk]))
+            multiply(logits.T, weighted, out=weight_gradient, adds=start > 0)
     if padding and weight_gradient is not None:
         weight_gradient = weight_gradient[:vocabulary]
     return torch.cat(losses), hidden_gradient, weight_gradient

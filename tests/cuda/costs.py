@@ -20,6 +20,10 @@ _WRITE_ONLY = {"copy_", "fill_", "zero_", "normal_", "uniform_", "_foreach_copy_
 _READ_ONLY_A_SHAPE = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 _GATHERS = {"embedding", "gather", "index", "index_select", "nll_loss_forward"}
 _SCATTERS = {"index_put_", "_index_put_impl_", "index_add_", "scatter_", "scatter_add_"}
+_FACTORS = {
+    **dict.fromkeys(["mm", "bmm", "_scaled_mm", "_grouped_mm"], ("self", "mat2")),
+    **dict.fromkeys(["addmm", "addmm_"], ("mat1", "mat2")),
+}
 _STAND_IN = "megatrain.rehearsal.stand_in"  # whose kernels only imitate a collective's result
 
 _bills = []
@@ -40,7 +44,7 @@ def charging(name, **costs):
     """Charge what a block launches to one name. It may add to the costs that it is given."""
     before = launches()
     yield (costs := Counter(costs))
-    costs["launches"] += launches() - before
+    costs["launches"] = costs["launches"] or launches() - before
     if _bills and costs["launches"]:
         _bills[-1][name].update(costs)
 
@@ -55,12 +59,14 @@ def charging_for_operator(operator, arguments, keywords):
     name = operator.overloadpacket.__name__
     with charging(name) as costs:
         yield results
-        if (flops := _flops(operator, arguments, keywords, *results)) is None:
-            costs["moved"] = _moved(operator, by_name(operator, arguments, keywords), *results)
+        given = by_name(operator, arguments, keywords)
+        if "attention" in name:  # one launch for any kernel, since the host code of cuDNN's does not run here
+            costs.update(flops=_flops_of_attention(name, given), launches=1)
+        elif name in _FACTORS:
+            left, right = (given[factor] for factor in _FACTORS[name])
+            costs["flops"] = 2 * left.numel() * right.shape[-1]
         else:
-            costs["flops"] = flops
-        if "cudnn_attention" in name:  # whose host code does not run here
-            costs["launches"] = 1
+            costs["moved"] = _moved(operator, given, *results)
 
 
 def charge_for_compiled_kernels():
@@ -79,18 +85,11 @@ def charge_for_compiled_kernels():
     CachingAutotuner.run = run_and_charge
 
 
-def _flops(operator, arguments, keywords, result):
-    """Return those of a product or of attention, which skips half if it is causal. For other operators it is None."""
-    from torch.utils.flop_counter import flop_registry
-
-    given = by_name(operator, arguments, keywords)
-    name = operator.overloadpacket.__name__
-    if name in ("mm", "addmm", "addmm_"):
-        left = given.get("mat1", given["self"])
-        return 2 * left.numel() * given["mat2"].shape[1]
-    if formula := flop_registry.get(operator.overloadpacket):
-        return formula(*arguments, **keywords, out_val=result) // (2 if given.get("is_causal") else 1)
-    return None
+def _flops_of_attention(name, given):
+    """The forward pass has two products and the backward pass five. A causal kernel skips half of each."""
+    keys = given.get("max_k") or given["key"].shape[2]
+    products = 5 if name.endswith("backward") else 2
+    return products * given["query"].numel() * keys * (1 if given["is_causal"] else 2)
 
 
 def _moved(operator, given, result):

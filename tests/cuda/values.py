@@ -5,8 +5,8 @@ from collections import defaultdict, deque
 from contextlib import contextmanager
 
 import torch
-from torch._C import DispatchKey
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._C import DispatchKey, DispatchKeySet
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tests.cuda import IS_HOLLOW
@@ -90,14 +90,19 @@ class _Values(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         keywords = keywords or {}
         tensors = [each for each in tree_leaves((arguments, keywords)) if isinstance(each, torch.Tensor)]
+        if any(map(is_traceable_wrapper_subclass, tensors)) and not torch._guards.detect_fake_mode():
+            return NotImplemented  # so such a tensor, as a DTensor, first turns the call into some on plain ones
         if not _launches_kernels(operator, tensors, keywords):
             return operator(*arguments, **keywords)
         if isinstance(operator, torch._ops.HigherOrderOperator):  # FlexAttention, which has a dense form
             with self:
                 return operator.dispatch(DispatchKey.CompositeExplicitAutograd, *arguments, **keywords)
-        if key := _key_of_composite(operator):
+        if _is_implicit(operator):  # it is made of other operators, each of which then gets its values
             with self:
-                return operator._op_dk(key, *arguments, **keywords)
+                return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *arguments, **keywords)
+        if operator.namespace != "aten":  # and so is one that a library has written in Python
+            with self:
+                return operator.redispatch(DispatchKeySet(DispatchKey.CUDA), *arguments, **keywords)
         reads, are_replayed = getattr(_this_thread, "reads", (None, False))
         with charging_for_operator(operator, arguments, keywords) as results:
             if are_replayed:
@@ -131,14 +136,6 @@ def _launches_kernels(operator, tensors, keywords):
         return False
     is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
     return not is_view or _is_implicit(operator)  # a composite such as `reshape` is declared a view, and may yet copy
-
-
-def _key_of_composite(operator):
-    """Return the dispatch key of an operator that is made of others, each of which then gets its values."""
-    if operator.namespace == "aten":
-        return DispatchKey.CompositeImplicitAutograd if _is_implicit(operator) else None
-    has_its_own = operator.has_kernel_for_dispatch_key(DispatchKey.CUDA)
-    return DispatchKey.CUDA if has_its_own else DispatchKey.CompositeExplicitAutograd
 
 
 def _is_implicit(operator):

@@ -21,7 +21,7 @@ from megatrain.engine.deepspeed import deepspeed
 from megatrain.engine.deepspeed.config import Monitors, build_config, scheduler_of
 from megatrain.engine.deepspeed.operators import fastest_adam
 from megatrain.engine.deepspeed.overlap import OverlappedReduction, as_buckets
-from megatrain.engine.deepspeed.patches import gradients, norms, scattering, start_up, streams, timing
+from megatrain.engine.deepspeed.patches import fused_adam, gradients, norms, scattering, start_up, streams, timing
 from megatrain.engine.deepspeed.topology import mpu_of
 from megatrain.engine.deepspeed.weights import Stage3Weights
 from megatrain.engine.deepspeed.zero import (
@@ -56,6 +56,7 @@ def start_deepspeed() -> None:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # its calls, not ours
     warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")  # which `join` has set
     start_up.adapt_to_cpus()
+    fused_adam.launch_less_often()
     deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
 
 
