@@ -91,11 +91,12 @@ def _rehearse(request: Request, settings: RehearseSettings, started: float) -> d
         planned = _planned_peak(run_spec, job.ranks)
         result = train(run_spec, job)
     manifest = Manifest.read(RunFolder(save).step(result.iteration))
+    memory = hardware.memory_mb(job.ranks.device)
     return {
         "rank": settings.rank,
         "ranks": settings.ranks,
         "compiled": bool(run_spec.settings.engine.compile),
-        "peak_memory_bytes": round(hardware.memory_mb(job.ranks.device)["max_allocated"] * 2**20),
+        "peak_memory_bytes": round(memory.get("max_reserved", memory["max_allocated"]) * 2**20),
         "planned_memory_bytes": planned,
         **measuring.facts,
         "saved_bytes": sum(file["bytes"] for file in manifest.files.values()),

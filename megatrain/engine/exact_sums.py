@@ -24,8 +24,8 @@ def summed_digits(values: Iterable[Tensor | float]) -> Tensor:
     stacked = torch.stack([each.reshape(()).to(tensors[0].device) for each in tensors])
     stacked = (stacked.cpu() if stacked.is_mps else stacked).double()
     places = torch.tensor(_PLACES, dtype=torch.float64).to(stacked.device, non_blocking=True)
-    digits = (stacked[:, None] / places).trunc()
-    digits[:, 1:] = digits[:, 1:].fmod(_BASE).nan_to_num(0)  # the first digit alone keeps an infinity or a NaN
+    digits = stacked[:, None].div(places, rounding_mode="trunc")
+    digits[:, 1:].fmod_(_BASE).nan_to_num_(0)  # the first digit alone keeps an infinity or a NaN
     return digits.sum(0)
 
 

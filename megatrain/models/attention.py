@@ -144,7 +144,7 @@ class CoreAttention(nn.Module):
         if self._factor is not None:
             queries = queries * self._factor
         if rotation is not None:
-            queries, keys = rotate(queries, rotation), rotate(keys, rotation)
+            queries, keys = _rotated_in_order(queries, rotation), _rotated_in_order(keys, rotation)
         if cache is not None:
             keys, values = cache.extend(keys, values)
         if not queries.is_meta and torch.is_autocast_enabled(device := queries.device.type):  # which leaves them mixed
@@ -159,3 +159,14 @@ class CoreAttention(nn.Module):
             seed = torch.randint(2**62, ()) if dropout else None
             return attend_by_rows(queries, keys, values, *mask, dropout, seed)
         return attend_densely(queries, keys, values, mask, dropout)
+
+
+def _rotated_in_order(heads: Tensor, rotation: Rotation) -> Tensor:
+    """Rotate. On a GPU, leave each position's heads side by side in memory, as the projection has them.
+
+    Attention's output lies as its queries do. So it then needs no copy for the next product, which would be kept too.
+    """
+    if not heads.is_cuda:
+        return rotate(heads, rotation)
+    cos, sin = rotation
+    return rotate(heads.transpose(1, 2), (cos.transpose(1, 2), sin.transpose(1, 2))).transpose(1, 2)

@@ -221,21 +221,25 @@ def losses_and_gradients(
         if layer.z_loss:
             pull = 2 * layer.z_loss * normaliser
             at_label, factors = at_label + pull / (1 + pull), factors * (1 + pull)
-        at_label, factors = at_label * multiple, factors / multiple
+        at_label, factors = _product(at_label, multiple, logits.dtype), factors / multiple
         own_row = own_rows[: len(logits)]
         places = labels[chunk]
         if part is not None:
             places, is_own = rows_among(part.ids, places)
             at_label = at_label.where(is_own, logits[own_row, places])
-        logits[own_row, places] = at_label.to(logits.dtype)  # on a CPU, `scatter_` would widen all to fp32
+        logits[own_row, places] = at_label  # on a CPU, `scatter_` would widen all to fp32
         # Each row's factor goes on the narrow side of the products, which saves a pass over the logits.
         multiply(logits, weight, out=hidden_gradient[chunk]).mul_(factors)
         if weight_gradient is not None:
-            weighted = torch.mul(hidden[chunk], factors, out=torch.empty_like(hidden[chunk]))
-            multiply(logits.T, weighted, out=weight_gradient, adds=start > 0)
+            multiply(logits.T, _product(hidden[chunk], factors, logits.dtype), out=weight_gradient, adds=start > 0)
     if padding and weight_gradient is not None:
         weight_gradient = weight_gradient[:vocabulary]
     return torch.cat(losses), hidden_gradient, weight_gradient
+
+
+def _product(rows: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+    """Multiply in fp32 and round to `dtype`, in one kernel."""
+    return torch.mul(rows, factors, out=torch.empty_like(rows, dtype=dtype))
 
 
 def corrected(saved: Sequence[Tensor | None], gradient: Tensor, expected: float) -> list[Tensor | None]:

@@ -162,6 +162,9 @@ def _run(operator, arguments, keywords, tensors):
     if not (IS_HOLLOW and any(map(is_hollow, tree_leaves(result)))):
         fill(result, twin_of(operator, twins_arguments, twins_keywords))
         fill(_written(operator, arguments, keywords), _written(operator, twins_arguments, twins_keywords))
+        if IS_HOLLOW:  # its inputs may be what compiled code has left unwritten
+            for each in filter(_is_on_card, tree_leaves(result)):
+                on_host(each).nan_to_num_(1, 1, 1)
     return result
 
 

@@ -7,6 +7,7 @@ from benchmarks.gradient_sums import first_moments, one_step
 from megatrain.distributed.ranks import join
 from megatrain.distributed.timeouts import limit_waiting
 from megatrain.engine.deepspeed import deepspeed, overlap
+from megatrain.engine.deepspeed.patches import stage3
 from megatrain.engine.phased import PhasedEngine
 from megatrain.utils import torch_private
 from tests.helpers import stored_tensors, train
@@ -87,6 +88,43 @@ def test_two_gpus_reduce_one_gpus_fp32_sum(pair, corpus, tmp_path, stage):
     if torch.cuda.device_count() < 2:
         pytest.skip("it needs two GPUs")
     assert _error(pair, corpus, tmp_path, f"zero{stage}", precision="bf16", global_batch_size=4) < 2e-4
+
+
+def _sent_by_stage_3(corpus, folder, most_that_exchange):
+    sent = set()
+
+    def noting(name, send):
+        return lambda output, rows, **how: (sent.add((name, rows.dtype)), send(output, rows, **how))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stage3, "MOST_THAT_EXCHANGE", most_that_exchange)
+        for name in ("all_to_all_single", "reduce_scatter_tensor"):
+            patch.setattr(deepspeed.comm, name, noting(name, getattr(deepspeed.comm, name)))
+        one_step(corpus, "zero3", save=folder, precision="bf16", global_batch_size=4)
+    return sent
+
+
+@pytest.mark.gpu
+def test_a_few_gpus_exchange_16_bits_and_get_the_sum_of_a_ring_in_fp32(pair, corpus, tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+    assert pair(_sent_by_stage_3, corpus, tmp_path / "few", 2) == {("all_to_all_single", torch.bfloat16)}
+    assert pair(_sent_by_stage_3, corpus, tmp_path / "ring", 1) == {("reduce_scatter_tensor", torch.float32)}
+    exchanged, right = first_moments(tmp_path / "few"), first_moments(tmp_path / "ring")
+    assert (exchanged - right).norm() / right.norm() < 2e-4
+
+
+def _own_means(sizes):
+    ranks = join()
+    gradients = [torch.arange(size, dtype=torch.bfloat16) * (1 + 256 * ranks.rank) for size in sizes]
+    return ranks.gather([each.tolist() for each in stage3.own_means(gradients, None)])
+
+
+@pytest.mark.parametrize("sizes", [[4], [3], [1, 4, 0, 3]], ids=str)
+def test_stage_3_gives_each_rank_its_part_of_any_gradients(pair, sizes):
+    for size, first, second in zip(sizes, *pair(_own_means, sizes), strict=True):
+        own = torch.arange(size, dtype=torch.bfloat16)
+        assert first + second == [*((own.float() + (own * 257).float()) / 2).tolist(), *[0] * (size % 2)]
 
 
 def _minutes_while_the_weights_load(corpus):

@@ -21,7 +21,7 @@ from megatrain.engine.deepspeed import deepspeed
 from megatrain.engine.deepspeed.config import Monitors, build_config, scheduler_of
 from megatrain.engine.deepspeed.operators import fastest_adam
 from megatrain.engine.deepspeed.overlap import OverlappedReduction, as_buckets
-from megatrain.engine.deepspeed.patches import fused_adam, gradients, norms, scattering, start_up, streams, timing
+from megatrain.engine.deepspeed.patches import fused_adam, gradients, norms, stage3, start_up, streams, timing
 from megatrain.engine.deepspeed.topology import mpu_of
 from megatrain.engine.deepspeed.weights import Stage3Weights
 from megatrain.engine.deepspeed.zero import (
@@ -132,7 +132,8 @@ class DeepSpeedStepper(Stepper):
         else:
             norms.skip_gradient_norm(self._deepspeed.optimizer)
         if self._stage == 3 and is_all_on_gpu:
-            scattering.scatter_without_copies(self._deepspeed.optimizer)
+            stage3.scatter_without_copies(self._deepspeed.optimizer)
+            stage3.gather_small_weights_at_once(self._deepspeed.optimizer, self._mesh.replicas)
         gradients.skip_needless_copies(self._deepspeed.optimizer, self._mesh.replicas.size)
         if isinstance(self._deepspeed.optimizer, Stage12Optimizer) and self._deepspeed.optimizer.dtype != torch.float32:
             gradients.sum_without_averaging(self._deepspeed.optimizer)

@@ -1,8 +1,4 @@
-"""Averages ZeRO-3's gradients over the replicas on GPUs, in fp32.
-
-DeepSpeed would widen, interleave and divide whole gradients, each in a pass of its own, and send them in fp32. But one
-pass's gradients have only 16 bits. So each rank can send them as they are to their owner, which sums them in fp32.
-"""
+"""Patches of how ZeRO-3 on GPUs averages its gradients, and gathers its small weights."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +7,18 @@ import torch
 from torch import Tensor
 
 from megatrain.config.zero_defaults import MOST_THAT_EXCHANGE
+from megatrain.distributed.ranks import Ranks
 from megatrain.engine.deepspeed import deepspeed
 from megatrain.engine.deepspeed.patches import patch, patched
 from megatrain.utils import torch_private
 
 
 def scatter_without_copies(optimizer: Any) -> None:
-    """Take over the reduction, unless the user's config has it in 16 bits or quantised."""
+    """Take over the reduction, unless the user's config has it in 16 bits or quantised.
+
+    DeepSpeed would widen, interleave and divide whole gradients, each in a pass of its own, and send them in fp32. But
+    one pass's gradients have only 16 bits. So a rank can send them as they are to their owner, which sums them in fp32.
+    """
     if optimizer.communication_data_type != torch.float32 or optimizer.all2all_process_group is not None:
         return
 
@@ -56,3 +57,29 @@ def _row_for_each_rank(gradients: Sequence[Tensor], ranks: int, width: int, dtyp
     if len({each.dtype for each in flat}) > 1:
         flat = [each.float() for each in flat]
     return torch_private.chunk_cat(flat, 0, ranks, out=rows) if flat else rows
+
+
+def gather_small_weights_at_once(optimizer: Any, replicas: Ranks) -> None:
+    """Gather in one collective the norms and biases that stay whole between steps. DeepSpeed has one for each."""
+    weights = optimizer.persistent_parameters
+    if replicas.size == 1 or {each.ds_tensor.dtype for each in weights} != {optimizer.dtype}:
+        return
+    status = deepspeed.runtime.zero.partition_parameters.ZeroParamStatus
+
+    @torch.no_grad()
+    def gather() -> None:
+        widths = [each.ds_tensor.numel() for each in weights]
+        rows = weights[0].ds_tensor.new_empty(replicas.size, sum(widths))
+        own = torch.cat([each.ds_tensor for each in weights], out=rows[replicas.rank])
+        deepspeed.comm.all_gather_into_tensor(rows.view(-1), own, group=replicas.group)
+        wholes = [rows.new_empty(replicas.size, width) for width in widths]
+        torch.split_with_sizes_copy(rows, widths, dim=1, out=wholes)
+        for weight, whole in zip(weights, wholes, strict=True):
+            weight.data = whole.view(-1)[: weight.ds_numel].view(weight.ds_shape)
+            weight.ds_status = status.AVAILABLE
+
+    def end_step(*arguments: Any) -> None:
+        gather()
+        original(*arguments)  # which finds them whole
+
+    original = patch(optimizer, "_post_step", end_step)
