@@ -1,6 +1,7 @@
 """Builds the model and its engine, and puts the starting weights in."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -30,6 +31,7 @@ from megatrain.training.residence import residence_of
 from megatrain.training.run_spec import RunSpec
 from megatrain.training.user_code import build_seeded, phases_of
 from megatrain.training.warm_start import WarmStart, add_lora, choose_tensors, freeze, grown_tensors, starting_weights
+from megatrain.utils import torch_private
 from megatrain.utils.garbage import long_lived
 from megatrain.utils.kernels import using_kernels, using_threads
 
@@ -58,6 +60,9 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
         with long_lived(until=cleanup):
             backend = start_backend(settings, run_spec.request.deepspeed, ranks, say)
             cleanup.enter_context(_kernels(run_spec, ranks))
+        meanwhile = cleanup.enter_context(ThreadPoolExecutor(1))
+        if settings.engine.compile and ranks.device.type == "cpu":  # a failure shows again when a block is compiled
+            meanwhile.submit(torch_private.probe_cpp_compiler)
         residence = residence_of(run_spec.model_source, settings, backend)
         timers = Timers(ranks.device)
         weights = starting_weights(start_point, settings, run_spec.model_source)
@@ -99,6 +104,7 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
         # Each tensor comes from the stored weights if they have it, and else is initialised.
         initial = WarmStart(updates, initial, updates.names)
         engine.load_weights(WarmStart(weights, initial, loaded) if weights else initial)
+        meanwhile.shutdown()
         with residence.training(model, engine, closing.close):
             yield ModelBundle(model, whole, engine, backend, phase_specs, timers, base)
 

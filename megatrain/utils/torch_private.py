@@ -77,6 +77,15 @@ def import_compiler() -> None:
     import_module("torch._inductor.compile_fx")
 
 
+def probe_cpp_compiler() -> None:
+    """Have torch ask now what it asks the C++ compiler before its first kernel, even if that is cached."""
+    from torch._inductor import codecache  # slow to import
+
+    trust_vector_instructions()  # each thread has its own settings of the compiler
+    codecache.CppPythonBindingsCodeCache.load_pybinding_async([], 'extern "C" void kernel() {}')
+    codecache.torch_key()  # a digest of torch's source, which is part of each key in the cache
+
+
 def trust_vector_instructions() -> None:
     """Tell the compiler that this processor's vector instructions work. Its trial builds to find out take seconds."""
     from torch._inductor import config  # slow to import

@@ -114,7 +114,7 @@ class DeepSpeedStepper(Stepper):
         self._cleanup.enter_context(start_up.declaring_splits(self.objective, self.phase.module, placement))
         if uses_bf16_optimizer(config):
             self._optimizer.param_groups = as_buckets(self._optimizer.param_groups, self._mesh.replicas.size)
-        with start_up.reducing_by_parameter(), start_up.without_memory_reports():
+        with start_up.reducing_by_parameter(), start_up.without_memory_reports(), start_up.without_first_gradients():
             self._deepspeed, *_ = deepspeed.initialize(
                 model=self.objective, optimizer=self._optimizer, config=config, mpu=mpu_of(self._mesh)
             )

@@ -11,7 +11,7 @@ from torch import nn
 from megatrain.engine.deepspeed import deepspeed
 from megatrain.engine.deepspeed.patches import patch, patched
 from megatrain.engine.deepspeed.topology import group_of
-from megatrain.engine.deepspeed.zero import is_reduced_with_block
+from megatrain.engine.deepspeed.zero import Stage12Optimizer, is_reduced_with_block
 from megatrain.parallel.placement import Placement
 
 _TORCH_LINEAR = F.linear
@@ -48,6 +48,17 @@ def reducing_by_parameter() -> AbstractContextManager[None]:
 def without_memory_reports() -> AbstractContextManager[None]:
     """Spare ZeRO-1 in bf16 two garbage collections for each parameter group, made for a report that is not shown."""
     return patched(deepspeed.runtime.bf16_optimizer, "see_memory_usage", lambda *arguments, **keywords: None)
+
+
+def without_first_gradients() -> AbstractContextManager[None]:
+    """Spare ZeRO 1 and 2 a whole gradient of zeros, which they drop at once unless it is offloaded."""
+    initialize = Stage12Optimizer.initialize_optimizer_states
+
+    def if_offloaded(optimizer: Any) -> None:
+        if optimizer.cpu_offload:
+            initialize(optimizer)
+
+    return patched(Stage12Optimizer, "initialize_optimizer_states", if_offloaded)
 
 
 @contextmanager
