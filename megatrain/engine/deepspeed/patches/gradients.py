@@ -1,8 +1,8 @@
 """Patches of how ZeRO adds up and reduces gradients."""
 
 import zlib
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ def skip_needless_copies(optimizer: Any, ranks: int) -> None:
         patch(optimizer, "flatten", _flatten)
         patch(optimizer, "_add_to_grad_partition_buffer", _add_in_slices)
         if ranks == 1 and optimizer.partition_gradients and optimizer.dtype != torch.float32:
-            _sum_without_buckets(optimizer)
+            _LoneSums(optimizer)
     if optimizer.dtype != torch.float32:
         return
     if ranks == 1:
@@ -60,23 +60,43 @@ def _add_in_slices(total: Tensor | None, gradient: Tensor) -> None:
             own.add_(part)
 
 
-def _sum_without_buckets(optimizer: Any) -> None:
-    """Have a lone rank's ZeRO-2 put each 16-bit gradient straight into its fp32 sum, since it has nothing to send."""
-    begun: defaultdict[int, set[Tensor]] = defaultdict(set)  # in each group, the parameters whose sums are not zeros
+class _LoneSums:
+    """Has ZeRO-2 on a lone rank, which has nothing to send, put each 16-bit gradient straight into its fp32 sum.
 
-    def take(parameter: Tensor, group: int) -> None:
+    The sums stay from step to step, and a first pass overwrites them. DeepSpeed would fill a new buffer with zeros,
+    for which a CPU's heap grows whenever something small has settled where the old one lay.
+    """
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self._stale: dict[Tensor, int] = {}  # the parameters whose sums are still the last step's, with their groups
+        self._sums = cache(patch(optimizer, "_build_compact_grad_partition_buffer", self._begin_sums))
+        self._end_pass = patch(optimizer, "independent_gradient_partition_epilogue", self._on_end_of_pass)
+        patch(optimizer, "reduce_independent_p_g_buckets_and_remove_grads", self._on_gradient)
+        patch(optimizer, "_release_preflattened_grad_buffers", lambda group=None: None)
+
+    def _begin_sums(self, group: int) -> Any:
+        self._stale |= {each: group for each in self._optimizer.params_in_partition[group] if each.numel()}
+        return self._sums(group)
+
+    def _on_gradient(self, parameter: Tensor, group: int) -> None:
         if parameter.grad is None or not parameter.numel() or not getattr(parameter, "ds_grad_is_ready", True):
             return
-        if optimizer.averaged_gradients.get(group) is None:  # a step has dropped the sums
-            begun[group].clear()
-        number = optimizer.get_param_id(parameter)
-        total = optimizer._get_compact_grad_partition_slice(group, 0, number, parameter.numel())
-        write = _add_in_slices if parameter in begun[group] else Tensor.copy_
-        write(total, parameter.grad.reshape(-1))
-        begun[group].add(parameter)
+        total = self._sum_of(parameter, group)
+        if self._stale.pop(parameter, None) is None:
+            _add_in_slices(total, parameter.grad.reshape(-1))
+        else:
+            total.copy_(parameter.grad.reshape(-1))
         parameter.grad = None
 
-    patch(optimizer, "reduce_independent_p_g_buckets_and_remove_grads", take)
+    def _on_end_of_pass(self) -> None:
+        self._end_pass()
+        while self._stale:
+            self._sum_of(*self._stale.popitem()).zero_()
+
+    def _sum_of(self, parameter: Tensor, group: int) -> Tensor:
+        number = self._optimizer.get_param_id(parameter)
+        return self._optimizer._get_compact_grad_partition_slice(group, 0, number, parameter.numel())
 
 
 def fill_missing_gradients(optimizer: Any, parameters: Iterable[nn.Parameter]) -> None:
