@@ -24,7 +24,8 @@ from megatrain.errors import InputError
 from megatrain.memory.advice import Advice, Suggestion, advise, flags_to, in_words, readable, steps_to
 from megatrain.memory.footprint import footprint_of
 from megatrain.memory.search import Hardware
-from megatrain.memory.timing import sent_bytes, timing_of
+from megatrain.memory.timing import timing_of
+from megatrain.memory.traffic import sent_bytes
 from megatrain.memory.workload import Workload
 from megatrain.models.transformer import flops_per_token
 from megatrain.training.forecast import workload_of
@@ -157,10 +158,11 @@ def _facts(run_spec: RunSpec, work: Workload, has_data: bool) -> dict[str, Any]:
         "flops_per_token": flops,
         "flops": flops and flops * tokens,
         "peak_memory_bytes": memory.pop("peak"),
+        "needed_memory_bytes": memory.pop("needed"),
         "host_memory_bytes": memory.pop("on_host"),
         "memory_bytes": memory | ({} if work.has_known_shape else {"activations": None}),
         "checkpoint_bytes": work.checkpoint_bytes,
-        **({"sent_bytes": sent_bytes(work)} if work.settings.engine.bitwise else {}),
+        "sent_bytes": sent_bytes(work),
         "corpora": [{"name": corpus["name"], "passes": passes} for corpus, passes in corpora],
     }
 
@@ -195,6 +197,7 @@ def _suggestion(suggestion: Suggestion, asked: Workload) -> dict[str, Any]:
         "micro_batch_size": work.settings.training.micro_batch_size,
         "recomputation": work.settings.engine.recomputation,
         "peak_memory_bytes": suggestion.footprint.peak,
+        "needed_memory_bytes": suggestion.footprint.needed,
         "host_memory_bytes": suggestion.footprint.on_host,
     }
 
@@ -223,11 +226,12 @@ def _lines(facts: dict[str, Any], work: Workload) -> list[str]:
             f"{engine.recomputation.replace('none', 'no')} recomputation, on {facts.get('gpu', work.device)}",
         ),
         *([("split", split)] if split else []),
-        *([("bitwise", f"a rank sends {readable(facts['sent_bytes'])} an iteration")] if engine.bitwise else []),
+        *([("traffic", f"a rank sends {readable(sent)} an iteration")] if (sent := facts["sent_bytes"]) else []),
         ("checkpoint", readable(facts["checkpoint_bytes"])),
     ]
     sizes = {kind.replace("_", " "): size for kind, size in facts["memory_bytes"].items() if size != 0}
     sizes["peak"] = facts["peak_memory_bytes"]
+    sizes |= {"with runtime": facts["needed_memory_bytes"]} if work.device == "cuda" else {}
     sizes |= {"on the host": facts["host_memory_bytes"]} if facts["host_memory_bytes"] else {}
     lines = [
         *(f"{name:<11} {text}" for name, text in rows),

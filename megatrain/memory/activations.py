@@ -2,7 +2,7 @@
 
 from megatrain.config.glm_markers import embedding_rows
 from megatrain.config.settings import Settings
-from megatrain.models.loss import rows_in_a_chunk
+from megatrain.models.loss import ALIGNMENT, rows_in_a_chunk
 from megatrain.models.masks import LONGEST_DENSE, ROWS
 from megatrain.models.own_layers import own_layers
 from megatrain.parallel.schedule import warm_up_steps
@@ -87,25 +87,60 @@ def passes_of(settings: Settings) -> int:
     return passes + (-passes % settings.parallel.pipeline_model_parallel_size if is_interleaved else 0)
 
 
-def activation_bytes(settings: Settings, device: str, layers: int, routed: int, stage: int) -> float:
-    """Return the bytes of a stage's forward passes under way, and of one block's backward pass.
+def passes_under_way(settings: Settings, stage: int) -> float:
+    return max(1, chunks_under_way(settings, stage) / settings.parallel.chunks(settings.model.num_layers))
 
-    Of its `layers`, `routed` have experts.
-    """
+
+def kept_bytes(settings: Settings, device: str, layers: int, routed: int, stage: int) -> float:
+    """Return the bytes of a stage's forward passes under way. Of its `layers`, `routed` have experts."""
     model = settings.model
     size = element_bytes(settings)
-    length = settings.data.seq_length
-    recomputation = settings.engine.recomputation
-    kept = (layers - routed) * kept_by_a_block(settings, device, False, recomputation)
-    kept += routed * kept_by_a_block(settings, device, True, recomputation)
-    at_work = kept_by_a_block(settings, device, routed > 0) * (0.5 if recomputation == "none" else 1.5)
+    kept = (layers - routed) * _kept_until_backward(settings, device, False)
+    kept += routed * _kept_until_backward(settings, device, True)
     under_way = chunks_under_way(settings, stage)
-    kept *= under_way / settings.parallel.chunks(model.num_layers)
-    at_the_ends = (3 + under_way) * model.hidden_size * size  # each pass also holds what it has sent on
-    per_token = (kept + at_work) / settings.parallel.sequence_parallel_size + at_the_ends
-    if _has_dense_mask(settings, device) and length > LONGEST_DENSE:
+    per_token = kept * under_way / settings.parallel.chunks(model.num_layers) / settings.parallel.sequence_parallel_size
+    per_token += under_way * model.hidden_size * size  # each pass also holds its output
+    if _has_dense_mask(settings, device) and settings.data.seq_length > LONGEST_DENSE:
         per_token += ROWS * (1 + size)  # those rows of the mask exist at a time, and no layer keeps them
-    return settings.training.micro_batch_size * length * per_token
+    return _tokens(settings) * per_token
+
+
+def _kept_until_backward(settings: Settings, device: str, has_experts: bool) -> float:
+    """Return what a block really holds. Compiled for a GPU, it computes its activation function again."""
+    engine = settings.engine
+    kept = kept_by_a_block(settings, device, has_experts, engine.recomputation)
+    is_built_in = "feed_forward" not in own_layers(settings.model)
+    if device == "cuda" and engine.compile and engine.recomputation == "none" and is_built_in:
+        kept -= element_bytes(settings) * _inner_features(settings, has_experts)
+    return kept
+
+
+def activation_bytes(settings: Settings, device: str, layers: int, routed: int, stage: int) -> float:
+    """Return `kept_bytes`, with an allowance for one block's backward pass and for the ends of the model."""
+    at_work = kept_by_a_block(settings, device, routed > 0) * (0.5 if settings.engine.recomputation == "none" else 1.5)
+    per_token = at_work / settings.parallel.sequence_parallel_size
+    per_token += 3 * settings.model.hidden_size * element_bytes(settings)
+    return kept_bytes(settings, device, layers, routed, stage) + _tokens(settings) * per_token
+
+
+def in_a_backward_pass(settings: Settings, has_experts: bool) -> float:
+    """Return what a block adds on a GPU: all that it computes again, and the gradients of its widest layer."""
+    again = kept_by_a_block(settings, "cuda", has_experts) - _kept_until_backward(settings, "cuda", has_experts)
+    widest = _inner_features(settings, has_experts) * (2 if settings.model.is_gated else 1)
+    return _tokens(settings) * (again + element_bytes(settings) * widest) / settings.parallel.sequence_parallel_size
+
+
+def at_the_loss(settings: Settings) -> float:
+    """Return the bytes of the final norm's output, and of its gradient."""
+    return 2 * _tokens(settings) * settings.model.hidden_size * element_bytes(settings)
+
+
+def _tokens(settings: Settings) -> int:
+    return settings.training.micro_batch_size * settings.data.seq_length
+
+
+def _inner_features(settings: Settings, has_experts: bool) -> float:
+    return settings.model.features_in_feed_forward(has_experts) / settings.parallel.tensor_model_parallel_size
 
 
 def widening_bytes(settings: Settings) -> float:
@@ -128,9 +163,17 @@ def logit_bytes(settings: Settings, device: str, training: bool) -> float:
     tokens = settings.training.micro_batch_size * settings.data.seq_length
     vocabulary = -(-embedding_rows(settings.model) // parts)
     rows = rows_in_a_chunk(-(-tokens // settings.parallel.sequence_parallel_size), vocabulary, device)
-    if size < 4 and not settings.engine.compile and (parts > 1 or device == "cuda"):
+    if settings.engine.compile:
+        size *= 2 if device == "cuda" else 1  # its kernel writes to a second buffer first
+    elif size < 4 and (parts > 1 or device == "cuda"):
         size += 4  # a copy in fp32
     return rows * vocabulary * (size if training else 8)
+
+
+def padding_bytes(settings: Settings) -> float:
+    """Return the bytes of the output layer's padded copy, which a GPU needs unless its rows are aligned."""
+    vocabulary = -(-embedding_rows(settings.model) // settings.parallel.tensor_model_parallel_size)
+    return vocabulary * settings.model.hidden_size * element_bytes(settings) if vocabulary % ALIGNMENT else 0
 
 
 def whole_logit_bytes(settings: Settings) -> float:

@@ -39,7 +39,7 @@ def advise(work: Workload, hardware: Hardware) -> Advice:
         settings = each.work.settings
         complications = settings.engine.zero_stage / 3 + sum(size > 1 for size in settings.parallel.sizes.values())
         complications += bool(settings.parallel.num_layers_per_virtual_pipeline_stage)
-        filled = each.footprint.peak / hardware.memory
+        filled = each.footprint.needed / hardware.memory
         risk = _FOR_ALL_THE_MEMORY * filled + _FOR_THAT_RISK * (filled > _NEARLY_FULL)
         weighted = each.seconds * (1 + risk + _FOR_A_COMPLICATION * complications)
         return settings.parallel.sequence_parallel_size > 1, weighted
@@ -76,7 +76,7 @@ def steps_to(suggestion: Suggestion, work: Workload) -> str:
     """Return what the user must do to get from `work` to the suggestion, and what memory that needs."""
     steps = [f"remove {' and '.join(suggestion.remove)}"] if suggestion.remove else []
     steps += [f"start {suggestion.work.ranks} ranks"] if suggestion.work.ranks != work.ranks else []
-    needs = readable(suggestion.footprint.peak)
+    needs = readable(suggestion.footprint.needed)
     if suggestion.work.offloads_any:
         needs += f", and {readable(suggestion.footprint.on_host)} of the host's memory for each rank"
     return f"{' and '.join([*steps, f'use {flags_to(suggestion.work, work)}'])}, which needs {needs}"

@@ -22,7 +22,7 @@ class Hardware:
     host_memory: float  # to which each rank may offload
 
     def fits(self, work: Workload, footprint: Footprint) -> bool:
-        return footprint.peak <= self.memory and not (work.offloads_any and footprint.on_host > self.host_memory)
+        return footprint.needed <= self.memory and not (work.offloads_any and footprint.on_host > self.host_memory)
 
 
 def rank_counts(work: Workload, card: Card) -> Iterator[int]:

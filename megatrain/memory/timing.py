@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from megatrain.memory.activations import element_bytes, kept_by_a_block, passes_of
-from megatrain.memory.footprint import keeps_fp32_sums, sent_element_bytes
-from megatrain.memory.model_sizes import ParamCounts, Part
+from megatrain.memory.model_sizes import Part
+from megatrain.memory.traffic import reduced_bytes, tensor_sums
 from megatrain.memory.workload import Workload
-from megatrain.models.own_layers import own_layers
+from megatrain.memory.zero import keeps_fp32_sums
 from megatrain.models.transformer import flops_for_a_key, product_flops
 from megatrain.utils.cards import Card
 
@@ -118,9 +118,9 @@ def _split_seconds(work: Workload, card: Card, part: Part) -> float:
     sweeps = 3 if settings.engine.recomputation == "full" else 2  # through each block, forward or backward
 
     # A block has two all-reduces, each of two rounds, or two all-to-alls around its attention or its experts.
-    own = own_layers(model).values()  # which instead all-reduce the result of each product
-    reduced = [*[hidden] * (2 - len(own)), *(feature * layer.traits.products for layer in own)]
-    seconds = sweeps * part.layers * 2 * sum(_round_seconds(card, size, tensor, 1) for size in reduced)
+    seconds = (
+        sweeps * part.layers * 2 * sum(_round_seconds(card, feature * each, tensor, 1) for each in tensor_sums(work))
+    )
     attended = feature * (model.query_size + model.key_size)
     seconds += sweeps * part.layers * 2 * _exchange_seconds(card, attended, parallel.sequence_parallel_size, 1)
     routed = hidden * model.topk
@@ -151,7 +151,7 @@ def _zero_seconds(work: Workload, card: Card, part: Part, compute: float) -> tup
         return seconds if work.device == "cpu" else max(seconds - behind, 0) + _NOT_HIDDEN * min(seconds, behind)
 
     backward = 2 / 3 * compute
-    gradients = _gradient_bytes(work, counts) / size
+    gradients = reduced_bytes(work, counts) / size
     offloaded = size * counts.trainable * work.share_of(counts) / _TO_THE_HOST if work.offloads("optimizer") else 0
     if stage == 3:  # each block is gathered for either pass, and its gradients are scattered
         sent = 2 * a_round(counts.parameters, part.layers) + a_round(gradients, part.layers)
@@ -162,27 +162,6 @@ def _zero_seconds(work: Workload, card: Card, part: Part, compute: float) -> tup
     if stage == 2:
         return unhidden(reduction, backward) + offloaded, weights
     return 0, (unhidden(reduction, backward) + weights + offloaded if stage else reduction)
-
-
-def _gradient_bytes(work: Workload, counts: ParamCounts) -> float:
-    """Return the bytes in a reduction of the gradients. An all-reduce counts twice, as a scatter and a gather."""
-    engine = work.settings.engine
-    if engine.bitwise:
-        return counts.bitwise_sum_bytes * (1 if engine.zero_stage and work.device != "cpu" else 2)
-    is_scattered = engine.zero_stage == 3 or keeps_fp32_sums(work)
-    return (1 if is_scattered else 2) * sent_element_bytes(work) * counts.trainable
-
-
-def sent_bytes(work: Workload) -> int:
-    """Return the gradients and weights that the busiest rank sends to its replicas in an iteration."""
-    stage, size = work.settings.engine.zero_stage, element_bytes(work.settings)
-    passes = passes_of(work.settings) if stage >= 2 else 1
-
-    def of_part(counts: ParamCounts) -> float:
-        weights = 2 * passes * counts.parameters if stage == 3 else counts.trainable if stage else 0
-        return (passes * _gradient_bytes(work, counts) + size * weights) * (1 - work.share_of(counts))
-
-    return round(max(of_part(part.counts) for part in work.parts))
 
 
 def _step_seconds(work: Workload, card: Card, part: Part) -> float:

@@ -19,6 +19,7 @@ from megatrain.models.products import multiply
 Kernel = Callable[[Tensor, Tensor | None, Tensor], tuple[Tensor, Tensor]]
 
 LOGITS_IN_A_CHUNK = {"cpu": 2**26, "cuda": 2**28}
+ALIGNMENT = 64
 _LOGITS_IN_A_CORES_CACHE = 2**19
 _LARGEST_SAFE_LOSS = 50  # fp32 ends at e^88, and the exponentials are yet to be multiplied
 expected_gradient: ContextVar[float] = ContextVar("expected_gradient", default=1.0)
@@ -129,7 +130,7 @@ def _softmax_over_ranks(
 
 def alignment_of(weight: Tensor) -> int:
     """Return the multiple to pad the vocabulary to. Fast products on a GPU, or in 16 bits, need aligned rows."""
-    return 1 if weight.is_cpu and weight.itemsize >= 4 else 64
+    return 1 if weight.is_cpu and weight.itemsize >= 4 else ALIGNMENT
 
 
 def rows_in_a_chunk(rows: int, vocabulary: int, device: str) -> int:

@@ -77,7 +77,7 @@ def minding_memory(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
     device = hardware.kind_of(ranks.device)
     work = workload_of(run_spec, ranks.size, device) if run_spec.model_source.is_built_empty else None
     room = hardware.memory_for_a_rank(ranks.device, ranks.local_size)
-    needed = footprint_of(work).peak if work else 0
+    needed = footprint_of(work).needed if work else 0
     if work and needed > room:
         say(f"warning: a rank may need {readable(needed)}; {_advice(work, ranks, room)}")
     try:

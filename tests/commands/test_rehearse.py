@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from megatrain.commands import plan
 from megatrain.commands.main import main
-from megatrain.memory.timing import sent_bytes
+from megatrain.memory.traffic import sent_bytes
 from tests.helpers import ROOT, TINY, command, train
 from tests.pair import FORKS
 

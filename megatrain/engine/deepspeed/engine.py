@@ -108,6 +108,7 @@ class DeepSpeedStepper(Stepper):
     def __init__(self, spec: PhaseSpec, placement: Placement, timers: Timers, config: dict[str, Any]) -> None:
         super().__init__(spec, placement, timers)
         self._stage = config["zero_optimization"]["stage"]
+        self._bucket = config["zero_optimization"]["reduce_bucket_size"]
         self._hooks += gather_blocks_whole(self.phase.module) if self._stage == 3 else []
         self._may_branch = self._mesh.replicas.size > 1 and not has_static_graph(self.phase.module)
         self._cleanup = ExitStack()
@@ -133,6 +134,7 @@ class DeepSpeedStepper(Stepper):
             norms.skip_gradient_norm(self._deepspeed.optimizer)
         if self._stage == 3 and is_all_on_gpu:
             stage3.scatter_without_copies(self._deepspeed.optimizer)
+            stage3.step_on_the_sums_in_place(self._deepspeed.optimizer)
             stage3.gather_small_weights_at_once(self._deepspeed.optimizer, self._mesh.replicas)
         gradients.skip_needless_copies(self._deepspeed.optimizer, self._mesh.replicas.size)
         if isinstance(self._deepspeed.optimizer, Stage12Optimizer) and self._deepspeed.optimizer.dtype != torch.float32:
@@ -186,7 +188,7 @@ class DeepSpeedStepper(Stepper):
         # Stages 2 and 3 reduce during the backward pass. Stage 1 also cuts its partition here, even on one rank.
         if self._stage == 1 or (self._stage == 0 and self._mesh.replicas.size > 1):
             with self._timers("all-reduce"):
-                self._deepspeed.allreduce_gradients()
+                self._deepspeed.allreduce_gradients(self._bucket)
 
     def _accumulated_gradient(self, parameter: Tensor) -> Tensor:
         """Return a parameter's gradient so far. Each of DeepSpeed's optimizers keeps it in a place of its own."""

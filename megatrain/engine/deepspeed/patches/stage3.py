@@ -1,6 +1,7 @@
-"""Patches of how ZeRO-3 on GPUs averages its gradients, and gathers its small weights."""
+"""Patches of how ZeRO-3 on GPUs averages and joins its gradients, and gathers its small weights."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -57,6 +58,19 @@ def _row_for_each_rank(gradients: Sequence[Tensor], ranks: int, width: int, dtyp
     if len({each.dtype for each in flat}) > 1:
         flat = [each.float() for each in flat]
     return torch_private.chunk_cat(flat, 0, ranks, out=rows) if flat else rows
+
+
+def step_on_the_sums_in_place(optimizer: Any) -> None:
+    """Spare the step its copy of up to a billion gradients. They already lie in order in one buffer."""
+
+    def joined(parts: Sequence[Tensor]) -> Tensor:
+        first, size = parts[0], sum(part.numel() for part in parts)
+        starts = accumulate((part.nbytes for part in parts), initial=first.data_ptr())
+        if all(part.data_ptr() == start for part, start in zip(parts, starts, strict=False)):
+            return first.as_strided([size], [1])
+        return flatten(parts)
+
+    flatten = patch(optimizer, "flatten", joined)
 
 
 def gather_small_weights_at_once(optimizer: Any, replicas: Ranks) -> None:
