@@ -3,7 +3,7 @@
     python -m tests.cuda --hollow python benchmarks/cuda_plan.py [--random SEED] [--count 10]
 
 It rehearses each file in recipes/ on the cards that it was planned for, under the null CUDA runtime, or else draws
-settings that fit a card. Of a pipeline it rehearses the first stage and the last, and takes the larger figures.
+settings that fit a card. Of a pipeline it rehearses a rank of each stage, and takes the largest figures.
 """
 
 import argparse
@@ -115,9 +115,9 @@ def main() -> None:
     print(f"| Flags | Reserved, GiB | `plan` | Error | Sent, GiB | `plan` | Error |\n{'| --- ' * 7}|")
     for flags in recipes() if options.random is None else islice(drawn(options.random), options.count):
         facts = planned(flags)
-        ends = [0, facts["ranks"] - 1] if facts["settings"]["pipeline_model_parallel_size"] > 1 else [0]
+        firsts = range(0, facts["ranks"], facts["ranks"] // facts["settings"]["pipeline_model_parallel_size"])
         try:
-            reserved, sent = map(max, zip(*(rehearsed(flags, rank) for rank in ends), strict=True))
+            reserved, sent = map(max, zip(*(rehearsed(flags, rank) for rank in firsts), strict=True))
             cells = f"{compared(facts['peak_memory_bytes'], reserved)} | {compared(facts['sent_bytes'], sent)}"
         except RuntimeError as error:
             cells = f"did not run: {error}"

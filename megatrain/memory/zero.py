@@ -146,7 +146,9 @@ def _gradients_on_streams(work: Workload, counts: ParamCounts) -> Gradients:
     if work.replicas == 1:
         return Gradients(summed=4 * own + size * bucket, at_step=at_step)
     # In 16 bits it widens one rank's part at a time. In fp32 it has this pass's sums beside the earlier ones.
-    beside = sent * min(own, at_once) if size < 4 else 4 * own * (work.settings.training.gradient_accumulation_steps > 1)
+    beside = (
+        sent * min(own, at_once) if size < 4 else 4 * own * (work.settings.training.gradient_accumulation_steps > 1)
+    )
     return Gradients(summed=2 * size * bucket, at_step=at_step, reducing=4 * own + beside)
 
 

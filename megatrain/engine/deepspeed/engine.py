@@ -139,6 +139,7 @@ class DeepSpeedStepper(Stepper):
         gradients.skip_needless_copies(self._deepspeed.optimizer, self._mesh.replicas.size)
         if isinstance(self._deepspeed.optimizer, Stage12Optimizer) and self._deepspeed.optimizer.dtype != torch.float32:
             gradients.sum_without_averaging(self._deepspeed.optimizer)
+            gradients.free_summed_gradients(self._deepspeed.optimizer)
             self._gradient_divisor = self._mesh.replicas.size
         self._overlap = None
         if isinstance(self._deepspeed.optimizer, BF16Optimizer):

@@ -21,6 +21,17 @@ def sum_without_averaging(optimizer: Any) -> None:
     patch(optimizer, "gradient_average", False)
 
 
+def free_summed_gradients(optimizer: Any) -> None:
+    """Have ZeRO-2 drop a 16-bit gradient once it is in its fp32 sum. It would hold any that overfills a bucket."""
+
+    def copy_and_free(parameter: Tensor, *group: int) -> None:
+        copy(parameter, *group)
+        parameter.grad = None
+
+    if optimizer.partition_gradients and not optimizer.cpu_offload:
+        copy = patch(optimizer, "copy_grads_in_partition", copy_and_free)
+
+
 def skip_needless_copies(optimizer: Any, ranks: int) -> None:
     """Spare ZeRO 1 and 2 the copies that change no value. On a CPU each is a pass over the whole model.
 
