@@ -9,7 +9,7 @@ setup: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[hf,eval,audio,s3,wandb,dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[hf,eval,fp8,audio,s3,wandb,dev]'
 	touch $@
 
 demo: $(READY)

@@ -17,6 +17,7 @@ from megatrain.distributed.launch import from_srun
 from megatrain.errors import InputError, MegatrainError, suggestion
 from megatrain.recipes.registry import RECIPES
 from megatrain.utils.files import discard_standard_output
+from megatrain.utils.torchao_import import hiding_torchao
 from megatrain.version import __version__
 
 _GRACE_SECONDS = 10
@@ -30,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     is_task_of_srun = False
     try:
         is_task_of_srun = bool(from_srun(os.environ))
-        with redacting_errors():
+        with redacting_errors(), hiding_torchao():
             _dispatch(words)
     except MegatrainError as error:
         error.args = (without_secrets_of(words, str(error)),)

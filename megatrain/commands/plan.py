@@ -88,7 +88,8 @@ def _within_reach_of(card: Card, run_spec: RunSpec) -> RunSpec:
     if card.has_bf16 or engine.precision in ("fp32", "fp16"):
         return run_spec
     if engine.precision == "bf16":
-        raise InputError("this card has no bf16 instructions; plan with --precision fp16 or fp32")
+        without = ", and no --fp8-format" if engine.fp8_format else ""
+        raise InputError(f"this card has no bf16 instructions; plan with --precision fp16 or fp32{without}")
     return run_spec.with_engine(precision="fp32")
 
 
@@ -211,6 +212,9 @@ def _lines(facts: dict[str, Any], work: Workload) -> list[str]:
     amount = f"{facts['tokens']:,} tokens" if facts["tokens"] else f"{facts['samples']:,} examples"
     offloaded = "".join(f", {what} offload" for what in ("optimizer", "param") if work.offloads(what))
     sharding = "DDP" if engine.engine == "ddp" else f"ZeRO-{engine.zero_stage}"
+    fp8 = f" with {engine.fp8_recipe} FP8" if engine.fp8_format else ""
+    if fp8 and not CARDS.get(facts.get("gpu", ""), STAND_INS[work.device]).has_fp8:
+        fp8 += " (emulated)"
     split = work.settings.parallel.describe()
     if (chunks := work.settings.parallel.chunks(work.settings.model.num_layers)) > 1:
         split += f", interleaved in {chunks} chunks"
@@ -222,7 +226,7 @@ def _lines(facts: dict[str, Any], work: Workload) -> list[str]:
         ("batch", describe_batch(training, work.settings.parallel, work.ranks)),
         (
             "layout",
-            f"{sharding}{offloaded}, {engine.precision}, {'compiled' if engine.compile else 'eager'}, "
+            f"{sharding}{offloaded}, {engine.precision}{fp8}, {'compiled' if engine.compile else 'eager'}, "
             f"{engine.recomputation.replace('none', 'no')} recomputation, on {facts.get('gpu', work.device)}",
         ),
         *([("split", split)] if split else []),

@@ -20,6 +20,7 @@ from megatrain.config.values import parse_ranges
 from megatrain.errors import InputError
 from megatrain.optim.registry import OPTIMIZERS
 from megatrain.tasks.registry import TABLE_TASKS
+from megatrain.utils.torchao_import import reveal_torchao
 
 _PRETRAINING_ONLY = {
     "data_path": "--train-data",
@@ -73,6 +74,7 @@ def check_combinations(settings: Settings, asked: Choices, deepspeed: DeepSpeedJ
     check_model(settings.model, asked)
     _check_engine(settings, asked, deepspeed)
     _check_bitwise(settings, asked, deepspeed)
+    _check_fp8(settings, asked, deepspeed)
     _check_communication(settings, deepspeed, ranks)
     _check_reports(settings, asked, ranks)
     check_benchmark_flags(asked)
@@ -188,6 +190,22 @@ def _check_bitwise(settings: Settings, asked: Choices, deepspeed: DeepSpeedJson)
             f'--bitwise keeps the weights and their step on one device, and {deepspeed.name} has "offload_{what}"; '
             "remove that, or use --no-bitwise"
         )
+
+
+def _check_fp8(settings: Settings, asked: Choices, deepspeed: DeepSpeedJson) -> None:
+    if not settings.engine.fp8_format:
+        refuse_any(asked, ["fp8_recipe"], "is for FP8; add --fp8-format hybrid")
+        return
+    given, precision = asked["fp8_format"], settings.engine.precision
+    without = "add --unset fp8-format" if given.kind == "kept" else "remove --fp8-format"
+    if disabled := deepspeed.disabled_precisions.get("bf16"):
+        raise InputError(f'{given} needs bf16, and contradicts {disabled}; set that key to "auto", or {without}')
+    if precision != "bf16":
+        other = asked.get("precision", f"the resumed run's {precision}")
+        raise InputError(f"{given} needs bf16, and contradicts {other}; use --bf16, or {without}")
+    reveal_torchao()
+    if find_spec("torchao") is None:
+        raise InputError(f"{given} needs the torchao package; install the fp8 extra: pip install '.[fp8]'")
 
 
 def _check_communication(settings: Settings, deepspeed: DeepSpeedJson, ranks: int) -> None:

@@ -146,6 +146,8 @@ def resolve(
         settled |= implied({"clip_grad": 0.0}, "--clip-grad-value")
     if "moe_loss_coeff" in asked and not asked["moe_loss_coeff"].value:
         inherited |= implied({"router_aux_loss_coef": 0.0}, "--moe-loss-coeff 0")
+    if "fp8_format" in asked:
+        inherited |= implied({"precision": "bf16"}, "--fp8-format")
     # Each source overrides those before it.
     choices = inherited | _family(preset | asked) | preset | settled | asked | implied(found or {}, "the data")
 

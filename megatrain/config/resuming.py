@@ -22,7 +22,7 @@ from megatrain.storage.paths import is_url
 
 # The curve does not depend on these, and the next start may have other hardware, folders and limits.
 _OF_ONE_START = {
-    *options_of(sections.ParallelSettings, sections.EngineSettings),
+    *options_of(sections.ParallelSettings, sections.EngineSettings).keys() - {"fp8_format", "fp8_recipe"},
     *("micro_batch_size", "gradient_accumulation_steps", "num_workers", "data_cache_path", "data_cache_mb"),
     *("config", "deepspeed_config", "unset", "save", "load", "save_buffer_mb", "distributed_timeout_minutes"),
     *("exit_interval", "exit_duration_in_mins", "reset_lr_schedule", "load_optim"),

@@ -291,6 +291,17 @@ class EngineSettings:
         "are short forms.",
         choices=["auto", "fp32", "bf16", "fp16"],
     )
+    fp8_format: str | None = option(
+        None,
+        "Train the blocks' matrix products in FP8, in a bf16 run. hybrid has gradients in e5m2, and the rest in e4m3. "
+        "It is emulated on a device with no FP8. A resume keeps it.",
+        choices=["e4m3", "hybrid"],
+    )
+    fp8_recipe: str = option(
+        "tensorwise",
+        "tensorwise has one scale for each factor of a product. rowwise has one for each row, and rounds less.",
+        choices=["tensorwise", "rowwise"],
+    )
     compile: bool | None = _rounding(
         None, "Compile the blocks and the loss. Default: if the run is long enough to gain, settled at the first start."
     )

@@ -2,6 +2,7 @@
 
 from megatrain.config.glm_markers import embedding_rows
 from megatrain.config.settings import Settings
+from megatrain.memory import fp8
 from megatrain.models.loss import ALIGNMENT, rows_in_a_chunk
 from megatrain.models.masks import LONGEST_DENSE, ROWS
 from megatrain.models.own_layers import own_layers
@@ -111,14 +112,16 @@ def _kept_until_backward(settings: Settings, device: str, has_experts: bool) -> 
     kept = kept_by_a_block(settings, device, has_experts, engine.recomputation)
     is_built_in = "feed_forward" not in own_layers(settings.model)
     if device == "cuda" and engine.compile and engine.recomputation == "none" and is_built_in:
-        kept -= element_bytes(settings) * _inner_features(settings, has_experts)
+        kept -= element_bytes(settings) * (
+            _inner_features(settings, has_experts) + fp8.features_not_kept(settings, has_experts)
+        )
     return kept
 
 
 def activation_bytes(settings: Settings, device: str, layers: int, routed: int, stage: int) -> float:
     """Return `kept_bytes`, with an allowance for one block's backward pass and for the ends of the model."""
     at_work = kept_by_a_block(settings, device, routed > 0) * (0.5 if settings.engine.recomputation == "none" else 1.5)
-    per_token = at_work / settings.parallel.sequence_parallel_size
+    per_token = (at_work + fp8.held_by_casts(settings, routed > 0)) / settings.parallel.sequence_parallel_size
     per_token += 3 * settings.model.hidden_size * element_bytes(settings)
     return kept_bytes(settings, device, layers, routed, stage) + _tokens(settings) * per_token
 
@@ -127,7 +130,8 @@ def in_a_backward_pass(settings: Settings, has_experts: bool) -> float:
     """Return what a block adds on a GPU: all that it computes again, and the gradients of its widest layer."""
     again = kept_by_a_block(settings, "cuda", has_experts) - _kept_until_backward(settings, "cuda", has_experts)
     widest = _inner_features(settings, has_experts) * (2 if settings.model.is_gated else 1)
-    return _tokens(settings) * (again + element_bytes(settings) * widest) / settings.parallel.sequence_parallel_size
+    added = again + element_bytes(settings) * widest + fp8.held_by_casts(settings, has_experts)
+    return _tokens(settings) * added / settings.parallel.sequence_parallel_size
 
 
 def at_the_loss(settings: Settings) -> float:

@@ -6,6 +6,7 @@ docs/planning.md states the model, and benchmarks/published.py measures its erro
 from dataclasses import dataclass
 from statistics import fmean
 
+from megatrain.memory import fp8
 from megatrain.memory.activations import element_bytes, kept_by_a_block, passes_of
 from megatrain.memory.model_sizes import Part
 from megatrain.memory.traffic import reduced_bytes, tensor_sums
@@ -78,7 +79,7 @@ def _pass_seconds(work: Workload, card: Card, part: Part) -> float:
     again = {"none": 0, "selective": 0, "full": 1}[settings.engine.recomputation]  # forward passes of the products
 
     # The FLOPs of one token's forward pass. Frozen weights need no gradient, which is half of the backward pass.
-    in_blocks = product_flops(model, part.layers, part.routed)
+    in_blocks = product_flops(model, part.layers, part.routed) - fp8.flops_spared(settings, card, part)
     in_head = 2 * model.hidden_size * model.vocab_size * part.is_last
     products = (in_blocks + in_head) * (2 + counts.trainable / counts.parameters) + in_blocks * again
     length = settings.data.seq_length
@@ -99,6 +100,7 @@ def _pass_seconds(work: Workload, card: Card, part: Part) -> float:
     # Each pass reads the weights twice, writes a gradient, and adds that to a sum in fp32.
     summed = counts.trainable * (work.share_of(counts) if settings.engine.zero_stage > 1 else 1)
     moved += 2 * size * (counts.parameters + counts.trainable) + 8 * summed
+    moved += fp8.moved_by_casts(settings, part, tokens) * repeated
 
     seconds = tokens * flops / parts / _peak(work, card) + moved / _delivered(card.memory_rate)
     hooked = 2 if settings.engine.zero_stage == 3 else 1  # its hooks run on the host

@@ -30,6 +30,7 @@ _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _PRODUCTS = [
     torch.ops.aten.mm.default,
     torch.ops.aten.addmm.default,
+    torch_private.SCALED_PRODUCT,
     torch.ops.megatrain.attend_by_rows.default,
     torch.ops.megatrain.onednn_product.default,
     torch.ops.megatrain.grouped_product.default,

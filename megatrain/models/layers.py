@@ -59,11 +59,13 @@ def initialising_by(initialiser: Callable[[nn.Linear], object]) -> Iterator[None
 class Linear(nn.Linear):
     """An `nn.Linear` that tensor ranks can divide. In the built-in model, it starts as that model's weights do."""
 
+    training_product: Callable[[Tensor, Tensor, Tensor | None], Tensor] = staticmethod(linear)  # which FP8 replaces
+
     def reset_parameters(self) -> None:
         _initialiser.get()(self)
 
     def forward(self, x: Tensor) -> Tensor:
-        product = linear if self.training else F.linear  # so that logits round as those of `transformers` do
+        product = self.training_product if self.training else F.linear  # so that logits round as in `transformers`
         return product(x, self.weight, self.added_bias())
 
     def added_bias(self) -> Tensor | None:

@@ -21,6 +21,7 @@ from megatrain.engine.stepper import PhaseSpec
 from megatrain.errors import InputError
 from megatrain.memory.model_sizes import ParamCounts, count_parameters
 from megatrain.models.compile import prepare_compiler, tune
+from megatrain.models.fp8.layers import Fp8Layers, training_in_fp8
 from megatrain.models.lora import InitialUpdates
 from megatrain.monitor.timers import Timers
 from megatrain.optim.loss_scale import LossScale
@@ -45,6 +46,7 @@ class ModelBundle:
     phases: Sequence[PhaseSpec]
     timers: Timers
     base: Base | None  # which keeps the frozen tensors, so that checkpoints need not
+    fp8: Fp8Layers | None
 
     @property
     def names_in_base(self) -> set[str]:
@@ -72,6 +74,10 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
         loaded = set(shapes_of(model))
         if weights and start_point.pretrained:
             loaded = choose_tensors(weights, shapes_of(model), run_spec.data.labels, settings.checkpoints, say)
+        fp8 = None
+        if settings.engine.fp8_format:
+            with ranks.together():
+                fp8 = cleanup.enter_context(training_in_fp8(model, settings.engine, ranks.device))
         with torch.device(residence.device):
             add_lora(model, settings.freezing, start_point.checkpoint)
         base = _freeze(model, run_spec, loaded - grown_tensors(weights))
@@ -106,7 +112,7 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
         engine.load_weights(WarmStart(weights, initial, loaded) if weights else initial)
         meanwhile.shutdown()
         with residence.training(model, engine, closing.close):
-            yield ModelBundle(model, whole, engine, backend, phase_specs, timers, base)
+            yield ModelBundle(model, whole, engine, backend, phase_specs, timers, base, fp8)
 
 
 @contextmanager

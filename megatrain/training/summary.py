@@ -5,10 +5,11 @@ from typing import Any
 from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.layouts import describe_batch
 from megatrain.config.options import flag_of
-from megatrain.config.settings import ScheduleSettings
+from megatrain.config.settings import EngineSettings, ScheduleSettings
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.stepper import PhaseSpec
 from megatrain.models.calling import settings_of
+from megatrain.models.fp8.layers import Fp8Layers
 from megatrain.parallel.pipeline import layers_by_stage
 from megatrain.parallel.schedule import idle_share
 from megatrain.training.bitwise import rounding_notice
@@ -17,6 +18,7 @@ from megatrain.training.run_spec import RunSpec
 from megatrain.training.trainer import Trainer
 from megatrain.training.validation.best_model import BestModel
 from megatrain.utils import hardware
+from megatrain.utils.wording import counted
 from megatrain.version import __version__
 
 
@@ -77,6 +79,8 @@ def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
         "TF32" if engine.tf32 and ranks.device.type == "cuda" else "",
         f"on {hardware.describe(ranks.device)}",
     )
+    if fp8 := bundle.fp8:
+        rows["FP8"] = _fp8(fp8, engine)
     if (stages := settings.parallel.pipeline_model_parallel_size) > 1:
         chunks = settings.parallel.chunks(model.num_layers)
         layers = ", ".join(str(len(own)) for own in layers_by_stage(model, stages, has_head=not data.labels))
@@ -110,6 +114,15 @@ def _length(run_spec: RunSpec) -> str:
     most = "up to " if len(data.training.sources) > 1 else ""
     amount = f"{samples * data.tokens_per_sample:,} tokens" if data.tokens_per_sample else f"{samples:,} examples"
     return f"{training.train_iters:,} iterations, {amount}, {most}{max(run_spec.passes):,.2f} passes over the data"
+
+
+def _fp8(layers: Fp8Layers, engine: EngineSettings) -> str:
+    text = f"{engine.fp8_format}, {engine.fp8_recipe}, in {counted(layers.count, 'linear layer')} of the blocks"
+    if layers.left_out:
+        text += f"; not in {', '.join(layers.left_out)}"
+    if layers.is_emulated:
+        return f"{text}; emulated, since this device has no FP8, and so slower than bf16"
+    return text if engine.compile else f"{text}; add --compile, or the casts may cost more than FP8 gains"
 
 
 def _optimizer(spec: PhaseSpec) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from megatrain.errors import InputError, suggestion
 from megatrain.utils.seeds import derive_seed
+from megatrain.utils.torchao_import import reveal_torchao
 
 
 def import_named(reference: str, flag: str) -> Any:
@@ -20,6 +21,7 @@ def import_named(reference: str, flag: str) -> Any:
     if module_name not in sys.modules:
         spec = importlib.util.spec_from_file_location(module_name, path)
         assert spec and spec.loader
+        reveal_torchao()
         sys.path.append(str(path.parent))  # so that it can import its neighbours
         sys.modules[module_name] = importlib.util.module_from_spec(spec)
         try:

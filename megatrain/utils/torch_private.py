@@ -37,6 +37,7 @@ cpu_has_amx = torch.cpu._is_amx_tile_supported
 NormBase = _NormBase  # the base class of the batch and instance norms
 AttentionOutputLinear = NonDynamicallyQuantizableLinear  # the output layer of `nn.MultiheadAttention`
 
+SCALED_PRODUCT = torch.ops.aten._scaled_mm.default  # of two factors in FP8
 ATTENTION_KERNELS = [
     torch.ops.aten._scaled_dot_product_flash_attention.default,
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,

@@ -136,7 +136,7 @@ class Trials:
     def precision(self) -> str:
         """The trials' precision: fp32 unless another is asked for, since rounding would hide a small fault."""
         choice = self._request.choices.get("precision")
-        return choice.value if choice else "fp32"
+        return choice.value if choice else "bf16" if self._asked("fp8_format") else "fp32"
 
     def _asked(self, name: str) -> int | None:
         choices = self._request.choices

@@ -59,7 +59,12 @@ def _grouped_product(left, right, ends, *unused, **more_unused):
     return product
 
 
+def _scaled_product(left, right, left_scale, right_scale, *unused, **more_unused):
+    return (left.float() * left_scale) @ (right.float() * right_scale)
+
+
 _TWINS = {
+    "_scaled_mm": _scaled_product,
     "_grouped_mm": _grouped_product,
     "_softmax": lambda values, dim, widens: values.softmax(dim),
     "_log_softmax": lambda values, dim, widens: values.log_softmax(dim),

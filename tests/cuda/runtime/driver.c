@@ -25,6 +25,9 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *is_ac
   return ANSWER(is_active, 1);
 }
 
+// NVRTC, which compiles some of torch's eager kernels such as exp2, asks for this, and can do without.
+CUresult cuGetExportTable(const void **table, const CUuuid *name) { return CUDA_ERROR_NOT_SUPPORTED; }
+
 // It is asked only for the address that a pointer has on the card.
 CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr pointer) {
   return ANSWER((CUdeviceptr *)value, pointer);
