@@ -2,7 +2,7 @@
 
     python -m tests.cuda --hollow python benchmarks/cuda_plan.py [--random SEED] [--count 10]
 
-It rehearses each file in recipes/ on the cards that it was planned for, under the null CUDA runtime, or else draws
+It rehearses each file in recipes/ on the cards that it was planned for, or else draws
 settings that fit a card. Of a pipeline it rehearses a rank of each stage, and takes the largest figures.
 """
 
@@ -25,7 +25,6 @@ from megatrain.engine.contract import StepResult
 from megatrain.models.initial_weights import InitialWeights
 from megatrain.rehearsal.measuring import Measuring
 from megatrain.training.trainer import Trainer
-from tests.cuda import IS_HOLLOW
 
 ROOT = Path(__file__).parent.parent
 MEASURED = "measured:"
@@ -89,7 +88,13 @@ def rehearse(flags: list[str]) -> None:
         assert not result.skipped, "a skipped iteration takes no step"
         measure(measuring, trainer, result)
         if trainer.progress.iteration == 2:
-            print(MEASURED, torch.cuda.max_memory_reserved(), measuring.facts["bytes_sent"], flush=True)
+            print(
+                MEASURED,
+                torch.cuda.max_memory_reserved(),
+                measuring.facts["bytes_sent"],
+                file=sys.__stdout__,
+                flush=True,
+            )
             os._exit(0)
 
     Measuring.on_iteration_end = report  # type: ignore[method-assign, assignment]
@@ -108,8 +113,8 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=10, help="of the settings to draw")
     parser.add_argument("--side", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not IS_HOLLOW:
-        parser.error("run it under `python -m tests.cuda --hollow`")
+    if not torch.cuda.is_available() or os.environ.get("NULL_CUDA_HOLLOW") == "0":
+        parser.error("run it on a card, or under `python -m tests.cuda --hollow`")
     if options.side:
         rehearse(options.side)
     print(f"| Flags | Reserved, GiB | `plan` | Error | Sent, GiB | `plan` | Error |\n{'| --- ' * 7}|")

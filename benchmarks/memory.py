@@ -117,8 +117,7 @@ def compare(ranks: int, config: str, flags: str, folder: Path) -> tuple[float, f
     plan = json.loads(output_of("-m", "megatrain", "plan", "--json", "--ranks", ranks, *words))
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] * (ranks > 1)
     peaks = re.findall(r"peak MB: ([\d.]+)", output_of(*launcher, __file__, "--train", *words))
-    outside_torch = plan["memory_bytes"]["runtime"] * (plan["device"] == "cuda")
-    return (plan["peak_memory_bytes"] - outside_torch) / 2**20, max(map(float, peaks))
+    return plan["peak_memory_bytes"] / 2**20, max(map(float, peaks))
 
 
 def train(words: list[str]) -> None:

@@ -166,8 +166,6 @@ def _pool_on_a_card(work: Workload, part: Part, gradients: Gradients) -> tuple[f
     ]
     if keeps_fp32_sums(work) and work.replicas == 1:  # at start-up, DeepSpeed copies the one bucket of all weights
         moments.append(size * counts.trainable)
-    if settings.engine.zero_stage == 3 and not work.offloads_any:  # and here it leaves gaps as it widens them
-        moments.append(size * min(counts.trainable * work.share_of(counts), 1e9))
     return kept + max(ends + logits, at_work), max(moments) * (1 + _UNUSED["cuda"])
 
 

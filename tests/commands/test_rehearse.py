@@ -5,9 +5,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch.distributed as dist
 
-from megatrain.commands import plan
 from megatrain.commands.main import main
-from megatrain.memory.traffic import sent_bytes
 from tests.helpers import ROOT, TINY, command, train
 from tests.pair import FORKS
 
@@ -93,11 +91,16 @@ def test_plan_knows_what_a_bitwise_rank_sends(stage):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", range(3))
-def test_plan_counts_gradients_as_they_are_sent(stage, monkeypatch):
-    run = {"preset": "tiny", "vocab-size": 4000, "micro-batch-size": 1, "global-batch-size": 16, "zero-stage": stage}
+@pytest.mark.parametrize(
+    "layout",
+    [
+        *({"zero-stage": stage} for stage in range(4)),
+        {"tensor-model-parallel-size": 2, "recompute-granularity": "full"},
+        {"sequence-parallel-size": 2},
+    ],
+    ids=str,
+)
+def test_plan_counts_what_a_rank_sends(layout):
+    run = {"preset": "tiny", "vocab-size": 4000, "micro-batch-size": 1, "global-batch-size": 16, **layout}
     run |= {"ranks": 8, "precision": "bf16", "seq-length": 8}
-    counted, timing_of = [], plan.timing_of
-    monkeypatch.setattr(plan, "timing_of", lambda work, card: counted.append(sent_bytes(work)) or timing_of(work, card))
-    command("plan", gpu="h100", **run)
-    assert counted[0] == pytest.approx(rehearse(**run)["bytes_sent"], rel=0.02)
+    assert command("plan", **run)["sent_bytes"] == pytest.approx(rehearse(**run)["bytes_sent"], rel=0.02)
