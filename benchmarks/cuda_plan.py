@@ -99,7 +99,7 @@ def rehearse(flags: list[str]) -> None:
 
     Measuring.on_iteration_end = report  # type: ignore[method-assign, assignment]
     InitialWeights.read = lambda self, name, start, stop: torch.empty(stop - start)  # type: ignore[method-assign]
-    megatrain(["rehearse", *flags])
+    sys.exit(megatrain(["rehearse", *flags]))
 
 
 def compared(expected: int, found: int) -> str:

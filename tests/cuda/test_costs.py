@@ -27,17 +27,14 @@ RUN = SIZES | {"micro_batch_size": 4, "global_batch_size": 32, "precision": "bf1
     ids=str,
 )
 def test_plan_knows_what_the_allocator_reserves_and_what_a_rank_sends(layout):
-    run = RUN | {"compile": False} | layout
+    run = RUN | layout
     script = Path(__file__).parents[2] / "benchmarks" / "cuda_plan.py"
     hollow = os.environ | {"NULL_CUDA_HOLLOW": "1"}
     said = subprocess.check_output([sys.executable, script, "--side", *flags(**run)], env=hollow, text=True)
     reserved, sent = map(int, said.partition("measured:")[2].split())
     plan = command("plan", gpu="h100", memory_budget="1MB", **run)
     assert plan["peak_memory_bytes"] == pytest.approx(reserved, rel=0.05)
-    if "pipeline_model_parallel_size" in layout:  # the last stage sends more than this first one
-        assert sent < plan["sent_bytes"] < 1.2 * sent
-    else:
-        assert plan["sent_bytes"] == pytest.approx(sent, rel=0.01)
+    assert plan["sent_bytes"] == pytest.approx(sent, rel=0.01)
 
 
 def test_each_kernel_is_charged_what_it_moves_or_multiplies():

@@ -133,9 +133,7 @@ class DeepSpeedStepper(Stepper):
         else:
             norms.skip_gradient_norm(self._deepspeed.optimizer)
         if self._stage == 3 and is_all_on_gpu:
-            stage3.scatter_without_copies(self._deepspeed.optimizer)
-            stage3.step_on_the_sums_in_place(self._deepspeed.optimizer)
-            stage3.gather_small_weights_at_once(self._deepspeed.optimizer, self._mesh.replicas)
+            stage3.spare_copies(self._deepspeed.optimizer, self._mesh.replicas)
         gradients.skip_needless_copies(self._deepspeed.optimizer, self._mesh.replicas.size)
         if isinstance(self._deepspeed.optimizer, Stage12Optimizer) and self._deepspeed.optimizer.dtype != torch.float32:
             gradients.sum_without_averaging(self._deepspeed.optimizer)

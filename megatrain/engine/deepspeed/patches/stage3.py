@@ -14,7 +14,14 @@ from megatrain.engine.deepspeed.patches import patch, patched
 from megatrain.utils import torch_private
 
 
-def scatter_without_copies(optimizer: Any) -> None:
+def spare_copies(optimizer: Any, replicas: Ranks) -> None:
+    _scatter_without_copies(optimizer)
+    _reduce_small_gradients_last(optimizer)
+    _step_on_the_sums_in_place(optimizer)
+    _gather_small_weights_at_once(optimizer, replicas)
+
+
+def _scatter_without_copies(optimizer: Any) -> None:
     """Take over the reduction, unless the user's config has it in 16 bits or quantised.
 
     DeepSpeed would widen, interleave and divide whole gradients, each in a pass of its own, and send them in fp32. But
@@ -60,7 +67,27 @@ def _row_for_each_rank(gradients: Sequence[Tensor], ranks: int, width: int, dtyp
     return torch_private.chunk_cat(flat, 0, ranks, out=rows) if flat else rows
 
 
-def step_on_the_sums_in_place(optimizer: Any) -> None:
+def _reduce_small_gradients_last(optimizer: Any) -> None:
+    """Hold back those of norms and biases until a pass ends. A matrix that shared their bucket would be copied."""
+    waiting: dict[Tensor, None] = {}
+
+    def on_gradient(parameter: Any) -> None:
+        if parameter.ds_persist and len(parameter.ds_shape) < 2:
+            waiting[parameter] = None
+        else:
+            reduce(parameter)
+
+    def on_end_of_pass() -> None:
+        for parameter in waiting:
+            reduce(parameter)
+        waiting.clear()
+        end_pass()
+
+    reduce = patch(optimizer, "reduce_independent_p_g_buckets_and_remove_grads", on_gradient)
+    end_pass = patch(optimizer, "independent_gradient_partition_epilogue", on_end_of_pass)
+
+
+def _step_on_the_sums_in_place(optimizer: Any) -> None:
     """Spare the step its copy of up to a billion gradients. They already lie in order in one buffer."""
 
     def joined(parts: Sequence[Tensor]) -> Tensor:
@@ -73,7 +100,7 @@ def step_on_the_sums_in_place(optimizer: Any) -> None:
     flatten = patch(optimizer, "flatten", joined)
 
 
-def gather_small_weights_at_once(optimizer: Any, replicas: Ranks) -> None:
+def _gather_small_weights_at_once(optimizer: Any, replicas: Ranks) -> None:
     """Gather in one collective the norms and biases that stay whole between steps. DeepSpeed has one for each."""
     weights = optimizer.persistent_parameters
     if replicas.size == 1 or {each.ds_tensor.dtype for each in weights} != {optimizer.dtype}:
