@@ -21,6 +21,7 @@ from megatrain.config.settings import Settings
 from megatrain.convert.families.registry import targets_for
 from megatrain.models.transformer import flops_per_token
 from megatrain.utils import hardware
+from megatrain.utils.torchao_import import hiding_torchao
 
 RATE, DECAY, CLIP = 1e-4, 0.1, 1.0
 TORCHTITANS_MODELS = {"llama3-1b": "1B", "llama3-8b": "8B"}
@@ -123,6 +124,7 @@ def _job(case: Case, steps: int) -> dict[str, Any]:
     return sizes | {"rate": RATE, "decay": DECAY, "clip": CLIP, "precision": PRECISION}
 
 
+@hiding_torchao()  # an extra of ours, which `transformers` would take the time to import
 def run_plain_loop(case: Case, steps: int, folder: Path, end_step: Callable[[], None] = end_turn) -> None:
     """The model and its loss compiled whole, under autocast, with torch's fused AdamW."""
     import transformers

@@ -52,8 +52,8 @@ def kept_by_a_block(settings: Settings, device: str, has_experts: bool, recomput
         elements += 2 * (norm - 1) * w
     if has_experts:  # what goes to the experts, and what comes back
         elements += 2 * copies * w
-    if settings.parallel.sequence_parallel_size > 1:  # attention's tensors, rearranged
-        elements += 2 * (q + k)
+    if settings.parallel.sequence_parallel_size > 1:  # attention's output in both orders, and no unrotated heads
+        elements += q - (q + k if model.use_rotary_position_embeddings and not model.qk_layernorm else 0)
     if _has_dense_mask(settings, device) and (length <= LONGEST_DENSE or model.block_lm):  # a row of it
         elements += length
     kept = size * elements + (2 * 4 * model.num_experts if has_experts else 0)  # the router's scores, in fp32

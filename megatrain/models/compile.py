@@ -155,11 +155,11 @@ def prepare_compiler(host: int) -> None:
 def _recompute_activation_functions(model: nn.Module) -> None:
     """Keep only the input of each feed-forward layer's activation function, which saves about a fifth of a block's.
 
-    The kernel that computes its gradient reads that input anyway, and writes the output again as well.
+    The backward pass reads that input anyway, so the output costs little more than to write it again.
     """
     for layer in model.modules():
         if isinstance(layer, FeedForward):
-            vars(layer)["activate"] = partial(checkpoint, layer.activate, use_reentrant=False, preserve_rng_state=False)
+            layer.recomputes_activation = True
 
 
 def _keeping_products(forward: Forward) -> Forward:

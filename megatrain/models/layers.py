@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from megatrain.config.model import ModelSettings
 from megatrain.models.products import linear
@@ -97,6 +98,8 @@ def make_norm(settings: ModelSettings, width: int | None = None) -> nn.Module:
 class FeedForward(nn.Module):
     """The built-in feed-forward layer: `up` to the `inner` features, then `activate`, then `out`."""
 
+    recomputes_activation = False  # in the backward pass, instead of keeping its output
+
     def __init__(self, settings: ModelSettings, inner: int | None = None) -> None:
         super().__init__()
         inner = inner or settings.ffn_hidden_size
@@ -111,6 +114,11 @@ class FeedForward(nn.Module):
         return self.out(self.activate(self.up(x)))
 
     def activate(self, x: Tensor) -> Tensor:
+        if self.recomputes_activation:
+            return checkpoint(self._activate, x, use_reentrant=False, preserve_rng_state=False)
+        return self._activate(x)
+
+    def _activate(self, x: Tensor) -> Tensor:
         if not self.gated:
             return self._activation(x)
         gate, value = x.chunk(2, dim=-1)
