@@ -34,7 +34,8 @@ def main() -> None:
         facts = {name: measuring.facts[name] for name in ("graphs", "graph_breaks")}
         facts["products"] = {name: costs for name, costs in bill.items() if costs["flops"] and "attention" not in name}
         facts["moved_bytes"] = sum(costs["moved"] for costs in bill.values())
-        print(json.dumps(facts | {"reserved_bytes": torch.cuda.max_memory_reserved()}), flush=True)
+        facts["reserved_bytes"] = torch.cuda.max_memory_reserved()
+        print(json.dumps(facts), file=sys.__stdout__, flush=True)  # a rehearsal sends the rest to stderr
         os._exit(0)
 
     Measuring.on_iteration_end = report  # type: ignore[method-assign, assignment]

@@ -55,6 +55,12 @@ def test_each_product_of_the_blocks_is_one_scaled_mm(corpus, in_bf16, products, 
     assert compiler_counts()[1] == breaks
 
 
+def test_compiled_ddp_casts_its_fp32_weights(corpus, products):
+    run = BF16 | {"config": None, "engine": "ddp"}
+    assert_close(train(corpus, fp8_format="hybrid", compile=True, **run).losses, train(corpus, **run).losses, 3e-2)
+    assert len(products) == PRODUCTS
+
+
 def test_tensor_ranks_whose_parts_are_not_aligned(corpus, in_bf16, pair):
     assert_close(pair(train, corpus, "zero3", fp8_format="hybrid", **BF16, **TENSOR).losses, in_bf16, 3e-2)
 
@@ -71,7 +77,7 @@ def test_a_compiled_table_task_with_any_count_of_tokens(base, files, products):
 
 
 def test_an_a100_emulates_it_and_says_so(corpus):
-    code = f"from tests.helpers import train; train({str(corpus)!r}, fp8_format='hybrid', **{BF16})"
+    code = f"from tests.helpers import train; train({str(corpus)!r}, None, engine='ddp', fp8_format='hybrid', **{BF16})"
     command = [sys.executable, "-m", "tests.cuda", "--gpu", "a100", "python", "-c", code]
     assert "emulated" in subprocess.run(command, check=True, capture_output=True, text=True).stdout
 

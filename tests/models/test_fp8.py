@@ -10,13 +10,15 @@ from torch import nn
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 from megatrain import InputError
+from megatrain.config.settings import EngineSettings
 from megatrain.models.fp8 import product
+from megatrain.models.fp8.layers import training_in_fp8
 from tests import chat_styles
 from tests.comparing import assert_close, largest_gap
 from tests.engine.bitwise.runs import differences, engine, outcome, trained
 from tests.engine.test_own_models import Network, examples, mean_step
 from tests.helpers import TINY, command, finetune, flags, record, settings_of, stored_tensors, train, write_rows
-from tests.parallel.layouts import GPT, MIXTURE, PIPELINE, SEQUENCE, TENSOR
+from tests.parallel.layouts import EXPERT, GPT, MIXTURE, PIPELINE, SEQUENCE, TENSOR
 
 BF16 = {"precision": "bf16", "train_iters": 3, "global_batch_size": 4}
 FP8 = BF16 | {"fp8_format": "hybrid"}
@@ -93,6 +95,12 @@ def test_a_split_model_follows_the_curve(corpus, alone, pair, split):
     assert largest_gap(curve.losses, pair(train, corpus, "zero1", **GPT | BF16, **split).losses) > 1e-4
 
 
+@pytest.mark.slow
+def test_experts_on_two_ranks_follow_the_curve(corpus, pair):
+    run = MIXTURE | FP8 | {"moe_shared_expert_intermediate_size": 16}
+    assert_close(pair(train, corpus, "zero1", **run, **EXPERT).losses, train(corpus, **run).losses, 2e-2)
+
+
 @pytest.mark.parametrize("recomputation", ["selective", "full"])
 @pytest.mark.slow
 def test_recomputation_changes_no_number(corpus, alone, recomputation):
@@ -152,6 +160,17 @@ def test_a_users_model_is_given_back_plain(casts):
     model = Network()
     record(model=model, forward_step=mean_step, train_data=examples(4), **FP8)
     assert casts and not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.slow
+def test_gpt2s_transposed_layers_compute_what_they_did(tmp_path):
+    model, _ = chat_styles.saved_model(tmp_path, "gpt2", resid_pdrop=0.0, attn_pdrop=0.0, embd_pdrop=0.0)
+    tokens = torch.arange(10)[None]
+    exact = model(tokens).logits
+    with training_in_fp8(model, EngineSettings(fp8_format="e4m3"), torch.device("cpu")) as layers:
+        assert (layers.count, layers.left_out) == (8, [])
+        assert torch.equal(model(tokens).logits, exact)
+        assert 0 < (model.train()(tokens).logits - exact).norm() / exact.norm() < 0.2
 
 
 def test_a_model_with_no_linear_layer_is_refused():
