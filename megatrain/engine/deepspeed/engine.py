@@ -120,25 +120,8 @@ class DeepSpeedStepper(Stepper):
                 model=self.objective, optimizer=self._optimizer, config=config, mpu=mpu_of(self._mesh)
             )
         self._deepspeed.enable_backward_allreduce = self._stage >= 2
-        # On a CPU, where a wait costs nothing, and with offloading, ZeRO's own norm and streams are left as they are.
-        offloads = is_offloaded(config, "optimizer") or is_offloaded(config, "param")
-        is_all_on_gpu = self._mesh.world.device.type == "cuda" and not offloads
         self._without_waits: Callable[[], AbstractContextManager[None]] = nullcontext
-        is_zero = isinstance(self._deepspeed.optimizer, Stage12Optimizer | Stage3Optimizer)
-        if is_zero and is_all_on_gpu:
-            self._without_waits = partial(streams.without_host_waits, self._deepspeed.optimizer)
-        if is_zero and not is_all_on_gpu:
-            norms.correct_gradient_norm(self._deepspeed.optimizer)
-            self._norm_in_step = self._zeros_norm
-        else:
-            norms.skip_gradient_norm(self._deepspeed.optimizer)
-        if self._stage == 3 and is_all_on_gpu:
-            stage3.spare_copies(self._deepspeed.optimizer, self._mesh.replicas)
-        gradients.skip_needless_copies(self._deepspeed.optimizer, self._mesh.replicas.size)
-        if isinstance(self._deepspeed.optimizer, Stage12Optimizer) and self._deepspeed.optimizer.dtype != torch.float32:
-            gradients.sum_without_averaging(self._deepspeed.optimizer)
-            gradients.free_summed_gradients(self._deepspeed.optimizer)
-            self._gradient_divisor = self._mesh.replicas.size
+        self._patch(self._deepspeed.optimizer, is_offloaded(config, "optimizer") or is_offloaded(config, "param"))
         self._overlap = None
         if isinstance(self._deepspeed.optimizer, BF16Optimizer):
             self._overlap = OverlappedReduction(self._deepspeed, self.trainable, placement, not self._may_branch)
@@ -149,6 +132,26 @@ class DeepSpeedStepper(Stepper):
                 self._deepspeed.optimizer, self.phase.module, names, self._mesh.replicas
             )
         self._register_shards(find_shards(self.parameters, self._deepspeed.optimizer, self._stage, self._mesh.replicas))
+
+    def _patch(self, optimizer: Any, offloads: bool) -> None:
+        """Spare DeepSpeed's optimizer its waits, copies and roundings."""
+        # On a CPU, where a wait costs nothing, and with offloading, ZeRO's own norm and streams are left as they are.
+        is_all_on_gpu = self._mesh.world.device.type == "cuda" and not offloads
+        is_zero = isinstance(optimizer, Stage12Optimizer | Stage3Optimizer)
+        if is_zero and is_all_on_gpu:
+            self._without_waits = partial(streams.without_host_waits, optimizer)
+        if is_zero and not is_all_on_gpu:
+            norms.correct_gradient_norm(optimizer)
+            self._norm_in_step = self._zeros_norm
+        else:
+            norms.skip_gradient_norm(optimizer)
+        if self._stage == 3 and is_all_on_gpu:
+            stage3.spare_copies(optimizer, self._mesh.replicas)
+        gradients.skip_needless_copies(optimizer, self._mesh.replicas.size)
+        if isinstance(optimizer, Stage12Optimizer) and optimizer.dtype != torch.float32:
+            gradients.sum_without_averaging(optimizer)
+            gradients.free_summed_gradients(optimizer)
+            self._gradient_divisor = self._mesh.replicas.size
 
     def call(self, batch: MicroBatch, forward_override: Callable[..., Any] | None = None) -> Any:
         return self._deepspeed(batch, forward_override)
