@@ -2,10 +2,10 @@
 
     python -m tests.cuda --hollow --torch 2.16.0 python benchmarks/cuda_cost.py [--models gpt2] [--profile]
 
-It runs under the null CUDA runtime, at full size, with one pass in bf16 and no recomputation. megatrain has its
-defaults. Llama 8B is the first of 8 ranks, under ZeRO-3 or FSDP. torchtitan has no GPT, so a compiled plain loop takes
-its place for those. Its CUDA graphs are off, so that its kernels can be counted. Every side's allocator has expandable
-segments. docs/performance.md says what each column counts.
+It runs under the null CUDA runtime, at full size, with one pass in bf16. No side is asked to recompute, and megatrain
+has its defaults. Llama 8B is the first of 8 ranks, under ZeRO-3 or FSDP. torchtitan has no GPT, so a compiled plain
+loop takes its place for those. Its CUDA graphs are off, so that its kernels can be counted. Every side's allocator has
+expandable segments. docs/performance.md says what each column counts.
 """
 
 import argparse

@@ -19,3 +19,13 @@ def test_only_older_objects_are_hidden_from_the_collector_and_only_for_a_while()
         assert gc.isenabled() and older() and not newer()
     gc.collect()
     assert not older()
+
+
+def test_what_was_garbage_before_is_not_kept_for_the_run():
+    gc.disable()
+    try:
+        earlier = weakref.ref(Cycle())
+        with ExitStack() as run, long_lived(until=run):
+            assert not earlier()
+    finally:
+        gc.enable()

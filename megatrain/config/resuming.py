@@ -107,6 +107,8 @@ def _unset(request: Request) -> set[str]:
     if unknown := names - _KEPT:
         hint = suggestion(min(unknown), _KEPT) or "; leave it out"
         raise InputError(f"--unset {min(unknown)} is no flag that a resume can drop{hint}")
+    if both := sorted(name for name in names & request.choices.keys() if request.choices[name].kind != "implied"):
+        raise InputError(f"--unset {both[0].replace('_', '-')} contradicts {request.choices[both[0]]}; remove one")
     return names
 
 

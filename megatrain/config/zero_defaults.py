@@ -31,6 +31,7 @@ def zero_section(users: DeepSpeedJson, engine: EngineSettings, on_cpu: bool, rep
     if stage in (1, 2) and replicas == 1 and engine.precision == "fp32" and "offload_optimizer" not in given:
         defaults["contiguous_gradients"] = False  # the buckets serve only to communicate
     if stage == 3 and not (on_cpu or users.offloads("optimizer") or users.offloads("param")):
-        # Weights are gathered into their places, and gradients sent from theirs, with no copy into a bucket.
-        defaults |= {"stage3_allgather_sequential": True, "contiguous_gradients": False}
+        defaults["stage3_allgather_sequential"] = True  # weights are gathered into their places, with no copy
+        # Its bucket would hold copies in fp32, and many configs ask for it only because DeepSpeed's examples do.
+        return defaults | given | {"stage": stage, "contiguous_gradients": False}
     return defaults | given | {"stage": stage}

@@ -12,7 +12,6 @@ from megatrain.models.model_source import ModelSource
 from megatrain.optim.registry import OPTIMIZERS
 
 _DEFAULTS = {
-    "contiguous_gradients": True,
     "stage3_max_reuse_distance": 1e9,
     "stage3_prefetch_bucket_size": 5e7,
     "zero_hpz_partition_size": 1,

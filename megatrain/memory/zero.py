@@ -37,7 +37,7 @@ def exchanges_gradients(work: Workload) -> bool:
     """Return whether ZeRO-3 sends gradients to their owners in 16 bits, instead of around a ring in fp32."""
     engine = work.settings.engine
     is_ours = engine.zero_stage == 3 and work.device == "cuda" and not (work.offloads_any or engine.bitwise)
-    is_narrow = element_bytes(work.settings) < sent_element_bytes(work) and not work.tunable("contiguous_gradients")
+    is_narrow = element_bytes(work.settings) < sent_element_bytes(work)
     return is_ours and is_narrow and work.replicas <= MOST_THAT_EXCHANGE
 
 
@@ -140,8 +140,7 @@ def _gradients_on_streams(work: Workload, counts: ParamCounts) -> Gradients:
     bucket = work.tunable("reduce_bucket_size")
     at_once = min(counts.trainable, max(bucket, counts.largest_tensor))  # a larger tensor is reduced alone
     if work.settings.engine.zero_stage == 3:
-        held = 4 * own + (sent * bucket if work.tunable("contiguous_gradients") else 0)
-        return Gradients(held, reducing=at_once * (size + 4 / work.replicas if exchanges_gradients(work) else 4))
+        return Gradients(4 * own, reducing=at_once * (size + 4 / work.replicas if exchanges_gradients(work) else 4))
     at_step = 4 * own if size == 4 else 0
     if work.replicas == 1:
         return Gradients(summed=4 * own + size * bucket, at_step=at_step)

@@ -12,6 +12,7 @@ def long_lived(until: ExitStack) -> Iterator[None]:
     Importing DeepSpeed and the compiler makes half a million that never die, and it would go through them all several
     times. Build no model in the block, since its memory could not be collected either.
     """
+    gc.collect()  # or an earlier run's model would stay for all of this one
     was_collecting = gc.isenabled()
     gc.disable()
     try:

@@ -73,6 +73,8 @@ def test_what_followed_other_settings_still_does_and_a_kept_flag_may_lose_its_ef
     assert len(list(tmp_path.glob("global_step*"))) == 2
     with pytest.raises(InputError, match="did you mean keep_last"):
         record(save=tmp_path, unset="keep-lats")
+    with pytest.raises(InputError, match="--unset keep-last contradicts"):
+        record(save=tmp_path, keep_last=2, unset="keep-last")
 
 
 def test_a_resume_keeps_the_scheduler_of_a_deepspeed_config(corpus, tmp_path):

@@ -47,7 +47,7 @@ LACKED = {
         ["fp8_margin", "fp8_interval", "fp8_amax_history_len", "fp8_amax_compute_algo"],
         "remove it; it is for delayed scaling, and here each scale comes from the tensor at hand",
     ),
-    "fp8_hybrid": "use --fp8-format hybrid",
+    **dict.fromkeys(["fp8", "fp8_hybrid"], "use --fp8-format hybrid"),
     "fp8_e4m3": "use --fp8-format e4m3",
     **dict.fromkeys(["start_weight_decay", "end_weight_decay"], "use one --weight-decay"),
     "cpu_optimizer": "use --deepspeed_config ds_configs/zero2_offload.json",

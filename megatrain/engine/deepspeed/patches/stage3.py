@@ -27,12 +27,13 @@ def _scatter_without_copies(optimizer: Any) -> None:
     DeepSpeed would widen, interleave and divide whole gradients, each in a pass of its own, and send them in fp32. But
     one pass's gradients have only 16 bits. So a rank can send them as they are to their owner, which sums them in fp32.
     """
-    if optimizer.communication_data_type != torch.float32 or optimizer.all2all_process_group is not None:
-        return
+    is_ours = optimizer.communication_data_type == torch.float32 and optimizer.all2all_process_group is None
 
     def scatter(parameters: Sequence[Any], sent_type: torch.dtype) -> list[Tensor]:
         for parameter in parameters:  # DeepSpeed frees too soon a gradient of which this rank owns nothing
             parameter.grad.record_stream(torch.cuda.current_stream())
+        if not is_ours:
+            return original(parameters, sent_type)
         with patched(deepspeed.runtime.zero.stage3, "reduce_scatter_coalesced", own_means):
             return original(parameters, optimizer.dtype)  # to which it has nothing to cast
 
