@@ -21,6 +21,7 @@ from megatrain.utils import hardware, torch_private
 Value = TypeVar("Value")
 
 USERS_CODE_PATIENCE = timedelta(seconds=30)
+_MOST_THAT_MEET_ON_THE_HOST = 8  # gloo's ring takes longer with each rank
 _CARRIED = 14  # the numbers that a meeting can sum. Its size is fixed, since a rank that has failed brings none.
 
 
@@ -39,6 +40,7 @@ class Ranks:
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (a device is immutable)
     control_group: Any = None  # for the methods below, so that they never pair with a collective of the model
     background_group: Any = None  # on the host, for the thread that saves
+    meeting_group: Any = None  # on the host, for a few GPUs' meetings, which then do not wait for the cards' queues
     meetings: list[int] = field(default_factory=lambda: [0])  # a sign of life, even from a lone rank
     waiting: list[Callable[..., AbstractContextManager[Any]]] = field(default_factory=lambda: [_untimed])
     """The last of these is entered around each collective, to time it. One on the device passes `on_host=False`."""
@@ -53,7 +55,8 @@ class Ranks:
     def in_background(self) -> "Ranks":
         """Return the same ranks with another process group, so that a second thread's collectives stay separate."""
         host = torch.device("cpu")
-        return replace(self, device=host, control_group=self.background_group, meetings=[0], waiting=[_untimed])
+        groups: dict[str, Any] = {"control_group": self.background_group, "meeting_group": None}
+        return replace(self, device=host, meetings=[0], waiting=[_untimed], **groups)
 
     def divided(self, parts: Sequence[Sequence[int]], name: str, is_exclusive: bool = False) -> "Ranks":
         """Return this rank's subgroup, renumbered from 0. All the run's ranks must make the same calls.
@@ -68,7 +71,7 @@ class Ranks:
         if key not in _groups:
             _groups[key] = dist.new_group(own, use_local_synchronization=True, group_desc=name)
         group = _groups[key]
-        groups = {"group": group, "control_group": group, "group_name": group.group_name}
+        groups = {"group": group, "control_group": group, "meeting_group": None, "group_name": group.group_name}
         return replace(self, rank=own.index(self.rank), size=len(own), is_rehearsed=False, **groups)
 
     @contextmanager
@@ -194,13 +197,14 @@ class Ranks:
         self.meetings[0] += 1
         counts = [failure is not None, is_roll_call, *numbers] + [0.0] * (_CARRIED - len(numbers))
         if self.size > 1:
-            vector = self._vector(counts)
+            vector = torch.tensor(counts, dtype=torch.float64) if self.meeting_group else self._vector(counts)
+            group = self.meeting_group or self.control_group
             options = dist.AllreduceOptions()
             if patience:
                 options.timeout = patience  # for gloo. NCCL takes it in `wait`.
             try:
                 with self.waiting[-1]():
-                    self.control_group.allreduce([vector], options).wait(patience or timedelta(0))
+                    group.allreduce([vector], options).wait(patience or timedelta(0))
                     counts = vector.tolist()
             except RuntimeError:
                 if failure is None:
@@ -269,6 +273,7 @@ def join(any_device: bool = False) -> Ranks:
     if size == 1:
         return Ranks(local_size=local_size, device=device)
     world: Any = dist.group.WORLD
+    meets_on_the_host = device.type == "cuda" and size <= _MOST_THAT_MEET_ON_THE_HOST
     ranks = Ranks(
         dist.get_rank(),
         size,
@@ -276,10 +281,13 @@ def join(any_device: bool = False) -> Ranks:
         device,
         control_group=dist.new_group(group_desc="control", timeout=torch_private.default_timeout()),
         background_group=new_host_group("background"),
+        meeting_group=new_host_group("meetings") if meets_on_the_host else None,
         group_name=world.group_name,
         is_rehearsed=dist.get_backend() == STAND_IN,
     )
     ranks.in_background().meet()  # connects the neighbours, so that a save notices at once if one has died
+    if meets_on_the_host:
+        ranks.meet()  # connects them now, since a rank that has failed may wait only so long
     return ranks
 
 

@@ -4,24 +4,26 @@ import pytest
 import torch
 
 import megatrain
+from megatrain.distributed.ranks import join
 from megatrain.models.backbone import Block
+from tests.cuda.counting import recording_waits
 from tests.cuda.waiting import RUN, pretraining_waits, waits_of, within_passes
 from tests.helpers import layout
 
 pytestmark = pytest.mark.gpu
 
 
-def assert_few(waits, ranks):
-    """The ranks agree on the counts before the passes, and on the loss and the norm after them."""
+def assert_few(waits):
+    """So few ranks agree on the counts on the host. They wait only for the loss and the norm, after the passes."""
     assert not within_passes(waits)
-    assert len(waits) == min(ranks, 2), waits
+    assert len(waits) == 1, waits
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("config", ["zero0", "zero1", "zero2", "zero3"])
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_dense_model_waits_at_most_twice_in_an_iteration(corpus, on, ranks, config, precision):
-    assert_few(on(ranks)(pretraining_waits, corpus, config, precision=precision), ranks)
+def test_a_dense_model_waits_once_in_an_iteration(corpus, on, ranks, config, precision):
+    assert_few(on(ranks)(pretraining_waits, corpus, config, precision=precision))
 
 
 @pytest.mark.parametrize(
@@ -39,7 +41,7 @@ def test_a_dense_model_waits_at_most_twice_in_an_iteration(corpus, on, ranks, co
     ids=str,
 )
 def test_other_settings_wait_no_more(corpus, pair, config, more):
-    assert_few(pair(pretraining_waits, corpus, config, **{"precision": "bf16"} | more), 2)
+    assert_few(pair(pretraining_waits, corpus, config, **{"precision": "bf16"} | more))
 
 
 def size_of_output(model, batch):
@@ -55,7 +57,19 @@ def waits_of_an_own_model(config):
 
 @pytest.mark.parametrize("config", ["zero2", "zero3"])
 def test_an_own_model_whose_order_of_layers_is_checked_waits_no_more(pair, config):
-    assert_few(pair(waits_of_an_own_model, config), 2)
+    assert_few(pair(waits_of_an_own_model, config))
+
+
+def waits_of_many_ranks(*arguments, **keywords):
+    ranks = join()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(vars(ranks), "meeting_group", None)
+        return pretraining_waits(*arguments, **keywords)
+
+
+def test_ranks_that_are_too_many_to_meet_on_the_host_wait_twice(corpus, pair):
+    waits = pair(waits_of_many_ranks, corpus, "zero1", precision="bf16")
+    assert len(waits) == 2 and not within_passes(waits)
 
 
 @pytest.mark.parametrize("place", ["forward", "backward"])
@@ -74,4 +88,18 @@ def test_a_planted_wait_in_a_block_is_found(corpus, monkeypatch, place):
     waits = pretraining_waits(corpus, precision="bf16")
     assert [wait.calls[0].name for wait in within_passes(waits)] == ["read"] * 8  # 2 layers in 4 passes
     with pytest.raises(AssertionError):
-        assert_few(waits, 1)
+        assert_few(waits)
+
+
+def failure_of_the_second_rank():
+    ranks = join()
+    with recording_waits() as waits, ranks.together():
+        pass
+    with pytest.raises(megatrain.InputError) as failure, ranks.together():
+        if ranks.rank:
+            raise megatrain.InputError("a bad row")
+    return str(failure.value), len(waits)
+
+
+def test_a_meeting_on_the_host_waits_for_no_card_and_still_shares_a_failure(pair):
+    assert pair(failure_of_the_second_rank) == ("on rank 1: a bad row", 0)
