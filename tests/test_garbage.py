@@ -1,8 +1,16 @@
 import gc
 import weakref
 from contextlib import ExitStack
+from itertools import count
+
+import pytest
 
 from megatrain.utils.garbage import long_lived
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_new_process(monkeypatch):
+    monkeypatch.setattr("megatrain.utils.garbage._earlier_uses", count())
 
 
 class Cycle:
@@ -29,3 +37,12 @@ def test_what_was_garbage_before_is_not_kept_for_the_run():
             assert not earlier()
     finally:
         gc.enable()
+
+
+def test_a_later_run_hides_nothing():
+    for _ in range(2):
+        with ExitStack() as run:
+            with long_lived(until=run):
+                pass
+            hidden = gc.get_freeze_count()
+    assert not hidden

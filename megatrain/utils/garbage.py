@@ -3,6 +3,9 @@
 import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import count
+
+_earlier_uses = count()
 
 
 @contextmanager
@@ -10,9 +13,13 @@ def long_lived(until: ExitStack) -> Iterator[None]:
     """Hide the objects that exist at the end of this block from the collector, `until` that stack closes.
 
     Importing DeepSpeed and the compiler makes half a million that never die, and it would go through them all several
-    times. Build no model in the block, since its memory could not be collected either.
+    times. Build no model in the block, since its memory could not be collected either. A process's later runs have
+    nothing left to import, so this does nothing for them.
     """
-    gc.collect()  # or an earlier run's model would stay for all of this one
+    if next(_earlier_uses):
+        yield
+        return
+    gc.collect()  # or a model that the user has dropped would stay for all of the run
     was_collecting = gc.isenabled()
     gc.disable()
     try:
