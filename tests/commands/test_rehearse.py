@@ -94,7 +94,8 @@ def test_plan_knows_what_a_bitwise_rank_sends(stage):
 @pytest.mark.parametrize(
     "layout",
     [
-        *({"zero-stage": stage} for stage in range(4)),
+        *({"zero-stage": stage} for stage in range(3)),
+        {"zero-stage": 3, "hidden-size": 384},  # wide enough that ZeRO-3 keeps no matrix whole
         {"tensor-model-parallel-size": 2, "recompute-granularity": "full"},
         {"sequence-parallel-size": 2},
     ],
