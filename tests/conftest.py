@@ -86,10 +86,19 @@ def four():
     ranks.close()
 
 
+@pytest.fixture(scope="module")
+def eight():
+    if 0 < torch.cuda.device_count() < 8:
+        pytest.skip("eight ranks need eight GPUs; run these with CUDA_VISIBLE_DEVICES= to use the CPU")
+    ranks = Pair(8)
+    yield ranks
+    ranks.close()
+
+
 @pytest.fixture
 def on(request):
-    """`on(ranks)(function, ...)` calls the function in this process, or on two or four others."""
-    others = {2: "pair", 4: "four"}
+    """`on(ranks)(function, ...)` calls the function in this process, or on two, four or eight others."""
+    others = {2: "pair", 4: "four", 8: "eight"}
     return lambda ranks: request.getfixturevalue(others[ranks]) if ranks > 1 else lambda call, *a, **k: call(*a, **k)
 
 

@@ -112,7 +112,7 @@ def _compared(trial: Trial, trials: Trials, curves: dict[Trial, Curve], toleranc
     if math.isinf(comparison.loss_difference):  # noise does not explain a NaN, or other iterations
         return comparison
     layouts = [trial.layout, trial.saved_on or trial.layout, reference.layout]
-    has_other_passes = len({(each.micro_batch_size, each.split.sequence_parallel_size) for each in layouts}) > 1
+    has_other_passes = len({(each.micro_batch_size, each.split.context_parallel_size) for each in layouts}) > 1
     has_other_parts = len({replace(each.split, expert_parallel_size=1) for each in layouts}) > 1
     if (has_other_passes or has_other_parts) and curves[reference].is_random:
         follows = "model's split" if has_other_parts else "micro-batches"

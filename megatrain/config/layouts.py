@@ -1,7 +1,9 @@
 """How the ranks divide the model and the batch and, for a layout that does not work, the nearest one that does."""
 
 import math
+from dataclasses import replace
 from itertools import product
+from typing import Any
 
 from megatrain.config.model import ModelSettings
 from megatrain.config.options import Choice, Choices, flag_of
@@ -10,7 +12,6 @@ from megatrain.errors import InputError
 from megatrain.utils.wording import counted
 
 _HIGHEST_STAGE = {"pipeline": 1, "expert": 2}
-_CLASHES = [("tensor", "sequence"), ("pipeline", "sequence"), ("sequence", "expert")]
 
 DEFAULT_MICRO_BATCH = 8
 
@@ -26,7 +27,7 @@ def check_layout(parallel: ParallelSettings, stage: int, ranks: int, model: Mode
         return
     divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
     candidates = [
-        (other := ParallelSettings(**dict(zip(parallel.sizes, sizes, strict=True))), min(stage, highest_stage(other)))
+        (other := _with_sizes(parallel, sizes), min(stage, highest_stage(other)))
         for sizes in product(*(divisors if size > 1 else [1] for size in parallel.sizes.values()))
     ]
     possible = [each for each in candidates if obstacle_to(*each, ranks, model) is None]
@@ -40,6 +41,11 @@ def check_layout(parallel: ParallelSettings, stage: int, ranks: int, model: Mode
     enough = -(-ranks // parallel.fewest_ranks) * parallel.fewest_ranks
     more = "" if obstacle_to(parallel, stage, enough, model) else f", or start {enough} ranks"
     raise InputError(f"{obstacle}; the nearest layout that works has {' '.join(changes)}{more}")
+
+
+def _with_sizes(parallel: ParallelSettings, sizes: tuple[int, ...]) -> ParallelSettings:
+    changes: dict[str, Any] = dict(zip(parallel.sizes, sizes, strict=True))
+    return replace(parallel, **changes)
 
 
 def _check_chunks(parallel: ParallelSettings, layers: int) -> None:
@@ -59,9 +65,6 @@ def obstacle_to(parallel: ParallelSettings, stage: int, ranks: int, model: Model
     """Return why this layout does not work, or None if it does."""
     sizes = _by_kind(parallel)
     flags = {name.partition("_")[0]: f"{flag_of(name)} {size}" for name, size in parallel.sizes.items() if size > 1}
-    for first, second in _CLASHES:
-        if first in flags and second in flags:
-            return f"{flags[first]} does not combine with {flags[second]}"
     for kind, highest in _HIGHEST_STAGE.items():
         if kind in flags and stage > highest:
             return f"{flags[kind]} does not combine with ZeRO stage {stage}"
@@ -70,7 +73,6 @@ def obstacle_to(parallel: ParallelSettings, stage: int, ranks: int, model: Model
         ("tensor", "ffn_hidden_size"),
         ("tensor", "moe_ffn_hidden_size"),
         ("tensor", "moe_shared_expert_intermediate_size"),
-        ("sequence", "num_attention_heads"),
         ("pipeline", "num_layers"),
     ]
     for kind, name in most:
@@ -81,6 +83,15 @@ def obstacle_to(parallel: ParallelSettings, stage: int, ranks: int, model: Model
     if ranks % (unit := parallel.fewest_ranks):
         return f"{' with '.join(flags.values())} needs a multiple of {unit} ranks, and there {_are(ranks)}"
     return None
+
+
+def query_stripes(model: ModelSettings, tensor: int, context: int) -> int:
+    """Return how many context ranks share each head, and so divide its queries. Then all have the same work.
+
+    FlexAttention, which is the fast kernel for stripes, has no dropout. With dropout, ranks take uneven heads instead.
+    """
+    fewest, most = model.num_attention_heads // tensor, -(-model.num_attention_heads // tensor)
+    return 1 if model.has_dropout and context <= fewest else context // math.gcd(context, fewest, most)
 
 
 def _by_kind(parallel: ParallelSettings) -> dict[str, int]:

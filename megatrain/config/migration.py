@@ -22,7 +22,9 @@ BEFORE_THEY_EXISTED: dict[str, Any] = {
     "bitwise": False,
     "special_tokens_as": "tokens",
     "allow_unknown_tokens": True,
+    "sequence_parallel": False,
 }
+_RENAMED = {"sequence_parallel_size": "context_parallel_size"}
 
 # The values of version 1 of the presets, where today's differ.
 _FIRST_MODERN = {"value_residual": False, "lr_base_width": 0, "embedding_lr_scale": 1.0}
@@ -45,4 +47,15 @@ def preset_at(name: str, version: int) -> dict[str, Any]:
 
 def migrated(run: dict[str, Any]) -> dict[str, Any]:
     """Return the content of a stored config.json, or a manifest's copy of it, with today's settings."""
-    return run | {"settings": BEFORE_THEY_EXISTED | run["settings"]}
+    run = run | {"settings": BEFORE_THEY_EXISTED | renamed(run["settings"])}
+    if "stretches" in run:  # of a bitwise run
+        run["stretches"] = [each | {"request": _as_asked_today(each["request"])} for each in run["stretches"]]
+    return run
+
+
+def renamed(settings: dict[str, Any]) -> dict[str, Any]:
+    return {_RENAMED.get(name, name): value for name, value in settings.items()}
+
+
+def _as_asked_today(request: dict[str, Any] | None) -> dict[str, Any] | None:
+    return request and {"sequence_parallel": False} | renamed(request)

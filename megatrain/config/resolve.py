@@ -164,6 +164,8 @@ def resolve(
         weight = asked["router_aux_loss_coef"].value / model.losses_in_transformers
         model = dataclasses.replace(model, moe_loss_coeff=weight)
     parallel = build(sections.ParallelSettings, choices)
+    if model.named_layers:  # tensor ranks give the user's layers all tokens, and take all back
+        parallel = dataclasses.replace(parallel, sequence_parallel=False)
     check_layout(parallel, engine.zero_stage, ranks, model, asked)
     batch = asked.get("global_batch_size", fallback)
     usual = resumed["micro_batch_size"] if resumed else request.usual_micro_batch
@@ -174,7 +176,7 @@ def resolve(
         choices |= implied(stored_values(ScheduleSettings, resumed), "the checkpoint")
     training = build(sections.TrainingSettings, choices, **sizes)
     schedule = _schedule(choices, training.train_iters)
-    derived: dict[str, Any] = {"model": model, "training": training, "schedule": schedule}
+    derived: dict[str, Any] = {"model": model, "parallel": parallel, "training": training, "schedule": schedule}
     core: dict[str, Any] = {
         name: derived.get(name) or build(section, choices) for name, section in CORE_SECTIONS.items()
     }

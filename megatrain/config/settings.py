@@ -4,6 +4,7 @@ A default of None means that the value is worked out from others, as its help sa
 """
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -337,12 +338,18 @@ class ParallelSettings:
     num_layers_per_virtual_pipeline_stage: int | None = _rounding(
         None, "Deal the layers to the stages in chunks of this many, for a shorter bubble; 0 is off.", least=0
     )
-    sequence_parallel_size: int = _rounding(
-        1, "Ranks that divide each sample's positions.", least=1, aliases=["ds_sequence_parallel_size"]
+    sequence_parallel: bool = _rounding(
+        True, "Between their products, tensor ranks each hold only some of the tokens. A resume keeps its own."
+    )
+    context_parallel_size: int = _rounding(
+        1,
+        "Ranks that divide each sample's positions.",
+        least=1,
+        aliases=["sequence_parallel_size", "ds_sequence_parallel_size"],
     )
     expert_parallel_size: int = _rounding(
         1,
-        "Data-parallel ranks that divide the experts.",
+        "Data-parallel or context ranks that divide the experts.",
         least=1,
         aliases=["moe_expert_parallel_size", "expert_model_parallel_size"],
     )
@@ -360,11 +367,17 @@ class ParallelSettings:
 
     @property
     def ranks_for_a_sample(self) -> int:
-        return self.tensor_model_parallel_size * self.pipeline_model_parallel_size * self.sequence_parallel_size
+        return self.tensor_model_parallel_size * self.pipeline_model_parallel_size * self.context_parallel_size
 
     @property
     def fewest_ranks(self) -> int:
-        return self.ranks_for_a_sample * self.expert_parallel_size
+        replicas = math.lcm(self.context_parallel_size, self.expert_parallel_size)
+        return self.tensor_model_parallel_size * self.pipeline_model_parallel_size * replicas
+
+    @property
+    def divides_tokens(self) -> bool:
+        """Whether sequence parallelism is in effect."""
+        return self.sequence_parallel and self.tensor_model_parallel_size > 1
 
     def describe(self) -> str:
         """Return words such as `tensor 2 x pipeline 4`, or nothing if the model is not split."""

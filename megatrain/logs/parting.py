@@ -12,8 +12,9 @@ _MOST_ROUNDING = 0.01  # of the mean loss
 # The settings that leave a run's result as it is, but for rounding.
 _ROUNDING = {
     *("ranks", "micro_batch_size", "gradient_accumulation_steps", "engine", "zero_stage", "deepspeed_config"),
-    *("tensor_model_parallel_size", "pipeline_model_parallel_size", "sequence_parallel_size", "expert_parallel_size"),
+    *("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size", "expert_parallel_size"),
     *("precision", "tf32", "compile", "bitwise", "checkpoint_activations", "recompute_granularity"),
+    "sequence_parallel",
 }
 _NO_EFFECT = {
     *("config", "save", "load", "save_interval", "keep_last", "exit_interval", "num_workers", "data_cache_path"),

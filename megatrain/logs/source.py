@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
+from megatrain.config.migration import renamed
 from megatrain.errors import InputError
 from megatrain.logs.dialects import DIALECTS
 from megatrain.logs.log import Log
@@ -107,7 +108,7 @@ class Source:
         if self.path and self.path.name in _IN_A_RUN:
             with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
                 config = json.loads(content_of(self.path.parent / "config.json"))
-                self.log.settings = {**config["settings"], "ranks": config["ranks"]}
+                self.log.settings = {**renamed(config["settings"]), "ranks": config["ranks"]}
                 self.log.config = config
 
 

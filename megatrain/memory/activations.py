@@ -52,7 +52,7 @@ def kept_by_a_block(settings: Settings, device: str, has_experts: bool, recomput
         elements += 2 * (norm - 1) * w
     if has_experts:  # what goes to the experts, and what comes back
         elements += 2 * copies * w
-    if settings.parallel.sequence_parallel_size > 1:  # attention's output in both orders, and no unrotated heads
+    if settings.parallel.context_parallel_size > 1:  # attention's output in both orders, and no unrotated heads
         elements += q - (q + k if model.use_rotary_position_embeddings and not model.qk_layernorm else 0)
     if _has_dense_mask(settings, device) and (length <= LONGEST_DENSE or model.block_lm):  # a row of it
         elements += length
@@ -99,7 +99,7 @@ def kept_bytes(settings: Settings, device: str, layers: int, routed: int, stage:
     kept = (layers - routed) * _kept_until_backward(settings, device, False)
     kept += routed * _kept_until_backward(settings, device, True)
     under_way = chunks_under_way(settings, stage)
-    per_token = kept * under_way / settings.parallel.chunks(model.num_layers) / settings.parallel.sequence_parallel_size
+    per_token = kept * under_way / settings.parallel.chunks(model.num_layers) / settings.parallel.context_parallel_size
     per_token += under_way * model.hidden_size * size  # each pass also holds its output
     if _has_dense_mask(settings, device) and settings.data.seq_length > LONGEST_DENSE:
         per_token += ROWS * (1 + size)  # those rows of the mask exist at a time, and no layer keeps them
@@ -121,7 +121,7 @@ def _kept_until_backward(settings: Settings, device: str, has_experts: bool) -> 
 def activation_bytes(settings: Settings, device: str, layers: int, routed: int, stage: int) -> float:
     """Return `kept_bytes`, with an allowance for one block's backward pass and for the ends of the model."""
     at_work = kept_by_a_block(settings, device, routed > 0) * (0.5 if settings.engine.recomputation == "none" else 1.5)
-    per_token = (at_work + fp8.held_by_casts(settings, routed > 0)) / settings.parallel.sequence_parallel_size
+    per_token = (at_work + fp8.held_by_casts(settings, routed > 0)) / settings.parallel.context_parallel_size
     per_token += 3 * settings.model.hidden_size * element_bytes(settings)
     return kept_bytes(settings, device, layers, routed, stage) + _tokens(settings) * per_token
 
@@ -131,7 +131,7 @@ def in_a_backward_pass(settings: Settings, has_experts: bool) -> float:
     again = kept_by_a_block(settings, "cuda", has_experts) - _kept_until_backward(settings, "cuda", has_experts)
     widest = _inner_features(settings, has_experts) * (2 if settings.model.is_gated else 1)
     added = again + element_bytes(settings) * widest + fp8.held_by_casts(settings, has_experts)
-    return _tokens(settings) * added / settings.parallel.sequence_parallel_size
+    return _tokens(settings) * added / settings.parallel.context_parallel_size
 
 
 def at_the_loss(settings: Settings) -> float:
@@ -166,7 +166,7 @@ def logit_bytes(settings: Settings, device: str, training: bool) -> float:
     size = element_bytes(settings)
     tokens = settings.training.micro_batch_size * settings.data.seq_length
     vocabulary = -(-embedding_rows(settings.model) // parts)
-    rows = rows_in_a_chunk(-(-tokens // settings.parallel.sequence_parallel_size), vocabulary, device)
+    rows = rows_in_a_chunk(-(-tokens // settings.parallel.context_parallel_size), vocabulary, device)
     if settings.engine.compile:
         size *= 2 if device == "cuda" else 1  # its kernel writes to a second buffer first
     elif size < 4 and (parts > 1 or device == "cuda"):

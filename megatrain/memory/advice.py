@@ -42,7 +42,7 @@ def advise(work: Workload, hardware: Hardware) -> Advice:
         filled = each.footprint.needed / hardware.memory
         risk = _FOR_ALL_THE_MEMORY * filled + _FOR_THAT_RISK * (filled > _NEARLY_FULL)
         weighted = each.seconds * (1 + risk + _FOR_A_COMPLICATION * complications)
-        return settings.parallel.sequence_parallel_size > 1, weighted
+        return settings.parallel.context_parallel_size > 1, weighted
 
     def suggested(trial: Workload, footprint: Footprint) -> Suggestion:
         return Suggestion(trial, footprint, timing_of(trial, hardware.card).total, _obstacles(trial))

@@ -87,7 +87,7 @@ def _splits(work: Workload, card: Card) -> Iterator[ParallelSettings]:
         [1] if settings.infilling.mem_length else by_heads,
         [size for size in divisors if model.num_experts % size == 0],
     ):
-        parallel = ParallelSettings(tensor, stages, None, sequence, expert)
+        parallel = ParallelSettings(tensor, stages, None, settings.parallel.sequence_parallel, sequence, expert)
         if parallel.fewest_ranks > 1 and obstacle_to(parallel, 0, work.ranks, model):
             continue
         if not any(_batches(work, work.ranks // parallel.ranks_for_a_sample)):

@@ -62,7 +62,7 @@ def _timing(work: Workload, card: Card, part: Part) -> Timing:
 
 def _tokens_in_a_pass(work: Workload) -> float:
     settings = work.settings
-    return settings.training.micro_batch_size * settings.data.seq_length / settings.parallel.sequence_parallel_size
+    return settings.training.micro_batch_size * settings.data.seq_length / settings.parallel.context_parallel_size
 
 
 def _peak(work: Workload, card: Card) -> float:
@@ -124,7 +124,7 @@ def _split_seconds(work: Workload, card: Card, part: Part) -> float:
         sweeps * part.layers * 2 * sum(_round_seconds(card, feature * each, tensor, 1) for each in tensor_sums(work))
     )
     attended = feature * (model.query_size + model.key_size)
-    seconds += sweeps * part.layers * 2 * _exchange_seconds(card, attended, parallel.sequence_parallel_size, 1)
+    seconds += sweeps * part.layers * 2 * _exchange_seconds(card, attended, parallel.context_parallel_size, 1)
     routed = hidden * model.topk
     seconds += sweeps * part.routed * 2 * _exchange_seconds(card, routed, parallel.expert_parallel_size, tensor)
     if parallel.pipeline_model_parallel_size > 1:

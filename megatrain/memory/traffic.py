@@ -52,11 +52,11 @@ def _to_other_parts(work: Workload, part: Part) -> float:
     summed = part.layers * tensor_sweeps * sum(tensor_sums(work)) + (is_first + part.is_last) * model.hidden_size
     features = 2 * summed * _to_others(parallel.tensor_model_parallel_size)
     attended = 2 * (model.query_size + model.key_size)
-    features += sweeps * part.layers * attended * _to_others(parallel.sequence_parallel_size)
-    features += 2 * (parallel.sequence_parallel_size - 1) * model.hidden_size  # the last block's output goes to all
+    features += sweeps * part.layers * attended * _to_others(parallel.context_parallel_size)
+    features += 2 * (parallel.context_parallel_size - 1) * model.hidden_size  # the last block's output goes to all
     features += sweeps * part.routed * 2 * model.topk * model.hidden_size * _to_others(parallel.expert_parallel_size)
     features += (2 * parallel.chunks(model.num_layers) - is_first - part.is_last) * model.hidden_size
-    tokens = settings.training.micro_batch_size * settings.data.seq_length / parallel.sequence_parallel_size
+    tokens = settings.training.micro_batch_size * settings.data.seq_length / parallel.context_parallel_size
     return passes_of(settings) * tokens * features * size + _to_the_other_end(work, part)
 
 

@@ -53,7 +53,7 @@ class Workload:
     @property
     def replicas(self) -> int:
         """The number of ranks that ZeRO shards over."""
-        return self.data_ranks * self.settings.parallel.sequence_parallel_size
+        return self.data_ranks * self.settings.parallel.context_parallel_size
 
     @property
     def keeps_averages(self) -> bool:

@@ -4,7 +4,7 @@ An export with no published family carries this file and what it imports, so tho
 positions, W the hidden size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -26,10 +26,20 @@ from megatrain.models.layers import (
     initialising_by,
     make_norm,
 )
-from megatrain.models.masks import Mask, MaskMaker, by_rows_on_a_cpu, mask_for, plain
+from megatrain.models.masks import WHOLE, Mask, MaskMaker, by_rows_on_a_cpu, mask_for, plain
 from megatrain.models.rotary import Rotation, rotation_at
 
-Scope = tuple[Rotation | None, Mask]  # what one block's attention knows of the positions
+
+class Scope(NamedTuple):
+    """What a block knows of the positions."""
+
+    rotation: Rotation | None
+    mask: Mask
+    shape: tuple[int, int]  # (B, S), which a block's input does not show if tensor ranks divide it
+
+
+def call_whole(sublayer: nn.Module, x: Tensor, scope: Scope, *context: AttentionContext) -> Any:
+    return sublayer(x, *context)
 
 
 class Substitutes(NamedTuple):
@@ -95,34 +105,35 @@ class Block(nn.Module):
         self.feed_forward = sublayer(substitutes.feed_forward, feed_forward)
         self.feed_forward_output_norm = norm(unless="before")
         self.dropout = nn.Dropout(settings.hidden_dropout)
+        # Tensor parallelism puts its exchanges around the sublayers here.
+        self.call_attention: Callable[..., Any] = call_whole
+        self.call_feed_forward: Callable[..., Any] = call_whole
         self.routings: list[Routing] | None = None  # the engine sets a list here to record a mixture's calls
         self.carried_width = settings.key_size if settings.value_residual else 0  # beside the residual stream
         self._is_first = layer == 0
         self._is_last = layer == settings.num_layers - 1
 
-    def forward(self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None) -> Tensor:
+    def forward(self, x: Tensor, scope: Scope, cache: Cache | None) -> Tensor:
         first_values = None
         if carried := self.carried_width:
             x = F.pad(x, (0, carried)) if self._is_first else x  # zeros, so that all blocks share their compiled code
             x, first_values = x.split([x.shape[-1] - carried, carried], dim=-1)
-        x, values, *routing = self.compute(x, rotation, mask, cache, first_values)
+        x, values, *routing = self.compute(x, scope, cache, first_values)
         if routing and self.routings is not None:
             self.routings.append(Routing(*routing))
         if first_values is None or self._is_last:
             return x
         return torch.cat([x, values if self._is_first else first_values], dim=-1)
 
-    def compute(
-        self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None, first_values: Tensor | None
-    ) -> tuple[Any, ...]:
+    def compute(self, x: Tensor, scope: Scope, cache: Cache | None, first_values: Tensor | None) -> tuple[Any, ...]:
         """Return the output, the values if they are wanted, and then the fields of any `Routing`.
 
         It has no side effect, so it can be recomputed.
         """
-        context = AttentionContext(x, self.core, rotation, mask, cache, first_values)
-        update = self.attention(self.attention_norm(x), context)
+        context = AttentionContext(x, self.core, scope.rotation, scope.mask, cache, first_values)
+        update = self.call_attention(self.attention, self.attention_norm(x), scope, context)
         x = x + self.dropout(self.attention_output_norm(update))
-        update = self.feed_forward(self.feed_forward_norm(x))
+        update = self.call_feed_forward(self.feed_forward, self.feed_forward_norm(x), scope)
         update, routing = update if isinstance(self.feed_forward, Mixture) else (update, ())
         x = x + self.dropout(self.feed_forward_output_norm(update))
         return x, context.values, *routing
@@ -133,6 +144,7 @@ class Backbone(nn.Module):
 
     output_layer = ""  # the name under which a subclass has it
     is_tied = False  # whether that shares its weight with the embedding
+    share = WHOLE  # of each sample, in a call with no cache
 
     def __init__(self, settings: ModelSettings, substitutes: Substitutes = NO_SUBSTITUTES) -> None:
         super().__init__()
@@ -178,15 +190,18 @@ class Backbone(nn.Module):
         settings = self.settings
         past = caches[0].length if caches else 0
         make = plain if caches else self.training_mask if self.training else self._usual_mask
+        share = WHOLE if caches else self.share
+        own_tokens, own_positions = share.of(tokens), share.of(positions)
 
         @cache
         def scope(has_window: bool) -> Scope:
-            mask = mask_for(tokens, past, documents, spans, settings.window_size if has_window else None, make)
+            mask = mask_for(tokens, past, documents, spans, settings.window_size if has_window else None, make, share)
             is_rotary = settings.use_rotary_position_embeddings
-            return rotation_at(positions, settings, has_window) if is_rotary else None, mask
+            rotation = rotation_at(own_positions, settings, has_window) if is_rotary else None
+            return Scope(rotation, mask, (len(tokens), own_tokens.shape[1]))
 
         scopes = [scope(settings.has_window(layer)) for layer in range(settings.num_layers)]
-        x = self.embed(tokens, positions, spans, is_cached=bool(caches))  # (B, S, W)
+        x = self.embed(own_tokens, own_positions, None if spans is None else share.of(spans))  # (B, S, W)
         return self.run_blocks(x, scopes, caches)
 
     def _read_again(
@@ -208,9 +223,9 @@ class Backbone(nn.Module):
     def run_blocks(self, x: Tensor, scopes: Sequence[Scope], caches: Sequence[Cache] | None) -> Tensor:
         """Apply the blocks. A split model overrides this."""
         for layer, block in enumerate(self.blocks):
-            x = block(x, *scopes[layer], caches[layer] if caches else None)
+            x = block(x, scopes[layer], caches[layer] if caches else None)
         return x
 
-    def embed(self, tokens: Tensor, positions: Tensor, spans: Tensor | None, is_cached: bool) -> Tensor:
+    def embed(self, tokens: Tensor, positions: Tensor, spans: Tensor | None) -> Tensor:
         """Return the first block's input. A split model overrides this."""
         return self.embedding(tokens, positions, spans)

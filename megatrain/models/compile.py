@@ -12,13 +12,12 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from megatrain.config.model import ModelSettings
 from megatrain.models.attention import Cache, CoreAttention, KeyValueCache
-from megatrain.models.backbone import Block
+from megatrain.models.backbone import Block, Scope
 from megatrain.models.calling import has_fused_loss, settings_of
 from megatrain.models.experts.mixture import Mixture
 from megatrain.models.layers import FeedForward, Replacement
 from megatrain.models.loss import exponentiate
 from megatrain.models.masks import Mask, by_blocks
-from megatrain.models.rotary import Rotation
 from megatrain.models.strips import attend_in_chunks, suit_chunks
 from megatrain.storage.caches import cache_folder
 from megatrain.utils import hardware, torch_private
@@ -76,11 +75,9 @@ class TunedBlock(Replacement, Block):
         super().__init__(block)
         self._run = wrap(super().compute)
 
-    def compute(
-        self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None, first_values: Tensor | None
-    ) -> tuple[Any, ...]:
+    def compute(self, x: Tensor, scope: Scope, cache: Cache | None, first_values: Tensor | None) -> tuple[Any, ...]:
         run = super().compute if isinstance(cache, KeyValueCache) else self._run  # a cache grows in many ways
-        return run(x, rotation, mask, cache, first_values)
+        return run(x, scope, cache, first_values)
 
 
 class _ChunkedAttention(Replacement, CoreAttention):

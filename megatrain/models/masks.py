@@ -5,7 +5,7 @@ Shapes: B samples, S queries, L keys, H heads, D features in a head.
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,20 +17,45 @@ ROWS = 512  # beyond that, it is made for this many queries at a time
 _ENDLESS = 2**30
 
 
-class Visibility(NamedTuple):
-    """Causal attention, within a window and within documents. The queries follow `past` cached tokens."""
+class Share(NamedTuple):
+    """A rank's share of each sample, under context parallelism. By default it is all of it.
 
-    past: int
+    The rank holds one of some equal `parts` of the positions. It attends for one of some `stripes` of the queries:
+    with two, for the even positions or the odd.
+    """
+
+    part: int = 0
+    parts: int = 1
+    stripe: int = 0
+    stripes: int = 1
+
+    def of(self, values: Tensor) -> Tensor:
+        """Return the part of (B, S) that the rank holds."""
+        return values.chunk(self.parts, dim=1)[self.part]
+
+
+WHOLE = Share()
+
+
+class Visibility(NamedTuple):
+    """Causal attention, within a window and within documents. Query i is at position `first` + i x `stride`."""
+
+    first: int
     reach: int
     documents: Tensor | None  # (B, L)
     in_view: Tensor | None  # (B, L): the keys that earlier queries see too, as in a GLM's text
+    stride: int = 1
+
+    def position_of(self, query: Any) -> Any:
+        return query * self.stride + self.first
 
     def sees(self, sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        seen = (key <= query + self.past) & (key > query + (self.past - self.reach))
+        position = self.position_of(query)
+        seen = (key <= position) & (key > position - self.reach)
         if self.in_view is not None:
             seen = seen | self.in_view[sample, key]
         if self.documents is not None:
-            seen = seen & (self.documents[sample, query + self.past] == self.documents[sample, key])
+            seen = seen & (self.documents[sample, position] == self.documents[sample, key])
         return seen
 
     def dense(self, samples: int, queries: range, keys: range, device: torch.device) -> Tensor:
@@ -45,7 +70,13 @@ MaskMaker = Callable[[Visibility, int, int, int, torch.device], Mask]
 
 
 def mask_for(
-    tokens: Tensor, past: int, documents: Tensor | None, spans: Tensor | None, window: int | None, make: MaskMaker
+    tokens: Tensor,
+    past: int,
+    documents: Tensor | None,
+    spans: Tensor | None,
+    window: int | None,
+    make: MaskMaker,
+    share: Share = WHOLE,
 ) -> Mask:
     """Return the attention mask for `tokens` (B, S), which follow `past` cached ones.
 
@@ -53,10 +84,11 @@ def mask_for(
     """
     length = past + tokens.shape[1]
     reach = window or _ENDLESS  # and not the length, for each of which compiled code would be made again
-    if not past and documents is None and spans is None and reach >= length:
+    if not past and documents is None and spans is None and reach >= length and share.stripes == 1:
         return None
     in_view = None if spans is None else F.pad(spans == 0, (past, 0))
-    return make(Visibility(past, reach, documents, in_view), len(tokens), tokens.shape[1], length, tokens.device)
+    rule = Visibility(past + share.stripe, reach, documents, in_view, share.stripes)
+    return make(rule, len(tokens), tokens.shape[1] // share.stripes, length, tokens.device)
 
 
 def plain(rule: Visibility, samples: int, queries: int, keys: int, device: torch.device) -> Mask:

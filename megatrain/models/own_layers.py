@@ -48,7 +48,7 @@ def substitutes_in(settings: ModelSettings) -> Substitutes:
 
 def obstacle_of_layers(settings: Settings) -> str | None:
     """Return why the layers can't be trained with these settings, and the way out, or None if they can."""
-    tensor, sequence = settings.parallel.tensor_model_parallel_size, settings.parallel.sequence_parallel_size
+    tensor, context = settings.parallel.tensor_model_parallel_size, settings.parallel.context_parallel_size
     for layer in own_layers(settings.model).values():
         traits = layer.traits
         if tensor > 1 and traits.undivided:
@@ -56,8 +56,8 @@ def obstacle_of_layers(settings: Settings) -> str | None:
                 f"--tensor-model-parallel-size {tensor} can't divide {traits.undivided} of {layer.label}; make each "
                 "matrix a megatrain.Linear that is only called, or use ZeRO or a pipeline instead"
             )
-        if not traits.is_cacheable and (sequence > 1 or settings.infilling.mem_length):
-            flag = f"--sequence-parallel-size {sequence}" if sequence > 1 else "--mem-length"
+        if not traits.is_cacheable and (context > 1 or settings.infilling.mem_length):
+            flag = f"--context-parallel-size {context}" if context > 1 else "--mem-length"
             return (
                 f"{flag} would give {layer.label} only some of the positions that it mixes; leave it out, or mix them "
                 "only in an attention layer's context.attend, and set its is_cacheable"

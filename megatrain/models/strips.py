@@ -29,10 +29,11 @@ def attend_by_rows(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    past: int,
+    first: int,
     reach: int,
     documents: Tensor | None,
     in_view: Tensor | None,
+    stride: int,
     dropout: float,
     seed: Tensor | None,
 ) -> Tensor:
@@ -43,7 +44,7 @@ def attend_by_rows(
     output = torch.empty_like(queries, memory_format=torch.contiguous_format)
     attend = attend_by_products if suits_products(queries, dropout) else partial(attend_densely, dropout=dropout)
     with _seeded(seed, queries.device):
-        for rows, seen, mask in _strips(Visibility(past, reach, documents, in_view), queries, keys):
+        for rows, seen, mask in _strips(Visibility(first, reach, documents, in_view, stride), queries, keys):
             output[:, :, rows] = attend(queries[:, :, rows], keys[:, :, seen], values[:, :, seen], mask)
     return output
 
@@ -54,16 +55,17 @@ def _gradients_by_rows(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    past: int,
+    first: int,
     reach: int,
     documents: Tensor | None,
     in_view: Tensor | None,
+    stride: int,
     dropout: float,
     seed: Tensor | None,
 ) -> list[Tensor]:
     sums = [each.new_zeros(each.shape, dtype=torch.float32) for each in (queries, keys, values)]
     with _seeded(seed, queries.device):
-        for rows, seen, mask in _strips(Visibility(past, reach, documents, in_view), queries, keys):
+        for rows, seen, mask in _strips(Visibility(first, reach, documents, in_view, stride), queries, keys):
             parts = (queries[:, :, rows], keys[:, :, seen], values[:, :, seen])
             if suits_products(queries, dropout):
                 gradients = gradients_by_products(gradient[:, :, rows], *parts, mask)
@@ -76,14 +78,14 @@ def _gradients_by_rows(
 
 
 def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    queries, keys, values, ctx.past, ctx.reach, documents, in_view, ctx.dropout, seed = inputs
+    queries, keys, values, ctx.first, ctx.reach, documents, in_view, ctx.stride, ctx.dropout, seed = inputs
     ctx.save_for_backward(queries, keys, values, documents, in_view, seed)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     queries, keys, values, documents, in_view, seed = ctx.saved_tensors
-    rule = Visibility(ctx.past, ctx.reach, documents, in_view)
-    return *_gradients_by_rows(gradient, queries, keys, values, *rule, ctx.dropout, seed), *[None] * 6
+    rule = Visibility(ctx.first, ctx.reach, documents, in_view, ctx.stride)
+    return *_gradients_by_rows(gradient, queries, keys, values, *rule, ctx.dropout, seed), *[None] * 7
 
 
 attend_by_rows.register_fake(lambda queries, *rest: queries.new_empty(queries.shape))
@@ -94,13 +96,14 @@ _gradients_by_rows.register_fake(lambda gradient, *inputs: [each.new_empty(each.
 def _strips(rule: Visibility, queries: Tensor, keys: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
     """Yield some queries, the keys that they may see, and their mask."""
     step = min(ROWS, _ROWS_ON_A_CPU) if queries.is_cpu else ROWS
-    for first in range(0, queries.shape[2], step):
-        rows = range(queries.shape[2])[first : first + step]
+    for start in range(0, queries.shape[2], step):
+        rows = range(queries.shape[2])[start : start + step]
+        first, last = rule.position_of(rows[0]), rule.position_of(rows[-1])
         seen = range(keys.shape[2])
         if rule.in_view is None:
-            seen = range(max(0, rule.past + first + 1 - rule.reach), rule.past + rows.stop)
+            seen = range(max(0, first + 1 - rule.reach), last + 1)
         if queries.is_cpu and rule.documents is not None:  # on a GPU, finding where they start would wait for it
-            own = rule.documents[:, rule.past + rows.start : rule.past + rows.stop].unique()
+            own = rule.documents[:, first : last + 1].unique()
             unseen = int(torch.isin(rule.documents[:, seen.start : seen.stop], own).any(0).byte().argmax())
             seen = seen[unseen - unseen % _KEY_STEP :]
         mask = rule.dense(len(queries), rows, seen, queries.device)

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from megatrain.parallel.cuts import Cut
 from megatrain.parallel.mesh import Mesh
-from megatrain.parallel.tensor import Cut
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from megatrain.distributed.ranks import Ranks
 from megatrain.models.experts.mixture import Experts, Mixture
 from megatrain.models.experts.queues import Queues
 from megatrain.models.layers import Replacement
-from megatrain.parallel.mesh import exchanged, spans
+from megatrain.parallel.collectives import exchanged
+from megatrain.parallel.mesh import spans
 
 
 class ParallelExperts(Replacement, Experts):

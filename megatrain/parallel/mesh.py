@@ -1,18 +1,16 @@
-"""The process groups that this rank belongs to, and differentiable collectives over them."""
+"""The process groups that this rank belongs to."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from megatrain.config.settings import ParallelSettings
 from megatrain.distributed.ranks import Ranks
-from megatrain.utils import torch_private
 from megatrain.utils.seeds import derive_seed
 
 
@@ -32,12 +30,13 @@ class Mesh:
     replicas: Ranks  # hold the same weights, and so are what ZeRO shards over
     tensor: Ranks
     pipeline: Ranks
-    sequence: Ranks
+    context: Ranks
     expert: Ranks
     expert_replicas: Ranks  # hold the same experts
     ends: Ranks  # the first and the last stage, for those two
     links: Mapping[Link, Ranks] = field(default_factory=dict)  # the pipeline's ranks again, for each kind of message
     layers_in_a_chunk: int | None = None  # if the stages are interleaved
+    is_sequence_parallel: bool = False  # if the tensor ranks divide the tokens between their products
 
     @classmethod
     def unsplit(cls, ranks: Ranks) -> "Mesh":
@@ -46,7 +45,7 @@ class Mesh:
 
     @property
     def is_split(self) -> bool:
-        return self.expert_replicas.size < self.world.size or self.sequence.size > 1
+        return self.expert_replicas.size < self.world.size or self.context.size > 1
 
     @property
     def expert_group_name(self) -> str:
@@ -59,42 +58,40 @@ class Mesh:
     @property
     def reports_the_loss(self) -> bool:
         """Return True on exactly one of the ranks that work on the same sample."""
-        return (self.is_last_stage and self.tensor.is_first and self.sequence.is_first) or self.world.is_rehearsed
+        return (self.is_last_stage and self.tensor.is_first and self.context.is_first) or self.world.is_rehearsed
 
 
 def build_mesh(settings: ParallelSettings, ranks: Ranks) -> Mesh:
     """Return this rank's groups. The axes that communicate most vary fastest, so that their ranks share a host."""
     if not settings.describe():
         return Mesh.unsplit(ranks)
-    sizes = {
-        "pipeline": settings.pipeline_model_parallel_size,
-        "rest": ranks.size // settings.fewest_ranks,
-        "expert": settings.expert_parallel_size,
-        "sequence": settings.sequence_parallel_size,
-        "tensor": settings.tensor_model_parallel_size,
-    }
-    grid = torch.arange(ranks.size).view(*sizes.values())
+    stages, tensor = settings.pipeline_model_parallel_size, settings.tensor_model_parallel_size
 
-    def along(*axes: str) -> list[list[int]]:
-        moved = grid.movedim([list(sizes).index(axis) for axis in axes], list(range(-len(axes), 0)))
+    def along(*axes: str, inner: int = 1) -> list[list[int]]:
+        """Return the groups along some axes. The replicas are two of them, `outer` and an `inner` of this size."""
+        names = ["pipeline", "outer", "inner", "tensor"]
+        grid = torch.arange(ranks.size).view(stages, -1, inner, tensor)
+        moved = grid.movedim([names.index(axis) for axis in axes], list(range(-len(axes), 0)))
         return moved.flatten(-len(axes)).flatten(0, -2).tolist()
 
+    context, expert = settings.context_parallel_size, settings.expert_parallel_size
     pipelines = along("pipeline")
     ends = [sorted({each[0], each[-1]}) for each in pipelines] + [[rank] for each in pipelines for rank in each[1:-1]]
     chunk = settings.num_layers_per_virtual_pipeline_stage
     kinds = [Link(step, wraps) for wraps in ([False, True] if chunk else [False]) for step in (1, -1)]
     return Mesh(
         world=ranks,
-        data=ranks.divided(along("rest", "expert"), "data"),
-        replicas=ranks.divided(along("rest", "expert", "sequence"), "data"),
+        data=ranks.divided(along("outer", inner=context), "data"),
+        replicas=ranks.divided(along("outer"), "data"),
         tensor=ranks.divided(along("tensor"), "tensor"),
         pipeline=ranks.divided(pipelines, "pipeline"),
-        sequence=ranks.divided(along("sequence"), "sequence"),
-        expert=ranks.divided(along("expert"), "expert"),
-        expert_replicas=ranks.divided(along("rest", "sequence"), "expert data"),
+        context=ranks.divided(along("inner", inner=context), "context"),
+        expert=ranks.divided(along("inner", inner=expert), "expert"),
+        expert_replicas=ranks.divided(along("outer", inner=expert), "expert data"),
         ends=ranks.divided(ends, "tied embedding"),
-        links={kind: _connected(ranks, pipelines, kind) for kind in kinds if sizes["pipeline"] > 1},
+        links={kind: _connected(ranks, pipelines, kind) for kind in kinds if stages > 1},
         layers_in_a_chunk=chunk,
+        is_sequence_parallel=settings.divides_tokens,
     )
 
 
@@ -119,26 +116,6 @@ def spans(count: int, parts: int) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(ends)]
 
 
-def all_reduced(x: Tensor, ranks: Ranks, op: str = "sum") -> Tensor:
-    """Return the reduction over the ranks as a new tensor, with no gradient."""
-    if torch.compiler.is_compiling():
-        return torch_private.traced_all_reduce(x.contiguous(), op, ranks.group_name)
-    total = x.detach().clone(memory_format=torch.contiguous_format)
-    with ranks.waiting[-1](on_host=False):
-        dist.all_reduce(total, getattr(dist.ReduceOp, op.upper()), ranks.group)
-    return total
-
-
-def summed(x: Tensor, ranks: Ranks, *, value: bool, gradient: bool) -> Tensor:
-    """Return `x`, with its value or its gradient or both summed over the ranks."""
-    return _Summed.apply(x, ranks, value, gradient)
-
-
-def exchanged(rows: Tensor, sent: list[int], received: list[int], ranks: Ranks) -> Tensor:
-    """Send `sent[r]` of the rows to each rank r, and return those received from all ranks: an all-to-all."""
-    return _Exchanged.apply(rows, sent, received, ranks)
-
-
 @contextmanager
 def own_noise(label: str, device: torch.device) -> Iterator[None]:
     """Draw random numbers that differ from those of ranks with other labels, and afterwards the same as they."""
@@ -148,35 +125,3 @@ def own_noise(label: str, device: torch.device) -> Iterator[None]:
         if device.type == "cuda":
             torch.cuda.manual_seed(seed)
         yield
-
-
-class _Summed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, ranks: Ranks, value: bool, gradient: bool) -> Tensor:
-        ctx.ranks = ranks
-        ctx.is_summed = gradient
-        return all_reduced(x, ranks) if value else x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return all_reduced(gradient, ctx.ranks) if ctx.is_summed else gradient, None, None, None
-
-
-class _Exchanged(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], ranks: Ranks) -> Tensor:
-        ctx.way_back = (received, sent, ranks)
-        return _all_to_all(rows, sent, received, ranks)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _all_to_all(gradient, *ctx.way_back), None, None, None
-
-
-def _all_to_all(rows: Tensor, sent: list[int], received: list[int], ranks: Ranks) -> Tensor:
-    if torch.compiler.is_compiling():
-        return torch_private.traced_all_to_all(rows.contiguous(), received, sent, ranks.group_name)
-    arrived = rows.new_empty(sum(received), *rows.shape[1:])
-    with ranks.waiting[-1](on_host=False):
-        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, ranks.group)
-    return arrived

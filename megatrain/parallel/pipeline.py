@@ -150,8 +150,8 @@ class Stage:
         assert self._pass is not None
         return own + _Returning.apply(self._pass.returned, *self._pass.outgoing) if self._pass.outgoing else own
 
-    def room_for_activations(self, tokens: Tensor) -> Tensor:
-        return next(self._blocks.parameters()).new_empty(*tokens.shape, self._width)
+    def room_for_activations(self, shape: Sequence[int]) -> Tensor:
+        return next(self._blocks.parameters()).new_empty(*shape, self._width)
 
     def run_blocks(self, x: Tensor, scopes: Sequence[Scope], caches: Sequence[Cache] | None) -> Tensor:
         """Run the chunk of the running pass or, outside a pass, each chunk in its turn."""
@@ -165,7 +165,7 @@ class Stage:
                 if running and torch.is_grad_enabled():
                     running.received.append(x.requires_grad_())
             for layer in self._chunks[chunk]:
-                x = self._blocks[layer](x, *scopes[layer], caches[layer] if caches else None)
+                x = self._blocks[layer](x, scopes[layer], caches[layer] if caches else None)
             if chunk < len(self._chunks) - 1 or not self._mesh.is_last_stage:
                 if running:
                     self._unsent.append((x, +1))
@@ -175,7 +175,8 @@ class Stage:
                     running.outgoing.append(x)
                 x = x.detach()
         ran = {layer for chunk in chunks for layer in self._chunks[chunk]}
-        nothing = x.new_empty(len(x), 0, x.shape[1], 0)
+        samples, length = scopes[0].shape
+        nothing = x.new_empty(samples, 0, length, 0)
         for layer, cache in enumerate(caches or ()):
             if layer not in ran:  # it must still count the tokens
                 cache.extend(nothing, nothing)

@@ -1,25 +1,25 @@
 """Turns the whole model, on the meta device, into one rank's part, and records how that part lies in the whole."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from megatrain.contracts import WEIGHTS, MicroBatch, Piece, TensorSource
 from megatrain.distributed.ranks import Ranks
-from megatrain.models.attention import Cache
-from megatrain.models.backbone import Backbone, Scope
-from megatrain.models.layers import Replacement
-from megatrain.models.transformer import Classifier, Labels, Transformer
+from megatrain.models.backbone import Backbone
+from megatrain.parallel.collectives import all_reduced
+from megatrain.parallel.context import divide_samples
+from megatrain.parallel.cuts import Cut
 from megatrain.parallel.experts import split_experts
-from megatrain.parallel.mesh import Mesh, all_reduced, own_noise
+from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.pipeline import Stage
-from megatrain.parallel.sequence import gather_positions, own_positions, padded, split_attention, split_loss
-from megatrain.parallel.tensor import Cut, split_layers
+from megatrain.parallel.sequence import divide_tokens
+from megatrain.parallel.split_model import SplitClassifier, SplitTransformer
+from megatrain.parallel.tensor import split_layers
 from megatrain.utils import torch_private
 
 
@@ -59,77 +59,6 @@ class Placement:
                 forward(batch)
 
 
-class SplitModel(Replacement, Backbone):
-    """One rank's part of the built-in model. It adds what the sequence ranks and the stages do around the blocks."""
-
-    def __init__(self, model: Backbone, sequence: Ranks, stage: Stage | None) -> None:
-        super().__init__(model)
-        self._sequence = sequence
-        self._stage = stage
-
-    def forward(self, *inputs: Any, **keywords: Any) -> Tensor:
-        output = super().forward(*inputs, **keywords)
-        return self._stage.share_output(output) if self._stage else output
-
-    def hidden(
-        self,
-        tokens: Tensor,
-        positions: Tensor | None,
-        documents: Tensor | None,
-        caches: Sequence[Cache] | None = None,
-        spans: Tensor | None = None,
-    ) -> Tensor:
-        ranks = self._sequence
-        if ranks.size == 1 or caches:
-            return self._run_stage(tokens, positions, documents, caches, spans)
-        length = tokens.shape[1]
-        if positions is None:
-            positions = torch.arange(length, device=tokens.device)[None]
-        if spans is None and self.settings.block_lm:
-            spans = torch.zeros_like(tokens)
-        inputs: list[Any] = [padded(values, ranks) for values in (tokens, positions, documents)]
-        with self._own_dropout(f"sequence {ranks.rank}", tokens.device):
-            x = self._run_stage(*inputs, None, padded(spans, ranks, value=1))
-        return gather_positions(x, ranks)[:, :length]
-
-    def embed(self, tokens: Tensor, positions: Tensor, spans: Tensor | None, is_cached: bool) -> Tensor:
-        if self._stage and self._stage.number:
-            return self._stage.room_for_activations(tokens)
-        if self._sequence.size == 1 or is_cached:
-            return self.embedding(tokens, positions, spans)
-        return self.embedding(*(own_positions(values, self._sequence) for values in (tokens, positions, spans)))
-
-    def run_blocks(self, x: Tensor, scopes: Sequence[Scope], caches: Sequence[Cache] | None) -> Tensor:
-        run = self._stage.run_blocks if self._stage else super().run_blocks
-        return run(x, scopes, caches)
-
-    def _run_stage(self, *inputs: Any) -> Tensor:
-        if self._stage is None:
-            return super().hidden(*inputs)
-        with self._own_dropout(f"stage {self._stage.number}", inputs[0].device):
-            return super().hidden(*inputs)
-
-    def _own_dropout(self, label: str, device: torch.device) -> AbstractContextManager[None]:
-        is_random = self.settings.has_dropout or self.substitutes.is_random
-        return own_noise(label, device) if self.training and is_random else nullcontext()
-
-
-class SplitTransformer(SplitModel, Transformer):
-    def predict(self, x: Tensor, labels: Labels) -> Tensor:
-        if self._stage and not self._stage.has_output:
-            return self._stage.absent_output(x, labels)
-        if self._sequence.size == 1 or not isinstance(labels, Tensor):  # every sequence rank gives a criterion all rows
-            return self.head(x, labels)
-        return split_loss(self.head, x, labels, self._sequence)
-
-
-class SplitClassifier(SplitModel, Classifier):
-    """One rank's part of a classifier. Every sequence rank scores all the sequences."""
-
-    def predict(self, x: Tensor) -> Tensor:
-        return self._stage.absent_output(x) if self._stage and not self._stage.has_output else self.score(x)
-
-
 def place(model: nn.Module, mesh: Mesh) -> tuple[nn.Module, Placement]:
     """Return this rank's part of the model, and where it lies in the whole.
 
@@ -145,11 +74,13 @@ def place(model: nn.Module, mesh: Mesh) -> tuple[nn.Module, Placement]:
     model = cast(Backbone, model)
     experts = split_experts(model, mesh.expert) if mesh.expert.size > 1 else set()
     cuts, summands = split_layers(model, mesh.tensor) if mesh.tensor.size > 1 else ({}, set())
+    if mesh.is_sequence_parallel:
+        summands |= divide_tokens(model, mesh.tensor)
     stage = Stage(model, mesh) if mesh.pipeline.size > 1 else None
-    if mesh.sequence.size > 1:
-        split_attention(model, mesh.sequence)
+    if mesh.context.size > 1:
+        divide_samples(model, mesh)
     kind = {"head": SplitTransformer, "score": SplitClassifier}[model.output_layer]
-    model = kind(model, mesh.sequence, stage)
+    model = kind(model, mesh, stage)
     for parameter, cut in cuts.items():
         parameter.data = parameter.new_empty(cut.shape)
 

@@ -1,72 +1,71 @@
-"""Sequence parallelism as in Ulysses (Jacobs and others, 2023).
+"""Megatron's sequence parallelism (Korthikanti and others, 2022): tensor ranks divide tokens between products.
 
-Each rank has some positions of all heads, but attends over all positions of some heads. Every rank ends with the whole
-loss, and with gradients whose mean over the ranks is the true one, as ZeRO expects. A call with a cache is not split.
+Each all-reduce becomes its two halves: an all-gather before a sublayer, and a reduce-scatter after it. The norms,
+dropout and the residual stream lie between the halves. A rank holds (1, T, W): a run of the B x S tokens, counted
+through all samples. So gathering moves nothing in memory, and only the last run may need padding.
 """
 
-import torch.nn.functional as F
+import math
+from dataclasses import dataclass
+from typing import Any
+
 from torch import Tensor, nn
 
 from megatrain.distributed.ranks import Ranks
-from megatrain.models.attention import Cache
-from megatrain.models.backbone import Backbone, Block
-from megatrain.models.masks import Mask
-from megatrain.models.rotary import Rotation
-from megatrain.parallel.mesh import exchanged, spans, summed
+from megatrain.models.attention import AttentionContext
+from megatrain.models.backbone import Backbone, Block, Scope
+from megatrain.parallel.collectives import gathered, padded_rows, scattered
 
 
-class UlyssesAttention(nn.Module):
-    """Wraps the core of attention in the all-to-all exchanges from some positions to some heads, and back."""
+def divide_tokens(model: Backbone, ranks: Ranks) -> set[Tensor]:
+    """Have the blocks of a tensor-parallel model take only this rank's tokens.
 
-    def __init__(self, core: nn.Module, ranks: Ranks) -> None:
-        super().__init__()
-        self.core = core
-        self._ranks = ranks
-
-    def forward(
-        self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Rotation | None, mask: Mask, cache: Cache | None
-    ) -> Tensor:
-        if cache is not None:
-            return self.core(queries, keys, values, rotation, mask, cache)
-        ranks = self._ranks
-        heads = queries.shape[1]
-        if keys.shape[1] % ranks.size:  # the groups would straddle the ranks
-            keys, values = (each.repeat_interleave(heads // each.shape[1], dim=1) for each in (keys, values))
-        attended = self.core(*(_by_heads(each, ranks) for each in (queries, keys, values)), rotation, mask, None)
-        by_rank = attended.unflatten(2, (ranks.size, -1)).permute(2, 1, 0, 3, 4).flatten(0, 1)
-        counts = [len(span) for span in spans(heads, ranks.size)]
-        return exchanged(by_rank, [counts[ranks.rank]] * ranks.size, counts, ranks).transpose(0, 1)
-
-
-def split_attention(model: Backbone, ranks: Ranks) -> None:
+    Return the parameters that now see only those, so that their gradients must be summed over the ranks.
+    """
+    outside: set[Tensor] = set()
     for block in model.blocks:
-        if isinstance(block, Block):
-            block.core = UlyssesAttention(block.core, ranks)
+        assert isinstance(block, Block)
+        block.call_attention = block.call_feed_forward = _Gathering(ranks)
+        block.carried_width *= ranks.size
+        outside |= {*block.parameters()} - {*block.attention.parameters(), *block.feed_forward.parameters()}
+    return outside
 
 
-def padded(values: Tensor | None, ranks: Ranks, value: int = 0) -> Tensor | None:
-    """Pad (B, S) on the right to a multiple of the ranks. No token sees the padding, unless a GLM's span there is 0."""
-    return None if values is None else F.pad(values, (0, -values.shape[1] % ranks.size), value=value)
+def own_shape(shape: tuple[int, ...], ranks: Ranks) -> tuple[int, int]:
+    """Return the first two dimensions of what a rank holds of (B, S) tokens."""
+    return 1, math.ceil(math.prod(shape) / ranks.size)
 
 
-def own_positions(values: Tensor | None, ranks: Ranks) -> Tensor | None:
-    return None if values is None else values.chunk(ranks.size, dim=1)[ranks.rank]
+def own_tokens(x: Tensor, ranks: Ranks, *, sums: bool) -> Tensor:
+    """Return this rank's (1, T, W) of (B, S, W), or of the sum of all ranks' if it `sums`."""
+    return scattered(x.flatten(0, 1), ranks, sums=sums).unsqueeze(0)
 
 
-def gather_positions(x: Tensor, ranks: Ranks) -> Tensor:
-    """Join the ranks' (B, S / ranks, W) into (B, S, W) on every rank."""
-    one_each = [1] * ranks.size
-    return exchanged(x.expand(ranks.size, *x.shape), one_each, one_each, ranks).transpose(0, 1).flatten(1, 2)
+def all_tokens(x: Tensor, shape: tuple[int, int], ranks: Ranks, *, sums_gradient: bool) -> Tensor:
+    """Join the ranks' (1, T, W) into (B, S, W)."""
+    return gathered(x.squeeze(0), shape[0] * shape[1], ranks, sums_gradient=sums_gradient).unflatten(0, shape)
 
 
-def split_loss(head: nn.Module, x: Tensor, labels: Tensor, ranks: Ranks) -> Tensor:
-    """Return the summed loss of all tokens, of which each rank scores its share."""
-    x, labels = (each.tensor_split(ranks.size)[ranks.rank] for each in (x.flatten(0, -2), labels.flatten()))
-    return summed(head(x, labels), ranks, value=True, gradient=True)
+@dataclass(frozen=True)
+class _Gathering:
+    """Calls a divided sublayer on all tokens, and returns this rank's tokens of the ranks' summed outputs."""
 
+    ranks: Ranks
 
-def _by_heads(x: Tensor, ranks: Ranks) -> Tensor:
-    """Exchange (B, H, S / ranks, D) for (B, H / ranks, S, D)."""
-    counts = [len(span) for span in spans(x.shape[1], ranks.size)]
-    arrived = exchanged(x.transpose(0, 1), counts, [counts[ranks.rank]] * ranks.size, ranks)
-    return arrived.unflatten(0, (ranks.size, -1)).permute(2, 1, 0, 3, 4).flatten(2, 3)
+    def __call__(self, sublayer: nn.Module, x: Tensor, scope: Scope, context: AttentionContext | None = None) -> Any:
+        x = all_tokens(x, scope.shape, self.ranks, sums_gradient=True)
+        result = sublayer(x) if context is None else self._attended(sublayer, x, context)
+        if isinstance(result, tuple):  # a mixture's output and its routing
+            return own_tokens(result[0], self.ranks, sums=True), result[1]
+        return own_tokens(result, self.ranks, sums=True)
+
+    def _attended(self, attention: nn.Module, x: Tensor, context: AttentionContext) -> Tensor:
+        """Attend. A value residual has all tokens of this rank's heads, and is carried in T rows beside the stream."""
+        if (carried := context.first_values) is None:
+            return attention(x, context)
+        rows = carried.reshape(-1, carried.shape[-1] // self.ranks.size)
+        context.first_values = rows[: x.shape[0] * x.shape[1]].unflatten(0, x.shape[:2])
+        output = attention(x, context)
+        if context.values is not None:
+            context.values = padded_rows(context.values.flatten(0, 1), self.ranks).reshape(carried.shape)
+        return output

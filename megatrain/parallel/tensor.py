@@ -1,11 +1,9 @@
 """Megatron's tensor parallelism (Shoeybi and others, 2019): each rank has some heads, features and vocabulary.
 
-Attention and the feed-forward layer take the same input on every rank, and their partial outputs are summed. A `Cut`
-maps a rank's part of a tensor to the whole.
+Attention and the feed-forward layer take the same input on every rank, and their partial outputs are summed.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,74 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatrain.contracts import Piece, TensorSource
 from megatrain.distributed.ranks import Ranks
-from megatrain.models.attention import Attention
-from megatrain.models.backbone import Backbone, Block
-from megatrain.models.experts.mixture import Mixture
+from megatrain.models.attention import Attention, AttentionContext
+from megatrain.models.backbone import Backbone, Block, Scope
 from megatrain.models.latent_attention import LatentAttention
 from megatrain.models.layers import EmbeddingTable, FeedForward, Linear, Replacement
 from megatrain.models.lora import LoraLinear
 from megatrain.models.loss import VocabularyPart, rows_among
 from megatrain.models.transformer import Head, Labels
-from megatrain.parallel.mesh import all_reduced, own_noise, spans, summed
+from megatrain.parallel.collectives import all_reduced, summed
+from megatrain.parallel.cuts import Cuts, RowCut, cut_inputs, cut_outputs, moved, scaled
+from megatrain.parallel.mesh import own_noise, spans
 from megatrain.utils import torch_private
-
-
-@dataclass(frozen=True)
-class RowCut:
-    """A cut that keeps some ranges of a tensor's first dimension, concatenated."""
-
-    whole: tuple[int, ...]
-    ranges: Sequence[range]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (sum(map(len, self.ranges)), *self.whole[1:])
-
-    def pieces(self, name: str, start: int, values: Tensor) -> Iterator[Piece]:
-        """Yield the pieces of the whole tensor for `values`, which begin at element `start` of this rank's part."""
-        runs = list(self._runs(start, start + len(values)))
-        for run, own in zip(runs, values.split([len(run) for run in runs]), strict=True):
-            yield Piece(name, self.whole, run.start, own)
-
-    def read(self, source: TensorSource, name: str, start: int, stop: int) -> Tensor:
-        return torch.cat([source.read(name, run.start, run.stop) for run in self._runs(start, stop)])
-
-    def _runs(self, start: int, stop: int) -> Iterator[range]:
-        width = math.prod(self.whole[1:])
-        passed = 0
-        for rows in self.ranges:
-            elements = range(rows.start * width, rows.stop * width)
-            if run := elements[max(0, start - passed) : max(0, stop - passed)]:
-                yield run
-            passed += len(elements)
-
-
-@dataclass(frozen=True)
-class ColumnCut:
-    """A cut that keeps one range of a matrix's columns."""
-
-    whole: tuple[int, ...]
-    columns: range
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.whole[0], len(self.columns))
-
-    def pieces(self, name: str, start: int, values: Tensor) -> Iterator[Piece]:
-        yield Piece(name, self.whole, start, values, self.columns)
-
-    def read(self, source: TensorSource, name: str, start: int, stop: int) -> Tensor:
-        width = self.whole[1]
-        own = len(self.columns)
-        first, last = start // own, -(-stop // own)
-        rows = source.read(name, first * width, last * width).view(-1, width)
-        return rows[:, self.columns.start : self.columns.stop].flatten()[start - first * own : stop - first * own]
-
-
-Cut = RowCut | ColumnCut
-Cuts = dict[Tensor, Cut]
 
 
 class RowParallelLinear(Replacement, Linear):
@@ -135,58 +77,51 @@ class _SlicedNorm(Replacement, nn.RMSNorm):
         return (wide * (squares / len(self.weight) + (self.eps or 0)).rsqrt() * self.weight[self._own]).to(x.dtype)
 
 
-class _TensorParallel(Replacement):
-    """A sublayer that takes the same input on every rank, and all-reduces the ranks' partial outputs."""
+@dataclass(frozen=True)
+class _AllReducing:
+    """Calls a divided sublayer: it takes the same input on every rank, and the ranks' partial outputs are summed."""
 
-    def __init__(self, sublayer: nn.Module, ranks: Ranks, core: nn.Module | None = None) -> None:
-        """Wrap a sublayer. `core` is the block's, if the sublayer attends through it."""
-        super().__init__(sublayer)
-        self._ranks = ranks
-        self._has_dropout = any(getattr(module, "dropout", 0) for module in [*sublayer.modules(), core])
+    ranks: Ranks
+    has_dropout: bool
 
-    def forward(self, x: Tensor, *rest: Any) -> Any:
-        """Sum the ranks' outputs. A mixture also returns its routing, which needs no sum."""
-        x = summed(x, self._ranks, value=False, gradient=True)  # Megatron's f
-        result = self._with_own_noise(x, *rest) if self._has_dropout and self.training else super().forward(x, *rest)
+    def __call__(self, sublayer: nn.Module, x: Tensor, scope: Scope, *context: AttentionContext) -> Any:
+        """A mixture also returns its routing, which needs no sum."""
+        x = summed(x, self.ranks, value=False, gradient=True)  # Megatron's f
+        is_random = self.has_dropout and sublayer.training
+        result = self._with_own_noise(sublayer, x, *context) if is_random else sublayer(x, *context)
         return (self._joined(result[0]), result[1]) if isinstance(result, tuple) else self._joined(result)
 
     def _joined(self, partial: Tensor) -> Tensor:
-        return summed(partial, self._ranks, value=True, gradient=False)  # Megatron's g
+        return summed(partial, self.ranks, value=True, gradient=False)  # Megatron's g
 
     @torch_private.never_compiled
-    def _with_own_noise(self, x: Tensor, *rest: Any) -> Any:
-        with own_noise(f"tensor {self._ranks.rank}", x.device):
-            return super().forward(x, *rest)
+    def _with_own_noise(self, sublayer: nn.Module, x: Tensor, *context: AttentionContext) -> Any:
+        with own_noise(f"tensor {self.ranks.rank}", x.device):
+            return sublayer(x, *context)
 
 
-class TensorParallelFeedForward(_TensorParallel, FeedForward):
-    """A feed-forward layer with this rank's share of the inner features."""
+def has_dropout(*layers: nn.Module) -> bool:
+    """Return whether these sublayers, or the core of attention, drop anything."""
+    return any(getattr(module, "dropout", 0) for layer in layers for module in layer.modules())
 
 
-class TensorParallelLatentAttention(_TensorParallel, LatentAttention):
-    """Latent attention over this rank's heads. Every rank computes the latent vectors, which are narrow."""
-
-
-class TensorParallelMixture(_TensorParallel, Mixture):
-    """A mixture with this rank's share of each expert's inner features."""
-
-
-class TensorParallelAttention(_TensorParallel, Attention):
+class TensorParallelAttention(Replacement, Attention):
     """Attention over this rank's `query_features`, which are whole heads, and its `key_features`.
 
     If ranks would share a key head, each computes a slice of all the keys and values instead, so that no weight is
     repeated. They are then gathered, and each rank picks the heads that its queries need.
     """
 
-    def __init__(self, attention: Attention, ranks: Ranks, core: nn.Module) -> None:
-        super().__init__(attention, ranks, core)
+    def __init__(self, attention: Attention, ranks: Ranks) -> None:
+        super().__init__(attention)
+        self._ranks = ranks
         query_heads, self._key_heads, _ = attention.heads
         group = query_heads // self._key_heads
         self._picked_heads: list[int] = []
         if self._key_heads % ranks.size == 0 or group == 1:
             own_keys = spans(self._key_heads, ranks.size)[ranks.rank]
-            own_queries = _scaled(own_keys, group)
-            self.key_features = _scaled(own_keys, self.head_size)
+            own_queries = scaled(own_keys, group)
+            self.key_features = scaled(own_keys, self.head_size)
             key_count = len(own_keys)
         else:
             own_queries = spans(query_heads, ranks.size)[ranks.rank]
@@ -194,7 +129,7 @@ class TensorParallelAttention(_TensorParallel, Attention):
             needed = [head // group for head in own_queries]
             self._picked_heads = needed[:1] if needed[0] == needed[-1] else needed
             key_count = len(self._picked_heads)
-        self.query_features = _scaled(own_queries, self.head_size)
+        self.query_features = scaled(own_queries, self.head_size)
         self.heads = [len(own_queries), key_count, key_count]
         self.widths = [len(self.query_features), len(self.key_features), len(self.key_features)]
         if self.norms_across_heads:
@@ -277,39 +212,40 @@ def _split_vocabulary(model: Backbone, ranks: Ranks) -> Cuts:
 
 
 def _split_attention(block: Block, ranks: Ranks) -> Cuts:
+    block.call_attention = _AllReducing(ranks, has_dropout(block.attention, block.core))
     if isinstance(block.attention, LatentAttention):
-        block.attention = TensorParallelLatentAttention(block.attention, ranks, block.core)
         return _split_latent_attention(block.attention, ranks)
     query_rows, key_rows, _ = block.attention.widths
-    block.attention = attention = TensorParallelAttention(block.attention, ranks, block.core)
+    block.attention = attention = TensorParallelAttention(block.attention, ranks)
     attention.out = RowParallelLinear(attention.out, ranks)
     if block.carried_width:
         block.carried_width = attention.heads[-1] * attention.head_size
-    keys = _moved(attention.key_features, query_rows)
-    rows = [attention.query_features, keys, _moved(keys, key_rows)]
-    return _cut_outputs(attention.qkv, rows) | _cut_inputs(attention.out, attention.query_features)
+    keys = moved(attention.key_features, query_rows)
+    rows = [attention.query_features, keys, moved(keys, key_rows)]
+    return cut_outputs(attention.qkv, rows) | cut_inputs(attention.out, attention.query_features)
 
 
 def _split_latent_attention(attention: LatentAttention, ranks: Ranks) -> Cuts:
+    """Divide the heads. Every rank computes the latent vectors, which are narrow."""
     heads = attention.out.in_features // attention.value_size
     own = spans(heads, ranks.size)[ranks.rank]
     attention.out = RowParallelLinear(attention.out, ranks)
-    cuts = _cut_inputs(attention.out, _scaled(own, attention.value_size))
+    cuts = cut_inputs(attention.out, scaled(own, attention.value_size))
     for layer in (attention.query_up, attention.key_value_up):
-        cuts |= _cut_outputs(layer, [_scaled(own, layer.out_features // heads)])
+        cuts |= cut_outputs(layer, [scaled(own, layer.out_features // heads)])
     return cuts
 
 
 def _split_feed_forward(block: Block, ranks: Ranks) -> Cuts:
+    """Divide the inner features of the layer, or of each expert."""
     cuts: Cuts = {}
     for layer in [module for module in block.feed_forward.modules() if isinstance(module, FeedForward)]:
         width = layer.out.in_features
         own = spans(width, ranks.size)[ranks.rank]
         layer.out = RowParallelLinear(layer.out, ranks)
-        cuts |= _cut_outputs(layer.up, [own, _moved(own, width)] if layer.gated else [own])
-        cuts |= _cut_inputs(layer.out, own)
-    kind = TensorParallelMixture if isinstance(block.feed_forward, Mixture) else TensorParallelFeedForward
-    block.feed_forward = kind(block.feed_forward, ranks)
+        cuts |= cut_outputs(layer.up, [own, moved(own, width)] if layer.gated else [own])
+        cuts |= cut_inputs(layer.out, own)
+    block.call_feed_forward = _AllReducing(ranks, has_dropout(block.feed_forward))
     return cuts
 
 
@@ -320,23 +256,5 @@ def _split_own_layer(block: Block, place: str, ranks: Ranks) -> Cuts:
         if isinstance(layer, Linear) and layer.out_features >= ranks.size:
             own = spans(layer.out_features, ranks.size)[ranks.rank]
             block.set_submodule(name, GatheredLinear(layer, own, ranks))
-            cuts |= _cut_outputs(layer, [own])
+            cuts |= cut_outputs(layer, [own])
     return cuts
-
-
-def _cut_outputs(layer: nn.Linear, rows: Sequence[range]) -> Cuts:
-    parameters = (value for name, value in layer.named_parameters() if name != "lora.right")
-    return {parameter: RowCut(tuple(parameter.shape), rows) for parameter in parameters}
-
-
-def _cut_inputs(layer: nn.Linear, columns: range) -> Cuts:
-    parameters = (value for name, value in layer.named_parameters() if name in ("weight", "lora.right"))
-    return {parameter: ColumnCut(tuple(parameter.shape), columns) for parameter in parameters}
-
-
-def _scaled(span: range, factor: int) -> range:
-    return range(span.start * factor, span.stop * factor)
-
-
-def _moved(span: range, offset: int) -> range:
-    return range(span.start + offset, span.stop + offset)

@@ -68,7 +68,7 @@ def whole_manifest_bytes(own: Manifest, settings: Settings, ranks: int) -> int:
         return len(json.dumps({"": part}, indent=1))
 
     parallel = settings.parallel
-    parts = parallel.fewest_ranks // parallel.sequence_parallel_size
+    parts = parallel.ranks_for_a_sample // parallel.context_parallel_size * parallel.expert_parallel_size
     copies = ranks if settings.engine.zero_stage in (1, 2) else min(ranks, 2 * parts)
     files = {name: entry for name, entry in own.files.items() if name.endswith(".safetensors")}
     return size(asdict(own)) + (copies - 1) * size(own.tensors) + (ranks - 1) * size(files)

@@ -15,7 +15,15 @@ Stretch = dict[str, Any]  # of a run, over which nothing changed that its bits d
 # A replay takes the passes from the batch sizes, and the skipped iterations from the log.
 _NOT_REPEATED = {*options_with("control"), "gradient_accumulation_steps", "skip_iterations"}
 _LEAVE_THE_BITS = {*_NOT_REPEATED, *options_with("none")}
-_SETTLED = ["bitwise", "bitwise_threads", "micro_batch_size", "global_batch_size", "precision", "compile"]
+_SETTLED = [
+    "bitwise",
+    "bitwise_threads",
+    "micro_batch_size",
+    "global_batch_size",
+    "precision",
+    "compile",
+    "sequence_parallel",
+]
 
 
 def stretches_of(run_spec: RunSpec, ranks: Ranks) -> list[Stretch]:

@@ -46,7 +46,12 @@ ATTENTION_KERNELS = [
 ]
 
 _collectives = torch.ops._c10d_functional
-TRACED_COLLECTIVES = [_collectives.all_reduce.default, _collectives.all_to_all_single.default]
+# Those whose result is no larger than their input, and so all but the all-gather.
+TRACED_COLLECTIVES = [
+    _collectives.all_reduce.default,
+    _collectives.reduce_scatter_tensor.default,
+    _collectives.all_to_all_single.default,
+]
 completed_work = torch._C._distributed_c10d._create_work_from_future  # type: ignore[attr-defined]
 
 
@@ -99,6 +104,14 @@ def trust_vector_instructions() -> None:
 def traced_all_reduce(x: Tensor, op: str, group_name: str) -> Tensor:
     """All-reduce inside a compiled graph."""
     return _collectives.wait_tensor(_collectives.all_reduce(x, op, group_name))
+
+
+def traced_reduce_scatter(rows: Tensor, ranks: int, group_name: str) -> Tensor:
+    return _collectives.wait_tensor(_collectives.reduce_scatter_tensor(rows, "sum", ranks, group_name))
+
+
+def traced_all_gather(rows: Tensor, ranks: int, group_name: str) -> Tensor:
+    return _collectives.wait_tensor(_collectives.all_gather_into_tensor(rows, ranks, group_name))
 
 
 def traced_all_to_all(rows: Tensor, received: list[int], sent: list[int], group_name: str) -> Tensor:

@@ -27,7 +27,7 @@ from tests.convert.families import DENSE, MIXTURES, VOCABULARY, config_of, drawn
 from tests.convert.test_exactness import assert_loads_as, edit_config
 from tests.convert.test_huggingface import TOKENS, exported
 from tests.helpers import command, finetune, record, settings_of
-from tests.parallel.layouts import EXPERT, PIPELINE, SEQUENCE, TENSOR, numbers
+from tests.parallel.layouts import CONTEXT, EXPERT, PIPELINE, TENSOR, numbers
 
 KINDS = DENSE + MIXTURES
 ROWS = torch.randint(VOCABULARY, (4, 17), generator=torch.Generator().manual_seed(0))
@@ -105,7 +105,7 @@ LAYOUTS = {
     "zero3": (2, "zero3", {}),
     "tensor": (2, "zero0", TENSOR),
     "pipeline": (2, "zero1", PIPELINE),
-    "sequence": (2, "zero2", SEQUENCE),
+    "sequence": (2, "zero2", CONTEXT),
     "expert": (2, "zero2", EXPERT),
     "expert-pipeline": (4, "zero1", EXPERT | PIPELINE),
 }

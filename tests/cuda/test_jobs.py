@@ -13,7 +13,7 @@ from tests import chat_styles
 from tests.comparing import assert_close
 from tests.convert.test_own_classes_get_the_same import MIXTURES
 from tests.helpers import TINY, command, finetune, flags, records, train, write_rows
-from tests.parallel.layouts import EXPERT, PIPELINE, SEQUENCE, TENSOR
+from tests.parallel.layouts import CONTEXT, EXPERT, PIPELINE, TENSOR
 
 pytestmark = pytest.mark.gpu
 
@@ -71,7 +71,7 @@ def test_compiled_pretraining(corpus, dense, on, ranks, precision, config):
 
 @pytest.mark.parametrize(
     ("config", "split"),
-    [("zero0", TENSOR), ("zero3", TENSOR), ("zero1", PIPELINE), ("zero2", SEQUENCE), ("zero2_offload", TENSOR)],
+    [("zero0", TENSOR), ("zero3", TENSOR), ("zero1", PIPELINE), ("zero2", CONTEXT), ("zero2_offload", TENSOR)],
     ids=str,
 )
 def test_a_split_model(corpus, dense, pair, config, split):

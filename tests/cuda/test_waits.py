@@ -36,7 +36,7 @@ def test_a_dense_model_waits_once_in_an_iteration(corpus, on, ranks, config, pre
         ("zero1", {"optimizer": "muon"}),
         ("zero2", {"tensor_model_parallel_size": 2}),
         ("zero1", {"pipeline_model_parallel_size": 2}),
-        ("zero3", {"sequence_parallel_size": 2}),
+        ("zero3", {"context_parallel_size": 2}),
     ],
     ids=str,
 )

@@ -13,7 +13,7 @@ from megatrain.commands.main import main
 from megatrain.config.values import parse_size
 from megatrain.errors import MegatrainError
 from megatrain.memory.activations import kept_by_a_block
-from megatrain.models.backbone import Block
+from megatrain.models.backbone import Block, Scope
 from megatrain.models.rotary import rotation_at
 from tests.helpers import ROOT, TINY, command, flags, records, settings_of, stored_tensors, train
 
@@ -74,7 +74,7 @@ def test_a_blocks_activations_are_what_autograd_keeps(extra, precision, dtype):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        block(torch.zeros(4, 64, 128, dtype=dtype, requires_grad=True), rotation, None, None)
+        block(torch.zeros(4, 64, 128, dtype=dtype, requires_grad=True), Scope(rotation, None, (4, 64)), None)
     size = sum(tensor.untyped_storage().nbytes() for place, tensor in kept.items() if place not in weights)
     assert kept_by_a_block(settings, "cpu", has_experts=False) * 4 * 64 == pytest.approx(size, rel=0.1)
 

@@ -14,7 +14,7 @@ from megatrain.models.experts.queues import Queues
 from megatrain.training.warm_start import add_lora
 from tests.comparing import assert_close, largest_gap
 from tests.helpers import finetune, settings_of, train
-from tests.parallel.layouts import EXPERT, MIXTURE, PIPELINE, SEQUENCE, TENSOR, numbers
+from tests.parallel.layouts import CONTEXT, EXPERT, MIXTURE, PIPELINE, TENSOR, numbers
 
 
 def random_mixture(**flags):
@@ -136,7 +136,7 @@ def test_the_curve_does_not_depend_on_the_passes(corpus, on, kind, ranks, micro_
 @pytest.mark.parametrize(
     ("ranks", "config", "split"),
     [
-        *((2, "zero1", split) for split in (TENSOR, PIPELINE, SEQUENCE)),
+        *((2, "zero1", split) for split in (TENSOR, PIPELINE, CONTEXT)),
         (4, "zero0", EXPERT | PIPELINE),
         (4, "zero1", EXPERT | PIPELINE | {"num_layers_per_virtual_pipeline_stage": 1, "num_layers": 4}),
         (4, "zero1", EXPERT | PIPELINE | {"moe_dense_layers": [0], "optimizer": "muon"}),

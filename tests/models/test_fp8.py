@@ -18,7 +18,7 @@ from tests.comparing import assert_close, largest_gap
 from tests.engine.bitwise.runs import differences, engine, outcome, trained
 from tests.engine.test_own_models import Network, examples, mean_step
 from tests.helpers import TINY, command, finetune, flags, record, settings_of, stored_tensors, train, write_rows
-from tests.parallel.layouts import EXPERT, GPT, MIXTURE, PIPELINE, SEQUENCE, TENSOR
+from tests.parallel.layouts import CONTEXT, EXPERT, GPT, MIXTURE, PIPELINE, TENSOR
 
 BF16 = {"precision": "bf16", "train_iters": 3, "global_batch_size": 4}
 FP8 = BF16 | {"fp8_format": "hybrid"}
@@ -87,7 +87,7 @@ def test_other_ranks_and_stages_follow_the_curve(corpus, alone, pair, stage):
         assert_close(curve.losses[:1], alone.losses[:1], 1e-6)
 
 
-@pytest.mark.parametrize("split", [TENSOR, PIPELINE, SEQUENCE], ids=str)
+@pytest.mark.parametrize("split", [TENSOR, PIPELINE, CONTEXT], ids=str)
 @pytest.mark.slow
 def test_a_split_model_follows_the_curve(corpus, alone, pair, split):
     curve = pair(train, corpus, "zero1", **GPT | FP8, **split)

@@ -62,7 +62,7 @@ def test_strips_as_products_have_the_dense_masks_values_and_gradients(sizes, rea
     mask = masks.Visibility(0, reach, documents, None).dense(2, range(length), range(length), documents.device)
     dense = masks.attend_densely(*inputs, mask, 0.0)
     with mock.patch.object(strips, "suits_products", return_value=True):
-        ours = strips.attend_by_rows(*inputs, 0, reach, documents, None, 0.0, None)
+        ours = strips.attend_by_rows(*inputs, 0, reach, documents, None, 1, 0.0, None)
         results = [(output, *torch.autograd.grad(output, inputs, gradient)) for output in (ours, dense)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
@@ -80,8 +80,8 @@ def test_its_backward_pass_repeats_the_dropout(by_rows):
     by_rows()
     torch.manual_seed(0)
     queries, keys, values = (torch.randn(1, 2, 8, 4, requires_grad=True) for _ in range(3))
-    output = strips.attend_by_rows(queries, keys, values, 0, 8, None, None, 0.5, torch.tensor(1))
-    assert not torch.allclose(output, strips.attend_by_rows(queries, keys, values, 0, 8, None, None, 0.0, None))
+    output = strips.attend_by_rows(queries, keys, values, 0, 8, None, None, 1, 0.5, torch.tensor(1))
+    assert not torch.allclose(output, strips.attend_by_rows(queries, keys, values, 0, 8, None, None, 1, 0.0, None))
     (gradient,) = torch.autograd.grad(output.sum(), values)
     torch.testing.assert_close((gradient * values).sum(), output.sum())  # the output is linear in the values
 

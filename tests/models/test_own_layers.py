@@ -22,7 +22,7 @@ from megatrain.models.transformer import Transformer, flops_per_token
 from tests.comparing import assert_close
 from tests.helpers import ROOT, command, evaluate, finetune, flags, records, settings_of, train
 from tests.models import own_layers
-from tests.parallel.layouts import LLAMA, PIPELINE, SEQUENCE, TENSOR, numbers
+from tests.parallel.layouts import CONTEXT, LLAMA, PIPELINE, TENSOR, numbers
 
 TOKENS = torch.randint(14, (2, 12), generator=torch.Generator().manual_seed(0))
 SIZES = {"model": "llama", "num_layers": 2, "hidden_size": 16, "vocab_size": 14, "seq_length": 32}
@@ -136,9 +136,9 @@ def test_a_layer_that_cannot_be_right_is_refused(keywords, words):
     [
         (named("Plain") | TENSOR, "can't divide out.weight of --feed-forward-layer .*:Plain"),
         (named("Rescaled") | TENSOR, "can't divide up.weight"),
-        (named("Convolved") | SEQUENCE, "Convolved only some of the positions"),
-        (named(attention="ByHand") | SEQUENCE, "ByHand only some of the positions"),
-        (named("ByPosition") | SEQUENCE, "ByPosition only some of the positions"),
+        (named("Convolved") | CONTEXT, "Convolved only some of the positions"),
+        (named(attention="ByHand") | CONTEXT, "ByHand only some of the positions"),
+        (named("ByPosition") | CONTEXT, "ByPosition only some of the positions"),
         (named("ByPosition") | {"reset_attention_mask": True}, "can't keep apart the texts"),
         (named("Routing") | {"zero_stage": 2}, "uses other parameters for other inputs"),
         (named("InPlace") | {"recompute_granularity": "selective"}, "InPlace changes a product in place"),
@@ -193,7 +193,7 @@ def test_the_code_that_a_run_names_is_run_only_if_it_is_named_again(corpus, tmp_
         {"config": "zero3"},
         {"config": "zero1", **PIPELINE},
         TENSOR,
-        SEQUENCE,
+        CONTEXT,
         {"config": "zero2", "recompute_granularity": "selective"},
         {"compile": True, **TENSOR},
     ],

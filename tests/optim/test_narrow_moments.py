@@ -9,9 +9,9 @@ from megatrain.optim import adam as adam_module
 from megatrain.optim.adam import MOMENTS, torchs_adam
 from megatrain.optim.contract import Shard
 from megatrain.optim.rounding import Noise, converted, round_
+from megatrain.parallel.cuts import ColumnCut, RowCut
 from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.placement import Placement
-from megatrain.parallel.tensor import ColumnCut, RowCut
 from megatrain.utils.hardware import DTYPES
 from tests.comparing import assert_close, largest_gap
 from tests.engine.test_own_models import CONSTANT, Network, examples, mean_step

@@ -9,7 +9,7 @@ import torch
 from megatrain.utils import torch_private
 from tests.comparing import assert_close
 from tests.helpers import records, stored_tensors, train
-from tests.parallel.layouts import EXPERT, GPT, KINDS, LLAMA, MIXTURE, PIPELINE, SEQUENCE, TENSOR, numbers
+from tests.parallel.layouts import CONTEXT, EXPERT, GPT, KINDS, LLAMA, MIXTURE, PIPELINE, TENSOR, numbers
 
 MODERN = LLAMA | {"value_residual": True, "embedding_lr_scale": 2, "output_lr_scale": 0.5, "lr_base_width": 12}
 MODELS = {
@@ -67,8 +67,8 @@ def test_the_usual_combinations(corpus, on, ranks, config, split, model):
         *((4, config, PIPELINE, GPT) for config in ["zero0", "zero1"]),
         (4, "zero1", {"pipeline_model_parallel_size": 4}, GPT | {"num_layers": 5, "optimizer": "muon"}),
         (4, "zero2", {"tensor_model_parallel_size": 4}, LLAMA),
-        (4, "zero2", SEQUENCE, GPT),
-        (2, "zero3", SEQUENCE, LLAMA | {"optimizer": "muon"}),
+        (4, "zero2", CONTEXT, GPT),
+        (2, "zero3", CONTEXT, LLAMA | {"optimizer": "muon"}),
         *((2, config, EXPERT, MIXTURE) for config in ["zero0", "zero1", "zero2_offload"]),
         (2, "zero2", EXPERT, MIXTURE | {"topk": 1, "expert_interval": 2}),
         (4, "zero2", EXPERT, MIXTURE | {"optimizer": "muon"}),
@@ -111,7 +111,7 @@ def _compiled(corpus, **keywords):
     [
         (GPT | {"num_layers": 10}, TENSOR, None),
         (MODELS["one key head"], TENSOR, "selective"),
-        (LLAMA, SEQUENCE, "selective"),
+        (LLAMA, CONTEXT, "selective"),
         (MIXTURE | {"moe_loss_coeff": 0.5}, EXPERT, "selective"),
         (MIXTURE | {"moe_loss_coeff": 0.5, "moe_train_capacity_factor": 1.0}, TENSOR, "full"),
     ],
@@ -136,7 +136,7 @@ def test_the_balancing_loss_follows_only_the_micro_batches(corpus, pair, kind):
     [
         (
             LLAMA | {"untie_embeddings_and_output_weights": False},
-            [(1, "zero0", {}), (2, "zero1", TENSOR), (2, "zero1", PIPELINE), (2, "zero2", SEQUENCE), (2, "zero3", {})],
+            [(1, "zero0", {}), (2, "zero1", TENSOR), (2, "zero1", PIPELINE), (2, "zero2", CONTEXT), (2, "zero3", {})],
         ),
         (GPT, [(4, "zero3", TENSOR), (4, "zero0", {"tensor_model_parallel_size": 2} | PIPELINE), (1, "zero2", {})]),
         (

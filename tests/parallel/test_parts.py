@@ -15,13 +15,13 @@ from megatrain.config.settings import ParallelSettings
 from megatrain.distributed.ranks import Ranks
 from megatrain.models.compile import tune
 from megatrain.models.transformer import Transformer
+from megatrain.parallel.cuts import ColumnCut, RowCut
 from megatrain.parallel.mesh import spans
 from megatrain.parallel.pipeline import layers_by_stage
 from megatrain.parallel.placement import place
-from megatrain.parallel.tensor import ColumnCut, RowCut
 from megatrain.training.warm_start import add_lora
 from tests.helpers import ROOT, command, settings_of
-from tests.parallel.layouts import EXPERT, MIXTURE, PIPELINE, SEQUENCE, TENSOR, imagined_mesh
+from tests.parallel.layouts import CONTEXT, EXPERT, MIXTURE, PIPELINE, TENSOR, imagined_mesh
 
 WHOLE = torch.arange(70.0).view(10, 7)
 RUN = {"settings": {"global_batch_size": 1}, "built_in_model": False, "data": []}
@@ -80,7 +80,7 @@ sizes = st.sampled_from([1, 1, 2, 3, 4])
 
 @given(sizes, sizes, sizes, sizes, st.integers(0, 3), st.sampled_from([1, 2, 4, 6, 8]), st.sampled_from([1, 4]))
 def test_the_layout_that_a_refusal_offers_works(tensor, pipeline, sequence, expert, stage, ranks, experts):
-    names = [*TENSOR, *PIPELINE, *SEQUENCE, *EXPERT, "zero_stage"]
+    names = [*TENSOR, *PIPELINE, *CONTEXT, *EXPERT, "zero_stage"]
     asked = dict(
         zip(names, [tensor, pipeline, sequence, expert, stage], strict=True), num_experts=experts, num_layers=3
     )
@@ -98,7 +98,7 @@ def test_the_layout_that_a_refusal_offers_works(tensor, pipeline, sequence, expe
         (2, PIPELINE | {"zero_stage": 3}, "does not combine with ZeRO stage 3; .* has --zero-stage 1$"),
         (2, PIPELINE | {"deepspeed": {"zero_optimization": {"stage": 2}}}, "has --deepspeed_config ds_configs/zero1"),
         (1, TENSOR, "needs a multiple of 2 ranks, and there is 1; .* or start 2 ranks"),
-        (4, TENSOR | SEQUENCE, "does not combine with --sequence-parallel-size 2"),
+        (6, TENSOR | CONTEXT, "needs a multiple of 4 ranks, and there are 6"),
         (2, EXPERT | {"num_experts": 3}, "does not divide --num-experts 3"),
         (1, {"num_layers_per_virtual_pipeline_stage": 1}, "needs a pipeline"),
         (2, PIPELINE | {"num_layers": 8, "num_layers_per_virtual_pipeline_stage": 3}, "not divide .* use 1 or 2"),
@@ -123,12 +123,12 @@ def test_the_plan_falls_with_each_split():
             "peak_memory_bytes"
         ]
 
-    assert max(peak(**TENSOR), peak(**PIPELINE), peak(**SEQUENCE)) < 0.9 * peak()
+    assert max(peak(**TENSOR), peak(**PIPELINE), peak(**CONTEXT)) < 0.9 * peak()
 
 
 @pytest.mark.parametrize("stage", [0, 1])
 def test_a_split_adapted_and_recomputed_model_keeps_its_names_and_has_no_patched_method(stage):
-    split = TENSOR | PIPELINE | SEQUENCE | EXPERT
+    split = TENSOR | PIPELINE | CONTEXT | EXPERT
     settings = settings_of(hidden_size=16, num_attention_heads=4, lora_rank=2, **MIXTURE)
     with torch.device("meta"):
         whole = Transformer(settings.model)

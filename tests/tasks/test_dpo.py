@@ -14,7 +14,7 @@ from megatrain import InputError
 from tests import chat_styles
 from tests.comparing import assert_close
 from tests.helpers import ROOT, Recorder, evaluate, finetune, records, write_rows
-from tests.parallel.layouts import PIPELINE, SEQUENCE, TENSOR
+from tests.parallel.layouts import CONTEXT, PIPELINE, TENSOR
 from tests.reference import plain_loop
 
 PAIRS = [(f"what is {n}?", f"it is {'the ' * n}value", "no" + " idea" * (n % 3)) for n in range(5)]
@@ -108,7 +108,7 @@ def test_each_form_of_a_pair_gives_the_same_loss(folder):
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
 @pytest.mark.parametrize(
-    ("config", "split"), [("zero3", {}), ("zero1", TENSOR), ("zero1", PIPELINE), ("zero2", SEQUENCE)], ids=str
+    ("config", "split"), [("zero3", {}), ("zero1", TENSOR), ("zero1", PIPELINE), ("zero2", CONTEXT)], ids=str
 )
 @pytest.mark.crossing
 def test_the_curve_does_not_depend_on_the_layout(folder, pair, config, split, lora_rank):

@@ -11,7 +11,7 @@ from megatrain import InputError
 from tests import chat_styles
 from tests.comparing import assert_close
 from tests.helpers import finetune, records, train, write_rows
-from tests.parallel.layouts import PIPELINE, SEQUENCE, TENSOR, numbers
+from tests.parallel.layouts import CONTEXT, PIPELINE, TENSOR, numbers
 from tests.reference import plain_loop
 
 ROWS = [{"prompt": f"what is {n}?", "response": f"it is {'the ' * n}value"} for n in range(4)]
@@ -62,7 +62,7 @@ def divided(*arguments, **keywords):
 
 
 @pytest.mark.parametrize(
-    ("config", "split"), [("zero3", {}), ("zero1", TENSOR), ("zero1", PIPELINE), ("zero2", SEQUENCE)], ids=str
+    ("config", "split"), [("zero3", {}), ("zero1", TENSOR), ("zero1", PIPELINE), ("zero2", CONTEXT)], ids=str
 )
 def test_the_curve_does_not_depend_on_the_layout(base, corpus, pair, config, split):
     run = {"teacher": base, "distill_temperature": 2, "z_loss": 0.01, "eod_mask_loss": True, "train_iters": 4}

@@ -69,7 +69,7 @@ _ONLY: dict[str, tuple[list[Any], str]] = {
     "zero_optimization.offload_optimizer.ratio": ([1], "remove it, to offload the whole optimizer"),
     "zero_optimization.mics_shard_size": ([-1, 0], 'DeepSpeed has dropped MiCS; use "zero_hpz_partition_size"'),
     "tensor_parallel.autotp_size": ([0, 1], "use --tensor-model-parallel-size"),
-    "sequence_parallel_size": ([1], "use --sequence-parallel-size"),
+    "sequence_parallel_size": ([1], "use --context-parallel-size"),
     "pipeline.stages": ([1], "use --pipeline-model-parallel-size"),
     **{f"{monitor}.enabled": ([True, False], "use true or false") for monitor in [*MONITORS, "wandb"]},
 }

@@ -21,7 +21,7 @@ WITHOUT_EFFECT = frozenset(
     no_gradient_accumulation_fusion no_lazy_loader no_load_rng no_masked_softmax_fusion no_persist_layer_norm
     no_query_key_layer_scaling no_rope_fusion no_save_rng no_scatter_gather_tensors_in_pipeline openai_gelu
     overlap_grad_reduce overlap_param_gather override_lr_scheduler override_opt_param_scheduler overwrite
-    partition_activations recompute_method recompute_num_layers resume_dataloader sequence_parallel
+    partition_activations recompute_method recompute_num_layers resume_dataloader
     synchronize_each_layer tensorboard_log_interval tensorboard_queue_size timing_log_level timing_log_option
     transformer_impl use_cpu_initialization use_flash_attn use_flash_attn_builder use_flash_attn_triton
     use_flash_attn_v1 use_flash_attn_v2 use_mcore_models use_pin_memory use_precision_aware_optimizer use_tutel

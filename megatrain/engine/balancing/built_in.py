@@ -18,8 +18,8 @@ from megatrain.engine.balancing.contract import FIXED_POINT, Balancing, ExpertLo
 from megatrain.models.backbone import Block
 from megatrain.models.calling import settings_of, text_mask
 from megatrain.models.experts.mixture import Mixture, Routing
+from megatrain.parallel.context import padded
 from megatrain.parallel.mesh import Mesh
-from megatrain.parallel.sequence import own_positions, padded
 
 
 class BuiltInBalancing(Balancing):
@@ -28,6 +28,7 @@ class BuiltInBalancing(Balancing):
     def __init__(self, model: Any, settings: ModelSettings, mesh: Mesh) -> None:
         self._settings = settings
         self._mesh = mesh
+        self._share = model.share
         layers = (model.blocks[layer] for layer in settings.expert_layers)
         self._blocks = {row: block for row, block in enumerate(layers) if isinstance(block, Block)}
         self._weight = 0.0 if settings.balancing_type == "none" else settings.moe_loss_coeff
@@ -71,9 +72,8 @@ class BuiltInBalancing(Balancing):
             for block in self._blocks.values():
                 block.routings = None
         is_by_pass = self._settings.balancing_type == "aux_loss"
-        is_text = (
-            None if is_by_pass else own_positions(padded(text_mask(batch), self._mesh.sequence), self._mesh.sequence)
-        )
+        is_text = None if is_by_pass else text_mask(batch)
+        is_text = None if is_text is None else self._share.of(padded(is_text, self._share))
         self._penalties = []
         for row, calls in routings.items():
             for call in calls:
@@ -81,8 +81,8 @@ class BuiltInBalancing(Balancing):
                 if is_by_pass:
                     shares = chosen / call.choices.numel()
                     costs = len(chosen) * shares / len(call.choices) * share / len(calls)
-                else:  # the sequence ranks' gradients are averaged
-                    costs = self._costs[row] * (self._mesh.sequence.size if share else 0)
+                else:  # the context ranks' gradients are averaged
+                    costs = self._costs[row] * (self._mesh.context.size if share else 0)
                 self._penalties.append((probabilities * costs).sum())
                 if share:
                     self._chosen[row] += chosen.long()

@@ -117,8 +117,8 @@ class BitwiseStepper(Stepper):
     def _passes(self, micro_batches: Sequence[MicroBatch]) -> None:
         """Take the passes, and again on every rank if a gradient outgrows its grid, as all do at first."""
         grids = self._sums.grids
-        # Each sequence rank has a gradient of each micro-batch, and so has each end of a pipeline for a tied weight.
-        self._summands = math.ceil(self.objective.examples / self._micro_batch_size) * self._mesh.sequence.size
+        # Each context rank has a gradient of each micro-batch, and so has each end of a pipeline for a tied weight.
+        self._summands = math.ceil(self.objective.examples / self._micro_batch_size) * self._mesh.context.size
         self._summands *= min(2, self._mesh.pipeline.size)
         with self._leaving_buffers_alone():
             self._peaks = self._summed(micro_batches)
@@ -156,12 +156,12 @@ class BitwiseStepper(Stepper):
             shard = self._shards[parameter]
             sums = self._sums.bucket_of[parameter].own_sums(parameter)
             shard.master.grad = gradient = sums.view(torch.float32)[: shard.length]
-            factor = 1 / scale / self._mesh.sequence.size
+            factor = 1 / scale / self._mesh.context.size
             grid = grid_of_squares(self._summands * (self._peaks[shard.name] * scale + 1))
             squares = convert_(sums, gradient, factor, grid)
             if self._counts_in_the_norm(shard):
                 halves[shard.name], units[shard.name] = squares, grid / scale**2
-        return norm_over(self._mesh.world, self._sums.all_names, halves, units) / self._mesh.sequence.size
+        return norm_over(self._mesh.world, self._sums.all_names, halves, units) / self._mesh.context.size
 
     def _apply(self, step_args: StepArgs) -> None:
         self._optimizer.step()

@@ -17,8 +17,8 @@ from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 from megatrain.optim.contract import RuleInputs, Shard
 from megatrain.optim.muon.config import MuonSettings
-from megatrain.parallel.mesh import exchanged
-from megatrain.parallel.tensor import ColumnCut, Cut
+from megatrain.parallel.collectives import exchanged
+from megatrain.parallel.cuts import ColumnCut, Cut
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # steep at 0, at the price of leaving singular values between 0.7 and 1.2
 _ADAMS_RMS = 0.2

@@ -13,7 +13,7 @@ from megatrain import InputError
 from tests.comparing import assert_close
 from tests.engine.bitwise.runs import RUN, STAGES, Branching, Planting, differences, outcome, trained, tuned
 from tests.helpers import layout, records, settings_of, stored_tensors, train
-from tests.parallel.layouts import EXPERT, MIXTURE, PIPELINE, SEQUENCE, TENSOR
+from tests.parallel.layouts import CONTEXT, EXPERT, MIXTURE, PIPELINE, TENSOR
 
 
 def slow(*cases):
@@ -94,7 +94,7 @@ def test_a_gradient_that_outgrows_its_grid_is_not_cut_short(corpus):
     [
         (TENSOR, "zero3"),
         (PIPELINE, "zero1"),
-        (SEQUENCE, "zero2"),
+        (CONTEXT, "zero2"),
         (EXPERT | MIXTURE | {"moe_loss_coeff": 0.1}, "zero2"),
     ],
     ids=["tensor", "pipeline", "sequence", "expert"],
