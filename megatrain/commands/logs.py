@@ -17,6 +17,9 @@ from megatrain.errors import InputError
 from megatrain.logs.report import Report, compare, write_csv, write_json
 from megatrain.logs.source import Source
 from megatrain.logs.text import render
+from megatrain.logs.traces import report as traces_report
+from megatrain.logs.traces.breakdown import breakdown_of
+from megatrain.logs.traces.reading import read_trace, traces_in
 from megatrain.storage.paths import is_remote
 from megatrain.utils.files import write_output
 
@@ -31,9 +34,15 @@ def run(choices: Choices) -> None:
         raise InputError("name a run folder or a log file, or give - once for standard input")
     if settings.json + (settings.csv == "-") + (settings.html == "-") + settings.follow > 1:
         raise InputError("--json, --follow and --csv with no file each take standard output; give one of them")
+    traces = [traces_in(name) for name in names]
+    if any(traces):
+        if log := next((name for name, own in zip(names, traces, strict=True) if not own), None):
+            raise InputError(f"{log} is no profiler trace, and can't be compared with one; read it on its own")
+        _show_traces([path for own in traces for path in own], settings, overwrite)
+        return
     with ExitStack() as cleanup, np.errstate(all="ignore"):  # a log may hold any number
         sources = [cleanup.enter_context(closing(Source(name))) for name in names]
-        _check_outputs(settings, sources)
+        _check_outputs(settings, [source.path for source in sources if source.path])
         if settings.follow:
             with suppress(KeyboardInterrupt):
                 _follow(sources, settings, overwrite)
@@ -80,8 +89,30 @@ def _show(reports: list[Report], settings: LogsSettings, overwrite: bool) -> Non
     if settings.json:
         write_json(reports, comparison, sys.stdout)
     elif "-" not in (settings.csv, settings.html):
-        width = min(120, max(50, shutil.get_terminal_size().columns))
-        print(render(reports, comparison, width), end="\n\n" if settings.follow else "\n", flush=True)
+        print(render(reports, comparison, _width()), end="\n\n" if settings.follow else "\n", flush=True)
+
+
+def _show_traces(paths: Sequence[Path], settings: LogsSettings, overwrite: bool) -> None:
+    if settings.follow:
+        raise InputError("--follow is for a log, and a trace does not grow; remove it")
+    _check_outputs(settings, paths)
+    breakdowns = [breakdown_of(read_trace(path)) for path in paths]
+    if settings.html:
+        from megatrain.logs import page
+
+        _write(settings.html, page.render_traces(traces_report.sections_of(breakdowns)), "--html", overwrite)
+    if settings.csv:
+        table = io.StringIO(newline="")
+        traces_report.write_csv(breakdowns, table)
+        _write(settings.csv, table.getvalue(), "--csv", overwrite)
+    if settings.json:
+        traces_report.write_json(breakdowns, sys.stdout)
+    elif "-" not in (settings.csv, settings.html):
+        print(traces_report.render(breakdowns, _width()))
+
+
+def _width() -> int:
+    return min(120, max(50, shutil.get_terminal_size().columns))
 
 
 def _write(name: str, text: str, flag: str, overwrite: bool) -> None:
@@ -91,11 +122,11 @@ def _write(name: str, text: str, flag: str, overwrite: bool) -> None:
         write_output(Path(name).expanduser(), text.encode(), flag, overwrite)
 
 
-def _check_outputs(settings: LogsSettings, sources: Sequence[Source]) -> None:
+def _check_outputs(settings: LogsSettings, inputs: Sequence[Path]) -> None:
     """Refuse an output that would replace a log, as `--csv a.log b.log` would."""
     for flag, name, suffixes in [("--html", settings.html, (".html", ".htm")), ("--csv", settings.csv, (".csv",))]:
         if name is None or name == "-" or not os.path.exists(path := Path(name).expanduser()):
             continue
-        is_read = any(source.path and not is_remote(source.path) and path.samefile(source.path) for source in sources)
+        is_read = any(not is_remote(each) and path.samefile(each) for each in inputs)
         if is_read or not path.is_file() or (path.suffix.lower() not in suffixes and path.stat().st_size):
             raise InputError(f"{flag} would replace {name}; give a new name, or one that ends in {suffixes[0]}")

@@ -227,7 +227,7 @@ class LogsSettings:
     logs: tuple[str, ...] = option(
         (),
         "Run folders, or logs of megatrain, Megatron, GLM, GPT-NeoX or DeepSpeed, compressed or not; - is standard "
-        "input. Several are compared.",
+        "input. Or traces of torch's profiler, or a folder of them. Several are compared.",
         metavar="RUN_OR_FILE",
         positional=True,
         takes_url=True,

@@ -39,13 +39,20 @@ class Chart:
 
 
 def render(reports: Sequence[Report], comparison: Comparison | None) -> str:
+    with rc_context(_STYLE):  # type: ignore[arg-type]
+        charts = list(_charts(reports, comparison))
+    return _filled("page.html", reports=text.lettered(reports), comparison=comparison, charts=charts, sections=text)
+
+
+def render_traces(sections: Sequence[tuple[str, text.Rows]]) -> str:
+    return _filled("traces.html", sections=sections)
+
+
+def _filled(template: str, **values: object) -> str:
     loader = jinja2.PackageLoader("megatrain.logs", ".")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"duration": duration, "printable": printable}
-    with rc_context(_STYLE):  # type: ignore[arg-type]
-        charts = list(_charts(reports, comparison))
-    template = environment.get_template("page.html")
-    return template.render(reports=text.lettered(reports), comparison=comparison, charts=charts, sections=text)
+    return environment.get_template(template).render(**values)
 
 
 def _charts(reports: Sequence[Report], comparison: Comparison | None) -> Iterator[Chart]:

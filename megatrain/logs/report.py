@@ -141,10 +141,10 @@ def write_csv(reports: Sequence[Report], output: TextIO) -> None:
     """Write a row for each record, and a column for each of its numbers."""
     names = dict.fromkeys(["log", *(name for report in reports for name in report.history.record_keys())])
     writer = csv.writer(output)
-    writer.writerow(map(_as_text, names))
+    writer.writerow(map(as_text, names))
     places = [name.partition(".")[::2] for name in names][1:]
     for report in reports:
-        name = _as_text(report.name)
+        name = as_text(report.name)
         writer.writerows([name, *_cells(record, places)] for record in report.history.records())
 
 
@@ -154,7 +154,7 @@ def _cells(record: dict[str, Any], places: list[tuple[str, str]]) -> Iterator[An
         yield value.get(inner) if isinstance(value, dict) else None if inner else value
 
 
-def _as_text(text: str) -> str:
+def as_text(text: str) -> str:
     """Escape a cell, since spreadsheets run one that begins like a formula, and some split cells at semicolons."""
     text = printable(text).replace(";", ",")
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text

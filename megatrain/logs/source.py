@@ -19,7 +19,7 @@ from megatrain.logs.parsing import Parser
 from megatrain.storage.paths import Stamp, cause_of, content_of, is_file, is_remote, path_of, stamp_of
 from megatrain.utils.reading import detect_encoding, read_chunks
 
-_IN_A_RUN = ["metrics.jsonl", "metrics.jsonl.gz", "train.log", "train.log.gz"]
+IN_A_RUN = ["metrics.jsonl", "metrics.jsonl.gz", "train.log", "train.log.gz"]
 _OPENING_BYTES = 256  # which decide the encoding. Later ones may be any program's stray output
 
 
@@ -105,7 +105,7 @@ class Source:
             raise InputError(f"can't read {self.log.name}: {cause_of(error)}; {way_out}") from None
 
     def _read_settings(self) -> None:
-        if self.path and self.path.name in _IN_A_RUN:
+        if self.path and self.path.name in IN_A_RUN:
             with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
                 config = json.loads(content_of(self.path.parent / "config.json"))
                 self.log.settings = {**renamed(config["settings"]), "ranks": config["ranks"]}
@@ -116,6 +116,6 @@ def _log_file(name: str) -> Path:
     path = path_of(name)
     if not (path.is_dir() if is_remote(path) else os.path.isdir(path)):
         return path
-    if found := next((path / each for each in _IN_A_RUN if is_file(path / each)), None):
+    if found := next((path / each for each in IN_A_RUN if is_file(path / each)), None):
         return found
     raise InputError(f"{name} holds no metrics.jsonl or train.log; give a run folder, or name the log file itself")

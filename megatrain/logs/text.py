@@ -182,24 +182,24 @@ def render(reports: Sequence[Report], comparison: Comparison | None, width: int)
     blocks = []
     for mark, report in lettered(reports):
         heading = (f"{mark}: " if comparison else "") + f"{report.name} ({title_of(report)})"
-        facts = (_wrapped(text, width, f"  {name:<10} ") for name, text in overview(report).items())
-        blocks.append([*_wrapped(heading, width), *(line for lines in facts for line in lines)])
+        facts = (wrapped(text, width, f"  {name:<10} ") for name, text in overview(report).items())
+        blocks.append([*wrapped(heading, width), *(line for lines in facts for line in lines)])
         if not comparison:
             blocks.append(list(_chart({"": report.curve("loss", 1000)}, "loss", width)))
-            blocks.append(_table(timer_rows(report.summary), width) or ["  This log has no timers."])
+            blocks.append(table(timer_rows(report.summary), width) or ["  This log has no timers."])
         blocks.append(list(_findings(report, width)))
     if comparison:
         blocks.append(list(_chart({mark: each.curve("loss", 1000) for mark, each in lettered(reports)}, "loss", width)))
         if ranking := comparison.ranking:
             blocks.append(list(_chart(ranked_curves(reports, ranking, 1000), "validation", width)))
-        blocks.append(_table(ranked_runs(comparison), width))
-        blocks.append([line for note in comparison.notes for line in _wrapped(note, width)])
-        blocks += [_table(rows(comparison), width) for rows in (compared_settings, compared_timers)]
-        blocks.append([line for verdict in verdicts(comparison) for line in _wrapped(verdict, width)])
+        blocks.append(table(ranked_runs(comparison), width))
+        blocks.append([line for note in comparison.notes for line in wrapped(note, width)])
+        blocks += [table(rows(comparison), width) for rows in (compared_settings, compared_timers)]
+        blocks.append([line for verdict in verdicts(comparison) for line in wrapped(verdict, width)])
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-def _wrapped(text: str, width: int, lead: str = "") -> list[str]:
+def wrapped(text: str, width: int, lead: str = "") -> list[str]:
     indents = {"initial_indent": lead, "subsequent_indent": " " * len(lead)}
     return textwrap.wrap(printable(text), width, break_on_hyphens=False, **indents)  # type: ignore[arg-type]
 
@@ -209,12 +209,12 @@ def _findings(report: Report, width: int) -> Iterator[str]:
         yield "  No findings."
     for number, finding in enumerate(report.findings, 1):
         cost = f": {duration(finding.seconds_lost)} lost" if finding.seconds_lost >= 0.05 else ""
-        yield from _wrapped(finding.title + cost, width, f"{number:>3}. ")
+        yield from wrapped(finding.title + cost, width, f"{number:>3}. ")
         for text in (finding.evidence, finding.advice):
-            yield from _wrapped(text, width, " " * 5)
+            yield from wrapped(text, width, " " * 5)
 
 
-def _table(rows: Rows, width: int) -> list[str]:
+def table(rows: Rows, width: int) -> list[str]:
     """Format rows as aligned lines. The widest columns lose the middle of their cells until the table fits."""
     rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

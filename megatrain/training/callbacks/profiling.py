@@ -49,7 +49,7 @@ class Profiling(Callback):
             except (OSError, RuntimeError) as error:
                 self._logger.say(f"warning: could not write {path}: {error}")
             else:
-                self._logger.say(f"  wrote a trace to {path}; open it in Perfetto or chrome://tracing")
+                self._logger.say(f"  wrote a trace to {path}; read it with `megatrain logs`, or in Perfetto")
 
     def on_shutdown(self) -> None:
         if self._profiler:

@@ -1,0 +1,1 @@
+"""Reads the traces of torch's profiler, and says where their time goes."""
