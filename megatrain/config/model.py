@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatrain.config.options import option
 
@@ -39,6 +39,14 @@ _DEEPSEEK = {
     "moe_router_score_function": "sigmoid",
     "moe_router_enable_expert_bias": True,
 }
+_QWEN3_NEXT = {
+    "linear_attention_freq": 4,
+    "attention_output_gate": True,
+    "rotary_percent": 0.25,
+    "qk_layernorm": True,
+    "apply_layernorm_1p": True,
+    "moe_shared_expert_gate": True,
+}
 
 # The sets of flags that `--model` names.
 MODEL_KINDS = {
@@ -49,7 +57,38 @@ MODEL_KINDS = {
     "gemma3": _basic(llama=True) | _GEMMA3,
     "olmo2": _basic(llama=True) | {"qk_norm_across_heads": True, "norm_position": "after"},
     "deepseek": _basic(llama=True) | _DEEPSEEK,
+    "qwen3-next": _basic(llama=True) | _QWEN3_NEXT,
+    "qwen3.5": _basic(llama=True) | _QWEN3_NEXT,  # the same, but it exports as another class
 }
+
+
+class DeltaSizes(NamedTuple):
+    """The sizes of a gated delta net. Queries are as keys."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of its convolution
+
+    @property
+    def group(self) -> int:
+        """The value heads of each key head."""
+        return self.value_heads // self.key_heads
+
+    @property
+    def parts_of_a_head(self) -> list[int]:
+        """The features of a key head's query, its key, and all its values."""
+        return [self.key_size, self.key_size, self.group * self.value_size]
+
+    @property
+    def mixed_features(self) -> int:
+        """The width of all queries, keys and values, which go through the convolution."""
+        return self.key_heads * sum(self.parts_of_a_head)
+
+    @property
+    def value_features(self) -> int:
+        return self.value_heads * self.value_size
 
 
 @dataclass(frozen=True)
@@ -72,11 +111,28 @@ class ModelSettings:
         None, "Attend to this many latest tokens only, as Mistral does. Megatron's LEFT,0 is LEFT + 1.", least=1
     )
     full_attention_layers: tuple[int, ...] = option(
-        (), "The blocks, counted from 0, that have no such window.", least=0, metavar="N"
+        (), "The blocks, counted from 0, that have no such window, and no gated delta net.", least=0, metavar="N"
     )
     softmax_scale: float | None = option(
         None, "The factor of attention's scores. Default: 1 over the root of a head's width.", above=0
     )
+    attention_output_gate: bool = option(False, "Weight each feature of attention's output by a sigmoid gate.")
+    linear_attention_freq: int = option(
+        1, "Only each block with a multiple of this number has attention. The others have a gated delta net.", least=1
+    )
+    linear_num_key_heads: int | None = option(
+        None, "Its query and key heads. Default: --num-attention-heads (Megatron: 16).", least=1
+    )
+    linear_num_value_heads: int | None = option(
+        None, "Its value heads, a multiple of those. Default: as many (Megatron: 32).", least=1
+    )
+    linear_key_head_dim: int | None = option(
+        None, "Width of such a query or key. Default: that of attention's heads (Megatron: 128).", least=1
+    )
+    linear_value_head_dim: int | None = option(
+        None, "Width of such a value. Default: that of its keys (Megatron: 128).", least=1
+    )
+    linear_conv_kernel_dim: int = option(4, "The latest tokens that its convolution sees.", least=1)
     multi_latent_attention: bool = option(False, "Make keys and values from one narrow vector, as DeepSeek does.")
     kv_lora_rank: int = option(32, "Width of that latent vector.", least=1)
     q_lora_rank: int | None = option(None, "Width of one for the queries. Default: they have none.", least=1)
@@ -92,6 +148,7 @@ class ModelSettings:
         None, "Rows of the embedding. Default: the tokenizer's size, or the data's largest id plus one.", least=1
     )
     use_rotary_position_embeddings: bool = option(False, "Rotary positions instead of learned ones.")
+    rotary_percent: float = option(1.0, "The share of a head's features that are rotated, up to 1.", above=0)
     rope_theta: float = option(10000.0, "Base of the rotary frequencies.", above=0, aliases=["rotary_base"])
     window_rope_theta: float | None = option(
         None, "A base of their own for the blocks with a window, whose frequencies are then never scaled.", above=0
@@ -216,7 +273,7 @@ class ModelSettings:
 
     @property
     def rotated_size(self) -> int:
-        return self.qk_pos_emb_head_dim if self.multi_latent_attention else self.head_size
+        return self.qk_pos_emb_head_dim if self.multi_latent_attention else int(self.head_size * self.rotary_percent)
 
     @property
     def query_size(self) -> int:
@@ -228,8 +285,33 @@ class ModelSettings:
         """The width of all key heads together, which is also that of the value heads."""
         return self.num_key_value_heads * self.head_size
 
+    @property
+    def query_rows(self) -> int:
+        """The features that attention projects to for its queries. Each head's are followed by those of any gate."""
+        return self.query_size * (2 if self.attention_output_gate else 1)
+
     def has_window(self, layer: int) -> bool:
-        return self.window_size is not None and layer not in self.full_attention_layers
+        return self.window_size is not None and layer not in self.full_attention_layers and not self.is_delta(layer)
+
+    def is_delta(self, layer: int) -> bool:
+        """Return whether a block has a gated delta net in place of attention."""
+        return (layer + 1) % self.linear_attention_freq != 0 and layer not in self.full_attention_layers
+
+    @property
+    def delta_layers(self) -> list[int]:
+        return [layer for layer in range(self.num_layers) if self.is_delta(layer)]
+
+    @property
+    def delta_share(self) -> float:
+        """The share of the blocks that have a gated delta net. Estimates take each block as that mix of both kinds."""
+        return len(self.delta_layers) / self.num_layers if self.linear_attention_freq > 1 else 0
+
+    @property
+    def delta_sizes(self) -> DeltaSizes:
+        heads = self.linear_num_key_heads or self.num_attention_heads
+        size = self.linear_key_head_dim or self.head_size
+        value_heads, value_size = self.linear_num_value_heads or heads, self.linear_value_head_dim or size
+        return DeltaSizes(heads, value_heads, size, value_size, self.linear_conv_kernel_dim)
 
     @property
     def is_gated(self) -> bool:
@@ -275,11 +357,19 @@ class ModelSettings:
         return bool(self.expert_layers and (is_balanced_so or self.expert_capacity))
 
     @property
-    def weights_in_attention(self) -> int:
-        """The elements of a block's attention matrices."""
+    def weights_in_attention(self) -> float:
+        """The elements of the matrices in a block's attention or delta net, as a mean over the blocks."""
+        if not (share := self.delta_share):
+            return self._weights_in_softmax_attention
+        sizes = self.delta_sizes
+        in_delta = self.hidden_size * (sizes.mixed_features + 2 * sizes.value_features + 2 * sizes.value_heads)
+        return share * in_delta + (1 - share) * self._weights_in_softmax_attention
+
+    @property
+    def _weights_in_softmax_attention(self) -> int:
         width = self.hidden_size
         if not self.multi_latent_attention:
-            return 2 * width * (self.query_size + self.key_size)
+            return width * (self.query_rows + self.query_size + 2 * self.key_size)
         heads = self.num_attention_heads
         queries = self.q_lora_rank * (width + self.query_size) if self.q_lora_rank else width * self.query_size
         latent = width * (self.kv_lora_rank + self.qk_pos_emb_head_dim)

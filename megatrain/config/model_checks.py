@@ -5,7 +5,20 @@ from megatrain.config.options import Choices, flag_of, refuse_any
 from megatrain.errors import InputError
 
 _LATENT = ["kv_lora_rank", "q_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim", "rotary_interleaved"]
-_NOT_LATENT = ["kv_channels", "qk_layernorm", "qk_norm_across_heads", "value_residual", "add_qkv_bias"]
+_NOT_LATENT = [
+    *("kv_channels", "qk_layernorm", "qk_norm_across_heads", "value_residual", "add_qkv_bias"),
+    "attention_output_gate",
+]
+_OF_DELTA = [
+    *("experimental_attention_variant", "linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim"),
+    *("linear_value_head_dim", "linear_conv_kernel_dim"),
+]
+# Each with the reason, and the way out.
+_NOT_DELTA = {
+    "block_lm": "reads only forwards, and a GLM's text is read both ways; use another --model, or --no-block-lm",
+    "value_residual": "has no values that a later block's attention could take; add --no-value-residual",
+    "attention_layer": "and --attention-layer both take the place of attention; add --linear-attention-freq 1",
+}
 _YARN = ["yarn_beta_fast", "yarn_beta_slow", "yarn_attention_factor"]
 _OF_EXPERTS = [
     *("moe_ffn_hidden_size", "moe_shared_expert_intermediate_size", "moe_dense_layers", "moe_router_score_function"),
@@ -31,12 +44,17 @@ def check_model(model: ModelSettings, asked: Choices) -> None:
     if model.feed_forward_layer and model.num_experts > 1:
         raise InputError("--feed-forward-layer takes the place of a mixture of experts; use --num-experts 1")
     _check_attention(model, asked)
+    _check_rotation(model, asked)
+    _check_delta(model, asked)
     _check_experts(model, asked)
 
 
 def _check_attention(model: ModelSettings, asked: Choices) -> None:
     if not model.window_size:
-        refuse_any(asked, ["full_attention_layers", "window_rope_theta"], "needs a window; add --window-size")
+        of_windows = ["window_rope_theta", *["full_attention_layers"] * (model.linear_attention_freq == 1)]
+        refuse_any(asked, of_windows, "needs a window; add --window-size")
+    if model.attention_output_gate and model.qk_norm_across_heads:
+        raise InputError("--attention-output-gate is not for --qk-norm-across-heads; turn one off")
     if not model.rope_scaling_factor:
         refuse_any(asked, ["rope_scaling_type"], "needs a factor; add --rope-scaling-factor")
     if model.rope_scaling_type != "yarn":
@@ -50,6 +68,30 @@ def _check_attention(model: ModelSettings, asked: Choices) -> None:
         raise InputError(f"latent attention has no groups; use --num-key-value-heads {model.num_attention_heads}")
     if not model.use_rotary_position_embeddings:
         raise InputError("latent attention needs rotary positions; add --use-rotary-position-embeddings")
+
+
+def _check_rotation(model: ModelSettings, asked: Choices) -> None:
+    if model.rotary_percent == 1:
+        return
+    if not model.use_rotary_position_embeddings or model.multi_latent_attention:
+        refuse_any(asked, ["rotary_percent"], "is for rotary positions, and not those of latent attention; remove it")
+    elif model.rotary_percent > 1:
+        raise InputError(f"--rotary-percent {model.rotary_percent:g} is a share, such as 0.25; give at most 1")
+
+
+def _check_delta(model: ModelSettings, asked: Choices) -> None:
+    if model.linear_attention_freq == 1:
+        refuse_any(asked, _OF_DELTA, "is for a gated delta net; add --linear-attention-freq 4")
+    if not model.delta_layers:
+        return
+    if why := next((why for name, why in _NOT_DELTA.items() if getattr(model, name)), None):
+        raise InputError(f"a gated delta net {why}")
+    sizes = model.delta_sizes
+    if sizes.value_heads % sizes.key_heads:
+        raise InputError(
+            f"--linear-num-value-heads {sizes.value_heads} is not a multiple of the {sizes.key_heads} key heads; "
+            f"try {(sizes.group + 1) * sizes.key_heads}, or another --linear-num-key-heads"
+        )
 
 
 def _check_experts(model: ModelSettings, asked: Choices) -> None:
@@ -66,7 +108,11 @@ def _check_experts(model: ModelSettings, asked: Choices) -> None:
         raise InputError(f"--moe-router-group-topk {chosen_groups} is more than the {groups} groups; lower it")
     if model.topk > (most := model.num_experts // groups * chosen_groups):
         raise InputError(f"--topk {model.topk} is more than the {most} experts that a token can choose from; lower it")
-    if model.moe_shared_expert_gate and not model.moe_shared_expert_intermediate_size:
+    if (
+        "moe_shared_expert_gate" in asked
+        and model.moe_shared_expert_gate
+        and not model.moe_shared_expert_intermediate_size
+    ):
         raise InputError("--moe-shared-expert-gate needs that expert; add --moe-shared-expert-intermediate-size")
     if not model.moe_router_enable_expert_bias:
         refuse_any(asked, ["moe_router_bias_update_rate"], "needs the bias; add --moe-router-enable-expert-bias")

@@ -295,7 +295,13 @@ def _model(choices: Choices, seq_length: int) -> ModelSettings:
         raise InputError(f"rotary positions need heads of even size; try --kv-channels {model.kv_channels + 1}")
     if model.multi_latent_attention and model.rotated_size % 2:
         raise InputError(f"rotary positions need an even size; try --qk-pos-emb-head-dim {model.rotated_size + 1}")
-    if model.use_rotary_position_embeddings and model.rotated_size % 2:
+    is_partly_rotated = model.use_rotary_position_embeddings and model.rotary_percent < 1
+    if is_partly_rotated and (model.rotated_size % 2 or not model.rotated_size):
+        raise InputError(
+            f"rotary positions turn pairs of features, but {_named(choices, 'rotary_percent')} of a head's "
+            f"{model.head_size} is {model.rotated_size}; give another share, or another --kv-channels"
+        )
+    if model.use_rotary_position_embeddings and model.rotated_size % 2 and model.rotary_percent == 1:
         raise InputError(
             f"rotary positions need heads of even size, but {_named(choices, 'hidden_size')} over "
             f"{_named(choices, 'num_attention_heads')} is {width // heads}; try --hidden-size {width + heads}"

@@ -10,7 +10,7 @@ from megatrain.checkpoint.stored_model import Shapes, StoredModel
 from megatrain.config.settings import TokenizerSettings
 from megatrain.contracts import tensors_of
 from megatrain.convert.adapters.writing import is_adapter
-from megatrain.convert.families.registry import family_of, obstacle_to_import
+from megatrain.convert.families.registry import family_of, language_part, obstacle_to_import
 from megatrain.convert.fetching import fetch
 from megatrain.convert.imported import LONGEST_DEFAULT_SEQUENCE, has_tokenizer
 from megatrain.convert.loading import is_on_the_hub, names_hugging_face
@@ -34,10 +34,10 @@ class DescribedModel(StoredModel):
         self._has_tokenizer = has_tokenizer
         if config is None:
             return
-        family = family_of(config)
-        if family and obstacle_to_import(config) is None:
+        family = family_of(text := language_part(config))
+        if family and obstacle_to_import(text) is None:
             self.model_source = BuiltInSource()
-            self.settings = asdict(family.read_config(config))
+            self.settings = asdict(family.read_config(text))
         else:
             self.model_source = TransformersSource(config)
             sizes = import_hf("transformers").AutoConfig.for_model(**config).get_text_config()

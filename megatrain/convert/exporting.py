@@ -17,6 +17,7 @@ from megatrain.config.glm_markers import embedding_rows
 from megatrain.config.resolve import stored_model_settings
 from megatrain.contracts import WEIGHTS, tensors_of
 from megatrain.convert.exported_tokenizer import as_transformers_tokenizer, loads_unchanged, save_tokenizer
+from megatrain.convert.families.contract import divided
 from megatrain.convert.families.own.family import Own
 from megatrain.convert.families.own.sources import exported_sources
 from megatrain.convert.families.registry import Target, parts_of, targets_for
@@ -140,10 +141,7 @@ def _converted_tensors(job: _Export, target: Target) -> NamedTensors:
     for name, like in wanted.items():
         if name == "head.weight" and not target.settings.untie_embeddings_and_output_weights:
             continue
-        values = job.values_of(name, like)
-        parts = parts_of(target.family, name, target.settings)
-        pieces = values.split([part.rows or len(values) for part in parts]) if len(parts) > 1 else [values]
-        for part, rows in zip(parts, pieces, strict=True):
+        for part, rows in divided(job.values_of(name, like), parts_of(target.family, name, target.settings)):
             yield part.name, (rows.T if part.transposed else rows).clone(memory_format=torch.contiguous_format)
 
 

@@ -142,7 +142,8 @@ class ConvertedModel(HuggingFaceModel):
             low, high = max(first - offset, 0), min(last - offset, count)
             if low < high:
                 stored = self._stored[part.name][1]()
-                rows.append(stored[:, low:high].T if part.transposed else stored[low:high])
+                own = slice(part.first + low, part.first + high)
+                rows.append(stored[:, own].T if part.transposed else stored[own])
             offset += count
         return torch.cat(rows).float().flatten()[start - first * width : stop - first * width]
 
@@ -156,8 +157,9 @@ class ConvertedModel(HuggingFaceModel):
 
     def _check(self, name: str) -> None:
         rows, *rest = self._shapes[name]
-        for part in self._parts(name):
-            expected = [part.rows or rows, *rest]
+        parts = self._parts(name)
+        for part in parts:
+            expected = [sum(other.rows or rows for other in parts if other.name == part.name), *rest]
             if part.transposed:
                 expected.reverse()
             if part.name not in self._stored:

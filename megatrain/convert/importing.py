@@ -11,7 +11,7 @@ from megatrain.checkpoint.stored_model import USUAL_READING, Reading, StoredMode
 from megatrain.convert.adapters.reading import Adapted, AdapterFolder
 from megatrain.convert.adapters.writing import ADAPTER_CONFIG, OWN_BASE, is_adapter
 from megatrain.convert.families.own.family import Own
-from megatrain.convert.families.registry import family_of, filled_in, obstacle_to_import
+from megatrain.convert.families.registry import family_of, filled_in, language_part, obstacle_to_import
 from megatrain.convert.fetching import fetch
 from megatrain.convert.imported import ConvertedModel, EncoderModel, ModelFiles, UnconvertedModel
 from megatrain.convert.published import read_published
@@ -41,13 +41,14 @@ def open_hugging_face(
     """
     opening = _open_adapter if is_adapter(path_of(name)) else _open_source
     source, config, zero = opening(name, flag, zero, reading)
-    family = family_of(config)
-    obstacle = obstacle_to_import(config)
+    text = language_part(config)
+    family = family_of(text)
+    obstacle = obstacle_to_import(text)
     if obstacle and isinstance(family, Own):
         raise InputError(f"{flag} {name} is an export of {obstacle}, which this megatrain does not read; upgrade it")
     if family and not reading.as_is and not (obstacle and reading.is_strict):
-        usual = replace(source, tensors=family.usual_tensors(source.tensors, config))
-        return ConvertedModel(usual, family, family.read_config(config))
+        usual = replace(source, tensors=family.usual_tensors(source.tensors, text))
+        return ConvertedModel(usual, family, family.read_config(text))
     if architecture_of(config) == "encoder" and not zero:
         return EncoderModel(source, config)
     return UnconvertedModel(source, config, zero, obstacle)

@@ -19,7 +19,10 @@ from megatrain.optim.registry import OPTIMIZERS
 BITWISE_BUCKET_BYTES = 2**26
 
 # The built-in model's tensors that tensor parallelism cuts.
-_CUT = re.compile(r"(qkv|up)\.(weight|bias|lora\.left)$|\.out\.(weight|lora\.right)$|(tokens|^head)\.weight$")
+_CUT = re.compile(
+    r"(qkvz?|\.ba|up)\.(weight|bias|lora\.left)$|\.out\.(weight|lora\.right)$|(tokens|mixer|^head)\.weight$"
+    r"|\.(a_log|dt_bias)$"
+)
 
 
 @dataclass(frozen=True)

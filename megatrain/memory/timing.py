@@ -12,7 +12,7 @@ from megatrain.memory.model_sizes import Part
 from megatrain.memory.traffic import reduced_bytes, tensor_sums
 from megatrain.memory.workload import Workload
 from megatrain.memory.zero import keeps_fp32_sums
-from megatrain.models.transformer import flops_for_a_key, product_flops
+from megatrain.models.transformer import delta_flops, flops_for_a_key, product_flops
 from megatrain.utils.cards import Card
 
 # The share of a card's peak that matrix products and attention reach. These two are fitted to published runs.
@@ -84,9 +84,10 @@ def _pass_seconds(work: Workload, card: Card, part: Part) -> float:
     products = (in_blocks + in_head) * (2 + counts.trainable / counts.parameters) + in_blocks * again
     length = settings.data.seq_length
     window = min(model.window_size or length, length)
-    reaches = [window if model.has_window(layer) else length for layer in range(model.num_layers)]
+    reaches = [0 if model.is_delta(n) else window if model.has_window(n) else length for n in range(model.num_layers)]
     seen = length if model.block_lm else fmean(reach * (1 - reach / length / 2) for reach in reaches)  # by a query
     attention = part.layers * flops_for_a_key(model) * seen * (3.5 + again)  # its backward pass repeats a product
+    attention += part.layers * model.delta_share * delta_flops(model) * (4 + again)  # and this its forward pass
     flops = products / EFFICIENCY["products"] + attention / EFFICIENCY["attention"]
 
     activations = (part.layers - part.routed) * kept_by_a_block(settings, work.device, False)

@@ -19,11 +19,16 @@ from megatrain.models.strips import attend_by_rows
 
 
 class KeyValueCache:
-    """One layer's keys and values so far, in a buffer that doubles when it is full."""
+    """One layer's keys and values so far, in a buffer that doubles when it is full.
+
+    A gated delta net keeps its `state` here instead, and the latest inputs of its convolution.
+    """
 
     def __init__(self) -> None:
         self.length = 0
         self._buffer: Tensor | None = None  # (2, B, H, capacity, D)
+        self.state: Tensor | None = None
+        self._latest: Tensor | None = None
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         new = torch.stack([keys, values])
@@ -35,6 +40,14 @@ class KeyValueCache:
             self._buffer = F.pad(self._buffer, (0, 0, 0, self.length))
         self._buffer[..., start : self.length, :] = new
         return self._buffer[0, ..., : self.length, :], self._buffer[1, ..., : self.length, :]
+
+    def after_latest(self, inputs: Tensor, count: int) -> Tensor:
+        """Return new inputs (B, S, H, D) after the `count` before them, which are zeros at first."""
+        latest = inputs.new_zeros(len(inputs), count, *inputs.shape[2:]) if self._latest is None else self._latest
+        joined = torch.cat([latest, inputs], dim=1)
+        self._latest = joined[:, inputs.shape[1] :].clone()
+        self.length += inputs.shape[1]
+        return joined
 
 
 class Memory:
@@ -96,7 +109,10 @@ class AttentionContext:
 
 
 class Attention(nn.Module):
-    """The built-in attention layer: `qkv` projects to the heads, and `out` back."""
+    """The built-in attention layer: `qkv` projects to the heads, and `out` back.
+
+    If it `is_gated`, each query head's rows are followed by as many for the gate on that head's output.
+    """
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
@@ -104,9 +120,11 @@ class Attention(nn.Module):
         bias = not settings.disable_bias_linear
         self.heads = [settings.num_attention_heads, settings.num_key_value_heads, settings.num_key_value_heads]
         self.head_size = settings.head_size
-        self.widths = [heads * self.head_size for heads in self.heads]  # of the rows of queries, keys and values
+        self.is_gated = settings.attention_output_gate
+        self.widths = [settings.query_rows, settings.key_size, settings.key_size]  # rows of queries, keys and values
+        self._rotated_size = settings.rotated_size if settings.use_rotary_position_embeddings else self.head_size
         self.qkv = Linear(width, sum(self.widths), bias or settings.add_qkv_bias)
-        self.out = Linear(self.widths[0], width, bias)
+        self.out = Linear(settings.query_size, width, bias)
         self.norms_across_heads = settings.qk_norm_across_heads
         self._norms_each_head = settings.qk_layernorm and not self.norms_across_heads
         if self.norms_across_heads or self._norms_each_head:
@@ -114,11 +132,15 @@ class Attention(nn.Module):
             self.key_norm = make_norm(settings, self.head_size if self._norms_each_head else self.widths[1])
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
-        queries, keys, values = self.project(x).unflatten(-1, (-1, self.head_size)).split(self.heads, dim=2)
+        heads = [self.heads[0] * (2 if self.is_gated else 1), *self.heads[1:]]
+        queries, keys, values = self.project(x).unflatten(-1, (-1, self.head_size)).split(heads, dim=2)
+        queries, gates = queries.unflatten(2, (-1, 2)).unbind(3) if self.is_gated else (queries, None)
         if self._norms_each_head:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
-        attended = context.attend(*(part.transpose(1, 2) for part in (queries, keys, values)))
-        return self.out(attended.transpose(1, 2).flatten(2))
+        if (rotated := self._rotated_size) < self.head_size:  # the first features, and `rotate` turns the last
+            queries, keys = (torch.cat([each[..., rotated:], each[..., :rotated]], dim=-1) for each in (queries, keys))
+        attended = context.attend(*(part.transpose(1, 2) for part in (queries, keys, values))).transpose(1, 2)
+        return self.out((attended if gates is None else attended * gates.sigmoid()).flatten(2))
 
     def project(self, x: Tensor) -> Tensor:
         """Return the queries, keys and values, side by side in the last dimension."""

@@ -16,6 +16,7 @@ from megatrain.config.glm_markers import embedding_rows
 from megatrain.config.model import ModelSettings
 from megatrain.errors import InputError
 from megatrain.models.attention import Attention, AttentionContext, Cache, CoreAttention
+from megatrain.models.delta.layer import GatedDeltaNet
 from megatrain.models.experts.mixture import Mixture, Routing
 from megatrain.models.latent_attention import LatentAttention
 from megatrain.models.layers import (
@@ -26,7 +27,7 @@ from megatrain.models.layers import (
     initialising_by,
     make_norm,
 )
-from megatrain.models.masks import WHOLE, Mask, MaskMaker, by_rows_on_a_cpu, mask_for, plain
+from megatrain.models.masks import WHOLE, Mask, MaskMaker, as_rule, by_rows_on_a_cpu, mask_for, plain
 from megatrain.models.rotary import Rotation, rotation_at
 
 
@@ -79,7 +80,7 @@ class Embedding(nn.Module):
 
 
 class Block(nn.Module):
-    """Attention and a feed-forward layer, each with its norms and its residual connection.
+    """Attention or a gated delta net, and a feed-forward layer, each with its norms and its residual connection.
 
     With a value residual (Zhou and others, 2024), blocks hand on the first one's values beside the residual stream.
     They share one tensor, so that a pipeline sends them as it does the stream alone.
@@ -98,7 +99,7 @@ class Block(nn.Module):
             return build_own_layer(own, settings) if own else built_in(settings)
 
         self.attention_norm = norm(unless="after")
-        self.attention = sublayer(substitutes.attention, attention)
+        self.attention = sublayer(substitutes.attention, GatedDeltaNet if settings.is_delta(layer) else attention)
         self.core: nn.Module = CoreAttention(settings)
         self.attention_output_norm = norm(unless="before")
         self.feed_forward_norm = norm(unless="after")
@@ -192,15 +193,18 @@ class Backbone(nn.Module):
         make = plain if caches else self.training_mask if self.training else self._usual_mask
         share = WHOLE if caches else self.share
         own_tokens, own_positions = share.of(tokens), share.of(positions)
+        shape = len(tokens), own_tokens.shape[1]
 
         @cache
         def scope(has_window: bool) -> Scope:
             mask = mask_for(tokens, past, documents, spans, settings.window_size if has_window else None, make, share)
             is_rotary = settings.use_rotary_position_embeddings
             rotation = rotation_at(own_positions, settings, has_window) if is_rotary else None
-            return Scope(rotation, mask, (len(tokens), own_tokens.shape[1]))
+            return Scope(rotation, mask, shape)
 
-        scopes = [scope(settings.has_window(layer)) for layer in range(settings.num_layers)]
+        of_delta = Scope(None, mask_for(tokens, past, documents, None, None, as_rule), shape)
+        layers = range(settings.num_layers)
+        scopes = [of_delta if settings.is_delta(layer) else scope(settings.has_window(layer)) for layer in layers]
         x = self.embed(own_tokens, own_positions, None if spans is None else share.of(spans))  # (B, S, W)
         return self.run_blocks(x, scopes, caches)
 

@@ -31,6 +31,7 @@ _PRODUCTS = [
     torch.ops.aten.addmm.default,
     torch_private.SCALED_PRODUCT,
     torch.ops.megatrain.attend_by_rows.default,
+    torch.ops.megatrain.delta_rule.default,
     torch.ops.megatrain.onednn_product.default,
     torch.ops.megatrain.grouped_product.default,
     torch.ops.higher_order.flex_attention,

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.config.model import ModelSettings
+from megatrain.models.delta.initial import initial_values
 from megatrain.models.layers import build_own_layer, initialising_by
 from megatrain.models.own_layers import own_layers
 from megatrain.utils.seeds import derive_seed
 
 _BLOCK = 2**16  # initial weights drawn from one seed; a rank draws only the blocks that it holds
-_IN_A_SUBLAYER = re.compile(r"(?P<prefix>.*?blocks\.\d+\.(?P<place>\w+)\.)(?P<rest>.+)")
+_IN_A_SUBLAYER = re.compile(r"(?P<prefix>.*?blocks\.(?P<layer>\d+)\.(?P<place>\w+)\.)(?P<rest>.+)")
 
 
 class InitialWeights:
@@ -34,6 +35,10 @@ class InitialWeights:
     def read(self, name: str, start: int, stop: int) -> Tensor:
         if (found := _IN_A_SUBLAYER.fullmatch(name)) and found["place"] in own_layers(self._settings):
             return self._own_tensors(found["prefix"], found["place"])[found["rest"]].flatten()[start:stop]
+        if found and found["place"] == "attention" and self._settings.is_delta(int(found["layer"])):
+            values = initial_values(found["rest"], self._settings.delta_sizes, derive_seed(self._seed, name))
+            if values is not None:
+                return values[start:stop]
         return self._by_name(name, start, stop)
 
     def _by_name(self, name: str, start: int, stop: int) -> Tensor:

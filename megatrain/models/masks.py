@@ -98,6 +98,11 @@ def plain(rule: Visibility, samples: int, queries: int, keys: int, device: torch
     return rule.dense(samples, range(queries), range(keys), device)
 
 
+def as_rule(rule: Visibility, samples: int, queries: int, keys: int, device: torch.device) -> Mask:
+    """Return the rule itself, for a layer that needs only its documents."""
+    return rule
+
+
 def by_rows_on_a_cpu(rule: Visibility, samples: int, queries: int, keys: int, device: torch.device) -> Mask:
     """Return the rule for documents on a CPU, whose attention then skips the keys of other documents."""
     return rule if device.type == "cpu" and rule.documents is not None else plain(rule, samples, queries, keys, device)

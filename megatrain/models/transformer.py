@@ -108,8 +108,10 @@ def flops_per_token(settings: ModelSettings, seq_length: int) -> int:
     """
     products = product_flops(settings, settings.num_layers, len(settings.expert_layers))
     reach = min(settings.window_size or seq_length, seq_length)
-    keys = sum(reach if settings.has_window(layer) else seq_length for layer in range(settings.num_layers))
-    return round(3 * (products + flops_for_a_key(settings) * keys + 2 * settings.vocab_size * settings.hidden_size))
+    attending = (layer for layer in range(settings.num_layers) if not settings.is_delta(layer))
+    keys = sum(reach if settings.has_window(layer) else seq_length for layer in attending)
+    mixing = flops_for_a_key(settings) * keys + delta_flops(settings) * len(settings.delta_layers)
+    return round(3 * (products + mixing + 2 * settings.vocab_size * settings.hidden_size))
 
 
 def product_flops(settings: ModelSettings, layers: int, routed: int) -> float:
@@ -128,6 +130,12 @@ def flops_for_a_key(settings: ModelSettings) -> float:
         return own.traits.flops.for_a_key
     values = settings.v_head_dim if settings.multi_latent_attention else settings.head_size
     return 2 * settings.num_attention_heads * (settings.head_size + values)
+
+
+def delta_flops(settings: ModelSettings) -> int:
+    """Return a token's forward FLOPs in a gated delta net's convolution, and in four passes over its state."""
+    sizes = settings.delta_sizes
+    return 2 * (sizes.taps * sizes.mixed_features + 4 * sizes.key_size * sizes.value_features)
 
 
 class Classifier(Backbone):

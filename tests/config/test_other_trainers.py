@@ -112,6 +112,11 @@ def test_flags_that_pick_kernels_get_one_notice_and_those_that_are_lacked_are_re
     assert main([*words, "--use-flash-attn-v2", "--no-bias-gelu-fusion", "--timing-log-level", "2"]) == 0
     (notice,) = (line for line in "".join(capsys.readouterr()).splitlines() if "flash" in line)
     assert "--no-bias-gelu-fusion" in notice
-    for flag in ["--sandwich-ln", "--rotary-percent=0.25", "--start-weight-decay=0.1", "--data-impl=lazy"]:
+    for flag in [
+        "--sandwich-ln",
+        "--experimental-attention-variant=dsa",
+        "--start-weight-decay=0.1",
+        "--data-impl=lazy",
+    ]:
         assert main([*words, flag]) == 2
         assert flag.partition("=")[0] in capsys.readouterr().err

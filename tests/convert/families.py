@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 VOCABULARY = 257
 _NO_IDS = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
 _LAYER_TYPES = ["sliding_attention", "full_attention"]
+_HYBRID_TYPES = ["linear_attention", "full_attention"]
 
 
 def _rope(pick):
@@ -55,6 +56,18 @@ def config_of(kind, pick=lambda choices: choices[0], **changes):
         local = {"rope_type": "default", "rope_theta": pick([20.0, 1e4])}
         fields["rope_parameters"] = dict(zip(_LAYER_TYPES, [local, fields["rope_parameters"]], strict=True))
         fields |= windows | types | {"query_pre_attn_scalar": pick([11, 8])}
+    if kind in HYBRIDS:
+        fields["rope_parameters"]["partial_rotary_factor"] = pick([0.5, 1.0])
+        fields["layer_types"] = [pick(_HYBRID_TYPES[:: -1 if layer == 1 else 1]) for layer in range(layers)]
+        fields |= {"linear_num_key_heads": pick([3, 1]), "linear_num_value_heads": pick([6, 3])}
+        fields |= {"linear_key_head_dim": pick([5, 8]), "linear_value_head_dim": pick([7, 8])}
+        fields["linear_conv_kernel_dim"] = pick([4, 2, 1])
+    if kind == "qwen3_next":
+        fields |= sparse | {"shared_expert_intermediate_size": 10}
+    if kind == "qwen3_5_moe_text":
+        del fields["intermediate_size"]
+        fields |= routing | {"num_experts": pick([6, 4]), "moe_intermediate_size": 7}
+        fields["shared_expert_intermediate_size"] = 10
     if kind == "deepseek_v3":
         del fields["head_dim"]
         groups, chosen = pick([(4, 2), (2, 2), (1, 1)])
@@ -86,10 +99,13 @@ def drawn_config(kind, data):
 def random_model(config):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
+    adds_one = "gemma" in config.model_type or config.model_type in HYBRIDS
     for name, tensor in model.state_dict().items():
-        tensor.normal_(1.0 if "norm" in name and "gemma" not in config.model_type else 0.0, 0.2)
+        mean = 1.0 if "norm" in name and not adds_one else 0.0  # a delta net's norm near 1 makes training chaotic
+        tensor.normal_(*(-2.0, 2.0) if "A_log" in name else (mean, 0.2))  # some heads remember long, and some nothing
     return model
 
 
-DENSE = ["qwen3", "gemma3_text", "olmo2"]
-MIXTURES = ["mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3"]
+DENSE = ["qwen3", "gemma3_text", "olmo2", "qwen3_5_text"]
+MIXTURES = ["mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3", "qwen3_next", "qwen3_5_moe_text"]
+HYBRIDS = ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]

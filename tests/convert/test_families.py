@@ -71,7 +71,7 @@ def test_logits_survive_import_and_export_for_many_configs(kind, data):
     check_import_and_export(kind, data)
 
 
-@pytest.mark.parametrize("kind", ["gemma3_text", "deepseek_v3"])
+@pytest.mark.parametrize("kind", ["gemma3_text", "deepseek_v3", "qwen3_next"])
 def test_a_cache_gives_the_same_logits(kind, tmp_path):
     expected = saved(kind, tmp_path)(TOKENS).logits[:, -1:]
     model, caches = megatrain.load_model(tmp_path), [KeyValueCache() for _ in range(3)]

@@ -61,6 +61,7 @@ Meaning = Callable[[str, str, Any], None]  # says that a flag of theirs gives a 
 _SPLIT_STEMS = {"train_data": ["train"], "valid_data": ["dev", "val", "valid", "validation"], "test_data": ["test"]}
 LENGTHS = [(f"{each}_iters", f"{each}_samples", f"{each}_tokens") for each in ("train", "lr_decay", "lr_warmup")]
 _LLAMA3_ROPE_SCALING = 8.0
+_DELTA_SIZES = {"num_key_heads": 16, "num_value_heads": 32, "key_head_dim": 128, "value_head_dim": 128}
 _NEEDS_A_MODEL = "--tokenizer-model FILE, or --tokenizer-model-type NAME"
 _TOKENIZERS = {
     **dict.fromkeys(["GPTSentencePieceTokenizer", "SentencePieceTokenizer", "Llama2Tokenizer"], _NEEDS_A_MODEL),
@@ -106,7 +107,11 @@ class OtherTrainersSettings:
     recompute_activations: bool = option(False, "--recompute-granularity selective.")
     position_embedding_type: str | None = option(None, "Rotary or not.", choices=["learned_absolute", "rope"])
     use_rope_scaling: bool = option(False, "Slow the low rotary frequencies, as Llama 3.1 does.")
-    rotary_percent: float = option(1.0, "Only whole heads are rotated.", choices=[1.0])
+    experimental_attention_variant: str | None = option(
+        None,
+        "Needs --linear-attention-freq, and gives its blocks Megatron's default sizes.",
+        choices=["gated_delta_net"],
+    )
     moe_router_pre_softmax: bool = option(False, "--no-moe-norm-topk-prob.")
     group_query_attention: bool = option(False, "Use --num-query-groups.")
     num_query_groups: int = option(1, "--num-key-value-heads, with that flag.", least=1)
@@ -175,6 +180,8 @@ def _translate_model(theirs: OtherTrainersSettings, choices: Choices, mean: Mean
         mean("recompute_activations", "recompute_granularity", "selective")
     if theirs.position_embedding_type:
         mean("position_embedding_type", "use_rotary_position_embeddings", theirs.position_embedding_type == "rope")
+    for name, size in _DELTA_SIZES.items() if theirs.experimental_attention_variant else ():
+        choices.setdefault(f"linear_{name}", Choice(size, choices["experimental_attention_variant"].origin))
     if theirs.moe_router_pre_softmax:
         mean("moe_router_pre_softmax", "moe_norm_topk_prob", False)
     if theirs.use_rope_scaling and "rope_scaling_factor" not in choices:

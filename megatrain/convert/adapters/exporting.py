@@ -26,7 +26,7 @@ from megatrain.convert.adapters.writing import OWN_BASE, Adapter, Factors, Named
 from megatrain.convert.bases import OverBase
 from megatrain.convert.exported_tokenizer import save_tokenizer
 from megatrain.convert.exporting import export, tokenizer_for_export
-from megatrain.convert.families.contract import Part
+from megatrain.convert.families.contract import Part, divided
 from megatrain.convert.families.own.family import MODELLING_FILE
 from megatrain.convert.families.registry import parts_of, targets_for
 from megatrain.convert.imported import HuggingFaceModel
@@ -162,7 +162,7 @@ def _own_adapter(model: Merged, run: OverBase) -> Adapter:
         if up.dim() == 3:
             updates[name] = Factors(down, up, scale)
             continue
-        for part, rows in _divided(up, parts(name)):
+        for part, rows in divided(up, parts(name)):
             updates[part.name.removesuffix(".weight")] = Factors(down, rows, scale)
             flips.add(is_flipped or part.transposed)
 
@@ -173,7 +173,7 @@ def _own_adapter(model: Merged, run: OverBase) -> Adapter:
         part.name: rows.T if part.transposed else rows
         for name in model.shapes()
         if name.rpartition(".")[0] in trained
-        for part, rows in _divided(_whole(model, name), parts(name))
+        for part, rows in divided(_whole(model, name), parts(name))
     }
     return Adapter(updates, replaced, any(flips))
 
@@ -206,10 +206,6 @@ def _stacked(below: Adapter, above: Adapter) -> Adapter:
 def _whole(model: StoredModel, name: str) -> Tensor:
     shape = model.shapes()[name]
     return model.read(WEIGHTS + name, 0, math.prod(shape)).float().view(shape)
-
-
-def _divided(values: Tensor, parts: list[Part]) -> list[tuple[Part, Tensor]]:
-    return list(zip(parts, values.split([part.rows or len(values) for part in parts]), strict=True))
 
 
 def _task_of(model: StoredModel) -> str | None:

@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from megatrain.config.model import ModelSettings
 from megatrain.convert.weight_files import LazyTensors
 
@@ -13,11 +16,23 @@ Config = dict[str, Any]  # the content of a config.json
 
 @dataclass(frozen=True)
 class Part:
-    """A tensor of the Hugging Face model. A built-in tensor is the rows of its parts, concatenated."""
+    """Rows of a tensor of the Hugging Face model. A built-in tensor is its parts, concatenated."""
 
     name: str
     rows: int | None = None  # None if it is the only part
     transposed: bool = False
+    first: int = 0  # where its rows begin, if several parts are of one tensor
+
+
+def divided(values: Tensor, parts: Sequence[Part]) -> list[tuple[Part, Tensor]]:
+    """Return the rows of each Hugging Face tensor in a built-in one's `values`, with its first part."""
+    if len(parts) == 1:
+        return [(parts[0], values)]
+    pieces = zip(parts, values.split([part.rows for part in parts]), strict=True)
+    by_name: dict[str, list[tuple[Part, Tensor]]] = {}
+    for part, rows in sorted(pieces, key=lambda piece: piece[0].first):
+        by_name.setdefault(part.name, []).append((part, rows))
+    return [(own[0][0], torch.cat([rows for _, rows in own])) for own in by_name.values()]
 
 
 class Family(ABC):
@@ -45,6 +60,10 @@ class Family(ABC):
     @abstractmethod
     def parts_of(self, name: str, settings: ModelSettings) -> list[Part]:
         """Return the Hugging Face tensors that make up the built-in backbone's tensor `name`."""
+
+    def is_meant_by(self, settings: ModelSettings) -> bool:
+        """Return False if the model's `--model` names another family, which can express all that this one can."""
+        return True
 
     def exported_settings(self, settings: ModelSettings) -> ModelSettings:
         """Return the settings whose tensors an export must hold. Those that the trained model lacks are zeros."""

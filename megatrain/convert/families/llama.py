@@ -31,6 +31,7 @@ class LlamaLike(Family):
     backbone = "model"
     kind = "llama"  # the `--model` that it starts from
     has_layer_types = False  # whether `layer_types` says which layers have the `sliding_window`
+    further_layer_types: tuple[str, ...] = ()
 
     def read_config(self, config: Config) -> ModelSettings:
         return ModelSettings(model=self.kind, **MODEL_KINDS[self.kind] | self.read_fields(config))
@@ -54,7 +55,7 @@ class LlamaLike(Family):
 
     def obstacle(self, config: Config) -> str | None:
         known = {_FULL, _SLIDING} if self.has_layer_types and config["sliding_window"] else {_FULL}
-        if unknown := set(config.get("layer_types") or ()) - known:
+        if unknown := set(config.get("layer_types") or ()) - known - set(self.further_layer_types):
             return f"layer_types with {min(unknown)}"
         if config.get("per_layer_config"):
             return "per_layer_config"
@@ -84,7 +85,7 @@ class LlamaLike(Family):
         return {
             "attention_norm": {"input_layernorm": None},
             "attention.qkv": {
-                "self_attn.q_proj": settings.query_size,
+                "self_attn.q_proj": settings.query_rows,
                 "self_attn.k_proj": keys,
                 "self_attn.v_proj": keys,
             },

@@ -58,12 +58,11 @@ class Qwen2(QwenLike):
         return super().read_fields(config) | {"add_qkv_bias": True}
 
 
-class Qwen2Moe(QwenMixture):
-    model_type = "qwen2_moe"
-    architecture = "Qwen2MoeForCausalLM"
+class SharedExpertMixture(QwenMixture):
+    """A mixture that always has a shared expert, with a gate."""
 
     def read_fields(self, config: Config) -> dict[str, Any]:
-        values = super().read_fields(config) | {"add_qkv_bias": config["qkv_bias"]}
+        values = super().read_fields(config)
         shared = {"moe_shared_expert_intermediate_size": config["shared_expert_intermediate_size"]}
         return values | shared | {"moe_shared_expert_gate": True} if "num_experts" in values else values
 
@@ -72,12 +71,12 @@ class Qwen2Moe(QwenMixture):
         return super().obstacle(config) if has_shared else "shared_expert_intermediate_size 0"
 
     def write_config(self, settings: ModelSettings) -> Config:
-        shared = {"shared_expert_intermediate_size": settings.moe_shared_expert_intermediate_size}
-        return super().write_config(settings) | shared | {"qkv_bias": settings.add_qkv_bias}
+        shared = {"shared_expert_intermediate_size": settings.moe_shared_expert_intermediate_size or 1}
+        return super().write_config(settings) | shared
 
     def exported_settings(self, settings: ModelSettings) -> ModelSettings:
         """Add a shared expert of zeros if there is none, since this family always has one."""
-        if settings.moe_shared_expert_intermediate_size:
+        if settings.moe_shared_expert_intermediate_size or not settings.expert_layers:
             return settings
         return replace(settings, moe_shared_expert_intermediate_size=1, moe_shared_expert_gate=True)
 
@@ -85,3 +84,14 @@ class Qwen2Moe(QwenMixture):
         inner = settings.moe_shared_expert_intermediate_size or 0
         shared = feed_forward_modules("feed_forward.shared", "mlp.shared_expert", inner)
         return super().block_modules(settings) | shared | {"feed_forward.shared_gate": {"mlp.shared_expert_gate": None}}
+
+
+class Qwen2Moe(SharedExpertMixture):
+    model_type = "qwen2_moe"
+    architecture = "Qwen2MoeForCausalLM"
+
+    def read_fields(self, config: Config) -> dict[str, Any]:
+        return super().read_fields(config) | {"add_qkv_bias": config["qkv_bias"]}
+
+    def write_config(self, settings: ModelSettings) -> Config:
+        return super().write_config(settings) | {"qkv_bias": settings.add_qkv_bias}

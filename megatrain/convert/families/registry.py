@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from megatrain.config.model import ModelSettings
-from megatrain.convert.families import deepseek_v3, gemma3, gpt2, llama, mistral, olmo2, qwen2, qwen3
+from megatrain.convert.families import deepseek_v3, gemma3, gpt2, llama, mistral, olmo2, qwen2, qwen3, qwen3_next
 from megatrain.convert.families.contract import Config, Family, Part
 from megatrain.convert.families.own.family import Own
 from megatrain.errors import import_hf
@@ -28,8 +28,13 @@ FAMILIES: list[Family] = [
     qwen2.Qwen2Moe(),
     qwen3.Qwen3Moe(),
     deepseek_v3.DeepSeekV3(),
+    qwen3_next.Qwen35(),
+    qwen3_next.Qwen35Moe(),
+    qwen3_next.Qwen3Next(),
     Own(),
 ]
+# Models that also see, of which the built-in model takes the language model.
+_WITH_A_TEXT_FAMILY = {"qwen3_5", "qwen3_5_moe"}
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,14 @@ class Target:
     family: Family
     settings: ModelSettings  # the same model, perhaps with further tensors of zeros
     config: Config
+
+
+def language_part(config: Config) -> Config:
+    """Return the config that a family reads: that of the language model, if the model also sees."""
+    if config["model_type"] not in _WITH_A_TEXT_FAMILY:
+        return config
+    text = config["text_config"]
+    return text | {"tie_word_embeddings": text["tie_word_embeddings"] or config["tie_word_embeddings"]}
 
 
 def family_of(config: Config) -> Family | None:
@@ -53,7 +66,7 @@ def obstacle_to_import(config: Config) -> str | None:
 
 def targets_for(settings: ModelSettings) -> Iterator[Target]:
     """Yield each way to export a model, the best first. There is always one."""
-    for family in FAMILIES:
+    for family in (family for family in FAMILIES if family.is_meant_by(settings)):
         exported = family.exported_settings(settings)
         config = {
             "model_type": family.model_type,
@@ -91,6 +104,7 @@ def _function_of(settings: ModelSettings) -> dict[str, Any]:
     """Return what decides a model's outputs, in a form that is the same however the flags say it."""
     layers = range(settings.num_layers)
     said_below: tuple[str, ...] = ("rope_", "yarn_", "window_", "full_attention_", "expert_interval", "moe_dense_")
+    said_below += ("linear_", "rotary_percent")
     said_below += () if settings.expert_layers else ("moe_", "num_experts", "topk")
     said_below += () if settings.multi_latent_attention else ("kv_lora", "q_lora", "qk_head", "qk_pos", "v_", "rotary")
     windows = [settings.window_size if settings.has_window(layer) else None for layer in layers]
@@ -101,10 +115,12 @@ def _function_of(settings: ModelSettings) -> dict[str, Any]:
         "add_qkv_bias": settings.add_qkv_bias or not settings.disable_bias_linear,
         "qk_layernorm": settings.qk_layernorm or settings.qk_norm_across_heads,
         "windows": windows,
+        "deltas": dict.fromkeys(settings.delta_layers, settings.delta_sizes),
         "ffn_hidden_size": [None if layer in settings.expert_layers else settings.ffn_hidden_size for layer in layers],
     }
     if settings.expert_layers:
         function |= {"moe_ffn_hidden_size": settings.expert_size, "moe_norm_topk_prob": settings.normalises_gates}
+        function["moe_shared_expert_gate"] &= bool(settings.moe_shared_expert_intermediate_size)
     for has_window in set(map(bool, windows)) if settings.use_rotary_position_embeddings else ():
         frequencies, amplitude = rotary_frequencies(settings, has_window, torch.device("cpu"))
         function[f"rotation with a window: {has_window}"] = (frequencies.tolist(), f"{amplitude:.7g}")

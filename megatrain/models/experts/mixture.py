@@ -55,7 +55,7 @@ class Mixture(nn.Module):
         self.router = router(width, settings.num_experts, bias=False)
         self.experts = Experts(FeedForward(settings, settings.expert_size) for _ in range(settings.num_experts))
         self.shared = FeedForward(settings, shared) if shared else None
-        self.shared_gate = Linear(width, 1, bias=False) if settings.moe_shared_expert_gate else None
+        self.shared_gate = Linear(width, 1, bias=False) if shared and settings.moe_shared_expert_gate else None
         bias = torch.zeros(settings.num_experts, dtype=torch.float32)  # whatever the weights' type
         self.expert_bias = nn.Buffer(bias) if settings.moe_router_enable_expert_bias else None
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from megatrain.config.settings import EngineSettings
 from megatrain.errors import InputError
 from megatrain.models.compile import blocks_of
+from megatrain.models.delta.layer import GatedDeltaNet
 from megatrain.models.layers import Linear
 from megatrain.models.lora import is_linear, is_transposed
 
@@ -57,7 +58,7 @@ def _choose(model: nn.Module) -> tuple[set[nn.Module], list[str]]:
     layers, left_out = set(), []
     for block in blocks_of(model):
         for name, layer in block.named_modules():
-            if _is_plain_linear(layer) and not _routes_or_is_routed(block, name):
+            if _is_plain_linear(layer) and not (_routes_or_is_routed(block, name) or _gives_decays(block, name)):
                 layers.add(layer)
             elif any(each.dim() > 1 for each in layer.parameters(recurse=False)):
                 left_out.append(re.sub(r"(?<=\.)\d+\b", "*", name) or type(layer).__name__)
@@ -77,6 +78,11 @@ def _routes_or_is_routed(block: nn.Module, name: str) -> bool:
     """
     owner = block.get_submodule(name.rpartition(".")[0])
     return hasattr(owner, "experts") or not _OF_A_MIXTURE.isdisjoint(name.split("."))
+
+
+def _gives_decays(block: nn.Module, name: str) -> bool:
+    """Return whether a layer gives a delta net its decays. It is narrow, and their errors multiply along a text."""
+    return name == "attention.ba" and isinstance(block.attention, GatedDeltaNet)
 
 
 def _forward(layer: Any, product: Callable[..., Tensor], input: Tensor) -> Tensor:

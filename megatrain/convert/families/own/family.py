@@ -8,6 +8,7 @@ from megatrain.config.model import ModelSettings
 from megatrain.config.resolve import stored_model_settings
 from megatrain.convert.families.contract import Config, Family, Part
 from megatrain.convert.families.own.sources import MODELLING_FILE, original_of
+from megatrain.models.own_layers import substitutes_in
 
 FORMAT_VERSION = 2
 
@@ -31,6 +32,8 @@ class Own(Family):
         }
         layers = {f"{place}_layer": original_of(Path(name)) for place, name in settings.named_layers.items()}
         markers = markers_of(settings)
+        has_states = settings.delta_layers and substitutes_in(settings).is_cacheable
+        kinds = ["linear_attention" if settings.is_delta(n) else "full_attention" for n in range(settings.num_layers)]
         return {
             "format_version": FORMAT_VERSION,
             "auto_map": {auto: f"{MODELLING_FILE.stem}.{name}" for auto, name in classes.items()},
@@ -40,6 +43,7 @@ class Own(Family):
             "max_position_embeddings": settings.max_position_embeddings,
             "settings": asdict(settings) | layers,
             **({"marker_ids": markers._asdict()} if markers else {}),
+            **({"layer_types": kinds} if has_states else {}),  # by which transformers builds its cache
         }
 
     def parts_of(self, name: str, settings: ModelSettings) -> list[Part]:

@@ -32,10 +32,22 @@ class LayerCache:
 
     @property
     def length(self) -> int:
-        return self.cache.get_seq_length(self.layer)
+        return int(self.cache.get_seq_length(self.layer))
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         return self.cache.update(keys, values, self.layer)
+
+    def after_latest(self, inputs: Tensor, count: int) -> Tensor:
+        joined = self.cache.update_conv_state(inputs.movedim(1, -1), self.layer, conv_kernel_size=count + 1)
+        return F.pad(joined, (count + inputs.shape[1] - joined.shape[-1], 0)).movedim(-1, 1)
+
+    @property
+    def state(self) -> Tensor | None:
+        return self.cache.get_recurrent_state(self.layer)
+
+    @state.setter
+    def state(self, state: Tensor) -> None:
+        self.cache.update_recurrent_state(state, self.layer)
 
 
 class MegatrainBackbone(Backbone):
@@ -83,7 +95,7 @@ class MegatrainForCausalLM(MegatrainPreTrainedModel, GenerationMixin):
         use_cache: bool | None = None,
         **keywords: Any,
     ) -> Any:
-        cache = DynamicCache() if use_cache and cache is None else cache
+        cache = DynamicCache(config=self.config) if use_cache and cache is None else cache
         logits = self.lm_head(self.model(input_ids, attention_mask, position_ids, spans, cache))
         loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **keywords)
         return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache)

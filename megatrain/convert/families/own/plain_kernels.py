@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatrain.models.delta.chunks import Tokens, run_in_chunks
 from megatrain.models.masks import Visibility, attend_densely
 
 linear = F.linear
@@ -28,6 +29,10 @@ def attend_by_rows(queries: Tensor, keys: Tensor, values: Tensor, *rest: Any) ->
     *rule, dropout, _ = rest
     mask = Visibility(*rule).dense(len(queries), range(queries.shape[2]), range(keys.shape[2]), queries.device)
     return attend_densely(queries, keys, values, mask, dropout)
+
+
+def delta_rule(tokens: Tokens) -> Tensor:
+    return run_in_chunks(tokens)[0]
 
 
 def option(default: Any, help: str, **limits: Any) -> Any:

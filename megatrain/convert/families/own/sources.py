@@ -22,6 +22,7 @@ _PLAIN_KERNELS = f"{__package__}.plain_kernels"
 _REPLACED = {
     "megatrain": public.__name__,
     "megatrain.config.options": _PLAIN_KERNELS,
+    "megatrain.models.delta.rule": _PLAIN_KERNELS,
     "megatrain.models.experts.grouped": _PLAIN_KERNELS,
     "megatrain.models.products": _PLAIN_KERNELS,
     "megatrain.models.strips": _PLAIN_KERNELS,
