@@ -20,6 +20,9 @@ failures=".megatrain-failures-$SLURM_JOB_ID" # a line for each since the last cl
 export MEGATRAIN_EXIT_FILE="$PWD/.megatrain-exit-$SLURM_JOB_ID"
 : >"$MEGATRAIN_EXIT_FILE"
 trap 'rm -f "$MEGATRAIN_EXIT_FILE"' EXIT
+# From then on the job has waited in the queue, which counts against its goodput.
+MEGATRAIN_QUEUED_AT=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs "$SLURM_JOB_ID" --format %V 2>/dev/null)
+export MEGATRAIN_QUEUED_AT
 cores=${SLURM_CPUS_PER_TASK:-1} # not every version of srun takes it over from sbatch
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$cores}
 

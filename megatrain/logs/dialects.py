@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from megatrain.logs import signs
+
 DIALECTS = {
     "megatrain": "megatrain",
     "glm": "GLM",
@@ -34,6 +36,7 @@ class Kind(Enum):
     CHANGE = auto()
     PHASE = auto()
     SETTING = auto()
+    SIGN = auto()  # of the job's end, perhaps
     STEP = auto()  # these two are DeepSpeed's own
     STEP_TIMERS = auto()
 
@@ -115,6 +118,12 @@ _PATTERNS = [(kind, re.compile(pattern.replace(b"#", _NUMBER))) for kind, patter
 
 def read_shape(shape: bytes, line: bytes) -> Reading | None:
     """Return where a line's fields lie, or None if it has none. Names come from `line`, since they may hold digits."""
+    if reading := _of_training(shape, line):
+        return reading
+    return Reading(Kind.SIGN, [Field("line", slice(None))]) if signs.IS_WORTH_READING.search(shape) else None
+
+
+def _of_training(shape: bytes, line: bytes) -> Reading | None:
     if not _IS_WORTH_READING.search(shape):
         return None
     if starts := list(_ITERATION.finditer(shape)):

@@ -11,3 +11,4 @@ class Finding:
     evidence: str
     advice: str
     rank: int | None = None
+    iteration: int | None = None  # at which it began

@@ -10,21 +10,29 @@ from collections.abc import Callable
 import numpy as np
 
 from megatrain.logs import nesting
+from megatrain.logs.ending import Ending, failure_of
 from megatrain.logs.finding import Finding
 from megatrain.logs.history import History
 from megatrain.logs.learning import DATA_SETTINGS, learning_finding
-from megatrain.logs.summary import Summary, pauses_of
+from megatrain.logs.summary import Summary
+from megatrain.logs.wall_time import pauses_of
 from megatrain.utils.wording import counted, duration
 
 _USUAL_SHARE = 0.2  # of an iteration, for the optimizer or for communication
 _BLOCK = 8  # records whose median is the loss that the next ones are judged against
 
 
-def findings_of(history: History, summary: Summary) -> list[Finding]:
-    """Return the run's findings: any about what it learns, and then the costliest first."""
+def findings_of(history: History, summary: Summary, ending: Ending) -> list[Finding]:
+    """Return the run's findings: a failure that ended it, any about what it learns, and then the costliest first."""
+    failure = failure_of(ending)
+    if history.log.is_empty:
+        return [*filter(None, [failure])]
+    learning = learning_finding(history, summary)
+    if failure and learning and failure.kind == learning.kind:
+        failure = None
     found = filter(None, (test(history, summary) for test in _TESTS))
     by_cost = sorted(found, key=lambda finding: -finding.seconds_lost)
-    return [*filter(None, [learning_finding(history, summary)]), *by_cost]
+    return [*filter(None, [failure, learning]), *by_cost]
 
 
 def _total(history: History, kind: nesting.Kind, extreme: str | None = None) -> tuple[str, np.ndarray]:

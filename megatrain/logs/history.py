@@ -26,7 +26,7 @@ class History:
     def __init__(self, log: Log) -> None:
         self.log = log
         self.table = log.train or log.steps
-        self.dialect = log.dialect or "deepspeed"
+        self.dialect = log.dialect or ("deepspeed" if log.steps else "unknown")
         self.iteration = self.table.column("iteration")
         self.standing = not_undone(self.iteration)
         announced = {start.row: start.iteration for start in log.starts if start.row < len(log.train)}
@@ -132,7 +132,7 @@ class History:
             stored = name if name in self.table else name.replace("timers_ms.", "timers_max_ms.")
             is_stored = stored in self.table
             readers[name] = partial(self.table.column, stored) if is_stored else partial(_part, self.column(name))
-        return ({"event": "train", **record} for record in _records(readers, self.standing))
+        return ({"event": "train", **record} for record in _records(readers, self.standing) if not self.log.is_empty)
 
     def _over_spans(self, values: np.ndarray, chosen: np.ndarray) -> float:
         """Return the sum over the chosen records' iterations. It works in chunks, to avoid another full array."""

@@ -87,7 +87,8 @@ def _seconds_after(history: History, iteration: float) -> float:
 def _diverged(history: History, iteration: float, evidence: str, is_early: bool) -> Finding:
     way_back = "Then start again." if is_early else f"Then go on from a checkpoint before iteration {iteration:,.0f}."
     lost = _seconds_after(history, iteration - 1)
-    return Finding("divergence", "The run has diverged", lost, evidence, f"{_LOWER_THE_RATE} {way_back}")
+    advice = f"{_LOWER_THE_RATE} {way_back}"
+    return Finding("divergence", "The run has diverged", lost, evidence, advice, iteration=int(iteration))
 
 
 def _not_finite(history: History) -> Finding | None:

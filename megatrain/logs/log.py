@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from megatrain.logs.signs import Signs
+
 Keys = tuple[str, ...]
 
 MOST_COLUMNS = 400
@@ -122,6 +124,21 @@ class Start:
     changed: dict[str, Any] = field(default_factory=dict, compare=False)  # settings, with their values before it
 
 
+@dataclass(frozen=True)
+class Launch:
+    """One job of a run, from its `start` record. Times are Unix seconds, and NaN if they are not known."""
+
+    row: int  # of `train`: the first after it
+    queued: float
+    began: float
+    ready: float  # to train
+    deadline: float
+    restoring_ms: float
+    memory_mb: float  # a rank's share of its host's
+    host: str
+    pid: int
+
+
 @dataclass
 class Log:
     """The tables of one log. Columns have the keys of metrics.jsonl, with dots for nesting: `timers_ms.forward`."""
@@ -135,12 +152,17 @@ class Log:
     epochs: ColumnStore = field(default_factory=ColumnStore)
     pauses: ColumnStore = field(default_factory=ColumnStore)  # the milliseconds of each `evaluation` or `saving`
     starts: list[Start] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
+    signs: Signs = field(default_factory=Signs)  # of the last job's end
+    exited_at: float | None = None  # the iteration and the time of that job's `exit` record
+    exit_time: float | None = None
     parents: dict[str, str] = field(default_factory=dict)  # of nested timers, where the log says
     settings: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)  # the rest of a run folder's config.json
     ended_at: float | None = None  # the iteration at which the run was complete
     scored: dict[int, dict[str, Any]] = field(default_factory=dict)  # from each row of `scores` at which it changes
     not_finite: tuple[float, float] | None = None  # the first and last of the latest run of steps that were not finite
+    is_empty: bool = False  # it ends before its first record, for which `train` has a row with only an iteration
     has_phases: bool = False  # as a GAN has, whose losses are not meant to fall
 
     @property
@@ -151,8 +173,13 @@ class Log:
     def announce_start(self, iteration: float, is_rollback: bool) -> None:
         start = Start(len(self.train), int(min(iteration, 2**53)), is_rollback, len(self.scores))
         self.not_finite = None
+        self.forget_ending()
         if start not in self.starts[-1:]:
             self.starts.append(start)
+
+    def forget_ending(self) -> None:
+        self.signs = Signs()
+        self.exited_at = self.exit_time = None
 
     def close(self) -> None:
         for table in (self.train, self.steps, self.memory, self.validations, self.epochs, self.pauses):

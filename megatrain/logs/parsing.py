@@ -53,6 +53,7 @@ class Parser:
             Kind.CHANGE: self._change,
             Kind.PHASE: self._phase,
             Kind.SETTING: self._setting,
+            Kind.SIGN: self._sign,
             Kind.STEP: self._step,
             Kind.STEP_TIMERS: self._step_timers,
         }
@@ -84,7 +85,8 @@ class Parser:
         if rule := self._learn(shape, line):
             is_first = not any(keys[0] == rule.keys[0] for keys, _ in whole)
             is_first &= rule.apply != self._step_timers or "timers_ms.step" in rule.keys  # for they are added up
-            if (rule.keys, _ending(shape)) in whole or (is_first and re.search(rb"(\||\.00\)?) *$", shape)):
+            is_whole = (rule.keys, _ending(shape)) in whole or (is_first and re.search(rb"(\||\.00\)?) *$", shape))
+            if is_whole or rule.apply == self._sign:
                 rule.apply(rule, line)
 
     def _learn(self, shape: bytes, line: bytes) -> _Rule | None:
@@ -153,6 +155,10 @@ class Parser:
         name, value = (part.decode(errors="replace").strip() for part in rule.pick(line))
         if len(self._log.settings) < 5000:
             self._log.settings[name] = value
+
+    def _sign(self, rule: _Rule, line: bytes) -> None:
+        log = self._log
+        log.signs.read(line.decode(errors="replace"), len(log.train or log.steps))
 
     def _step(self, rule: _Rule, line: bytes) -> None:
         steps = self._log.steps

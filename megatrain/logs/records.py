@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from megatrain.logs.log import ColumnStore, Keys, Log
+from megatrain.logs.log import ColumnStore, Keys, Launch, Log
 
 _NUMBERS = (float, int)
 _TEXTS = ("event", "digest")
@@ -15,7 +15,7 @@ _BYTES_FOR_A_THREAD = 2**18
 _RECORD = b'{"event": "'
 _TRAIN = b'{"event": "train"'
 _MEMORY = b'{"event": "memory"'
-_STARTS = (b'{"event": "resume"', b'{"event": "rollback"')
+_STARTS = (b'{"event": "resume"', b'{"event": "rollback"', b'{"event": "start"')
 
 
 def add_record(log: Log, line: bytes) -> None:
@@ -42,6 +42,14 @@ def add_record(log: Log, line: bytes) -> None:
     elif event == "skip" and record.get("reason") == "not finite":
         first, last = log.not_finite or (iteration, iteration)
         log.not_finite = (first if iteration - last in (0, 1) else iteration, iteration)
+    elif event == "start":
+        log.dialect, log.ended_at = "megatrain", None
+        log.forget_ending()
+        log.launches.append(_launch(len(log.train), row, str(record.get("host"))))
+    elif event == "exit":
+        log.exited_at, log.exit_time = iteration, row.get("time")
+        rank = record.get("rank")
+        log.signs.read(str(record.get("message")), len(log.train), rank if isinstance(rank, int) else None)
     elif event == "end":
         log.ended_at = iteration
     elif event == "timers" and isinstance(parents := record.get("parents"), dict):
@@ -79,6 +87,13 @@ def add_records(log: Log, content: bytes) -> bool:
     for line in others:
         add_record(log, line)
     return True
+
+
+def _launch(first_row: int, numbers: dict[str, float], host: str) -> Launch:
+    keys = ("queued", "began", "time", "deadline", "restoring_ms", "memory_mb", "pid")
+    queued, began, ready, deadline, restoring_ms, memory_mb, pid = (numbers.get(key, math.nan) for key in keys)
+    process = int(pid) if math.isfinite(pid) else -1
+    return Launch(first_row, queued, began, ready, deadline, restoring_ms, memory_mb, host, process)
 
 
 def _scored(record: dict[str, Any]) -> dict[str, Any]:

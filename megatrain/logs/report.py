@@ -10,6 +10,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
+from megatrain.logs.ending import Ending, ending_of
 from megatrain.logs.finding import Finding
 from megatrain.logs.findings import findings_of
 from megatrain.logs.history import History, latest_scores, not_undone
@@ -30,13 +31,15 @@ class Report:
 
     history: History
     summary: Summary
+    ending: Ending
     findings: list[Finding]
 
     @classmethod
     def of(cls, log: Log) -> "Report":
         history = History(log)
         summary = summarise(history)
-        return cls(history, summary, findings_of(history, summary))
+        ending = ending_of(history, is_complete=summary.seconds_left == 0)
+        return cls(history, summary, ending, findings_of(history, summary, ending))
 
     @property
     def name(self) -> str:
@@ -168,6 +171,7 @@ def _facts(report: Report) -> dict[str, Any]:
         "log": log.name,
         "dialect": report.history.dialect,
         "summary": summary,
+        "ending": asdict(report.ending),
         "timers_ms": {timer["name"]: timer["mean"] for timer in timers},
         "timers": timers,
         "findings": [asdict(finding) for finding in report.findings],

@@ -65,6 +65,9 @@ class Source:
             first, last = self.log.not_finite
             self.log.dialect = "megatrain"
             self.log.train.add(iteration=last, skipped=last - first + 1)
+        if not (self.log.train or self.log.steps) and self._has_ended_early():
+            self.log.train.add(iteration=self.log.starts[-1].iteration if self.log.starts else 0)
+            self.log.is_empty = True
         if not (self.log.train or self.log.steps):
             raise InputError(
                 f"{self.path or self.log.name} has no training lines; looked for the train records of metrics.jsonl, "
@@ -72,6 +75,10 @@ class Source:
                 f"{', '.join(list(DIALECTS.values())[:-1])} print them, and for DeepSpeed's `step=N` and "
                 "`time (ms) | fwd:`"
             )
+
+    def _has_ended_early(self) -> bool:
+        """Return whether a job has logged its start or its end. Any text may mention an error, so that is no sign."""
+        return bool(self.log.launches) or any(sign.kind != "error" for sign in self.log.signs.since(0))
 
     def close(self) -> None:
         self._cleanup.close()

@@ -8,6 +8,7 @@ import numpy as np
 from megatrain.logs.history import History
 from megatrain.logs.nesting import ANYWHERE, PAUSES
 from megatrain.logs.scores import score_of
+from megatrain.logs.wall_time import WallTime, wall_time_of
 
 _RATES = ["samples_per_second", "tokens_per_second", "tokens_per_second_per_rank", "tflops_per_rank", "mfu"]
 _RECENT = 20  # records, whose speed predicts the time left
@@ -24,26 +25,6 @@ class Timer:
     median: float
     p95: float
     share: float
-
-
-@dataclass(frozen=True)
-class WallTime:
-    """A breakdown of the wall time, in seconds. If the log has no clock, the total is the sum of its lines."""
-
-    total: float
-    has_clock: bool
-    training: float
-    warm_up: float  # beyond what those iterations usually take
-    evaluation: float
-    saving: float
-    repeated: float  # iterations that a restart or a rollback undid
-    stopped: float  # between one start's last record and the next start's training
-
-    @property
-    def parts(self) -> dict[str, float]:
-        named = {"training": self.training, "warm-up": self.warm_up, "evaluation": self.evaluation}
-        named |= {"saving": self.saving, "repeated": self.repeated, "stopped": self.stopped}
-        return named | {"other": max(0.0, self.total - sum(named.values()))}
 
 
 @dataclass(frozen=True)
@@ -66,13 +47,14 @@ class Summary:
     untimed_share: float  # of an iteration
     timed_share: float  # of the wall time between the first and the last record of each start
     wall: WallTime
-    training_share: float
+    goodput: float  # the share of the wall time that was training, and was not undone
+    training_share: float  # the same from the first iteration on
 
 
 def summarise(history: History) -> Summary:
     log = history.log
     iteration = int(history.iteration[-1])
-    wall = _wall_time(history)
+    wall = wall_time_of(history)
     timers = list(_timers(history))
     train_iters = _last(history.table.column("train_iters")) if "train_iters" in history.table else None
     if train_iters is None and isinstance(stored := log.settings.get("train_iters"), int):
@@ -100,15 +82,9 @@ def summarise(history: History) -> Summary:
         untimed_share=1 - sum(timer.share for timer in timers if timer.parent is None) if timers else np.nan,
         timed_share=_timed_share(history),
         wall=wall,
-        training_share=wall.training / wall.total if wall.total else np.nan,
+        goodput=wall.training / wall.total if wall.total else np.nan,
+        training_share=wall.training / running if (running := wall.total - wall.before_training) else np.nan,
     )
-
-
-def pauses_of(history: History, kind: str) -> np.ndarray:
-    """Return the seconds of each evaluation or save. train.log has them only as a timer of the next interval."""
-    if kind in history.log.pauses:
-        return _finite(history.log.pauses.column(kind)) / 1000
-    return _finite(history.timer(kind) * history.span) / 1000 if kind in history.timers else np.empty(0)
 
 
 def _seconds_for(iterations: float, history: History, wall: WallTime) -> float:
@@ -139,26 +115,6 @@ def _timers(history: History, parent: str | None = None, depth: int = 0) -> Iter
         yield from _timers(history, name, depth + 1)
     if parent is None:
         yield from _timers(history, ANYWHERE, 1)
-
-
-def _wall_time(history: History) -> WallTime:
-    times = history.iteration_ms
-    usual = history.mean(history.iteration_ms)
-    evaluation, saving = (float(pauses_of(history, kind).sum()) for kind in PAUSES)
-    warm_up = max(0.0, history.seconds(times - usual, history.standing & history.warm_up))
-    everything = history.seconds(times, np.ones_like(history.standing))
-    repeated = history.seconds(times, ~history.standing)
-    total = everything + evaluation + saving
-    stopped = 0.0
-    clock = history.table.column("time")
-    if has_clock := bool(np.isfinite(clock).all() and (np.diff(clock) >= 0).all()):
-        firsts = history.firsts
-        begins = clock[firsts] - np.nan_to_num(times[firsts] * history.span[firsts]) / 1000
-        end = np.max(_finite(history.log.pauses.column("time")), initial=clock[-1])
-        unexplained = max(0.0, float(end - begins[0]) - total)
-        stopped = min(unexplained, float(np.maximum(0, begins[1:] - clock[firsts[1:] - 1]).sum()))
-        total += unexplained
-    return WallTime(total, has_clock, everything - repeated - warm_up, warm_up, evaluation, saving, repeated, stopped)
 
 
 def _timed_share(history: History) -> float:

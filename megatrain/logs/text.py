@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from megatrain.logs.dialects import DIALECTS
+from megatrain.logs.ending import FAILURES, Ending
 from megatrain.logs.history import latest_scores
 from megatrain.logs.nesting import ANYWHERE
 from megatrain.logs.parting import Parting
@@ -29,6 +30,8 @@ _CHART_ROWS = 8
 
 
 def title_of(report: Report) -> str:
+    if report.history.log.is_empty:
+        return "no record of training"
     return f"{DIALECTS[report.history.dialect]}, {counted(int(report.history.standing.sum()), 'record')}"
 
 
@@ -40,9 +43,11 @@ def overview(report: Report) -> dict[str, str]:
     counts = [f"{summary.skipped:,} skipped", f"{summary.nan:,} NaN", counted(summary.restarts, "restart")]
     if summary.rollbacks:
         counts.append(counted(summary.rollbacks, "rollback"))
-    warm_up = f"{duration(summary.wall.warm_up)} of compiling and first passes, left out of the speeds and timers"
+    warm_up = summary.wall.warm_up + summary.wall.compiling * report.history.warm_up.any()
+    left_out = f"{duration(warm_up)} of compiling and first passes, left out of the speeds and timers"
     rows = {
         "progress": _progress(summary),
+        "ending": _ending(report.ending),
         "loss": f"{summary.loss:.4f}" if "loss" in report.history.table else "",
         "validation": _validation(report),
         "scores": _scores(report),
@@ -50,8 +55,9 @@ def overview(report: Report) -> dict[str, str]:
         "compute": ", ".join(form.format(rates[name]) for name, form in _WORK.items() if name in rates),
         "memory": f"{memory['allocated']:,.0f} MB allocated, {memory['peak']:,.0f} MB at the peak" if memory else "",
         "events": ", ".join(counts),
-        "wall time": _wall_time(summary),
-        "warm-up": warm_up if summary.wall.warm_up else "",
+        "wall time": (wall_time := _wall_time(summary)),
+        "goodput": f"{summary.goodput:.1%} of that time was training that the run has kept" if wall_time else "",
+        "warm-up": left_out if warm_up else "",
     }
     return {name: text for name, text in rows.items() if text}
 
@@ -150,6 +156,15 @@ def _progress(summary: Summary) -> str:
     return f"iteration {done:,} of {total:,} ({100 * done // total}%), {left}"
 
 
+def _ending(ending: Ending) -> str:
+    """Return a few words on how the last job ended. The findings have the evidence of a failure."""
+    if ending.kind in FAILURES:
+        return f"{ending.kind.replace('-', ' ')}, after iteration {ending.iteration:,}"
+    return (
+        "still running" if ending.kind == "running" else "" if ending.kind == "complete" else " ".join(ending.evidence)
+    )
+
+
 def _validation(report: Report) -> str:
     """Return the best and the last value of the score that selects the run's best."""
     score = selecting_score(report.history.log)
@@ -210,7 +225,7 @@ def _findings(report: Report, width: int) -> Iterator[str]:
     for number, finding in enumerate(report.findings, 1):
         cost = f": {duration(finding.seconds_lost)} lost" if finding.seconds_lost >= 0.05 else ""
         yield from wrapped(finding.title + cost, width, f"{number:>3}. ")
-        for text in (finding.evidence, finding.advice):
+        for text in (*finding.evidence.split("\n"), finding.advice):
             yield from wrapped(text, width, " " * 5)
 
 

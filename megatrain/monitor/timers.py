@@ -67,6 +67,7 @@ class Timers:
     def running(self) -> Iterator[None]:
         """Make these the timers that `timer` adds to, and discard the times of start-up."""
         self.take()
+        self.parents.clear()
         token = _running.set(self)
         try:
             yield

@@ -109,7 +109,8 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
 
         # Each tensor comes from the stored weights if they have it, and else is initialised.
         initial = WarmStart(updates, initial, updates.names)
-        engine.load_weights(WarmStart(weights, initial, loaded) if weights else initial)
+        with timers("restoring", on_host=True):
+            engine.load_weights(WarmStart(weights, initial, loaded) if weights else initial)
         meanwhile.shutdown()
         with residence.training(model, engine, closing.close):
             yield ModelBundle(model, whole, engine, backend, phase_specs, timers, base, fp8)

@@ -88,7 +88,8 @@ def minding_memory(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
         advice = "lower --micro-batch-size, raise --zero-stage on more ranks, or add --recompute-granularity full"
         if work:
             advice = _advice(work, ranks, min(room, _LESS_THAN_WHAT_FAILED * needed))
-        raise MegatrainError(f"out of memory on {hardware.describe(ranks.device)}; {advice}") from error
+        full = ranks.device if isinstance(error, torch.OutOfMemoryError) else torch.device("cpu")
+        raise MegatrainError(f"out of memory on {hardware.describe(full)}; {advice}") from error
 
 
 def _advice(work: Workload, ranks: Ranks, memory: float) -> str:

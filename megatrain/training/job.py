@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+import torch
 
 from megatrain.checkpoint.lock import RunLock
 from megatrain.checkpoint.run_folder import RunFolder
@@ -13,6 +14,7 @@ from megatrain.distributed.ranks import Ranks, join
 from megatrain.distributed.timeouts import limit_waiting
 from megatrain.errors import InputError
 from megatrain.monitor.run_logger import RunLogger
+from megatrain.monitor.timers import Timers
 from megatrain.storage.paths import is_remote
 from megatrain.storage.uploads import Uploads
 from megatrain.utils import hardware
@@ -28,6 +30,7 @@ class Job:
     launchers: Sequence[psutil.Process]
     outputs: Path | None = None  # for logs, samples and traces: the run folder, or a local one that is uploaded to it
     uploads: Uploads | None = None
+    timers: Timers = field(default_factory=lambda: Timers(torch.device("cpu")))  # of what precedes the engine
 
     def claim(self, run: RunFolder) -> None:
         """Make and lock the run folder. The first rank calls this once the run is sure to start."""

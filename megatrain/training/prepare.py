@@ -40,7 +40,8 @@ _MOST_TOKENS_IN_A_PASS = {"cpu": 2048, "cuda": 8192}  # beyond which a device ga
 
 def prepare_job(request: Request, code: UserCode, job: Job) -> RunSpec:
     """Find what the job starts from, and return its run."""
-    start_point = find_start_point(request.section(CheckpointSettings), job.run, job.ranks)
+    with job.timers("restoring"):
+        start_point = find_start_point(request.section(CheckpointSettings), job.run, job.ranks)
     return prepare_run(request, code, start_point, job.ranks.size, job.logger.say)
 
 

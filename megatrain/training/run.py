@@ -12,15 +12,15 @@ from megatrain.config.values import parse_ranges
 from megatrain.convert.bases import Base
 from megatrain.data.batches import BatchSharder, TrainingBatches
 from megatrain.data.streams import StreamBatches
-from megatrain.distributed.ranks import report_of
 from megatrain.engine.backends import Backend
-from megatrain.monitor.run_logger import RunLogger, WandbMirror
+from megatrain.monitor.run_logger import WandbMirror
 from megatrain.training.build_callbacks import build_callbacks
 from megatrain.training.build_model import ModelBundle, running_engine
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
 from megatrain.training.forecast import minding_memory
 from megatrain.training.identity import identity
 from megatrain.training.job import Job
+from megatrain.training.lifetime import Lifetime
 from megatrain.training.resume import StartPoint
 from megatrain.training.run_spec import RunSpec
 from megatrain.training.sources import keep_sources
@@ -42,10 +42,16 @@ class Result:
 
 
 def train(run_spec: RunSpec, job: Job) -> Result:
+    lifetime = Lifetime(job)
+    with lifetime.recording_failure():
+        return _train(run_spec, job, lifetime)
+
+
+def _train(run_spec: RunSpec, job: Job, lifetime: Lifetime) -> Result:
     ranks = job.ranks
     logger = job.logger
     guards = run_spec.settings.guards
-    watchdog = Watchdog(ranks, guards.distributed_timeout_minutes, logger.note)
+    watchdog = Watchdog(ranks, guards.distributed_timeout_minutes, lifetime.end_with_report)
     if gives_back := hardware.gives_memory_back(ranks.device.type, run_spec.settings.engine.zero_stage, ranks.size):
         hardware.return_freed_memory()
     with watchdog, minding_memory(run_spec, ranks, logger.say), running_engine(run_spec, ranks, logger.say) as bundle:
@@ -71,23 +77,30 @@ def train(run_spec: RunSpec, job: Job) -> Result:
             skipping=Skipping(guards.ignore_grad_norm or math.inf, parse_ranges(guards.skip_iterations)),
             names_in_base=bundle.names_in_base,
         )
-        _restore(trainer, run_spec.start_point, run_spec.settings.checkpoints)
+        with bundle.timers("restoring", on_host=True):
+            _restore(trainer, run_spec.start_point, run_spec.settings.checkpoints)
         if checkpoints:
             _open_run_folder(run_spec, checkpoints, bundle.base, trainer.is_complete, job)
         _open_logs(run_spec, job.outputs, trainer, job)
         if trainer.is_complete:
             length = "--epochs" if run_spec.data.has_epochs else "--train-iters"
             logger.say(f"nothing is left to train, so no new setting of training is used; raise {length} to go on")
+        else:
+            restoring_ms = sum(timers.take().get("restoring", 0) for timers in (job.timers, bundle.timers))
+            lifetime.begin(trainer, restoring_ms if run_spec.start_point.checkpoint else 0)
         with stopping_on_signals(trainer.stop, ranks.is_first):
-            _run_loop(trainer, bundle.backend, checkpoints, logger)
+            _run_loop(trainer, bundle.backend, checkpoints)
 
     if trainer.failure:
         raise trainer.failure
     progress, best = trainer.progress, scoring.best
+    line = closing_line(trainer, best, saved=checkpoints is not None)
     if trainer.is_complete:
         logger.record("end", iteration=progress.iteration)
+    else:
+        lifetime.end(line, trainer.stopping_rank)
     if not ranks.is_rehearsed:  # whose folder is about to go
-        logger.say(closing_line(trainer, best, saved=checkpoints is not None))
+        logger.say(line)
     return Result(progress.iteration, progress.skipped_iterations, best.iteration, best.scores, scoring.test.scores)
 
 
@@ -107,13 +120,12 @@ def _batches(run_spec: RunSpec, sharder: BatchSharder) -> TrainingBatches | Stre
     return TrainingBatches(data_schedule, sharder, training.seed, settings.data.num_workers, data.tokens_per_sample > 0)
 
 
-def _run_loop(trainer: Trainer, backend: Backend, checkpoints: CheckpointManager | None, logger: RunLogger) -> None:
+def _run_loop(trainer: Trainer, backend: Backend, checkpoints: CheckpointManager | None) -> None:
     try:
         waiting = partial(trainer.timers, "communication", on_host=True)
         with trainer.timers.running(), trainer.ranks.timed(waiting), backend.timing_collectives(trainer.timers):
             trainer.train()
-    except Exception as error:
-        logger.note(f"megatrain: error: {report_of(error)[1]}")
+    except Exception:
         if checkpoints:
             checkpoints.let_writes_end()
         raise

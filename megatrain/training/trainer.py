@@ -135,6 +135,7 @@ class Trainer:
     names_in_base: Collection[str] = ()  # the frozen tensors that checkpoints leave out
     progress: Progress = field(default_factory=Progress)
     stop_reason: str | None = None
+    stopping_rank: int | None = None  # the first that asked to stop, if not all did
     failure: Exception | None = None  # that stopped the run, and is raised once it has saved
 
     def __post_init__(self) -> None:
@@ -208,7 +209,9 @@ class Trainer:
         # A signal may set the reason at any moment, so only what the ranks have agreed on may decide.
         with self.timers("callbacks", on_host=True):
             if is_stopping := self.votes.passed("stop"):
-                self.stop_reason = next(filter(None, self.ranks.gather(self.stop_reason)))
+                reasons = self.ranks.gather(self.stop_reason)
+                self.stop_reason = next(filter(None, reasons))
+                self.stopping_rank = None if all(reasons) else reasons.index(self.stop_reason)
         return self.is_complete or is_stopping
 
     def is_at(self, interval: int | None) -> bool:

@@ -3,6 +3,7 @@
 They are looked up on import, so a release of torch that drops one fails here, at start-up.
 """
 
+import sys
 from collections.abc import Callable
 from datetime import timedelta
 from importlib import import_module
@@ -173,3 +174,9 @@ def drop_weak_references(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module._flat_weight_refs.clear()
+
+
+def seconds_compiling() -> float:
+    """Return the time that this process has spent in the compiler, which this does not import."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return utils.calculate_time_spent()["total_wall_time"] if utils else 0.0

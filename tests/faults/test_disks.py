@@ -2,7 +2,7 @@
 
 import signal
 
-from tests.helpers import records, train
+from tests.helpers import command, records, train
 
 RUN = {"zero_stage": 2, "save_interval": 2, "eval_iters": 0, "log_interval": 100, "save_buffer_mb": 0}
 
@@ -12,6 +12,7 @@ def test_when_one_ranks_disk_fills_both_exit_1_naming_the_path_and_cause(start, 
     assert job.exit_codes() == [1, 1]
     assert f"on rank 1: could not write {run}" in job.output
     assert "too large" in job.output
+    assert [command("logs", run)["ending"][key] for key in ("kind", "rank")] == ["disk-full", 1]
     assert (run / "latest").read_text() == "global_step2"
     assert not list(run.glob("*step4*"))
 

@@ -1,6 +1,7 @@
 """One rank hangs or fails, and the others wait for it."""
 
 import gc
+import signal
 import sys
 import threading
 import time
@@ -14,7 +15,7 @@ from megatrain.distributed.ranks import join
 from megatrain.training.watchdog import watchdog
 from megatrain.training.watchdog.watchdog import StatusStore, Watchdog, hang_report
 from tests.faults.processes import wait_until
-from tests.helpers import records, train
+from tests.helpers import command, records, train
 
 SHORT = {"distributed_timeout_minutes": 0.1}
 
@@ -26,6 +27,16 @@ def test_the_watchdog_names_the_late_rank_and_prints_every_stack(start, run, lat
     for text in (job.output, (run / "train.log").read_text()):
         assert text.count(f"no progress for 0.1 minutes: rank {late} is late (process {job.ranks[late].pid} ") == 1
         assert all(part in text for part in ["stack of rank 0", "stack of rank 1", "in dawdle"])
+    assert [command("logs", run)["ending"][key] for key in ("kind", "rank")] == ["hang", late]
+
+
+@pytest.mark.slow
+def test_the_ranks_that_are_left_name_one_that_was_killed(start, run):
+    job = start(ranks=4, train_iters=10_000, engine="ddp")
+    job.wait_for("iteration        3/")
+    job.send(signal.SIGKILL, 2)
+    assert job.exit_codes() == [1, 1, -signal.SIGKILL, 1]
+    assert [command("logs", run)["ending"][key] for key in ("kind", "rank")] == ["killed", 2]
 
 
 @pytest.mark.parametrize("late", [0, 1])
@@ -43,6 +54,7 @@ def test_an_error_in_one_ranks_pass_stops_both_with_that_error_and_the_last_save
     assert f"on rank {failing}: ZeroDivisionError('my own mistake')" in job.output
     assert job.output.count("Traceback") == 1
     assert (run / "latest").read_text() == "global_step2"
+    assert [command("logs", run)["ending"][key] for key in ("kind", "rank")] == ["error", failing]
 
 
 def slurm_variables(rank, size, port):

@@ -15,7 +15,7 @@ from megatrain import InputError
 from megatrain.distributed.launch import is_alive
 from tests.commands.test_pretrain import SCRIPTS
 from tests.faults.processes import FAULTY, wait_until
-from tests.helpers import ROOT, TINY, flags, records, train
+from tests.helpers import ROOT, TINY, command, flags, records, train
 from tests.pair import free_port
 
 ENDLESS = {"train_iters": 10**6}
@@ -37,6 +37,7 @@ def test_a_signal_to_one_rank_makes_all_save_and_exit_0(start, run, corpus, pair
     stop = records(run, "train")[-1]["iteration"]
     assert saved_at(run) == stop
     assert f"stopped at iteration {stop} ({number.name})" in job.output
+    assert [command("logs", run)["ending"][key] for key in ("kind", "rank")] == ["signal", rank]
     same = {"train_iters": stop + 2, "micro_batch_size": 4}
     assert pair(train, corpus, "zero2", save=run, **same).steps == pair(train, corpus, "zero2", **same).steps[-2:]
 

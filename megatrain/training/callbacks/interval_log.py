@@ -13,6 +13,7 @@ from megatrain.engine.contract import StepResult
 from megatrain.logs.nesting import MEGATRAINS_TIMERS
 from megatrain.monitor.run_logger import RunLogger, detail_lines, iteration_line, timer_lines
 from megatrain.training.trainer import Callback, Trainer
+from megatrain.utils import torch_private
 
 Sums = dict[str, list[float]]  # by name: a total over iterations, and their number
 
@@ -119,6 +120,7 @@ class IntervalLog(Callback):
 
     def on_train_begin(self, trainer: Trainer) -> None:
         self._since = (replace(trainer.progress), time.perf_counter())
+        self._compiling = torch_private.seconds_compiling()
 
     def on_rollback(self, trainer: Trainer, repeated_to: int) -> None:
         trainer.timers.take()
@@ -196,6 +198,9 @@ class IntervalLog(Callback):
                 speed["tflops_per_rank"] = self.flops_per_token * tokens / seconds / trainer.ranks.size / 1e12
                 if self.peak_tflops:
                     speed["mfu"] = round(speed["tflops_per_rank"] / self.peak_tflops, 4)
+        compiled, self._compiling = self._compiling, torch_private.seconds_compiling()
+        if self._compiling > compiled:
+            speed["compiling_ms"] = round(1000 * (self._compiling - compiled), 3)
         if waits := times.get("communication"):  # the others wait for the rank that waits least
             speed["slowest_rank"] = int(np.add(waits, times.get("pipeline bubble", 0)).argmin())
         return speed | {

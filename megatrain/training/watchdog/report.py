@@ -5,7 +5,7 @@ import sys
 import threading
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import groupby
 from types import FrameType
 from typing import TypedDict
@@ -66,6 +66,7 @@ def hang_report(answers: Mapping[int, RankState], size: int, minutes: float, sus
         verdict = f"{_are_late(silent)}, and gave no answer, so look at that host and the network to it"
     elif len(behind) == size > 1:
         verdict = "the ranks wait in different collectives, so look for code that not all of them run"
+        verdict += "".join(f"; rank {rank} differs from the rest" for rank in _odd_one_out(answers))
     elif behind:
         verdict = f"{_are_late(behind)} ({', '.join(answers[rank]['process'] for rank in behind[:_MOST_SHOWN])})"
     else:
@@ -74,6 +75,19 @@ def hang_report(answers: Mapping[int, RankState], size: int, minutes: float, sus
         f"megatrain: error: no progress for {minutes:g} minutes: {verdict}; if the work is only slow, "
         "raise --distributed-timeout-minutes"
     )
+
+
+def _odd_one_out(answers: Mapping[int, RankState]) -> list[int]:
+    """Return the rank whose stack is unlike the one that all the others share, if there is one."""
+    holders = Counter(answer["stack"] for answer in answers.values())
+    lone = [rank for rank, answer in answers.items() if holders[answer["stack"]] == 1]
+    return lone if len(lone) == 1 and len(holders) == 2 else []
+
+
+def loss_report(heard: Collection[int], size: int) -> str:
+    """Return the start of a message that names the ranks which have not answered since a connection was lost."""
+    gone = sorted(set(range(size)) - set(heard))
+    return f"{_named(gone)} {'is' if len(gone) == 1 else 'are'} gone, killed or cut off; " if gone and heard else ""
 
 
 def _stacks(answers: Mapping[int, RankState], late: set[int]) -> str:

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from megatrain.distributed.ranks import Ranks, is_shared, report_of
 from megatrain.distributed.timeouts import DEFAULT_MINUTES, limit_waiting
 from megatrain.errors import InputError, MegatrainError
-from megatrain.training.watchdog.report import RankState, collectives_begun, hang_report, rank_state
+from megatrain.training.watchdog.report import RankState, collectives_begun, hang_report, loss_report, rank_state
 from megatrain.utils.seeds import derive_seed
 
 _TICK_SECONDS = 0.5
@@ -76,7 +76,7 @@ class Watchdog:
         self._is_stalled = False
         self._roll_call: str | None = None  # the one that stands, which this rank has answered
         self._answers: dict[int, RankState] = {}  # gathered only by its caller and by the first rank
-        self._failure: tuple[int, str, int] | None = None  # the first: its rank, message and exit code
+        self._failure: tuple[int, str, int, bool] | None = None  # the first: see `__exit__`
 
     def __enter__(self) -> None:
         self.extend_torch_timeout()
@@ -98,16 +98,23 @@ class Watchdog:
         if not isinstance(error, Exception) or is_shared(error) or self._ranks.size == 1:
             return
         kind_of, message = report_of(error)
-        self._hear_failure(json.dumps([self._ranks.rank, message, kind_of.exit_code]))
+        self._hear_failure(json.dumps([self._ranks.rank, message, kind_of.exit_code, _is_lost_connection(error)]))
         self._status.replace("alarm", _FAILED)
         deadline = time.monotonic() + _ANSWER_SECONDS  # the status store may go with this process
         while (self._status.count("heard", 0) or self._ranks.size) < self._ranks.size and time.monotonic() < deadline:
             time.sleep(_TICK_SECONDS / 5)
-        if self._failure and self._failure[0] != self._ranks.rank and _is_lost_connection(error):
-            rank, message, code = self._failure
-            raise (InputError if code == InputError.exit_code else MegatrainError)(
-                f"on rank {rank}: {message}"
-            ) from None
+        if self._failure and _is_lost_connection(error):
+            message, code = self._first_failure()
+            if not message.startswith(f"on rank {self._ranks.rank}: "):  # else its own traceback says more
+                raise (InputError if code == InputError.exit_code else MegatrainError)(message) from None
+
+    def _first_failure(self) -> tuple[str, int]:
+        """Return the message and the exit code of the first failure. Of a lost connection, say who is missing."""
+        assert self._failure is not None
+        rank, message, code, is_lost_connection = self._failure
+        asks = is_lost_connection and self._ranks.rank % self._ranks.local_size == 0  # each host's reporter
+        gone = loss_report(self._status.read("hearers"), self._ranks.size) if asks else ""
+        return f"{gone}on rank {rank}: {message}", code
 
     def _time(self) -> None:
         """Report a hang at the timeout. It counts ticks and not clock time, so a suspended job is not taken to hang."""
@@ -132,9 +139,8 @@ class Watchdog:
             if alarm == _FAILED:
                 self._hear_failure()
                 if self._failure and not self._closed.wait(_ANSWER_SECONDS):
-                    rank, message, code = self._failure
-                    report = f"megatrain: error: on rank {rank}: {message}"
-                    self._exit(report, code, quietly=not self._reports_for(rank))
+                    message, code = self._first_failure()
+                    self._exit(f"megatrain: error: {message}", code, quietly=not self._reports_for(self._failure[0]))
             elif alarm in (_QUIET, None):
                 if self._roll_call:
                     own = uuid.uuid4().hex
@@ -164,6 +170,7 @@ class Watchdog:
         """Learn the first failure, which is this rank's `own` if no other has posted one."""
         if self._failure is None and (first := self._status.swap("failure", "", own)):
             self._failure = json.loads(first)
+            self._status.append("hearers", self._ranks.rank)
             self._status.count("heard", 1)
 
     def _reports_for(self, failed_rank: int) -> bool:

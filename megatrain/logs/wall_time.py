@@ -1,0 +1,99 @@
+"""Where a run's wall time went, from its first command to its last record."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from megatrain.logs.history import History
+from megatrain.logs.nesting import PAUSES
+
+
+@dataclass(frozen=True)
+class WallTime:
+    """A breakdown of the wall time, in seconds. If the log has no clock, the total is the sum of its lines."""
+
+    total: float
+    has_clock: bool
+    training: float
+    compiling: float
+    warm_up: float  # beyond that, and beyond what those iterations usually take
+    evaluation: float
+    saving: float
+    repeated: float  # iterations that a restart or a rollback undid
+    queue: float = 0.0
+    start_up: float = 0.0
+    restoring: float = 0.0
+    stopped: float = 0.0  # what else lies between one job's last record and the next job's training
+    before_training: float = 0.0  # of all these, what preceded the first iteration
+
+    @property
+    def parts(self) -> dict[str, float]:
+        named = {"training": self.training, "queue": self.queue, "start-up": self.start_up}
+        named |= {"restoring": self.restoring, "compiling": self.compiling, "warm-up": self.warm_up}
+        named |= {"evaluation": self.evaluation, "saving": self.saving, "repeated": self.repeated}
+        named |= {"stopped": self.stopped}
+        return named | {"other": max(0.0, self.total - sum(named.values()))}
+
+
+def wall_time_of(history: History) -> WallTime:
+    logged = _logged(history)
+    clock = history.table.column("time")
+    if not (np.isfinite(clock).all() and (np.diff(clock) >= 0).all()):
+        return logged
+    firsts = history.firsts
+    begins = clock[firsts] - np.nan_to_num(history.iteration_ms[firsts] * history.span[firsts]) / 1000
+    launches = [each for each in history.log.launches if each.began <= each.ready]
+    origin = float(np.fmin.reduce([begins[0], *(time for each in launches[:1] for time in (each.queued, each.began))]))
+    latest = np.max([each.ready for each in launches], initial=clock[-1])
+    end = np.nanmax(history.log.pauses.column("time"), initial=latest)
+    unexplained = max(0.0, float(end) - origin - logged.total)
+
+    queue = start_up = restoring = 0.0
+    earliest = origin
+    for launch in launches:  # a job may have been queued while the one before it still ran
+        earliest = max(earliest, clock[launch.row - 1] if launch.row else origin)
+        queue += float(np.fmax(0, launch.began - np.maximum(launch.queued, earliest)))
+        restoring += (own := float(np.fmax(0, launch.restoring_ms / 1000)))
+        start_up += max(0.0, launch.ready - launch.began - own)
+        earliest = launch.ready
+    gaps = begins[0] - origin + np.maximum(0, begins[1:] - clock[firsts[1:] - 1]).sum() + latest - clock[-1]
+    stopped = max(0.0, min(unexplained, float(gaps)) - queue - start_up - restoring)
+    return replace(
+        logged,
+        total=logged.total + unexplained,
+        has_clock=True,
+        queue=queue,
+        start_up=start_up,
+        restoring=restoring,
+        stopped=stopped,
+        before_training=min(unexplained, float(begins[0]) - origin),
+    )
+
+
+def pauses_of(history: History, kind: str) -> np.ndarray:
+    """Return the seconds of each evaluation or save. train.log has them only as a timer of the next interval."""
+    times = np.empty(0)
+    if kind in history.log.pauses:
+        times = history.log.pauses.column(kind)
+    elif kind in history.timers:
+        times = history.timer(kind) * history.span
+    return times[np.isfinite(times)] / 1000
+
+
+def _logged(history: History) -> WallTime:
+    """Return the time that the log's own lines account for."""
+    times = history.iteration_ms
+    evaluation, saving = (float(pauses_of(history, kind).sum()) for kind in PAUSES)
+    everything = history.seconds(times, np.ones_like(history.standing))
+    repeated = history.seconds(times, ~history.standing)
+    excess = max(0.0, history.seconds(times - history.mean(times), history.standing & history.warm_up))
+
+    def compiling_in(among: np.ndarray) -> float:
+        if "compiling_ms" not in history.table:
+            return 0.0
+        return float(np.nansum(history.column("compiling_ms")[among])) / 1000
+
+    compiling = compiling_in(history.standing)
+    warm_up = max(0.0, excess - compiling_in(history.standing & history.warm_up))
+    training = max(0.0, everything - repeated - compiling - warm_up)
+    return WallTime(everything + evaluation + saving, False, training, compiling, warm_up, evaluation, saving, repeated)
