@@ -16,7 +16,7 @@ import sys
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -70,14 +70,19 @@ def planned(flags: str) -> dict[str, Any]:
     return json.loads(subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout)
 
 
-def rehearsed(flags: str, rank: int) -> tuple[int, int]:
-    """Return a rank's reserved peak and the bytes that it sends."""
+class Measured(NamedTuple):
+    reserved: int  # the allocator's peak
+    sent: int
+    passing: int  # the most that was in use, less what stays between iterations
+    graph_breaks: int
+
+
+def rehearsed(flags: str, rank: int) -> Measured:
     command = [sys.executable, __file__, "--side", *flags.split(), "--rank", str(rank)]
     done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if MEASURED not in done.stdout:
         raise RuntimeError(done.stdout.strip().splitlines()[-1])
-    reserved, sent = map(int, done.stdout.partition(MEASURED)[2].split()[:2])
-    return reserved, sent
+    return Measured(*map(int, done.stdout.partition(MEASURED)[2].split()[: len(Measured._fields)]))
 
 
 def rehearse(flags: list[str]) -> None:
@@ -88,13 +93,10 @@ def rehearse(flags: list[str]) -> None:
         assert not result.skipped, "a skipped iteration takes no step"
         measure(measuring, trainer, result)
         if trainer.progress.iteration == 2:
-            print(
-                MEASURED,
-                torch.cuda.max_memory_reserved(),
-                measuring.facts["bytes_sent"],
-                file=sys.__stdout__,
-                flush=True,
-            )
+            passing = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+            facts = measuring.facts
+            measured = Measured(torch.cuda.max_memory_reserved(), facts["bytes_sent"], passing, facts["graph_breaks"])
+            print(MEASURED, *measured, file=sys.__stdout__, flush=True)
             os._exit(0)
 
     Measuring.on_iteration_end = report  # type: ignore[method-assign, assignment]
@@ -122,7 +124,7 @@ def main() -> None:
         facts = planned(flags)
         firsts = range(0, facts["ranks"], facts["ranks"] // facts["settings"]["pipeline_model_parallel_size"])
         try:
-            reserved, sent = map(max, zip(*(rehearsed(flags, rank) for rank in firsts), strict=True))
+            reserved, sent, *_ = map(max, zip(*(rehearsed(flags, rank) for rank in firsts), strict=True))
             cells = f"{compared(facts['peak_memory_bytes'], reserved)} | {compared(facts['sent_bytes'], sent)}"
         except RuntimeError as error:
             cells = f"did not run: {error}"

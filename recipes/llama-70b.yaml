@@ -4,10 +4,9 @@ preset: llama3-70b
 train_iters: 334000
 global_batch_size: 512
 micro_batch_size: 1
-tensor_model_parallel_size: 8
-pipeline_model_parallel_size: 8
+tensor_model_parallel_size: 2
 recompute_granularity: selective
-zero_stage: 1
+zero_stage: 3
 precision: bf16
 save_interval: 1000
 keep_last: 3

@@ -3,9 +3,8 @@
 preset: llama3-8b
 train_iters: 38000
 global_batch_size: 512
-micro_batch_size: 1
-tensor_model_parallel_size: 2
-zero_stage: 1
+micro_batch_size: 2
+zero_stage: 3
 precision: bf16
 save_interval: 1000
 keep_last: 3

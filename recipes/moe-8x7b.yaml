@@ -8,7 +8,8 @@ topk: 2
 train_iters: 62000
 global_batch_size: 1024
 micro_batch_size: 1
-tensor_model_parallel_size: 2
+pipeline_model_parallel_size: 2
+num_layers_per_virtual_pipeline_stage: 4
 expert_parallel_size: 8
 zero_stage: 1
 precision: bf16

@@ -2,9 +2,9 @@
 # Planned for 64 cards of 80 GB, and not run. Add --data-path, --tokenizer and --save.
 preset: qwen3-30b-a3b
 train_iters: 62000
-micro_batch_size: 1
-pipeline_model_parallel_size: 2
+micro_batch_size: 2
 expert_parallel_size: 8
+recompute_granularity: selective
 zero_stage: 1
 precision: bf16
 save_interval: 1000

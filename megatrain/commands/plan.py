@@ -173,12 +173,15 @@ def _estimates(work: Workload, card: Card | None, samples: int) -> dict[str, Any
     if card is None:
         return {}
     if not work.has_known_shape:
-        return dict.fromkeys(["tokens_per_second", "days", "gpu_hours", "iteration_seconds"])
+        return dict.fromkeys(["tokens_per_second", "mfu", "days", "gpu_hours", "iteration_seconds"])
     timing = timing_of(work, card)
     samples_per_second = work.settings.training.global_batch_size / timing.total
     hours = samples / samples_per_second / 3600
+    engine, length = work.settings.engine, work.settings.data.seq_length
+    peak = 1e12 * card.tflops(engine.precision, engine.tf32) * work.ranks
     return {
-        "tokens_per_second": samples_per_second * work.settings.data.seq_length,
+        "tokens_per_second": samples_per_second * length,
+        "mfu": samples_per_second * length * flops_per_token(work.settings.model, length) / peak,
         "days": hours / 24,
         "gpu_hours": hours * work.ranks,
         "iteration_seconds": asdict(timing),
@@ -268,4 +271,5 @@ def _advice_lines(facts: dict[str, Any], advice: Advice, work: Workload, hardwar
 def _speed(estimates: dict[str, Any]) -> str:
     hours = estimates["gpu_hours"]
     cost = f"{hours:,.0f}" if hours >= 100 else f"{hours:.2g}"
-    return f"{estimates['tokens_per_second']:,.0f} tokens/s, {duration(estimates['days'] * 86400)}, {cost} GPU-hours"
+    rate = f"{estimates['tokens_per_second']:,.0f} tokens/s, {estimates['mfu']:.1%} MFU"
+    return f"{rate}, {duration(estimates['days'] * 86400)}, {cost} GPU-hours"

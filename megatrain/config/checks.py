@@ -210,6 +210,8 @@ def _check_fp8(settings: Settings, asked: Choices, deepspeed: DeepSpeedJson) -> 
 
 def _check_communication(settings: Settings, deepspeed: DeepSpeedJson, ranks: int) -> None:
     engine = settings.engine
+    if settings.parallel.tp_comm_overlap and not settings.parallel.sequence_parallel:
+        raise InputError("--tp-comm-overlap needs --sequence-parallel, and only built-in layers; remove it")
     kind = deepspeed.rest.get("communication_data_type", "fp32")
     if kind != "fp32" and (kind != engine.precision or engine.engine == "ddp"):
         raise InputError(

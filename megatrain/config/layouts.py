@@ -73,6 +73,7 @@ def obstacle_to(parallel: ParallelSettings, stage: int, ranks: int, model: Model
         ("tensor", "ffn_hidden_size"),
         ("tensor", "moe_ffn_hidden_size"),
         ("tensor", "moe_shared_expert_intermediate_size"),
+        ("tensor", "linear_num_key_heads"),
         ("pipeline", "num_layers"),
     ]
     for kind, name in most:
@@ -92,6 +93,12 @@ def query_stripes(model: ModelSettings, tensor: int, context: int) -> int:
     """
     fewest, most = model.num_attention_heads // tensor, -(-model.num_attention_heads // tensor)
     return 1 if model.has_dropout and context <= fewest else context // math.gcd(context, fewest, most)
+
+
+def delta_teams(model: ModelSettings, tensor: int, context: int) -> int:
+    """Return how many context ranks share each key head of a gated delta net, and so repeat its recurrence."""
+    heads = model.delta_sizes.key_heads // tensor
+    return next(teams for teams in range(1, context + 1) if context % teams == 0 and context // teams <= heads)
 
 
 def _by_kind(parallel: ParallelSettings) -> dict[str, int]:

@@ -341,6 +341,9 @@ class ParallelSettings:
     sequence_parallel: bool = _rounding(
         True, "Between their products, tensor ranks each hold only some of the tokens. A resume keeps its own."
     )
+    tp_comm_overlap: bool = _rounding(
+        False, "Overlap its exchanges with the products, in a compiled run on GPUs that NVLink joins."
+    )
     context_parallel_size: int = _rounding(
         1,
         "Ranks that divide each sample's positions.",

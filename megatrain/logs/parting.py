@@ -14,7 +14,7 @@ _ROUNDING = {
     *("ranks", "micro_batch_size", "gradient_accumulation_steps", "engine", "zero_stage", "deepspeed_config"),
     *("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size", "expert_parallel_size"),
     *("precision", "tf32", "compile", "bitwise", "checkpoint_activations", "recompute_granularity"),
-    "sequence_parallel",
+    *("sequence_parallel", "tp_comm_overlap"),
 }
 _NO_EFFECT = {
     *("config", "save", "load", "save_interval", "keep_last", "exit_interval", "num_workers", "data_cache_path"),

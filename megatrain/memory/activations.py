@@ -1,6 +1,9 @@
 """The activations that a model keeps for its backward pass, in bytes."""
 
+import math
+
 from megatrain.config.glm_markers import embedding_rows
+from megatrain.config.layouts import query_stripes
 from megatrain.config.settings import Settings
 from megatrain.memory import fp8
 from megatrain.models.loss import ALIGNMENT, rows_in_a_chunk
@@ -13,11 +16,33 @@ def element_bytes(settings: Settings) -> int:
     return 4 if settings.engine.precision == "fp32" else 2
 
 
+def tokens_in_a_pass(settings: Settings) -> float:
+    """Return the tokens of a micro-batch that a context rank holds."""
+    return settings.training.micro_batch_size * settings.data.seq_length / settings.parallel.context_parallel_size
+
+
+def stream_features(settings: Settings) -> float:
+    """Return a rank's share of the residual stream's features, for each of those tokens."""
+    parallel = settings.parallel
+    return settings.model.hidden_size / (parallel.tensor_model_parallel_size if parallel.sequence_parallel else 1)
+
+
+def key_copies(settings: Settings) -> float:
+    """Return how many context ranks get each key and value."""
+    model, parallel = settings.model, settings.parallel
+    tensor, context = parallel.tensor_model_parallel_size, parallel.context_parallel_size
+    stripes = query_stripes(model, tensor, context)
+    group = model.num_attention_heads // model.num_key_value_heads
+    own_heads = max(1, model.num_attention_heads // tensor * stripes // context)
+    return stripes * group / math.gcd(group, own_heads) if context > 1 else 1
+
+
 def kept_by_a_block(settings: Settings, device: str, has_experts: bool, recomputation: str = "none") -> float:
     """Return the bytes that a block keeps for its backward pass, for one token.
 
     `w` is the hidden size, `q` and `k` the widths of all queries and of all keys, and `i` the feed-forward layer's.
-    Tensor ranks divide the last three, and sequence ranks the tokens. What a layer of the user's keeps is measured.
+    Tensor ranks divide the last three, and `stream` is their share of `w` between the sublayers. What a layer of the
+    user's keeps is measured.
     """
     model = settings.model
     size = element_bytes(settings)
@@ -27,16 +52,22 @@ def kept_by_a_block(settings: Settings, device: str, has_experts: bool, recomput
     copies = model.topk if has_experts else 1
     w, i = model.hidden_size, model.features_in_feed_forward(has_experts) / parts
     q, k = model.query_size / parts, model.key_size / parts
+    stream = stream_features(settings)
+    is_divided = settings.parallel.context_parallel_size > 1
     carried = k if model.value_residual else 0
     if recomputation == "full":
-        return size * (w + carried)
+        return size * (stream + carried)
     qkv = q + 2 * k
     up = 2 * i if model.is_gated else i
     own = {place: layer.traits for place, layer in own_layers(model).items()}
     if recomputation == "selective":  # the input, and the result of each product
-        products = {"attention": qkv + q + w, "feed_forward": up + (w * copies if is_eager or has_experts else 0)}
+        products = {
+            "attention": qkv + q + (w if is_eager else stream),
+            "feed_forward": up + (w * copies if is_eager or has_experts else 0),
+        }
         products |= {place: traits.products + (q if place == "attention" else 0) for place, traits in own.items()}
-        return size * (w + carried + sum(products.values()))
+        exchanged = q * (2 if key_copies(settings) > 1 else 1) if is_divided and not is_eager else 0
+        return size * (stream + carried + sum(products.values()) + exchanged)
 
     # A norm keeps its input and its output. Without a fused kernel, RMSNorm keeps its output, and in fp32 both its
     # input and what it has normalised.
@@ -47,18 +78,19 @@ def kept_by_a_block(settings: Settings, device: str, has_experts: bool, recomput
     if model.qk_layernorm or model.qk_norm_across_heads:
         inside["attention"] += (norm - 2) * (q + k)
     inside |= {place: traits.kept.at(length) for place, traits in own.items()}
-    elements = 2 * norm * w + sum(inside.values())
+    elements = 2 * ((norm - 1) * stream + w) + sum(inside.values())
     if model.norm_position == "both":
-        elements += 2 * (norm - 1) * w
+        elements += 2 * (norm - 1) * stream
     if has_experts:  # what goes to the experts, and what comes back
         elements += 2 * copies * w
-    if settings.parallel.context_parallel_size > 1:  # attention's output in both orders, and no unrotated heads
+    if is_divided:  # attention's output in both orders, and no unrotated heads
         elements += q - (q + k if model.use_rotary_position_embeddings and not model.qk_layernorm else 0)
+        elements += 2 * k * (key_copies(settings) - 1) if is_eager else 0
     if _has_dense_mask(settings, device) and (length <= LONGEST_DENSE or model.block_lm):  # a row of it
         elements += length
     kept = size * elements + (2 * 4 * model.num_experts if has_experts else 0)  # the router's scores, in fp32
     if model.hidden_dropout:  # its two masks
-        kept += 2 * w * (size if is_eager and device == "cpu" else 1)
+        kept += 2 * stream * (size if is_eager and device == "cpu" else 1)
     if model.attention_dropout and device == "cpu" and "attention" not in own:  # the attention scores
         kept += 3 * 4 * model.num_attention_heads / parts * length + (4 - size) * qkv  # all in fp32
     return kept
@@ -99,11 +131,11 @@ def kept_bytes(settings: Settings, device: str, layers: int, routed: int, stage:
     kept = (layers - routed) * _kept_until_backward(settings, device, False)
     kept += routed * _kept_until_backward(settings, device, True)
     under_way = chunks_under_way(settings, stage)
-    per_token = kept * under_way / settings.parallel.chunks(model.num_layers) / settings.parallel.context_parallel_size
-    per_token += under_way * model.hidden_size * size  # each pass also holds its output
+    per_token = kept * under_way / settings.parallel.chunks(model.num_layers)
+    per_token += under_way * stream_features(settings) * size  # each pass also holds its output
     if _has_dense_mask(settings, device) and settings.data.seq_length > LONGEST_DENSE:
         per_token += ROWS * (1 + size)  # those rows of the mask exist at a time, and no layer keeps them
-    return _tokens(settings) * per_token
+    return tokens_in_a_pass(settings) * per_token
 
 
 def _kept_until_backward(settings: Settings, device: str, has_experts: bool) -> float:
@@ -121,9 +153,9 @@ def _kept_until_backward(settings: Settings, device: str, has_experts: bool) -> 
 def activation_bytes(settings: Settings, device: str, layers: int, routed: int, stage: int) -> float:
     """Return `kept_bytes`, with an allowance for one block's backward pass and for the ends of the model."""
     at_work = kept_by_a_block(settings, device, routed > 0) * (0.5 if settings.engine.recomputation == "none" else 1.5)
-    per_token = (at_work + fp8.held_by_casts(settings, routed > 0)) / settings.parallel.context_parallel_size
+    per_token = at_work + fp8.held_by_casts(settings, routed > 0)
     per_token += 3 * settings.model.hidden_size * element_bytes(settings)
-    return kept_bytes(settings, device, layers, routed, stage) + _tokens(settings) * per_token
+    return kept_bytes(settings, device, layers, routed, stage) + tokens_in_a_pass(settings) * per_token
 
 
 def in_a_backward_pass(settings: Settings, has_experts: bool) -> float:
@@ -131,20 +163,22 @@ def in_a_backward_pass(settings: Settings, has_experts: bool) -> float:
     again = kept_by_a_block(settings, "cuda", has_experts) - _kept_until_backward(settings, "cuda", has_experts)
     widest = _inner_features(settings, has_experts) * (2 if settings.model.is_gated else 1)
     added = again + element_bytes(settings) * widest + fp8.held_by_casts(settings, has_experts)
-    return _tokens(settings) * added / settings.parallel.context_parallel_size
+    if (copies := key_copies(settings)) > 1:  # fetched again, and their gradients on the way back
+        added += 4 * 2 * copies * element_bytes(settings) * settings.model.key_size / _tensor_ranks(settings)
+    return tokens_in_a_pass(settings) * added
 
 
 def at_the_loss(settings: Settings) -> float:
     """Return the bytes of the final norm's output, and of its gradient."""
-    return 2 * _tokens(settings) * settings.model.hidden_size * element_bytes(settings)
+    return 2 * tokens_in_a_pass(settings) * settings.model.hidden_size * element_bytes(settings)
 
 
-def _tokens(settings: Settings) -> int:
-    return settings.training.micro_batch_size * settings.data.seq_length
+def _tensor_ranks(settings: Settings) -> int:
+    return settings.parallel.tensor_model_parallel_size
 
 
 def _inner_features(settings: Settings, has_experts: bool) -> float:
-    return settings.model.features_in_feed_forward(has_experts) / settings.parallel.tensor_model_parallel_size
+    return settings.model.features_in_feed_forward(has_experts) / _tensor_ranks(settings)
 
 
 def widening_bytes(settings: Settings) -> float:
@@ -157,16 +191,15 @@ def widening_bytes(settings: Settings) -> float:
         return 0
     features = 2 * model.hidden_size if model.normalization == "rmsnorm" else 0
     features += model.query_size + model.key_size if model.use_rotary_position_embeddings else 0
-    return 4 * features * settings.training.micro_batch_size * settings.data.seq_length
+    return 4 * features * tokens_in_a_pass(settings)
 
 
 def logit_bytes(settings: Settings, device: str, training: bool) -> float:
     """Return the bytes of one chunk of logits and its copies. Evaluation holds its log-softmax too, both in fp32."""
     parts = settings.parallel.tensor_model_parallel_size
     size = element_bytes(settings)
-    tokens = settings.training.micro_batch_size * settings.data.seq_length
     vocabulary = -(-embedding_rows(settings.model) // parts)
-    rows = rows_in_a_chunk(-(-tokens // settings.parallel.context_parallel_size), vocabulary, device)
+    rows = rows_in_a_chunk(math.ceil(tokens_in_a_pass(settings)), vocabulary, device)
     if settings.engine.compile:
         size *= 2 if device == "cuda" else 1  # its kernel writes to a second buffer first
     elif size < 4 and (parts > 1 or device == "cuda"):

@@ -34,15 +34,13 @@ class Advice:
 def advise(work: Workload, hardware: Hardware) -> Advice:
     """Return the fastest layout that fits the workload's own ranks or, if nothing fits those, the fewest more."""
 
-    def cost(each: Suggestion) -> tuple[bool, float]:
-        """Return the key to sort by. Sequence parallelism comes last, for samples that fit in no other way."""
+    def cost(each: Suggestion) -> float:
         settings = each.work.settings
         complications = settings.engine.zero_stage / 3 + sum(size > 1 for size in settings.parallel.sizes.values())
         complications += bool(settings.parallel.num_layers_per_virtual_pipeline_stage)
         filled = each.footprint.needed / hardware.memory
         risk = _FOR_ALL_THE_MEMORY * filled + _FOR_THAT_RISK * (filled > _NEARLY_FULL)
-        weighted = each.seconds * (1 + risk + _FOR_A_COMPLICATION * complications)
-        return settings.parallel.context_parallel_size > 1, weighted
+        return each.seconds * (1 + risk + _FOR_A_COMPLICATION * complications)
 
     def suggested(trial: Workload, footprint: Footprint) -> Suggestion:
         return Suggestion(trial, footprint, timing_of(trial, hardware.card).total, _obstacles(trial))

@@ -13,6 +13,7 @@ from megatrain.memory.workload import Workload
 from megatrain.utils.cards import Card
 
 _MOST_RANKS = 2**15
+_FEWEST_POSITIONS = 1024  # on a context rank. With fewer, its products are too small to reach their usual rate
 
 
 @dataclass(frozen=True)
@@ -76,18 +77,26 @@ def _can_split(work: Workload) -> bool:
 
 
 def _splits(work: Workload, card: Card) -> Iterator[ParallelSettings]:
-    """Yield the splits that a run accepts. Tensor ranks share a host, and the heads divide evenly."""
+    """Yield the splits that a run accepts. Tensor ranks share a host, and divide the heads evenly."""
     settings = work.settings
     model = settings.model
     divisors = _divisors(work.ranks) if _can_split(work) else [1]
     by_heads = [size for size in divisors if size == 1 or model.num_attention_heads % size == 0]
-    for tensor, stages, sequence, expert in product(
+    most_context = 1 if settings.infilling.mem_length else settings.data.seq_length // _FEWEST_POSITIONS
+    for tensor, stages, context, expert in product(
         [size for size in by_heads if card.per_host % size == 0],
         [size for size in divisors if size <= model.num_layers],
-        [1] if settings.infilling.mem_length else by_heads,
+        [size for size in divisors if size <= max(1, most_context)],
         [size for size in divisors if model.num_experts % size == 0],
     ):
-        parallel = ParallelSettings(tensor, stages, None, settings.parallel.sequence_parallel, sequence, expert)
+        parallel = replace(
+            settings.parallel,
+            tensor_model_parallel_size=tensor,
+            pipeline_model_parallel_size=stages,
+            num_layers_per_virtual_pipeline_stage=None,
+            context_parallel_size=context,
+            expert_parallel_size=expert,
+        )
         if parallel.fewest_ranks > 1 and obstacle_to(parallel, 0, work.ranks, model):
             continue
         if not any(_batches(work, work.ranks // parallel.ranks_for_a_sample)):

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from megatrain.memory import fp8
-from megatrain.memory.activations import element_bytes, kept_by_a_block, passes_of
+from megatrain.memory.activations import element_bytes, kept_by_a_block, passes_of, tokens_in_a_pass
 from megatrain.memory.model_sizes import Part
-from megatrain.memory.traffic import reduced_bytes, tensor_sums
+from megatrain.memory.traffic import Exchange, exchanges_in_a_pass, reduced_bytes
 from megatrain.memory.workload import Workload
 from megatrain.memory.zero import keeps_fp32_sums
 from megatrain.models.transformer import delta_flops, flops_for_a_key, product_flops
@@ -49,7 +49,7 @@ def _timing(work: Workload, card: Card, part: Part) -> Timing:
     settings = work.settings
     passes = passes_of(settings)
     compute = _pass_seconds(work, card, part)
-    within_the_model = _split_seconds(work, card, part)
+    within_the_model = sum(_exchange_seconds(card, each) for each in exchanges_in_a_pass(work, part))
     overlapping, at_the_end = _zero_seconds(work, card, part, compute)
     idle = (settings.parallel.pipeline_model_parallel_size - 1) / settings.parallel.chunks(settings.model.num_layers)
     return Timing(
@@ -58,11 +58,6 @@ def _timing(work: Workload, card: Card, part: Part) -> Timing:
         bubble=idle * (compute + within_the_model),
         step=_step_seconds(work, card, part),
     )
-
-
-def _tokens_in_a_pass(work: Workload) -> float:
-    settings = work.settings
-    return settings.training.micro_batch_size * settings.data.seq_length / settings.parallel.context_parallel_size
 
 
 def _peak(work: Workload, card: Card) -> float:
@@ -96,7 +91,7 @@ def _pass_seconds(work: Workload, card: Card, part: Part) -> float:
     activations *= repeated
     logits = model.vocab_size * part.is_last * (size if work.source.has_fused_loss else 4)
     parts = settings.parallel.tensor_model_parallel_size
-    tokens = _tokens_in_a_pass(work)
+    tokens = tokens_in_a_pass(settings)
     moved = tokens * (activations + logits / parts) * _TRIPS_OF_AN_ACTIVATION[compiled]
     # Each pass reads the weights twice, writes a gradient, and adds that to a sum in fp32.
     summed = counts.trainable * (work.share_of(counts) if settings.engine.zero_stage > 1 else 1)
@@ -110,28 +105,13 @@ def _pass_seconds(work: Workload, card: Card, part: Part) -> float:
     return max(seconds, part.layers * _LAUNCHING_A_BLOCK[compiled] * repeated * hooked) + teaching
 
 
-def _split_seconds(work: Workload, card: Card, part: Part) -> float:
-    """Return the time that one micro-batch waits for the other ranks of a split model. None of it is hidden."""
-    settings = work.settings
-    model = settings.model
-    parallel = settings.parallel
-    tensor = parallel.tensor_model_parallel_size
-    feature = _tokens_in_a_pass(work) * element_bytes(settings)  # the bytes of one feature of all tokens
-    hidden = feature * model.hidden_size
-    sweeps = 3 if settings.engine.recomputation == "full" else 2  # through each block, forward or backward
-
-    # A block has two all-reduces, each of two rounds, or two all-to-alls around its attention or its experts.
-    seconds = (
-        sweeps * part.layers * 2 * sum(_round_seconds(card, feature * each, tensor, 1) for each in tensor_sums(work))
-    )
-    attended = feature * (model.query_size + model.key_size)
-    seconds += sweeps * part.layers * 2 * _exchange_seconds(card, attended, parallel.context_parallel_size, 1)
-    routed = hidden * model.topk
-    seconds += sweeps * part.routed * 2 * _exchange_seconds(card, routed, parallel.expert_parallel_size, tensor)
-    if parallel.pipeline_model_parallel_size > 1:
-        rate = card.link_rate if work.ranks <= card.per_host else card.network_gbps / 8
-        seconds += 2 * parallel.chunks(model.num_layers) * (hidden / _delivered(rate) + _LATENCY)
-    return seconds
+def _exchange_seconds(card: Card, exchange: Exchange) -> float:
+    """Return the time that a pass waits for the other ranks of a split model. None of it is hidden."""
+    kind, size, ranks, apart, times = exchange
+    if kind == "send":
+        rate = card.link_rate if ranks <= card.per_host else card.network_gbps / 8
+        return times * (size / _delivered(rate) + _LATENCY)
+    return times * (_round_seconds if kind == "ring" else _all_to_all_seconds)(card, size, ranks, apart)
 
 
 def _zero_seconds(work: Workload, card: Card, part: Part, compute: float) -> tuple[float, float]:
@@ -156,8 +136,10 @@ def _zero_seconds(work: Workload, card: Card, part: Part, compute: float) -> tup
     backward = 2 / 3 * compute
     gradients = reduced_bytes(work, counts) / size
     offloaded = size * counts.trainable * work.share_of(counts) / _TO_THE_HOST if work.offloads("optimizer") else 0
-    if stage == 3:  # each block is gathered for either pass, and its gradients are scattered
-        sent = 2 * a_round(counts.parameters, part.layers) + a_round(gradients, part.layers)
+    if stage == 3:  # each matrix is gathered for either pass, and buckets of gradients are scattered
+        matrices = 4 * part.layers + 2 * (settings.model.num_experts - 1) * part.routed
+        buckets = min(matrices, 1 + int(counts.trainable / work.tunable("reduce_bucket_size")))
+        sent = 2 * a_round(counts.parameters, matrices) + a_round(gradients, buckets)
         fetched = 2 * size * counts.parameters / work.replicas / _TO_THE_HOST if work.offloads("param") else 0
         return unhidden(sent + fetched, compute) + offloaded, 0
     weights = a_round(counts.trainable)
@@ -189,7 +171,7 @@ def _round_seconds(card: Card, size: float, ranks: int, apart: int) -> float:
     return (ranks - 1) * (size / ranks / _delivered(rate) + _LATENCY)
 
 
-def _exchange_seconds(card: Card, size: float, ranks: int, apart: int) -> float:
+def _all_to_all_seconds(card: Card, size: float, ranks: int, apart: int) -> float:
     """Return the time of an all-to-all of `size` bytes from each rank."""
     near = min(ranks, max(1, card.per_host // apart))
     slowest = max((near - 1) / _delivered(card.link_rate), (ranks - near) / _delivered(card.network_gbps / 8))

@@ -1,11 +1,28 @@
 """The bytes that a rank sends in an iteration, with each collective counted as a ring."""
 
+from typing import Literal, NamedTuple
+
 from megatrain.config.glm_markers import embedding_rows
-from megatrain.memory.activations import element_bytes, passes_of
+from megatrain.config.layouts import delta_teams
+from megatrain.memory.activations import element_bytes, key_copies, passes_of, stream_features, tokens_in_a_pass
 from megatrain.memory.model_sizes import ParamCounts, Part
 from megatrain.memory.workload import Workload
 from megatrain.memory.zero import exchanges_gradients, gathered_once, keeps_fp32_sums, sent_element_bytes
 from megatrain.models.own_layers import own_layers
+
+
+class Exchange(NamedTuple):
+    """A collective that a pass waits for, among ranks that lie so many places apart."""
+
+    kind: Literal["ring", "all-to-all", "send"]  # a round of a ring is an all-gather or a reduce-scatter
+    size: float  # the bytes of the whole tensor
+    ranks: int
+    apart: int
+    times: float
+
+    @property
+    def sent(self) -> float:
+        return self.size if self.kind == "send" else self.size * (self.ranks - 1) / self.ranks
 
 
 def sent_bytes(work: Workload) -> int:
@@ -26,10 +43,55 @@ def reduced_bytes(work: Workload, counts: ParamCounts) -> float:
     return (1 if is_scattered else 2) * sent_element_bytes(work) * counts.trainable
 
 
-def tensor_sums(work: Workload) -> list[float]:
-    """Return the features of each all-reduce in a block's forward pass. An own layer sums all its products."""
-    own = own_layers(work.settings.model).values()
-    return [*[work.settings.model.hidden_size] * (2 - len(own)), *(layer.traits.products for layer in own)]
+def exchanges_in_a_pass(work: Workload, part: Part) -> list[Exchange]:
+    """Return what a rank exchanges with the other parts of a split model, for one micro-batch."""
+    settings = work.settings
+    model, parallel = settings.model, settings.parallel
+    tensor = parallel.tensor_model_parallel_size
+    feature = tokens_in_a_pass(settings) * element_bytes(settings)  # the bytes of one feature of all tokens
+    # Through each block, forward or backward. Only compiled code keeps what a collective has brought.
+    is_repeated = {"none": False, "selective": not settings.engine.compile, "full": True}[settings.engine.recomputation]
+    sweeps = 3 if is_repeated else 2
+    exchanges = [Exchange("ring", feature * width, tensor, 1, times) for width, times in _tensor_rounds(work, part)]
+    for width, times in _context_exchanges(work, sweeps):
+        size = feature * width / tensor
+        exchanges.append(Exchange("all-to-all", size, parallel.context_parallel_size, tensor, part.layers * times))
+    routed = feature * model.hidden_size * model.topk
+    exchanges.append(Exchange("all-to-all", routed, parallel.expert_parallel_size, tensor, 2 * sweeps * part.routed))
+    sends = 2 * parallel.chunks(model.num_layers) - (part.stage == 0) - part.is_last
+    return [*exchanges, Exchange("send", feature * stream_features(settings), work.ranks, 1, sends)]
+
+
+def _tensor_rounds(work: Workload, part: Part) -> list[tuple[float, float]]:
+    """Return the features of the tensor ranks' all-gathers and reduce-scatters, each with how often it is sent.
+
+    An all-reduce is one of each. An own layer sums all its products.
+    """
+    settings = work.settings
+    engine, divides = settings.engine, settings.parallel.divides_tokens
+    again = 0  # of a block's four in its forward pass
+    if engine.recomputation != "none" and not engine.compile:  # it stops after the last product
+        again = 3 if divides else 2
+    elif engine.recomputation != "none":
+        again = 4 if engine.recomputation == "full" else 2 * divides
+    own = [layer.traits.products for layer in own_layers(settings.model).values()]
+    in_blocks = [*[settings.model.hidden_size] * (2 - len(own)), *own]
+    at_the_ends = ((part.stage == 0) + part.is_last) * (3 if divides else 2)
+    return [*((width, part.layers * (4 + again / 2)) for width in in_blocks), (settings.model.hidden_size, at_the_ends)]
+
+
+def _context_exchanges(work: Workload, sweeps: int) -> list[tuple[float, float]]:
+    """Return the features of the context ranks' all-to-alls, each with how often it is sent in a mean block."""
+    settings = work.settings
+    model, parallel = settings.model, settings.parallel
+    copies, attending = key_copies(settings), 1 - model.delta_share
+    fetches = sweeps + (copies > 1 and bool(settings.engine.compile))
+    exchanges = [(model.query_size, attending * 2 * sweeps), (2 * model.key_size * copies, attending * fetches)]
+    if model.delta_share:
+        teams = delta_teams(model, parallel.tensor_model_parallel_size, parallel.context_parallel_size)
+        widths = [teams * model.delta_sizes.mixed_features, model.delta_sizes.value_features]
+        exchanges += [(width, model.delta_share * sweeps) for width in widths]
+    return exchanges
 
 
 def _to_replicas(work: Workload, part: Part) -> float:
@@ -42,22 +104,8 @@ def _to_replicas(work: Workload, part: Part) -> float:
 
 
 def _to_other_parts(work: Workload, part: Part) -> float:
-    settings = work.settings
-    model, parallel, engine = settings.model, settings.parallel, settings.engine
-    size, is_first = element_bytes(settings), part.stage == 0
-    # Through each block, forward or backward. Uncompiled, selective recomputation repeats attention's all-reduce.
-    sweeps = 3 if engine.recomputation == "full" else 2
-    tensor_sweeps = 2.5 if engine.recomputation != "none" and not engine.compile else sweeps
-
-    summed = part.layers * tensor_sweeps * sum(tensor_sums(work)) + (is_first + part.is_last) * model.hidden_size
-    features = 2 * summed * _to_others(parallel.tensor_model_parallel_size)
-    attended = 2 * (model.query_size + model.key_size)
-    features += sweeps * part.layers * attended * _to_others(parallel.context_parallel_size)
-    features += 2 * (parallel.context_parallel_size - 1) * model.hidden_size  # the last block's output goes to all
-    features += sweeps * part.routed * 2 * model.topk * model.hidden_size * _to_others(parallel.expert_parallel_size)
-    features += (2 * parallel.chunks(model.num_layers) - is_first - part.is_last) * model.hidden_size
-    tokens = settings.training.micro_batch_size * settings.data.seq_length / parallel.context_parallel_size
-    return passes_of(settings) * tokens * features * size + _to_the_other_end(work, part)
+    in_a_pass = sum(each.times * each.sent for each in exchanges_in_a_pass(work, part))
+    return passes_of(work.settings) * in_a_pass + _to_the_other_end(work, part)
 
 
 def _to_the_other_end(work: Workload, part: Part) -> float:
@@ -68,7 +116,3 @@ def _to_the_other_end(work: Workload, part: Part) -> float:
         return 0
     elements = embedding_rows(model) * model.hidden_size / work.settings.parallel.tensor_model_parallel_size
     return elements * (4 if part.is_last else element_bytes(work.settings))
-
-
-def _to_others(ranks: int) -> float:
-    return (ranks - 1) / ranks

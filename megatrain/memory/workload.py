@@ -1,11 +1,13 @@
 """`Workload`: a model, its settings and its ranks, from which both the memory and the time are predicted."""
 
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
 from megatrain.config.compat.deepspeed_json import DeepSpeedJson
 from megatrain.config.settings import Settings
 from megatrain.config.zero_defaults import zero_section
+from megatrain.errors import InputError
 from megatrain.memory.model_sizes import Outline, ParamCounts, Part
 from megatrain.memory.teacher import TeacherSizes
 from megatrain.models.model_source import ModelSource
@@ -72,8 +74,17 @@ class Workload:
         return self.offloads("optimizer") or self.offloads("param")
 
     def tunable(self, key: str) -> float:
-        zero = zero_section(self.deepspeed, self.settings.engine, self.device == "cpu", self.replicas)
-        return float((_DEFAULTS | zero)[key])
+        value = self._zero_section[key]
+        try:
+            return float(value)
+        except (TypeError, ValueError):
+            raise InputError(
+                f'"zero_optimization.{key}" in {self.deepspeed.name} must be a number, not {value!r}'
+            ) from None
+
+    @cached_property
+    def _zero_section(self) -> dict[str, Any]:
+        return _DEFAULTS | zero_section(self.deepspeed, self.settings.engine, self.device == "cpu", self.replicas)
 
     def moment_bytes(self, counts: ParamCounts) -> int:
         optimizer = self.settings.optimizer

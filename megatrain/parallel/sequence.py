@@ -6,6 +6,7 @@ through all samples. So gathering moves nothing in memory, and only the last run
 """
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,8 @@ from megatrain.distributed.ranks import Ranks
 from megatrain.models.attention import AttentionContext
 from megatrain.models.backbone import Backbone, Block, Scope
 from megatrain.parallel.collectives import gathered, padded_rows, scattered
+from megatrain.parallel.mesh import Mesh
+from megatrain.utils import torch_private
 
 
 def divide_tokens(model: Backbone, ranks: Ranks) -> set[Tensor]:
@@ -29,6 +32,12 @@ def divide_tokens(model: Backbone, ranks: Ranks) -> set[Tensor]:
         block.carried_width *= ranks.size
         outside |= {*block.parameters()} - {*block.attention.parameters(), *block.feed_forward.parameters()}
     return outside
+
+
+def overlapping_exchanges(mesh: Mesh) -> AbstractContextManager[None]:
+    """Have blocks compile with torch's asynchronous tensor parallelism, in which GPUs read each other's memory."""
+    can_overlap = mesh.is_sequence_parallel and mesh.world.device.type == "cuda" and not mesh.world.is_rehearsed
+    return torch_private.overlapping_products(mesh.tensor.group_name) if can_overlap else nullcontext()
 
 
 def own_shape(shape: tuple[int, ...], ranks: Ranks) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from megatrain.distributed.ranks import Ranks
 from megatrain.models.attention import Attention, AttentionContext
 from megatrain.models.backbone import Backbone, Block, Scope
+from megatrain.models.delta.layer import GatedDeltaNet
 from megatrain.models.latent_attention import LatentAttention
 from megatrain.models.layers import EmbeddingTable, FeedForward, Linear, Replacement
 from megatrain.models.lora import LoraLinear
@@ -130,8 +131,9 @@ class TensorParallelAttention(Replacement, Attention):
             self._picked_heads = needed[:1] if needed[0] == needed[-1] else needed
             key_count = len(self._picked_heads)
         self.query_features = scaled(own_queries, self.head_size)
+        self.query_rows = scaled(self.query_features, 2 if self.is_gated else 1)
         self.heads = [len(own_queries), key_count, key_count]
-        self.widths = [len(self.query_features), len(self.key_features), len(self.key_features)]
+        self.widths = [len(self.query_rows), len(self.key_features), len(self.key_features)]
         if self.norms_across_heads:
             self.query_norm = _SlicedNorm(self.query_norm, self.query_features, ranks)
             self.key_norm = _SlicedNorm(self.key_norm, self.key_features, ranks)
@@ -213,6 +215,8 @@ def _split_vocabulary(model: Backbone, ranks: Ranks) -> Cuts:
 
 def _split_attention(block: Block, ranks: Ranks) -> Cuts:
     block.call_attention = _AllReducing(ranks, has_dropout(block.attention, block.core))
+    if isinstance(block.attention, GatedDeltaNet):
+        return _split_delta_net(block.attention, ranks)
     if isinstance(block.attention, LatentAttention):
         return _split_latent_attention(block.attention, ranks)
     query_rows, key_rows, _ = block.attention.widths
@@ -221,7 +225,7 @@ def _split_attention(block: Block, ranks: Ranks) -> Cuts:
     if block.carried_width:
         block.carried_width = attention.heads[-1] * attention.head_size
     keys = moved(attention.key_features, query_rows)
-    rows = [attention.query_features, keys, moved(keys, key_rows)]
+    rows = [attention.query_rows, keys, moved(keys, key_rows)]
     return cut_outputs(attention.qkv, rows) | cut_inputs(attention.out, attention.query_features)
 
 
@@ -233,6 +237,19 @@ def _split_latent_attention(attention: LatentAttention, ranks: Ranks) -> Cuts:
     cuts = cut_inputs(attention.out, scaled(own, attention.value_size))
     for layer in (attention.query_up, attention.key_value_up):
         cuts |= cut_outputs(layer, [scaled(own, layer.out_features // heads)])
+    return cuts
+
+
+def _split_delta_net(net: GatedDeltaNet, ranks: Ranks) -> Cuts:
+    """Divide the key heads, in whose order every tensor lies. Only the norm is shared."""
+    heads = net.sizes.key_heads
+    own = spans(heads, ranks.size)[ranks.rank]
+    net.out = RowParallelLinear(net.out, ranks)
+    cuts = cut_inputs(net.out, scaled(own, net.out.in_features // heads))
+    for layer in (net.qkvz, net.ba):
+        cuts |= cut_outputs(layer, [scaled(own, layer.out_features // heads)])
+    for each in (net.a_log, net.dt_bias, net.get_parameter("mixer.weight")):
+        cuts[each] = RowCut(tuple(each.shape), [scaled(own, len(each) // heads)])
     return cuts
 
 

@@ -83,6 +83,15 @@ class _StandIn(_ProcessGroup):
         output.detach().view(-1).copy_(_as_the_backend_holds(whole.detach()).view(self.size(), -1)[self.rank()])
         return self._done("reduce-scatter", self._others_share([whole]), [output])
 
+    def all_gather_single_coalesced(self, outputs: Sequence[Tensor], own: Sequence[Tensor], options: Any = None) -> Any:
+        """Compiled code calls this, and the next, with one tensor."""
+        return self.all_gather_single(*outputs, *own)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Sequence[Tensor], wholes: Sequence[Tensor], options: Any = None
+    ) -> Any:
+        return self.reduce_scatter_single(*outputs, *wholes)
+
     def all_to_all_single(
         self, output: Tensor, rows: Tensor, received: Sequence[int], sent: Sequence[int], options: Any = None
     ) -> Any:
@@ -107,6 +116,8 @@ class _StandIn(_ProcessGroup):
     # The names that torch 2.11 calls.
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
     def getBackendName(self) -> str:

@@ -27,6 +27,7 @@ from megatrain.monitor.timers import Timers
 from megatrain.optim.loss_scale import LossScale
 from megatrain.optim.rates import rate_scales
 from megatrain.parallel.placement import Placement, place
+from megatrain.parallel.sequence import overlapping_exchanges
 from megatrain.training.distillation.loss import distilling
 from megatrain.training.residence import residence_of
 from megatrain.training.run_spec import RunSpec
@@ -98,6 +99,8 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
         phase_specs = _phase_specs(phases, model, run_spec, backend, placement)
         initial = residence.initial_weights(model, [phase.module for phase in phases], loaded if weights else ())
 
+        if settings.parallel.tp_comm_overlap:
+            cleanup.enter_context(overlapping_exchanges(backend.mesh))
         closing = cleanup.enter_context(ExitStack())
         steppers = []
         for spec in phase_specs:

@@ -4,7 +4,9 @@ They are looked up on import, so a release of torch that drops one fails here, a
 """
 
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
@@ -117,6 +119,19 @@ def traced_all_gather(rows: Tensor, ranks: int, group_name: str) -> Tensor:
 
 def traced_all_to_all(rows: Tensor, received: list[int], sent: list[int], group_name: str) -> Tensor:
     return _collectives.wait_tensor(_collectives.all_to_all_single(rows, received, sent, group_name))
+
+
+@contextmanager
+def overlapping_products(group_name: str) -> Iterator[None]:
+    """Have the compiler cut this group's gathers and scatters into pieces that overlap the products beside them."""
+    from torch._inductor import config  # slow to import
+    from torch.distributed import _symmetric_memory as symmetric_memory
+
+    if not symmetric_memory.is_symm_mem_enabled_for_group(cast(Any, group_name)):
+        with warnings.catch_warnings(action="ignore"):  # torch 2.13 deprecates the call, but its compiler needs it
+            symmetric_memory.enable_symm_mem_for_group(cast(Any, group_name))
+    with config.patch(_micro_pipeline_tp=True):
+        yield
 
 
 def process_groups() -> list[Any]:

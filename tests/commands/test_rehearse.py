@@ -70,11 +70,11 @@ def test_the_manifests_estimate_is_above_a_real_ones_size_and_near_it(corpus, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("recipe", "ranks", "layers"), [("llama-70b", 512, 16), ("moe-8x7b", 128, 2)])
+@pytest.mark.parametrize(("recipe", "ranks", "layers"), [("llama-70b", 512, 2), ("moe-8x7b", 128, 8)])
 def test_a_narrow_recipe_compiles_one_graph_for_its_blocks(recipe, ranks, layers):
     narrow = {"hidden_size": 1024, "ffn_hidden_size": 128, "vocab_size": 256, "seq_length": 16, "num_layers": layers}
     config = ROOT / "recipes" / f"{recipe}.yaml"
-    facts = rehearse(config=config, ranks=ranks, rank=ranks - 1, global_batch_size=64, compile=True, **narrow)
+    facts = rehearse(config=config, ranks=ranks, rank=ranks - 1, global_batch_size=256, compile=True, **narrow)
     assert (facts["graphs"], facts["graph_breaks"], facts["skipped_iterations"]) == (2, 0, 0)
 
 
@@ -97,7 +97,9 @@ def test_plan_knows_what_a_bitwise_rank_sends(stage):
         *({"zero-stage": stage} for stage in range(3)),
         {"zero-stage": 3, "hidden-size": 384},  # wide enough that ZeRO-3 keeps no matrix whole
         {"tensor-model-parallel-size": 2, "recompute-granularity": "full"},
+        {"tensor-model-parallel-size": 2, "no-sequence-parallel": True, "recompute-granularity": "selective"},
         {"sequence-parallel-size": 2},
+        {"context-parallel-size": 8, "model": "qwen3-next", "num-layers": 4},
     ],
     ids=str,
 )

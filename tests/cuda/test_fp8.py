@@ -83,7 +83,14 @@ def test_an_a100_emulates_it_and_says_so(corpus):
 
 
 def test_two_blocks_of_llama_8b_compile_whole_with_every_product_in_fp8():
-    run = {"config": "recipes/llama-8b.yaml", "num_layers": 2, "ranks": 2, "global_batch_size": 1, "compile": True}
+    run = {
+        "config": "recipes/llama-8b.yaml",
+        "num_layers": 2,
+        "ranks": 2,
+        "global_batch_size": 2,
+        "micro_batch_size": 1,
+        "compile": True,
+    }
     words = [sys.executable, "-m", "tests.cuda", "--hollow", "python", "benchmarks/cuda_fp8.py"]
     done = subprocess.run([*words, *flags(**run, fp8_format="hybrid")], cwd=ROOT, stdout=subprocess.PIPE, check=True)
     facts = json.loads(done.stdout.splitlines()[-1])

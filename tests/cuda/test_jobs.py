@@ -78,6 +78,43 @@ def test_a_split_model(corpus, dense, pair, config, split):
     assert_follows(pair(train, corpus, config, **LLAMA, **split), dense, "fp32")
 
 
+@pytest.mark.parametrize("recomputation", ["none", "selective"])
+def test_a_compiled_block_divides_its_tokens(corpus, dense, pair, recomputation):
+    run = LLAMA | TENSOR | {"precision": "bf16", "compile": True, "recompute_granularity": recomputation}
+    assert_follows(pair(train, corpus, "zero1", **run), dense, "bf16")
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_context_ranks_share_a_head_of_packed_documents(corpus, pair, tmp_path, compile):
+    model = LLAMA | {"num_attention_heads": 1, "num_key_value_heads": 1, "reset_attention_mask": True, "seq_length": 15}
+    curve = pair(train, corpus, "zero1", precision="bf16", compile=compile, **model | CONTEXT)
+    assert_follows(curve, on_a_cpu(corpus, tmp_path, model), "bf16")
+
+
+def overlapping(corpus, **keywords):
+    """The curve, and the fused operators that the compiler has put in. With no card, torch stands in for those."""
+    from torch._inductor.fx_passes import micro_pipeline_tp, post_grad
+    from torch.distributed import _symmetric_memory
+
+    fused = []
+
+    def fuse(graph):
+        micro_pipeline_tp.micro_pipeline_tp_pass(graph)
+        fused.extend(node.target.__name__ for node in graph.nodes if "symm_mem" in str(node.target))
+
+    with pytest.MonkeyPatch.context() as patch, torch.compiler.config.patch(force_disable_caches=True):
+        patch.setattr(post_grad, "micro_pipeline_tp_pass", fuse)
+        patch.setattr(_symmetric_memory, "_is_test_mode", "NULL_CUDA_CARDS" in os.environ)
+        return train(corpus, "zero1", tp_comm_overlap=True, **keywords), fused
+
+
+def test_the_exchanges_of_tensor_ranks_overlap_their_products(corpus, dense, pair):
+    curve, fused = pair(overlapping, corpus, precision="bf16", compile=True, **LLAMA | TENSOR)
+    assert_follows(curve, dense, "bf16")
+    # Each sublayer has one of either kind in the forward pass, and again in the backward pass.
+    assert fused.count("fused_all_gather_matmul.default") == fused.count("fused_matmul_reduce_scatter.default") == 4
+
+
 @pytest.mark.parametrize(("precision", "split"), [("fp32", {}), ("fp32", EXPERT), ("fp16", EXPERT)], ids=str)
 def test_a_mixture(corpus, sparse, pair, precision, split):
     assert_follows(pair(train, corpus, "zero2", precision=precision, **MIXTURE, **split), sparse, precision)

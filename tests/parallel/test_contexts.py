@@ -19,7 +19,20 @@ FOUR = {"context_parallel_size": 4}
 PACKED = {"reset_attention_mask": True, "reset_position_ids": True}
 TWO_HEADS = LLAMA | PACKED | {"num_attention_heads": 2, "num_key_value_heads": 1}
 BALANCED = TWO_HEADS | MIXTURE | {"moe_loss_coeff": 0.1}
-LATENT = GPT | {"model": "llama", "multi_latent_attention": True, "qk_head_dim": 3, "qk_pos_emb_head_dim": 4, "v_head_dim": 9}
+GENTLE = {"lr": 0.002}  # at the usual rate, even another micro-batch size moves these curves by over 1e-5
+LATENT = (
+    GPT
+    | GENTLE
+    | {
+        "model": "llama",
+        "multi_latent_attention": True,
+        "qk_head_dim": 3,
+        "qk_pos_emb_head_dim": 4,
+        "v_head_dim": 9,
+    }
+)
+HYBRID = GPT | PACKED | {"model": "qwen3-next", "hidden_size": 24, "kv_channels": 8, "linear_attention_freq": 3}
+HYBRID |= {"num_key_value_heads": 1, "linear_num_key_heads": 3, "linear_num_value_heads": 6} | GENTLE
 slow = pytest.mark.slow
 
 
@@ -27,6 +40,10 @@ slow = pytest.mark.slow
     ("ranks", "config", "split", "model"),
     [
         pytest.param(4, "zero1", FOUR, TWO_HEADS, id="four on two heads"),
+        pytest.param(4, "zero3", TENSOR | CONTEXT, HYBRID, id="delta net"),
+        pytest.param(4, "zero1", FOUR, HYBRID | {"recompute_granularity": "full"}, id="delta net on four", marks=slow),
+        pytest.param(4, "zero1", CONTEXT | PIPELINE | EXPERT, HYBRID | MIXTURE, id="delta mixture", marks=slow),
+        pytest.param(4, "zero1", TENSOR, HYBRID | {"optimizer": "muon"}, id="delta net with muon", marks=slow),
         pytest.param(2, "zero2", CONTEXT | EXPERT, BALANCED, id="expert"),
         pytest.param(8, "zero1", TENSOR | CONTEXT | PIPELINE, LLAMA | PACKED, id="tensor and pipeline", marks=slow),
         pytest.param(8, "zero0", TENSOR | CONTEXT | PIPELINE | EXPERT, BALANCED, id="all four", marks=slow),

@@ -112,9 +112,11 @@ def test_refusals_name_the_cause(ranks, keywords, message):
 
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.stem)
-def test_each_recipe_fits_its_cards(recipe):
+def test_each_recipe_is_the_fastest_layout_that_fits_its_cards(recipe):
     ranks = re.search(r"Planned for (\d+) cards", recipe.read_text())[1]
-    assert command("plan", config=recipe, ranks=ranks, device="cuda", memory_budget="80GB")["fits"]
+    plan = command("plan", config=recipe, ranks=ranks, gpu="h100")
+    assert plan["fits"] and plan["suggestion"]["is_current"]
+    assert plan["mfu"] > 0.4 or "70b" not in recipe.name
 
 
 def test_the_plan_falls_with_each_split():

@@ -26,7 +26,7 @@ class GatedDeltaNet(nn.Module):
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
-        sizes = self._sizes = settings.delta_sizes
+        sizes = self.sizes = settings.delta_sizes
         width = settings.hidden_size
         self.qkvz = Linear(width, sizes.mixed_features + sizes.value_features, bias=False)
         self.ba = Linear(width, 2 * sizes.value_heads, bias=False)
@@ -37,7 +37,7 @@ class GatedDeltaNet(nn.Module):
         self.out = Linear(sizes.value_features, width, bias=False)
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
-        sizes = self._sizes
+        sizes = self.sizes
         parts = [sum(sizes.parts_of_a_head), sizes.group * sizes.value_size]
         qkv, z = self.qkvz(x).unflatten(-1, (-1, sum(parts))).split(parts, dim=-1)
         b, a = self.ba(x).float().unflatten(-1, (-1, 2, sizes.group)).unbind(-2)
