@@ -83,6 +83,7 @@ class Outline:
 
     def parts(self, model: ModelSettings, parallel: ParallelSettings) -> list[Part]:
         """Return the parts that may be the largest or the slowest, or have the least to train."""
+        parallel = replace(parallel, context_parallel_size=1)  # which divides no weight
         if parallel not in self._parts:
             parts = [self._part(model, parallel, *each) for each in enumerate(self._stages(model, parallel))]
             longest = max(parts, key=lambda part: (part.routed, part.layers))

@@ -1,5 +1,6 @@
 """Lists the layouts of a workload that fit its hardware. All keep the global batch, and so the loss curve."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -41,6 +42,8 @@ def fitting_layouts(work: Workload, hardware: Hardware) -> Iterator[tuple[Worklo
         if not all(part.counts.trainable for part in work.outline.parts(settings.model, parallel)):
             continue
         batches = list(_batches(work, work.ranks // parallel.ranks_for_a_sample))
+        # Ranks that could as well take whole samples gain nothing by dividing them.
+        batches = [(size, passes) for size, passes in batches if math.gcd(size, parallel.context_parallel_size) == 1]
         for (config, stage), recomputation in product(_shardings(work, parallel), ["none", "selective", "full"]):
             granularity = None if recomputation == "none" else recomputation
             engine = replace(

@@ -89,7 +89,9 @@ def _context_exchanges(work: Workload, sweeps: int) -> list[tuple[float, float]]
     exchanges = [(model.query_size, attending * 2 * sweeps), (2 * model.key_size * copies, attending * fetches)]
     if model.delta_share:
         teams = delta_teams(model, parallel.tensor_model_parallel_size, parallel.context_parallel_size)
-        widths = [teams * model.delta_sizes.mixed_features, model.delta_sizes.value_features]
+        sizes = model.delta_sizes
+        gates = 2 * sizes.value_heads * 4 / element_bytes(settings)  # in fp32
+        widths = [teams * (sizes.mixed_features + gates), sizes.value_features]
         exchanges += [(width, model.delta_share * sweeps) for width in widths]
     return exchanges
 

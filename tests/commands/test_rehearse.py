@@ -99,11 +99,11 @@ def test_plan_knows_what_a_bitwise_rank_sends(stage):
         {"tensor-model-parallel-size": 2, "recompute-granularity": "full"},
         {"tensor-model-parallel-size": 2, "no-sequence-parallel": True, "recompute-granularity": "selective"},
         {"sequence-parallel-size": 2},
-        {"context-parallel-size": 8, "model": "qwen3-next", "num-layers": 4},
+        {"context-parallel-size": 8, "model": "qwen3-next", "num-layers": 4, "seq-length": 32},
     ],
     ids=str,
 )
 def test_plan_counts_what_a_rank_sends(layout):
     run = {"preset": "tiny", "vocab-size": 4000, "micro-batch-size": 1, "global-batch-size": 16, **layout}
-    run |= {"ranks": 8, "precision": "bf16", "seq-length": 8}
+    run = {"ranks": 8, "precision": "bf16", "seq-length": 8} | run
     assert command("plan", **run)["sent_bytes"] == pytest.approx(rehearse(**run)["bytes_sent"], rel=0.02)

@@ -45,7 +45,7 @@ def follow(*words):
     "words",
     [
         "--config recipes/llama-70b.yaml --ranks 256 --gpu a100-40gb",
-        "--config recipes/moe-8x7b.yaml --ranks 128 --gpu a100",
+        "--config recipes/moe-8x7b.yaml --ranks 16 --gpu h200",
         "--preset gpt2-xl --gpu rtx4090 --checkpoint-activations --gradient-accumulation-steps 4 --ranks 2",
         "--preset llama2-7b --gpu h200 --ranks 8 --deepspeed_config ds_configs/zero3_offload.json",
         "--preset llama3-8b --gpu l4 --host-memory-budget 8GB",
