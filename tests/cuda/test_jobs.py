@@ -85,10 +85,11 @@ def test_a_compiled_block_divides_its_tokens(corpus, dense, pair, recomputation)
 
 
 @pytest.mark.parametrize("compile", [False, True])
-def test_context_ranks_share_a_head_of_packed_documents(corpus, pair, tmp_path, compile):
+def test_context_ranks_share_a_head_of_packed_documents(corpus, pair, compile):
     model = LLAMA | {"num_attention_heads": 1, "num_key_value_heads": 1, "reset_attention_mask": True, "seq_length": 15}
     curve = pair(train, corpus, "zero1", precision="bf16", compile=compile, **model | CONTEXT)
-    assert_follows(curve, on_a_cpu(corpus, tmp_path, model), "bf16")
+    whole = train(corpus, **model)
+    assert_follows(curve, whole.losses + whole.norms, "bf16")
 
 
 def overlapping(corpus, **keywords):

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import megatrain
+from megatrain.models.masks import Visibility, attend_densely
+from megatrain.models.strips import attend_by_rows
 from tests.comparing import assert_close
 from tests.cuda.counting import recording_waits
 from tests.cuda.waiting import RUN, pretraining_waits, within_passes
@@ -85,3 +87,14 @@ def test_a_pipeline_runs_although_every_stage_waits_for_its_whole_card(corpus, p
     split = PIPELINE | {"num_layers_per_virtual_pipeline_stage": chunk}
     curve, alone = pair(train, corpus, callbacks=[WaitingForTheCard()], **run, **split), train(corpus, **run)
     assert_close(curve.losses + curve.validations, alone.losses + alone.validations)
+
+
+def test_a_stripe_of_a_long_sample_attends_by_rows():
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, heads, length, 16) for heads, length in [(2, 600), (1, 1200), (1, 1200)]]
+    rule = Visibility(1, 2**30, torch.arange(1200)[None] // 500, None, 2)
+    mask = rule.dense(1, range(600), range(1200), torch.device("cpu"))
+    ours, dense = ([each.to(device).requires_grad_() for each in inputs] for device in ("cuda", "cpu"))
+    attend_by_rows(*ours, *rule._replace(documents=rule.documents.cuda()), 0.0, None).square().sum().backward()
+    attend_densely(*dense, mask, 0.0).square().sum().backward()
+    torch.testing.assert_close([each.grad.cpu() for each in ours], [each.grad for each in dense], atol=1e-4, rtol=0)

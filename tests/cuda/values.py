@@ -101,7 +101,7 @@ class _Values(TorchDispatchMode):
             with self:
                 return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *arguments, **keywords)
         if operator.namespace != "aten":  # and so is one that a library has written in Python
-            with self:
+            with self, torch.overrides.enable_reentrant_dispatch(), torch.no_grad():  # which may use torch.func
                 return operator.redispatch(DispatchKeySet(DispatchKey.CUDA), *arguments, **keywords)
         reads, are_replayed = getattr(_this_thread, "reads", (None, False))
         with charging_for_operator(operator, arguments, keywords) as results:
