@@ -142,7 +142,8 @@ class InBucket(OnDisk):
                         self._empty(folder)
                     self.commit(folder)
         with suppress(OSError):  # these take permissions of their own, and some stores lack the calls
-            s3.abort_uploads(*file_system(parent), [*patterns, "train.log", "metrics.jsonl", "tensorboard", "profile"])
+            logs = ["train.log", "metrics.jsonl", "ranks.jsonl", "tensorboard", "profile"]
+            s3.abort_uploads(*file_system(parent), [*patterns, *logs])
 
     def _names_in(self, parent: Path) -> set[str]:
         system, name = file_system(parent)

@@ -76,7 +76,7 @@ class RunFolder:
             return False
         name = target.relative_to(own).parts[0]
         is_checkpoint = re.fullmatch(r"(global|best)_step\d+", name) is not None
-        return is_checkpoint or name in [*_REPLACED_NAMES, "latest", "train.log", "metrics.jsonl"]
+        return is_checkpoint or name in [*_REPLACED_NAMES, "latest", "train.log", "metrics.jsonl", "ranks.jsonl"]
 
     def asides(self) -> list[Path]:
         """Return the checkpoints that were set aside, and that nothing reads."""

@@ -321,6 +321,12 @@ class EngineSettings:
         False, "Reach the same weights, bit for bit, on any data-parallel ranks and ZeRO stage. A resume keeps it."
     )
     bitwise_threads: int = _rounding(1, "Each CPU rank's threads in such a run, which its bits depend on.", least=1)
+    manual_gc: bool | None = _neutral(
+        None, "Have all ranks make Python's full garbage collections at the same iteration. Default: on several ranks."
+    )
+    manual_gc_interval: int = _neutral(
+        100, "Iterations between those collections, which also follow validations; 0 leaves only those.", least=0
+    )
 
     @property
     def recomputation(self) -> str:

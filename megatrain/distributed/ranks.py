@@ -88,7 +88,7 @@ class Ranks:
             has_tensors = any(isinstance(value, Tensor) for value in values)
             return self._vector(values).tolist() if has_tensors else [float(value) for value in values]
         totals = self._vector(values)
-        with self.waiting[-1]():
+        with self.waiting[-1](on_host=False):  # the host also waits for the passes that its GPU has queued
             dist.all_reduce(totals, group=self.control_group)
             return totals.tolist()
 

@@ -12,3 +12,4 @@ class Finding:
     advice: str
     rank: int | None = None
     iteration: int | None = None  # at which it began
+    speedup: float | None = None  # how many times as fast the run would have been without it, while it lasted

@@ -14,6 +14,7 @@ from megatrain.logs.ending import Ending, failure_of
 from megatrain.logs.finding import Finding
 from megatrain.logs.history import History
 from megatrain.logs.learning import DATA_SETTINGS, learning_finding
+from megatrain.logs.slowness import LOOK_AT_THE_HOST, READ_FASTER, slowness_findings
 from megatrain.logs.summary import Summary
 from megatrain.logs.wall_time import pauses_of
 from megatrain.utils.wording import counted, duration
@@ -30,9 +31,22 @@ def findings_of(history: History, summary: Summary, ending: Ending) -> list[Find
     learning = learning_finding(history, summary)
     if failure and learning and failure.kind == learning.kind:
         failure = None
-    found = filter(None, (test(history, summary) for test in _TESTS))
-    by_cost = sorted(found, key=lambda finding: -finding.seconds_lost)
-    return [*filter(None, [failure, learning]), *by_cost]
+    found = list(filter(None, (test(history, summary) for test in _TESTS)))
+    if (causes := slowness_findings(history)) is not None:
+        found = [*causes, *(finding for finding in found if not _is_explained(finding, causes))]
+    return [*filter(None, [failure, learning]), *sorted(found, key=lambda finding: -finding.seconds_lost)]
+
+
+def _is_explained(finding: Finding, causes: list[Finding]) -> bool:
+    """Return whether the causes of slowness say the same better. Means alone take any of them for a slow rank."""
+    kinds = {cause.kind for cause in causes}
+    if finding.kind == "slowdown":
+        return sum(cause.seconds_lost for cause in causes) > finding.seconds_lost / 2
+    if finding.kind == "bubble":  # in which the other stages also wait for a slow one
+        return any(cause.kind in ("uneven-stages", "slow-rank", "slow-host") for cause in causes)
+    if finding.kind == "slow-rank":
+        return bool(causes)
+    return finding.kind in kinds or (finding.kind == "communication" and "slow-link" in kinds)
 
 
 def _total(history: History, kind: nesting.Kind, extreme: str | None = None) -> tuple[str, np.ndarray]:
@@ -65,13 +79,13 @@ def _waiting_for_data(history: History, summary: Summary) -> Finding | None:
     names, waits = _total(history, kind, "min" if history.dialect == "megatrain" else None)
     if not _is_large(ms := history.mean(waits), summary, 0.1, 2):
         return None
-    advice = "Raise --num-workers, tokenise ahead of the run, and keep the data on a local disk."
-    return Finding("data", "Waiting for data", history.seconds(waits), f"{names} takes {_part(ms, summary)}.", advice)
+    evidence = f"{names} takes {_part(ms, summary)}."
+    return Finding("data", "Waiting for data", history.seconds(waits), evidence, READ_FASTER)
 
 
 def _slow_rank(history: History, summary: Summary) -> Finding | None:
     """Find a straggler. The rank that the others wait for is the one that itself waits least."""
-    advice = "Look at that rank's host for another process, a slow disk or a throttled card, or leave the host out."
+    advice = LOOK_AT_THE_HOST
     if "slowest_rank" not in history.table:
         return _uneven_ranks(history, summary, advice)
     waits = history.column("timers_max_ms.communication") - history.column("timers_min_ms.communication")
@@ -111,6 +125,8 @@ def _uneven_ranks(history: History, summary: Summary, advice: str) -> Finding | 
 
 def _communication(history: History, summary: Summary) -> Finding | None:
     names, times = _total(history, nesting.COMMUNICATION, "min")  # what the rank that never waits spends
+    if "causes_ms.transfer" in history.table:  # the same for each iteration, in which another rank may be last
+        times = np.fmin(times, history.column("causes_ms.transfer"))
     if not _is_large(ms := history.mean(times), summary, 0.3, 100):
         return None
     advice = "Raise --micro-batch-size or --global-batch-size, lower --zero-stage, and check the links between hosts."

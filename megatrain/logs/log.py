@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from megatrain.logs.rank_history import RankHistory
 from megatrain.logs.signs import Signs
 
 Keys = tuple[str, ...]
@@ -152,6 +153,7 @@ class Log:
     epochs: ColumnStore = field(default_factory=ColumnStore)
     pauses: ColumnStore = field(default_factory=ColumnStore)  # the milliseconds of each `evaluation` or `saving`
     starts: list[Start] = field(default_factory=list)
+    ranks: RankHistory | None = None  # from a run folder
     launches: list[Launch] = field(default_factory=list)
     signs: Signs = field(default_factory=Signs)  # of the last job's end
     exited_at: float | None = None  # the iteration and the time of that job's `exit` record

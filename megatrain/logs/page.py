@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from megatrain.logs import text
+from megatrain.logs.rank_maps import rank_maps
 from megatrain.logs.report import Comparison, Report
 from megatrain.logs.scores import Curve, score_names
 from megatrain.utils.wording import duration, printable
@@ -40,7 +41,7 @@ class Chart:
 
 def render(reports: Sequence[Report], comparison: Comparison | None) -> str:
     with rc_context(_STYLE):  # type: ignore[arg-type]
-        charts = list(_charts(reports, comparison))
+        charts = [*_maps(reports), *_charts(reports, comparison)]
     return _filled("page.html", reports=text.lettered(reports), comparison=comparison, charts=charts, sections=text)
 
 
@@ -103,5 +104,17 @@ def _chart(title: str, curves: dict[str, Curve]) -> Chart:
     axes.xaxis.set(major_locator=MaxNLocator(5, integer=True), major_formatter=EngFormatter(sep=""))
     axes.set_xlabel("iteration")
     axes.grid(color="#e8e8e8")
-    figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
-    return Chart(title, base64.b64encode(image.getvalue()).decode(), legend if list(curves) != ["A"] else [])
+    return Chart(title, _encoded(figure), legend if list(curves) != ["A"] else [])
+
+
+def _maps(reports: Sequence[Report]) -> Iterator[Chart]:
+    for letter, report in text.lettered(reports):
+        if (ranks := report.history.log.ranks) and len(ranks.places.hosts) > 1:
+            run = f"{letter}: " if len(reports) > 1 else ""
+            for title, figure in rank_maps(ranks):
+                yield Chart(run + title, _encoded(figure), [])
+
+
+def _encoded(figure: Figure) -> str:
+    figure.savefig(image := io.BytesIO(), format="svg", dpi=200, metadata={"Date": None, "Creator": None})
+    return base64.b64encode(image.getvalue()).decode()

@@ -16,6 +16,7 @@ from megatrain.logs.findings import findings_of
 from megatrain.logs.history import History, latest_scores, not_undone
 from megatrain.logs.log import Log
 from megatrain.logs.parting import Parting, parting
+from megatrain.logs.rank_history import RankHistory, mean_of
 from megatrain.logs.ranking import Place, Ranking, rank
 from megatrain.logs.scores import Curve, score_of
 from megatrain.logs.summary import Summary, summarise
@@ -175,9 +176,23 @@ def _facts(report: Report) -> dict[str, Any]:
         "timers_ms": {timer["name"]: timer["mean"] for timer in timers},
         "timers": timers,
         "findings": [asdict(finding) for finding in report.findings],
+        "ranks": list(_ranks(log.ranks)) if log.ranks else [],
         "validations": [{"event": "validation", **record} for record in latest_scores(log, log.validations)],
         "epochs": [{"event": "epoch", **record} for record in latest_scores(log, log.epochs)],
     }
+
+
+def _ranks(ranks: RankHistory) -> Iterator[dict[str, Any]]:
+    """Yield each rank's place and its means, without the warm-up."""
+    hosts, stages = ranks.places.hosts, ranks.places.stages
+    means = {name: mean_of(ranks.steady, name, len(hosts)).round(3).tolist() for name in ranks.names}
+    for number, (host, stage) in enumerate(zip(hosts, stages, strict=True)):
+        record: dict[str, Any] = {"rank": number, "host": host, "stage": stage}
+        groups: dict[str, dict[str, float]] = {}
+        for name, values in means.items():
+            key, _, inner = name.partition(".")
+            (groups.setdefault(key, {}) if inner else record)[inner or key] = values[number]
+        yield record | groups
 
 
 def _dumps(value: Any) -> str:

@@ -16,6 +16,7 @@ from megatrain.errors import InputError
 from megatrain.logs.dialects import DIALECTS
 from megatrain.logs.log import Log
 from megatrain.logs.parsing import Parser
+from megatrain.logs.rank_history import FILE_NAME, read_rank_history
 from megatrain.storage.paths import Stamp, cause_of, content_of, is_file, is_remote, path_of, stamp_of
 from megatrain.utils.reading import detect_encoding, read_chunks
 
@@ -54,13 +55,13 @@ class Source:
                 self._decoder = codecs.getincrementaldecoder(detect_encoding(chunk[:_OPENING_BYTES]))("replace")
             self._parser.feed(self._decoder.decode(chunk).encode())
             self._bytes_read += len(chunk)
-        if has_grown := self._bytes_read > before:
-            self._read_settings()
+        if (has_grown := self._bytes_read > before) and not waits:
+            self._read_folder()
         return has_grown
 
     def finish(self) -> None:
         self._parser.finish()
-        self._read_settings()
+        self._read_folder()
         if self.log.not_finite and not self.log.train:  # it diverged, and was stopped before its first interval ended
             first, last = self.log.not_finite
             self.log.dialect = "megatrain"
@@ -111,12 +112,13 @@ class Source:
             way_out = "give a run folder or an undamaged log file"
             raise InputError(f"can't read {self.log.name}: {cause_of(error)}; {way_out}") from None
 
-    def _read_settings(self) -> None:
+    def _read_folder(self) -> None:
         if self.path and self.path.name in IN_A_RUN:
             with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
                 config = json.loads(content_of(self.path.parent / "config.json"))
                 self.log.settings = {**renamed(config["settings"]), "ranks": config["ranks"]}
                 self.log.config = config
+            self.log.ranks = read_rank_history(self.path.parent / FILE_NAME)
 
 
 def _log_file(name: str) -> Path:

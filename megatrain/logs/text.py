@@ -11,6 +11,7 @@ from megatrain.logs.ending import FAILURES, Ending
 from megatrain.logs.history import latest_scores
 from megatrain.logs.nesting import ANYWHERE
 from megatrain.logs.parting import Parting
+from megatrain.logs.rank_history import RankHistory, mean_of
 from megatrain.logs.ranking import Ranking, letter
 from megatrain.logs.report import Comparison, Report
 from megatrain.logs.scores import Curve, selecting_score
@@ -54,6 +55,7 @@ def overview(report: Report) -> dict[str, str]:
         "speed": ", ".join(speeds),
         "compute": ", ".join(form.format(rates[name]) for name, form in _WORK.items() if name in rates),
         "memory": f"{memory['allocated']:,.0f} MB allocated, {memory['peak']:,.0f} MB at the peak" if memory else "",
+        "ranks": _ranks(report.history.log.ranks),
         "events": ", ".join(counts),
         "wall time": (wall_time := _wall_time(summary)),
         "goodput": f"{summary.goodput:.1%} of that time was training that the run has kept" if wall_time else "",
@@ -163,6 +165,15 @@ def _ending(ending: Ending) -> str:
     return (
         "still running" if ending.kind == "running" else "" if ending.kind == "complete" else " ".join(ending.evidence)
     )
+
+
+def _ranks(ranks: RankHistory | None) -> str:
+    if ranks is None or (size := len(ranks.places.hosts)) == 1:
+        return ""
+    work = mean_of(ranks.steady, "work_ms", size)
+    hosts = counted(len(set(ranks.places.hosts)), "host")
+    least, most = (f"{work[rank]:,.1f} ms (rank {rank})" for rank in (work.argmin(), work.argmax()))
+    return f"{size:,} on {hosts}, which work from {least} to {most}"
 
 
 def _validation(report: Report) -> str:

@@ -34,7 +34,8 @@ class Timers:
         self.parents: dict[str, str] = {}  # of the timers that have run inside others
         self._on_gpu = device.type == "cuda"
         self._totals_ms: defaultdict[str, float] = defaultdict(float)
-        self._in_flight: deque[tuple[str, Any, Any]] = deque()
+        self._lap: dict[str, float] = {}
+        self._in_flight: deque[tuple[str, dict[str, float], Any, Any]] = deque()
         self._open: list[_Open] = []
 
     @contextmanager
@@ -54,11 +55,11 @@ class Timers:
         finally:
             self._open.pop()
         if first is not None:
-            self._in_flight.append((name, first, _record_event()))
+            self._in_flight.append((name, self._lap, first, _record_event()))
             self._collect(wait=False)
             return
         seconds = time.perf_counter() - own.started
-        self._totals_ms[name] += 1000 * seconds
+        self._add(name, self._lap, 1000 * seconds)
         if name in PAUSES:
             for around in self._open:
                 around.started += seconds
@@ -67,6 +68,7 @@ class Timers:
     def running(self) -> Iterator[None]:
         """Make these the timers that `timer` adds to, and discard the times of start-up."""
         self.take()
+        self.lap()
         self.parents.clear()
         token = _running.set(self)
         try:
@@ -81,12 +83,21 @@ class Timers:
         self._totals_ms.clear()
         return totals
 
+    def lap(self) -> dict[str, float]:
+        """Return each timer's milliseconds since the last call. Those on a GPU are filled in by the next `take`."""
+        lap, self._lap = self._lap, {}
+        return lap
+
+    def _add(self, name: str, lap: dict[str, float], ms: float) -> None:
+        self._totals_ms[name] += ms
+        lap[name] = lap.get(name, 0.0) + ms
+
     def _collect(self, wait: bool) -> None:
-        while self._in_flight and (wait or self._in_flight[0][2].query()):
-            name, start, stop = self._in_flight.popleft()
+        while self._in_flight and (wait or self._in_flight[0][3].query()):
+            name, lap, start, stop = self._in_flight.popleft()
             if wait:
                 stop.synchronize()
-            self._totals_ms[name] += start.elapsed_time(stop)
+            self._add(name, lap, start.elapsed_time(stop))
 
 
 @contextmanager

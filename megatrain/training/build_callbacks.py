@@ -8,9 +8,11 @@ from megatrain.monitor.run_logger import RunLogger
 from megatrain.tasks.table_task import ComparingTask
 from megatrain.training.build_model import ModelBundle
 from megatrain.training.callbacks.checkpoint_manager import CheckpointManager
+from megatrain.training.callbacks.garbage_collection import GarbageCollection
 from megatrain.training.callbacks.interval_log import IntervalLog
 from megatrain.training.callbacks.profiling import Profiling
 from megatrain.training.callbacks.progress_reports import LearningCurve, MemoryReport, ProgressBar
+from megatrain.training.callbacks.rank_report import RankReport
 from megatrain.training.callbacks.reference_scores import ReferenceScores
 from megatrain.training.callbacks.rollback import Rollback
 from megatrain.training.callbacks.sampling import Sampler, Sampling, continuing, own_sampler
@@ -42,10 +44,14 @@ def build_callbacks(
         saving = Saving(checkpoints, settings.checkpoints, settings.finetuning.save_epoch, known_good)
     scoring = build_scoring(run_spec, context, saving, logger)
     peak = hardware.peak_tflops(hardware.describe(job.ranks.device), settings.engine.precision, settings.engine.tf32)
+    rank_report = RankReport(bundle.backend.mesh, job.outputs, logger)
+    collects = job.ranks.size > 1 if settings.engine.manual_gc is None else settings.engine.manual_gc
     in_order = [
         StopAtZeroRate(logger) if settings.schedule.stop_at_zero_lr else None,
         ProgressBar(),
-        IntervalLog(logger, reports.log_interval, run_spec.flops_per_token, peak, settings.engine.bitwise),
+        rank_report,
+        IntervalLog(logger, reports.log_interval, run_spec.flops_per_token, peak, settings.engine.bitwise, rank_report),
+        GarbageCollection(settings.engine.manual_gc_interval) if collects else None,
         MemoryReport(logger, reports.log_interval),
         Profiling(reports, job.outputs, logger) if reports.profile_iterations else None,
         _reference_scores(run_spec, context, checkpoints, logger),

@@ -41,7 +41,7 @@ class Job:
                 raise InputError(f"another job has begun {run.path} meanwhile; run this again to resume it")
         self.lock.sign()
         if self.uploads:
-            self.uploads.download(["train.log", "metrics.jsonl", "wandb-id.txt"])
+            self.uploads.download(["train.log", "metrics.jsonl", "ranks.jsonl", "wandb-id.txt"])
 
     def before_change(self) -> None:
         """Make sure that the run is still this job's, and that its logs are as far on. The first rank calls this."""

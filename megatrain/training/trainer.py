@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from megatrain.contracts import TensorSource
+from megatrain.contracts import Batch, TensorSource
 from megatrain.data.batches import TrainingBatches, to_device
 from megatrain.data.streams import StreamBatches
 from megatrain.distributed.ranks import Ranks
@@ -134,6 +134,7 @@ class Trainer:
     skipping: Skipping
     names_in_base: Collection[str] = ()  # the frozen tensors that checkpoints leave out
     progress: Progress = field(default_factory=Progress)
+    own_batches: Sequence[Batch] = ()  # this rank's in the last step, on the host
     stop_reason: str | None = None
     stopping_rank: int | None = None  # the first that asked to stop, if not all did
     failure: Exception | None = None  # that stopped the run, and is raised once it has saved
@@ -162,6 +163,7 @@ class Trainer:
         with self.timers("batch generator", on_host=True):
             with self.ranks.ahead_of_meeting(), self.timers("data loader", on_host=True):
                 micro_batches = next(self.batches)
+            self.own_batches = [batch.on_host for batch in micro_batches]
             micro_batches = [to_device(batch, self.ranks.device) for batch in micro_batches]
         return self.engine.run(micro_batches, self.skipping.accepts, self.votes)
 

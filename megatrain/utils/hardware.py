@@ -171,3 +171,13 @@ def memory_mb(device: torch.device) -> dict[str, float]:
             "max_host_resident": peak,
         }
     return {name: round(size / 2**20, 2) for name, size in readings.items()}
+
+
+def gpu_readings(device: torch.device) -> dict[str, float]:
+    """Return a GPU's clock, temperature and power, as far as NVML gives them. Reading them waits for no kernel."""
+    readings = {}
+    sensors = [("clock_mhz", "clock_rate", 1), ("temperature_c", "temperature", 1), ("power_w", "power_draw", 1e-3)]
+    for name, sensor, scale in sensors if device.type == "cuda" else ():
+        with suppress(Exception):  # NVML has errors of its own, as for the sensors that a MIG slice lacks
+            readings[name] = getattr(torch.cuda, sensor)(device) * scale
+    return readings

@@ -97,7 +97,7 @@ def slow_on_the_last_rank(model, batch):
 def test_a_real_healthy_run_has_no_finding_of_its_own_and_its_timers_cover_it(corpus, tmp_path, on, ranks):
     on(ranks)(train, corpus, "zero2", save=tmp_path, **RUN | {"train_iters": 60, "save_interval": 40})
     found = command("logs", tmp_path)
-    assert set(kinds(found)) <= {"slowdown", "slow-rank", "communication"}  # which tests beside it really cause
+    assert set(kinds(found)) <= {"slowdown", "slow-rank", "slow-link", "communication"}  # from tests beside it
     assert 0.95 <= found["summary"]["timed_share"] <= 1.02
 
 

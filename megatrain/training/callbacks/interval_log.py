@@ -12,6 +12,7 @@ from megatrain.engine.balancing.contract import ExpertLoad
 from megatrain.engine.contract import StepResult
 from megatrain.logs.nesting import MEGATRAINS_TIMERS
 from megatrain.monitor.run_logger import RunLogger, detail_lines, iteration_line, timer_lines
+from megatrain.training.callbacks.rank_report import RankReport
 from megatrain.training.trainer import Callback, Trainer
 from megatrain.utils import torch_private
 
@@ -115,6 +116,7 @@ class IntervalLog(Callback):
     flops_per_token: int | None
     peak_tflops: float | None
     has_digests: bool
+    rank_report: RankReport
     _tally: Tally = field(default_factory=Tally)
     _parents: dict[str, str] = field(default_factory=dict)
 
@@ -165,7 +167,7 @@ class IntervalLog(Callback):
             self.logger.record("timers", iteration=progress.iteration, parents=self._parents)
         self.logger.record("train", **record)
         self.logger.plot("train", progress.iteration, {name: record[name] for name in _PLOTTED if name in record})
-        for group in ("timers_ms", "losses", "metrics"):
+        for group in ("timers_ms", "causes_ms", "losses", "metrics"):
             self.logger.plot(group, progress.iteration, record.get(group, {}))
         for phase, numbers in record.get("phases", {}).items():
             self.logger.plot(f"phases/{phase}", progress.iteration, numbers)
@@ -184,7 +186,7 @@ class IntervalLog(Callback):
         samples = (trainer.progress.consumed_samples - first.consumed_samples) / iterations
         seconds = (now - started - (own.get("evaluation", 0) + own.get("saving", 0)) / 1000) / iterations
 
-        everyones = trainer.ranks.gather(own)
+        everyones, readings = zip(*trainer.ranks.gather((own, self.rank_report.take())), strict=True)
         names = {name for totals in everyones for name in totals}
         ordered = [name for name in MEGATRAINS_TIMERS if name in names] + sorted(names - set(MEGATRAINS_TIMERS))
         times = {name: [totals.get(name, 0.0) / iterations for totals in everyones] for name in ordered}
@@ -203,6 +205,9 @@ class IntervalLog(Callback):
             speed["compiling_ms"] = round(1000 * (self._compiling - compiled), 3)
         if waits := times.get("communication"):  # the others wait for the rank that waits least
             speed["slowest_rank"] = int(np.add(waits, times.get("pipeline bubble", 0)).argmin())
+        if trainer.ranks.is_first:
+            interval = range(first.iteration, trainer.progress.iteration)
+            speed["causes_ms"] = self.rank_report.add(readings, times, interval, speed["iteration_ms"])
         return speed | {
             "timers_ms": {name: round(sum(each) / len(each), 3) for name, each in times.items()},
             "timers_min_ms": {name: round(min(each), 3) for name, each in times.items()},
