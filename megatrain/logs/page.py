@@ -21,6 +21,7 @@ _POINTS = 600
 # Okabe and Ito's, which the colour-blind can tell apart.
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"]
 _STYLE = {"font.size": 9, "axes.spines.top": False, "axes.spines.right": False, "svg.hashsalt": "megatrain"}
+_STYLE |= {"axes.formatter.limits": (-3, 6), "text.parse_math": False}
 _CHARTED = {
     "iteration_ms": "Time of an iteration, ms",
     "allocated_mb": "Allocated memory, MB",
@@ -41,7 +42,7 @@ class Chart:
 
 def render(reports: Sequence[Report], comparison: Comparison | None) -> str:
     with rc_context(_STYLE):  # type: ignore[arg-type]
-        charts = [*_maps(reports), *_charts(reports, comparison)]
+        charts = [*_charts(reports, comparison), *_maps(reports)]
     return _filled("page.html", reports=text.lettered(reports), comparison=comparison, charts=charts, sections=text)
 
 

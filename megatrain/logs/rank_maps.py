@@ -24,13 +24,13 @@ def rank_maps(ranks: RankHistory) -> Iterator[tuple[str, Figure]]:
     limits = (0, max(_LEAST_RANGE, min(100, percents.max())))
     yield "Each rank's delay, % of an iteration", _map(ranks, percents, False, limits)
     for name, title in _GPU_TITLES.items():
-        if name in ranks.names:
-            yield title, _map(ranks, ranks.of(name), is_low_bad=name != "gpu.temperature_c")
+        if name in ranks.names and np.isfinite(values := ranks.of(name)).any():
+            is_low_bad, usual = name != "gpu.temperature_c", np.nanmedian(values)
+            worst = min(np.nanmin(values), 0.7 * usual) if is_low_bad else max(np.nanmax(values), 1.3 * usual)
+            yield title, _map(ranks, values, is_low_bad, (min(usual, worst), max(usual, worst)))
 
 
-def _map(
-    ranks: RankHistory, values: np.ndarray, is_low_bad: bool, limits: tuple[float | None, ...] = (None, None)
-) -> Figure:
+def _map(ranks: RankHistory, values: np.ndarray, is_low_bad: bool, limits: tuple[float, float]) -> Figure:
     firsts = np.arange(0, len(values), -(-len(values) // _MOST_ROWS))
     worst = (np.fmin if is_low_bad else np.fmax).reduceat(values, firsts)
     edges = [ranks.steady[0].since, *(frame.iteration for frame in ranks.steady)]
