@@ -21,7 +21,8 @@ LONG = (
 )
 RUNS = {
     "70B, tensor 8 x pipeline 8": [f"{SEVENTY} --no-sequence-parallel", f"{SEVENTY} --sequence-parallel"],
-    "8B, 16,384 tokens on each rank": [LONG.format(64 // ranks, ranks, 16_384 * ranks) for ranks in (8, 16, 32, 64)],
+    "8B, 16,384 tokens on each rank": [LONG.format(64 // ranks, ranks, 16_384 * ranks) for ranks in (8, 16)],
+    "8B, 4,096 tokens on each rank": [LONG.format(64 // ranks, ranks, 4096 * ranks) for ranks in (8, 32, 64)],
 }
 
 
