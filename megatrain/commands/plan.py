@@ -9,12 +9,14 @@ from typing import Any
 import torch
 
 from megatrain.checkpoint.run_folder import RunFolder
+from megatrain.commands.plan_stages import Plan, in_all
 from megatrain.config.layouts import describe_batch
 from megatrain.config.model import ModelSettings
 from megatrain.config.options import Choice, Choices, build, flag_of, options_of
 from megatrain.config.presets.registry import PRESETS, assumed_vocabulary
-from megatrain.config.resolve import Request, gather, with_defaults
+from megatrain.config.resolve import Request, gather, in_stage, with_defaults
 from megatrain.config.settings import CheckpointSettings, DistillationSettings, FreezingSettings, ParallelSettings
+from megatrain.config.stages import stages_of
 from megatrain.config.tools import PlanSettings
 from megatrain.config.values import parse_size
 from megatrain.convert.described import DescribedModel, open_description
@@ -29,7 +31,7 @@ from megatrain.memory.traffic import sent_bytes
 from megatrain.memory.workload import Workload
 from megatrain.models.transformer import flops_per_token
 from megatrain.training.forecast import workload_of
-from megatrain.training.prepare import prepare_run
+from megatrain.training.prepare import later_stages, prepare_run
 from megatrain.training.resume import StartPoint, find_start_point
 from megatrain.training.run_spec import RunSpec
 from megatrain.training.speed import assume_speed, settle_speed
@@ -49,27 +51,40 @@ def run(choices: Choices) -> None:
     device = "cuda" if settings.gpu else settings.device or pick_device().type
     hardware = _hardware(settings, device)
     request = gather({name: choice for name, choice in choices.items() if name not in options_of(PlanSettings)})
-    ranks = settings.ranks or request.section(ParallelSettings).fewest_ranks
-    run_spec, has_data = _draft(_with_a_split(request, ranks, hardware) if hardware.memory else request, ranks, device)
+    layouts = [in_stage(request, stage.iteration) for stage in stages_of(request.choices)]
+    ranks = settings.ranks or math.lcm(*(each.section(ParallelSettings).fewest_ranks for each in [request, *layouts]))
+    first, has_data = _draft(_with_a_split(request, ranks, hardware) if hardware.memory else request, ranks, device)
     if settings.gpu or device != pick_device().type:
-        run_spec = assume_speed(_within_reach_of(hardware.card, run_spec), ranks, device)
+        first = assume_speed(_within_reach_of(hardware.card, first), ranks, device)
     else:
-        run_spec = settle_speed(run_spec, ranks, Ranks(device=torch.device(device)), _say)
+        first = settle_speed(first, ranks, Ranks(device=torch.device(device)), _say)
+    speed = {"precision": first.settings.engine.precision, "compile": first.settings.engine.compile}
+    run_specs = [first, *(each.with_engine(**speed) for each in later_stages(first, ranks, _say))]
 
-    work = workload_of(run_spec, ranks, device)
-    facts = _facts(run_spec, work, has_data)
-    timed = hardware.card if settings.gpu else None
+    plans = []
+    for run_spec in run_specs:
+        run_spec = run_spec if has_data else _on_packed_text(run_spec)
+        work = workload_of(run_spec, ranks, device)
+        facts = _facts(run_spec, work, _samples_by_source(run_spec), has_data)
+        plans.append(_planned(facts, work, settings.gpu, hardware))
+    if len(plans) > 1:
+        plans = [in_all([each.span.after for each in run_specs], plans)]
+    facts, lines = plans[0]
+    print(json.dumps(facts) if settings.json else "\n".join(lines))
+
+
+def _planned(facts: dict[str, Any], work: Workload, gpu: str | None, hardware: Hardware) -> Plan:
+    """Add the times and the advice."""
+    timed = hardware.card if gpu else None
     if timed:
-        facts |= {"gpu": settings.gpu, **_estimates(work, timed, facts["samples"])}
+        facts |= {"gpu": gpu, **_estimates(work, timed, facts["samples"])}
     advice = advise(work, hardware) if hardware.memory and work.has_known_shape else Advice(None)
     if hardware.memory:
         facts |= {"memory_budget_bytes": hardware.memory, "fits": hardware.fits(work, footprint_of(work))}
         for key, each in [("suggestion", advice.best), ("after_removals", advice.after_removals)]:
             facts[key] = each and _suggestion(each, work) | _estimates(each.work, timed, facts["samples"])
-    if settings.json:
-        print(json.dumps(facts | {"settings": run_spec.settings.flat()}))
-    else:
-        print(*_lines(facts, work), *_advice_lines(facts, advice, work, hardware), sep="\n")
+    lines = [*_lines(facts, work), *_advice_lines(facts, advice, work, hardware)]
+    return Plan(facts | {"settings": work.settings.flat()}, lines)
 
 
 def _hardware(settings: PlanSettings, device: str) -> Hardware:
@@ -118,10 +133,19 @@ def _draft(request: Request, ranks: int, device: str) -> tuple[RunSpec, bool]:
     code = UserCode() if has_data else UserCode(train_data=[None])
     name = None if start_point.checkpoint else request.section(DistillationSettings).teacher
     teacher = Source.of(described) if name and (described := open_description(name, "--teacher")) else None
-    run_spec = prepare_run(request, code, start_point, ranks, _say, teacher)
-    if not has_data:
-        run_spec = replace(run_spec, data=replace(run_spec.data, tokens_per_sample=run_spec.settings.data.seq_length))
-    return run_spec, has_data
+    return prepare_run(request, code, start_point, ranks, _say, teacher), has_data
+
+
+def _on_packed_text(run_spec: RunSpec) -> RunSpec:
+    return replace(run_spec, data=replace(run_spec.data, tokens_per_sample=run_spec.settings.data.seq_length))
+
+
+def _samples_by_source(run_spec: RunSpec) -> list[float]:
+    """Return the samples of this stage, which is the whole run unless it has `stages`."""
+    if not run_spec.span.after:
+        return run_spec.samples_by_source
+    samples = (run_spec.last_iteration - run_spec.span.after) * run_spec.settings.training.global_batch_size
+    return [samples * float(share) for share in run_spec.data.training.shares]
 
 
 def _start_point(request: Request, alone: Ranks) -> StartPoint:
@@ -137,23 +161,23 @@ def _start_point(request: Request, alone: Ranks) -> StartPoint:
     return find_start_point(checkpoints, own, alone)
 
 
-def _facts(run_spec: RunSpec, work: Workload, has_data: bool) -> dict[str, Any]:
+def _facts(run_spec: RunSpec, work: Workload, by_source: list[float], has_data: bool) -> dict[str, Any]:
     data = run_spec.data
-    training = run_spec.settings.training
     memory = asdict(footprint_of(work))
-    samples = round(sum(run_spec.samples_by_source))
+    samples = round(sum(by_source))
     tokens = samples * data.tokens_per_sample
     flops = flops_per_token(work.settings.model, data.tokens_per_sample) if work.has_known_shape and tokens else None
     if flops and work.teacher:
         flops += round(work.teacher.flops_per_token)
-    corpora = zip(data.fingerprints, run_spec.passes, strict=False) if has_data else []
+    passes = [taken / len(source) for taken, source in zip(by_source, data.training.sources, strict=True)]
+    corpora = zip(data.fingerprints, passes, strict=False) if has_data else []
     return {
         "parameters": work.counts.parameters,
         "trainable_parameters": work.counts.trainable,
         "ranks": work.ranks,
         "data_parallel_ranks": work.data_ranks,
         "device": work.device,
-        "iterations": training.train_iters,
+        "iterations": run_spec.last_iteration - run_spec.span.after,
         "samples": samples,
         "tokens": tokens or None,
         "flops_per_token": flops,

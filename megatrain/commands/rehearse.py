@@ -38,7 +38,7 @@ from megatrain.utils import hardware
 from megatrain.utils.wording import counted
 
 # These would read or write a real run, or do work that no ordinary iteration does.
-_DROPPED = {*options_with("control"), *OF_SCORES, "load_optim", "valid_data", "test_data", "eval_interval"}
+_DROPPED = {*options_with("control"), *OF_SCORES, "load_optim", "valid_data", "test_data", "eval_interval", "stages"}
 _DOCUMENTS, _LONGEST_DOCUMENT = 1024, 4096
 
 

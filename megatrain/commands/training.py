@@ -4,14 +4,17 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from megatrain.config.keywords import read_keywords
 from megatrain.config.options import Choices
 from megatrain.config.resolve import OPTIONS, Request, gather
 from megatrain.config.settings import CheckpointSettings, EngineSettings, GuardSettings
+from megatrain.config.stages import stages_of
 from megatrain.data.hub_objects import is_raw_dataset, saved_folder
 from megatrain.distributed.launch import find_launchers
+from megatrain.errors import InputError
 
 if TYPE_CHECKING:
     from megatrain.training.run import Result
@@ -52,13 +55,21 @@ def start(choices: Choices, by_epochs: bool, deepspeed_config: Any = None, **own
 
 
 def carry_out(request: Request, started: float, **own: Any) -> "Result":
-    """Train as requested. torch and DeepSpeed are imported late, so that a mistake is reported without that wait."""
+    """Train as requested. Each stage is a resume of the one before, so it does not matter where a run stops."""
+    result = _train_a_stage(request, started, None, own)
+    while result.goes_on:
+        result = _train_a_stage(request, started, time.monotonic(), own)
+    return result
+
+
+def _train_a_stage(request: Request, started: float, opened: float | None, own: dict[str, Any]) -> "Result":
+    """torch and DeepSpeed are imported late, so that a mistake is reported without that wait."""
     launchers = find_launchers()
 
     from megatrain.checkpoint.checks import check_inputs
     from megatrain.engine.early_build import building_adam
     from megatrain.training.job import open_job
-    from megatrain.training.prepare import prepare_job
+    from megatrain.training.prepare import later_stages, prepare_job
     from megatrain.training.speed import settle_speed
     from megatrain.training.user_code import UserCode
 
@@ -66,12 +77,17 @@ def carry_out(request: Request, started: float, **own: Any) -> "Result":
     engine = request.section(EngineSettings).engine
     minutes = request.section(GuardSettings).distributed_timeout_minutes
     with open_job(save, engine, started, launchers, minutes) as job, ExitStack() as cleanup:
-        if save:
-            with job.ranks.together():
-                check_inputs(request.choices, save)
+        job = replace(job, opened=opened)
+        with job.ranks.together():
+            for choices in [request.choices, *(stage.choices for stage in stages_of(request.choices))] if save else []:
+                check_inputs(choices, save)
         builds = engine == "deepspeed" and job.ranks.is_first and not request.section(EngineSettings).bitwise
         timer = cleanup.enter_context(building_adam(request.deepspeed.offloads("optimizer"))) if builds else None
         run_spec = prepare_job(request, UserCode(**own), job)
+        if run_spec.has_next_stage and not save:
+            raise InputError("each stage goes on from a checkpoint of the one before; add --save")
+        if opened is None:
+            later_stages(run_spec, job.ranks.size, job.logger.say)
         if timer:
             timer.cancel()
         run_spec = settle_speed(run_spec, job.ranks.size, job.ranks, job.logger.say)

@@ -25,6 +25,7 @@ from megatrain.utils.torchao_import import reveal_torchao
 _PRETRAINING_ONLY = {
     "data_path": "--train-data",
     "split": "--valid-data and --test-data",
+    "stages": "a run for each, with --load-pretrained",
     "rampup_batch_size": "one --global-batch-size",
 }
 _LEAST_EPS_FOR_FP16 = 1e-8  # a smaller one would not hide the rounding of the smallest moments

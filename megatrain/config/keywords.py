@@ -1,5 +1,6 @@
 """Reads names and values, from Python keywords, parsed flags or a run file, into choices."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -31,7 +32,7 @@ def read_keywords(values: Mapping[str, Any], options: Mapping[str, Option], labe
             choice = Choice(SHORT_FORMS[key][1], label(key))
         elif key in names:
             name = names[key]
-            value = options[name].read(_window(given, label(key)) if name == "window_size" else given, label(key))
+            value = options[name].read(_SPELLINGS[name](given, label(key)) if name in _SPELLINGS else given, label(key))
             choice = Choice(value, f"{label(key)} {' '.join(map(str, value)) if isinstance(value, tuple) else value}")
         elif key.startswith("no_") and (name := names.get(key[3:], "")) and options[name].kind is bool:
             choice = Choice(not options[name].read(given, label(key)), label(key))
@@ -53,6 +54,16 @@ def _window(given: Any, label: str) -> Any:
     if sides and sides[2] != "0":
         raise InputError(f"{label} {given} must end in 0, since no token sees a later one; try {sides[1]},0")
     return int(sides[1]) + 1 if sides else given
+
+
+def _stages(given: Any, label: str) -> list[str]:
+    """Turn each stage's settings into JSON, which `config/stages.py` reads."""
+    stages = list(given) if isinstance(given, list | tuple) else [given]
+    check_nesting(stages, label, deepest=3)
+    return [each if isinstance(each, str) else json.dumps(each, default=str, skipkeys=True) for each in stages]
+
+
+_SPELLINGS = {"window_size": _window, "stages": _stages}
 
 
 class _RunFileLoader(yaml.SafeLoader):
@@ -78,7 +89,7 @@ def read_run_file(name: str, options: Mapping[str, Option]) -> Choices:
         raise InputError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict | None):
         raise InputError(f"{name} must hold one `flag: value` on each line")
-    check_nesting(values, name, deepest=2)
+    check_nesting({key: value for key, value in (values or {}).items() if key != "stages"}, name, deepest=2)
     choices = read_keywords(values or {}, options, lambda key: f"{name}'s {key}")
     if "config" in choices:
         raise InputError(f"{choices['config']} would not be read; give each run file with a --config of its own")

@@ -22,6 +22,7 @@ from megatrain.config.migration import BEFORE_THEY_EXISTED, preset_at
 from megatrain.config.model import MODEL_KINDS, ModelSettings
 from megatrain.config.options import Choice, Choices, Option, agree, build, flag_of, options_of, refuse_any
 from megatrain.config.settings import CORE_SECTIONS, FEATURE_SECTIONS, SECTIONS, ScheduleSettings, Settings
+from megatrain.config.stages import stages_of
 from megatrain.errors import InputError, suggestion
 from megatrain.tasks.registry import TABLE_TASKS
 
@@ -82,6 +83,7 @@ def gather(flags: Choices, deepspeed_config: Mapping[str, Any] | None = None, by
         if absolute in choices and fraction in choices:
             raise InputError(f"{choices[absolute]} and {choices[fraction]} set the same thing; remove one")
     (check_finetuning if by_epochs else check_pretraining)(choices)
+    stages_of(choices)  # which raises if they are wrong
     notices = [f"note: these have no effect here: {', '.join(idle)}"] if idle else []
     return Request(choices, deepspeed, by_epochs, (*notices, *deepspeed.notices))
 
@@ -98,6 +100,12 @@ def layered(*layers: Choices) -> Choices:
         replaced = _RUN_LENGTHS if layer.keys() & _RUN_LENGTHS else ()
         choices = overridden({name: choice for name, choice in choices.items() if name not in replaced}, layer)
     return choices
+
+
+def in_stage(request: Request, iteration: int) -> Request:
+    """Return the request as its stages have changed it after this iteration."""
+    begun = [stage.choices for stage in stages_of(request.choices) if stage.iteration <= iteration]
+    return dataclasses.replace(request, choices=layered(request.choices, *begun)) if begun else request
 
 
 def with_run_files(flags: Choices, options: Mapping[str, Option]) -> Choices:
@@ -159,6 +167,8 @@ def resolve(
         fallback = Choice(total, f"the resumed run's global batch of {total}")
     data = build(sections.DataSettings, choices)
     engine = build(sections.EngineSettings, choices)
+    if "max_position_embeddings" not in asked and (resumed or "stages" in asked):
+        choices |= _context_of_all_stages(choices, data.seq_length, resumed, is_pretrained=bool(base))
     model = _model(choices, data.seq_length)
     if base and model.expert_layers and "router_aux_loss_coef" in asked and "moe_loss_coeff" not in asked:
         weight = asked["router_aux_loss_coef"].value / model.losses_in_transformers
@@ -266,6 +276,19 @@ def _family(choices: Choices) -> Choices:
 
 def _named(choices: Choices, name: str) -> str:
     return str(choices.get(name) or f"{flag_of(name)} {OPTIONS[name].default} (the default)")
+
+
+def _context_of_all_stages(
+    choices: Choices, seq_length: int, resumed: Mapping[str, Any] | None, is_pretrained: bool
+) -> Choices:
+    """Return the model's context, where the length changes. Rotary positions grow with it, and learned ones can't."""
+    model = build(ModelSettings, choices)
+    lengths = [resumed["max_position_embeddings"] if resumed else model.max_position_embeddings or seq_length]
+    if model.use_rotary_position_embeddings:
+        lengths.append(seq_length)
+    elif not (resumed or is_pretrained):
+        lengths += [each.choices["seq_length"].value for each in stages_of(choices) if "seq_length" in each.choices]
+    return implied({"max_position_embeddings": max(lengths)}, "the run")
 
 
 def _model(choices: Choices, seq_length: int) -> ModelSettings:

@@ -4,18 +4,20 @@ A run stores what it was given, and not only the settings that came of it, so th
 such as the end of the decay, goes on following them.
 """
 
+import json
 import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatrain.config import settings as sections
 from megatrain.config.compat.megatron import LENGTHS
 from megatrain.config.model import ModelSettings
 from megatrain.config.options import Choice, Choices, flag_of, options_of
 from megatrain.config.resolve import Request, layered, stored_model_settings, stored_values
+from megatrain.config.stages import Stage, as_choice, stages_of
 from megatrain.config.values import split_name
 from megatrain.errors import InputError, suggestion
 from megatrain.storage.paths import is_url
@@ -50,11 +52,22 @@ def names_code(name: str, value: Any) -> bool:
     return is_always_code or (name in ("model", "task", "end_of_epoch_callback") and ":" in value)
 
 
-def resumed(request: Request, run: Mapping[str, Any], place: str, objects: Collection[str]) -> Request:
-    """Return the request, with what it leaves out as the `run` that is stored at `place` had it.
+class Resumed(NamedTuple):
+    """The checkpoint that a run goes on from."""
+
+    run: Mapping[str, Any]  # as its manifest has it
+    place: str
+    iteration: int
+    steps: int  # of the schedule, which a skipped iteration does not advance
+    is_in_place: bool  # and so not a branch's first start
+
+
+def resumed(request: Request, start: Resumed, objects: Collection[str]) -> Request:
+    """Return the request, with what it leaves out as the stored run had it.
 
     `objects` are the settings in whose place this start has a Python object.
     """
+    run, place = start.run, start.place
     by_epochs = run.get("by_epochs", False)
     if request.by_epochs not in (None, by_epochs):
         raise InputError(
@@ -80,7 +93,54 @@ def resumed(request: Request, run: Mapping[str, Any], place: str, objects: Colle
     if not (deepspeed.scheduler or "lr_decay_style" in named.keys() | _unset(request)):
         deepspeed = replace(deepspeed, scheduler=run.get("deepspeed", {}).get("scheduler"))
     choices = layered(request.choices, kept, named)
+    if "cooldown_iters" in named:
+        choices = _cooling_down(choices, named, kept, start)
+    choices |= _over_the_stages(choices, named, given, start)
     return replace(request, choices=choices, deepspeed=deepspeed, by_epochs=by_epochs, is_whole=True)
+
+
+def _cooling_down(choices: Choices, named: Choices, kept: Choices, start: Resumed) -> Choices:
+    """Return the choices of a cool-down. The run's own schedule stays, since it gives the rate to fall from."""
+    stored, length = start.run["settings"], named["cooldown_iters"]
+    values: dict[str, Any] = {"lr_decay_iters": stored["lr_decay_iters"]}
+    if "cooldown_iters" not in kept:
+        values |= {"cooldown_start": start.steps, "train_iters": start.iteration + length.value}
+    elif stored["cooldown_iters"] == length.value:
+        values |= {"train_iters": stored["train_iters"]}
+    else:
+        raise InputError(
+            f"{start.place} is of a cool-down over {stored['cooldown_iters']} iterations, and not {length.value}; "
+            "branch from a checkpoint before it, into another --save"
+        )
+    choices = layered(choices, {name: Choice(value, str(length), "kept") for name, value in values.items()})
+    if "min_lr" in named:
+        before = {name: kept[name] for name in ("min_lr", "lr_decay_ratio") if name in kept}
+        choices = {name: each for name, each in choices.items() if name != "min_lr"} | before
+        choices["cooldown_lr"] = named["min_lr"]
+    if "stages" in kept:  # it stays in the stage that it begins in
+        past = [stage for stage in stages_of(kept) if stage.iteration < start.iteration]
+        choices["stages"] = kept["stages"] if "cooldown_iters" in kept else as_choice(past)
+    return choices
+
+
+def _over_the_stages(choices: Choices, named: Choices, given: Mapping[str, Any], start: Resumed) -> Choices:
+    """Return the stages with one more, if this start's flags change what a stage has set. That would hide them."""
+    stages = stages_of(choices)
+    past = [stage for stage in stages if stage.iteration <= start.iteration]
+    files = tuple(f"{file}'s " for file in named["config"].value) if "config" in named else ()
+    flags = {name: each for name, each in named.items() if name in _KEPT and not each.origin.startswith(files)}
+    flags |= {name: named[name] for name in named.keys() & {"global_batch_size"} if "stages" not in named}
+    if start.is_in_place or "stages" in named:  # then the same command may be repeating what the run began with
+        stored = {**given, "global_batch_size": start.run["settings"]["global_batch_size"]}
+        flags = {name: each for name, each in flags.items() if json.dumps(each.value) != json.dumps(stored.get(name))}
+    hidden = {
+        name: each for name, each in flags.items() if name in choices and any(name in own.choices for own in past)
+    }
+    if not hidden:
+        return {}
+    if choices["stages"].kind != "kept":
+        raise InputError(f"{next(iter(hidden.values()))} would not be used, since a stage sets it; change it there")
+    return {"stages": as_choice([*past, Stage(start.iteration, hidden), *stages[len(past) :]])}
 
 
 def _from_their_folder(kept: Choices, folder: str | None) -> Choices:
@@ -95,11 +155,15 @@ def _from_their_folder(kept: Choices, folder: str | None) -> Choices:
             return word
         return (f"{title}=" if title else "") + os.path.join(folder, path)
 
-    return {
-        name: replace(each, value=tuple(map(there, each.value)) if isinstance(each.value, tuple) else there(each.value))
-        for name, each in kept.items()
-        if name in ("data_path", "train_data", "valid_data", "test_data")
-    }
+    def moved(choices: Choices) -> Choices:
+        return {
+            name: replace(own, value=tuple(map(there, own.value)) if isinstance(own.value, tuple) else there(own.value))
+            for name, own in choices.items()
+            if name in ("data_path", "train_data", "valid_data", "test_data")
+        }
+
+    stages = [Stage(stage.iteration, stage.choices | moved(stage.choices)) for stage in stages_of(kept)]
+    return moved(kept) | ({"stages": as_choice(stages)} if stages else {})
 
 
 def _unset(request: Request) -> set[str]:

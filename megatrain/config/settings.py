@@ -154,6 +154,12 @@ class TrainingSettings:
     train_iters: int = option(
         1000, "Iterations in the whole run. A finetuning run follows --epochs unless this is set.", least=1
     )
+    stages: tuple[str, ...] = option(
+        (),
+        "A run file's list of stages. Each has an iteration, and the settings that change after it.",
+        metavar="JSON",
+        free_text=True,
+    )
     micro_batch_size: int = _rounding(
         None,
         "Samples in one pass of one rank. Default: 8, or the largest smaller size that divides a rank's share.",
@@ -261,6 +267,14 @@ class ScheduleSettings:
     lr_patience: int = option(10, "Validations with no better score that plateau allows before it falls.", least=0)
     reset_lr_schedule: bool = option(False, "Start the schedule afresh, once, at the checkpoint that is resumed.")
     lr_schedule_start: int = option(0, "Steps before the schedule starts. A reset of the schedule sets it.", least=0)
+    cooldown_iters: int | None = option(
+        None,
+        "Go on from --load for this many iterations, in which the rate falls from where it is to --min-lr, in the "
+        "shape of --lr-wsd-decay-style.",
+        least=1,
+    )
+    cooldown_start: int = option(0, "Steps before that cool-down.", least=0, is_hidden=True)
+    cooldown_lr: float | None = option(None, "Its final rate, if not the run's own.", least=0, is_hidden=True)
     gentle_start: bool = option(
         True, "Give pretraining from --load-pretrained its lower default rate and its warm-up.", is_hidden=True
     )
@@ -670,6 +684,7 @@ OPTIMIZER_SECTIONS = tuple(optimizer.settings for optimizer in OPTIMIZERS.values
 TASK_SECTIONS = tuple(task.settings for task in TABLE_TASKS.values() if task.settings)
 FEATURE_SECTIONS = (*TASK_SECTIONS, *OPTIMIZER_SECTIONS)
 SECTIONS = (*CORE_SECTIONS.values(), *FEATURE_SECTIONS)
+OF_A_COOLDOWN = ("cooldown_iters", "cooldown_start", "cooldown_lr")
 # They choose the scores, which change the weights only through the plateau schedule.
 OF_SCORES = ("end_of_epoch_callback", "validation_metric", "validation_mode", *options_of(BenchmarkSettings))
 

@@ -1,6 +1,7 @@
 """A set that is scored, and not trained on."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from megatrain.data.batches import BatchSharder, EvaluationBatches
@@ -17,6 +18,7 @@ class HeldOut:
     source: Blend | Stream
     most: int | None = None
     fingerprint: str | None = None  # of its content, if it comes from a file and is whole
+    apart: Mapping[str, "HeldOut"] = field(default_factory=dict)  # corpora that have left its blend, by name
 
     @classmethod
     def of(cls, data: Any, name: str, most: int | None = None, fingerprint: str | None = None) -> "HeldOut":

@@ -60,12 +60,22 @@ class Schedule:
 
     def rate(self, ahead: int = 1) -> float:
         """Return the rate of the next step or, with `ahead` 0, of the last one."""
-        step = max(1, self.steps + ahead - self.settings.lr_schedule_start)
+        settings, step = self.settings, self.steps + ahead
+        start = settings.cooldown_start
+        if not settings.cooldown_iters or step <= start or settings.lr_schedule_start > start:
+            return self._scheduled(step)
+        initial = self._scheduled(start)
+        final = min(initial, settings.min_lr if settings.cooldown_lr is None else settings.cooldown_lr)
+        left = _DECAYS[settings.lr_wsd_decay_style](min(1, (step - start) / settings.cooldown_iters))
+        return final + left * (initial - final)
+
+    def _scheduled(self, step: int) -> float:
+        step = max(1, step - self.settings.lr_schedule_start)
         return self._shape(step) if self._shape else learning_rate(self.settings, step, self._plateau.falls)
 
     def observe(self, score: float, compares: bool = True) -> None:
         """Take note of a validation's score, of which more is better."""
-        if self.settings.lr_decay_style != "plateau":
+        if self.settings.lr_decay_style != "plateau" or self.settings.cooldown_iters:
             return
         plateau = self._plateau
         best = self._plateau.best if compares else None

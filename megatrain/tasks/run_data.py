@@ -13,9 +13,11 @@ from megatrain.data.streams import Stream
 from megatrain.data.text.corpus import Corpus
 from megatrain.data.tokenizers.kinds import CharTokenizer, Tokenizer
 from megatrain.errors import InputError
+from megatrain.tasks.past_text import PastText
 from megatrain.tasks.table_task import Rows
 
 _TOKENS_TO_SCORE, _EXAMPLES_TO_SCORE = 2**19, 1024
+NOTHING_READ = PastText()
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Learner:
     keeps_documents_apart: bool = True  # when they share a row
     longest: int | None = None  # that --seq-length may become
     adds_characters: bool = False  # to a char tokenizer, and their rows to the embedding
+    past: PastText = NOTHING_READ
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class RunData:
     seq_length: int | None = None  # that fits the tables' rows
     rows: Rows | None = None  # the training examples, if they come from a table
     tokens_per_row: int = 0  # of those examples on average, if all their batches suit one compiled block
+    past: PastText = NOTHING_READ
 
     @property
     def found_settings(self) -> dict[str, Any]:
@@ -60,7 +64,7 @@ class RunData:
     def token_counter(self) -> Callable[[int], int]:
         """Return what counts the tokens, without padding, in a run's first samples. It gives 0 if they are no text."""
         if self.rows is None:
-            return lambda samples: samples * self.tokens_per_sample
+            return lambda samples: round(self.past.tokens_in(samples, self.tokens_per_sample))
         (examples,) = self.training.sources
         assert isinstance(examples, Examples)
         return RunningTotal(examples, self.rows.token_counts)

@@ -1,21 +1,25 @@
 """Opens text: the blend of `--data-path`, or the file of `--train-data`, with the further files that are scored."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatrain.config.glm_markers import markers_of
 from megatrain.config.settings import Settings
+from megatrain.config.stages import stages_in
 from megatrain.data.held_out import HeldOut
 from megatrain.data.samples import Once, Samples
 from megatrain.data.schedule import Blend
 from megatrain.data.text.corpus import Corpus, Source, TokenCache, parse_data_path, source_of
+from megatrain.data.text.cutting import EarlierLength
 from megatrain.data.text.infilling import InfillingSamples, SpanMasker, segments_of
 from megatrain.data.text.packing import SPLIT_NAMES, PackedSamples, Split, parse_split, split_corpus
 from megatrain.data.tokenizers.kinds import ByteTokenizer, CharTokenizer, Tokenizer
 from megatrain.data.tokenizers.loading import choose_tokenizer
 from megatrain.errors import InputError
 from megatrain.tasks.glm import Infilling
+from megatrain.tasks.past_text import whereabouts
 from megatrain.tasks.run_data import Learner, RunData, samples_to_score, vocab_size_of
 from megatrain.utils.seeds import derive_seed
 
@@ -32,11 +36,11 @@ class Packer:
         corpus.check_vocabulary(self.vocab_size)
         return split_corpus(corpus, shares)
 
-    def samples(self, split: Split | None, seed: int | None = None) -> Samples:
+    def samples(self, split: Split | None, seed: int | None = None, earlier: Sequence[EarlierLength] = ()) -> Samples:
         """Return a split's samples. With no seed they are held out, and a GLM's blanks are the same in every run."""
         assert split is not None
         settings = self.settings
-        packed = PackedSamples(split, settings.data, self.vocab_size, seed)
+        packed = PackedSamples(split, settings.data, self.vocab_size, seed, earlier)
         if (markers := markers_of(replace(settings.model, vocab_size=self.vocab_size))) is None:
             return packed
         segments = segments_of(settings.infilling, settings.data.seq_length)
@@ -62,8 +66,13 @@ def open_texts(settings: Settings, valid: Mapping[str, str], learner: Learner, s
     further = [source_of(each, "validation") for each in valid.values()]
     further += [source_of(test_file, "test")] if test_file else []
     cache = TokenCache(settings.data.data_cache_path, settings.text, say, settings.data.data_cache_mb)
-    tokenizer = _tokenizer(sources + further if file else sources, further, settings, learner, cache)
-    corpora, others = ([source.open(cache, tokenizer) for source in each] for each in (sources, further))
+    coming = _of_all_stages(settings) if learner.adds_characters or not learner.tokenizer else []
+    tokenizer = _tokenizer(sources + further if file else sources, further + coming, settings, learner, cache)
+    past = learner.past
+    named = [(source, source.open(cache, tokenizer)) for source in sources]
+    placed = past.in_their_places(named, lambda source: source.open(cache, tokenizer))
+    sources, corpora = [source for source, _ in placed], [corpus for _, corpus in placed]
+    others = [source.open(cache, tokenizer) for source in further]
     vocab_size = vocab_size_of(settings, tokenizer, corpora + others)
     assert vocab_size is not None
     packer = Packer(settings, vocab_size, tokenizer)
@@ -82,11 +91,19 @@ def open_texts(settings: Settings, valid: Mapping[str, str], learner: Learner, s
     def of_the_split(index: int) -> HeldOut | None:
         if not (most and splits[0][index]):
             return None
-        return HeldOut.first_of(blend([packer.samples(parts[index]) for parts in splits]), most)
+        held_out = blend([packer.samples(parts[index]) for parts in splits])
+        apart = {
+            held_out.names[number]: HeldOut.first_of(Blend([own], [1]), math.ceil(most * past.last_share(number)))
+            for number, own in enumerate(held_out.sources)
+            if past.last_share(number) and not held_out.weights[number]
+        }
+        return replace(HeldOut.first_of(held_out, most), apart=apart)
 
     seed = settings.training.seed
     seeds = [seed] if file else [derive_seed(seed, "corpus", number) for number in range(len(sources))]
-    training = blend([packer.samples(parts[0], own) for parts, own in zip(splits, seeds, strict=True)])
+    training = blend(
+        [packer.samples(splits[number][0], own, past.lengths_of(number)) for number, own in enumerate(seeds)]
+    )
     most = None if file else samples_to_score(settings, settings.data.seq_length)
     sets = [] if most == 0 else [packer.held_out(corpus, most) for corpus in others]
     validation = {"validation": split} if (split := of_the_split(1)) else {}
@@ -98,7 +115,8 @@ def open_texts(settings: Settings, valid: Mapping[str, str], learner: Learner, s
         has_epochs=file is not None,
         fingerprints=[
             {"name": corpus.name, "size": corpus.describe(), "share": float(share), **corpus.record}
-            for corpus, share in zip(corpora, training.shares, strict=True)
+            | {"last_share": float(share) or past.last_share(number), **whereabouts(sources[number])}
+            for number, (corpus, share) in enumerate(zip(corpora, training.shares, strict=True))
         ],
         tokenizer=tokenizer,
         vocab_size=vocab_size,
@@ -107,7 +125,15 @@ def open_texts(settings: Settings, valid: Mapping[str, str], learner: Learner, s
         test=sets[-1] if test_file else of_the_split(2),
         collate=filling.collate if filling else None,
         task=filling,
+        past=past,
     )
+
+
+def _of_all_stages(settings: Settings) -> list[Source]:
+    """Return the corpora that the stages name, which the tokenizer must suit from the start."""
+    stages = stages_in(settings.training)
+    blends = [stage.choices["data_path"].value for stage in stages if "data_path" in stage.choices]
+    return [source for blend in blends for source in parse_data_path(blend)]
 
 
 def _names(sources: Sequence[Source]) -> list[str]:

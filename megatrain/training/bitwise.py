@@ -79,9 +79,9 @@ def other_kernels(stretch: Stretch, ranks: Ranks) -> list[str]:
 
 def rounding_notice(run: Mapping[str, Any], settings: Mapping[str, Any], ranks: Ranks) -> list[str]:
     """Return a line that says why this start rounds otherwise than a stored `run` did, if that was bitwise."""
-    if not run["settings"]["bitwise"]:
+    if not (before := run["settings"])["bitwise"]:
         return []
-    causes = [flag_of(name) for name in options_with("rounding") if run["settings"][name] != settings[name]]
+    causes = [flag_of(name) for name in options_with("rounding") if before.get(name, settings[name]) != settings[name]]
     causes += other_kernels(run["stretches"][-1], ranks)
     if settings["bitwise"] and not causes:
         return []

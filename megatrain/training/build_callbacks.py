@@ -39,7 +39,8 @@ def build_callbacks(
     context = _context(run_spec, bundle, sharder)
     rollback = saving = None
     if checkpoints:
-        rollback = Rollback(checkpoints, settings.guards) if settings.guards.max_rollbacks else None
+        if settings.guards.max_rollbacks:
+            rollback = Rollback(checkpoints, settings.guards, run_spec.settled_since)
         known_good = rollback.known_good if rollback else None
         saving = Saving(checkpoints, settings.checkpoints, settings.finetuning.save_epoch, known_good)
     scoring = build_scoring(run_spec, context, saving, logger)

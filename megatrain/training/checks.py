@@ -55,8 +55,8 @@ def check_with_data(run_spec: RunSpec, asked: Choices) -> None:
     _check_selection(run_spec)
     if run_spec.teacher:
         check_teacher(run_spec.teacher.model, settings, run_spec.task, data.tokenizer)
-    start_point.check_data(data.fingerprints, settings.flat(), data.has_epochs)
-    start_point.check_model(run_spec.model_source, settings.model, settings.checkpoints)
+    start_point.check_data(data.fingerprints, settings.flat(), data.has_epochs, asked)
+    start_point.check_model(run_spec.model_source, settings.model, settings.checkpoints, asked)
 
 
 def _check_selection(run_spec: RunSpec) -> None:

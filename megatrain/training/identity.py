@@ -43,5 +43,7 @@ def identity(run_spec: RunSpec, bundle: ModelBundle, run: Path, ranks: Ranks) ->
         **({"stretches": stretches} if (stretches := stretches_of(run_spec, ranks)) else {}),
         "ranks": ranks.size,
         "data": run_spec.data.fingerprints,
+        **({"earlier_lengths": list(lengths)} if (lengths := run_spec.data.past.lengths) else {}),
+        **({"stage_after": run_spec.span.after} if run_spec.span.after else {}),
         "versions": {"megatrain": __version__, "python": platform.python_version(), **versions},
     }

@@ -30,6 +30,7 @@ class Job:
     launchers: Sequence[psutil.Process]
     outputs: Path | None = None  # for logs, samples and traces: the run folder, or a local one that is uploaded to it
     uploads: Uploads | None = None
+    opened: float | None = None  # if that is later than the process `started`, as for a stage after its first
     timers: Timers = field(default_factory=lambda: Timers(torch.device("cpu")))  # of what precedes the engine
 
     def claim(self, run: RunFolder) -> None:

@@ -33,7 +33,7 @@ class Lifetime:
             pid=os.getpid(),
             memory_mb=hardware.memory_for_a_rank(torch.device("cpu"), job.ranks.local_size) // 2**20,
             queued=_time_in("MEGATRAIN_QUEUED_AT"),
-            began=round(time.time() - (time.monotonic() - job.started), 3),
+            began=round(time.time() - (time.monotonic() - (job.opened or job.started)), 3),
             restoring_ms=round(restoring_ms, 3),
             deadline=_time_in("SLURM_JOB_END_TIME"),
         )

@@ -65,7 +65,8 @@ def learner_of(
     packs = source.keeps_documents_apart(settings.model)
     packs &= teacher is None or teacher.model_source.keeps_documents_apart(teacher.model_settings)
     if start_point.checkpoint:
-        return Learner(tokenizer, source.architecture, packs)
+        past = start_point.past_text(settings.data.seq_length, bool(settings.training.stages))
+        return Learner(tokenizer, source.architecture, packs, past=past)
 
     has_context = weights is not None or bool(asked.keys() & {"max_position_embeddings", "preset"})
     context = settings.model.max_position_embeddings if has_context else _LONGEST_FOR_A_NEW_MODEL

@@ -15,6 +15,7 @@ from megatrain.checkpoint.manifest import DamagedCheckpoint, Manifest
 from megatrain.checkpoint.run_folder import RunFolder
 from megatrain.config.resolve import stored_settings
 from megatrain.config.settings import Settings, TokenizerSettings
+from megatrain.config.stages import span_after, stages_in
 from megatrain.data.collate import Tokens
 from megatrain.data.samples import Examples
 from megatrain.data.schedule import Blend, DataSchedule, Draw, Position, Segment
@@ -24,6 +25,7 @@ from megatrain.data.tokenizers.kinds import Tokenizer, stored_tokenizer
 from megatrain.errors import InputError
 from megatrain.models.model_source import recorded_source
 from megatrain.tasks.opening import open_data
+from megatrain.tasks.past_text import PastText
 from megatrain.tasks.run_data import Learner, RunData
 from megatrain.training.opening import has_fingerprints, in_the_runs_order
 from megatrain.utils.files import file_digest
@@ -62,12 +64,15 @@ class PastRun:
         self._sources = identity["data"]
         self.settings = _with_data(stored_settings(identity["settings"]), moved_data)
         self._data = self._open(identity, newest)
+        self._stage_end = span_after(stages_in(self.settings.training), identity.get("stage_after", 0)).last
 
     def was_left_out(self, iteration: int) -> bool:
         states = [manifest.state["data"] for manifest in islice(self._manifests.values(), 1)]
         return any(first <= iteration <= last for state in states for first, last in state["skipped_ranges"])
 
     def samples(self, iteration: int) -> list[Sample]:
+        if self._stage_end is not None and iteration > self._stage_end:
+            raise InputError(f"the stage after iteration {self._stage_end} has not begun; ask again once it has")
         data_schedule = self._data_schedule()
         # From the nearest checkpoint, since a blend can only be followed sample by sample.
         start = next((each for each in map(_position, self._manifests.values()) if each.iteration < iteration), None)
@@ -100,7 +105,8 @@ class PastRun:
             raise InputError("this run's tokenizer will be in its first checkpoint; ask again once it has saved")
         source = recorded_source(identity)
         packs = source.keeps_documents_apart(settings.model.without_named_layers())
-        learner = Learner(tokenizer, source.architecture, packs)
+        past = PastText(self._sources, identity.get("earlier_lengths", []))
+        learner = Learner(tokenizer, source.architecture, packs, past=PastText() if has_epochs else past)
         data = in_the_runs_order(partial(open_data, settings, [None] * 3, learner, has_epochs, _unsaid), self._sources)
         if len(data.fingerprints) == len(self._sources) and has_fingerprints(data, self._sources):
             return data

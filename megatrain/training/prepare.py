@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from megatrain.config.options import Choice, agree, refuse_any
-from megatrain.config.resolve import Request, resolve, with_defaults
+from megatrain.config.resolve import Request, in_stage, resolve, with_defaults
 from megatrain.config.settings import (
     CheckpointSettings,
     DistillationSettings,
@@ -20,6 +20,7 @@ from megatrain.config.settings import (
     Settings,
     TrainingSettings,
 )
+from megatrain.config.stages import span_after, stages_of
 from megatrain.convert.sources import Source
 from megatrain.errors import InputError
 from megatrain.models.model_source import ModelSource
@@ -52,23 +53,28 @@ def prepare_run(
     world_size: int,
     say: Callable[[str], None],
     teacher: Source | None = None,
+    earlier: RunSpec | None = None,
 ) -> RunSpec:
-    """Return the run, with its precision and compiling still open: `speed.py` settles those.
+    """Return the run in the stage that it starts in, with its precision and compiling still open for `speed.py`.
+
+    Given an `earlier` stage, it returns the next, as if that began from the same `start_point`.
 
     `megatrain plan` prepares a run for a `world_size` of ranks that do not exist, and may give a `start_point` or a
     `teacher` whose weights are only described.
     """
     ranks = start_point.ranks
-    for notice in request.notices:
+    for notice in () if earlier else request.notices:
         say(notice)
     asked = start_point.completed(request, code.replaced_flags)
+    span = span_after(stages_of(asked.choices), earlier.last_iteration if earlier else start_point.iteration)
     if not teacher and (name := asked.section(DistillationSettings).teacher):
         teacher = open_teacher(name, start_point.checkpoint, ranks)
     resolver = partial(resolve, ranks=world_size, resumed=start_point.resumed_settings, base=start_point.base_settings)
     with ranks.together():
         code = code.completed(asked.choices)
         source = code.model_source(start_point.weights)
-        request = _with_stored_state(_with_dataloader_batch_size(asked, code.train_data), start_point)
+        request = _with_dataloader_batch_size(in_stage(asked, span.after), code.train_data)
+        request = _with_stored_state(_following(earlier, request) if earlier else request, start_point)
         settings = resolver(request)
         check_before_data(settings, request.choices, code, source, start_point)
         if teacher:
@@ -77,15 +83,39 @@ def prepare_run(
             say(f"warning: {warning}")
 
         learner = learner_of(settings, request.choices, source, start_point, teacher.model if teacher else None)
+        learner = replace(learner, tokenizer=earlier.data.tokenizer, adds_characters=False) if earlier else learner
         data = open_run_data(settings, request, code, learner, start_point.checkpoint, say)
         request = _with_lengths(request, settings, data, hardware.kind_of(ranks.device))
         settings = resolver(request, found=data.found_settings)
         benchmarks = _benchmarks(settings, source, data, start_point) if settings.benchmarks.eval_tasks else None
-        run_spec = RunSpec(asked, request, resolver, settings, code, source, start_point, data, teacher, benchmarks)
+        run_spec = RunSpec(
+            asked, request, resolver, settings, code, source, start_point, data, teacher, benchmarks, span
+        )
         check_with_data(run_spec, request.choices)
     if len(set(ranks.gather(tuple(each["fingerprint"] for each in data.fingerprints)))) > 1:
         raise InputError("the ranks see different data under the same name; give every host the same files")
     return run_spec
+
+
+def later_stages(run_spec: RunSpec, world_size: int, say: Callable[[str], None]) -> list[RunSpec]:
+    """Prepare each stage that follows, so that none turns out to be wrong only when the run has got there."""
+    stages = [run_spec]
+    while (last := stages[-1]).has_next_stage:
+        try:
+            stages.append(prepare_run(last.asked, last.code, last.start_point, world_size, say, last.teacher, last))
+        except InputError as error:
+            raise InputError(f"after iteration {last.last_iteration}: {error}") from None
+        first, model = run_spec.settings.model, stages[-1].settings.model
+        if not model.use_rotary_position_embeddings and model.max_position_embeddings != first.max_position_embeddings:
+            raise InputError("learned positions can't grow in a stage; give max_position_embeddings outside `stages`")
+    return stages[1:]
+
+
+def _following(earlier: RunSpec, request: Request) -> Request:
+    """Add what a stage will take from the checkpoint of the one before it."""
+    settings = earlier.settings
+    kept = {"global_batch_size": settings.training.global_batch_size, "vocab_size": earlier.data.vocab_size}
+    return with_defaults(request, "the stage before", **{name: value for name, value in kept.items() if value})
 
 
 def _with_dataloader_batch_size(request: Request, data: Any) -> Request:

@@ -14,10 +14,11 @@ from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.run_folder import FORMAT_VERSION, RunFolder
 from megatrain.checkpoint.stored_model import StoredModel
 from megatrain.config.model import ModelSettings
-from megatrain.config.options import flag_of
+from megatrain.config.options import Choices, flag_of
 from megatrain.config.resolve import Request, stored_values
-from megatrain.config.resuming import resumed
+from megatrain.config.resuming import Resumed, resumed
 from megatrain.config.settings import CheckpointSettings, FreezingSettings
+from megatrain.config.stages import ROTARY
 from megatrain.convert.loading import open_weights, with_base
 from megatrain.data.checksums import checksums_differ
 from megatrain.data.samples import probes_differ
@@ -27,11 +28,11 @@ from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 from megatrain.models.model_source import ModelSource
 from megatrain.storage.paths import path_of
+from megatrain.tasks.past_text import PastText
 from megatrain.training.lineage import check_start, record_start, starts_of
 
 # A cursor into the data means the same sample only while these stay as they were.
-_ORDER_SETTINGS = ["seed", "split", "seq_length"]
-_ROTARY = ("rope_", "yarn_", "window_rope_")
+_ORDER_SETTINGS = ["seed", "split"]
 _SHOWN_BY_SHAPES = {
     "num_layers",
     "ffn_hidden_size",
@@ -63,6 +64,10 @@ class StartPoint:
     named: Mapping[str, str] = field(default_factory=dict)  # `load` or `load_pretrained`, if that gave the weights
 
     @property
+    def iteration(self) -> int:
+        return self.checkpoint.manifest.iteration if self.checkpoint else 0
+
+    @property
     def resumed_settings(self) -> dict[str, Any] | None:
         return self.checkpoint.settings if self.checkpoint else None
 
@@ -90,19 +95,47 @@ class StartPoint:
 
     def completed(self, request: Request, objects: Collection[str] = ()) -> Request:
         """Return the request with the resumed run's flags, apart from those for which it has Python `objects`."""
+        if self.checkpoint is None and (length := request.choices.get("cooldown_iters")):
+            raise InputError(
+                f"{length} goes on from a checkpoint; name one with --load, and another folder with --save"
+            )
         if self.checkpoint is None or request.is_whole:
             return request
-        return resumed(request, self.checkpoint.manifest.run, self.checkpoint.name, objects)
+        run = self.checkpoint.manifest.run
+        return resumed(
+            request, Resumed(run, self.checkpoint.name, self.iteration, self._steps, self.is_in_place), objects
+        )
 
-    def check_model(self, source: ModelSource, settings: ModelSettings, loading: CheckpointSettings) -> None:
+    def past_text(self, seq_length: int, has_stages: bool) -> PastText:
+        """Return what the run has read, if it goes on with samples of this length."""
+        if self.checkpoint is None or self.checkpoint.manifest.run.get("by_epochs"):
+            return PastText()
+        manifest, before = self.checkpoint.manifest, self.checkpoint.settings["seq_length"]
+        lengths = manifest.run.get("earlier_lengths", [])
+        if before != seq_length and "cursors" in manifest.state["data"]:
+            ended = {"seq_length": before, "iteration": self.iteration, "cursors": manifest.state["data"]["cursors"]}
+            lengths = [*lengths, ended]
+        return PastText(manifest.run["data"], lengths, may_all_leave=has_stages or not self.is_in_place)
+
+    @property
+    def _steps(self) -> int:
+        return (
+            min(phase["schedule_steps"] for phase in self.checkpoint.manifest.state["phases"]) if self.checkpoint else 0
+        )
+
+    def check_model(
+        self, source: ModelSource, settings: ModelSettings, loading: CheckpointSettings, asked: Choices
+    ) -> None:
         """Refuse a model whose architecture is not that of the weights, even if their shapes agree."""
         before = self.weights.model_source.function_of(self.weights.model_settings) if self.weights else {}
         if not (self.weights and before and (now := source.function_of(settings))):
             return
         if settings.use_rotary_position_embeddings:  # no weight depends on it
             del now["max_position_embeddings"]
-        if self.pretrained:  # a new run may teach the model other frequencies, as for a longer context
-            now = {name: value for name, value in now.items() if not name.startswith(_ROTARY)}
+        # A model may learn other frequencies, as for a longer context. A resume must name them.
+        now = {
+            name: value for name, value in now.items() if name not in ROTARY or not (self.pretrained or name in asked)
+        }
         if self.pretrained and now["vocab_size"] > before["vocab_size"]:  # the embedding gains rows
             del now["vocab_size"]
         if self.pretrained and (loading.ignore_layers or loading.ignore_mismatched_layers):
@@ -149,7 +182,7 @@ class StartPoint:
         if self.checkpoint is None:
             return 0
         if resets and self._is_new("reset_lr_schedule", True):
-            return min(phase["schedule_steps"] for phase in self.checkpoint.manifest.state["phases"])
+            return self._steps
         return self.checkpoint.settings.get("lr_schedule_start", 0)
 
     def moments(self, settings: CheckpointSettings) -> Checkpoint | None:
@@ -167,13 +200,16 @@ class StartPoint:
             return "give the model that it was trained with, or start a new run with another --save"
         return "leave out the model's flags, or change its sizes with --ignore-mismatched-layers"
 
-    def check_data(self, fingerprints: list[dict[str, Any]], settings: dict[str, Any], has_epochs: bool) -> None:
+    def check_data(
+        self, fingerprints: list[dict[str, Any]], settings: dict[str, Any], has_epochs: bool, asked: Choices
+    ) -> None:
         if self.checkpoint is None:
             return
         folder = self.checkpoint.folder
         before = self.checkpoint.manifest.run["data"]
         # The batch size decides where epochs end.
-        fixed = [*_ORDER_SETTINGS, "global_batch_size"] if has_epochs else _ORDER_SETTINGS
+        fixed = [*_ORDER_SETTINGS, *(["global_batch_size"] if has_epochs else [])]
+        fixed += ["seq_length"] if has_epochs or "seq_length" not in asked else []  # a default is no wish to change it
         stored = self.checkpoint.settings
         problems = [_change(name, stored[name], settings[name]) for name in fixed if stored[name] != settings[name]]
         if len(before) > len(fingerprints):
@@ -194,7 +230,8 @@ class StartPoint:
                 f"{folder} can't be resumed, because its data has changed: {'; '.join(problems)}; repeat the data and "
                 f"flags that it was trained with, or start a new run with --load-pretrained {folder} and another --save"
             )
-        self._check_data_schedule([corpus["share"] for corpus in fingerprints], settings)
+        if "stages" not in asked:  # which begin where they must
+            self._check_data_schedule([corpus["share"] for corpus in fingerprints], settings)
 
     def _check_data_schedule(self, shares: list[float], settings: dict[str, Any]) -> None:
         assert self.checkpoint is not None

@@ -1,7 +1,7 @@
 """A run from start to end. Everything is checked before anything in the run folder is touched."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -39,6 +39,7 @@ class Result:
     best_iteration: int | None
     best_scores: dict[str, float] | None
     test_scores: dict[str, float] | None
+    goes_on: bool = field(default=False, repr=False)  # with its next stage
 
 
 def train(run_spec: RunSpec, job: Job) -> Result:
@@ -76,6 +77,7 @@ def _train(run_spec: RunSpec, job: Job, lifetime: Lifetime) -> Result:
             tokens_in=data.token_counter(),
             skipping=Skipping(guards.ignore_grad_norm or math.inf, parse_ranges(guards.skip_iterations)),
             names_in_base=bundle.names_in_base,
+            stage_end=run_spec.span.last,
         )
         with bundle.timers("restoring", on_host=True):
             _restore(trainer, run_spec.start_point, run_spec.settings.checkpoints)
@@ -94,14 +96,17 @@ def _train(run_spec: RunSpec, job: Job, lifetime: Lifetime) -> Result:
     if trainer.failure:
         raise trainer.failure
     progress, best = trainer.progress, scoring.best
-    line = closing_line(trainer, best, saved=checkpoints is not None)
+    is_between_stages = trainer.is_at_an_end and not trainer.is_complete
+    goes_on = is_between_stages and not ranks.any(trainer.stop_reason is not None)
+    line = closing_line(trainer, best, checkpoints is not None, goes_on)
     if trainer.is_complete:
         logger.record("end", iteration=progress.iteration)
-    else:
+    elif not goes_on:
         lifetime.end(line, trainer.stopping_rank)
     if not ranks.is_rehearsed:  # whose folder is about to go
         logger.say(line)
-    return Result(progress.iteration, progress.skipped_iterations, best.iteration, best.scores, scoring.test.scores)
+    scores = best.iteration, best.scores, scoring.test.scores
+    return Result(progress.iteration, progress.skipped_iterations, *scores, goes_on)
 
 
 def _batches(run_spec: RunSpec, sharder: BatchSharder) -> TrainingBatches | StreamBatches:

@@ -7,6 +7,7 @@ from typing import Any
 from megatrain.config.phases import resolve_phases
 from megatrain.config.resolve import Request
 from megatrain.config.settings import PhaseSettings, Settings
+from megatrain.config.stages import Span
 from megatrain.contracts import Phase, Task
 from megatrain.convert.sources import Source
 from megatrain.data.schedule import Position, samples_in_run
@@ -32,6 +33,22 @@ class RunSpec:
     data: RunData
     teacher: Source | None
     benchmarks: Benchmarks | None
+    span: Span  # of its stage
+
+    @property
+    def has_next_stage(self) -> bool:
+        return self.last_iteration < self.settings.training.train_iters
+
+    @property
+    def last_iteration(self) -> int:
+        """That of its stage."""
+        train_iters = self.settings.training.train_iters
+        return min(self.span.last or train_iters, train_iters)
+
+    @property
+    def settled_since(self) -> int:
+        """The iteration after which neither the stage nor the length has changed."""
+        return max([self.span.after, *(each["iteration"] for each in self.data.past.lengths)])
 
     @property
     def task(self) -> Task:
@@ -92,14 +109,15 @@ class RunSpec:
 
     @property
     def samples_by_source(self) -> list[float]:
-        """The samples that the whole run takes from each source, with those of its earlier blends and batch sizes."""
+        """The samples of each source by the end of this stage, with those of earlier blends and batch sizes."""
         schedule = self.data.data_schedule(self.settings.training)
         manifest = self.start_point.checkpoint.manifest if self.start_point.checkpoint else None
         position = Position(manifest.iteration, manifest.state["data"]["cursors"]) if manifest else Position(0, [])
-        return schedule.samples_by_the_end(position, self.settings.training.train_iters)
+        return schedule.samples_by_the_end(position, self.last_iteration)
 
     @property
     def passes(self) -> list[float]:
-        """How often the whole run passes over each source."""
-        pairs = zip(self.samples_by_source, self.data.training.sources, strict=True)
-        return [samples / len(source) for samples, source in pairs]
+        """How often the run has passed over each source by then."""
+        length = self.data.tokens_per_sample or 1
+        pairs = enumerate(zip(self.samples_by_source, self.data.training.sources, strict=True))
+        return [self.data.past.tokens_in(taken, length, number) / length / len(own) for number, (taken, own) in pairs]

@@ -112,7 +112,9 @@ def _length(run_spec: RunSpec) -> str:
         return f"{training.train_iters:,} iterations, {epochs:.3g} x {size:,} examples"
     samples = round(sum(run_spec.samples_by_source))
     most = "up to " if len(data.training.sources) > 1 else ""
-    amount = f"{samples * data.tokens_per_sample:,} tokens" if data.tokens_per_sample else f"{samples:,} examples"
+    amount = f"{data.token_counter()(samples):,} tokens" if data.tokens_per_sample else f"{samples:,} examples"
+    if run_spec.has_next_stage:
+        amount = f"of which this stage ends at {run_spec.last_iteration:,}, after {amount}"
     return f"{training.train_iters:,} iterations, {amount}, {most}{max(run_spec.passes):,.2f} passes over the data"
 
 
@@ -139,6 +141,10 @@ def _optimizer(spec: PhaseSpec) -> str:
 
 
 def _rate(schedule: ScheduleSettings, users: DeepSpeedJson) -> str:
+    if schedule.cooldown_iters and schedule.cooldown_start >= schedule.lr_schedule_start:
+        final = schedule.min_lr if schedule.cooldown_lr is None else schedule.cooldown_lr
+        fall = f"{schedule.lr_wsd_decay_style} to {final:g}"
+        return f"a cool-down of {schedule.cooldown_iters:,} steps from that of step {schedule.cooldown_start:,}, {fall}"
     return _listed(
         f"{schedule.lr:g} after {schedule.lr_warmup_iters} warm-up steps",
         f"{users.scheduler['type']} of {users.name}" if users.scheduler else schedule.lr_decay_style,
@@ -177,10 +183,12 @@ def _shown(value: Any) -> str:
     return " ".join(map(str, value)) or "None" if isinstance(value, list) else str(value)
 
 
-def closing_line(trainer: Trainer, best: BestModel, saved: bool) -> str:
+def closing_line(trainer: Trainer, best: BestModel, saved: bool, goes_on: bool) -> str:
     progress = trainer.progress
     parts = [f"done at iteration {progress.iteration}"]
-    if not trainer.is_complete:
+    if goes_on:
+        parts = [f"the stage ends at iteration {progress.iteration}"]
+    elif not trainer.is_complete:
         parts = [f"stopped at iteration {progress.iteration} ({trainer.stop_reason})"]
         if saved:
             parts.append("the same command goes on from here")

@@ -101,13 +101,13 @@ class Skipping:
 
 @dataclass(frozen=True)
 class Interval:
-    """Ends every so many iterations, every so many epochs, or both, and with the run."""
+    """Ends every so many iterations, every so many epochs, or both, and with the run and each of its stages."""
 
     iterations: int | None = None
     epochs: int | None = None
 
     def ends_at(self, trainer: "Trainer") -> bool:
-        return trainer.is_complete or self.recurs_at(trainer)
+        return trainer.is_at_an_end or self.recurs_at(trainer)
 
     def recurs_at(self, trainer: "Trainer") -> bool:
         """Return whether it would end with this iteration in a longer run too."""
@@ -133,6 +133,7 @@ class Trainer:
     tokens_in: Callable[[int], int]  # so many of the run's samples; 0 if they are not text
     skipping: Skipping
     names_in_base: Collection[str] = ()  # the frozen tensors that checkpoints leave out
+    stage_end: int | None = None  # the iteration after which the run goes on with other settings, and another trainer
     progress: Progress = field(default_factory=Progress)
     own_batches: Sequence[Batch] = ()  # this rank's in the last step, on the host
     stop_reason: str | None = None
@@ -214,11 +215,15 @@ class Trainer:
                 reasons = self.ranks.gather(self.stop_reason)
                 self.stop_reason = next(filter(None, reasons))
                 self.stopping_rank = None if all(reasons) else reasons.index(self.stop_reason)
-        return self.is_complete or is_stopping
+        return self.is_at_an_end or is_stopping
 
     def is_at(self, interval: int | None) -> bool:
-        """Return whether this iteration ends an interval. The run's last ends them all."""
-        return self.is_complete or (interval is not None and self.progress.iteration % interval == 0)
+        """Return whether this iteration ends an interval. The last of a run or a stage ends them all."""
+        return self.is_at_an_end or (interval is not None and self.progress.iteration % interval == 0)
+
+    @property
+    def is_at_an_end(self) -> bool:
+        return self.is_complete or self.progress.iteration == self.stage_end
 
     @property
     def is_complete(self) -> bool:

@@ -14,7 +14,7 @@ from megatrain.errors import InputError
 from megatrain.utils.wording import counted
 
 # These would end a trial early, touch the user's folders, or make it long.
-_IGNORED = {*options_with("control"), *OF_SCORES, "gradient_accumulation_steps", "valid_data", "test_data"}
+_IGNORED = {*options_with("control"), *OF_SCORES, "gradient_accumulation_steps", "valid_data", "test_data", "stages"}
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
 _NORM_LEEWAY = 10  # a gradient's norm rounds more than a loss does
 

@@ -70,16 +70,15 @@ def test_samples_prints_what_each_iteration_trained_on_through_every_change(corp
     assert main(["samples", str(run), "--iteration", "1"]) == 0
     assert f"sample 3: {corpus}, document" in capsys.readouterr().out
     assert main(["samples", str(run), "--iteration", "10"]) == 2
-    assert main(["samples", str(run), "--iteration", "1", "--data-path", str(corpus)]) == 2
+    write_documents(tmp_path / "third.jsonl", ["a cat"] * 60)
+    assert main(["samples", str(run), "--iteration", "1", "--data-path", str(tmp_path / "third.jsonl")]) == 2
     assert "not the data that the run was trained on" in capsys.readouterr().err
 
 
-def test_the_same_blend_in_other_words_is_no_change_and_a_source_cannot_be_dropped(corpus, other, tmp_path):
+def test_the_same_blend_in_other_words_is_no_change(corpus, other, tmp_path):
     whole = train([3, corpus, 1, other])
     train([3, corpus, 1, other], save=tmp_path / "run", exit_interval=3)
-    with pytest.raises(InputError, match="a weight of 0 stops drawing from one"):
-        train(corpus, save=tmp_path / "run")
-    assert train([0.75, corpus, 0.25, other], save=tmp_path / "run").steps == whole.steps[3:]
+    assert train([0.25, other, 0.75, corpus], save=tmp_path / "run").steps == whole.steps[3:]
 
 
 def test_a_longer_run_and_a_new_schedule_are_followed_and_logged(corpus, tmp_path, capsys):

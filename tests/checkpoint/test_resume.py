@@ -193,7 +193,7 @@ def run(_saved, tmp_path):
         ({"tokenizer": "byte"}, "not the char tokenizer"),
         ({"seed": 5}, "--seed was 1234, and is now 5"),
         ({"split": "70,20,10"}, "--split was 80,10,10"),
-        ({"seq_length": 8}, "--seq-length was 15"),
+        ({"seq_length": 16}, "longer than --max-position-embeddings 15"),
         ({"micro_batch_size": 3, "global_batch_size": None}, "the resumed run's global batch of 8 is not a multiple"),
     ],
 )

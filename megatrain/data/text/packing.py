@@ -5,13 +5,14 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, chain, islice, pairwise
 
 import numpy as np
 
 from megatrain.config.settings import DataSettings
-from megatrain.data.samples import permute, shuffled_index
+from megatrain.data.samples import permute
 from megatrain.data.text.corpus import Corpus
+from megatrain.data.text.cutting import EarlierLength, Epochs
 from megatrain.errors import InputError
 from megatrain.utils.seeds import derive_seed
 
@@ -19,6 +20,7 @@ SPLIT_NAMES = ("training", "validation", "test")
 
 NO_LABEL = -100  # torch's ignore_index
 _DOCUMENTS_AT_ONCE = 2**16  # the shuffle's working arrays then stay in the cache
+_Part = tuple[int, tuple[int, int]]  # a run of tokens that a sample takes from, and the span that it takes
 
 
 @dataclass(frozen=True)
@@ -102,17 +104,26 @@ class PackedSamples:
     validation, the documents keep their order and the last sample is padded, so that every token counts once.
     """
 
-    def __init__(self, split: Split, settings: DataSettings, vocab_size: int, seed: int | None) -> None:
+    def __init__(
+        self,
+        split: Split,
+        settings: DataSettings,
+        vocab_size: int,
+        seed: int | None,
+        earlier_lengths: Sequence[EarlierLength] = (),
+    ) -> None:
         self._split, self._settings, self._vocab_size, self._seed = split, settings, vocab_size, seed
         self._labels = split.token_count - 1
-        self._count, self._spare = divmod(self._labels, settings.seq_length)
+        self._count, spare = divmod(self._labels, settings.seq_length)
         if seed is None:
-            self._count += self._spare > 0
+            self._count += spare > 0
         elif not self._count:
             raise InputError(
                 f"the training split of {split.corpus.name} has {split.token_count:,} tokens, too few for one sample "
                 f"of --seq-length {settings.seq_length}; use {self._labels} or less, or more data"
             )
+        labels = self._labels if seed is not None else self._count * settings.seq_length
+        self._epochs = Epochs(labels, settings.seq_length, seed or 0, earlier_lengths)
         self._layout = lru_cache(maxsize=1)(self._lay_out)
 
     def __len__(self) -> int:
@@ -128,21 +139,28 @@ class PackedSamples:
     def samples(self, positions: Sequence[int]) -> list[dict[str, np.ndarray]]:
         """Return several samples, whose tokens are all fetched at once."""
         self._split.corpus.dataset.check_unchanged()
-        spans = [[span for _, span in self._parts(position)] for position in positions]
-        parts = iter(self._split.corpus.dataset.read([span for own in spans for span in own]))
-        return [self._pack(list(islice(parts, len(own)))) for own in spans]
+        found = [self._passages(position) for position in positions]
+        spans = [span for _, passages in found for passage in passages for _, span in passage]
+        parts = iter(self._split.corpus.dataset.read(spans))
+        return [self._pack([list(islice(parts, len(each))) for each in passages], length) for length, passages in found]
 
     def excerpts(self, position: int) -> list[tuple[int, int, np.ndarray]]:
         """Return a sample's parts, each as its document's number, its offset in the corpus and its tokens."""
         read = self._split.corpus.dataset.read
-        return [(self._split.document_of(run), span[0], read([span])[0]) for run, span in self._parts(position)]
+        parts = chain(*self._passages(position)[1])
+        return [(self._split.document_of(run), span[0], read([span])[0]) for run, span in parts]
 
-    def _parts(self, position: int) -> Iterator[tuple[int, tuple[int, int]]]:
-        """Yield each run of tokens that a sample takes from, and the span that it takes."""
-        epoch, index = shuffled_index(position, self._count, self._seed or 0)
-        order, ends, shift = self._layout(epoch)
-        start = shift + index * self._settings.seq_length
-        stop = min(start + self._settings.seq_length, self._labels) + 1
+    def _passages(self, position: int) -> tuple[int, list[list[_Part]]]:
+        """Return a sample's length and its unbroken passages. It has one, unless it is of what another length left."""
+        cutting, place = self._epochs.find(position)
+        shift = 0
+        if self._seed is not None:  # so that the tokens which no whole sample takes are others in each epoch
+            shift = derive_seed(self._seed, "shift", cutting.epoch) % (self._labels - cutting.first.labels + 1)
+        spans = [(shift + span.start, min(shift + span.stop, self._labels) + 1) for span in cutting.spans_of(place)]
+        return cutting.length, [list(self._parts(cutting.epoch, *span)) for span in spans]
+
+    def _parts(self, epoch: int, start: int, stop: int) -> Iterator[_Part]:
+        order, ends = self._layout(epoch)
         while start < stop:
             place = int(np.searchsorted(ends, start, side="right"))
             run = int(order[place])
@@ -151,10 +169,9 @@ class PackedSamples:
             yield run, (first, first + end - start)
             start = end
 
-    def _lay_out(self, epoch: int) -> tuple[np.ndarray, np.ndarray, int]:
-        """Return the order of the documents, where each ends, and where the first sample starts."""
+    def _lay_out(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the order of the documents, and where each ends."""
         count = len(self._split.lengths)
-        shift = 0
         order = np.arange(count, dtype=np.min_scalar_type(count))
         ends = np.empty(count, np.int64)
         for first in range(0, count, _DOCUMENTS_AT_ONCE):
@@ -162,16 +179,24 @@ class PackedSamples:
             if self._seed is not None:
                 order[part] = permute(order[part], count, derive_seed(self._seed, "documents", epoch))
             ends[part] = self._split.lengths[order[part]]
-        if self._seed is not None:
-            shift = derive_seed(self._seed, "shift", epoch) % (self._spare + 1)
-        return order, np.cumsum(ends, out=ends), shift
+        return order, np.cumsum(ends, out=ends)
 
-    def _pack(self, parts: list[np.ndarray]) -> dict[str, np.ndarray]:
+    def _pack(self, passages: list[list[np.ndarray]], length: int) -> dict[str, np.ndarray]:
+        """Join the passages, each as documents of its own, and pad them to the length."""
+        firsts = accumulate(map(len, passages), initial=0)
+        each = [self._passage(parts, first) for parts, first in zip(passages, firsts, strict=False)]
+        sample = each[0] if len(each) == 1 else {name: np.concatenate([own[name] for own in each]) for name in each[0]}
+        if missing := length - len(sample["tokens"]):
+            for name, values in sample.items():
+                sample[name] = np.pad(values, (0, missing), constant_values=NO_LABEL if name == "labels" else 0)
+        return sample
+
+    def _passage(self, parts: list[np.ndarray], first_document: int) -> dict[str, np.ndarray]:
         settings = self._settings
         sizes = [len(part) for part in parts]
         ids = np.concatenate(parts, dtype=np.int64)
         self._split.corpus.check_ids(ids, self._vocab_size)
-        documents = np.repeat(np.arange(len(parts)), sizes)
+        documents = np.repeat(first_document + np.arange(len(parts)), sizes)
 
         sample = {"tokens": ids[:-1], "labels": ids[1:].copy()}
         if settings.eod_mask_loss:
@@ -180,7 +205,4 @@ class PackedSamples:
             sample["positions"] = np.concatenate([np.arange(size) for size in sizes])[:-1]
         if settings.reset_attention_mask:
             sample["documents"] = documents[:-1]
-        if missing := settings.seq_length - len(sample["tokens"]):
-            for name, values in sample.items():
-                sample[name] = np.pad(values, (0, missing), constant_values=NO_LABEL if name == "labels" else 0)
         return sample

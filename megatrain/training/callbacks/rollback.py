@@ -19,7 +19,9 @@ _LEAD = 5  # iterations: the step that does the harm comes before the loss that 
 
 
 class Rollback(Callback):
-    def __init__(self, checkpoints: CheckpointManager, settings: GuardSettings) -> None:
+    def __init__(self, checkpoints: CheckpointManager, settings: GuardSettings, earliest: int) -> None:
+        """It goes back no further than `earliest`, before which the run had other settings."""
+        self._earliest = earliest
         self._checkpoints = checkpoints
         self._settings = settings
         self._spike = Spike()
@@ -27,7 +29,11 @@ class Rollback(Callback):
 
     def known_good(self, trainer: Trainer) -> int:
         """Return the last iteration that no spike, begun or yet to begin, will be blamed on."""
-        return max(0, (self._spike.began or trainer.progress.iteration + 1) - _LEAD - 1)
+        return max(self._earliest, (self._spike.began or trainer.progress.iteration + 1) - _LEAD - 1)
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        if trainer.progress.iteration == self._earliest:
+            self._spike = Spike()
 
     def on_iteration_end(self, trainer: Trainer, result: StepResult) -> None:
         if trainer.batches.has_just_changed and not self._spike.began:  # the loss may rightly find another level

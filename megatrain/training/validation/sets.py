@@ -22,6 +22,7 @@ class ScoredSet:
         self.batches = batches = held_out.batches(context.sharder)
         self._context = context
         self._parts: dict[str, Any] = batches.by_corpus() if isinstance(batches, EvaluationBatches) else {"": batches}
+        self._apart = {name: ScoredSet(each, context, tokenizer) for name, each in held_out.apart.items()}
 
     def score(self) -> Evaluation:
         """Return the task's scores of a whole set, or the loss of a sampled one. All ranks call this."""
@@ -37,6 +38,7 @@ class ScoredSet:
             for name, scores, size in zip(self._parts, each, self._sizes, strict=False)
             if name
         }
+        corpora |= {name: each.score().scores for name, each in self._apart.items()}
         bits = _bits(evaluation.scores, *map(sum, zip(*self._sizes, strict=True)))
         return Evaluation(evaluation.scores | bits, evaluation.predictions, corpora)
 
