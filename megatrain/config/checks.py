@@ -231,6 +231,8 @@ def _check_communication(settings: Settings, deepspeed: DeepSpeedJson, ranks: in
 
 def _check_reports(settings: Settings, asked: Choices, ranks: int) -> None:
     reports = settings.reports
+    if not settings.guards.qk_clip:
+        refuse_any(asked, ["qk_clip_threshold"], "has no effect without --qk-clip; add that")
     if not reports.wandb_project:
         refuse_any(asked, ["wandb_exp_name", "wandb_entity", "wandb_save_dir"], "needs a project; add --wandb-project")
     elif find_spec("wandb") is None:

@@ -412,6 +412,9 @@ class ReportSettings:
     """Logging and validation"""
 
     log_interval: int = _neutral(100, "Iterations between log lines.", least=1)
+    log_layer_stats: bool = _neutral(
+        False, "Record each layer's norms, the size of its output and its largest attention logit at each log line."
+    )
     eval_interval: int = option(
         1000, "Iterations between validations; the last has one too. Finetuning has these only if it is given.", least=1
     )
@@ -542,6 +545,8 @@ class GuardSettings:
     """Bad numbers and hangs"""
 
     ignore_grad_norm: float = option(0.0, "Skip an iteration whose gradient norm is above this; 0 is off.", least=0)
+    qk_clip: bool = option(False, "After each step, shrink the queries and keys of heads whose logits are too large.")
+    qk_clip_threshold: float = option(100.0, "The largest attention logit that it leaves alone.", above=0)
     max_skipped_in_a_row: int = _neutral(25, "Save and fail after this many skips in a row; 0 is never.", least=0)
     max_rollbacks: int = _control(0, "Times that the run may roll back from a loss spike; 0 is off.", least=0)
     spike_threshold: float = _control(

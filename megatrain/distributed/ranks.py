@@ -92,6 +92,14 @@ class Ranks:
             dist.all_reduce(totals, group=self.control_group)
             return totals.tolist()
 
+    def max(self, values: Sequence[Tensor | float]) -> list[float]:
+        """Return the largest of each value over the ranks."""
+        largest = self._vector(values)
+        if self.size > 1:
+            with self.waiting[-1](on_host=False):
+                dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.control_group)
+        return largest.tolist()
+
     def sum_each(self, parts: Mapping[str, Sequence[Tensor | float]]) -> dict[str, list[float]]:
         """Return the `sum` of each part, from a single collective."""
         totals = iter(self.sum([value for part in parts.values() for value in part]))

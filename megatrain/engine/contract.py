@@ -11,6 +11,7 @@ from torch import nn
 from megatrain.contracts import Batch, MicroBatch, Piece, TensorSource
 from megatrain.distributed.votes import Votes
 from megatrain.engine.balancing.contract import ExpertLoad
+from megatrain.engine.health.stats import LayerStats
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Inference(Protocol):
 
 
 class Engine(Inference, Protocol):
+    layer_stats: LayerStats | None
+
     def run(self, micro_batches: Sequence[MicroBatch], accept: Callable[[float], bool], votes: Votes) -> StepResult:
         """Take the passes of a whole iteration, and then the step, if `accept` passes the global gradient norm.
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
@@ -102,6 +103,7 @@ class StepArgs:
     unscale: float  # turns DeepSpeed's gradient into the loss's
     accept: Callable[[float], bool]
     measure: Callable[[], float]  # the global norm of DeepSpeed's gradient
+    around_update: Callable[[Sequence[Tensor]], AbstractContextManager[Any]] = nullcontext  # is given the masters
     norm: float | None = None
     accepted: bool = False
 
@@ -132,10 +134,14 @@ class GuardedOptimizer(torch.optim.Optimizer):
             norm = step_args.measure() * step_args.unscale
             step_args.norm = norm if norm >= 0 else math.inf  # NaN, or the -1 that DeepSpeed puts for it
             step_args.accepted = step_args.accept(step_args.norm)
-        if not step_args.accepted:
-            return
-        factor = step_args.unscale * (min(1.0, self._clip / (step_args.norm + 1e-6)) if self._clip else 1.0)
-        gradients = self.gradients()
+        masters = [master for group in self.param_groups for master in group["params"]]
+        gradients = self.gradients() if step_args.accepted else []
+        with step_args.around_update(masters):
+            if step_args.accepted:
+                self._update(gradients, step_args, step_args.norm)
+
+    def _update(self, gradients: list[Tensor], step_args: StepArgs, norm: float) -> None:
+        factor = step_args.unscale * (min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0)
         if factor != 1 and gradients:
             torch_private.foreach_mul_(gradients, factor)
         if most := self._largest_element:

@@ -15,6 +15,8 @@ from megatrain.data.samples import seed_generators
 from megatrain.distributed.ranks import is_shared
 from megatrain.distributed.votes import Votes
 from megatrain.engine.contract import StepResult
+from megatrain.engine.health.qk_clip import QkClip
+from megatrain.engine.health.stats import LayerStats
 from megatrain.engine.objective import Means, by_name, scores_of_parts
 from megatrain.engine.shards import Buffers, NamedTensors, whole_shards
 from megatrain.engine.stepper import Stepper
@@ -32,9 +34,23 @@ class PhasedEngine:
         self._placement = placement
         self._buffers = Buffers(model, placement.mesh)
         self._is_evaluating = False
+        self.layer_stats: LayerStats | None = None
         taken = {name for stepper in steppers for name in stepper.parameters}
         rest = {name: parameter for name, parameter in model.named_parameters() if name not in taken}  # all frozen
         self._tensors = [*(stepper.tensors for stepper in steppers), NamedTensors(whole_shards(rest), placement)]
+
+    def measure_layers(self) -> None:
+        """Set `layer_stats` up. Every rank must call it."""
+        shards = [shard for stepper in self._steppers for shard in stepper.measured]
+        self.layer_stats = LayerStats(self._model, shards, self._placement.mesh)
+        for stepper in self._steppers:
+            stepper.observers.insert(0, self.layer_stats)  # outermost, so that it sees what the others change
+
+    def clip_logits(self, threshold: float) -> None:
+        for stepper in self._steppers:
+            stepper.observers.append(
+                QkClip(self._model, {*stepper.trainable.values()}, self._placement.mesh, threshold)
+            )
 
     def run(self, micro_batches: Sequence[MicroBatch], accept: Callable[[float], bool], votes: Votes) -> StepResult:
         """Run one iteration of each phase.

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -16,6 +16,7 @@ from megatrain.contracts import MicroBatch, Phase
 from megatrain.data.samples import seed_generators
 from megatrain.distributed.votes import Votes
 from megatrain.engine.contract import StepResult
+from megatrain.engine.health.contract import Observer
 from megatrain.engine.norms import squared_norm_of
 from megatrain.engine.objective import Objective
 from megatrain.engine.optimizer import GuardedOptimizer, ParamGroups, StepArgs
@@ -69,6 +70,7 @@ class Stepper(ABC):
         self.schedule = spec.schedule
         self.parameters = spec.parameters
         self.monitor: Monitor | None = None
+        self.observers: list[Observer] = []
         self.objective = Objective(self.phase, placement, spec.router_loss_weight)
         self.trainable = {parameter: name for name, parameter in self.parameters.items() if parameter.requires_grad}
         self._balancing = self.objective.balancing
@@ -91,7 +93,8 @@ class Stepper(ABC):
     def _register_shards(self, shards: list[Shard]) -> None:
         own = self._spec
         own.groups.adopt(shards)
-        self._measured = list(filter(self._counts_in_the_norm, shards))
+        self._shard_list = shards
+        self.measured = list(filter(self._counts_in_the_norm, shards))
         self.tensors = NamedTensors(
             shards, self._placement, own.groups.moments, keeps_averages=own.settings.ema_decay > 0
         )
@@ -137,6 +140,8 @@ class Stepper(ABC):
         self._around_backward = around_backward
         self._passes(micro_batches)
         with self._timing("optimizer"):
+            for observer in self.observers:
+                observer.after_passes()
             result = self._step(accept, votes)
             if self.monitor:
                 self.monitor.write(result, self.objective.examples, has_loss_scale=self._loss_scale is not None)
@@ -199,7 +204,9 @@ class Stepper(ABC):
                 backward(self._forward(batch), batch)
 
     def _forward(self, batch: MicroBatch) -> Tensor:
-        with self._timing("forward"):
+        with self._timing("forward"), ExitStack() as watching:
+            for observer in self.observers if batch.examples else ():
+                watching.enter_context(observer.around_pass(batch))
             seed_generators(batch.seed, self._mesh.world.device)
             return self.call(batch)
 
@@ -221,7 +228,7 @@ class Stepper(ABC):
             {
                 "losses": self.objective.own_sums(),
                 "experts": self._balancing.own_sums(),
-                "squared norm": [] if self._norm_in_step else [squared_norm_of(self._gradients_of(self._measured))],
+                "squared norm": [] if self._norm_in_step else [squared_norm_of(self._gradients_of(self.measured))],
                 "order": self._order.take_checksums() if self._order else [],
                 "unreached": [len(self.trainable.keys() - self._reached)],
                 "votes": votes.cast(),
@@ -240,6 +247,8 @@ class Stepper(ABC):
         scale = self.scale
         unscale = means.correction / scale / self._gradient_divisor
         step_args = StepArgs(lr, unscale, lambda norm: math.isfinite(means.loss) and accept(norm), measure)
+        if self.observers:
+            step_args.around_update = partial(self._observing_update, step_args, idle)
         self._optimizer.step_args = step_args
         with self.tensors.leaving_unchanged(idle):
             self._apply(step_args)
@@ -271,6 +280,15 @@ class Stepper(ABC):
             terms=means.terms,
             metrics=means.metrics,
         )
+
+    @contextmanager
+    def _observing_update(self, step_args: StepArgs, idle: set[str], masters: Sequence[Tensor]) -> Iterator[None]:
+        stepped = {master for master in masters if master.grad is not None}
+        shards = [shard for shard in self._shard_list if shard.master in stepped and shard.name not in idle]
+        with ExitStack() as watching:
+            for observer in self.observers:
+                watching.enter_context(observer.around_update(shards, step_args.unscale, step_args.accepted))
+            yield
 
     def _counts_in_the_norm(self, shard: Shard) -> bool:
         """Return whether this rank measures a shard. Over all ranks, each element is counted once."""

@@ -12,4 +12,5 @@ class Finding:
     advice: str
     rank: int | None = None
     iteration: int | None = None  # at which it began
+    layer: str | None = None
     speedup: float | None = None  # how many times as fast the run would have been without it, while it lasted

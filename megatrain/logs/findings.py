@@ -13,6 +13,7 @@ from megatrain.logs import nesting
 from megatrain.logs.ending import Ending, failure_of
 from megatrain.logs.finding import Finding
 from megatrain.logs.history import History
+from megatrain.logs.layers import layer_findings
 from megatrain.logs.learning import DATA_SETTINGS, learning_finding
 from megatrain.logs.slowness import LOOK_AT_THE_HOST, READ_FASTER, slowness_findings
 from megatrain.logs.summary import Summary
@@ -24,7 +25,7 @@ _BLOCK = 8  # records whose median is the loss that the next ones are judged aga
 
 
 def findings_of(history: History, summary: Summary, ending: Ending) -> list[Finding]:
-    """Return the run's findings: a failure that ended it, any about what it learns, and then the costliest first."""
+    """Return the run's findings: a failure, any about its learning or its layers, and then the costliest first."""
     failure = failure_of(ending)
     if history.log.is_empty:
         return [*filter(None, [failure])]
@@ -34,7 +35,8 @@ def findings_of(history: History, summary: Summary, ending: Ending) -> list[Find
     found = list(filter(None, (test(history, summary) for test in _TESTS)))
     if (causes := slowness_findings(history)) is not None:
         found = [*causes, *(finding for finding in found if not _is_explained(finding, causes))]
-    return [*filter(None, [failure, learning]), *sorted(found, key=lambda finding: -finding.seconds_lost)]
+    layers = layer_findings(history.log.layers, history.log.settings)
+    return [*filter(None, [failure, learning]), *layers, *sorted(found, key=lambda finding: -finding.seconds_lost)]
 
 
 def _is_explained(finding: Finding, causes: list[Finding]) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from megatrain.logs.layers import LayerHistory
 from megatrain.logs.rank_history import RankHistory
 from megatrain.logs.signs import Signs
 
@@ -153,6 +154,7 @@ class Log:
     epochs: ColumnStore = field(default_factory=ColumnStore)
     pauses: ColumnStore = field(default_factory=ColumnStore)  # the milliseconds of each `evaluation` or `saving`
     starts: list[Start] = field(default_factory=list)
+    layers: LayerHistory = field(default_factory=LayerHistory)
     ranks: RankHistory | None = None  # from a run folder
     launches: list[Launch] = field(default_factory=list)
     signs: Signs = field(default_factory=Signs)  # of the last job's end
@@ -176,6 +178,7 @@ class Log:
         start = Start(len(self.train), int(min(iteration, 2**53)), is_rollback, len(self.scores))
         self.not_finite = None
         self.forget_ending()
+        self.layers.undo_after(iteration)
         if start not in self.starts[-1:]:
             self.starts.append(start)
 

@@ -4,7 +4,7 @@ import base64
 import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import chain, cycle
 
 import jinja2
 from matplotlib import rc_context
@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from megatrain.logs import text
-from megatrain.logs.rank_maps import rank_maps
+from megatrain.logs.maps import layer_maps, rank_maps
 from megatrain.logs.report import Comparison, Report
 from megatrain.logs.scores import Curve, score_names
 from megatrain.utils.wording import duration, printable
@@ -110,10 +110,10 @@ def _chart(title: str, curves: dict[str, Curve]) -> Chart:
 
 def _maps(reports: Sequence[Report]) -> Iterator[Chart]:
     for letter, report in text.lettered(reports):
-        if (ranks := report.history.log.ranks) and len(ranks.places.hosts) > 1:
-            run = f"{letter}: " if len(reports) > 1 else ""
-            for title, figure in rank_maps(ranks):
-                yield Chart(run + title, _encoded(figure), [])
+        ranks, layers = report.history.log.ranks, report.history.log.layers
+        of_ranks = rank_maps(ranks) if ranks and len(ranks.places.hosts) > 1 else ()
+        for title, figure in chain(of_ranks, layer_maps(layers) if layers else ()):
+            yield Chart(f"{letter}: {title}" if len(reports) > 1 else title, _encoded(figure), [])
 
 
 def _encoded(figure: Figure) -> str:

@@ -33,6 +33,8 @@ def add_record(log: Log, line: bytes) -> None:
         log.dialect = "megatrain"
         log.has_phases |= "phases" in record
         log.train.begin(keys, values)
+        if "layers" in record:
+            log.layers.add(int(iteration), record["layers"])
     elif event in ("resume", "rollback"):
         log.ended_at = None
         log.announce_start(iteration, event == "rollback")

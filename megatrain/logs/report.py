@@ -177,6 +177,7 @@ def _facts(report: Report) -> dict[str, Any]:
         "timers": timers,
         "findings": [asdict(finding) for finding in report.findings],
         "ranks": list(_ranks(log.ranks)) if log.ranks else [],
+        "layers": log.layers.latest(),
         "validations": [{"event": "validation", **record} for record in latest_scores(log, log.validations)],
         "epochs": [{"event": "epoch", **record} for record in latest_scores(log, log.epochs)],
     }

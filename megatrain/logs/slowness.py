@@ -85,7 +85,9 @@ def _finding(cause: _Cause, episode: Episode, rank: int | None, more: str = "") 
         f"{when}, an iteration of {episode.iteration_ms:,.1f} ms waits {episode.ms:,.1f} ms {cause.waiting}.{more} "
         f"Without that it would take {without:,.1f} ms, which is {speedup:.2f} times as fast."
     )
-    return Finding(cause.kind, cause.title, episode.seconds, evidence, cause.advice, rank, episode.first, speedup)
+    return Finding(
+        cause.kind, cause.title, episode.seconds, evidence, cause.advice, rank, episode.first, speedup=speedup
+    )
 
 
 def _from_a_cause(name: str, history: History, among: np.ndarray, ranks: RankHistory) -> Finding | None:

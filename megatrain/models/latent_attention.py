@@ -22,6 +22,7 @@ class LatentAttention(nn.Module):
         heads = settings.num_attention_heads
         self.value_size = settings.v_head_dim
         self._key_parts = [settings.qk_head_dim, settings.qk_pos_emb_head_dim]
+        self.query_head_size = sum(self._key_parts)
         self._latent_parts = [settings.kv_lora_rank, settings.qk_pos_emb_head_dim]
         self._is_interleaved = settings.rotary_interleaved
         self._padded_size = settings.padded_head_size
@@ -35,7 +36,7 @@ class LatentAttention(nn.Module):
         self.out = Linear(heads * self.value_size, width, bias=False)
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
-        queries = self.query_up(self.query_norm(self.query_down(x))).unflatten(-1, (-1, sum(self._key_parts)))
+        queries = self.query_up(self.query_norm(self.query_down(x))).unflatten(-1, (-1, self.query_head_size))
         latent, shared = self.key_value_down(x).split(self._latent_parts, dim=-1)
         sizes = [self._key_parts[0], self.value_size]
         keys, values = self.key_value_up(self.key_value_norm(latent)).unflatten(-1, (-1, sum(sizes))).split(sizes, -1)

@@ -109,6 +109,11 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
             steppers.append(backend.stepper(spec, placement, timers))
             closing.callback(steppers[-1].close)
         engine = PhasedEngine(model, steppers, placement)
+        if settings.reports.log_layer_stats:
+            engine.measure_layers()
+        if settings.guards.qk_clip:
+            with ranks.together():
+                engine.clip_logits(settings.guards.qk_clip_threshold)
 
         # Each tensor comes from the stored weights if they have it, and else is initialised.
         initial = WarmStart(updates, initial, updates.names)

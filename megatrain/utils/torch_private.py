@@ -26,6 +26,7 @@ tree_map = _pytree.tree_map
 tree_map_only = _pytree.tree_map_only
 
 foreach_copy_ = torch._foreach_copy_
+foreach_sub_ = torch._foreach_sub_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm

@@ -34,6 +34,8 @@ def test_a_dense_model_waits_once_in_an_iteration(corpus, on, ranks, config, pre
         ("zero3", {"model": "llama", "num_layers": 5, "global_batch_size": 12, "reset_attention_mask": True}),
         ("zero3", {"compile": True}),
         ("zero1", {"optimizer": "muon"}),
+        ("zero1", {"log_layer_stats": True, "qk_clip": True}),
+        ("zero3", {"log_layer_stats": True, "qk_clip": True, "checkpoint_activations": True}),
         ("zero2", {"tensor_model_parallel_size": 2}),
         ("zero1", {"pipeline_model_parallel_size": 2}),
         ("zero3", {"context_parallel_size": 2}),

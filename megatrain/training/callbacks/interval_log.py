@@ -4,12 +4,14 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from megatrain.engine.balancing.contract import ExpertLoad
 from megatrain.engine.contract import StepResult
+from megatrain.logs.layers import STATS
 from megatrain.logs.nesting import MEGATRAINS_TIMERS
 from megatrain.monitor.run_logger import RunLogger, detail_lines, iteration_line, timer_lines
 from megatrain.training.callbacks.rank_report import RankReport
@@ -123,6 +125,8 @@ class IntervalLog(Callback):
     def on_train_begin(self, trainer: Trainer) -> None:
         self._since = (replace(trainer.progress), time.perf_counter())
         self._compiling = torch_private.seconds_compiling()
+        if stats := trainer.engine.layer_stats:
+            stats.is_wanted = partial(self._will_log, trainer)
 
     def on_rollback(self, trainer: Trainer, repeated_to: int) -> None:
         trainer.timers.take()
@@ -142,8 +146,15 @@ class IntervalLog(Callback):
         if trainer.is_complete and trainer.progress.iteration > self._since[0].iteration:  # as after an early stop
             self._log(trainer)
 
+    def _will_log(self, trainer: Trainer) -> bool:
+        """Return whether the iteration that is under way will end with a log line."""
+        iteration, batches = trainer.progress.iteration + 1, trainer.batches
+        ends_the_data = batches.is_over or (batches.epoch is not None and batches.at_epoch_end)
+        return iteration % self.interval == 0 or iteration == trainer.train_iters or ends_the_data
+
     def _log(self, trainer: Trainer) -> None:
         progress, tally, result = trainer.progress, self._tally, self._last
+        layers = stats.take(result.grad_norm) if (stats := trainer.engine.layer_stats) else {}
         record = {
             "iteration": progress.iteration,
             "loss": tally.loss / tally.applied if tally.applied else result.loss,
@@ -156,6 +167,7 @@ class IntervalLog(Callback):
             "skipped": tally.skipped,
             "nan": tally.nan,
             **tally.details(result),
+            **({"layers": layers} if layers else {}),
             **({"digest": trainer.digest()} if self.has_digests else {}),
             **self._speed(trainer),
             "since": progress.iteration - tally.applied - tally.skipped,
@@ -171,6 +183,10 @@ class IntervalLog(Callback):
             self.logger.plot(group, progress.iteration, record.get(group, {}))
         for phase, numbers in record.get("phases", {}).items():
             self.logger.plot(f"phases/{phase}", progress.iteration, numbers)
+        for stat in STATS:
+            self.logger.plot(
+                f"layers_{stat}", progress.iteration, {name: own[stat] for name, own in layers.items() if stat in own}
+            )
         for layer, shares in enumerate(record.get("expert_load", [])):
             self.logger.plot(f"expert_load/{layer}", progress.iteration, {str(n): x for n, x in enumerate(shares)})
         if progress.iteration % self.interval == 0:
