@@ -70,6 +70,8 @@ CASES = {
     "gpt-1.3b": Case("gpt-1.3b", 50_257, 2 * _SCALE),
     "llama3-1b": Case("llama3-1b", 128_256, 1),
     "qwen3-moe": Case("qwen3-moe-136m", 32_000, 4 * _SCALE),
+    "qwen3.5": Case("qwen3.5-50m", 32_000, 2 * _SCALE),
+    "qwen3-next": Case("qwen3-next-140m", 32_000, 2 * _SCALE),
     "tiny": Case("tiny", 512, 8),
 }
 

@@ -41,6 +41,7 @@ WARM_UP_STEPS = 2
 LOOPS: dict[str, Callable[..., None]] = {"megatrain": run_megatrain, "plain loop, compiled": run_plain_loop}
 COMMANDS: dict[str, Callable[[Case, int], list[str]]] = {
     "Trainer, defaults": partial(trainer_command, precision="fp32"),
+    "Trainer, eager": trainer_command,
     "Trainer, compiled": partial(trainer_command, compiles=True),
     "Trainer, Liger": partial(trainer_command, liger=True),
     "Trainer, looped experts": partial(trainer_command, experts="eager"),
@@ -55,6 +56,8 @@ PEAKS = {"products": partial(run_products, by_onednn=False), "oneDNN": partial(r
 def usual_peers(case: Case) -> list[str]:
     if case.settings.model.expert_layers:
         return [peer for peer in COMMANDS if "experts" in peer]
+    if case.settings.model.delta_layers:  # which litgpt lacks
+        return ["Trainer, defaults", "Trainer, eager", "Trainer, compiled"]
     peers = ["Trainer, defaults", "Trainer, compiled", "plain loop, compiled", "litgpt"]
     if DEVICE.type == "cuda" and case.settings.model.swiglu:  # Liger has no kernels for a GPT-2
         peers += ["Trainer, Liger", *(["torchtitan"] if case.preset == "llama3-1b" else [])]

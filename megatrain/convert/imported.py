@@ -68,7 +68,11 @@ class HuggingFaceModel(StoredModel):
     def describe(self) -> str:
         if not self._unused:
             return self.name
-        return f"{self.name}, without {self._unused[0]}" + (" and others" if len(self._unused) > 1 else "")
+        parts: dict[str, list[str]] = {}
+        for key in self._unused:
+            parts.setdefault(".".join(key.split(".")[: 1 + key.startswith("model.")]), []).append(key)
+        names = (keys[0] if len(keys) == 1 else f"{part}.*" for part, keys in parts.items())
+        return f"{self.name}, without {', '.join(names)}"
 
     def take_fingerprint(self, ranks: Ranks) -> str:
         return self._source.fingerprint(ranks)

@@ -5,7 +5,7 @@ import math
 from megatrain.config.glm_markers import embedding_rows
 from megatrain.config.layouts import query_stripes
 from megatrain.config.settings import Settings
-from megatrain.memory import fp8
+from megatrain.memory import delta, fp8
 from megatrain.models.loss import ALIGNMENT, rows_in_a_chunk
 from megatrain.models.masks import LONGEST_DENSE, ROWS
 from megatrain.models.own_layers import own_layers
@@ -38,7 +38,7 @@ def key_copies(settings: Settings) -> float:
 
 
 def kept_by_a_block(settings: Settings, device: str, has_experts: bool, recomputation: str = "none") -> float:
-    """Return the bytes that a block keeps for its backward pass, for one token.
+    """Return the bytes that a block keeps for its backward pass, for one token, as a mean over any delta nets too.
 
     `w` is the hidden size, `q` and `k` the widths of all queries and of all keys, and `i` the feed-forward layer's.
     Tensor ranks divide the last three, and `stream` is their share of `w` between the sublayers. What a layer of the
@@ -57,26 +57,32 @@ def kept_by_a_block(settings: Settings, device: str, has_experts: bool, recomput
     carried = k if model.value_residual else 0
     if recomputation == "full":
         return size * (stream + carried)
-    qkv = q + 2 * k
+    qkv = model.query_rows / parts + 2 * k
+    attending = 1 - model.delta_share
+    in_delta = model.delta_share and model.delta_share * delta.kept_anyway(settings, device, size)
     up = 2 * i if model.is_gated else i
     own = {place: layer.traits for place, layer in own_layers(model).items()}
     if recomputation == "selective":  # the input, and the result of each product
         products = {
-            "attention": qkv + q + (w if is_eager else stream),
+            "attention": attending * (qkv + q) + (w if is_eager else stream),
             "feed_forward": up + (w * copies if is_eager or has_experts else 0),
         }
         products |= {place: traits.products + (q if place == "attention" else 0) for place, traits in own.items()}
         exchanged = q * (2 if key_copies(settings) > 1 else 1) if is_divided and not is_eager else 0
-        return size * (stream + carried + sum(products.values()) + exchanged)
+        return size * (stream + carried + sum(products.values()) + attending * exchanged) + in_delta
 
     # A norm keeps its input and its output. Without a fused kernel, RMSNorm keeps its output, and in fp32 both its
     # input and what it has normalised.
     norm = 1 + 8 / size if model.normalization == "rmsnorm" and is_eager and device == "cpu" else 2
+    norm = max(norm, 1 + 4 / size) if model.apply_layernorm_1p and is_eager else norm  # its input is in fp32
     inside = {"attention": 2 * carried + qkv + q, "feed_forward": up + (2 * i if model.is_gated and is_eager else i)}
     if model.use_rotary_position_embeddings or model.qk_layernorm:
         inside["attention"] += q + k
     if model.qk_layernorm or model.qk_norm_across_heads:
         inside["attention"] += (norm - 2) * (q + k)
+    if model.attention_output_gate:
+        inside["attention"] += 2 * q
+    inside["attention"] *= attending
     inside |= {place: traits.kept.at(length) for place, traits in own.items()}
     elements = 2 * ((norm - 1) * stream + w) + sum(inside.values())
     if model.norm_position == "both":
@@ -84,15 +90,17 @@ def kept_by_a_block(settings: Settings, device: str, has_experts: bool, recomput
     if has_experts:  # what goes to the experts, and what comes back
         elements += 2 * copies * w
     if is_divided:  # attention's output in both orders, and no unrotated heads
-        elements += q - (q + k if model.use_rotary_position_embeddings and not model.qk_layernorm else 0)
-        elements += 2 * k * (key_copies(settings) - 1) if is_eager else 0
+        elements += attending * (q - (q + k if model.use_rotary_position_embeddings and not model.qk_layernorm else 0))
+        elements += attending * 2 * k * (key_copies(settings) - 1) if is_eager else 0
     if _has_dense_mask(settings, device) and (length <= LONGEST_DENSE or model.block_lm):  # a row of it
-        elements += length
+        elements += attending * length
     kept = size * elements + (2 * 4 * model.num_experts if has_experts else 0)  # the router's scores, in fp32
+    if in_delta:
+        kept += in_delta + model.delta_share * delta.kept_besides(settings, device, size)
     if model.hidden_dropout:  # its two masks
         kept += 2 * stream * (size if is_eager and device == "cpu" else 1)
     if model.attention_dropout and device == "cpu" and "attention" not in own:  # the attention scores
-        kept += 3 * 4 * model.num_attention_heads / parts * length + (4 - size) * qkv  # all in fp32
+        kept += attending * (3 * 4 * model.num_attention_heads / parts * length + (4 - size) * qkv)  # all in fp32
     return kept
 
 
@@ -147,6 +155,8 @@ def _kept_until_backward(settings: Settings, device: str, has_experts: bool) -> 
         kept -= element_bytes(settings) * (
             _inner_features(settings, has_experts) + fp8.features_not_kept(settings, has_experts)
         )
+    if device == "cuda" and engine.compile and engine.recomputation == "none" and settings.model.delta_share:
+        kept -= settings.model.delta_share * delta.kept_besides(settings, device, element_bytes(settings))
     return kept
 
 

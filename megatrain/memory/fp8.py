@@ -51,5 +51,14 @@ def _widths(settings: Settings, has_experts: bool) -> list[float]:
     """Return a rank's features that go into each linear layer in FP8, and those that come out."""
     model, parts = settings.model, settings.parallel.tensor_model_parallel_size
     width, inner = model.hidden_size, model.ffn_hidden_size / parts
-    attention = [width, (model.query_size + 2 * model.key_size) / parts, model.query_size / parts, width]
+    sizes, share = model.delta_sizes, model.delta_share
+    projected = share * (sizes.mixed_features + sizes.value_features) + (1 - share) * (
+        model.query_rows + 2 * model.key_size
+    )
+    attention = [
+        width,
+        projected / parts,
+        (share * sizes.value_features + (1 - share) * model.query_size) / parts,
+        width,
+    ]
     return attention if has_experts else [*attention, width, inner * (2 if model.is_gated else 1), inner, width]

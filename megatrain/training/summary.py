@@ -9,6 +9,7 @@ from megatrain.config.settings import EngineSettings, ScheduleSettings
 from megatrain.distributed.ranks import Ranks
 from megatrain.engine.stepper import PhaseSpec
 from megatrain.models.calling import settings_of
+from megatrain.models.delta.rule import HAS_FLA, uses_fla
 from megatrain.models.fp8.layers import Fp8Layers
 from megatrain.parallel.pipeline import layers_by_stage
 from megatrain.parallel.schedule import idle_share
@@ -37,6 +38,13 @@ def summary(run_spec: RunSpec, bundle: ModelBundle, ranks: Ranks) -> list[str]:
         )
         if model.named_layers:
             rows["layers"] = ", ".join(model.named_layers.values())
+        if model.delta_layers:
+            by_fla = uses_fla(ranks.device, hardware.DTYPES[engine.precision], model.delta_sizes.key_size)
+            rows["delta nets"] = _listed(
+                f"in {len(model.delta_layers)} layers",
+                "by flash-linear-attention" if by_fla else "in plain torch",
+                "for want of the fla extra" if ranks.device.type == "cuda" and not HAS_FLA else "",
+            )
         if model.expert_layers:
             rows["experts"] = _listed(
                 f"{model.topk} of {model.num_experts} in {len(model.expert_layers)} layers",

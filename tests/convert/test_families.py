@@ -241,7 +241,8 @@ def test_an_export_has_bounded_shards_its_type_and_the_sources_way_to_generate(c
     assert theirs.items() <= again.generation_config.to_dict().items()
 
 
-_CLASSES = {"qwen3-30b": "qwen3_moe", "qwen3-235b": "qwen3_moe", "qwen3": "qwen3", "qwen": "qwen2_moe"}
+_CLASSES = {"qwen3-next": "qwen3_next", "qwen3.5-3": "qwen3_5_moe_text", "qwen3.5": "qwen3_5_text"}
+_CLASSES |= {"qwen3-30b": "qwen3_moe", "qwen3-235b": "qwen3_moe", "qwen3": "qwen3", "qwen": "qwen2_moe"}
 _CLASSES |= {"mixtral": "mixtral", "gemma3": "gemma3_text", "olmo2": "olmo2", "deepseek": "deepseek_v3"}
 
 
@@ -253,7 +254,8 @@ def test_each_published_preset_exports_as_its_own_class():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("preset", "published"), [("qwen3-30b-a3b", 30.5e9), ("gemma3-27b", 27.0e9), ("deepseek-v3", 671e9)]
+    ("preset", "published"),
+    [("qwen3-30b-a3b", 30.5e9), ("qwen3-next-80b-a3b", 80e9), ("gemma3-27b", 27.0e9), ("deepseek-v3", 671e9)],
 )
 def test_the_plan_has_the_published_size(preset, published):
     assert command("plan", preset=preset, device="cuda")["parameters"] == pytest.approx(published, rel=0.01)

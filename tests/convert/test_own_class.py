@@ -9,7 +9,7 @@ from importlib import import_module
 import pytest
 import torch
 import transformers
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import megatrain
@@ -34,6 +34,8 @@ PARTS = [
         {"qk_layernorm": True, "softmax_scale": 0.3},
         _RMS | {"qk_norm_across_heads": True, "num_key_value_heads": 1},
         _RMS | {"qk_layernorm": True, "apply_layernorm_1p": True},
+        _ROTARY | {"attention_output_gate": True, "rotary_percent": 0.5},
+        {"linear_attention_freq": 2, "linear_num_value_heads": 8, "linear_key_head_dim": 6, "layernorm_epsilon": 1e-3},
         _LATENT,
         _LATENT | {"q_lora_rank": 5, "rotary_interleaved": True},
     ],
@@ -78,6 +80,7 @@ def test_the_exported_files_need_only_torch_transformers_and_each_other():
 @given(st.tuples(*map(st.sampled_from, PARTS)))
 def test_the_modelling_file_is_the_built_in_model(modelling, parts):
     flags = {name: value for part in parts for name, value in part.items()}
+    assume(not ("block_lm" in flags and "linear_attention_freq" in flags))
     model = settings_of(num_layers=2, hidden_size=16, vocab_size=14, seq_length=32, **flags).model
     torch.manual_seed(0)
     ours = Transformer(model).eval()

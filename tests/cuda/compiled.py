@@ -34,6 +34,13 @@ def give_values(compile_fx):
     compile_fx._compile_fx_inner = compile_with_values
 
 
+def leave_untuned(autotuner):
+    """Have a library's Triton kernels compile only their first variant, since none takes any time here."""
+    prune = autotuner.Autotuner.prune_configs
+    autotuner.Autotuner.prune_configs = lambda self, keywords: prune(self, keywords)[:1]
+    autotuner.Autotuner._bench = lambda *arguments, **keywords: [1.0, 1.0, 1.0]
+
+
 def _with_values(launch, eager):
     def run(inputs):
         # The eager graph's waits are set aside, since they are not the compiled code's.

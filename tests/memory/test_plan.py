@@ -60,6 +60,8 @@ def test_each_stage_shards_what_zero_says():
         {"attention_dropout": 0.1},
         {"model": "llama", "num_key_value_heads": 2},
         {"preset": "shakespeare-char"},
+        {"model": "qwen3-next", "num_layers": 1, "linear_num_value_heads": 8},
+        {"model": "qwen3-next", "linear_attention_freq": 1},
     ],
 )
 @pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])

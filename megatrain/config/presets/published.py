@@ -26,6 +26,16 @@ def _qwen3(*sizes: int, tied: bool = False) -> Preset:
     return _large("qwen3", *sizes) | {"kv_channels": 128, "untie_embeddings_and_output_weights": not tied}
 
 
+def _hybrid(model: str, *sizes: int, values: int, tied: bool = False) -> Preset:
+    """Return a Qwen3-Next or a Qwen3.5, whose delta nets have so many heads of `values`."""
+    heads: Preset = {"linear_num_key_heads": 16, "linear_num_value_heads": values, "linear_key_head_dim": 128}
+    return _large(model, *sizes, kv_channels=256, rope_theta=1e7, untie_embeddings_and_output_weights=not tied, **heads)
+
+
+def _with_shared(count: int, chosen: int, inner: int) -> Preset:
+    return _experts(count, chosen, inner) | {"moe_shared_expert_intermediate_size": inner}
+
+
 def _qwen2_moe(*sizes: int, shared: int) -> Preset:
     mixture: Preset = {"moe_shared_expert_intermediate_size": shared, "moe_shared_expert_gate": True}
     return _large("llama", *sizes, add_qkv_bias=True, moe_norm_topk_prob=False, **mixture)
@@ -71,6 +81,13 @@ PUBLISHED = {
     "qwen3-32b": _qwen3(64, 5120, 64, 8, 25600),
     "qwen3-30b-a3b": _qwen3(48, 2048, 32, 4, 6144) | _experts(128, 8, 768),
     "qwen3-235b-a22b": _qwen3(94, 4096, 64, 4, 12288) | _experts(128, 8, 1536),
+    "qwen3-next-80b-a3b": _hybrid("qwen3-next", 48, 2048, 16, 2, 5120, values=32) | _with_shared(512, 10, 512),
+    "qwen3.5-0.8b": _hybrid("qwen3.5", 24, 1024, 8, 2, 3584, values=16, tied=True),
+    "qwen3.5-2b": _hybrid("qwen3.5", 24, 2048, 8, 2, 6144, values=16, tied=True),
+    "qwen3.5-9b": _hybrid("qwen3.5", 32, 4096, 16, 4, 12288, values=32),
+    "qwen3.5-27b": _hybrid("qwen3.5", 64, 5120, 24, 4, 17408, values=48),
+    "qwen3.5-35b-a3b": _hybrid("qwen3.5", 40, 2048, 16, 2, 4096, values=32) | _with_shared(256, 8, 512),
+    "qwen3.5-397b-a17b": _hybrid("qwen3.5", 60, 4096, 32, 2, 10240, values=64) | _with_shared(512, 10, 1024),
     "qwen1.5-moe-a2.7b": _qwen2_moe(24, 2048, 16, 16, 5632, shared=5632) | _experts(60, 4, 1408),
     "qwen2-57b-a14b": _qwen2_moe(28, 3584, 28, 4, 18944, shared=20480) | _experts(64, 8, 2560),
     "mixtral-8x7b": _mixtral(32, 4096, 32, 8, 14336),
@@ -93,6 +110,9 @@ VOCABULARIES = {
     "llama": 32_000,
     "mixtral": 32_000,
     "qwen3-moe": 32_000,
+    "qwen3-next-140m": 32_000,
+    "qwen3.5-50m": 32_000,
+    "qwen3.5": 248_320,
     "qwen": 151_936,
     "gemma3": 262_144,
     "olmo2": 100_352,

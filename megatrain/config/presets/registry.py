@@ -8,6 +8,7 @@ from megatrain.config.presets.published import PUBLISHED, VOCABULARIES, preset
 _LLAMA3 = {"num_key_value_heads": 8, "rope_theta": 500_000.0, "global_batch_size": 512}
 _LLAMA2 = {"global_batch_size": 1024}
 _SMALL_EXPERTS = {"num_experts": 64, "topk": 8, "moe_ffn_hidden_size": 256}
+_SMALL_HYBRID = {"num_key_value_heads": 1, "linear_num_value_heads": 8}
 
 _MODERN = {
     "swiglu": False,
@@ -52,6 +53,10 @@ PRESETS = {
     "llama-tiny": preset("llama", 4, 128, 4, 128, 3e-3, num_key_value_heads=2),
     "llama-100m": preset("llama", 8, 768, 12, 1024, 6e-4, num_key_value_heads=4),
     "qwen3-moe-136m": preset("qwen3", 4, 512, 8, 512, 1e-3, num_key_value_heads=2, **_SMALL_EXPERTS),
+    "qwen3.5-50m": preset("qwen3.5", 4, 512, 4, 1024, 1e-3, ffn_hidden_size=1536, **_SMALL_HYBRID),
+    "qwen3-next-140m": preset(
+        "qwen3-next", 4, 512, 4, 1024, 1e-3, **_SMALL_HYBRID, **_SMALL_EXPERTS, moe_shared_expert_intermediate_size=256
+    ),
     "llama2-7b": preset("llama", 32, 4096, 32, 4096, 3e-4, ffn_hidden_size=11008, **_LLAMA2),
     "llama2-13b": preset("llama", 40, 5120, 40, 4096, 3e-4, ffn_hidden_size=13824, **_LLAMA2),
     "llama2-70b": preset("llama", 80, 8192, 64, 4096, 1.5e-4, ffn_hidden_size=28672, num_key_value_heads=8, **_LLAMA2),

@@ -4,9 +4,13 @@ Every tensor's rows are in the order of the key heads, each with its value heads
 Shapes: B samples, S positions, K key heads, G value heads for each, D features of a key and E of a value.
 """
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from megatrain.config.model import ModelSettings
 from megatrain.models.attention import AttentionContext, KeyValueCache
@@ -14,6 +18,8 @@ from megatrain.models.delta.chunks import FORGET, Tokens, run_in_chunks
 from megatrain.models.delta.rule import delta_rule
 from megatrain.models.layers import Linear
 from megatrain.models.masks import Visibility
+
+Result = TypeVar("Result")
 
 _EPSILON = 1e-6  # of the lengths of queries and keys, whatever the norms have
 
@@ -45,7 +51,10 @@ class GatedDeltaNet(nn.Module):
         log_decays = -rates.exp() * F.softplus(a + offsets)
         documents = context.visible.documents if isinstance(context.visible, Visibility) else None
         mixed = self.mixer(qkv, log_decays, b.sigmoid(), documents, context.cache)
-        return self.out((self.norm(mixed) * F.silu(z.unflatten(-1, (sizes.group, -1)))).flatten(2))
+        return self.out(_not_kept(self._gated, mixed, z))
+
+    def _gated(self, mixed: Tensor, z: Tensor) -> Tensor:
+        return (self.norm(mixed) * F.silu(z.view_as(mixed))).flatten(2)
 
 
 class Mixer(nn.Module):
@@ -70,27 +79,37 @@ class Mixer(nn.Module):
         These may be only some of the key heads that it has weights for, from `first_head` on. `documents` numbers the
         cached tokens too.
         """
-        sizes = self._sizes
         _, length, heads, features = qkv.shape
-        earlier = sizes.taps - 1
-        inputs = F.pad(qkv, (0, 0, 0, 0, earlier, 0)) if cache is None else cache.after_latest(qkv, earlier)
-        follows = None if documents is None else _follows(documents, length, max(1, earlier))
-        taps = self.weight.view(-1, features, sizes.taps)[first_head : first_head + heads]
-        queries, keys, values = F.silu(_convolved(inputs, taps, follows)).split(sizes.parts_of_a_head, dim=-1)
+        taps = self.weight.view(-1, features, self._sizes.taps)[first_head : first_head + heads]
+        follows = None if documents is None else _follows(documents, length, max(1, self._sizes.taps - 1))
         if follows is not None:
             log_decays = log_decays.where(follows[0], FORGET)
-        tokens = Tokens(
-            (_unit(queries) * sizes.key_size**-0.5).to(qkv.dtype)[..., None, :],
-            _unit(keys).to(qkv.dtype)[..., None, :],
-            values.to(qkv.dtype).unflatten(-1, (sizes.group, -1)),
-            log_decays[..., None],
-            betas[..., None],
-        )
+        tokens = Tokens(*_not_kept(self._heads, qkv, taps, follows, cache), log_decays[..., None], betas[..., None])
         if cache is None:
             return delta_rule(tokens)
         outputs, states = run_in_chunks(tokens, cache.state)
         cache.state = states[-1]
         return outputs
+
+    def _heads(
+        self, qkv: Tensor, taps: Tensor, follows: list[Tensor] | None, cache: KeyValueCache | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the rule's queries, keys and values."""
+        sizes, earlier = self._sizes, self._sizes.taps - 1
+        inputs = F.pad(qkv, (0, 0, 0, 0, earlier, 0)) if cache is None else cache.after_latest(qkv, earlier)
+        queries, keys, values = F.silu(_convolved(inputs, taps, follows)).split(sizes.parts_of_a_head, dim=-1)
+        return (
+            (_unit(queries) * sizes.key_size**-0.5).to(qkv.dtype)[..., None, :],
+            _unit(keys).to(qkv.dtype)[..., None, :],
+            values.to(qkv.dtype).unflatten(-1, (sizes.group, -1)),
+        )
+
+
+def _not_kept(function: Callable[..., Result], *inputs: Any) -> Result:
+    """Call a cheap function. Code that is compiled for a GPU calls it again in the backward pass, and keeps nothing."""
+    if torch.compiler.is_compiling() and inputs[0].is_cuda:
+        return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
+    return function(*inputs)
 
 
 def _follows(documents: Tensor, length: int, most: int) -> list[Tensor]:

@@ -5,7 +5,7 @@ In 16 bits on a GPU it runs the kernels of `flash-linear-attention`, if that is 
 """
 
 from importlib import import_module
-from importlib.util import find_spec
+from importlib.metadata import distributions
 from typing import Any
 
 import torch
@@ -14,19 +14,20 @@ from torch import Tensor
 from megatrain.models.delta.chunks import Tokens, run_in_chunks, segment_length
 from megatrain.models.delta.gradients import gradients_in_chunks
 
-_HAS_FLA = find_spec("fla") is not None
+# `fla-core` has its kernels. Releases before 0.6 were not checked, and some take no groups of value heads.
+HAS_FLA = any(tuple(map(int, each.version.split(".")[:2])) >= (0, 6) for each in distributions(name="fla-core"))
 _WIDEST_FLA_KEY = 256
 
 
 def delta_rule(tokens: Tokens) -> Tensor:
     """Return the outputs (B, S, K, G, E) from an empty state."""
-    return _delta_rule(*tokens, suits_fla(tokens.keys))[0]
+    return _delta_rule(*tokens, uses_fla(tokens.keys.device, tokens.keys.dtype, tokens.keys.shape[-1]))[0]
 
 
-def suits_fla(keys: Tensor) -> bool:
-    """Return whether its kernels take these keys. They are tuned by timing, so a run's bits would depend on luck."""
-    fits = keys.is_cuda and keys.element_size() == 2 and keys.shape[-1] <= _WIDEST_FLA_KEY
-    return _HAS_FLA and fits and not torch.are_deterministic_algorithms_enabled()
+def uses_fla(device: torch.device, dtype: torch.dtype, key_size: int) -> bool:
+    """Return whether the library runs the rule. Its kernels are chosen by timing, so a deterministic run has ours."""
+    fits = device.type == "cuda" and dtype.itemsize == 2 and key_size <= _WIDEST_FLA_KEY
+    return HAS_FLA and fits and not torch.are_deterministic_algorithms_enabled()
 
 
 @torch.library.custom_op("megatrain::delta_rule", mutates_args=())

@@ -21,6 +21,8 @@ LAUNCH(cublasSgemm_v2)
 LAUNCH(cublasSgemmEx)
 LAUNCH(cublasSgemmStridedBatched)
 LAUNCH(cublasSgemv_v2)
+LAUNCH(cublasStrsm_v2)
+LAUNCH(cublasStrsmBatched)
 
 // What nvcc puts around each kernel.
 IDLE(__cudaGetKernel)

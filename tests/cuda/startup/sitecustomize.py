@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 AFTER_IMPORT = {
     "torch": "tests.cuda.values:give_values",
     "torch._inductor.compile_fx": "tests.cuda.compiled:give_values",
+    "triton.runtime.autotuner": "tests.cuda.compiled:leave_untuned",
     "deepspeed.ops.adam.multi_tensor_apply": "tests.cuda.twins:give_values_to_fused_adam",
 }
 

@@ -10,7 +10,7 @@ from megatrain.convert.families.contract import Config, Family, Part
 from megatrain.convert.families.own.sources import MODELLING_FILE, original_of
 from megatrain.models.own_layers import substitutes_in
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Own(Family):
