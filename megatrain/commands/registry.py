@@ -15,6 +15,7 @@ from megatrain.config.tools import (
     CheckpointsSettings,
     DoctorSettings,
     EvaluateSettings,
+    ExplainSettings,
     ExportSettings,
     GenerateSettings,
     LayerSettings,
@@ -56,6 +57,9 @@ COMMANDS = {
         "Compute a part of a bitwise run again, and compare its weights.", (ReplaySettings, LayerSettings)
     ),
     "logs": Command("Read timer logs: is the run healthy, and where does its time go?", (LogsSettings, OutputSettings)),
+    "explain": Command(
+        "Replay a loss spike, and name the documents and layers behind it.", (ExplainSettings, LayerSettings)
+    ),
     "doctor": Command("Report what this machine has for training, and how to mend what it lacks.", (DoctorSettings,)),
     "checkpoints": Command("List a run's checkpoints, and check every byte of them.", (CheckpointsSettings,)),
     "samples": Command("Print the text that an iteration trained on, and its sources.", (SamplesSettings,)),

@@ -107,6 +107,10 @@ class TrainingBatches:
         micro_batches, self._position = next(self._loaded)
         return micro_batches
 
+    def coming_draws(self) -> list[Draw]:
+        """Return the next iteration's draws, on all ranks together."""
+        return next(self._data_schedule.walk(self._position))[0]
+
     def skip_iteration(self) -> None:
         """Use up an iteration's samples without loading them."""
         self.close()

@@ -72,6 +72,9 @@ class Engine(Inference, Protocol):
     def owned_pieces(self, with_optimizer: bool, without: Collection[str] = ()) -> Iterator[Piece]:
         """Yield this rank's part of the tensors. Over all ranks, each element appears once."""
 
+    def keep(self) -> Callable[[], None]:
+        """Return a function that puts all state back as it is now, from a copy on the host. Every rank calls both."""
+
     def aliases(self) -> dict[str, str]: ...
 
     def state_dict(self) -> list[dict[str, Any]]:

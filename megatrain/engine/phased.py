@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -165,6 +166,19 @@ class PhasedEngine:
         for tensors in self._tensors:
             yield from tensors.pieces(with_optimizer, without)
         yield from self._buffers.pieces()
+
+    def keep(self) -> Callable[[], None]:
+        restorers = [*(stepper.tensors.keep() for stepper in self._steppers), self._buffers.keep()]
+        states = deepcopy(self.state_dict())
+
+        def restore() -> None:
+            for each in restorers:
+                each()
+            for stepper, state in zip(self._steppers, deepcopy(states), strict=True):
+                stepper.load_state_dict(state, with_moments=True)
+                stepper.refresh()
+
+        return restore
 
     def aliases(self) -> dict[str, str]:
         return dict(self._placement.aliases)

@@ -115,6 +115,21 @@ class NamedTensors:
             dist.all_reduce(whole)
         return whole
 
+    def keep(self) -> Callable[[], None]:
+        """Return a function that puts what trains back as it is now, from a copy on the host."""
+
+        def views() -> Iterator[Tensor]:
+            for shard in (shard for shard in self._shards.values() if shard.trainable):
+                yield from (_weights(shard) | self._average(shard) | self._moments(shard)).values()
+
+        copies = [view.to("cpu", copy=True) for view in views()]
+
+        def restore() -> None:
+            for view, copy in zip(views(), copies, strict=True):
+                view.copy_(copy)
+
+        return restore
+
     @contextmanager
     def leaving_unchanged(self, names: Collection[str]) -> Iterator[None]:
         """Undo a step for these parameters. Adam steps a whole flat partition, with or without their gradients."""

@@ -244,9 +244,10 @@ def _loss_spikes(history: History, summary: Summary) -> Finding | None:
     if "loss" in history.table:  # Megatron gives no loss for an interval in which every iteration was skipped
         is_nan = history.standing & ~np.isfinite(losses) & ~(history.column("skipped") > 0)
         nans = np.where(is_nan, history.span, nans)
-    evidence = []
+    evidence, iteration = [], int(history.iteration[(nans > 0).argmax()]) if nans.any() else None
     if is_spike.any():
         top = np.flatnonzero(is_spike)[losses[is_spike].argmax()]
+        iteration = int(history.iteration[top])
         count = int((np.diff(is_spike[rows].astype(np.int8), prepend=0) == 1).sum())
         highest = f", the highest of {count:,} spikes" if count > 1 else ""
         evidence.append(f"The loss jumped to {losses[top]:.4g} at iteration {history.iteration[top]:,.0f}{highest}.")
@@ -260,8 +261,8 @@ def _loss_spikes(history: History, summary: Summary) -> Finding | None:
     lost += float(np.nansum(nans * history.iteration_ms)) / 1000
     advice = "Lower --lr or --clip-grad, or raise --lr-warmup-iters."
     if history.dialect == "megatrain":
-        advice += " --max-rollbacks 3 undoes a spike, and `megatrain samples` shows its data."
-    return Finding("loss-spike", "Loss spikes", lost, " ".join(evidence), advice)
+        advice += " --max-rollbacks 3 undoes a spike, and `megatrain explain RUN --iteration N` finds its cause."
+    return Finding("loss-spike", "Loss spikes", lost, " ".join(evidence), advice, iteration=iteration)
 
 
 def _collapsing_scale(history: History, summary: Summary) -> Finding | None:

@@ -78,7 +78,7 @@ class PastRun:
         start = next((each for each in map(_position, self._manifests.values()) if each.iteration < iteration), None)
         start = start or Position(0, [])
         draws, _ = next(islice(data_schedule.walk(start), iteration - start.iteration - 1, None))
-        return [self._sample(draw) for draw in draws]
+        return [sample_of(self._data, draw) for draw in draws]
 
     def _data_schedule(self) -> DataSchedule:
         """Return the schedule that a resume with the settings of the last start would follow."""
@@ -113,24 +113,26 @@ class PastRun:
         names = ", ".join(source["name"] for source in self._sources)
         raise InputError(f"this is not the data that the run was trained on; give {names} with --data-path")
 
-    def _sample(self, draw: Draw) -> Sample:
-        (source, position), data = draw, self._data
-        name = data.fingerprints[source]["name"]
-        samples = data.training.sources[source]
-        samples = samples.texts if isinstance(samples, InfillingSamples) else samples
-        if isinstance(samples, PackedSamples):
-            documents, offsets, parts = zip(*samples.excerpts(position), strict=True)
-            tokens = np.concatenate(parts).tolist()
-            text = data.tokenizer.decode(tokens) if data.tokenizer else None
-            return Sample(name, list(documents), text=text, tokens=tokens, offsets=list(offsets))
-        assert isinstance(samples, Examples)
-        index = samples.index(position)
-        if data.rows is None or data.tokenizer is None:
-            return Sample(name, [index])
-        row = data.rows.sources[index]
-        sequences = [_spans(each, data.tokenizer) for each in data.rows[index]["sequences"] if "spans" not in each]
-        cells = json.dumps(row.cells, ensure_ascii=False, default=str)
-        return Sample(name, [index], row.place, cells, sequences=sequences)
+
+def sample_of(data: RunData, draw: Draw) -> Sample:
+    """Return a draw's text, and where it comes from."""
+    source, position = draw
+    name = data.fingerprints[source]["name"]
+    samples = data.training.sources[source]
+    samples = samples.texts if isinstance(samples, InfillingSamples) else samples
+    if isinstance(samples, PackedSamples):
+        documents, offsets, parts = zip(*samples.excerpts(position), strict=True)
+        tokens = np.concatenate(parts).tolist()
+        text = data.tokenizer.decode(tokens) if data.tokenizer else None
+        return Sample(name, list(documents), text=text, tokens=tokens, offsets=list(offsets))
+    assert isinstance(samples, Examples)
+    index = samples.index(position)
+    if data.rows is None or data.tokenizer is None:
+        return Sample(name, [index])
+    row = data.rows.sources[index]
+    sequences = [_spans(each, data.tokenizer) for each in data.rows[index]["sequences"] if "spans" not in each]
+    cells = json.dumps(row.cells, ensure_ascii=False, default=str)
+    return Sample(name, [index], row.place, cells, sequences=sequences)
 
 
 def _spans(sequence: Tokens, tokenizer: Tokenizer) -> list[Span]:

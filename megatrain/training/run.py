@@ -1,6 +1,7 @@
 """A run from start to end. Everything is checked before anything in the run folder is touched."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -31,6 +32,8 @@ from megatrain.training.watchdog.watchdog import Watchdog
 from megatrain.utils import hardware
 from megatrain.utils.files import writing_to
 
+Loop = Callable[[Trainer], None]  # which `explain` replaces with its own
+
 
 @dataclass(frozen=True)
 class Result:
@@ -42,13 +45,13 @@ class Result:
     goes_on: bool = field(default=False, repr=False)  # with its next stage
 
 
-def train(run_spec: RunSpec, job: Job) -> Result:
+def train(run_spec: RunSpec, job: Job, loop: Loop = Trainer.train) -> Result:
     lifetime = Lifetime(job)
     with lifetime.recording_failure():
-        return _train(run_spec, job, lifetime)
+        return _train(run_spec, job, loop, lifetime)
 
 
-def _train(run_spec: RunSpec, job: Job, lifetime: Lifetime) -> Result:
+def _train(run_spec: RunSpec, job: Job, loop: Loop, lifetime: Lifetime) -> Result:
     ranks = job.ranks
     logger = job.logger
     guards = run_spec.settings.guards
@@ -91,7 +94,7 @@ def _train(run_spec: RunSpec, job: Job, lifetime: Lifetime) -> Result:
             restoring_ms = sum(timers.take().get("restoring", 0) for timers in (job.timers, bundle.timers))
             lifetime.begin(trainer, restoring_ms if run_spec.start_point.checkpoint else 0)
         with stopping_on_signals(trainer.stop, ranks.is_first):
-            _run_loop(trainer, bundle.backend, checkpoints)
+            _run_loop(loop, trainer, bundle.backend, checkpoints)
 
     if trainer.failure:
         raise trainer.failure
@@ -125,11 +128,11 @@ def _batches(run_spec: RunSpec, sharder: BatchSharder) -> TrainingBatches | Stre
     return TrainingBatches(data_schedule, sharder, training.seed, settings.data.num_workers, data.tokens_per_sample > 0)
 
 
-def _run_loop(trainer: Trainer, backend: Backend, checkpoints: CheckpointManager | None) -> None:
+def _run_loop(loop: Loop, trainer: Trainer, backend: Backend, checkpoints: CheckpointManager | None) -> None:
     try:
         waiting = partial(trainer.timers, "communication", on_host=True)
         with trainer.timers.running(), trainer.ranks.timed(waiting), backend.timing_collectives(trainer.timers):
-            trainer.train()
+            loop(trainer)
     except Exception:
         if checkpoints:
             checkpoints.let_writes_end()

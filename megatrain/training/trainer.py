@@ -147,18 +147,22 @@ class Trainer:
     def train(self) -> None:
         self.notify("on_train_begin")
         while not self.should_exit():
-            self.votes.expire()
-            self.notify("on_iteration_begin")
-            if self.skipping.record_if_skipped(self.progress.iteration + 1):
-                self.batches.skip_iteration()
-                result = self.engine.leave_out()
-            else:
-                result = self.train_step()
-            self.progress.advance(result, self.batches.consumed, self.tokens_in(self.batches.consumed))
-            self.notify("on_iteration_end", result)
-            if self.at_epoch_end:
-                self.notify("on_epoch_end")
+            self.iterate()
         self.notify("on_train_end")
+
+    def iterate(self) -> StepResult:
+        self.votes.expire()
+        self.notify("on_iteration_begin")
+        if self.skipping.record_if_skipped(self.progress.iteration + 1):
+            self.batches.skip_iteration()
+            result = self.engine.leave_out()
+        else:
+            result = self.train_step()
+        self.progress.advance(result, self.batches.consumed, self.tokens_in(self.batches.consumed))
+        self.notify("on_iteration_end", result)
+        if self.at_epoch_end:
+            self.notify("on_epoch_end")
+        return result
 
     def train_step(self) -> StepResult:
         with self.timers("batch generator", on_host=True):

@@ -133,6 +133,10 @@ class PackedSamples:
     def is_remote(self) -> bool:
         return self._split.corpus.dataset.is_remote
 
+    @property
+    def is_one_document(self) -> bool:
+        return self._split.first_sequence is None
+
     def sample(self, position: int) -> dict[str, np.ndarray]:
         return self.samples([position])[0]
 

@@ -150,7 +150,7 @@ class IntervalLog(Callback):
         """Return whether the iteration that is under way will end with a log line."""
         iteration, batches = trainer.progress.iteration + 1, trainer.batches
         ends_the_data = batches.is_over or (batches.epoch is not None and batches.at_epoch_end)
-        return iteration % self.interval == 0 or iteration == trainer.train_iters or ends_the_data
+        return iteration % self.interval == 0 or iteration in (trainer.train_iters, trainer.stage_end) or ends_the_data
 
     def _log(self, trainer: Trainer) -> None:
         progress, tally, result = trainer.progress, self._tally, self._last

@@ -1,0 +1,48 @@
+"""Finds a spike among the losses of single iterations, and tells whether another replay still has it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median
+
+_LEVEL_OF, _NOISE_OF = 10, 50  # calm iterations
+_DEVIATIONS, _LEAST_RISE = 3.5, 0.02
+_STEP_TO_DEVIATION = 1.4826 / math.sqrt(2)  # from the median step between two values of normal noise
+
+
+@dataclass(frozen=True)
+class Peak:
+    began: int
+    iteration: int
+    loss: float
+    usual_loss: float
+    margin: float  # by which a loss may exceed that through noise
+
+    @property
+    def height(self) -> float:
+        return self.loss - self.usual_loss
+
+    def is_gone_from(self, losses: Mapping[int, float]) -> bool:
+        """Return whether the peak has lost half its height, and no loss exceeds the noise or a quarter of that."""
+        height = min(self.height, abs(self.usual_loss) + self.margin)  # of a loss that was no number, too
+        has_fallen = losses.get(self.iteration, -math.inf) < self.usual_loss + height / 2
+        return has_fallen and max(losses.values(), default=math.inf) < self.usual_loss + max(self.margin, height / 4)
+
+
+def peaks_in(losses: Mapping[int, float], earlier: Sequence[float]) -> list[Peak]:
+    """Return each iteration whose loss is well above the calm ones before it. `earlier` losses precede them all."""
+    calm = [loss for loss in earlier if math.isfinite(loss)]
+    peaks: list[Peak] = []
+    began = None
+    for iteration, loss in losses.items():
+        level = median(calm[-_LEVEL_OF:]) if calm else loss
+        steps = [abs(after - before) for before, after in pairwise(calm[-_NOISE_OF:])]
+        margin = max(_DEVIATIONS * _STEP_TO_DEVIATION * median(steps or [0]), _LEAST_RISE * abs(level))
+        if loss > level + (margin / 2 if began else margin):
+            began = began or iteration
+            peaks.append(Peak(began, iteration, loss, level, margin))
+        elif math.isfinite(loss):
+            began = None
+            calm.append(loss)
+    return peaks
