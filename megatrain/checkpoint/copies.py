@@ -4,10 +4,11 @@ It is written anew and never linked, so that no write to the original can reach 
 checksums, which are verified each time that it is opened.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +23,8 @@ from megatrain.utils.files import file_sized
 
 _FILE_BYTES = 2**27  # a rank holds one file in memory, or one tensor if that is larger
 
+PiecesOf = Callable[[StoredModel, list[str]], Iterator[Piece]]
+
 
 class Copy(Overlay):
     """The model that a copy holds. It has the original's fingerprint."""
@@ -35,6 +38,8 @@ class Copy(Overlay):
         return values.float() if values.dtype in (torch.bfloat16, torch.float16) else values
 
     def describe(self) -> str:
+        if sources := self._original.get("average_of"):
+            return f"{self.name} (an average of {len(sources)} models)"
         return f"{self.name} (a copy of {self._original['location']})"
 
     def take_fingerprint(self, ranks: Ranks) -> str:
@@ -43,18 +48,22 @@ class Copy(Overlay):
 
 def write_copy(model: StoredModel, origin: str, folder: Path, ranks: Ranks) -> None:
     """Write the copy. `origin` is where the model came from. All ranks call this, and divide the tensors."""
+    write_weights(model, {"location": origin}, _narrow_pieces, folder, ranks)
+
+
+def write_weights(model: StoredModel, origin: dict[str, Any], pieces_of: PiecesOf, folder: Path, ranks: Ranks) -> None:
     run = {
-        "copy_of": {"location": origin, "fingerprint": model.fingerprint(ranks)},
+        "copy_of": origin | {"fingerprint": model.fingerprint(ranks)},
         "settings": model.settings | {"lora_rank": 0},  # any updates are merged
         **model.model_source.record(),
         "data": [],
-        **{name: getattr(model, name) for name in ["generation", "published", "labels"]},
+        **{name: getattr(model, name) for name in ["generation", "published", "labels", "recipe", "layer_digests"]},
     }
     with ranks.together():
         aliases = _ties(model)
         tokenizer = model.tokenizer() if ranks.is_first else None
     shapes = {name: shape for name, shape in model.shapes().items() if WEIGHTS + name not in aliases}
-    bundles = file_sized(_pieces(model, own_share(shapes, ranks)), lambda piece: piece.values.nbytes, _FILE_BYTES)
+    bundles = file_sized(pieces_of(model, own_share(shapes, ranks)), lambda piece: piece.values.nbytes, _FILE_BYTES)
     attachments = {tokenizer.file_name: tokenizer.content()} if tokenizer else {}
     state = {"progress": {"iteration": 0}, "data": {}}
     write_checkpoint(folder, Snapshot(run, state, None, bundles, aliases, attachments), ranks)
@@ -72,7 +81,7 @@ def _ties(model: StoredModel) -> dict[str, str]:
     return aliases
 
 
-def _pieces(model: StoredModel, names: list[str]) -> Iterator[Piece]:
+def _narrow_pieces(model: StoredModel, names: list[str]) -> Iterator[Piece]:
     for name in names:
         shape = model.shapes()[name]
         chunks = list(map(narrowest, in_chunks(model.read, WEIGHTS + name, shape))) or [torch.empty(0)]

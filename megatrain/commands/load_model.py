@@ -20,6 +20,7 @@ from megatrain.distributed.ranks import Ranks
 from megatrain.errors import InputError
 from megatrain.recipes.loading import untrained_model
 from megatrain.storage.paths import check_url
+from megatrain.tasks.run_data import Learner
 
 
 def load_model(
@@ -48,7 +49,9 @@ def load_model(
 def open_for_command(path: str, choices: Choices, ranks: Ranks) -> tuple[StoredModel, Tokenizer | None]:
     """Return the weights that `--load` means and their tokenizer, and name the checkpoint on standard error."""
     stored, damaged = open_weights(path, "--load", ranks, build(WeightsSettings, choices).ema)
-    tokenizer = choose_tokenizer(build(TokenizerSettings, choices), stored.tokenizer(), str)
+    naming = build(TokenizerSettings, choices)
+    if tokenizer := choose_tokenizer(naming, stored.tokenizer(), str):
+        tokenizer, _ = Learner().fitted(tokenizer, naming)
     changes = _give_layers(stored, choices)
     if ranks.is_first:
         for warning in [*damaged.values(), *changes]:

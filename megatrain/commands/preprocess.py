@@ -11,6 +11,7 @@ from megatrain.data.folders import find_files
 from megatrain.data.text.indexed import pair_of
 from megatrain.data.text.preprocess import Tokenising, characters_of, usable_cores
 from megatrain.data.text.shard_jobs import Output, tokenise_files
+from megatrain.data.tokenizers.adding import with_chat_tokens
 from megatrain.data.tokenizers.findings import Findings
 from megatrain.data.tokenizers.kinds import ByteTokenizer
 from megatrain.data.tokenizers.loading import open_tokenizer, record_path, record_tokenizer, recorded_tokenizer
@@ -29,6 +30,7 @@ def run(choices: Choices) -> None:
     files = find_files(settings.input)
     naming = build(TokenizerSettings, choices)
     tokenizer = open_tokenizer(naming, lambda: characters_of(files, text)) or ByteTokenizer()
+    tokenizer = with_chat_tokens(tokenizer, naming)
     if settings.append_eod and tokenizer.eod is None:
         raise InputError("this tokenizer has no end-of-document token; leave out --append-eod")
 

@@ -12,6 +12,7 @@ from megatrain.config.settings import (
     TokenizerSettings,
 )
 from megatrain.config.tools import (
+    AverageSettings,
     CheckpointsSettings,
     DoctorSettings,
     EvaluateSettings,
@@ -88,6 +89,7 @@ COMMANDS = {
         "Write a folder that transformers or peft loads.",
         (ExportSettings, LayerSettings, WeightsSettings, TokenizerSettings),
     ),
+    "average": Command("Average the weights of checkpoints or runs.", (AverageSettings, WeightsSettings)),
     "train-tokenizer": Command(
         "Train a SentencePiece tokenizer.", (TrainTokenizerSettings, TextSettings, OutputSettings)
     ),

@@ -23,6 +23,7 @@ from megatrain.config.model import MODEL_KINDS, ModelSettings
 from megatrain.config.options import Choice, Choices, Option, agree, build, flag_of, options_of, refuse_any
 from megatrain.config.settings import CORE_SECTIONS, FEATURE_SECTIONS, SECTIONS, ScheduleSettings, Settings
 from megatrain.config.stages import stages_of
+from megatrain.config.upcycling import check_upcycling, upcycling_defaults
 from megatrain.errors import InputError, suggestion
 from megatrain.tasks.registry import TABLE_TASKS
 
@@ -139,6 +140,9 @@ def resolve(
     inherited = implied(_architecture_of(base), "the pretrained model") if base else {}
     if base is not None:
         inherited |= _pretrained_schedule(settled | asked, bool(request.by_epochs))
+    upcycles = build(sections.CheckpointSettings, asked).moe_use_upcycling and not resumed
+    if upcycles:
+        inherited |= implied(upcycling_defaults(asked, base), "--moe-use-upcycling")
     task = TABLE_TASKS.get(build(sections.TrainingSettings, asked).task)
     if task and not task.keeps_dropout and not resumed:
         inherited |= implied({"hidden_dropout": 0.0, "attention_dropout": 0.0}, "the task")
@@ -191,6 +195,8 @@ def resolve(
         name: derived.get(name) or build(section, choices) for name, section in CORE_SECTIONS.items()
     }
     settings = Settings(**core, features=tuple(build(section, choices) for section in FEATURE_SECTIONS))
+    if upcycles:
+        check_upcycling(settings)
     check_combinations(settings, asked, request.deepspeed, ranks)
     return settings
 

@@ -65,7 +65,16 @@ class TokenizerSettings:
         None, "The merges of a GPT-2 tokenizer; needs --vocab-file.", metavar="F", takes_url=True
     )
     chat_template: str | None = option(
-        None, "A Jinja file to replace a Hugging Face tokenizer's chat template.", metavar="F", takes_url=True
+        None,
+        "The tokenizer's chat template: a Jinja file, or chatml, which brings its two special tokens.",
+        metavar="F",
+        takes_url=True,
+    )
+    special_tokens: tuple[str, ...] = option(
+        (),
+        "Special tokens that the tokenizer is to have. A new run adds those that it lacks, with their rows.",
+        metavar="TOKEN",
+        free_text=True,
     )
 
     @property
@@ -533,6 +542,9 @@ class CheckpointSettings:
         True,
         "Copy the weights that the run depends on into its folder: a LoRA base, a teacher or dpo's reference. Without "
         "a copy, the run needs them unchanged in their place.",
+    )
+    moe_use_upcycling: bool = option(
+        False, "Start each of --num-experts from the dense layer of --load-pretrained, with exactly that model's loss."
     )
     ignore_layers: tuple[str, ...] = option(
         (), "Pretrained tensors to leave out, by name, prefix or pattern such as 'blocks.*.attention'.", metavar="P"

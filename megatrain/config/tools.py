@@ -17,6 +17,12 @@ class TrainTokenizerSettings:
     input: tuple[str, ...] = option(MISSING, _INPUT_HELP, metavar="F", takes_url=True)
     output: str = option(MISSING, "The model file to write.", metavar="T.model", takes_url=True)
     vocab_size: int = option(8000, "Pieces in the vocabulary, 256 bytes and 2 markers among them.", least=260)
+    special_tokens: tuple[str, ...] = option(
+        (),
+        "Tokens to reserve among them, such as a chat's marks. Each is always one id.",
+        metavar="TOKEN",
+        free_text=True,
+    )
     model_type: str = option("bpe", "SentencePiece's algorithm.", choices=["bpe", "unigram"])
     max_lines: int = option(2_000_000, "Lines to learn from; more are sampled down to this.", least=1)
     json: bool = option(False, _JSON_HELP)
@@ -94,6 +100,25 @@ class ExportSettings:
         choices=["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"],
     )
     adapter: bool = option(False, "Write only what LoRA has trained, as a folder that peft loads onto the original.")
+    json: bool = option(False, _JSON_HELP)
+
+
+@dataclass(frozen=True)
+class AverageSettings:
+    """Averaging"""
+
+    sources: tuple[str, ...] = option(
+        MISSING,
+        "Checkpoints, runs or other models, all of one shape.",
+        metavar="CHECKPOINT...",
+        positional=True,
+        takes_url=True,
+    )
+    output: str = option(MISSING, "A new or empty folder.", metavar="DIR", takes_url=True)
+    last: int | None = option(None, "Take this many of each run's newest checkpoints, and not its best.", least=1)
+    weights: tuple[float, ...] = option(
+        (), "One for each, the oldest of a run first. They are scaled to add up to 1. Default: all equal.", least=0
+    )
     json: bool = option(False, _JSON_HELP)
 
 

@@ -49,7 +49,7 @@ class ModelSource(ABC):
         if obstacle := self.obstacle_to(settings):
             raise InputError(obstacle)
         layers = ["attention_layer", "feed_forward_layer"]
-        refuse_any(asked, [*RATE_SCALES, *layers], "is for the built-in model; remove it")
+        refuse_any(asked, [*RATE_SCALES, *layers, "moe_use_upcycling"], "is for the built-in model; remove it")
 
     def obstacle_to(self, settings: Settings) -> str | None:
         """Return why the model can't be split or recomputed as the settings say, and the way out, or None if it can."""
@@ -71,6 +71,10 @@ class ModelSource(ABC):
     def flops_per_token(self, settings: ModelSettings, length: int) -> int:
         """Return the FLOPs of training on a token, or 0 if they are not known."""
         return 0
+
+    def with_vocabulary(self, size: int) -> "ModelSource":
+        """Return the source of the same model with so many ids. The built-in model has that from its settings."""
+        return self
 
     def as_stored(self, model: nn.Module) -> "ModelSource":
         """Return the source from which a checkpoint of this `model` is built again."""
@@ -120,6 +124,11 @@ class TransformersSource(ModelSource):
 
     def build(self, settings: ModelSettings, labels: list[str] | None) -> nn.Module:
         return build_foreign(self._config, labels)
+
+    def with_vocabulary(self, size: int) -> ModelSource:
+        if text := self._config.get("text_config"):
+            return TransformersSource(self._config | {"text_config": text | {"vocab_size": size}})
+        return TransformersSource(self._config | {"vocab_size": size})
 
     def check(self, settings: Settings, asked: Choices, is_pretrained: bool) -> None:
         fixed = [*options_of(ModelSettings), "reset_attention_mask", "reset_position_ids"]

@@ -60,12 +60,14 @@ def _own_datasets(settings: Settings, datasets: Sequence[Any], learner: Learner,
         check_dataset(training, "train_data")
         size, mark = f"{len(training):,} examples", str(len(training))
     tokenizer = choose_tokenizer(settings.tokenizer, learner.tokenizer, lambda: "")
+    tokenizer, gained = learner.fitted(tokenizer, settings.tokenizer) if tokenizer else (None, range(0))
     return RunData(
         training=Blend([], []) if stream else Blend([Examples(training, settings.training.seed)], [1]),
         has_epochs=has_epochs,
         fingerprints=[{"name": "train_data", "size": size, "share": 1.0, "fingerprint": mark}],
         tokenizer=tokenizer,
-        vocab_size=vocab_size_of(settings, tokenizer, []),
+        vocab_size=vocab_size_of(settings, tokenizer, [], gained),
+        gained_ids=gained,
         validation={str(name): HeldOut.of(each, "valid_data", most) for name, each in sets.items()},
         test=None if test is None else HeldOut.of(test, "test_data", most),
         stream=stream,

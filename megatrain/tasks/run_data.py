@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatrain.config.settings import Settings, TrainingSettings
+from megatrain.config.settings import Settings, TokenizerSettings, TrainingSettings
 from megatrain.contracts import Task
 from megatrain.data.held_out import HeldOut
 from megatrain.data.samples import Collate, Examples, RunningTotal
 from megatrain.data.schedule import Blend, DataSchedule
 from megatrain.data.streams import Stream
 from megatrain.data.text.corpus import Corpus
+from megatrain.data.tokenizers.adding import with_chat_tokens
 from megatrain.data.tokenizers.kinds import CharTokenizer, Tokenizer
 from megatrain.errors import InputError
 from megatrain.tasks.past_text import PastText
@@ -29,7 +30,18 @@ class Learner:
     keeps_documents_apart: bool = True  # when they share a row
     longest: int | None = None  # that --seq-length may become
     adds_characters: bool = False  # to a char tokenizer, and their rows to the embedding
+    adds_tokens: bool = False  # the special ones that the flags name, and their rows
     past: PastText = NOTHING_READ
+
+    def fitted(self, tokenizer: Tokenizer, settings: TokenizerSettings) -> tuple[Tokenizer, range]:
+        """Return the tokenizer with the flags' special tokens and chat template, and the ids that it has gained."""
+        fitted = with_chat_tokens(tokenizer, settings)
+        if (gained := range(tokenizer.vocab_size, fitted.vocab_size)) and not self.adds_tokens:
+            raise InputError(
+                f"the model has no row for {fitted.spelling(gained[0])!r}; only a new run of a language model that "
+                "megatrain builds can add one, so train with --load-pretrained and another --save"
+            )
+        return fitted, gained
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,7 @@ class RunData:
     rows: Rows | None = None  # the training examples, if they come from a table
     tokens_per_row: int = 0  # of those examples on average, if all their batches suit one compiled block
     past: PastText = NOTHING_READ
+    gained_ids: range = range(0)  # the special tokens that this run adds
 
     @property
     def found_settings(self) -> dict[str, Any]:
@@ -81,7 +94,9 @@ def samples_to_score(settings: Settings, tokens_per_sample: int = 0) -> int:
     return -(-_TOKENS_TO_SCORE // tokens_per_sample) if tokens_per_sample else _EXAMPLES_TO_SCORE
 
 
-def vocab_size_of(settings: Settings, tokenizer: Tokenizer | None, corpora: Sequence[Corpus]) -> int | None:
+def vocab_size_of(
+    settings: Settings, tokenizer: Tokenizer | None, corpora: Sequence[Corpus], gained: range
+) -> int | None:
     """Return the embedding's rows. A pretrained one may lack its tokenizer's last ids, if the data does too."""
     asked = settings.model.vocab_size
     if tokenizer is not None and asked is not None and asked < tokenizer.vocab_size:
@@ -90,7 +105,7 @@ def vocab_size_of(settings: Settings, tokenizer: Tokenizer | None, corpora: Sequ
                 f"--vocab-size {asked} is smaller than the {tokenizer.kind} tokenizer's {tokenizer.vocab_size}; "
                 "leave it out, or name the right tokenizer"
             )
-        if isinstance(tokenizer, CharTokenizer):  # it has gained this run's characters
+        if gained or isinstance(tokenizer, CharTokenizer):  # which has gained this run's characters
             return tokenizer.vocab_size
     if asked or tokenizer or not corpora:
         return asked or (tokenizer.vocab_size if tokenizer else None)

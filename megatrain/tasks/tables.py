@@ -36,8 +36,8 @@ def open_tables(settings: Settings, valid: Mapping[str, str], learner: Learner, 
     kind = TABLE_TASKS[settings.training.task]
     has_test = settings.finetuning.test_data is not None
     first, *others = tables = _read_tables(settings, list(valid.values()))
-    tokenizer = _tokenizer(settings, kind, tables, learner, say)
-    vocab_size = vocab_size_of(settings, tokenizer, [])
+    tokenizer, gained = learner.fitted(_tokenizer(settings, kind, tables, learner, say), settings.tokenizer)
+    vocab_size = vocab_size_of(settings, tokenizer, [], gained)
     assert vocab_size is not None
     packing = _packing(settings.model) if learner.keeps_documents_apart else "padded"
     sized = replace(settings, model=replace(settings.model, vocab_size=vocab_size))
@@ -71,6 +71,7 @@ def open_tables(settings: Settings, valid: Mapping[str, str], learner: Learner, 
         columns=task.settled | ({"fit_seq_length": True} if learner.longest else {}),
         seq_length=task.frame.length,
         rows=training,
+        gained_ids=gained,
         tokens_per_row=int(training.token_counts.mean()) if packing == "one row" else 0,
     )
 

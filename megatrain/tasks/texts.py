@@ -68,12 +68,13 @@ def open_texts(settings: Settings, valid: Mapping[str, str], learner: Learner, s
     cache = TokenCache(settings.data.data_cache_path, settings.text, say, settings.data.data_cache_mb)
     coming = _of_all_stages(settings) if learner.adds_characters or not learner.tokenizer else []
     tokenizer = _tokenizer(sources + further if file else sources, further + coming, settings, learner, cache)
+    tokenizer, gained = learner.fitted(tokenizer, settings.tokenizer) if tokenizer else (None, range(0))
     past = learner.past
     named = [(source, source.open(cache, tokenizer)) for source in sources]
     placed = past.in_their_places(named, lambda source: source.open(cache, tokenizer))
     sources, corpora = [source for source, _ in placed], [corpus for _, corpus in placed]
     others = [source.open(cache, tokenizer) for source in further]
-    vocab_size = vocab_size_of(settings, tokenizer, corpora + others)
+    vocab_size = vocab_size_of(settings, tokenizer, corpora + others, gained)
     assert vocab_size is not None
     packer = Packer(settings, vocab_size, tokenizer)
     splits = [packer.split(corpus, shares) for corpus in corpora]
@@ -126,6 +127,7 @@ def open_texts(settings: Settings, valid: Mapping[str, str], learner: Learner, s
         collate=filling.collate if filling else None,
         task=filling,
         past=past,
+        gained_ids=gained,
     )
 
 

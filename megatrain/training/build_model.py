@@ -32,7 +32,7 @@ from megatrain.training.distillation.loss import distilling
 from megatrain.training.residence import residence_of
 from megatrain.training.run_spec import RunSpec
 from megatrain.training.user_code import build_seeded, phases_of
-from megatrain.training.warm_start import WarmStart, add_lora, choose_tensors, freeze, grown_tensors, starting_weights
+from megatrain.training.warm_start import WarmStart, add_lora, changed_tensors, choose_tensors, freeze, starting_weights
 from megatrain.utils import torch_private
 from megatrain.utils.garbage import long_lived
 from megatrain.utils.kernels import using_kernels, using_threads
@@ -68,7 +68,7 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
             meanwhile.submit(torch_private.probe_cpp_compiler)
         residence = residence_of(run_spec.model_source, settings, backend)
         timers = Timers(ranks.device)
-        weights = starting_weights(start_point, settings, run_spec.model_source)
+        weights = starting_weights(start_point, settings, run_spec.model_source, run_spec.data.gained_ids)
         with ranks.together(), residence.building():
             model = build_seeded(run_spec.model_source, settings.model, run_spec.data.labels, settings.training.seed)
         cleanup.enter_context(residence.keeping(model))
@@ -81,7 +81,7 @@ def running_engine(run_spec: RunSpec, ranks: Ranks, say: Callable[[str], None]) 
                 fp8 = cleanup.enter_context(training_in_fp8(model, settings.engine, ranks.device))
         with torch.device(residence.device):
             add_lora(model, settings.freezing, start_point.checkpoint)
-        base = _freeze(model, run_spec, loaded - grown_tensors(weights))
+        base = _freeze(model, run_spec, loaded - changed_tensors(weights))
         updates = InitialUpdates(model, shapes_of(model), settings.training.seed)
         if start_point.checkpoint and start_point.weights:
             start_point.weights.check_fits(shapes_of(model), start_point.way_out)

@@ -22,7 +22,7 @@ from megatrain.memory.teacher import TeacherSizes
 from megatrain.memory.workload import Workload
 from megatrain.models.calling import settings_of
 from megatrain.training.run_spec import RunSpec
-from megatrain.training.warm_start import add_lora, freeze, grown_tensors, starting_weights
+from megatrain.training.warm_start import add_lora, changed_tensors, freeze, starting_weights
 from megatrain.utils import hardware
 from megatrain.utils.cards import STAND_INS, card_called
 
@@ -63,7 +63,8 @@ def _on_meta_device(run_spec: RunSpec) -> nn.Module:
         pretrained = set(model.state_dict()) - {"score.weight"}  # a classifier's output layer is new
         add_lora(model, settings.freezing, run_spec.start_point.checkpoint)
     if settings.freezing.lora_rank:
-        pretrained -= grown_tensors(starting_weights(run_spec.start_point, settings, run_spec.model_source))
+        weights = starting_weights(run_spec.start_point, settings, run_spec.model_source, run_spec.data.gained_ids)
+        pretrained -= changed_tensors(weights)
     freeze(model, settings.freezing, pretrained)
     return model
 

@@ -14,7 +14,7 @@ from megatrain.data.checksums import checksums_of
 from megatrain.data.listing import alphabetical_order
 from megatrain.data.samples import probe
 from megatrain.data.text.corpus import have_same_tokens
-from megatrain.models.model_source import ModelSource
+from megatrain.models.model_source import ModelSource, TransformersSource
 from megatrain.storage.paths import exists, path_of
 from megatrain.tasks.opening import open_data
 from megatrain.tasks.run_data import Learner, RunData
@@ -75,7 +75,8 @@ def learner_of(
         fits = "seq_length" not in asked and source.has_known_context
     can_grow = weights is None or (weights.model_source.can_grow_vocabulary and source.can_grow_vocabulary)
     adds_characters = can_grow and not settings.tables.drop_unknown_characters
-    return Learner(tokenizer, source.architecture, packs, context if fits else None, adds_characters)
+    adds_tokens = can_grow or (isinstance(source, TransformersSource) and source.architecture == "decoder")
+    return Learner(tokenizer, source.architecture, packs, context if fits else None, adds_characters, adds_tokens)
 
 
 def _still_to_read(named: TokenizerSettings, asked: Choices, resumed: Checkpoint) -> TokenizerSettings:
@@ -88,7 +89,8 @@ def _still_to_read(named: TokenizerSettings, asked: Choices, resumed: Checkpoint
     unread = {name for name, value in files.items() if is_kept[name] or not exists(path_of(value))}
     if unread & {"vocab_file", "merge_file"}:
         unread |= {"vocab_file", "merge_file"}
-    return replace(named, **dict.fromkeys(unread))
+    without: dict[str, Any] = dict.fromkeys(unread)
+    return replace(named, **without)
 
 
 def _checks_of(examples: Any, before: dict[str, Any] | None = None) -> dict[str, Any]:

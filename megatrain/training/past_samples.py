@@ -106,7 +106,13 @@ class PastRun:
         source = recorded_source(identity)
         packs = source.keeps_documents_apart(settings.model.without_named_layers())
         past = PastText(self._sources, identity.get("earlier_lengths", []))
-        learner = Learner(tokenizer, source.architecture, packs, past=PastText() if has_epochs else past)
+        learner = Learner(
+            tokenizer,
+            source.architecture,
+            packs,
+            adds_tokens=tokenizer is None,
+            past=PastText() if has_epochs else past,
+        )
         data = in_the_runs_order(partial(open_data, settings, [None] * 3, learner, has_epochs, _unsaid), self._sources)
         if len(data.fingerprints) == len(self._sources) and has_fingerprints(data, self._sources):
             return data

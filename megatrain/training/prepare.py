@@ -87,6 +87,7 @@ def prepare_run(
         data = open_run_data(settings, request, code, learner, start_point.checkpoint, say)
         request = _with_lengths(request, settings, data, hardware.kind_of(ranks.device))
         settings = resolver(request, found=data.found_settings)
+        source = source.with_vocabulary(settings.model.vocab_size) if data.gained_ids else source
         benchmarks = _benchmarks(settings, source, data, start_point) if settings.benchmarks.eval_tasks else None
         run_spec = RunSpec(
             asked, request, resolver, settings, code, source, start_point, data, teacher, benchmarks, span

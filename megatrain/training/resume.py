@@ -19,6 +19,7 @@ from megatrain.config.resolve import Request, stored_values
 from megatrain.config.resuming import Resumed, resumed
 from megatrain.config.settings import CheckpointSettings, FreezingSettings
 from megatrain.config.stages import ROTARY
+from megatrain.config.upcycling import OF_A_MIXTURE
 from megatrain.convert.loading import open_weights, with_base
 from megatrain.data.checksums import checksums_differ
 from megatrain.data.samples import probes_differ
@@ -136,6 +137,8 @@ class StartPoint:
         now = {
             name: value for name, value in now.items() if name not in ROTARY or not (self.pretrained or name in asked)
         }
+        if self.pretrained and loading.moe_use_upcycling:
+            now = {name: value for name, value in now.items() if name not in OF_A_MIXTURE}
         if self.pretrained and now["vocab_size"] > before["vocab_size"]:  # the embedding gains rows
             del now["vocab_size"]
         if self.pretrained and (loading.ignore_layers or loading.ignore_mismatched_layers):

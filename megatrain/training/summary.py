@@ -172,6 +172,10 @@ def start_lines(run_spec: RunSpec, ranks: Ranks) -> list[str]:
     lines += start_point.warnings
     if start_point.pretrained:
         lines.append(f"starting from the weights of {start_point.pretrained.describe()}; the optimizer is fresh")
+    if (gained := run_spec.data.gained_ids) and (tokenizer := run_spec.data.tokenizer):
+        lines.append(f"new tokens: {', '.join(f'{tokenizer.spelling(id)!r} is {id}' for id in gained)}")
+    if start_point.pretrained and settings.checkpoints.moe_use_upcycling and settings.model.topk == 1:
+        lines.append("note: a lone expert's gate is always 1, so only balancing trains the router; prefer --topk 2")
     if start_point.checkpoint is None:
         return lines
     folder = start_point.checkpoint.folder

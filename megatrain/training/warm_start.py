@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from megatrain.checkpoint.stored_model import Shapes, StoredModel
 from megatrain.config.settings import CheckpointSettings, FreezingSettings, Settings
 from megatrain.contracts import WEIGHTS, TensorSource
-from megatrain.convert.overlays import GrownVocabulary
+from megatrain.convert.upcycling import Upcycled
+from megatrain.convert.vocabulary import GrownVocabulary
 from megatrain.engine.shards import shape_of
 from megatrain.errors import InputError
 from megatrain.models.compile import blocks_of
@@ -34,18 +35,23 @@ class WarmStart:
         return (self.pretrained if name.removeprefix(WEIGHTS) in self.loaded else self.initial).read(name, start, stop)
 
 
-def starting_weights(start_point: StartPoint, settings: Settings, source: ModelSource) -> StoredModel | None:
-    """Return the stored weights, with further rows in the embedding if the run has a larger vocabulary."""
-    pretrained = start_point.pretrained
-    can_grow = pretrained and source.can_grow_vocabulary and pretrained.model_source.can_grow_vocabulary
-    if pretrained and can_grow and settings.model.vocab_size > pretrained.settings["vocab_size"]:
-        return GrownVocabulary(pretrained, settings.model, settings.training.seed)
-    return start_point.weights
+def starting_weights(
+    start_point: StartPoint, settings: Settings, source: ModelSource, gained: range
+) -> StoredModel | None:
+    """Return the stored weights, with rows for a larger vocabulary or the `gained` ids, and upcycled if asked."""
+    if (weights := start_point.pretrained) is None:
+        return start_point.weights
+    can_grow = source.can_grow_vocabulary and weights.model_source.can_grow_vocabulary
+    if gained or (can_grow and settings.model.vocab_size > weights.settings["vocab_size"]):
+        weights = GrownVocabulary(weights, settings.model, settings.training.seed, gained)
+    if settings.checkpoints.moe_use_upcycling:
+        weights = Upcycled(weights, settings.model, settings.training.seed)
+    return weights
 
 
-def grown_tensors(weights: StoredModel | None) -> set[str]:
-    """Return the tensors that have gained rows. They train even under LoRA."""
-    return set(weights.grown) if isinstance(weights, GrownVocabulary) else set()
+def changed_tensors(weights: StoredModel | None) -> set[str]:
+    """Return the tensors that are not as the pretrained model has them. They train even under LoRA."""
+    return weights.changed if isinstance(weights, GrownVocabulary | Upcycled) else set()
 
 
 def choose_tensors(

@@ -120,7 +120,7 @@ def _unchanged_original(run: OverBase) -> StoredModel | None:
 
 def _function_of(model: StoredModel) -> Any:
     architecture = model.model_source.function_of(model.model_settings)
-    return {name: value for name, value in architecture.items() if name != "max_position_embeddings"}
+    return {name: value for name, value in architecture.items() if name not in ("max_position_embeddings", "vocab_size")}
 
 
 class _AsTrained(Overlay):
@@ -128,7 +128,7 @@ class _AsTrained(Overlay):
 
     def __init__(self, base: StoredModel, run: StoredModel) -> None:
         super().__init__(base)
-        self.settings = run.settings
+        self.settings = run.settings | {"vocab_size": base.settings["vocab_size"]}
 
 
 def _write_base(base: StoredModel, run: StoredModel, folder: Path, location: str) -> NamedBase:
@@ -184,7 +184,9 @@ def _has_changed(name: str, model: Merged, base: StoredModel) -> bool:
     before = base.shapes().get(name)
     if before is None or (model.labels != base.labels and before != model.shapes()[name]):
         return True
-    if before != model.shapes()[name]:
+    if before != (now := model.shapes()[name]):
+        if before[1:] == now[1:] and before[0] < now[0] == model.settings["vocab_size"]:  # it has gained tokens
+            return True
         raise InputError(f"{name} has another shape than in {base.name}, which an adapter can't hold; {_WHOLE_INSTEAD}")
     return not torch.equal(_whole(model.inner, name), _whole(base, name))
 

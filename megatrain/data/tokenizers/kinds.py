@@ -20,7 +20,7 @@ from megatrain.errors import InputError, import_hf
 
 END_PIECE = "<|endoftext|>"  # how the byte and char tokenizers spell the end of a document
 USUAL_END_TOKENS = [END_PIECE, "<|end_of_text|>", "</s>", "<eos>"]
-NO_TEMPLATE = "the tokenizer has no chat template; give it one with --chat-template FILE"
+NO_TEMPLATE = "the tokenizer has no chat template; give it one with --chat-template chatml, or a file"
 
 
 class Tokenizer(ABC):
@@ -387,7 +387,11 @@ class HuggingFaceTokenizer(Tokenizer):
         return not ids and unicodedata.category(character)[0] not in "CMZ"
 
     def _check(self, text: str) -> None:
-        if not (text.isascii() and self._has_all_ascii) and (lacking := self.lacking(text)):
+        if (text.isascii() and self._has_all_ascii) or not self.lacking(text):
+            return
+        for token in self.added_tokens.values():  # which needs none for its characters
+            text = text if token.special and self.splits_special_tokens else text.replace(token.content, "")
+        if lacking := self.lacking(text):
             raise _no_token_for(min(lacking))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from megatrain.config.settings import TokenizerSettings
 from megatrain.data.text.indexed import pair_of
 from megatrain.data.text.sharded import listing_of
+from megatrain.data.tokenizers.adding import has_only_gained
 from megatrain.data.tokenizers.kinds import (
     KINDS,
     USUAL_END_TOKENS,
@@ -25,7 +26,6 @@ from megatrain.storage.caches import BoundedCache
 from megatrain.storage.copies import local_copy
 from megatrain.storage.paths import is_file, path_of
 from megatrain.utils.files import check_format_version, file_digest, write_json
-from megatrain.utils.reading import read_text
 
 _KINDS = "give char, byte, a SentencePiece .model file, or a Hugging Face name or folder"
 _TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
@@ -36,24 +36,16 @@ FORMAT_VERSION = 2  # version 1 is PREFIX.characters.json, which only a char tok
 def choose_tokenizer(
     settings: TokenizerSettings, stored: Tokenizer | None, characters: Callable[[], str]
 ) -> Tokenizer | None:
-    """Return the tokenizer for weights trained with `stored`. The flags may omit it, but not change its ids."""
-    tokenizer = _named_or_stored(settings, stored, characters)
-    if settings.chat_template is None:
-        return tokenizer
-    if not isinstance(tokenizer, HuggingFaceTokenizer):
-        raise InputError("--chat-template is for a Hugging Face tokenizer; remove it, or name one with --tokenizer")
-    return tokenizer.with_chat_template(read_text(_existing(settings.chat_template, "--chat-template")))
+    """Return the tokenizer for weights trained with `stored`. The flags may omit it, but not change its ids.
 
-
-def _named_or_stored(
-    settings: TokenizerSettings, stored: Tokenizer | None, characters: Callable[[], str]
-) -> Tokenizer | None:
+    It is yet to get their special tokens and their chat template.
+    """
     if stored is None:
         return open_tokenizer(settings, characters)
-    if settings.tokenizer == "char" and isinstance(stored, CharTokenizer):
+    if settings.tokenizer == "char" and (isinstance(stored, CharTokenizer) or _was_char(stored)):
         return stored
     named = open_tokenizer(settings, str)
-    if named is None:
+    if named is None or has_only_gained(stored, named):
         return stored
     sizes = f"it has {named.vocab_size:,} tokens, not {stored.vocab_size:,}"
     if difference := named.difference_from(stored) if named.vocab_size == stored.vocab_size else sizes:
@@ -62,7 +54,12 @@ def _named_or_stored(
             f"checkpoint was trained with ({difference}); leave the flag out to use the checkpoint's, or start a "
             "new run"
         )
-    return named
+    return stored if stored.chat_template and not isinstance(named, HuggingFaceTokenizer) else named
+
+
+def _was_char(tokenizer: Tokenizer) -> bool:
+    added = tokenizer.added_tokens if isinstance(tokenizer, HuggingFaceTokenizer) else {}
+    return bool(added) and all(id in added or len(piece or "") == 1 for id, piece in enumerate(tokenizer.pieces()))
 
 
 def open_tokenizer(settings: TokenizerSettings, characters: Callable[[], str]) -> Tokenizer | None:

@@ -11,15 +11,18 @@ import sentencepiece
 from megatrain.config.settings import TextSettings
 from megatrain.config.tools import TrainTokenizerSettings
 from megatrain.data.text.documents import read_passages
+from megatrain.data.tokenizers.adding import check_special_tokens
 from megatrain.data.tokenizers.kinds import SentencePieceTokenizer
 from megatrain.errors import InputError
 
 _LONGEST_LINE = 1000  # characters; SentencePiece passes over a line of more than 4,192 bytes
+_MARKERS = ("<unk>", "</s>")  # which it always has
 
 
 def train_sentencepiece(
     files: list[Path], text: TextSettings, settings: TrainTokenizerSettings
 ) -> SentencePieceTokenizer:
+    check_special_tokens(settings.special_tokens)
     lines = _sample(_lines(files, text), settings.max_lines)
     if not lines:
         raise InputError(f"{', '.join(settings.input)} holds no text; check the files")
@@ -35,6 +38,7 @@ def train_sentencepiece(
             remove_extra_whitespaces=False,
             allow_whitespace_only_pieces=True,
             add_dummy_prefix=False,
+            user_defined_symbols=[token for token in dict.fromkeys(settings.special_tokens) if token not in _MARKERS],
             unk_id=0,
             eos_id=1,
             bos_id=-1,
