@@ -102,7 +102,7 @@ def resumed(request: Request, start: Resumed, objects: Collection[str]) -> Reque
 def _cooling_down(choices: Choices, named: Choices, kept: Choices, start: Resumed) -> Choices:
     """Return the choices of a cool-down. The run's own schedule stays, since it gives the rate to fall from."""
     stored, length = start.run["settings"], named["cooldown_iters"]
-    values: dict[str, Any] = {"lr_decay_iters": stored["lr_decay_iters"]}
+    values: dict[str, Any] = {name: stored[name] for name in ("lr_decay_iters", "lr_epoch_iters") if stored.get(name)}
     if "cooldown_iters" not in kept:
         values |= {"cooldown_start": start.steps, "train_iters": start.iteration + length.value}
     elif stored["cooldown_iters"] == length.value:

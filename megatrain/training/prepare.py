@@ -100,10 +100,18 @@ def prepare_run(
 
 def later_stages(run_spec: RunSpec, world_size: int, say: Callable[[str], None]) -> list[RunSpec]:
     """Prepare each stage that follows, so that none turns out to be wrong only when the run has got there."""
+
+    def of_waits(line: str) -> None:
+        """A stage says the rest when it begins."""
+        if "tokenising" in line:
+            say(line)
+
     stages = [run_spec]
     while (last := stages[-1]).has_next_stage:
         try:
-            stages.append(prepare_run(last.asked, last.code, last.start_point, world_size, say, last.teacher, last))
+            stages.append(
+                prepare_run(last.asked, last.code, last.start_point, world_size, of_waits, last.teacher, last)
+            )
         except InputError as error:
             raise InputError(f"after iteration {last.last_iteration}: {error}") from None
         first, model = run_spec.settings.model, stages[-1].settings.model

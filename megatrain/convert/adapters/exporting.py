@@ -120,7 +120,9 @@ def _unchanged_original(run: OverBase) -> StoredModel | None:
 
 def _function_of(model: StoredModel) -> Any:
     architecture = model.model_source.function_of(model.model_settings)
-    return {name: value for name, value in architecture.items() if name not in ("max_position_embeddings", "vocab_size")}
+    return {
+        name: value for name, value in architecture.items() if name not in ("max_position_embeddings", "vocab_size")
+    }
 
 
 class _AsTrained(Overlay):
