@@ -111,6 +111,8 @@ def tune(
             forward = torch.compile(forward, dynamic=dynamic, options=_ON_A_GPU if on_gpu else None)
         if compile and has_experts:
             forward = torch_private.with_data_dependent_shapes(forward)
+        if compile and settings and settings.delta_layers:  # both kinds of block count as one function
+            forward = torch_private.with_twice_the_variants(forward)
         if recomputation == "full":
             forward = partial(checkpoint, forward, use_reentrant=False)
         return forward

@@ -69,6 +69,13 @@ def with_data_dependent_shapes(function: Function) -> Function:
     return cast(Function, torch._dynamo.config.patch(capture_scalar_outputs=True)(function))
 
 
+def with_twice_the_variants(function: Function) -> Function:
+    """Decorate a compiled function, so that torch compiles twice as many variants of it before it runs it eagerly."""
+    return cast(
+        Function, torch._dynamo.config.patch(recompile_limit=2 * torch._dynamo.config.recompile_limit)(function)
+    )
+
+
 def compiler_counts() -> tuple[int, int]:
     """Return the graphs that this process has compiled, and the times that it broke a graph or gave up on one."""
     from torch._dynamo.utils import counters  # slow to import

@@ -58,7 +58,8 @@ def config_of(kind, pick=lambda choices: choices[0], **changes):
         fields |= windows | types | {"query_pre_attn_scalar": pick([11, 8])}
     if kind in HYBRIDS:
         fields["rope_parameters"]["partial_rotary_factor"] = pick([0.5, 1.0])
-        fields["layer_types"] = [pick(_HYBRID_TYPES[:: -1 if layer == 1 else 1]) for layer in range(layers)]
+        attending = min(1, layers - 1)  # transformers needs one such block
+        fields["layer_types"] = ["full_attention" if n == attending else pick(_HYBRID_TYPES) for n in range(layers)]
         fields |= {"linear_num_key_heads": pick([3, 1]), "linear_num_value_heads": pick([6, 3])}
         fields |= {"linear_key_head_dim": pick([5, 8]), "linear_value_head_dim": pick([7, 8])}
         fields["linear_conv_kernel_dim"] = pick([4, 2, 1])

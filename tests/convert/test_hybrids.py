@@ -106,6 +106,7 @@ def test_peft_loads_an_adapter_and_so_does_megatrain(kind, corpus, tmp_path):
         ({"model": "qwen3.5", "full_attention_layers": [0]}, "qwen3_5_text"),
         ({"model": "qwen3.5", "num_experts": 4, "topk": 2}, "qwen3_next"),  # its own class would take Qwen's tokenizer
         ({"model": "qwen3.5", "num_experts": 4, "topk": 2, "expert_interval": 2}, "qwen3_next"),
+        ({"model": "qwen3-next", "num_layers": 2}, "megatrain"),
         ({"model": "gpt", "linear_attention_freq": 2}, "megatrain"),
     ],
 )

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 import megatrain
+from megatrain.models.compile import tune
 from megatrain.utils import torch_private
 from tests.comparing import assert_close
 from tests.engine.bitwise.runs import differences, outcome, trained
 from tests.helpers import evaluate, finetune, record, stored_tensors, train, write_rows
+from tests.models.test_delta import random_model
 from tests.parallel.layouts import numbers
 
 HYBRID = {"model": "qwen3-next", "linear_attention_freq": 2, "kv_channels": 8, "linear_num_value_heads": 6}
@@ -28,8 +30,25 @@ def test_it_compiles_with_no_break(corpus, recomputation):
     torch.compiler.reset()
     graphs, breaks = torch_private.compiler_counts()
     compiled = train(corpus, **RUN, compile=True, recompute_granularity=recomputation, eval_iters=0)
-    assert torch_private.compiler_counts() == (graphs + 2, breaks)
+    assert torch_private.compiler_counts() == (graphs + 3, breaks)  # two kinds of block, and the loss
     assert_close(numbers(compiled), numbers(train(corpus, **RUN, eval_iters=0)), 1e-5)
+
+
+@pytest.mark.slow
+def test_one_graph_serves_rows_of_any_length():
+    model = random_model(num_layers=1)
+    rows = [torch.randint(50, (2, length)) for length in (70, 130, 201)]
+
+    def gradients(tokens):
+        documents = (torch.arange(tokens.shape[1]) // 40).repeat(2, 1)
+        return torch.autograd.grad(model(tokens, documents=documents).square().mean(), model.parameters())
+
+    expected = [*map(gradients, rows)]
+    torch.compiler.reset()
+    graphs, breaks = torch_private.compiler_counts()
+    tune(model, compile=True, fixed_shapes=False)
+    torch.testing.assert_close([*map(gradients, rows)], expected, atol=1e-5, rtol=1e-4)
+    assert torch_private.compiler_counts() == (graphs + 1, breaks)
 
 
 @pytest.mark.slow

@@ -61,8 +61,8 @@ class Family(ABC):
     def parts_of(self, name: str, settings: ModelSettings) -> list[Part]:
         """Return the Hugging Face tensors that make up the built-in backbone's tensor `name`."""
 
-    def is_meant_by(self, settings: ModelSettings) -> bool:
-        """Return False if the model's `--model` names another family, which can express all that this one can."""
+    def suits(self, settings: ModelSettings) -> bool:
+        """Return False for a model that should be exported as a later family, even if this one can express it."""
         return True
 
     def exported_settings(self, settings: ModelSettings) -> ModelSettings:

@@ -48,6 +48,10 @@ class Hybrid(LlamaLike):
             return f"linear_num_value_heads {config['linear_num_value_heads']}"
         return super().obstacle(config)
 
+    def suits(self, settings: ModelSettings) -> bool:
+        """Pass over a model with no attention, for which these classes raise an error as soon as they have a cache."""
+        return len(settings.delta_layers) < settings.num_layers
+
     def write_config(self, settings: ModelSettings) -> Config:
         config = {name: value for name, value in super().write_config(settings).items() if "sliding" not in name}
         config["layer_types"] = [_LINEAR if settings.is_delta(layer) else _FULL for layer in range(settings.num_layers)]
@@ -102,8 +106,8 @@ class Qwen35(Hybrid):
     architecture = "Qwen3_5ForCausalLM"
     kind = "qwen3.5"
 
-    def is_meant_by(self, settings: ModelSettings) -> bool:
-        return settings.model != Qwen3Next.kind
+    def suits(self, settings: ModelSettings) -> bool:
+        return super().suits(settings) and settings.model != Qwen3Next.kind
 
     def sections(self, settings: ModelSettings) -> dict[str, Sections]:
         sizes = settings.delta_sizes

@@ -66,7 +66,7 @@ def obstacle_to_import(config: Config) -> str | None:
 
 def targets_for(settings: ModelSettings) -> Iterator[Target]:
     """Yield each way to export a model, the best first. There is always one."""
-    for family in (family for family in FAMILIES if family.is_meant_by(settings)):
+    for family in (family for family in FAMILIES if family.suits(settings)):
         exported = family.exported_settings(settings)
         config = {
             "model_type": family.model_type,
