@@ -22,7 +22,7 @@ from megatrain.config.migration import BEFORE_THEY_EXISTED, preset_at
 from megatrain.config.model import MODEL_KINDS, ModelSettings
 from megatrain.config.options import Choice, Choices, Option, agree, build, flag_of, options_of, refuse_any
 from megatrain.config.settings import CORE_SECTIONS, FEATURE_SECTIONS, SECTIONS, ScheduleSettings, Settings
-from megatrain.config.stages import stages_of
+from megatrain.config.stages import as_choice, stages_of
 from megatrain.config.upcycling import check_upcycling, upcycling_defaults
 from megatrain.errors import InputError, suggestion
 from megatrain.tasks.registry import TABLE_TASKS
@@ -84,7 +84,8 @@ def gather(flags: Choices, deepspeed_config: Mapping[str, Any] | None = None, by
         if absolute in choices and fraction in choices:
             raise InputError(f"{choices[absolute]} and {choices[fraction]} set the same thing; remove one")
     (check_finetuning if by_epochs else check_pretraining)(choices)
-    stages_of(choices)  # which raises if they are wrong
+    if "stages" in choices:  # in one spelling, so that a resume sees only real changes
+        choices["stages"] = dataclasses.replace(choices["stages"], value=as_choice(stages_of(choices)).value)
     notices = [f"note: these have no effect here: {', '.join(idle)}"] if idle else []
     return Request(choices, deepspeed, by_epochs, (*notices, *deepspeed.notices))
 
