@@ -133,7 +133,8 @@ def _draft(request: Request, ranks: int, device: str) -> tuple[RunSpec, bool]:
     code = UserCode() if has_data else UserCode(train_data=[None])
     name = None if start_point.checkpoint else request.section(DistillationSettings).teacher
     teacher = Source.of(described) if name and (described := open_description(name, "--teacher")) else None
-    return prepare_run(request, code, start_point, ranks, _say, teacher), has_data
+    run_spec = prepare_run(request, code, start_point, ranks, _say, teacher)
+    return run_spec if has_data else _on_packed_text(run_spec), has_data
 
 
 def _on_packed_text(run_spec: RunSpec) -> RunSpec:
