@@ -1,7 +1,7 @@
 """A rehearsed rank in FP8 at full size: its graph breaks, the kernels of its products, and the allocator's peak.
 
     python -m tests.cuda --hollow python benchmarks/cuda_fp8.py --config recipes/llama-8b.yaml --ranks 64 \
-        --fp8-format hybrid
+        --fp8-format hybrid --tensor-model-parallel-size 2 --no-sequence-parallel --zero-stage 1 --micro-batch-size 1
 
 It takes the flags of `megatrain rehearse`, and prints one JSON object about the second iteration. The loss's products,
 with the output layer, are the only ones that should be no `_scaled_mm`.

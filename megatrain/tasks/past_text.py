@@ -39,7 +39,8 @@ class PastText:
         One that is not `named` again has left the blend, and gets a weight of 0.
         """
         others = list(named)
-        found = [_take(others, old, _has_the_tokens) for old in self.corpora]
+        found = [_take(others, old, _has_the_name, _has_the_tokens) for old in self.corpora]
+        found = [own or _take(others, old, _has_the_tokens) for old, own in zip(self.corpora, found, strict=True)]
         if not (any(found) or self.may_all_leave):
             return others
         # One with other tokens under the same name keeps its place too, where the run's checks refuse it.
@@ -58,9 +59,11 @@ def whereabouts(source: Source) -> dict[str, Any]:
     return {"location": location, "title": source.title}
 
 
-def _take(among: list[Opened], old: Mapping[str, Any], matches: Callable[..., bool]) -> Opened | None:
-    place = next((place for place, (_, corpus) in enumerate(among) if matches(old, corpus)), None)
-    return None if place is None else among.pop(place)
+def _take(among: list[Opened], old: Mapping[str, Any], *tests: Callable[..., bool]) -> Opened | None:
+    for place, (_, corpus) in enumerate(among):
+        if all(test(old, corpus) for test in tests):
+            return among.pop(place)
+    return None
 
 
 def _has_the_tokens(old: Mapping[str, Any], corpus: Corpus) -> bool:

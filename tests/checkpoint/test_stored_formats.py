@@ -25,6 +25,7 @@ CONTINUATIONS = {
     "v2-balanced-by-pass": [2.490216, 2.543289, 2.390615, 2.515444],  # a mixture, over each micro-batch
     "v3-latent-experts": [2.517797, 2.513492, 2.549134, 2.459049],  # with the experts' last load, and their bias
     "v3-bitwise": [2.421195, 2.405473, 2.422143, 2.39783],  # with its gradients' peaks, and digests
+    "v4-stages": [2.428871, 2.398902, 2.40163, 2.412628],  # at its second length, and a corpus has left its blend
 }
 
 
@@ -138,6 +139,12 @@ def test_a_stored_run_goes_on_with_copies_of_its_sources(version, copies, losses
     megatrain.finetune(save="run", callbacks=[recorder])
     assert [step.loss for step in recorder.steps] == pytest.approx(losses, abs=1e-5)
     assert torch.equal(megatrain.load_model("run/global_step4")(torch.arange(8)[None]), before)
+
+
+def test_a_stored_average_opens():
+    average, source = (megatrain.load_model(ROOT / "tests/stored/v4-stages" / name) for name in ["average", "run"])
+    tokens = torch.arange(8)[None]
+    assert 0 < (average(tokens) - source(tokens)).abs().max() < 0.2
 
 
 def test_a_stored_adapter_opens_on_the_base_that_it_holds():

@@ -70,7 +70,9 @@ def test_the_manifests_estimate_is_above_a_real_ones_size_and_near_it(corpus, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("recipe", "ranks", "layers"), [("llama-70b", 512, 2), ("moe-8x7b", 128, 8), ("qwen3-30b-a3b", 64, 2)])
+@pytest.mark.parametrize(
+    ("recipe", "ranks", "layers"), [("llama-70b", 512, 2), ("moe-8x7b", 128, 8), ("qwen3-30b-a3b", 64, 2)]
+)
 def test_a_narrow_recipe_compiles_one_graph_for_its_blocks(recipe, ranks, layers):
     narrow = {"hidden_size": 1024, "ffn_hidden_size": 128, "vocab_size": 256, "seq_length": 16, "num_layers": layers}
     config = ROOT / "recipes" / f"{recipe}.yaml"

@@ -1,6 +1,7 @@
 """Stages, a length that changes, and cool-downs."""
 
 import json
+import shutil
 from collections import Counter
 
 import pytest
@@ -134,6 +135,14 @@ def test_a_run_that_dies_in_each_stage_and_at_a_boundary_follows_the_unbroken_on
         assert set(differences(whole, cut)) <= {"logged", "validations"}  # which repeat the iterations that were lost
         assert [each["digest"] for each in curves[0].values()] == [each["digest"] for each in curves[1].values()]
         assert command("replay", tmp_path / "cut", iteration=9, from_iteration=6)["passed"]
+
+
+def test_a_copy_of_a_corpus_keeps_its_own_place(corpus, tmp_path):
+    copy = shutil.copy(corpus, tmp_path / f"copy{corpus.suffix}")
+    stages = [{"iteration": 1, "data_path": [str(corpus), str(copy)]}, {"iteration": 2, "data_path": str(copy)}]
+    train(corpus, **BASE | {"stages": stages, "train_iters": 3, "save": tmp_path / "run"})
+    stored = json.loads((tmp_path / "run/config.json").read_text())
+    assert [(each["location"], each["share"]) for each in stored["data"]] == [(str(corpus), 0), (str(copy), 1)]
 
 
 def test_a_flag_changes_what_a_stage_has_set_from_there_on(corpus, stages, tmp_path):
