@@ -2,9 +2,9 @@
 
     PYTHONPATH=. python benchmarks/explain.py TEXT [--runs 10] [--rates 3]
 
-Each speech of TEXT is a document. In each of the `--runs`, one that the run reads after iteration 40 becomes random
-characters, and `explain` is asked about the highest loss from there on. In each of the `--rates`, the data is clean,
-and a resume raises the learning rate 30 times.
+Each of the first 2,000 paragraphs of TEXT is a document. In each of the `--runs`, one that the run reads after
+iteration 60 becomes random characters, and `explain` is asked about the highest loss from there on. In each of the
+`--rates`, the data is clean, and a resume raises the learning rate 30 times.
 """
 
 import argparse
@@ -20,10 +20,10 @@ from megatrain.training.past_samples import PastRun
 from tests.helpers import command, contents, records, write_documents
 from tests.pair import Pair
 
-CALM, ITERATIONS = 40, 64
+CALM, ITERATIONS = 60, 76
 RUN: dict[str, Any] = {"preset": "tiny", "tokenizer": "char", "seq_length": 64, "split": "1,0,0", "precision": "fp32"}
 RUN |= {"global_batch_size": 8, "micro_batch_size": 2, "compile": False, "train_iters": ITERATIONS, "log_interval": 1}
-RUN |= {"lr": 3e-3, "lr_decay_style": "constant", "lr_warmup_iters": 5, "save_interval": 20, "zero_stage": 1}
+RUN |= {"lr": 3e-3, "lr_decay_style": "constant", "lr_warmup_iters": 5, "save_interval": 35}
 
 
 def train(**keywords: Any) -> None:
@@ -34,7 +34,7 @@ def train(**keywords: Any) -> None:
 def with_garbage(texts: list[str], probe: Path, chance: random.Random) -> tuple[list[str], int]:
     """Spoil a document that fills a sample, and keep its length, so that the same iteration still reads it."""
     past, characters = PastRun(str(probe), ()), sorted(set("".join(texts)))
-    for iteration in chance.sample(range(CALM + 1, ITERATIONS), 20):
+    for iteration in chance.sample(range(CALM + 1, ITERATIONS), ITERATIONS - CALM - 1):
         for sample in past.samples(iteration):
             if len(sample.documents) == 1:
                 number = sample.documents[0]
@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--rates", type=int, default=3)
     flags = parser.parse_args()
-    texts, right, blameless = flags.text.read_text().split("\n\n"), 0, 0
+    texts, right, blameless = flags.text.read_text().split("\n\n")[:2000], 0, 0
     with tempfile.TemporaryDirectory() as name, closing(Pair(4)) as ranks:
         folder = Path(name)
         same = {"data_cache_path": folder / "cache", "data_path": write_documents(folder / "clean.jsonl", texts)}
