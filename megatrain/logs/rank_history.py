@@ -13,6 +13,7 @@ import numpy as np
 
 from megatrain.storage.paths import content_of
 from megatrain.utils.files import check_format_version, write_atomically
+from megatrain.utils.reading import print_note
 
 FILE_NAME = "ranks.jsonl"
 FORMAT_VERSION = 1
@@ -68,7 +69,10 @@ def read_rank_history(path: Path) -> RankHistory | None:
         header = json.loads(first)
         version = int(header["format_version"])
         places = Places(list(map(str, header.get("hosts", ()))), list(map(int, header.get("stages", ()))))
-    except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
+    except OSError:
+        return None
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+        print_note(f"the first line of {path} is damaged, so the ranks' history in it is left out")
         return None
     check_format_version(path, version, FORMAT_VERSION)
     frames: list[Frame] = []

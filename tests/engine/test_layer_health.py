@@ -111,6 +111,7 @@ slow = pytest.mark.slow
         (2, "zero3", GPT, {"micro_batch_size": 1, "checkpoint_activations": True}),
         (2, "zero2", LLAMA | {"reset_attention_mask": True}, CONTEXT),
         (2, "zero1", GATED, TENSOR | {"sequence_parallel": True}),
+        pytest.param(1, "zero0", GPT, {"compile": True}, marks=slow),
         pytest.param(2, "zero1", GPT, PIPELINE, marks=slow),
         pytest.param(2, "zero0", LATENT, TENSOR, marks=slow),
         pytest.param(2, "zero2", MIXTURE, EXPERT, marks=slow),

@@ -150,6 +150,9 @@ def test_the_stored_history_of_a_run_with_a_slow_host_is_read_and_drawn(tmp_path
     (run / "ranks.jsonl").write_text(json.dumps({"format_version": rank_history.FORMAT_VERSION + 1}))
     assert main(["logs", str(run)]) == 2
     assert "upgrade it" in capsys.readouterr().err
+    (run / "ranks.jsonl").write_text("{")
+    assert command("logs", run)["ranks"] == []
+    assert "is damaged" in capsys.readouterr().err
 
 
 def test_a_real_run_keeps_each_ranks_timers_across_a_resume(corpus, tmp_path, pair):
