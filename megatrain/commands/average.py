@@ -20,7 +20,7 @@ from megatrain.utils.wording import counted
 def run(choices: Choices) -> None:
     settings = build(AverageSettings, choices)
     names = [name for source in settings.sources for name in _checkpoints_of(source, settings.last)]
-    if len(names) < 2 and not settings.last:
+    if len(set(names)) < 2:
         raise InputError("an average needs two checkpoints or more; name them, or a run with --last N")
     weights = settings.weights or [1.0] * len(names)
     if len(weights) != len(names) or not any(weights):
@@ -53,6 +53,8 @@ def _checkpoints_of(source: str, last: int | None) -> list[str]:
     if not last:
         return [source]
     steps = RunFolder(source).steps()
+    if not steps:
+        raise InputError(f"--last takes run folders, and {source} has no checkpoints in it; check the path")
     if len(steps) < last:
         raise InputError(
             f"--last {last} needs a run with so many, and {source} has {counted(len(steps), 'checkpoint')}; "

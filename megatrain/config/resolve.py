@@ -48,6 +48,7 @@ class Request:
     by_epochs: bool | None  # finetuning, or None if neither the command nor the data has told
     notices: tuple[str, ...] = ()  # of what has no effect
     usual_micro_batch: int = DEFAULT_MICRO_BATCH
+    earlier_micro_batch: int | None = None  # of the stage before, while that has no checkpoint yet
     is_whole: bool = False  # whether it names all that it wants, so that a resume adds none of its run's flags
 
     def section(self, section: type) -> Any:
@@ -183,7 +184,7 @@ def resolve(
         parallel = dataclasses.replace(parallel, sequence_parallel=False)
     check_layout(parallel, engine.zero_stage, ranks, model, asked)
     batch = asked.get("global_batch_size", fallback)
-    usual = resumed["micro_batch_size"] if resumed else request.usual_micro_batch
+    usual = request.earlier_micro_batch or (resumed["micro_batch_size"] if resumed else request.usual_micro_batch)
     sizes = settle_batch_sizes(asked, ranks, parallel.ranks_for_a_sample, batch, usual, engine.bitwise)
     total = sizes["global_batch_size"]
     choices = overridden(choices, lengths_in_iterations(asked, total, total * data.seq_length))

@@ -17,7 +17,7 @@ from megatrain.config.compat.megatron import LENGTHS
 from megatrain.config.model import ModelSettings
 from megatrain.config.options import Choice, Choices, flag_of, options_of
 from megatrain.config.resolve import Request, layered, stored_model_settings, stored_values
-from megatrain.config.stages import Stage, as_choice, stages_of
+from megatrain.config.stages import MAY_CHANGE, Stage, as_choice, stages_of
 from megatrain.config.values import split_name
 from megatrain.errors import InputError, suggestion
 from megatrain.storage.paths import is_url
@@ -44,6 +44,18 @@ _SHAPE_THE_CURVE = (
 def to_keep(choices: Choices) -> dict[str, Any]:
     """Return the flags that a run stores for its resumes."""
     return {name: choice.value for name, choice in choices.items() if name in _KEPT}
+
+
+def flags_so_far(choices: Choices, earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a staged run stores to tell a repeated flag, which its stages override, from a new one."""
+    flags = {name: choice.value for name, choice in _flags_among(choices).items() if name in MAY_CHANGE}
+    return {"flags": earlier.get("flags", {}) | flags} if "stages" in choices else {}
+
+
+def _flags_among(choices: Choices) -> Choices:
+    """Return the choices that this start's command gives itself, and not through a run file."""
+    files = tuple(f"{file}'s " for file in choices["config"].value) if "config" in choices else ()
+    return {name: each for name, each in choices.items() if each.kind == "given" and not each.origin.startswith(files)}
 
 
 def names_code(name: str, value: Any) -> bool:
@@ -95,7 +107,7 @@ def resumed(request: Request, start: Resumed, objects: Collection[str]) -> Reque
     choices = layered(request.choices, kept, named)
     if "cooldown_iters" in named:
         choices = _cooling_down(choices, named, kept, start)
-    choices |= _over_the_stages(choices, named, given, start)
+    choices |= _over_the_stages(choices, "stages" in named, run.get("flags", run["settings"] | given), start)
     return replace(request, choices=choices, deepspeed=deepspeed, by_epochs=by_epochs, is_whole=True)
 
 
@@ -105,6 +117,11 @@ def _cooling_down(choices: Choices, named: Choices, kept: Choices, start: Resume
     values: dict[str, Any] = {name: stored[name] for name in ("lr_decay_iters", "lr_epoch_iters") if stored.get(name)}
     if "cooldown_iters" not in kept:
         values |= {"cooldown_start": start.steps, "train_iters": start.iteration + length.value}
+        if (end := _flags_among(named).get("train_iters")) and end.value not in (
+            stored["train_iters"],
+            values["train_iters"],
+        ):
+            raise InputError(f"{length} ends the run at iteration {values['train_iters']}; remove {end}")
     elif stored["cooldown_iters"] == length.value:
         values |= {"train_iters": stored["train_iters"]}
     else:
@@ -118,24 +135,20 @@ def _cooling_down(choices: Choices, named: Choices, kept: Choices, start: Resume
         choices = {name: each for name, each in choices.items() if name != "min_lr"} | before
         choices["cooldown_lr"] = named["min_lr"]
     if "stages" in kept:  # it stays in the stage that it begins in
-        past = [stage for stage in stages_of(kept) if stage.iteration < start.iteration]
+        past = [stage for stage in stages_of(choices) if stage.iteration < start.iteration]
         choices["stages"] = kept["stages"] if "cooldown_iters" in kept else as_choice(past)
     return choices
 
 
-def _over_the_stages(choices: Choices, named: Choices, given: Mapping[str, Any], start: Resumed) -> Choices:
+def _over_the_stages(choices: Choices, names_stages: bool, earlier: Mapping[str, Any], start: Resumed) -> Choices:
     """Return the stages with one more, if this start's flags change what a stage has set. That would hide them."""
     stages = stages_of(choices)
     past = [stage for stage in stages if stage.iteration <= start.iteration]
-    files = tuple(f"{file}'s " for file in named["config"].value) if "config" in named else ()
-    flags = {name: each for name, each in named.items() if name in _KEPT and not each.origin.startswith(files)}
-    flags |= {name: named[name] for name in named.keys() & {"global_batch_size"} if "stages" not in named}
-    if start.is_in_place or "stages" in named:  # then the same command may be repeating what the run began with
-        stored = {**given, "global_batch_size": start.run["settings"]["global_batch_size"]}
-        flags = {name: each for name, each in flags.items() if json.dumps(each.value) != json.dumps(stored.get(name))}
-    hidden = {
-        name: each for name, each in flags.items() if name in choices and any(name in own.choices for own in past)
-    }
+    staged = layered(*(stage.choices for stage in past))
+    flags = _flags_among(choices)
+    if start.is_in_place or names_stages:  # then the same command may be repeating an `earlier` one
+        flags = {name: each for name, each in flags.items() if json.dumps(each.value) != json.dumps(earlier.get(name))}
+    hidden = {name: each for name, each in flags.items() if name in staged and each.value != staged[name].value}
     if not hidden:
         return {}
     if choices["stages"].kind != "kept":

@@ -289,6 +289,15 @@ class ScheduleSettings:
     )
     stop_at_zero_lr: bool = option(False, "End the run once the rate has reached 0.")
 
+    @property
+    def cools_down(self) -> bool:
+        """Whether it has a cool-down, which a later reset of the schedule ends."""
+        return bool(self.cooldown_iters) and self.cooldown_start >= self.lr_schedule_start
+
+    @property
+    def cooled_lr(self) -> float:
+        return self.min_lr if self.cooldown_lr is None else self.cooldown_lr
+
 
 @dataclass(frozen=True)
 class LossScaleSettings:

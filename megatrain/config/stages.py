@@ -15,7 +15,7 @@ from megatrain.config.options import Choice, Choices, Option, options_of
 from megatrain.errors import InputError
 
 ROTARY = [name for name in options_of(ModelSettings) if name.startswith(("rope_", "yarn_", "window_rope_"))]
-_MAY_CHANGE = {
+MAY_CHANGE = {
     *("data_path", "seq_length", "reset_attention_mask", "reset_position_ids", "eod_mask_loss"),
     *("global_batch_size", "micro_batch_size", "gradient_accumulation_steps"),
     *(*ROTARY, "max_position_embeddings", "hidden_dropout", "attention_dropout", "z_loss", "moe_loss_coeff"),
@@ -79,12 +79,11 @@ def _read(text: str) -> Stage:
             "`- {iteration: 1000, seq_length: 4096}`"
         )
     iteration = _ITERATION.read(values.pop("iteration"), "a stage's iteration")
-    place = f"in the stage after iteration {iteration},"
-    choices = read_keywords(values, options_of(*sections.SECTIONS), lambda key: f"{place} {key}")
-    if fixed := sorted(choices.keys() - _MAY_CHANGE):
+    choices = read_keywords(values, options_of(*sections.SECTIONS), lambda key: f"stages[iteration {iteration}].{key}")
+    if fixed := sorted(choices.keys() - MAY_CHANGE):
         raise InputError(
-            f"{choices[fixed[0]]} can't change; give it outside `stages`. A stage may change the blend, the length, "
-            "the batch, the rotary positions, the schedule and the layout"
+            f"{choices[fixed[0]]} can't change; give it outside `stages`. A stage may change the blend, the sequence "
+            "length, the batch, the rotary positions, the schedule and the layout"
         )
     if (reset := choices.pop("reset_lr_schedule", None)) and reset.value:
         choices["lr_schedule_start"] = replace(reset, value=iteration)

@@ -86,4 +86,6 @@ def _function_of(model: StoredModel) -> dict[str, Any]:
             name: value for name, value in config.items() if name == "model_type" or "rope" in name or "head" in name
         }
     settings = model.model_source.function_of(model.model_settings)
+    if "kv_channels" in settings:  # which an export spells out
+        settings["kv_channels"] = model.model_settings.head_size
     return {flag_of(name): value for name, value in settings.items() if name != "max_position_embeddings"}

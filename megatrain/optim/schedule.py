@@ -62,10 +62,10 @@ class Schedule:
         """Return the rate of the next step or, with `ahead` 0, of the last one."""
         settings, step = self.settings, self.steps + ahead
         start = settings.cooldown_start
-        if not settings.cooldown_iters or step <= start or settings.lr_schedule_start > start:
+        if not (settings.cooldown_iters and settings.cools_down) or step <= start:
             return self._scheduled(step)
         initial = self._scheduled(start)
-        final = min(initial, settings.min_lr if settings.cooldown_lr is None else settings.cooldown_lr)
+        final = min(initial, settings.cooled_lr)
         left = _DECAYS[settings.lr_wsd_decay_style](min(1, (step - start) / settings.cooldown_iters))
         return final + left * (initial - final)
 

@@ -1,5 +1,8 @@
 """Refuses a run whose settings do not suit its code, its weights or its data."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from megatrain.config.options import Choices, refuse_any
 from megatrain.config.settings import Settings
 from megatrain.contracts import ScoredTask
@@ -7,6 +10,7 @@ from megatrain.data.tables.table import is_table
 from megatrain.errors import InputError
 from megatrain.models.model_source import ModelSource
 from megatrain.monitor.scores import merge_set_scores
+from megatrain.optim.schedule import learning_rate
 from megatrain.tasks.lm import LanguageModelling
 from megatrain.tasks.registry import TABLE_TASKS, check_architecture
 from megatrain.training.distillation.teacher import check_teacher
@@ -53,10 +57,30 @@ def check_with_data(run_spec: RunSpec, asked: Choices) -> None:
         why = "is for an output layer with weights of its own; use --embedding-lr-scale, which sets both"
         refuse_any(asked, ["output_lr_scale"], why)
     _check_selection(run_spec)
+    if settings.schedule.cools_down and start_point.resumed_settings:
+        _check_cooldown(run_spec, start_point.resumed_settings)
     if run_spec.teacher:
         check_teacher(run_spec.teacher.model, settings, run_spec.task, data.tokenizer)
     start_point.check_data(data.fingerprints, settings.flat(), data.has_epochs, asked)
     start_point.check_model(run_spec.model_source, settings.model, settings.checkpoints, asked)
+
+
+def _check_cooldown(run_spec: RunSpec, resumed: Mapping[str, Any]) -> None:
+    """Refuse iterations that would all be at a cool-down's final rate, which is usually 0."""
+    schedule = run_spec.settings.schedule
+    if resumed.get("cooldown_iters"):
+        if run_spec.settings.training.train_iters > resumed["train_iters"]:
+            raise InputError(
+                f"the run's cool-down ends at iteration {resumed['train_iters']}, at a rate of {schedule.cooled_lr:g}; "
+                "to train on, add --reset-lr-schedule, or branch from a checkpoint before it"
+            )
+    elif not run_spec.request.deepspeed.scheduler:
+        rate = learning_rate(schedule, max(1, schedule.cooldown_start - schedule.lr_schedule_start))
+        if rate <= schedule.cooled_lr:
+            raise InputError(
+                f"a cool-down can't fall from the checkpoint's rate of {rate:g} to {schedule.cooled_lr:g}; "
+                f"{'give a lower --min-lr, or ' if rate else ''}branch from an earlier checkpoint"
+            )
 
 
 def _check_selection(run_spec: RunSpec) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megatrain.config.named_class import digests_of
-from megatrain.config.resuming import to_keep
+from megatrain.config.resuming import flags_so_far, to_keep
 from megatrain.distributed.ranks import Ranks
 from megatrain.training.bitwise import stretches_of
 from megatrain.training.build_model import ModelBundle
@@ -21,13 +21,14 @@ def identity(run_spec: RunSpec, bundle: ModelBundle, run: Path, ranks: Ranks) ->
     packages = ["torch", "numpy"] if run_spec.settings.engine.engine == "ddp" else ["torch", "deepspeed", "numpy"]
     versions = {name: version(name) for name in packages}
     settings = run_spec.settings.flat()
-    lineage = run_spec.start_point.lineage
+    lineage, resumed = run_spec.start_point.lineage, run_spec.start_point.checkpoint
     source = run_spec.model_source.as_stored(bundle.model)
     if pretrained := lineage["started_from"].get("load_pretrained"):
         settings["load_pretrained"] = pretrained["name"]
     return {
         "settings": settings,
         "given": to_keep(run_spec.asked.choices),
+        **flags_so_far(run_spec.asked.choices, resumed.manifest.run if resumed else {}),
         "given_in": os.getcwd(),
         **lineage,
         "deepspeed": {**users.rest, **({"scheduler": users.scheduler} if users.scheduler else {})},

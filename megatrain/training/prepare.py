@@ -106,6 +106,10 @@ def later_stages(run_spec: RunSpec, world_size: int, say: Callable[[str], None])
         if "tokenising" in line:
             say(line)
 
+    end = run_spec.settings.training.train_iters
+    for stage in stages_of(run_spec.asked.choices):
+        if stage.iteration >= end > run_spec.start_point.iteration:
+            say(f"warning: the stage after iteration {stage.iteration} is never reached, since the run ends at {end}")
     stages = [run_spec]
     while (last := stages[-1]).has_next_stage:
         try:
@@ -124,6 +128,7 @@ def _following(earlier: RunSpec, request: Request) -> Request:
     """Add what a stage will take from the checkpoint of the one before it."""
     settings = earlier.settings
     kept = {"global_batch_size": settings.training.global_batch_size, "vocab_size": earlier.data.vocab_size}
+    request = replace(request, earlier_micro_batch=settings.training.micro_batch_size)
     return with_defaults(request, "the stage before", **{name: value for name, value in kept.items() if value})
 
 

@@ -201,7 +201,10 @@ class StartPoint:
     def way_out(self) -> str:
         if self.checkpoint:
             return "give the model that it was trained with, or start a new run with another --save"
-        return "leave out the model's flags, or change its sizes with --ignore-mismatched-layers"
+        return (
+            "leave out the model's flags, change its sizes with --ignore-mismatched-layers, or make it a mixture with "
+            "--moe-use-upcycling"
+        )
 
     def check_data(
         self, fingerprints: list[dict[str, Any]], settings: dict[str, Any], has_epochs: bool, asked: Choices

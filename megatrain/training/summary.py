@@ -149,9 +149,8 @@ def _optimizer(spec: PhaseSpec) -> str:
 
 
 def _rate(schedule: ScheduleSettings, users: DeepSpeedJson) -> str:
-    if schedule.cooldown_iters and schedule.cooldown_start >= schedule.lr_schedule_start:
-        final = schedule.min_lr if schedule.cooldown_lr is None else schedule.cooldown_lr
-        fall = f"{schedule.lr_wsd_decay_style} to {final:g}"
+    if schedule.cools_down:
+        fall = f"{schedule.lr_wsd_decay_style} to {schedule.cooled_lr:g}"
         return f"a cool-down of {schedule.cooldown_iters:,} steps from that of step {schedule.cooldown_start:,}, {fall}"
     return _listed(
         f"{schedule.lr:g} after {schedule.lr_warmup_iters} warm-up steps",

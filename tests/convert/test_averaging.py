@@ -36,6 +36,7 @@ def test_the_last_checkpoints_are_weighted_and_the_result_is_taken_wherever_weig
 
     ours = megatrain.load_model(tmp_path / "mean")(TOKENS)
     torch.testing.assert_close(exported(tmp_path / "mean", tmp_path / "hf")(TOKENS).logits, ours, atol=1e-4, rtol=0)
+    assert len(command("average", tmp_path / "hf", tmp_path / "mean", output=tmp_path / "soup")["sources"]) == 2
     command("average", tmp_path / "mean", tmp_path / "hf", output=tmp_path / "again")
     torch.testing.assert_close(megatrain.load_model(tmp_path / "again")(TOKENS), ours, atol=1e-4, rtol=0)
     assert finetune(load_pretrained=tmp_path / "mean", train_data=corpus, lora_rank=2, save=tmp_path / "tuned")

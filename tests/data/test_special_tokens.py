@@ -10,6 +10,7 @@ from megatrain import InputError
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.commands.main import main
 from megatrain.config.settings import TokenizerSettings
+from megatrain.data.chats.transcripts import Transcriber
 from megatrain.data.tokenizers.adding import with_chat_tokens
 from megatrain.data.tokenizers.loading import open_tokenizer
 from megatrain.distributed.ranks import Ranks
@@ -46,6 +47,14 @@ def test_a_reserved_token_is_one_id_and_keeps_it_in_a_chat(corpus, tmp_path, mod
     assert plain.encode("".join(MARKS)).tolist() == [2, 3] and chatting.vocab_size == plain.vocab_size
     text = "<|im_start|>the cat \u00e9\n  sat<|im_end|>"
     assert chatting.encode(text).tolist() == plain.encode(text).tolist()
+
+
+@pytest.mark.parametrize("tokens", [(), ("<|end|>",)])
+def test_an_end_of_turn_of_several_tokens_gets_a_warning(tmp_path, tokens):
+    (file := tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}")
+    settings = TokenizerSettings(chat_template=str(file), special_tokens=tokens)
+    tokenizer = with_chat_tokens(open_tokenizer(TokenizerSettings("byte"), str), settings)
+    assert ("add --special-tokens '<|end|>'" in Transcriber(tokenizer).chat_style) == (not tokens)
 
 
 @pytest.mark.parametrize("kind", ["char", "byte", "pieces", "reserved"])
@@ -110,5 +119,6 @@ def test_only_a_new_run_adds_tokens(corpus, tmp_path, capsys):
         train(corpus, save=tmp_path, special_tokens=["<a>"])
     assert main(["generate", "--load", str(tmp_path), "--prompt", "a", "--chat-template", "chatml"]) == 2
     assert "has no row for" in capsys.readouterr().err
-    with pytest.raises(InputError, match="would be found in ordinary text"):
-        train(corpus, special_tokens=["a"])
+    for token, message in [("a", "in ordinary text"), ("the", "in ordinary text"), ("<a>,<b>", "not commas")]:
+        with pytest.raises(InputError, match=message):
+            train(corpus, special_tokens=[token])

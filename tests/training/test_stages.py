@@ -153,12 +153,29 @@ def test_a_flag_changes_what_a_stage_has_set_from_there_on(corpus, stages, tmp_p
     assert {step.lr for step in record(save=tmp_path / "run", lr=0.002).steps} == {0.002}
 
 
+def test_a_repeated_flag_leaves_the_stages_alone_and_a_new_one_overrides_them(corpus, tmp_path):
+    stages = [{"iteration": 2, "global_batch_size": 8, "micro_batch_size": 4}]
+    train(corpus, save=tmp_path / "run", exit_interval=1, stages=stages, **BASE)
+    branch = {"load": tmp_path / "run", "save": tmp_path / "branch", "global_batch_size": 2, "micro_batch_size": 2}
+    for stop in (3, 4):
+        record(exit_interval=stop, **branch)
+    assert [each["global_batch_size"] for each in records(tmp_path / "branch", "train")] == [2, 8, 8]
+    record(save=tmp_path / "branch", exit_interval=5, micro_batch_size=1)
+    settings = json.loads((tmp_path / "branch/config.json").read_text())["settings"]
+    assert (settings["global_batch_size"], settings["micro_batch_size"]) == (8, 1)
+
+
+def test_a_stage_past_the_end_gets_a_warning(tmp_path, capsys):
+    assert main(["plan", "--preset", "llama-tiny", "--train-iters", "12", "--stages", '{"iteration": 400}']) == 0
+    assert "the stage after iteration 400 is never reached" in "".join(capsys.readouterr())
+
+
 @pytest.mark.parametrize(
     ("stages", "message"),
     [
         ([{"seq_length": 9}], "has no iteration"),
         ([{"iteration": 4}, {"iteration": 2}], "put them in order"),
-        ([{"iteration": 4, "hidden_size": 36}], "after iteration 4, hidden_size 36 can't change"),
+        ([{"iteration": 4, "hidden_size": 36}], r"stages\[iteration 4\].hidden_size 36 can't change"),
         ([{"iteration": 4, "seq_lenght": 9}], "did you mean seq_length"),
         ([{"iteration": 4, "global_batch_size": 5}], "after iteration 4: .* not a multiple"),
         ([{"iteration": 4, "seq_length": 99999}], "after iteration 4: .* too few for one sample"),
@@ -200,6 +217,13 @@ def test_a_cool_down_falls_from_where_the_rate_is(corpus, tmp_path, flags, final
     assert contents(tmp_path / "run") == before
     with pytest.raises(InputError, match="is of a cool-down over 8 iterations"):
         record(**branch | {"cooldown_iters": 9})
+    with pytest.raises(InputError, match=r"cool-down ends at iteration 13.*--reset-lr-schedule"):
+        record(save=tmp_path / "cool", train_iters=20)
+    branch["save"] = tmp_path / "other"
+    with pytest.raises(InputError, match="can't fall from the checkpoint's rate"):
+        record(**branch | {"min_lr": rate})
+    with pytest.raises(InputError, match="ends the run at iteration 13; remove train_iters"):
+        record(**branch | {"train_iters": 99})
 
 
 def test_a_cool_down_stays_in_its_stage_and_may_take_better_data(corpus, other, stages, tmp_path):

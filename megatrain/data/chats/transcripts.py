@@ -1,5 +1,6 @@
 """Turns a row of prompts and responses, or a chat, into tokens with the replies marked."""
 
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -36,7 +37,14 @@ class Transcriber:
 
     @property
     def chat_style(self) -> str:
-        return "the tokenizer's chat template" if self._template else "'Role: text' lines, for lack of a template"
+        if not self._template:
+            return "'Role: text' lines, for lack of a template"
+        if (ending := self._end_of_turn) and ending.split() == [ending] and len(self._tokenizer.encode(ending)) > 1:
+            return (
+                f"the tokenizer's chat template (warning: {ending} is several tokens, so other libraries will not stop "
+                f"at it; add --special-tokens {shlex.quote(ending)})"
+            )
+        return "the tokenizer's chat template"
 
     @property
     def stops(self) -> list[int]:

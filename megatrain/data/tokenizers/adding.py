@@ -43,8 +43,10 @@ def with_chat_tokens(tokenizer: Tokenizer, settings: TokenizerSettings) -> Token
 
 def check_special_tokens(tokens: Sequence[str]) -> None:
     for token in tokens:
-        if len(token) < 2 or re.search(r"\s", token):
+        if len(token) < 2 or re.search(r"\s", token) or (token.isalpha() and not token.isupper()):
             raise InputError(f"--special-tokens {token!r} would be found in ordinary text; spell it as in '<|name|>'")
+        if re.search(r"[>\]],[<\[]", token):
+            raise InputError(f"--special-tokens {token!r} would be one token; put spaces between them, and not commas")
 
 
 def has_only_gained(tokenizer: Tokenizer, earlier: Tokenizer) -> bool:
