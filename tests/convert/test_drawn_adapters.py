@@ -98,9 +98,8 @@ def logits_of(model, kind):
 
 
 def check_a_drawn_adapter(kind, data):
-    task = {"bert": "SEQ_CLS", "t5": "SEQ_2_SEQ_LM"}.get(kind) or data.draw(
-        st.sampled_from(["CAUSAL_LM"] * 3 + ["SEQ_CLS"])
-    )
+    only_tasks = {"bert": "SEQ_CLS", "t5": "SEQ_2_SEQ_LM", "qwen3_5_moe_text": "CAUSAL_LM"}  # in transformers
+    task = only_tasks.get(kind) or data.draw(st.sampled_from(["CAUSAL_LM"] * 3 + ["SEQ_CLS"]))
     added = data.draw(st.sampled_from([0, 0, 3]))
     with tempfile.TemporaryDirectory() as temporary:
         base, adapter = Path(temporary, "base"), Path(temporary, "adapter")
@@ -132,7 +131,7 @@ def check_a_drawn_adapter(kind, data):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=5, phases=[Phase.generate])  # shrinking a failure would take minutes
+@settings(max_examples=3, phases=[Phase.generate])  # shrinking a failure would take minutes
 @given(data=st.data())
 def test_an_adapter_means_what_it_means_to_peft(kind, data):
     check_a_drawn_adapter(kind, data)

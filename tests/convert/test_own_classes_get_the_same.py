@@ -57,6 +57,7 @@ def test_dpo_begins_at_log_2(tmp_path):
 
 
 @pytest.mark.parametrize("kind", MIXTURES)
+@pytest.mark.slow
 def test_lora_trains_stacked_experts_on_any_layout_and_peft_takes_them(kind, corpus, pair, tmp_path):
     base, _ = saved_model(tmp_path / "base", kind, **MIXTURES[kind])
     run = {"load_pretrained": tmp_path / "base", "train_data": corpus, "seq_length": 15, "lora_rank": 2}

@@ -67,6 +67,7 @@ def test_the_tokens_and_the_mask_are_those_of_apply_chat_template(style, chat):
 
 
 @pytest.mark.parametrize("style", TOOL_STYLES)
+@pytest.mark.slow
 def test_so_are_those_of_every_row_of_a_real_file(shared, style):
     def message(turn):
         if turn["from"] != "function_call":

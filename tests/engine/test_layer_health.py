@@ -109,8 +109,8 @@ slow = pytest.mark.slow
     ("ranks", "config", "model", "layout"),
     [
         (2, "zero3", GPT, {"micro_batch_size": 1, "checkpoint_activations": True}),
-        (2, "zero2", LLAMA | {"reset_attention_mask": True}, CONTEXT),
-        (2, "zero1", GATED, TENSOR | {"sequence_parallel": True}),
+        pytest.param(2, "zero2", LLAMA | {"reset_attention_mask": True}, CONTEXT, marks=slow),
+        pytest.param(2, "zero1", GATED, TENSOR | {"sequence_parallel": True}, marks=slow),
         pytest.param(1, "zero0", GPT, {"compile": True}, marks=slow),
         pytest.param(2, "zero1", GPT, PIPELINE, marks=slow),
         pytest.param(2, "zero0", LATENT, TENSOR, marks=slow),

@@ -82,7 +82,7 @@ def test_many_traces_have_a_row_each_and_the_kernels_of_the_one_that_waits_least
         write(tmp_path / f"rank{rank}.json", step(0, product=6 if rank == 2 else 4), rank)
     assert [each["rank"] for each in command("logs", tmp_path)["traces"]] == [1, 2, 10]
     assert main(["logs", str(tmp_path)]) == 0
-    assert "rank2.json, which waits least" in " ".join(capsys.readouterr().out.split())
+    assert "rank2.json,whichwaitsleast" in "".join(capsys.readouterr().out.split())  # wherever its path is wrapped
 
 
 @pytest.mark.parametrize(

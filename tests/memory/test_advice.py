@@ -54,6 +54,7 @@ def follow(*words):
         "--preset gpt2 --gpu t4 --engine ddp --micro-batch-size 512",
     ],
 )
+@pytest.mark.slow
 def test_the_advice_works_when_pasted_and_is_then_not_given_again(words):
     plan, followed = follow(*words.split())
     assert not plan["fits"] or followed["tokens_per_second"] > plan["tokens_per_second"]

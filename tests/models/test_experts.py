@@ -161,6 +161,7 @@ def test_padding_is_not_balanced(files):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.slow
 def test_a_resume_has_the_last_load_and_the_bias(corpus, tmp_path, precision):
     run = FINE | BALANCING["both"] | {"precision": precision, "moe_loss_coeff": 0.5}
     halves = [train(corpus, "zero2", save=tmp_path, exit_interval=3, **run).losses for _ in range(2)]
@@ -170,6 +171,7 @@ def test_a_resume_has_the_last_load_and_the_bias(corpus, tmp_path, precision):
 @pytest.mark.parametrize(
     "flags", [{"moe_loss_coeff": 1.0}, {"moe_router_enable_expert_bias": True, "moe_router_bias_update_rate": 0.03}]
 )
+@pytest.mark.slow
 def test_balancing_evens_the_load(corpus, flags):
     def busiest(**more):
         curve = train(

@@ -40,11 +40,11 @@ slow = pytest.mark.slow
     ("ranks", "config", "split", "model"),
     [
         pytest.param(4, "zero1", FOUR, TWO_HEADS, id="four on two heads"),
-        pytest.param(4, "zero3", TENSOR | CONTEXT, HYBRID, id="delta net"),
+        pytest.param(4, "zero3", TENSOR | CONTEXT, HYBRID, id="delta net", marks=slow),
         pytest.param(4, "zero1", FOUR, HYBRID | {"recompute_granularity": "full"}, id="delta net on four", marks=slow),
         pytest.param(4, "zero1", CONTEXT | PIPELINE | EXPERT, HYBRID | MIXTURE, id="delta mixture", marks=slow),
         pytest.param(4, "zero1", TENSOR, HYBRID | {"optimizer": "muon"}, id="delta net with muon", marks=slow),
-        pytest.param(2, "zero2", CONTEXT | EXPERT, BALANCED, id="expert"),
+        pytest.param(2, "zero2", CONTEXT | EXPERT, BALANCED, id="expert", marks=slow),
         pytest.param(8, "zero1", TENSOR | CONTEXT | PIPELINE, LLAMA | PACKED, id="tensor and pipeline", marks=slow),
         pytest.param(8, "zero0", TENSOR | CONTEXT | PIPELINE | EXPERT, BALANCED, id="all four", marks=slow),
         pytest.param(4, "zero1", CONTEXT | EXPERT, BALANCED, id="expert and data", marks=slow),
@@ -105,12 +105,10 @@ def test_three_splits_resume_to_the_same_bits_at_another_stage(corpus, tmp_path,
 
 @pytest.mark.parametrize(
     ("task", "split"),
-    [
-        ("dpo", TENSOR | CONTEXT),
-        *(pytest.param(*each, marks=slow) for each in [("sft", FOUR), ("dpo", CONTEXT | PIPELINE)]),
-    ],
+    [("dpo", TENSOR | CONTEXT), ("sft", FOUR), ("dpo", CONTEXT | PIPELINE)],
     ids=["dpo", "sft", "dpo in a pipeline"],
 )
+@slow
 def test_chats_tune_as_on_one_rank(tmp_path, four, task, split):
     chat_styles.saved_model(tmp_path / "model")
     rows = [as_chats(*pair) for pair in PAIRS]

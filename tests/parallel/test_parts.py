@@ -112,6 +112,7 @@ def test_refusals_name_the_cause(ranks, keywords, message):
 
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_each_recipe_is_the_fastest_layout_that_fits_its_cards(recipe):
     ranks = re.search(r"Planned for (\d+) cards", recipe.read_text())[1]
     plan = command("plan", config=recipe, ranks=ranks, gpu="h100")

@@ -128,6 +128,7 @@ def test_a_prior_outlives_its_vqvae(precision, settings, tmp_path):
     assert (resumed["iteration"], resumed["loss"]) == (whole["iteration"], whole["loss"])
 
 
+@pytest.mark.slow
 def test_a_warm_prior_keeps_the_vqvae_that_it_trains_on(settings, tmp_path):
     assert recipe("vqvae", seed=1, save=tmp_path / "other", **settings("vqvae")) == 0
     assert recipe("prior", save=tmp_path / "first", **settings("prior")) == 0

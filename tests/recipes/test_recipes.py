@@ -38,6 +38,7 @@ def images(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_the_linear_form_reaches_least_squares(tmp_path):
     chance = np.random.default_rng(0)
     x = chance.normal(size=(200, 3)) @ [[100, 1, 0], [0, 1, 0.01], [0, 0, 0.01]] + [500, -3, 1]
