@@ -178,8 +178,11 @@ class Failure(megatrain.Callback):
 
     def fail(self, model: Any, inputs: Any, loss: torch.Tensor) -> torch.Tensor:
         match self.trial.plant:
-            case "host-out-of-memory" | "gpu-out-of-memory":
-                torch.empty(2**55, device="cpu" if self.trial.plant.startswith("host") else loss.device)
+            case "host-out-of-memory":
+                torch.empty(2**55, device="cpu")
+            case "gpu-out-of-memory":  # past the allocator's own limit, since the null runtime has none
+                torch.cuda.set_per_process_memory_fraction(0.001)
+                torch.empty(2**28, device=loss.device)
             case "signal" | "killed":
                 os.kill(os.getpid(), signal.SIGTERM if self.trial.plant == "signal" else signal.SIGKILL)
             case "hang":
