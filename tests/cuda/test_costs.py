@@ -31,7 +31,7 @@ def test_plan_knows_what_the_allocator_reserves_and_what_a_rank_sends(layout):
     script = Path(__file__).parents[2] / "benchmarks" / "cuda_plan.py"
     hollow = os.environ | {"NULL_CUDA_HOLLOW": "1"}
     said = subprocess.check_output([sys.executable, script, "--side", *flags(**run)], env=hollow, text=True)
-    reserved, sent = map(int, said.partition("measured:")[2].split())
+    reserved, sent, *_ = map(int, said.partition("measured:")[2].split())
     plan = command("plan", gpu="h100", memory_budget="1MB", **run)
     assert plan["peak_memory_bytes"] == pytest.approx(reserved, rel=0.05)
     assert plan["sent_bytes"] == pytest.approx(sent, rel=0.01)

@@ -87,7 +87,9 @@ def test_two_blocks_of_llama_8b_compile_whole_with_every_product_in_fp8():
         "config": "recipes/llama-8b.yaml",
         "num_layers": 2,
         "ranks": 2,
-        "global_batch_size": 2,
+        "tensor_model_parallel_size": 2,
+        "zero_stage": 1,
+        "global_batch_size": 1,
         "micro_batch_size": 1,
         "compile": True,
     }
