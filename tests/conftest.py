@@ -68,31 +68,27 @@ def _operators(_private_token_cache):
         build_operator(offloaded=worker == "gw1", say=print)
 
 
-@pytest.fixture(scope="session")
-def pair():
-    if torch.cuda.device_count() == 1:
-        pytest.skip("two ranks need two GPUs; run these with CUDA_VISIBLE_DEVICES= to use the CPU")
-    ranks = Pair()
+def other_ranks(count):
+    if 0 < torch.cuda.device_count() < count:
+        pytest.skip(f"{count} ranks need {count} GPUs; run these with CUDA_VISIBLE_DEVICES= to use the CPU")
+    ranks = Pair(count)
     yield ranks
     ranks.close()
+
+
+@pytest.fixture(scope="session")
+def pair():
+    yield from other_ranks(2)
 
 
 @pytest.fixture(scope="session")
 def four():
-    if 0 < torch.cuda.device_count() < 4:
-        pytest.skip("four ranks need four GPUs; run these with CUDA_VISIBLE_DEVICES= to use the CPU")
-    ranks = Pair(4)
-    yield ranks
-    ranks.close()
+    yield from other_ranks(4)
 
 
 @pytest.fixture(scope="module")
 def eight():
-    if 0 < torch.cuda.device_count() < 8:
-        pytest.skip("eight ranks need eight GPUs; run these with CUDA_VISIBLE_DEVICES= to use the CPU")
-    ranks = Pair(8)
-    yield ranks
-    ranks.close()
+    yield from other_ranks(8)
 
 
 @pytest.fixture
