@@ -75,7 +75,7 @@ class Schedule:
 
     def observe(self, score: float, compares: bool = True) -> None:
         """Take note of a validation's score, of which more is better."""
-        if self.settings.lr_decay_style != "plateau" or self.settings.cooldown_iters:
+        if self.settings.lr_decay_style != "plateau" or self.settings.cools_down:
             return
         plateau = self._plateau
         best = self._plateau.best if compares else None

@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 import megatrain
 from megatrain import InputError
 from megatrain.commands.main import main
+from megatrain.config.settings import ScheduleSettings
 from megatrain.data.text.cutting import EarlierLength, Epochs
+from megatrain.optim.schedule import Schedule
 from tests.comparing import assert_close
 from tests.engine.bitwise.runs import differences, outcome
 from tests.helpers import TINY, command, contents, record, records, train, write_documents
@@ -240,3 +242,12 @@ def test_a_cool_down_stays_in_its_stage_and_may_take_better_data(corpus, other, 
 def test_a_cool_down_needs_a_checkpoint(corpus):
     with pytest.raises(InputError, match="name one with --load"):
         train(corpus, cooldown_iters=3)
+
+
+@pytest.mark.parametrize(("schedule_start", "falls"), [(0, 0), (9, 1)])
+def test_a_plateau_waits_through_a_cool_down_and_falls_again_after_a_reset(schedule_start, falls):
+    cooled = {"cooldown_iters": 4, "cooldown_start": 5, "lr_schedule_start": schedule_start}
+    schedule = Schedule(ScheduleSettings(lr_decay_style="plateau", lr_patience=0, **cooled))
+    for score in (2.0, 1.0):
+        schedule.observe(score)
+    assert schedule.state_dict()["plateau"]["falls"] == falls
